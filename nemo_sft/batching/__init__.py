@@ -1,0 +1,1 @@
+"""Collators and batch layouts."""

@@ -1,0 +1,64 @@
+"""The one shape that every data format is read into."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+
+class ToolCall(NamedTuple):
+    name: str
+    arguments: Mapping[str, Any]
+    id: str | None = None
+
+
+@dataclass(slots=True)
+class Message:
+    """`role` is system, developer, user, assistant or tool. `train` overrides `loss_on` unless it is None."""
+
+    role: str
+    content: str
+    reasoning: str | None = None
+    tool_calls: Sequence[ToolCall] = ()
+    train: bool | None = None
+    # Fields handed to the template untouched, such as `name` and `tool_call_id`.
+    extra: Mapping[str, Any] | None = None
+
+
+class PlainText(NamedTuple):
+    """A row as written without a chat template. The completion carries its own separator."""
+
+    # None for running text, which is trained whole.
+    prompt: str | None
+    completion: str
+
+
+class Passage(NamedTuple):
+    """An extractive question, whose context may be cut to a window around the answer."""
+
+    context: str
+    question: str
+    answer: str
+    answer_start: int | None
+
+
+@dataclass(slots=True)
+class Conversation:
+    """A row in each form that its format allows: `messages` for a chat template, `plain` for none."""
+
+    messages: Sequence[Message] = ()
+    tools: Sequence[Any] | None = None
+    template_kwargs: Mapping[str, Any] | None = None
+    plain: PlainText | None = None
+    # Whether the chat template, if there is one, is used when the `chat` option is not given.
+    prefers_chat: bool = True
+    passage: Passage | None = None
+
+    @classmethod
+    def from_passage(cls, passage: Passage) -> "Conversation":
+        """NeMo's SQuAD prompts."""
+        context, question, answer, _ = passage
+        return cls(
+            messages=[Message("user", f"{context} {question}"), Message("assistant", answer)],
+            plain=PlainText(f"Context: {context}\nQuestion: {question}\nAnswer:", f" {answer}"),
+            passage=passage,
+        )

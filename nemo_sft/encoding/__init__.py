@@ -1,0 +1,1 @@
+"""Who wrote each token, which tokens are trained, and what is cut."""

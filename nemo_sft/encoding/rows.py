@@ -1,0 +1,94 @@
+"""Examples to `input_ids` / `labels` rows and back. Rows are shifted and unshifted here and nowhere else."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from nemo_sft.errors import Origin, Problem, error_for
+from nemo_sft.examples import UNKNOWN_TOKEN, Examples, offsets_of, sum_by_row
+
+IGNORE = -100
+PAD_KEY = "___PAD_TOKEN_IDS___"
+
+
+class Rows(NamedTuple):
+    """Unpadded rows end to end: row i is `input_ids[offsets[i]:offsets[i + 1]]`."""
+
+    input_ids: np.ndarray
+    labels: np.ndarray
+    offsets: np.ndarray
+
+
+def to_rows(examples: Examples, *, shifted: bool) -> Rows:
+    """Shifted rows hold n - 1 tokens, `labels[i]` being the target of `input_ids[i]`; aligned rows hold all known."""
+    ids, offsets = examples.ids, examples.offsets
+    labels = np.where(examples.trained, ids, np.int32(IGNORE))
+    last = offsets[1:] - 1
+    if shifted:
+        return Rows(_without(ids, last), _without(labels, offsets[:-1]), offsets - np.arange(len(offsets)))
+    unknown = ids[last] == UNKNOWN_TOKEN
+    if not unknown.any():
+        return Rows(ids, labels, offsets)
+    return Rows(_without(ids, last[unknown]), _without(labels, last[unknown]), offsets - offsets_of(unknown))
+
+
+def from_rows(rows: Rows, *, shifted: bool) -> Examples:
+    """The inverse of `to_rows`, for rows that `check_rows` accepts."""
+    input_ids, labels, offsets = rows
+    if not shifted:
+        trained = labels != IGNORE
+        trained[offsets[:-1]] = False
+        return Examples(input_ids.astype(np.int32, copy=False), trained, offsets)
+    last_labels = labels[offsets[1:] - 1]
+    ids = np.insert(input_ids, offsets[1:], np.where(last_labels == IGNORE, UNKNOWN_TOKEN, last_labels))
+    trained = np.insert(labels != IGNORE, offsets[:-1], False)
+    return Examples(ids.astype(np.int32, copy=False), trained, offsets + np.arange(len(offsets)))
+
+
+def disagreements(rows: Rows, *, shifted: bool) -> np.ndarray:
+    """For each row, how many labels are not the token that this convention says they are."""
+    input_ids, labels, offsets = rows
+    wrong = labels != IGNORE
+    if shifted:
+        wrong[:-1] &= labels[:-1] != input_ids[1:]
+        last = offsets[1:][offsets[1:] > offsets[:-1]] - 1
+        wrong[last] = (labels[last] < 0) & (labels[last] != IGNORE)
+    else:
+        wrong &= labels != input_ids
+    return sum_by_row(wrong, offsets) if wrong.any() else np.zeros(len(offsets) - 1, np.int64)
+
+
+def target_counts(rows: Rows, *, shifted: bool) -> np.ndarray:
+    supervised = rows.labels != IGNORE
+    if not shifted:
+        supervised[rows.offsets[:-1][rows.offsets[1:] > rows.offsets[:-1]]] = False
+    return sum_by_row(supervised, rows.offsets)
+
+
+def check_rows(rows: Rows, *, shifted: bool, origin_of: Callable[[int], Origin], remedy: str) -> np.ndarray:
+    """Refuse rows in another label convention or with no target; return each row's target count.
+
+    `remedy` tells how this caller's user selects the other convention.
+    """
+    wrong = np.flatnonzero(disagreements(rows, shifted=shifted))
+    if len(wrong):
+        other = disagreements(rows, shifted=not shifted)
+        names = {True: "shifted (labels[i] is input_ids[i + 1])", False: "token-aligned (labels[i] is input_ids[i])"}
+        mismatch = f"its labels are {names[not shifted]}, but were expected to be {names[shifted]}. {remedy}"
+        neither = f"its labels are neither {names[True]} nor {names[False]}. Use {IGNORE} for ignored tokens."
+        raise error_for([Problem(origin_of(row), "invalid", neither if other[row] else mismatch) for row in wrong])
+    counts = target_counts(rows, shifted=shifted)
+    if not counts.all():
+        detail = (
+            f"it has no supervised token: every label that has a token before it is {IGNORE}. "
+            'Mend its mask, or pass the rows through make_sft_dataset(..., on_unsupervised="drop").'
+        )
+        raise error_for([Problem(origin_of(row), "no_supervision", detail) for row in np.flatnonzero(counts == 0)])
+    return counts
+
+
+def _without(values: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    keep = np.ones(len(values), bool)
+    keep[positions] = False
+    return values[keep]

@@ -1,0 +1,97 @@
+"""The options of the one pipeline, checked once."""
+
+import datetime
+import difflib
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from numbers import Integral
+from typing import Any, Literal, get_args, get_origin
+
+from nemo_sft.errors import OptionError
+
+
+def require_count(name: str, value: Any, minimum: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or value < minimum:
+        wanted = "a positive integer" if minimum == 1 else f"an integer of at least {minimum}"
+        raise OptionError(f"{name} must be {wanted}, not {value!r}.")
+    return int(value)
+
+
+def require_choice(name: str, value: Any, choices: Sequence[Any]) -> None:
+    if value not in choices:
+        raise OptionError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """docs/api.md describes each field."""
+
+    # Reading
+    split: str | None = None
+    limit: int | None = None
+    columns: Mapping[str, str] | None = None
+    preference: Literal["chosen", None] = None
+    encoding: str | None = None
+    mask_alignment: Literal["shifted", "aligned", None] = None
+    allow_pickle: bool = False
+    allow_late_system: bool = False
+
+    # Encoding
+    seq_length: int | None = None
+    chat: bool | None = None
+    chat_template: str | os.PathLike | None = None
+    chat_template_kwargs: Mapping[str, Any] | None = None
+    template_date: str | None = None
+    start_of_turn_token: str | None = None
+    loss_on: Literal["assistant", "last_turn", "full"] = "assistant"
+    history: Literal["template", "split", "rounds"] = "template"
+    overflow: Literal["truncate", "cut", "drop", "error", "keep"] = "truncate"
+    special_tokens_in_text: Literal["escape", "keep", "error"] = "escape"
+    preprocessing: Any = None
+    skipped_tokens: Sequence[int] | None = None
+    on_unsupervised: Literal["error", "drop"] = "error"
+    on_invalid: Literal["error", "drop"] = "error"
+
+    # Rows
+    shift_labels: bool = True
+    pad: bool = False
+
+    # Running: none of these changes the result.
+    cache_dir: str | os.PathLike | None = None
+    num_proc: int | None = None
+    ray: bool | str = False
+    fast: bool = True
+    progress: bool = True
+    streaming: bool = False
+
+    @classmethod
+    def parse(cls, **options: Any) -> "Options":
+        known = [field.name for field in fields(cls)]
+        for name in options.keys() - set(known):
+            close = difflib.get_close_matches(name, known, n=1)
+            hint = f"Did you mean {close[0]!r}?" if close else f"The options are: {', '.join(known)}."
+            raise OptionError(f"Unknown option {name!r}. {hint}")
+        return cls(**options)
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if get_origin(field.type) is Literal:
+                require_choice(field.name, value, get_args(field.type))
+            elif field.type in (bool, bool | None) and not isinstance(value, field.type):
+                raise OptionError(f"{field.name} must be True or False, not {value!r}.")
+            elif field.type == int | None and value is not None:
+                object.__setattr__(self, field.name, require_count(field.name, value))
+            elif field.type == str | None and not isinstance(value, field.type):
+                raise OptionError(f"{field.name} must be a string, not {value!r}.")
+        for name in ("columns", "chat_template_kwargs"):
+            if not isinstance(getattr(self, name), Mapping | None):
+                raise OptionError(f"{name} must be a mapping, not {getattr(self, name)!r}.")
+        if self.skipped_tokens is not None:
+            object.__setattr__(self, "skipped_tokens", tuple(sorted(map(int, self.skipped_tokens))))
+        if self.template_date is not None:
+            try:
+                datetime.datetime.fromisoformat(self.template_date)
+            except ValueError:
+                raise OptionError(f"template_date must look like '2026-01-31', not {self.template_date!r}.") from None

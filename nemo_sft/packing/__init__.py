@@ -1,0 +1,1 @@
+"""Lengths to packs, steps and ranks. NumPy only; no tokens."""

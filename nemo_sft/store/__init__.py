@@ -1,0 +1,1 @@
+"""Prepared datasets: Arrow shards, cache keys, the report, parallel builds."""

@@ -1,0 +1,1 @@
+"""One small interface over Hugging Face tokenizers, tiktoken and the fast encoder."""

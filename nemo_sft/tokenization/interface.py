@@ -1,0 +1,80 @@
+"""What the pipeline needs from a tokenizer."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from nemo_sft.examples import Example
+
+Span = tuple[int, int]
+
+
+class MarkedText(NamedTuple):
+    """Text with sorted, disjoint, non-empty character spans."""
+
+    text: str
+    trained: Sequence[Span] = ()
+    # Control tokens inside these spans are encoded as ordinary text.
+    literal: Sequence[Span] = ()
+
+
+class Encoded(NamedTuple):
+    """A token is trained when any of its characters is."""
+
+    example: Example
+    # Trained spans whose first token also holds text from before the span.
+    straddles: int = 0
+
+
+class AddedToken(NamedTuple):
+    id: int
+    special: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Vocabulary:
+    size: int
+    bos_id: int | None
+    eos_id: int | None
+    pad_id: int
+    # Tokens matched whole in text before the model runs, by their text.
+    added_tokens: Mapping[str, AddedToken]
+    # What the tokenizer puts around plain text by default, such as BOS.
+    prefix_ids: tuple[int, ...] = ()
+    suffix_ids: tuple[int, ...] = ()
+    sep_id: int | None = None
+    # Megatron-Bridge's `space_sensitive` attribute, where the tokenizer declares it.
+    space_sensitive: bool | None = None
+    chat_template: str | Mapping[str, str] | None = None
+    # `bos_token`, `eos_token` and the like, as a chat template sees them.
+    template_variables: Mapping[str, object] = field(default_factory=dict)
+
+
+class Tokenizer(ABC):
+    """A private, picklable snapshot of the caller's tokenizer."""
+
+    vocabulary: Vocabulary
+    # Changes whenever some text would get other ids.
+    fingerprint: str
+
+    @abstractmethod
+    def encode(self, texts: Sequence[MarkedText]) -> list[Encoded]:
+        """Encode each text whole, adding no token. Added tokens outside `literal` spans get their own ids."""
+
+    @abstractmethod
+    def decode(self, ids: Sequence[int]) -> str:
+        """The text of `ids`, control tokens included."""
+
+
+def mark_tokens(ids: np.ndarray, starts: np.ndarray, ends: np.ndarray, spans: Sequence[Span]) -> Encoded:
+    """Carry spans over to tokens, given where each token starts and ends in the spans' own unit."""
+    trained = np.zeros(len(ids), bool)
+    straddles = 0
+    for start, end in spans:
+        first, last = ends.searchsorted(start, "right"), starts.searchsorted(end, "left")
+        trained[first:last] = True
+        straddles += int(first < last and starts[first] < start)
+    return Encoded(Example(ids, trained), straddles)

@@ -1,0 +1,108 @@
+"""Measures whether sequences packed together affect each other in a model."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from nemo_sft.errors import OptionError, PackingLeakError
+from nemo_sft.training.probing import Probe, probing, relative_error
+
+_REMEDY = (
+    "Train this model on padded rows: packing=False, or PaddingCollator in place of PackingCollator. "
+    "A hybrid or recurrent model may pack once its optional kernels (causal-conv1d, mamba-ssm, "
+    "flash-linear-attention) are installed and it is on a GPU."
+)
+# Shares of a token's logits that rounding alone does not reach.
+_FLOAT32_TOLERANCE = 1e-3
+_HALF_TOLERANCE = 0.1
+
+
+def check_isolation(model: nn.Module) -> None:
+    """Raise `PackingLeakError` unless each sequence of a packed batch gets the logits that it has alone.
+
+    The model runs on a few dozen tokens, where it is and as it is. Its weights, gradients and modes, and the random
+    state, stay as they were. Every rank of a sharded model must make the call.
+    """
+    with probing(model) as probe:
+        if probe.device.type == "meta":
+            raise OptionError("The model is on the meta device. Load its weights before checking isolation.")
+        before, watched, after, other = (probe.tokens(length) for length in (6, 7, 3, 16))
+        alone = probe.alone(watched)
+        if not alone.amax(-1).isfinite().all():
+            raise ValueError("Isolation cannot be measured: the model's logits are not finite. Check its weights.")
+        try:
+            # With nothing before it, a sequence differs from its solo run by rounding only.
+            noise = relative_error(probe.packed([[watched, before, after]])[0, : len(watched)], alone)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            cause = f"it fails on a packed batch ({type(error).__name__}: {error})"
+            raise _refusal(probe, cause) from error
+        row = [before, watched, after]
+        _check_rows(probe, [row], alone, noise)
+        # Some kernels find the boundaries in a batch's first row only.
+        rows: list[Sequence[Tensor]] = [other.split([5, 11]), row]
+        if _accepts(probe, rows):
+            _check_rows(probe, rows, alone, noise)
+
+
+def _accepts(probe: Probe, rows: Sequence[Sequence[Tensor]]) -> bool:
+    """A kernel that takes one row only says so itself when given more, so that is no silent fault."""
+    try:
+        probe.packed(rows)
+    except (ValueError, NotImplementedError, AssertionError):
+        return False
+    return True
+
+
+def _check_rows(probe: Probe, rows: Sequence[Sequence[Tensor]], alone: Tensor, noise: Tensor) -> None:
+    """Watch the second sequence of the last row."""
+    start = len(rows[-1][0])
+    watched = (-1, slice(start, start + len(alone)))
+    batch = "" if len(rows) == 1 else ", in batches of several rows"
+    if _depends_on_neighbours(probe, rows, watched):
+        raise _refusal(probe, f"a sequence's logits depend on the other sequences in its pack{batch}")
+    # Gradients do not show ignored positions, nor a path that cannot be differentiated.
+    error = relative_error(probe.packed(rows)[watched], alone)
+    if probe.precise:
+        moved, limit = error.max(), _FLOAT32_TOLERANCE + 4 * noise.median()
+    else:
+        # Rounding can send a token to another expert, so single tokens prove nothing.
+        moved, limit = error.median(), _HALF_TOLERANCE + 4 * noise.median()
+    if not moved <= limit:
+        raise _refusal(probe, f"packing a sequence after another moves its logits by {moved:.1%}{batch}")
+
+
+def _depends_on_neighbours(probe: Probe, rows: Sequence[Sequence[Tensor]], watched: tuple[int, slice]) -> bool:
+    """Whether any gradient flows from the watched logits to another sequence's embeddings.
+
+    Under isolation it is exactly zero in any precision, and a leak far too weak to move a bf16 logit still shows.
+    """
+    if any(hasattr(weight, "ds_id") or hasattr(weight, "_is_flat_param") for weight in probe.model.parameters()):
+        return False  # ZeRO-3 and FSDP1 allow no backward pass but their own.
+    shape = (len(rows), sum(map(len, rows[0])))
+    embeddings: list[Tensor] = []
+
+    def watch(module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+        if output.shape[:2] != shape:
+            return output
+        embeddings.append(output.detach().requires_grad_())
+        return embeddings[-1].clone()
+
+    with probe.embedding.register_forward_hook(watch), torch.enable_grad():
+        try:
+            logits = probe.packed(rows)[watched]
+            if not (embeddings and logits.requires_grad):
+                return False
+            gradients = torch.autograd.grad(logits, embeddings, torch.randn_like(logits), materialize_grads=True)
+        except NotImplementedError:  # A kernel with no backward pass on this device.
+            return False
+    reached = torch.stack(gradients).abs().gt(0).any(0)
+    reached[watched] = False
+    return bool(reached.any())
+
+
+def _refusal(probe: Probe, cause: str) -> PackingLeakError:
+    return PackingLeakError(f"This {type(probe.model).__name__} cannot train on packed batches: {cause}.\n{_REMEDY}")

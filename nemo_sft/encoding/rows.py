@@ -9,7 +9,14 @@ from nemo_sft.errors import Origin, Problem, error_for
 from nemo_sft.examples import UNKNOWN_TOKEN, Examples, offsets_of, sum_by_row
 
 IGNORE = -100
+MAX_ID = 2**31 - 1
 PAD_KEY = "___PAD_TOKEN_IDS___"
+
+_CONVENTIONS = {True: "shifted (labels[i] is input_ids[i + 1])", False: "token-aligned (labels[i] is input_ids[i])"}
+NEITHER_CONVENTION = (
+    f"its labels are neither {_CONVENTIONS[True]} nor {_CONVENTIONS[False]}. "
+    f"Use {IGNORE} for ignored tokens, attention_mask for padding, and position_ids for the boundaries of a pack."
+)
 
 
 class Rows(NamedTuple):
@@ -46,6 +53,23 @@ def from_rows(rows: Rows, *, shifted: bool) -> Examples:
     return Examples(ids.astype(np.int32, copy=False), trained, offsets + np.arange(len(offsets)))
 
 
+def next_labels(labels: np.ndarray) -> np.ndarray:
+    """Token-aligned labels moved one cell left. No target crosses a boundary, as first labels are always ignored."""
+    moved = np.full_like(labels, IGNORE)
+    moved[..., :-1] = labels[..., 1:]
+    return moved
+
+
+def looks_shifted(rows: Rows) -> bool | None:
+    """Which convention fits more rows, or None if they fit equally.
+
+    Token-aligned rows that train only their last token fit both; shifted rows do only if their targets all repeat
+    the token before.
+    """
+    misfits = [np.count_nonzero(disagreements(rows, shifted=shifted)) for shifted in (True, False)]
+    return None if misfits[0] == misfits[1] else bool(misfits[0] < misfits[1])
+
+
 def disagreements(rows: Rows, *, shifted: bool) -> np.ndarray:
     """For each row, how many labels are not the token that this convention says they are."""
     input_ids, labels, offsets = rows
@@ -74,10 +98,10 @@ def check_rows(rows: Rows, *, shifted: bool, origin_of: Callable[[int], Origin],
     wrong = np.flatnonzero(disagreements(rows, shifted=shifted))
     if len(wrong):
         other = disagreements(rows, shifted=not shifted)
-        names = {True: "shifted (labels[i] is input_ids[i + 1])", False: "token-aligned (labels[i] is input_ids[i])"}
-        mismatch = f"its labels are {names[not shifted]}, but were expected to be {names[shifted]}. {remedy}"
-        neither = f"its labels are neither {names[True]} nor {names[False]}. Use {IGNORE} for ignored tokens."
-        raise error_for([Problem(origin_of(row), "invalid", neither if other[row] else mismatch) for row in wrong])
+        found, expected = _CONVENTIONS[not shifted], _CONVENTIONS[shifted]
+        mismatch = f"its labels are {found}, but were expected to be {expected}. {remedy}"
+        details = (NEITHER_CONVENTION if other[row] else mismatch for row in wrong)
+        raise error_for([Problem(origin_of(row), "invalid", why) for row, why in zip(wrong, details, strict=True)])
     counts = target_counts(rows, shifted=shifted)
     if not counts.all():
         detail = (

@@ -1,0 +1,204 @@
+"""Checked, random access to a tokenised dataset's examples, straight from its Arrow buffers."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from itertools import accumulate, pairwise
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+
+from nemo_sft.encoding.pretokenized import BOUNDARY_KEYS, MASK_KEYS, PADDING_INSIDE, TRAINED_PADDING
+from nemo_sft.encoding.rows import IGNORE, MAX_ID, PAD_KEY, Rows, check_rows, looks_shifted
+from nemo_sft.errors import Origin, Problem, SFTDataError, error_for
+from nemo_sft.examples import UNKNOWN_TOKEN, Examples, offsets_of, sum_by_row
+
+if TYPE_CHECKING:
+    from datasets import Dataset
+
+# Rows are checked about this many tokens at a time, which keeps the temporary arrays in the processor's cache.
+_PIECE_TOKENS = 1 << 18
+_NO_LABEL = np.array([IGNORE], np.int32)
+_REMEDY = "Give every row of a dataset the same convention."
+
+
+class _Piece(NamedTuple):
+    """Consecutive stored rows, padding included, as views of the Arrow buffers."""
+
+    rows: Rows
+    attention_mask: np.ndarray | None
+
+
+class ExampleTable:
+    """A dataset's rows as examples. Every row is checked on construction; `shifted=None` detects the convention."""
+
+    def __init__(self, dataset: "Dataset", shifted: bool | None = None, name: str = "dataset") -> None:
+        if not len(dataset):
+            raise SFTDataError(f"{name} is empty.")
+        if not self.accepts(dataset):
+            raise SFTDataError(
+                f"{name} has the columns {dataset.column_names}, not one sequence a row as input_ids and labels. "
+                "Pass it through make_sft_dataset, which reads loss masks and keeps the boundaries of packs."
+            )
+        self._dataset, self.name = dataset, name
+        self.shifted = self._detect_shift() if shifted is None else shifted
+        # For each row: its piece, and where its tokens start and end in that piece.
+        self._places = np.empty((len(dataset), 3), np.int32)
+        self.lengths = np.empty(len(dataset), np.int32)
+        self.known_lengths = np.empty(len(dataset), np.int32)
+        self.target_counts = np.empty(len(dataset), np.int32)
+        for piece, numbers, rows, starts in self._unpadded():
+            self._index(piece, numbers, rows, starts)
+
+    @staticmethod
+    def accepts(dataset: "Dataset") -> bool:
+        """Whether the stored columns are the rows as they stand. Other tokenised datasets need make_sft_dataset."""
+        schema = dataset.data.schema
+        columns = {"input_ids", "labels"} | {"attention_mask"} & set(schema.names)
+        return (
+            dataset.format["type"] != "custom"
+            and not set(schema.names) & {*BOUNDARY_KEYS, *MASK_KEYS}
+            and ("attention_mask" in columns or PAD_KEY not in schema.names)
+            and all(column in schema.names and _is_integer_list(schema.field(column).type) for column in columns)
+        )
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Pickling the views would copy the tokens, while a memory-mapped dataset pickles as its file names."""
+        return {key: value for key, value in vars(self).items() if key != "_pieces"}
+
+    def take(self, indices: Sequence[int] | np.ndarray) -> Examples:
+        places = self._places.take(indices, axis=0).tolist() if len(indices) else []
+        if not places:
+            return Examples.join([])
+        pieces, shifted = self._pieces, self.shifted
+        id_parts, label_parts = [], []
+        for piece, start, end in places:
+            input_ids, labels, _ = pieces[piece].rows
+            if shifted:
+                id_parts += (input_ids[start:end], labels[end - 1 : end])
+                label_parts += (_NO_LABEL, labels[start:end])
+            else:
+                id_parts.append(input_ids[start:end])
+                label_parts += (_NO_LABEL, labels[start + 1 : end])
+        ids = np.concatenate(id_parts, dtype=np.int32, casting="unsafe")
+        offsets = np.array([0, *accumulate([end - start + shifted for _, start, end in places])], np.int64)
+        if shifted:
+            last = offsets[1:] - 1
+            ids[last] = np.maximum(ids[last], UNKNOWN_TOKEN)
+        return Examples(ids, np.concatenate(label_parts) != IGNORE, offsets)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of the examples in order, however they are sharded, padded or typed."""
+        ids, trained = xxhash.xxh3_128(), xxhash.xxh3_128()
+        step = max(_PIECE_TOKENS * len(self) // int(self.lengths.sum(dtype=np.int64)), 1)
+        for start in range(0, len(self), step):
+            examples = self.take(np.arange(start, min(start + step, len(self))))
+            ids.update(examples.ids.data)
+            trained.update(examples.trained.data)
+        return xxhash.xxh3_128_hexdigest(xxhash.xxh3_128_digest(self.lengths.data) + ids.digest() + trained.digest())
+
+    @cached_property
+    def _pieces(self) -> list[_Piece]:
+        table = self._dataset.data.table
+        table = table.select([name for name in ("input_ids", "labels", "attention_mask") if name in table.schema.names])
+        return [piece for batch in table.to_batches() if len(batch) for piece in _split(batch)]
+
+    def _unpadded(self) -> Iterator[tuple[int, np.ndarray, Rows, np.ndarray]]:
+        """For each piece in use: its index, its rows' numbers in the dataset, those rows, and where each starts."""
+        firsts = offsets_of([len(piece.rows.offsets) - 1 for piece in self._pieces])
+        # `select`, `shuffle` and `filter` leave the table as it is and keep the chosen rows' numbers beside it.
+        chosen = self._dataset._indices
+        stored = np.arange(len(self._dataset)) if chosen is None else chosen.column(0).to_numpy().astype(np.int64)
+        order = np.argsort(stored, kind="stable")
+        cuts = np.searchsorted(stored, firsts, sorter=order)
+        for index, piece in enumerate(self._pieces):
+            numbers = order[cuts[index] : cuts[index + 1]]
+            if len(numbers):
+                rows, starts = self._strip(piece, stored[numbers] - firsts[index], numbers)
+                yield index, numbers, rows, starts
+
+    def _strip(self, piece: _Piece, local: np.ndarray, numbers: np.ndarray) -> tuple[Rows, np.ndarray]:
+        (input_ids, labels, offsets), mask = piece
+        starts, lengths = offsets[local], offsets[local + 1] - offsets[local]
+        if not np.array_equal(starts, offsets[:-1]) or lengths.sum() != offsets[-1]:
+            offsets = offsets_of(lengths)
+            cells = np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
+            input_ids, labels, mask = input_ids[cells], labels[cells], None if mask is None else mask[cells]
+        too_large = any(values.itemsize > 4 and values.max(initial=0) > MAX_ID for values in (input_ids, labels))
+        if too_large or input_ids.min(initial=0) < 0:
+            detail = "its input_ids, labels and attention_mask must be equally long lists of ids, with no nulls."
+            self._refuse((input_ids < 0) | (input_ids > MAX_ID) | (labels > MAX_ID), offsets, numbers, detail)
+        if mask is None or (mask == 1).all():
+            return Rows(input_ids, labels, offsets), starts
+
+        detail = "its attention_mask numbers several sequences. Pass the dataset through make_sft_dataset."
+        self._refuse((mask != 0) & (mask != 1), offsets, numbers, detail)
+        real = mask == 1
+        self._refuse(~real & (labels != IGNORE) & (labels != input_ids), offsets, numbers, TRAINED_PADDING)
+        opens = real.copy()
+        opens[1:] &= ~real[:-1]
+        row_starts = offsets[:-1][lengths > 0]
+        opens[row_starts] = real[row_starts]
+        self._refuse(opens, offsets, numbers, PADDING_INSIDE, allowed=1)
+        lengths = sum_by_row(real, offsets)
+        starts[lengths > 0] += np.flatnonzero(opens) - offsets[:-1][lengths > 0]
+        return Rows(input_ids[real], labels[real], offsets_of(lengths)), starts
+
+    def _refuse(self, cells: np.ndarray, offsets: np.ndarray, numbers: np.ndarray, why: str, allowed: int = 0) -> None:
+        if cells.any() and len(bad := numbers[sum_by_row(cells, offsets) > allowed]):
+            raise error_for([Problem(Origin(self.name, row), "invalid", why) for row in sorted(bad.tolist())])
+
+    def _detect_shift(self) -> bool:
+        verdicts = (looks_shifted(rows) for _, _, rows, _ in self._unpadded())
+        return next((verdict for verdict in verdicts if verdict is not None), False)
+
+    def _index(self, piece: int, numbers: np.ndarray, rows: Rows, starts: np.ndarray) -> None:
+        self.target_counts[numbers] = check_rows(
+            rows, shifted=self.shifted, origin_of=lambda row: Origin(self.name, int(numbers[row])), remedy=_REMEDY
+        )
+        stored = np.diff(rows.offsets)
+        self._places[numbers] = np.column_stack([np.full(len(numbers), piece), starts, starts + stored])
+        self.lengths[numbers] = stored + self.shifted
+        self.known_lengths[numbers] = stored + (self.shifted & (rows.labels[rows.offsets[1:] - 1] != IGNORE))
+
+
+def _is_integer_list(kind: pa.DataType) -> bool:
+    return (pa.types.is_list(kind) or pa.types.is_large_list(kind)) and pa.types.is_signed_integer(kind.value_type)
+
+
+def _split(batch: pa.RecordBatch) -> Iterator[_Piece]:
+    """Cut a record batch into pieces at row boundaries."""
+    if not _is_regular(batch):
+        batch = _with_bad_rows_marked(batch)
+    values, offsets = [column.flatten().to_numpy() for column in batch.columns], _offsets(batch.column(0))
+    cuts = np.searchsorted(offsets[:-1], np.arange(0, offsets[-1] + 1, _PIECE_TOKENS))
+    cuts = np.unique(np.append(cuts, len(batch)))
+    for first, last in pairwise(cuts):
+        input_ids, labels, *mask = (column[offsets[first] : offsets[last]] for column in values)
+        yield _Piece(Rows(input_ids, labels, offsets[first : last + 1] - offsets[first]), mask[0] if mask else None)
+
+
+def _offsets(column: pa.Array) -> np.ndarray:
+    offsets = column.offsets.to_numpy().astype(np.int64)
+    return offsets - offsets[0]
+
+
+def _is_regular(batch: pa.RecordBatch) -> bool:
+    if any(column.null_count or column.flatten().null_count for column in batch.columns):
+        return False
+    first, *others = map(_offsets, batch.columns)
+    return all(np.array_equal(first, other) for other in others)
+
+
+def _with_bad_rows_marked(batch: pa.RecordBatch) -> pa.RecordBatch:
+    """Replace ragged or null rows with an id that no check accepts: they are errors only if the dataset uses them."""
+    rows = batch.to_pylist()
+    for row in rows:
+        if any(values is None or None in values for values in row.values()) or len(set(map(len, row.values()))) > 1:
+            row.update(dict.fromkeys(row, (-1,)))
+    return pa.RecordBatch.from_pylist(rows, schema=batch.schema)

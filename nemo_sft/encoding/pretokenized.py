@@ -1,0 +1,164 @@
+"""Rows that were tokenised elsewhere: their padding, their loss masks and the boundaries of their packs."""
+
+from collections.abc import Mapping
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nemo_sft.encoding.rows import IGNORE, MAX_ID, NEITHER_CONVENTION, PAD_KEY, Rows, disagreements, from_rows
+from nemo_sft.errors import RowError
+from nemo_sft.examples import Example, offsets_of
+from nemo_sft.options import Options
+
+MASK_KEYS = ("loss_mask", "completion_mask", "assistant_masks")
+_UNREAD_BOUNDARY_KEYS = ("cu_seqlens", "cu_seqlens_q", "cu_seq_lens_q", "seq_idx")
+BOUNDARY_KEYS = ("seq_start_id", "seq_lengths", "seq_lens", "position_ids", *_UNREAD_BOUNDARY_KEYS)
+PADDING_INSIDE = "its attention_mask has zeros between real tokens. Pad at the ends only; mask the loss with labels."
+TRAINED_PADDING = f"it has labels where its attention_mask marks padding. Set them to {IGNORE}, or mend the mask."
+
+
+class TokenRow(NamedTuple):
+    """One row's sequences without their padding."""
+
+    rows: Rows
+    # Whether the labels are the row's own, in either convention. Those made from a mask are token-aligned.
+    has_labels: bool
+
+
+def read_examples(row: Mapping[str, Any], options: Options) -> list[Example]:
+    """The examples of a row with `input_ids`: one, or several if it is a pack."""
+    rows, has_labels = read_token_row(row, options.mask_alignment, train_unlabelled=options.loss_on == "full")
+    conventions = (True, False) if options.mask_alignment == "shifted" else (False, True)
+    for shifted in conventions if has_labels else (False,):
+        if not disagreements(rows, shifted=shifted).any():
+            examples = from_rows(rows, shifted=shifted)
+            return [examples[index] for index in range(len(examples))]
+    raise RowError(NEITHER_CONVENTION)
+
+
+def read_token_row(
+    row: Mapping[str, Any], mask_alignment: str | None = None, *, train_unlabelled: bool = False
+) -> TokenRow:
+    """Beside labels, a mask covers the same cells. Alone it is token-aligned, but shifted in Megatron-Bridge's packs."""
+    input_ids = _integers(row, "input_ids")
+    if input_ids is None or not len(input_ids):
+        raise RowError("it has no input_ids, and so no supervised token. Tokenise rows with make_sft_dataset.")
+    if input_ids.min() < 0:
+        raise RowError(f"its input_ids hold {input_ids.min()}, which is no token id.")
+    labels, mask = _integers(row, "labels", len(input_ids)), _loss_mask(row, len(input_ids))
+    if labels is None and mask is None and not train_unlabelled:
+        raise RowError(
+            "it has neither labels nor a loss_mask; Hugging Face's Trainer removes a loss_mask column before collating. "
+            'Pass the rows through make_sft_dataset, with loss_on="full" to train every token.'
+        )
+    if labels is not None and mask is not None:
+        labels = np.where(mask, labels, IGNORE)
+    cells, offsets = _sequences(row, input_ids, labels)
+    input_ids = input_ids[cells]
+    if labels is not None:
+        return TokenRow(Rows(input_ids, labels[cells], offsets), has_labels=True)
+
+    trained = np.ones(len(input_ids), bool) if mask is None else mask[cells]
+    if (mask_alignment or ("aligned" if row.get("seq_start_id") is None else "shifted")) == "shifted":
+        # Each sequence's unused last slot lands on the next one's first token, which is never trained.
+        trained = np.roll(trained, 1)
+    return TokenRow(Rows(input_ids, np.where(trained, input_ids, IGNORE), offsets), has_labels=False)
+
+
+def declared_pad_id(row: Mapping[str, Any]) -> int | None:
+    pads = row.get(PAD_KEY)
+    pad_id = pads.get("input_ids") if isinstance(pads, Mapping) else None
+    return None if pad_id is None else int(pad_id)
+
+
+def _integers(row: Mapping[str, Any], key: str, length: int | None = None) -> np.ndarray | None:
+    """A list, array or tensor as a new int32 array."""
+    if (value := row.get(key)) is None:
+        return None
+    try:
+        values = np.asarray(value)
+    except (ValueError, TypeError) as error:
+        raise RowError(f"its {key} must be a flat list of integers ({error}).") from None
+    if values.ndim == 2 and len(values) == 1:  # As a tokenizer gives with return_tensors.
+        values = values[0]
+    if values.ndim != 1 or values.dtype.kind not in "biuf":
+        raise RowError(f"its {key} must be a flat list of integers, not {value!r:.60}.")
+    with np.errstate(invalid="ignore"):
+        integers = values.astype(np.int32)
+    if values.dtype != np.int32 and (inexact := integers != values).any():
+        raise RowError(f"its {key} must hold whole numbers up to {MAX_ID}, not {values[inexact][0]}.")
+    if length is not None and len(integers) != length:
+        raise RowError(f"it has {length} input_ids but {len(integers)} values in {key}.")
+    return integers
+
+
+def _loss_mask(row: Mapping[str, Any], length: int) -> np.ndarray | None:
+    combined = None
+    for key in MASK_KEYS:
+        if (mask := _integers(row, key, length)) is not None:
+            if mask.min() < 0 or mask.max() > 1:
+                raise RowError(f"its {key} must hold only 0 and 1: tokens cannot be weighted.")
+            combined = mask == 1 if combined is None else combined & (mask == 1)
+    return combined
+
+
+def _sequences(
+    row: Mapping[str, Any], input_ids: np.ndarray, labels: np.ndarray | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Which cells hold real tokens, and the sequences' offsets among those."""
+    length = len(input_ids)
+    attention = _integers(row, "attention_mask", length)
+    real = np.ones(length, bool) if attention is None else attention != 0
+    spans = _declared_spans(row, length, real)
+    if spans is None and attention is None and labels is not None and (pad_id := declared_pad_id(row)) is not None:
+        real = np.logical_or.accumulate(((input_ids != pad_id) | (labels != IGNORE))[::-1])[::-1]
+
+    cells = np.zeros(length, bool)
+    lengths = []
+    for start, end in spans or _implied_spans(row, real, attention):
+        kept = np.flatnonzero(real[start:end])
+        if len(kept) and kept[-1] - kept[0] >= len(kept):
+            raise RowError(PADDING_INSIDE)
+        cells[start:end] = real[start:end]
+        lengths += [len(kept)] if len(kept) else []
+    if not lengths:
+        raise RowError("it is all padding, and so has no supervised token.", "no_supervision")
+    # Labels copied from padded inputs repeat the padding; any other label there would be a target lost.
+    if labels is not None and not cells.all() and (~cells & (labels != IGNORE) & (labels != input_ids)).any():
+        raise RowError(TRAINED_PADDING)
+    return cells, offsets_of(lengths)
+
+
+def _declared_spans(row: Mapping[str, Any], length: int, real: np.ndarray) -> list[tuple[int, int]] | None:
+    """The boundaries of Megatron-Bridge's, TRL's and NeMo Automodel's packs."""
+    if (starts := _integers(row, "seq_start_id")) is not None:
+        bounds = [*starts.tolist(), length]
+        if bounds[0] != 0 or any(start >= end for start, end in pairwise(bounds)):
+            raise RowError(f"its seq_start_id must start at 0 and rise, staying below its {length} tokens.")
+        return list(pairwise(bounds))
+    for key in ("seq_lengths", "seq_lens"):
+        if (lengths := _integers(row, key)) is None:
+            continue
+        padded = _integers(row, "seq_lens_padded")
+        # Automodel fills these lists up with a negative number.
+        lengths, spans = lengths[lengths >= 0], lengths[lengths >= 0] if padded is None else padded[padded >= 0]
+        offsets = offsets_of(spans) + (real.argmax() if padded is None else 0)
+        if len(spans) != len(lengths) or (lengths > spans).any() or offsets[-1] > length or real[offsets[-1] :].any():
+            raise RowError(f"its {key} do not add up to its {length} tokens.")
+        return list(zip(offsets[:-1].tolist(), (offsets[:-1] + lengths).tolist(), strict=True))
+    return None
+
+
+def _implied_spans(row: Mapping[str, Any], real: np.ndarray, attention: np.ndarray | None) -> list[tuple[int, int]]:
+    """Sequences also end where positions restart, or where an attention mask that numbers them changes."""
+    positions = _integers(row, "position_ids", len(real))
+    cells = np.flatnonzero(real)
+    restarts = np.zeros(max(len(cells) - 1, 0), bool)
+    if positions is not None:
+        restarts |= np.diff(positions[cells]) <= 0
+    elif unread := [key for key in _UNREAD_BOUNDARY_KEYS if row.get(key) is not None]:
+        raise RowError(f"it is a pack marked only by {unread[0]}. Give its boundaries as seq_lengths or position_ids.")
+    if attention is not None:
+        restarts |= np.diff(attention[cells]) != 0
+    return list(pairwise([0, *cells[1:][restarts].tolist(), len(real)]))

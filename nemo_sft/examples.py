@@ -1,6 +1,6 @@
 """Examples: unshifted token ids, and for each token whether it is trained."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -52,9 +52,16 @@ class Examples:
         start, end = self.offsets[index], self.offsets[index + 1]
         return Example(self.ids[start:end], self.trained[start:end])
 
+    def __iter__(self) -> Iterator[Example]:
+        return map(self.__getitem__, range(len(self)))
+
     @property
     def lengths(self) -> np.ndarray:
         return self.offsets[1:] - self.offsets[:-1]
+
+    @property
+    def known_lengths(self) -> np.ndarray:
+        return self.lengths - (self.ids[self.offsets[1:] - 1] == UNKNOWN_TOKEN)
 
     @property
     def target_counts(self) -> np.ndarray:

@@ -32,15 +32,14 @@ def read_examples(row: Mapping[str, Any], options: Options) -> list[Example]:
     conventions = (True, False) if options.mask_alignment == "shifted" else (False, True)
     for shifted in conventions if has_labels else (False,):
         if not disagreements(rows, shifted=shifted).any():
-            examples = from_rows(rows, shifted=shifted)
-            return [examples[index] for index in range(len(examples))]
+            return list(from_rows(rows, shifted=shifted))
     raise RowError(NEITHER_CONVENTION)
 
 
 def read_token_row(
     row: Mapping[str, Any], mask_alignment: str | None = None, *, train_unlabelled: bool = False
 ) -> TokenRow:
-    """Beside labels, a mask covers the same cells. Alone it is token-aligned, but shifted in Megatron-Bridge's packs."""
+    """Beside labels, a mask covers the same cells. Alone it is token-aligned, but shifted in Bridge's packs."""
     input_ids = _integers(row, "input_ids")
     if input_ids is None or not len(input_ids):
         raise RowError("it has no input_ids, and so no supervised token. Tokenise rows with make_sft_dataset.")
@@ -49,7 +48,7 @@ def read_token_row(
     labels, mask = _integers(row, "labels", len(input_ids)), _loss_mask(row, len(input_ids))
     if labels is None and mask is None and not train_unlabelled:
         raise RowError(
-            "it has neither labels nor a loss_mask; Hugging Face's Trainer removes a loss_mask column before collating. "
+            "it has neither labels nor a loss_mask; Hugging Face's Trainer removes a loss_mask before collating. "
             'Pass the rows through make_sft_dataset, with loss_on="full" to train every token.'
         )
     if labels is not None and mask is not None:

@@ -1,6 +1,6 @@
 """Examples to `input_ids` / `labels` rows and back. Rows are shifted and unshifted here and nowhere else."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +25,12 @@ class Rows(NamedTuple):
     input_ids: np.ndarray
     labels: np.ndarray
     offsets: np.ndarray
+
+    @classmethod
+    def join(cls, parts: Sequence["Rows"]) -> "Rows":
+        input_ids, labels, offsets = zip(*parts, strict=True)
+        lengths = np.concatenate([part[1:] - part[:-1] for part in offsets])
+        return cls(np.concatenate(input_ids), np.concatenate(labels), offsets_of(lengths))
 
 
 def to_rows(examples: Examples, *, shifted: bool) -> Rows:

@@ -1,11 +1,12 @@
 """Lengths to packs. No example is ever split."""
 
+from collections.abc import Callable
 from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 
-from nemo_sft.errors import SFTDataError
+from nemo_sft.errors import Origin, Problem, SFTDataError, error_for
 from nemo_sft.packing.patterns import find_patterns
 
 # Examples are planned this many at a time. That bounds the working memory, and wastes at most one pack a block.
@@ -54,6 +55,14 @@ def first_fit(lengths: np.ndarray, capacity: int, open_rows: int) -> Packs:
         rooms[row] -= length
         pack_of[index] = opened - open_rows + row
     return Packs(np.argsort(pack_of, kind="stable"), np.cumsum(np.bincount(pack_of + 1, minlength=opened + 1)))
+
+
+def require_fit(lengths: np.ndarray, capacity: int, origin_of: Callable[[int], Origin]) -> None:
+    """Name the rows that are longer than a pack."""
+    if len(rows := np.flatnonzero(lengths > capacity).tolist()):
+        detail = "it takes {} tokens, which is longer than a pack of seq_length={}."
+        problems = [Problem(origin_of(row), "too_long", detail.format(lengths[row], capacity)) for row in rows]
+        raise error_for(problems, "Raise seq_length, or prepare the rows with make_sft_dataset(..., seq_length=...).")
 
 
 def _checked(lengths: np.ndarray, capacity: int) -> np.ndarray:

@@ -1,0 +1,108 @@
+"""Collate functions for any DataLoader or Trainer: tokenised rows in, a checked batch out."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+
+from nemo_sft.batching.layouts import Batch, Layout
+from nemo_sft.encoding.pretokenized import declared_pad_id, read_token_row
+from nemo_sft.encoding.rows import Rows, check_rows, from_rows
+from nemo_sft.errors import OptionError, Origin, Problem, RowError, SFTDataError, error_for
+from nemo_sft.examples import Example, Examples
+from nemo_sft.packing.packer import Packs, first_fit, plan_packs, require_fit
+
+Row = Mapping[str, Any]
+
+
+class _Collator:
+    def __init__(self, tokenizer: Any, layout: str, shifted: bool, pad_to_multiple_of: int | None) -> None:
+        if not isinstance(shifted, bool):
+            raise OptionError(f"shifted must be True or False, not {shifted!r}.")
+        self._layout = Layout.for_tokenizer(layout, tokenizer, pad_to_multiple_of)
+        self._shifted = shifted
+
+    def _layout_for(self, rows: Sequence[Row]) -> Layout:
+        """Rows may name their own pad id, except to MaxText, whose pad id is part of its format."""
+        pad_id = declared_pad_id(rows[0])
+        return (
+            self._layout if pad_id is None or self._layout.name == "maxtext" else replace(self._layout, pad_id=pad_id)
+        )
+
+    def _read(self, rows: Sequence[Row]) -> tuple[Examples, list[Origin]]:
+        """Every sequence of every row, checked, with the row that it came from."""
+        if isinstance(rows, Mapping) or not len(rows) or not all(isinstance(row, Mapping) for row in rows):
+            raise SFTDataError("A collator takes a non-empty list of rows, each a mapping with input_ids and labels.")
+        read, problems = [], []
+        for number, row in enumerate(rows):
+            try:
+                sequences, has_labels = read_token_row(row)
+                read.append((self._shifted and has_labels, sequences, Origin("batch", number)))
+            except RowError as error:
+                problems.append(Problem(Origin("batch", number), error.reason, str(error)))
+        if problems:
+            raise error_for(problems)
+
+        examples: list[Example] = []
+        origins: list[Origin] = []
+        for shifted, group in groupby(read, key=lambda item: item[0]):
+            _, parts, part_origins = zip(*group, strict=True)
+            joined = Rows.join(parts)
+            own = [origin for part, origin in zip(parts, part_origins, strict=True) for _ in part.offsets[1:]]
+            check_rows(joined, shifted=shifted, origin_of=own.__getitem__, remedy=f"Pass shifted={not shifted}.")
+            examples += from_rows(joined, shifted=shifted)
+            origins += own
+        return Examples.join(examples), origins
+
+
+class PackingCollator(_Collator):
+    """Packs rows end to end, marking their boundaries so that no sequence sees another.
+
+    Without `seq_length` the batch is one `[1, T]` row. With it, the batch is as many `[B, seq_length]` rows as it
+    takes. `shifted` says which labels the rows hold: NeMo's (`labels[i]` follows `input_ids[i]`) or token-aligned.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        seq_length: int | None = None,
+        *,
+        layout: str = "hf",
+        shifted: bool = True,
+        pad_to_multiple_of: int | None = None,
+    ) -> None:
+        super().__init__(tokenizer, layout, shifted, pad_to_multiple_of)
+        self._seq_length = None if seq_length is None else self._layout.require_width(seq_length)
+
+    def __call__(self, rows: Sequence[Row]) -> Batch:
+        examples, origins = self._read(rows)
+        layout = self._layout_for(rows)
+        if self._seq_length is None:
+            return layout.packed(examples, [0, len(examples)], None)
+        slots = layout.slots(examples.lengths, examples.known_lengths)
+        require_fit(slots, self._seq_length, origins.__getitem__)
+        members, offsets = _pack(slots, self._seq_length)
+        return layout.packed(examples.take(members), offsets, self._seq_length)
+
+
+class PaddingCollator(_Collator):
+    """Gives each sequence its own row, padded on the right to the longest. Arguments are `PackingCollator`'s."""
+
+    def __init__(
+        self, tokenizer: Any, *, layout: str = "hf", shifted: bool = True, pad_to_multiple_of: int | None = None
+    ) -> None:
+        super().__init__(tokenizer, layout, shifted, pad_to_multiple_of)
+
+    def __call__(self, rows: Sequence[Row]) -> Batch:
+        examples, _ = self._read(rows)
+        return self._layout_for(rows).padded(examples)
+
+
+def _pack(slots: np.ndarray, capacity: int) -> Packs:
+    """Keep the rows' order unless another order saves a pack."""
+    in_order = first_fit(slots, capacity, open_rows=1)
+    if len(in_order.offsets) - 1 == -(-slots.sum() // capacity):
+        return in_order
+    return min(in_order, plan_packs(slots, capacity, None), key=lambda packs: len(packs.offsets))

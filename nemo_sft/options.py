@@ -34,6 +34,7 @@ class Options:
     preference: Literal["chosen", None] = None
     encoding: str | None = None
     mask_alignment: Literal["shifted", "aligned", None] = None
+    arrow_tools: Literal["error", "clean", "keep"] = "error"
     allow_pickle: bool = False
     allow_late_system: bool = False
 

@@ -1,0 +1,66 @@
+"""Rows out of Arrow tables, with what Arrow may have altered marked as such."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import pyarrow as pa
+
+from nemo_sft.errors import RowError
+from nemo_sft.reading.parts import Block, NumberedRows, rows_per_block
+from nemo_sft.reading.values import Struct, parse_json
+
+_ROWS_AT_ONCE = 256
+_LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
+
+
+def table_blocks(table: pa.Table | pa.RecordBatch, scale: int) -> Iterator[Block]:
+    """Blocks that carry their own rows, sized in rows."""
+    step = rows_per_block(table.num_rows, table.nbytes, scale)
+    for start in range(0, table.num_rows, step):
+        piece = table.slice(start, step)
+        yield Block(piece.num_rows, piece.num_rows, partial(_serialised_rows, serialise(piece)))
+
+
+def serialise(table: pa.Table | pa.RecordBatch) -> bytes:
+    """Unlike a pickle, this holds only the rows of a slice."""
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, table.schema.remove_metadata()) as writer:
+        writer.write(table)
+    return sink.getvalue().to_pybytes()
+
+
+def _serialised_rows(data: bytes) -> NumberedRows:
+    return table_rows(pa.ipc.open_stream(data).read_all())
+
+
+def table_rows(table: pa.Table) -> NumberedRows:
+    restore = _restorer(pa.struct(table.schema)) or dict
+    for batch in table.to_batches(_ROWS_AT_ONCE):
+        for row in batch.to_pylist():
+            try:
+                yield None, restore(row)
+            except RowError as error:
+                yield None, error
+
+
+def _restorer(kind: pa.DataType) -> Callable[[Any], Any] | None:
+    """A function that marks the structs in a value of this type and decodes its JSON, or None if it has neither."""
+    if getattr(kind, "extension_name", None) == "arrow.json":
+        return partial(parse_json, what="A JSON column")
+    if isinstance(kind, pa.StructType):
+        inner = [(field.name, restore) for field in kind if (restore := _restorer(field.type))]
+        return partial(_restore_struct, inner) if inner else Struct
+    if isinstance(kind, pa.MapType):
+        each = _restorer(kind.item_type)
+        return lambda pairs: {key: each(item) if each and item is not None else item for key, item in pairs}
+    if isinstance(kind, _LISTS) and (element := _restorer(kind.value_type)):
+        return lambda items: [None if item is None else element(item) for item in items]
+    return None
+
+
+def _restore_struct(inner: list[tuple[str, Callable[[Any], Any]]], value: dict[str, Any]) -> Struct:
+    for name, restore in inner:
+        if value[name] is not None:
+            value[name] = restore(value[name])
+    return Struct(value)

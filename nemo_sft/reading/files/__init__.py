@@ -1,0 +1,1 @@
+"""Data files: finding them, opening them, and cutting each kind into blocks."""

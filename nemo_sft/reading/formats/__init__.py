@@ -1,0 +1,71 @@
+"""Rows of any known format, read into conversations."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from nemo_sft.conversation import Conversation
+from nemo_sft.errors import RowError
+from nemo_sft.options import Options
+from nemo_sft.reading.formats.detection import detect, list_formats, nearest_missing
+from nemo_sft.reading.formats.messages import MEDIA_KEYS, refuse_media
+from nemo_sft.reading.values import MAX_ROW_SIZE, copy_json, fold_keys, fold_name, require_mapping, too_large
+
+
+def read_conversation(row: Mapping[str, Any], options: Options) -> Conversation:
+    """Detect the row's format and read it, or raise `RowError`."""
+    return _read(row, options, passages_only=False)
+
+
+def read_passage(row: Mapping[str, Any], options: Options) -> Conversation:
+    """As `read_conversation`, for SQuAD rows only."""
+    return _read(row, options, passages_only=True)
+
+
+def _read(row: Mapping[str, Any], options: Options, passages_only: bool) -> Conversation:
+    present = _renamed(row, options.columns) if options.columns else fold_keys(row)
+    if not MEDIA_KEYS.isdisjoint(present):
+        refuse_media(present, "The row")
+    match = detect(tuple(present), tuple(options.columns or ()), passages_only)
+    if match is None:
+        raise _unrecognised(row, present, passages_only)
+    fields = {ours: present[theirs] for ours, theirs in match.names}
+    conversation = match.format.read(fields, options)
+    if kwargs := fields.get("chat_template_kwargs"):
+        what = "'chat_template_kwargs'"
+        given = {name: value for name, value in require_mapping(kwargs, what).items() if value is not None}
+        conversation.template_kwargs = copy_json(given, what) or None
+    if _size(conversation) > MAX_ROW_SIZE:
+        raise too_large()
+    return conversation
+
+
+def _size(conversation: Conversation) -> int:
+    size = 0 if conversation.messages or not conversation.plain else len(conversation.plain.completion)
+    for message in conversation.messages:
+        size += len(message.content) + len(message.reasoning or "")
+    return size
+
+
+def _renamed(row: Mapping[str, Any], columns: Mapping[str, str]) -> dict[str, Any]:
+    mapped = {}
+    for ours, theirs in columns.items():
+        keys = [theirs] if theirs in row else [key for key in row if fold_name(key) == fold_name(theirs)]
+        if len(keys) != 1:
+            raise RowError(
+                f"The column {theirs!r}, which `columns` names for {ours!r}, is missing. The row has {list(row)}.",
+                "missing_column",
+            )
+        mapped[ours] = row[keys[0]]
+    taken = {*columns, *map(fold_name, columns.values())}
+    return fold_keys({key: value for key, value in row.items() if fold_name(key) not in taken} | mapped)
+
+
+def _unrecognised(row: Mapping[str, Any], present: Mapping[str, Any], passages_only: bool) -> RowError:
+    found = f"The row has the columns {[str(key)[:40] for key in row][:20]}."
+    missing = " and ".join(map(repr, nearest_missing(present, passages_only)))
+    cause = f"Missing or null: {missing}." if missing else "The format is not recognised."
+    if passages_only:
+        remedy = "SQuAD rows have context, question and answers; make_sft_dataset reads other formats."
+    else:
+        remedy = f'{list_formats()} Name others with, say, columns={{"prompt": "q", "completion": "a"}}.'
+    return RowError(f"{cause} {found} {remedy}", "missing_column")

@@ -1,0 +1,117 @@
+"""JSON values exactly as written, and the limits on them."""
+
+import json
+import reprlib
+from collections.abc import Mapping
+from typing import Any
+
+from nemo_sft.errors import RowError
+
+# Bytes in a file, characters once read. A million tokens of English are about 4 MB.
+MAX_ROW_SIZE = 64 << 20
+MAX_NESTING = 100
+
+
+class Struct(dict):
+    """A mapping read from an Arrow struct, which has every other row's keys too, filled with nulls."""
+
+    __slots__ = ()
+
+
+def too_large() -> RowError:
+    return RowError(f"The row is larger than the limit of {MAX_ROW_SIZE >> 20} MiB. Split it up.", "too_large")
+
+
+def too_deep(what: str) -> RowError:
+    return RowError(f"{what} is nested more than {MAX_NESTING} levels deep, which is the limit.", "too_deep")
+
+
+def describe(value: Any) -> str:
+    """A value, short enough for an error message."""
+    return "null" if value is None else f"{type(value).__name__} {reprlib.repr(value)}"
+
+
+def parse_json(text: str, what: str) -> Any:
+    try:
+        return json.loads(text)
+    except RecursionError:
+        raise too_deep(what) from None
+    except json.JSONDecodeError as error:
+        near = text[max(error.pos - 20, 0) : error.pos + 20]
+        cause = f"{error.msg.removesuffix(' at')} at character {error.pos + 1}, near {near!r}"
+        raise RowError(f"{what} is not valid JSON: {cause}.", "bad_json") from None
+    except ValueError as error:  # Python's limit on the digits of an integer
+        raise RowError(f"{what} cannot be read as JSON: {error}.", "bad_json") from None
+
+
+def is_missing(value: Any) -> bool:
+    """Null, or the NaN that pandas writes in its place."""
+    return value is None or (isinstance(value, float) and value != value)
+
+
+def require_text(value: Any, what: str) -> str:
+    if not isinstance(value, str):
+        raise RowError(f"{what} must be a string, not {describe(value)}.", "wrong_type")
+    if not value.isascii():
+        try:
+            value.encode()
+        except UnicodeEncodeError as error:
+            raise RowError(
+                f"{what} holds the lone surrogate {value[error.start]!a} at character {error.start + 1}, "
+                "which is not valid Unicode (often half of an emoji). Remove it.",
+                "bad_encoding",
+            ) from None
+    return value
+
+
+def require_list(value: Any, what: str) -> list[Any] | tuple[Any, ...]:
+    """A list, which a table's cell holds as JSON text and a data frame's as an array."""
+    if isinstance(value, str):
+        value = parse_json(value, what)
+    elif hasattr(value, "tolist"):
+        value = value.tolist()
+    if not isinstance(value, list | tuple):
+        raise RowError(f"{what} must be a list, not {describe(value)}.", "wrong_type")
+    return value
+
+
+def require_mapping(value: Any, what: str) -> Mapping[str, Any]:
+    """A mapping, or JSON text that holds one."""
+    if isinstance(value, str):
+        value = parse_json(value, what)
+    if not isinstance(value, Mapping):
+        raise RowError(f"{what} must be a JSON object, not {describe(value)}.", "wrong_type")
+    return value
+
+
+def copy_json(value: Any, what: str, depth: int = 0) -> Any:
+    """A checked copy in plain lists and dicts, which a template cannot use to alter the caller's row."""
+    if isinstance(value, str):
+        return require_text(value, what)
+    if value is None or isinstance(value, int | float):
+        return value
+    if depth >= MAX_NESTING:
+        raise too_deep(what)
+    if isinstance(value, Mapping):
+        return {copy_json(key, what): copy_json(item, what, depth + 1) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [copy_json(item, what, depth + 1) for item in value]
+    if hasattr(value, "tolist"):
+        return copy_json(value.tolist(), what, depth + 1)
+    raise RowError(f"{what} holds {describe(value)}, which is not a JSON value.", "wrong_type")
+
+
+def fold_keys(mapping: Mapping[Any, Any]) -> dict[str, Any]:
+    """The fields that are present, under lower-case names."""
+    folded: dict[str, Any] = {}
+    for key, value in mapping.items():
+        if not is_missing(value):
+            name = fold_name(key)
+            if name in folded and folded[name] != value:
+                raise RowError(f"Two keys are both {name!r} but for letter case or spaces. Rename one.", "ambiguous")
+            folded[name] = value
+    return folded
+
+
+def fold_name(name: Any) -> str:
+    return str(name).strip().lower()

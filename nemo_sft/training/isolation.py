@@ -80,8 +80,8 @@ def _depends_on_neighbours(probe: Probe, rows: Sequence[Sequence[Tensor]], watch
 
     Under isolation it is exactly zero in any precision, and a leak far too weak to move a bf16 logit still shows.
     """
-    if any(hasattr(weight, "ds_id") or hasattr(weight, "_is_flat_param") for weight in probe.model.parameters()):
-        return False  # ZeRO-3 and FSDP1 allow no backward pass but their own.
+    if _owns_its_backward_pass(probe.model):
+        return False
     shape = (len(rows), sum(map(len, rows[0])))
     embeddings: list[Tensor] = []
 
@@ -102,6 +102,12 @@ def _depends_on_neighbours(probe: Probe, rows: Sequence[Sequence[Tensor]], watch
     reached = torch.stack(gradients).abs().gt(0).any(0)
     reached[watched] = False
     return bool(reached.any())
+
+
+def _owns_its_backward_pass(model: nn.Module) -> bool:
+    """FSDP1 and DeepSpeed ZeRO-3 gather weights for the trainer's backward pass only."""
+    marks = ("_is_flat_param", "_fsdp_flattened", "ds_id")
+    return any(hasattr(weight, mark) for weight in model.parameters() for mark in marks)
 
 
 def _refusal(probe: Probe, cause: str) -> PackingLeakError:

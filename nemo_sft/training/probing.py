@@ -53,11 +53,10 @@ def packed_inputs(rows: Sequence[Sequence[Tensor]]) -> dict[str, Any]:
     offsets = nn.functional.pad(lengths.cumsum(0), (1, 0))
     owner = torch.repeat_interleave(lengths)
     positions = torch.arange(len(owner), device="cpu") - offsets[owner]
-    owner = owner.view(len(rows), -1)
     return {
         "input_ids": torch.stack([torch.cat(list(row)) for row in rows]),
         "position_ids": positions.view(len(rows), -1),
-        "seq_idx": (owner - owner[:, :1]).int(),
+        "seq_idx": owner.view(len(rows), -1).int(),
         "cu_seq_lens_q": offsets.int(),
         "cu_seq_lens_k": offsets.int(),
         "max_length_q": int(lengths.max()),

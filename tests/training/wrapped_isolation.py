@@ -1,0 +1,49 @@
+"""Run by test_isolation: on two ranks, a checked model must train to the same weights as an unchecked one."""
+
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+
+from nemo_sft import PackingLeakError, check_isolation
+from tests.training.architectures import VOCABULARY, build
+
+
+def fsdp1(model):
+    return FullyShardedDataParallel(model, device_id=torch.device("cpu"), use_orig_params=True)
+
+
+def fsdp2(model):
+    (layers,) = (module for module in model.modules() if isinstance(module, torch.nn.ModuleList))
+    for layer in layers:
+        fully_shard(layer)
+    return fully_shard(model)
+
+
+def trained_weights(wrap, check):
+    model = wrap(build("llama"))
+    check(model)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
+    for ids in torch.randint(VOCABULARY, (2, 2, 1, 9)):
+        ids = ids[dist.get_rank()]
+        model(input_ids=ids, labels=ids, use_cache=False).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        check(model)
+    return [weight.to_local() if hasattr(weight, "to_local") else weight for weight in model.parameters()]
+
+
+def run(rank, store):
+    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
+    for wrap in (torch.nn.parallel.DistributedDataParallel, fsdp1, fsdp2):
+        checked, unchecked = trained_weights(wrap, check_isolation), trained_weights(wrap, lambda model: None)
+        torch.testing.assert_close(checked, unchecked, rtol=0, atol=0)
+        with pytest.raises(PackingLeakError):
+            check_isolation(wrap(build("bloom")))
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    torch.multiprocessing.start_processes(run, (sys.argv[1],), nprocs=2, start_method="fork")

@@ -31,7 +31,7 @@ class Probe:
 
     def tokens(self, length: int) -> Tensor:
         """Ids from the middle of the vocabulary, away from the control tokens at either end."""
-        size = next(module.num_embeddings for module in self.embedding.modules() if hasattr(module, "num_embeddings"))
+        size = max(getattr(module, "num_embeddings", 0) for module in self.embedding.modules())
         return torch.randint(size // 4, size // 2 + 1, (length,), generator=self._generator, device="cpu")
 
     def alone(self, sequence: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """What the pipeline needs from a tokenizer."""
 
 from abc import ABC, abstractmethod
+from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -19,6 +20,21 @@ class MarkedText(NamedTuple):
     trained: Sequence[Span] = ()
     # Control tokens inside these spans are encoded as ordinary text.
     literal: Sequence[Span] = ()
+
+    def replace(self, edits: Sequence[tuple[int, int, str]]) -> "MarkedText":
+        """Put new text in place of each sorted (start, end), which becomes a literal span; trained spans follow."""
+        pieces, literal, old_ends, growth = [], [], [0], [0]
+        for start, end, new in edits:
+            pieces += [self.text[old_ends[-1] : start], new]
+            literal.append((start + growth[-1], start + growth[-1] + len(new)))
+            old_ends.append(end)
+            growth.append(literal[-1][1] - end)
+
+        def moved(position: int) -> int:
+            return position + growth[bisect_right(old_ends, position) - 1]
+
+        text = "".join([*pieces, self.text[old_ends[-1] :]])
+        return MarkedText(text, [(moved(start), moved(end)) for start, end in self.trained], literal)
 
 
 class Encoded(NamedTuple):

@@ -1,0 +1,134 @@
+"""Where a reply starts and stops inside the scaffolding between two anchors. Text in, offsets out."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+# Looks like a control token, whether or not this tokenizer has it as one.
+_TAG = r"<[^<>\s]{1,60}>|\[/?[A-Z_]{2,40}\]"
+
+
+class Atoms:
+    """Compares texts by whole tags and words, so that `<think>` and `</think>` share nothing."""
+
+    def __init__(self, control_tokens: Iterable[str]) -> None:
+        tag = "|".join([*map(re.escape, sorted(control_tokens, key=len, reverse=True)), _TAG])
+        self._atom = re.compile(rf"{tag}|\w+|\S")
+        self._tag = re.compile(tag)
+        self._leading_tag = re.compile(rf"\s*(?:{tag})")
+
+    def agree(self, left: str, right: str) -> tuple[int, int]:
+        """How far into each text the two agree. Whitespace counts only after the last shared atom."""
+        at_left = at_right = 0
+        for ours, theirs in zip(self._atom.finditer(left), self._atom.finditer(right), strict=False):
+            if ours[0] != theirs[0]:
+                break
+            at_left, at_right = ours.end(), theirs.end()
+        while left[at_left : at_left + 1].isspace() and left[at_left] == right[at_right : at_right + 1]:
+            at_left, at_right = at_left + 1, at_right + 1
+        return at_left, at_right
+
+    def first(self, text: str) -> str:
+        match = self._atom.search(text)
+        return match[0] if match else ""
+
+    def last(self, text: str) -> str:
+        return ["", *self._atom.findall(text)][-1]
+
+    def leading_tag(self, text: str) -> str:
+        """The tag that opens `text`, with the whitespace before it."""
+        match = self._leading_tag.match(text)
+        return match[0] if match else ""
+
+    def through_first_tag(self, text: str) -> str:
+        match = self._tag.search(text)
+        return text[: match.end()] if match else text
+
+
+def after_header(atoms: Atoms, gap: str, header: str, start: int = 0) -> int | None:
+    """The end of as much of `header` as stands in `gap`, if any does."""
+    found = gap.find(atoms.first(header), start) if header.strip() else -1
+    return None if found < 0 else found + atoms.agree(gap[found:], header)[0]
+
+
+def reply_start(atoms: Atoms, gap: str, prompt: str, header: str, *, plain: bool) -> int | None:
+    """Where the model takes over in `gap`, given the generation prompt from the same anchor on; None if unclear.
+
+    `header` is the end of `prompt` that asking for a generation prompt adds. A prompt may go on to open or close
+    a reasoning block that the finished turn lacks; the reply then starts where the two part.
+    `plain` says that the turn is text after a user's message, which always has a header.
+    """
+    if gap.startswith(prompt):
+        return len(prompt)
+    in_gap, in_prompt = atoms.agree(gap, prompt)
+    written, prompted = gap[in_gap:], prompt[in_prompt:]
+    if not written.strip() or not prompted.strip():
+        return in_gap
+    if len(prompted.strip()) > len(header.strip()):  # The previous turn closes differently when it is the last.
+        return after_header(atoms, gap, header, in_gap)
+    if not atoms.leading_tag(written) and not atoms.leading_tag(prompted):
+        return None
+    no_header = prompted.strip() == header.strip()
+    same_block = atoms.first(written).replace("/", "") == atoms.first(prompted).replace("/", "")
+    return None if plain and no_header and not same_block else in_gap
+
+
+@dataclass(frozen=True)
+class Closing:
+    """How a template ends a reply."""
+
+    atoms: Atoms
+    eos: str
+    # The text that closes a plain reply in mid-conversation, through its stop token.
+    stop: str
+    # Nothing closes a reply: the model stops by writing the tag that opens the next turn.
+    open_ended: bool
+    # That tag, with the whitespace that the last turn lacks before it.
+    next_opening: str
+    # A generation prompt that the template adds even when none is asked for.
+    unasked_prompt: str
+
+    @classmethod
+    def learn(cls, atoms: Atoms, eos: str, last: str, followed: str, prompt: str) -> "Closing":
+        """From the text after a plain reply when it is `last` and when `followed`, and after a user's `prompt`."""
+        shared = followed[: atoms.agree(followed, last)[0]]
+        always_prompts = last[len(shared) :].strip() and atoms.last(last) == atoms.last(prompt) != eos
+        if eos and eos in shared:
+            shared = shared[: shared.index(eos) + len(eos)]
+        elif always_prompts:
+            shared = atoms.through_first_tag(shared)
+        unasked = last[len(shared.rstrip()) :] if always_prompts else ""
+        open_ended = not last.removesuffix(unasked).strip()
+        stop = shared.strip() or ("" if open_ended else atoms.leading_tag(followed).strip())
+        return cls(atoms, eos, stop, open_ended, atoms.leading_tag(followed[len(shared) :]), unasked)
+
+    def plain_end(self, gap: str) -> int | None:
+        """The end of the usual closing, if `gap` starts with it."""
+        text = gap.lstrip()
+        return len(gap) - len(text) + len(self.stop) if self.stop and text.startswith(self.stop) else None
+
+    def end_before(self, gap: str, last: str) -> tuple[int, bool]:
+        """The end of a turn that another follows, and whether it has a stop token.
+
+        `last` is what stands in place of `gap` when the conversation ends with this turn.
+        """
+        last = last.removesuffix(self.unasked_prompt)
+        in_gap, in_last = self.atoms.agree(gap, last)
+        shared = gap[:in_gap]
+        if self.stop and self.stop in shared:
+            return shared.rindex(self.stop) + len(self.stop), True
+        if self.open_ended or last[in_last:].strip():
+            if tag := self.atoms.leading_tag(gap[in_gap:]):
+                return in_gap + len(tag), True
+            if self.stop and self.stop in gap:
+                return gap.index(self.stop) + len(self.stop), True
+            return len(shared.rstrip()), False
+        return len(shared.rstrip()), bool(shared.strip())
+
+    def end_of_last(self, gap: str) -> int:
+        """The end of the conversation's last turn."""
+        gap = gap.removesuffix(self.unasked_prompt)
+        for stop in (self.stop, self.eos):
+            if stop and stop in gap:
+                return gap.rindex(stop) + len(stop)
+        return len(gap.rstrip())

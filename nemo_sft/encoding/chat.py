@@ -1,0 +1,201 @@
+"""Conversations to drafts: which turns are trained, and how history is rendered."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from datetime import datetime
+from itertools import pairwise
+
+from nemo_sft.conversation import Conversation, Message
+from nemo_sft.encoding.boundaries import Atoms
+from nemo_sft.encoding.control_tokens import TypedTokens, control_tokens
+from nemo_sft.encoding.drafts import Draft
+from nemo_sft.encoding.scaffolds import Scaffolds
+from nemo_sft.encoding.template import ChatTemplate, Templates
+from nemo_sft.encoding.turns import Rendered, TurnFinder
+from nemo_sft.errors import OptionError, RowError
+from nemo_sft.options import Options
+from nemo_sft.tokenization.interface import MarkedText, Span, Vocabulary
+
+_MOST_FINDERS = 64
+_ANSWERING = ("assistant", "tool")
+
+
+def exchange_starts(messages: Sequence[Message]) -> list[int]:
+    """Where each exchange begins: a request, the replies to it, and their tool results.
+
+    Leading system messages come before the first; later ones go with the request that follows them.
+    """
+    first = next((i for i, m in enumerate(messages) if m.role not in ("system", "developer")), len(messages))
+    starts, asked = [first], False
+    for index in range(first, len(messages)):
+        role = messages[index].role
+        if asked and role not in _ANSWERING and messages[index - 1].role in _ANSWERING:
+            starts.append(index)
+        asked = asked or role == "user"
+    return starts
+
+
+class ChatDrafter:
+    def __init__(
+        self, vocabulary: Vocabulary, templates: Templates, options: Options, date: datetime, paths: Counter[str]
+    ) -> None:
+        self._paths = paths
+        self._templates = templates
+        self._options = options
+        self._date = date
+        self._variables = {**vocabulary.template_variables, **(options.chat_template_kwargs or {})}
+        self._typed = TypedTokens(vocabulary.added_tokens, templates.values())
+        self._atoms = Atoms(control_tokens(vocabulary.added_tokens, templates.values()))
+        self._finders: dict[tuple[bool, str], tuple[TurnFinder, Scaffolds | None]] = {}
+
+    def drafts(self, conversation: Conversation) -> list[Draft]:
+        full = self._options.loss_on == "full"
+        if self._options.loss_on == "last_turn":
+            replies = [index for index, message in enumerate(conversation.messages) if message.role == "assistant"]
+            conversation = _flagged(
+                conversation, {i: False for i in replies[:-1] if not conversation.messages[i].train}
+            )
+        if self._options.history == "split":
+            return [self.draft(part, full and not extra) for extra, part in enumerate(self._split(conversation))][::-1]
+        return [self.draft(conversation, full)]
+
+    def draft(self, conversation: Conversation, full: bool) -> Draft:
+        hidden, typed = self._hide_typed_tokens(conversation)
+        notes = ["escaped_control_token"] if typed else []
+        if self._options.history == "rounds":
+            edges = [0, *exchange_starts(hidden.messages)[1:], len(hidden.messages)]
+            rounds = [replace(hidden, messages=hidden.messages[start:end]) for start, end in pairwise(edges)]
+            texts = [self._mark(round_, full, notes) for round_ in rounds]
+        else:
+            texts = [self._mark(hidden, full, notes)]
+        if typed:
+            texts = [self._typed.restore(text) for text in texts]
+        return Draft(texts, conversation, True, full, full, notes)
+
+    def _hide_typed_tokens(self, conversation: Conversation) -> tuple[Conversation, list[str]]:
+        if self._options.special_tokens_in_text == "keep":
+            return conversation, []
+        hidden, typed = self._typed.hide(conversation)
+        if typed and self._options.special_tokens_in_text == "error":
+            raise RowError(
+                f"a message holds the control token {typed[0]!r}. Remove it, or pass "
+                'special_tokens_in_text="escape" to keep it as text or "keep" to keep it as a token.',
+                "control_token",
+            )
+        return hidden, typed
+
+    def _finder(self, conversation: Conversation) -> tuple[TurnFinder, Scaffolds | None]:
+        own = conversation.template_kwargs
+        key = (bool(conversation.tools), json.dumps(own, default=repr) if own else "")
+        if key not in self._finders:
+            name = "tool_use" if conversation.tools and "tool_use" in self._templates else "default"
+            if name not in self._templates:
+                raise OptionError(f"The tokenizer has no default chat template. Pass one of {list(self._templates)}.")
+            if len(self._finders) >= _MOST_FINDERS:
+                self._finders.clear()
+            template = ChatTemplate(self._templates[name], {**self._variables, **(own or {})}, self._date)
+            finder = TurnFinder(template, self._atoms, with_tools=key[0])
+            self._finders[key] = finder, Scaffolds(finder) if self._options.fast and not conversation.tools else None
+        return self._finders[key]
+
+    def _find(self, conversation: Conversation, *, replies_only: bool) -> Rendered:
+        finder, scaffolds = self._finder(conversation)
+        if scaffolds and replies_only and (rendered := scaffolds.find(conversation.messages)):
+            self._paths[scaffolds.name] += 1
+            return rendered
+        self._paths["reference search"] += 1
+        return finder.find(conversation.messages, conversation.tools)
+
+    def _mark(self, conversation: Conversation, full: bool, notes: list[str]) -> MarkedText:
+        """Render, and choose the spans to train. Adds to `notes` what the template left out of them."""
+        messages = conversation.messages
+        marker = self._options.start_of_turn_token
+        trains = [(full or m.role == "assistant") if m.train is None else m.train for m in messages]
+        replies_only = not marker and all(m.train in (None, full) or m.role == "assistant" for m in messages)
+        rendered = self._find(conversation, replies_only=replies_only)
+        text, spans, left_out, appended = rendered
+        if left_out:
+            notes += [note for index, note in left_out if index is None or trains[index]]
+        if spans and (marker or self._options.history == "rounds"):
+            # NeMo and MaxText train everything up to the end of the render, and append nothing.
+            text = text[: len(text) - appended]
+            spans = _spans_from_markers(rendered, messages, marker) if marker else list(spans)
+            if spans[-1][0] == len(messages) - 1 and messages[-1].role == "assistant":
+                spans[-1] = (*spans[-1][:2], len(text))
+        if full:
+            return MarkedText(text, _outside([(s, e) for index, s, e in spans if not trains[index]], len(text)))
+        return MarkedText(text, [(start, end) for index, start, end in spans if trains[index] and start < end])
+
+    def _split(self, conversation: Conversation) -> Iterator[Conversation]:
+        """The conversation, then ever shorter prefixes, until each reply is trained as it stood when written."""
+        messages = conversation.messages
+        waiting = [
+            i for i, message in enumerate(messages) if message.role == "assistant" and message.train is not False
+        ]
+        intact = self._written_as_is(conversation, waiting)
+        if intact or not waiting or self._options.loss_on == "full":
+            yield _flagged(conversation, {index: False for index in waiting if index not in intact})
+        while waiting := [index for index in waiting if index not in intact]:
+            prefix = replace(conversation, messages=messages[: waiting[-1] + 1])
+            intact = self._written_as_is(prefix, waiting)
+            yield _flagged(prefix, {index: index in intact for index in range(len(prefix.messages))})
+
+    def _written_as_is(self, conversation: Conversation, replies: list[int]) -> set[int]:
+        """The replies whose text and context are the same here as when each was the last message."""
+        conversation, _ = self._hide_typed_tokens(conversation)
+        messages = conversation.messages
+        finder, _ = self._finder(conversation)
+        whole = self._find(conversation, replies_only=True)
+        ends = {index: end for index, _, end in reversed(whole.spans)}
+        requests = exchange_starts(messages)
+        verdicts: dict[tuple[object, ...], bool] = {}
+        intact = set()
+        for index in replies:
+            message = messages[index]
+            if index == len(messages) - 1:
+                intact.add(index)
+                continue
+            # Turns of one kind are rewritten alike; one exact check a kind keeps the work linear.
+            kind = (
+                *(messages[index - 1].role, messages[index + 1].role, index >= requests[-1]),
+                *(
+                    bool(message.reasoning),
+                    bool(message.tool_calls),
+                    bool(message.content),
+                    "</think>" in message.content,
+                ),
+                all(verdicts.values()),
+            )
+            if kind not in verdicts:
+                then = finder.find(messages[: index + 1], conversation.tools)
+                verdicts[kind] = then.text[: then.spans[-1][2]] == whole.text[: ends[index]]
+            if verdicts[kind]:
+                intact.add(index)
+        return intact
+
+
+def _flagged(conversation: Conversation, flags: dict[int, bool]) -> Conversation:
+    messages = [replace(m, train=flags[i]) if i in flags else m for i, m in enumerate(conversation.messages)]
+    return replace(conversation, messages=messages)
+
+
+def _outside(spans: Sequence[Span], length: int) -> list[Span]:
+    edges = [0, *(edge for span in spans for edge in span), length]
+    return [(start, end) for start, end in zip(edges[::2], edges[1::2], strict=True) if start < end]
+
+
+def _spans_from_markers(rendered: Rendered, messages: Sequence[Message], marker: str) -> list[tuple[int, int, int]]:
+    """Start each reply at the marker that opens its turn."""
+    spans: list[tuple[int, int, int]] = []
+    for index, start, end in rendered.spans:
+        if messages[index].role == "assistant":
+            start = rendered.text.rfind(marker, spans[-1][2] if spans else 0, start)
+            if start < 0:
+                raise OptionError(
+                    f"start_of_turn_token={marker!r} does not open the assistant's turn in this chat template. "
+                    "Leave it out to train from the end of the generation prompt."
+                )
+        spans.append((index, start, end))
+    return spans

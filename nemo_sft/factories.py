@@ -1,0 +1,73 @@
+"""The dataset factories: thin presets over the one pipeline."""
+
+import warnings
+from typing import TYPE_CHECKING, Any
+
+from nemo_sft.errors import OptionError
+from nemo_sft.options import Options, require_choice, require_count
+from nemo_sft.reading.formats import read_passage
+from nemo_sft.reading.sources import open_source
+from nemo_sft.store.build import build_dataset
+from nemo_sft.store.pipeline import Pipeline
+
+if TYPE_CHECKING:
+    from datasets import Dataset
+
+
+def make_sft_dataset(source: Any, tokenizer: Any, seq_length: int | None = None, **options: Any) -> "Dataset":
+    """Prepare conversations, prompt/completion pairs, text or token ids for training.
+
+    `source` is a path, glob or folder, a hub name, a `datasets.Dataset` or a list of dicts. Rows hold `input_ids`,
+    `labels`, `attention_mask` and `___PAD_TOKEN_IDS___`, with `labels[i]` the target of `input_ids[i]` unless
+    `shift_labels=False`. `seq_length` bounds an example's tokens before that shift. docs/api.md lists the options.
+    """
+    pipeline = Pipeline(tokenizer, Options.parse(seq_length=seq_length, **options))
+    return _prepare(source, pipeline)
+
+
+def make_squad_dataset(
+    tokenizer: Any,
+    seq_length: int | None = None,
+    limit_dataset_samples: int | None = None,
+    start_of_turn_token: str | None = None,
+    fp8: bool = False,
+    split: str = "train",
+    dataset_name: Any = "squad",
+    *,
+    padding: bool | str | None = None,
+    truncation: bool | str | None = None,
+    **options: Any,
+) -> "Dataset":
+    """Prepare SQuAD with NeMo's prompts, training the answer only.
+
+    Rows are padded to `seq_length`, and a context that is too long is cut to a window around the answer.
+    `padding` and `truncation` are NeMo Automodel's names for those two; `fp8` does nothing, as there.
+    `dataset_name` is any source that `make_sft_dataset` takes, and the options are the same.
+    """
+    presets: dict[str, Any] = {"pad": True}
+    if padding is not None:
+        require_choice("padding", padding, (True, False, "max_length", "longest", "do_not_pad"))
+        presets["pad"] = padding == "max_length"
+    if truncation is not None:
+        require_choice("truncation", truncation, (True, False, "longest_first", "only_first", "do_not_truncate"))
+        presets["overflow"] = "keep" if truncation in (False, "do_not_truncate") else "truncate"
+    for theirs, value, ours in (("padding", padding, "pad"), ("truncation", truncation, "overflow")):
+        if value is not None and ours in options:
+            raise OptionError(f"Pass either {theirs} or {ours}: they set the same thing.")
+    if limit_dataset_samples is not None:
+        limit = require_count("limit_dataset_samples", limit_dataset_samples)
+        if "[" in str(split):
+            warnings.warn(f"limit_dataset_samples is ignored, since split={split!r} is already sliced.", stacklevel=2)
+        else:
+            presets["limit"] = limit
+    given = {"seq_length": seq_length, "start_of_turn_token": start_of_turn_token, "split": split}
+    return _prepare(dataset_name, Pipeline(tokenizer, Options.parse(**presets | given | options), read_passage))
+
+
+def _prepare(source: Any, pipeline: Pipeline) -> "Dataset":
+    opened = open_source(source, pipeline.options)
+    if pipeline.options.streaming:
+        from nemo_sft.store.stream import stream_dataset
+
+        return stream_dataset(opened, pipeline)
+    return build_dataset(opened, pipeline)

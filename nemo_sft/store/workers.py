@@ -1,0 +1,74 @@
+"""Running one task over many items, in this process and in helpers, with results in order."""
+
+import multiprocessing
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+# A helper takes a second or two to start, which this many chunks repay.
+_ITEMS_PER_PROCESS = 6
+_task: Callable[[Any], Any]
+
+
+def process_count(num_proc: int | None, items: int | None) -> int:
+    """How many processes to use for about this many chunks; None means that there may be any number."""
+    if multiprocessing.current_process().daemon or items == 1:
+        return 1
+    if num_proc:
+        return min(num_proc, items or num_proc)
+    from loky import cpu_count  # Honours affinity and cgroup limits.
+
+    return cpu_count() if items is None else max(1, min(cpu_count(), items // _ITEMS_PER_PROCESS))
+
+
+def run_locally(task: Callable[[Item], Result], items: Iterable[Item], processes: int) -> Generator[Result, None, None]:
+    """This process works too, since it has already loaded the tokenizer.
+
+    loky starts helpers afresh without importing `__main__`: forking would hang the tokenizers' thread pools,
+    and multiprocessing's spawn would rerun a script that has no main guard.
+    """
+    if processes == 1:
+        yield from map(task, items)
+        return
+    from loky import ProcessPoolExecutor
+
+    one_thread = dict.fromkeys(("RAYON_NUM_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+    pool = ProcessPoolExecutor(processes - 1, initializer=_start_helper, initargs=(task, os.getpid()), env=one_thread)
+    results: deque[Future[Result]] = deque()
+    try:
+        for item in items:
+            if sum(not result.done() for result in results) < 2 * (processes - 1):
+                results.append(pool.submit(_run_in_helper, item))
+            else:
+                results.append(Future())
+                results[-1].set_result(task(item))
+            while results and results[0].done():
+                yield results.popleft().result()
+        while results:
+            yield results.popleft().result()
+    finally:
+        pool.shutdown(kill_workers=True)
+
+
+def _start_helper(task: Callable[[Any], Any], parent: int) -> None:
+    global _task
+    _task = task
+
+    def leave_with_parent() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.5)
+        os._exit(1)
+
+    if os.name == "posix":
+        threading.Thread(target=leave_with_parent, daemon=True).start()
+
+
+def _run_in_helper(item: Any) -> Any:
+    return _task(item)

@@ -1,0 +1,174 @@
+"""The `fastokens` encoder, used only where it provably serves and checked against the reference as it runs.
+
+It gives no offsets, so spans are placed by each token's length in bytes. That is exact when the tokens
+spell the text unchanged; any text for which they may not goes to the reference.
+"""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import orjson
+
+from nemo_sft.examples import Example, offsets_of
+from nemo_sft.tokenization.huggingface import RustTokenizer
+from nemo_sft.tokenization.interface import Encoded, MarkedText, Tokenizer
+
+# Below this much text, loading the encoder takes longer than it saves.
+_WORTH_LOADING = 1_000_000
+_CHECK_EVERY = 256
+_BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")
+_PROBES = (
+    "It's 12,345.678  WE'RE\r\n\r\n\tindented   x=f(y);\n\n\n  ",
+    " naïve Ünïcode — “quotes”\u00a0and ١٢٣ 中文，日本語 한국어 हिन्दी ไทย 🙂👩‍👧",
+)
+
+
+class FastTokenizer(Tokenizer):
+    def __init__(self, reference: RustTokenizer) -> None:
+        self.reference = reference
+        self.vocabulary = reference.vocabulary
+        self.fingerprint = reference.fingerprint
+        self.texts_served = 0
+        # Set for good once a check fails. Whatever it served before then must be encoded again.
+        self.disagreed = False
+        self._characters_seen = 0
+        self._texts_seen = 0
+        self._checked_characters = np.zeros(0x110000, bool)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self.reference.decode(ids)
+
+    def encode(self, texts: Sequence[MarkedText]) -> list[Encoded]:
+        if self._characters_seen < _WORTH_LOADING:
+            self._characters_seen += sum(len(text.text) for text in texts)
+        if self.disagreed or self._characters_seen < _WORTH_LOADING or self._engine is None:
+            return self.reference.encode(texts)
+        quick = self._engine.encode(texts)
+        checked = self._to_check(texts)
+        rest = [index for index, encoded in enumerate(quick) if encoded is None or index in checked]
+        for index, exact in zip(rest, self.reference.encode([texts[index] for index in rest]), strict=True):
+            if not _agrees(quick[index], exact):
+                self.disagreed = True
+                return self.reference.encode(texts)
+            quick[index] = exact
+        self.texts_served += len(texts) - len(rest)
+        return quick  # type: ignore[return-value]
+
+    def _to_check(self, texts: Sequence[MarkedText]) -> set[int]:
+        """A regular sample, and every text with a new character: regex engines differ in their Unicode tables."""
+        chosen = set(range(-self._texts_seen % _CHECK_EVERY, len(texts), _CHECK_EVERY))
+        self._texts_seen += len(texts)
+        for index, text in enumerate(texts):
+            if not text.text.isascii():
+                characters = np.frombuffer(text.text.encode("utf-32-le"), np.uint32)
+                if not self._checked_characters.take(characters).all():
+                    self._checked_characters[characters] = True
+                    chosen.add(index)
+        return chosen
+
+    @cached_property
+    def _engine(self) -> "_Engine | None":
+        try:
+            engine = _Engine(self.reference.definition)
+        except Exception:  # Not installed, or not a tokenizer that it can load.
+            return None
+        tokens = list(self.vocabulary.added_tokens)[:8]
+        probes = [*_PROBES, *(f"{token}{gap}word{gap}{token}" for token in tokens for gap in ("", " ", "\n"))]
+        texts = [MarkedText(probe, [(len(probe) // 3, len(probe) - 1)]) for probe in probes]
+        return engine if all(map(_agrees, engine.encode(texts), self.reference.encode(texts))) else None
+
+
+def _agrees(quick: Encoded | None, exact: Encoded) -> bool:
+    return quick is None or (
+        quick.straddles == exact.straddles and all(map(np.array_equal, quick.example, exact.example))
+    )
+
+
+def _steps(component: dict[str, Any] | None) -> list[dict[str, Any]]:
+    if component is None:
+        return []
+    inner = component.get("normalizers") or component.get("pretokenizers") or []
+    return [step for part in inner for step in _steps(part)] if component["type"] == "Sequence" else [component]
+
+
+class _Engine:
+    def __init__(self, definition: str) -> None:
+        import fastokens
+
+        parsed = orjson.loads(definition)
+        normalizers, splitters = _steps(parsed["normalizer"]), _steps(parsed["pre_tokenizer"])
+        self._byte_level = any(step["type"] == "ByteLevel" for step in splitters)
+        self._composes = any(step["type"] == "NFC" for step in normalizers)
+        for step in normalizers:
+            if step["type"] != "NFC" and (step.get("pattern"), step.get("content")) != ({"String": " "}, "▁"):
+                raise ValueError("the normaliser changes the text")
+        model, added = parsed["model"], parsed["added_tokens"]
+        if model["type"] != "BPE" or model.get("dropout") or not (self._byte_level or model.get("byte_fallback")):
+            raise ValueError("the tokens do not spell the text")
+        self._lengths = np.zeros(max([*model["vocab"].values(), *(token["id"] for token in added)]) + 1, np.int32)
+        measure = len if self._byte_level else _sentencepiece_length
+        self._lengths[list(model["vocab"].values())] = list(map(measure, model["vocab"]))
+        for token in added:
+            # Whitespace swallowed here could cancel a space added there, and the lengths would add up by chance.
+            swallows = (token["lstrip"] or token["rstrip"]) and not self._byte_level
+            self._lengths[token["id"]] = 0 if swallows else len(token["content"].encode())
+        self._encoder = fastokens.Tokenizer.from_json_str(definition)
+        self._encoder.no_truncation()
+
+    def encode(self, texts: Sequence[MarkedText]) -> list[Encoded | None]:
+        """None for each text that needs the reference."""
+        try:
+            id_bytes, offset_bytes = self._encoder.encode_batch_flat([text.text for text in texts])
+        except ValueError:  # Such as a byte missing from the vocabulary.
+            half = len(texts) // 2
+            return self.encode(texts[:half]) + self.encode(texts[half:]) if half else [None]
+        ids, offsets = np.frombuffer(id_bytes, np.int32), np.frombuffer(offset_bytes, np.int64)
+        token_edges = offsets_of(self._lengths.take(ids))
+        text_edges = token_edges[offsets].tolist()
+
+        usable: list[bool] = []
+        span_edges: list[int] = []
+        owners: list[int] = []
+        for index, (text, spans, literal) in enumerate(texts):
+            origin = text_edges[index]
+            edges = [edge for span in spans for edge in span]
+            size = len(text)
+            if not text.isascii():
+                *edges, size = _in_bytes(text, [*edges, size])
+                size = size if self._spelled_as_is(text) else -1
+            usable.append(not literal and size == text_edges[index + 1] - origin)
+            if usable[-1]:
+                span_edges += [origin + edge for edge in edges]
+                owners += [index] * len(spans)
+
+        starts, ends = np.array(span_edges, np.int64).reshape(-1, 2).T
+        firsts, lasts = token_edges.searchsorted(starts, "right") - 1, token_edges.searchsorted(ends, "left")
+        trained = np.zeros(len(ids), bool)
+        for first, last in zip(firsts.tolist(), lasts.tolist(), strict=True):
+            trained[first:last] = True
+        straddles = np.bincount(np.array(owners, np.int64)[token_edges[firsts] < starts], minlength=len(texts))
+        bounds = offsets.tolist()
+        return [
+            Encoded(Example(ids[start:end], trained[start:end]), count) if ok else None
+            for ok, start, end, count in zip(usable, bounds, bounds[1:], straddles.tolist(), strict=False)
+        ]
+
+    def _spelled_as_is(self, text: str) -> bool:
+        return (self._byte_level or "▁" not in text) and (not self._composes or unicodedata.is_normalized("NFC", text))
+
+
+def _sentencepiece_length(token: str) -> int:
+    return 1 if _BYTE_TOKEN.fullmatch(token) else len(token.replace("▁", " ").encode())
+
+
+def _in_bytes(text: str, positions: list[int]) -> list[int]:
+    converted, previous, size = [], 0, 0
+    for position in positions:
+        size += len(text[previous:position].encode())
+        converted.append(size)
+        previous = position
+    return converted

@@ -1,0 +1,205 @@
+"""Hugging Face tokenizers, behind the pipeline's interface."""
+
+import copy
+import json
+import re
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import tokenizers
+import xxhash
+
+from nemo_sft.errors import OptionError, RowError
+from nemo_sft.examples import Example
+from nemo_sft.tokenization.interface import AddedToken, Encoded, MarkedText, Tokenizer, Vocabulary, mark_tokens
+
+_PROBE = "The café costs 1,250 ¥,\n  doesn't it? 你好"
+
+
+def snapshot(tokenizer: Any, pad_id: int) -> Tokenizer:
+    if not hasattr(tokenizer, "get_vocab"):
+        raise OptionError(f"Expected a Hugging Face tokenizer or a TiktokenTokenizer, got {type(tokenizer).__name__}.")
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    if isinstance(backend, tokenizers.Tokenizer):
+        marked = backend.encode("a")
+        ids = [id_ for id_, real in zip(marked.ids, marked.attention_mask, strict=True) if real]
+        body = [id_ for id_, added in zip(marked.ids, marked.special_tokens_mask, strict=True) if not added]
+        rust = RustTokenizer(backend.to_str(), _vocabulary(tokenizer, pad_id, ids, body))
+        # A class from outside transformers may rewrite text before its backend sees it.
+        stock = type(tokenizer).__module__.startswith("transformers.")
+        if stock or rust.encode([MarkedText(_PROBE)])[0].example.ids.tolist() == _ids(copy.deepcopy(tokenizer), _PROBE):
+            return rust
+    private = copy.deepcopy(tokenizer)
+    return PythonTokenizer(private, _vocabulary(private, pad_id, private.encode("a"), _ids(private, "a")))
+
+
+def _ids(tokenizer: Any, text: str) -> list[int]:
+    return tokenizer.encode(text, add_special_tokens=False)
+
+
+def _vocabulary(tokenizer: Any, pad_id: int, framed: list[int], body: list[int]) -> Vocabulary:
+    """`framed` and `body` are one text's ids with and without the tokens that the tokenizer adds by default."""
+    start = next((i for i in range(len(framed)) if framed[i : i + len(body)] == body), 0)
+    named = set(tokenizer.all_special_tokens)
+    return Vocabulary(
+        size=len(tokenizer),
+        bos_id=tokenizer.bos_token_id,
+        eos_id=tokenizer.eos_token_id,
+        sep_id=getattr(tokenizer, "sep_token_id", None),
+        pad_id=pad_id,
+        added_tokens={
+            token.content: AddedToken(id_, token.special or token.content in named)
+            for id_, token in sorted(getattr(tokenizer, "added_tokens_decoder", {}).items())
+        },
+        prefix_ids=tuple(framed[:start]),
+        suffix_ids=tuple(framed[start + len(body) :]),
+        space_sensitive=getattr(tokenizer, "space_sensitive", None),
+        chat_template=copy.copy(getattr(tokenizer, "chat_template", None)),
+        template_variables=dict(getattr(tokenizer, "special_tokens_map", {})),
+    )
+
+
+class RustTokenizer(Tokenizer):
+    """A tokenizer backed by the `tokenizers` library. It pickles as text, so workers need no transformers."""
+
+    def __init__(self, definition: str, vocabulary: Vocabulary) -> None:
+        self.definition = definition
+        self.vocabulary = vocabulary
+        # Padding and truncation come first in the text, and every call of the caller's tokenizer may change them.
+        self.fingerprint = xxhash.xxh3_128_hexdigest(definition[definition.index('"added_tokens"') :].encode())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RustTokenizer, (self.definition, self.vocabulary)
+
+    def encode(self, texts: Sequence[MarkedText]) -> list[Encoded]:
+        encodings = iter(self._backend.encode_batch([text.text for text in texts if not text.literal]))
+        return [self._encode_literal(text) if text.literal else self._mark(next(encodings), text) for text in texts]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._backend.decode(list(ids), skip_special_tokens=False)
+
+    @cached_property
+    def _backend(self) -> tokenizers.Tokenizer:
+        return _load(self.definition)
+
+    @cached_property
+    def _stripping_ids(self) -> list[int]:
+        return [id_ for id_, token in self._backend.get_added_tokens_decoder().items() if token.lstrip or token.rstrip]
+
+    def _mark(self, encoding: tokenizers.Encoding, text: MarkedText, ids: np.ndarray | None = None) -> Encoded:
+        ids = np.array(encoding.ids, np.int32) if ids is None else ids
+        if not text.trained or not len(ids):
+            return Encoded(Example(ids, np.zeros(len(ids), bool)))
+        starts, ends = np.array(encoding.offsets).T
+        if self._stripping_ids:
+            # Whitespace that a header token swallows must not make it part of the reply.
+            for index in np.flatnonzero(np.isin(ids, self._stripping_ids)):
+                matched = text.text[starts[index] : ends[index]]
+                if matched.strip():
+                    starts[index] += len(matched) - len(matched.lstrip())
+                    ends[index] -= len(matched) - len(matched.rstrip())
+        return mark_tokens(ids, starts, ends, text.trained)
+
+    @cached_property
+    def _twin(self) -> "_RenamedTokenizer":
+        return _RenamedTokenizer(self.definition)
+
+    def _encode_literal(self, text: MarkedText) -> Encoded:
+        renamed = self._twin.rename(text)
+        encoding = self._twin.backend.encode(renamed.text)
+        ids = np.array([self._twin.original_ids.get(id_, id_) for id_ in encoding.ids], np.int32)
+        for start, end in text.literal:
+            typed = text.text[start:end]
+            if self.vocabulary.added_tokens[typed].id in encoding.ids and typed in encoding.tokens:
+                raise RowError(
+                    f"this tokenizer cannot write {typed!r} as ordinary text. Remove it from the row, "
+                    'or pass special_tokens_in_text="keep".',
+                    "control_token",
+                )
+        return self._mark(encoding, renamed, ids)
+
+
+def _load(definition: str) -> tokenizers.Tokenizer:
+    backend = tokenizers.Tokenizer.from_str(definition)
+    backend.no_padding()
+    backend.no_truncation()
+    # The post-processor adds BOS and trims spaces from offsets; neither is wanted.
+    backend.post_processor = None
+    return backend
+
+
+class _RenamedTokenizer:
+    """The same tokenizer with each added token under a private name, so that its usual name is ordinary text.
+
+    Encoding the pieces around a typed token separately would not do: SentencePiece would add a space to each.
+    """
+
+    def __init__(self, definition: str) -> None:
+        parsed = json.loads(definition)
+        added, parsed["added_tokens"] = parsed["added_tokens"], []
+        self.backend = _load(json.dumps(parsed))
+        self._names: dict[str, str] = {}
+        for token in added:
+            content = token["content"]
+            # Runs of whitespace are never typed control tokens, and a normaliser must go on seeing them.
+            self._names[content] = content if content.isspace() else f"<q7x{token['id']}x7q>"
+        flags = ("single_word", "lstrip", "rstrip", "normalized")
+        self.backend.add_tokens(
+            [tokenizers.AddedToken(self._names[t["content"]], **{flag: t[flag] for flag in flags}) for t in added]
+        )
+        self.original_ids = {self.backend.token_to_id(self._names[t["content"]]): t["id"] for t in added}
+        self._pattern = re.compile("|".join(map(re.escape, sorted(self._names, key=len, reverse=True))))
+
+    def rename(self, text: MarkedText) -> MarkedText:
+        edges = [0, *(edge for span in text.literal for edge in span), len(text.text)]
+        return text.replace(
+            [
+                (match.start(), match.end(), self._names[match[0]])
+                for start, end in zip(edges[::2], edges[1::2], strict=True)
+                for match in self._pattern.finditer(text.text, start, end)
+            ]
+        )
+
+
+class PythonTokenizer(Tokenizer):
+    """A tokenizer that gives no offsets: a boundary is where a prefix's ids stop agreeing with the whole text's."""
+
+    def __init__(self, tokenizer: Any, vocabulary: Vocabulary) -> None:
+        self._tokenizer = tokenizer
+        self.vocabulary = vocabulary
+        merges = sorted(getattr(tokenizer, "bpe_ranks", {}).items())
+        settings = {key: value for key, value in tokenizer.init_kwargs.items() if isinstance(value, bool | int)}
+        identity = (type(tokenizer).__name__, sorted(tokenizer.get_vocab().items()), merges, sorted(settings.items()))
+        self.fingerprint = xxhash.xxh3_128_hexdigest(repr((identity, _ids(tokenizer, _PROBE))).encode())
+
+    def encode(self, texts: Sequence[MarkedText]) -> list[Encoded]:
+        return [self._encode(text) for text in texts]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._tokenizer.decode(list(ids))
+
+    def _encode(self, text: MarkedText) -> Encoded:
+        if text.literal:
+            start, end = text.literal[0]
+            raise RowError(
+                f"this tokenizer cannot write {text.text[start:end]!r} as ordinary text. Load its fast version, "
+                'or pass special_tokens_in_text="keep".',
+                "control_token",
+            )
+        ids = np.array(_ids(self._tokenizer, text.text), np.int32)
+        trained = np.zeros(len(ids), bool)
+        straddles = 0
+        for start, end in text.trained:
+            first, merged_start = self._boundary(ids, text.text[:start])
+            last, merged_end = self._boundary(ids, text.text[:end])
+            trained[first : last + merged_end] = True
+            straddles += merged_start
+        return Encoded(Example(ids, trained), straddles)
+
+    def _boundary(self, ids: np.ndarray, prefix: str) -> tuple[int, bool]:
+        """How many tokens lie wholly inside `prefix`, and whether the next one reaches into it."""
+        own = np.array(_ids(self._tokenizer, prefix), np.int32)[: len(ids)]
+        differing = np.flatnonzero(own != ids[: len(own)])
+        return (int(differing[0]), True) if len(differing) else (len(own), False)

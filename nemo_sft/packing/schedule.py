@@ -1,0 +1,123 @@
+"""Lengths to rows, rows to global steps, steps to ranks. Order is a pure function of seed, epoch and position."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from nemo_sft.packing.packer import Packs, first_fit, plan_packs
+
+# Padded rows are sorted within this many steps: wide enough to pad little, narrow enough to stay shuffled.
+_STEPS_SORTED_TOGETHER = 32
+_PLANNING_ATTEMPTS = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rules:
+    """How examples become rows. A row is a pack, or one example when `packing` is False."""
+
+    capacity: int | None
+    packing: bool | Literal["first_fit"] = True
+    batch_size: int = 1
+    shuffle: bool = True
+    seed: int = 0
+
+    def rng(self, *key: int) -> np.random.Generator | None:
+        # A spawn key, unlike a sum or a plain tuple, gives (1, 0) and (0, 1) and (1,) streams of their own.
+        return np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=key)) if self.shuffle else None
+
+
+class Geometry(NamedTuple):
+    """Who trains: this process is one of `world_size`, and each runs `accumulation` batches a step."""
+
+    rank: int = 0
+    world_size: int = 1
+    accumulation: int = 1
+
+    def step_rows(self, batch_size: int) -> int:
+        return self.world_size * self.accumulation * batch_size
+
+
+def arrange(lengths: np.ndarray, rules: Rules, rng: np.random.Generator | None, group: int, head: int = 0) -> Packs:
+    """Rows in training order. Padded rows of similar length come `group` together, after `head` ungrouped ones."""
+    if rules.packing is True and rules.capacity:
+        return plan_packs(lengths, rules.capacity, rng)
+    order = np.arange(len(lengths)) if rng is None else rng.permutation(len(lengths))
+    if rules.packing and rules.capacity:
+        members, offsets = first_fit(lengths[order], rules.capacity, rules.batch_size)
+        return Packs(order[members], offsets)
+    if rng is not None:
+        grouped = order[head : head + max(len(order) - head, 0) // group * group]
+        window = np.arange(len(grouped)) // (group * _STEPS_SORTED_TOGETHER)
+        by_length = grouped[np.lexsort((-lengths[grouped], window))]
+        grouped[:] = rng.permutation(by_length.reshape(-1, group)).ravel()
+    return Packs(order, np.arange(len(order) + 1))
+
+
+class Schedule:
+    """Every epoch's rows. All epochs have the same number, since trainers ask for the length only once."""
+
+    def __init__(self, lengths: np.ndarray, rules: Rules) -> None:
+        self._lengths, self._rules = lengths, rules
+        self._first = arrange(lengths, rules, rules.rng(0, 0), group=1) if rules.packing else None
+        self.rows = len(lengths) if self._first is None else len(self._first.offsets) - 1
+
+    def epoch(self, epoch: int, group: int) -> Packs:
+        if self._first is None:
+            return arrange(self._lengths, self._rules, self._rules.rng(epoch, 0), group)
+        rng = self._rules.rng(epoch, 0)
+        if epoch == 0 or rng is None:
+            return self._first
+        for _ in range(_PLANNING_ATTEMPTS):
+            packs = arrange(self._lengths, self._rules, rng, group)
+            if len(packs.offsets) - 1 == self.rows:
+                return packs
+        return self._refill(self._first, rng)
+
+    def _refill(self, packs: Packs, rng: np.random.Generator) -> Packs:
+        """The same pack shapes in a new order, each place going to a random example of the same length."""
+        shuffled = rng.permutation(len(self._lengths))
+        substitute = np.empty_like(shuffled)
+        substitute[np.argsort(self._lengths, kind="stable")] = shuffled[
+            np.argsort(self._lengths[shuffled], kind="stable")
+        ]
+        together = self._rules.batch_size if self._rules.packing == "first_fit" else 1
+        rows = rng.permutation(np.arange(self.rows).reshape(-1, together)).ravel()
+        return select_rows(Packs(substitute[packs.members], packs.offsets), rows)
+
+
+def select_rows(packs: Packs, rows: np.ndarray) -> Packs:
+    starts = packs.offsets[rows]
+    sizes = packs.offsets[rows + 1] - starts
+    offsets = np.concatenate([[0], np.cumsum(sizes)])
+    return Packs(packs.members[np.repeat(starts - offsets[:-1], sizes) + np.arange(offsets[-1])], offsets)
+
+
+def row_sums(packs: Packs, values: np.ndarray) -> np.ndarray:
+    """For each row, the sum of its members' values."""
+    running = np.concatenate([[0], np.cumsum(values[packs.members], dtype=np.int64)])
+    return np.diff(running[packs.offsets])
+
+
+def deal(packs: Packs, lengths: np.ndarray, rules: Rules, geometry: Geometry, skip: int = 0) -> np.ndarray:
+    """This rank's rows, as [batches, batch_size], -1 marking an empty place. Every rank gets as many batches.
+
+    A step is a run of consecutive rows, whatever the geometry. The first `skip` places of the first step are taken
+    by rows trained earlier, which `packs` leaves out.
+    """
+    rank, world_size, _ = geometry
+    batch_size, count = rules.batch_size, len(packs.offsets) - 1
+    step_rows = geometry.step_rows(batch_size)
+    places = np.full(-(-(skip + count) // step_rows) * step_rows, -1)
+    first_step = min(count, step_rows - skip)
+    places[:first_step] = np.arange(first_step)
+    places[step_rows : skip + count] = np.arange(first_step, count)
+    batches = -(-(skip + count) // (world_size * batch_size))
+    if world_size == 1 or rules.packing == "first_fit":
+        return places.reshape(-1, world_size, batch_size)[:batches, rank]
+    # Dearest row first, dealt back and forth, so that ranks finish each batch and each step together.
+    cost = np.append(row_sums(packs, lengths.astype(np.int64) ** 2), -1)
+    steps = places.reshape(-1, step_rows)
+    rounds = np.take_along_axis(steps, np.argsort(-cost[steps], axis=1, kind="stable"), axis=1).reshape(-1, world_size)
+    seats = np.where(np.arange(len(rounds)) % 2, world_size - 1 - rank, rank)
+    return rounds[np.arange(len(rounds)), seats].reshape(-1, batch_size)[:batches]

@@ -1,0 +1,202 @@
+"""The LightningDataModule."""
+
+import os
+from collections import deque
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import torch
+from datasets import Dataset, IterableDataset
+from lightning.pytorch import LightningDataModule
+from lightning.pytorch.utilities import rank_zero_only
+from transformers import AutoTokenizer
+
+from nemo_sft.batching.layouts import Layout
+from nemo_sft.errors import OptionError
+from nemo_sft.options import require_count
+from nemo_sft.packing.schedule import Geometry
+from nemo_sft.training.feed import BUFFER_SIZE, Feed
+from nemo_sft.training.loader import BatchLoader, EvaluationLoader
+from nemo_sft.training.mixture import Mixture, SourceShare
+from nemo_sft.training.plans import TablePlan
+from nemo_sft.training.progress import Progress
+from nemo_sft.training.stream_plan import StreamPlan
+
+Split = str | Mixture | list[Any] | dict[str, Any] | Dataset | IterableDataset | os.PathLike
+
+_SPLITS_OF_STAGE = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ()}
+
+
+class SFTDataModule(LightningDataModule):
+    """Packed or padded batches for any number of ranks, resumable at any step.
+
+    Args:
+        train: A source, a prepared dataset, a `Mixture`, or `{"source": ..., **options}`.
+        val: The same, for validation.
+        test: The same, for testing.
+        tokenizer: A tokenizer, or the name or folder to load one from.
+        seq_length: The width of a pack, and the most tokens that an example may have.
+        batch_size: Rows a batch, on each rank.
+        packing: True packs tightest; "first_fit" packs in arrival order; False pads one example a row.
+        layout: Whose batch keys to give.
+        shuffle: Whether each training epoch gets new packs in a new order.
+        seed: Decides that order.
+        num_workers: Processes that collate batches, or that encode a stream.
+        pad_to_multiple_of: As for the collators.
+        pin_memory: By default, batches are pinned when they go to a CUDA device.
+        buffer_size: The least number of a stream's examples that are shuffled and packed together.
+        **options: Passed to `make_sft_dataset` for each source.
+    """
+
+    def __init__(
+        self,
+        train: Split | None,
+        val: Split | None = None,
+        test: Split | None = None,
+        *,
+        tokenizer: Any,
+        seq_length: int | None,
+        batch_size: int = 1,
+        packing: bool | Literal["first_fit"] = True,
+        layout: Literal["hf", "nemo", "megatron", "maxtext"] = "hf",
+        shuffle: bool = True,
+        seed: int = 0,
+        num_workers: int = 0,
+        pad_to_multiple_of: int | None = None,
+        pin_memory: bool | None = None,
+        buffer_size: int = BUFFER_SIZE,
+        **options: Any,
+    ) -> None:
+        super().__init__()
+        if packing and seq_length is None:
+            raise OptionError("Packing needs a seq_length. Give one, or pass packing=False.")
+        if isinstance(tokenizer, str | os.PathLike):
+            tokenizer = AutoTokenizer.from_pretrained(tokenizer)
+        self.tokenizer = tokenizer
+        self._feed = Feed(
+            tokenizer,
+            seq_length=seq_length,
+            packing=packing,
+            layout=Layout.for_tokenizer(layout, tokenizer, pad_to_multiple_of),
+            shuffle=shuffle,
+            seed=seed,
+            buffer_size=buffer_size,
+            options=options,
+        )
+        self.batch_size = require_count("batch_size", batch_size)
+        self.num_workers = require_count("num_workers", num_workers, minimum=0)
+        self.pin_memory = pin_memory
+        given = {"train": train, "val": val, "test": test}
+        self._splits = {name: split for name, split in given.items() if split is not None}
+        self._datasets: dict[str, dict[str, Any]] = {}
+        self._plans: dict[str, TablePlan | StreamPlan] = {}
+        self._latest_loader: BatchLoader | None = None
+        # From a checkpoint, until training has taken it up.
+        self._saved_state: Mapping[str, Any] | None = None
+
+    def prepare_data(self) -> None:
+        """Fill the cache. Lightning calls this in one process of each node."""
+        stage = self.trainer.state.fn if self.trainer else None
+        for name in self._names(stage):
+            self._prepared(name)
+
+    def setup(self, stage: str | None = None) -> None:
+        """Open the stage's splits, and refuse any row that cannot be trained on."""
+        for name in self._names(stage):
+            self._plan(name)
+        if self.trainer is not None and stage == "fit":
+            others = [callback for callback in self.trainer.callbacks if not isinstance(callback, Progress)]
+            self.trainer.callbacks = [Progress(self), *others]
+
+    def train_dataloader(self) -> BatchLoader:
+        trainer = self.trainer
+        self._latest_loader = loader = self._loader(BatchLoader, "train")
+        if trainer is not None:
+            # Lightning fetches a stream's first batch before it sets the epoch.
+            loader.set_epoch(trainer.current_epoch)
+            if trainer.state.fn == "fit" and not trainer.state.finished:
+                loader.in_flight = deque()
+        if self._saved_state is not None:
+            loader.load_state_dict(self._saved_state)
+            if loader.in_flight is None:
+                self._saved_state = None
+        return loader
+
+    def val_dataloader(self) -> BatchLoader | list[BatchLoader]:
+        if "val" not in self._splits and not (self.trainer and self.trainer.state.fn == "validate"):
+            return []
+        return self._loader(EvaluationLoader, "val")
+
+    def test_dataloader(self) -> BatchLoader:
+        return self._loader(EvaluationLoader, "test")
+
+    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
+        """Only tensors move: attention kernels want the maximum lengths as Python ints."""
+        if not isinstance(batch, dict):
+            return super().transfer_batch_to_device(batch, device, dataloader_idx)
+        overlap = torch.device(device).type == "cuda"
+        return {
+            key: value.to(device, non_blocking=overlap) if isinstance(value, torch.Tensor) else value
+            for key, value in batch.items()
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._saved_state is not None:
+            return dict(self._saved_state)
+        in_use = self.trainer.train_dataloader if self.trainer else None
+        loader = in_use if isinstance(in_use, BatchLoader) else self._latest_loader
+        return {} if loader is None else loader.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """The next training loader continues from there. Evaluating a checkpoint does not need the same data."""
+        trainer = self.trainer
+        running = trainer is not None and not trainer.state.stopped
+        if not state_dict or (trainer is not None and running and trainer.state.fn != "fit"):
+            return
+        self._loader(BatchLoader, "train").load_state_dict(state_dict)
+        self._saved_state = state_dict
+
+    def shares(self, epoch: int = 0) -> list[SourceShare]:
+        """What each training source gives to an epoch."""
+        return self._plan("train").shares(epoch)
+
+    def _names(self, stage: str | None) -> list[str]:
+        return [name for name in self._splits if stage is None or name in _SPLITS_OF_STAGE[stage]]
+
+    def _prepared(self, name: str) -> dict[str, Any]:
+        if name not in self._splits:
+            raise OptionError(f"This SFTDataModule has no {name} split.")
+        if name not in self._datasets:
+            self._datasets[name] = self._feed.prepare(self._splits[name], name, quiet=self._quiet)
+        return self._datasets[name]
+
+    def _plan(self, name: str) -> TablePlan | StreamPlan:
+        datasets = self._prepared(name)
+        # Lightning's batch-size finder changes the attribute.
+        if name not in self._plans or self._plans[name].rules.batch_size != self.batch_size:
+            self._plans[name] = self._feed.plan(
+                self._splits[name],
+                datasets,
+                self.batch_size,
+                training=name == "train",
+                num_workers=self.num_workers,
+                quiet=self._quiet,
+            )
+        return self._plans[name]
+
+    def _loader(self, kind: type[BatchLoader], name: str) -> BatchLoader:
+        trainer, geometry = self.trainer, None
+        on_cuda = torch.cuda.is_available() if trainer is None else trainer.strategy.root_device.type == "cuda"
+        if trainer is not None:
+            # These count data-parallel ranks only.
+            ranks = trainer.distributed_sampler_kwargs or {}
+            accumulation = trainer.accumulate_grad_batches if name == "train" else 1
+            geometry = Geometry(ranks.get("rank", 0), ranks.get("num_replicas", 1), accumulation)
+            if trainer.overfit_batches:
+                kind = EvaluationLoader
+        pin_memory = on_cuda if self.pin_memory is None else self.pin_memory
+        return kind(self._plan(name), geometry, num_workers=self.num_workers, pin_memory=pin_memory)
+
+    @property
+    def _quiet(self) -> bool:
+        return (self.trainer.global_rank if self.trainer else getattr(rank_zero_only, "rank", 0)) != 0

@@ -1,0 +1,100 @@
+"""From what a user passes as a split to its plan. Both trainers share this."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, Literal
+
+from datasets import Dataset
+
+from nemo_sft.batching.layouts import Layout
+from nemo_sft.batching.table import ExampleTable
+from nemo_sft.errors import OptionError
+from nemo_sft.factories import make_sft_dataset
+from nemo_sft.options import Options, require_choice, require_count
+from nemo_sft.packing.schedule import Rules
+from nemo_sft.store.stream import stream_of
+from nemo_sft.training.mixture import Mixture, Part, as_part
+from nemo_sft.training.plans import TablePlan
+from nemo_sft.training.stream_plan import StreamPlan
+
+BUFFER_SIZE = 20_000
+# With any of these, even prepared rows go through the pipeline, which applies them.
+_OPTIONS_TO_APPLY = {"overflow", "on_unsupervised", "on_invalid", "limit", "skipped_tokens"}
+
+
+class Feed:
+    """The data settings of one training run, checked when it is made."""
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        *,
+        seq_length: int | None,
+        packing: bool | Literal["first_fit"],
+        layout: Layout,
+        shuffle: bool,
+        seed: int,
+        buffer_size: int,
+        options: Mapping[str, Any],
+    ) -> None:
+        require_choice("packing", packing, (True, "first_fit", False))
+        require_choice("shuffle", shuffle, (True, False))
+        Options.parse(**options)
+        if seq_length is not None:
+            seq_length = layout.require_width(seq_length) if packing else require_count("seq_length", seq_length)
+        self.rules = Rules(
+            capacity=seq_length,
+            packing="first_fit" if packing == "first_fit" else bool(packing),
+            shuffle=bool(shuffle),
+            seed=require_count("seed", seed, minimum=0),
+        )
+        self._buffer_size = require_count("buffer_size", buffer_size)
+        self.tokenizer, self._layout, self._options = tokenizer, layout, options
+
+    def prepare(self, split: Any, name: str, *, quiet: bool = False) -> dict[str, Any]:
+        """Each source's dataset, by name. Only this step writes, and it writes only what the cache lacks."""
+        parts = split.parts if isinstance(split, Mixture) else {name: as_part(split)}
+        with warnings.catch_warnings(action="ignore" if quiet else None):
+            return {name: self._dataset(part, quiet) for name, part in parts.items()}
+
+    def plan(
+        self,
+        split: Any,
+        datasets: Mapping[str, Any],
+        batch_size: int,
+        *,
+        training: bool,
+        num_workers: int,
+        quiet: bool,
+    ) -> TablePlan | StreamPlan:
+        """Check every row of `datasets` and plan the first epoch. Evaluation takes each example once."""
+        # In evaluation, shuffling serves only to group padded rows by length.
+        shuffle = self.rules.shuffle and (training or not self.rules.packing)
+        rules = replace(self.rules, batch_size=batch_size, shuffle=shuffle)
+        layout, unbounded = self._layout, rules.packing and rules.capacity is None
+        for stream in filter(None, map(stream_of, datasets.values())):
+            if isinstance(split, Mixture):
+                raise OptionError("A Mixture needs its sources' sizes, so it cannot stream. Drop streaming=True.")
+            if unbounded:
+                raise OptionError("Packing a stream needs a seq_length.")
+            return StreamPlan(
+                stream, rules, layout, buffer_size=self._buffer_size, num_workers=num_workers, quiet=quiet
+            )
+        tables = {name: ExampleTable(dataset, name=name) for name, dataset in datasets.items()}
+        if unbounded:
+            longest = max(int(layout.slots(table.lengths, table.known_lengths).max()) for table in tables.values())
+            rules = replace(rules, capacity=longest + -longest % (layout.pad_to_multiple_of or 1))
+        return TablePlan(tables, rules, layout, split if training and isinstance(split, Mixture) else None)
+
+    def _dataset(self, part: Part, quiet: bool) -> Any:
+        source, options = part.source, {**self._options, **part.options}
+        if stream_of(source) is not None:
+            return source
+        if isinstance(source, Dataset) and ExampleTable.accepts(source) and not _OPTIONS_TO_APPLY & options.keys():
+            return source
+        if self.tokenizer is None:
+            raise OptionError("This data is not prepared yet, so it needs a tokenizer (Trainer's processing_class).")
+        # These layouts show an example's last token even when it is not trained, and a shifted row does not keep it.
+        defaults = {"seq_length": self.rules.capacity, "shift_labels": self._layout.name not in ("maxtext", "megatron")}
+        return make_sft_dataset(source, self.tokenizer, **(defaults | options | ({"progress": False} if quiet else {})))

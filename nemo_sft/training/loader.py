@@ -1,0 +1,218 @@
+"""One rank's batches, and its place among them."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch.utils.data import DataLoader, Dataset, SequentialSampler
+
+from nemo_sft.batching.layouts import Layout
+from nemo_sft.examples import Examples
+from nemo_sft.options import require_count
+from nemo_sft.packing.schedule import Geometry, Rules, deal, row_sums, select_rows
+from nemo_sft.training.plans import Block, ExampleSet, Plan
+from nemo_sft.training.position import Position, dump_state, parse_state
+
+
+class Step(NamedTuple):
+    """One optimiser step, over all ranks and accumulated batches."""
+
+    targets: int
+    tokens: int
+    # The share of its packs' cells that hold tokens; None for padded rows.
+    fill: float | None
+    # Where training stands once it is done.
+    end: Position
+
+
+class Delivery(NamedTuple):
+    step: Step
+    ends_step: bool
+
+
+class BatchLoader:
+    """Batches of a plan for one rank. Without a `geometry`, it follows `torch.distributed`.
+
+    As with a `DistributedSampler`, every pass repeats the same epoch until `set_epoch` names another.
+    """
+
+    def __init__(
+        self, plan: Plan, geometry: Geometry | None = None, *, num_workers: int = 0, pin_memory: bool = False
+    ) -> None:
+        self.plan, self.num_workers, self.pin_memory = plan, num_workers, pin_memory
+        self.sampler = _EpochRelay(self)
+        self.epoch = 0
+        self.position = Position()
+        # A trainer that fetches ahead sets this. Batches then wait here, and count as trained on `confirm`.
+        self.in_flight: deque[Delivery] | None = None
+        self._geometry = geometry
+        self._resume: Position | None = None
+
+    @cached_property
+    def geometry(self) -> Geometry:
+        if self._geometry is None and dist.is_available() and dist.is_initialized():
+            return Geometry(dist.get_rank(), dist.get_world_size())
+        return self._geometry or Geometry()
+
+    @property
+    def step_rows(self) -> int:
+        return self.geometry.step_rows(self.plan.rules.batch_size)
+
+    @property
+    def batches_done(self) -> int:
+        """Batches of this rank that come before `position`, in its epoch."""
+        return self.position.rows // self.step_rows * self.geometry.accumulation
+
+    def __len__(self) -> int:
+        if self.plan.rows is None:
+            raise TypeError("A stream's length is not known.")
+        return -(-self.plan.rows // (self.geometry.world_size * self.plan.rules.batch_size))
+
+    def __bool__(self) -> bool:
+        return True
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = require_count("epoch", epoch, minimum=0)
+        if self._resume is None and epoch != self.position.epoch:
+            self.position = Position(self.epoch)
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        # A generator, because Lightning makes the iterator before it sets the epoch or restores the state.
+        start = Position(self.epoch)
+        if self._resume is not None:
+            if self.epoch < self._resume.epoch:
+                return
+            start, self._resume = max(start, self._resume), None
+        self.position = start = start._replace(group=start.group or self.step_rows)
+        if self.in_flight is not None:
+            self.in_flight.clear()
+        accumulation = self.geometry.accumulation
+        for block in self.plan.blocks(start, self.step_rows):
+            share = _Share(block, self.plan.rules, self.plan.layout, self.geometry)
+            steps = self._steps(block, start)
+            for index, batch in enumerate(self._collate(share)):
+                if index % accumulation == 0:
+                    step = next(steps)
+                ends_step = (index + 1) % accumulation == 0 or index + 1 == len(share)
+                if self.in_flight is not None:
+                    self.in_flight.append(Delivery(step, ends_step))
+                elif ends_step:
+                    self.position = step.end
+                yield batch
+
+    def confirm(self) -> Delivery | None:
+        """Count the oldest batch in flight as trained. The position moves by whole steps, as the weights do."""
+        delivery = self.in_flight.popleft() if self.in_flight else None
+        if delivery is not None and delivery.ends_step:
+            self.position = delivery.step.end
+        return delivery
+
+    def state_dict(self) -> dict[str, Any]:
+        return dump_state(self.position, self._settings(), self._step_shape())
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._resume = self.position = parse_state(state, self._settings(), self._step_shape())
+        self.epoch = self.position.epoch
+
+    def _settings(self) -> dict[str, Any]:
+        rules, layout = self.plan.rules, self.plan.layout
+        settings = {
+            "seq_length": rules.capacity,
+            "packing": rules.packing,
+            "shuffle": rules.shuffle,
+            "seed": rules.seed,
+            "layout": layout.name,
+            "pad_to_multiple_of": layout.pad_to_multiple_of,
+        }
+        if rules.packing == "first_fit":
+            settings["batch_size"] = rules.batch_size
+        return settings | self.plan.identity()
+
+    def _step_shape(self) -> dict[str, int]:
+        _, world_size, accumulation = self.geometry
+        return {"world_size": world_size, "batch_size": self.plan.rules.batch_size, "accumulation": accumulation}
+
+    def _steps(self, block: Block, start: Position) -> Iterator[Step]:
+        rules, step_rows, rows = self.plan.rules, self.step_rows, len(block.packs.offsets) - 1
+        firsts = np.maximum(np.arange(-(block.first_row % step_rows), rows, step_rows), 0)
+        examples = block.examples
+        cells = self.plan.layout.slots(examples.lengths, examples.known_lengths)
+        targets, tokens = (
+            np.add.reduceat(row_sums(block.packs, values), firsts).tolist()
+            for values in (examples.target_counts, cells)
+        )
+        bounds = [*firsts.tolist(), rows]
+        for index, end in enumerate(bounds[1:]):
+            fill = (
+                tokens[index] / ((end - bounds[index]) * rules.capacity) if rules.packing and rules.capacity else None
+            )
+            if block.ends_epoch and end == rows:
+                position = Position(start.epoch + 1)
+            else:
+                position = Position(
+                    start.epoch, block.first_row + end, start.group, block.chunk, block.rows_before_chunk
+                )
+            yield Step(targets[index], tokens[index], fill, position)
+
+    def _collate(self, share: "_Share") -> Iterable[dict[str, Any]]:
+        # A stream's workers are busy encoding.
+        workers = 0 if self.plan.rows is None else self.num_workers
+        if not (workers or self.pin_memory):
+            return map(share.__getitem__, range(len(share)))
+        # With no generator of its own, the loader would draw from the one that dropout uses.
+        return DataLoader(
+            share,
+            batch_size=None,
+            collate_fn=dict,
+            num_workers=workers,
+            pin_memory=self.pin_memory,
+            generator=torch.Generator(),
+        )
+
+
+class EvaluationLoader(BatchLoader):
+    """The same batches in every epoch."""
+
+    def set_epoch(self, epoch: int) -> None:
+        pass
+
+
+class _EpochRelay(SequentialSampler):
+    """Trainers look for `set_epoch` on `loader.sampler`."""
+
+    def __init__(self, loader: BatchLoader) -> None:
+        super().__init__(loader)
+        self.set_epoch = loader.set_epoch
+
+
+class _Share(Dataset):
+    """One rank's batches of a block."""
+
+    def __init__(self, block: Block, rules: Rules, layout: Layout, geometry: Geometry) -> None:
+        skip = block.first_row % geometry.step_rows(rules.batch_size)
+        places = deal(block.packs, block.examples.lengths, rules, geometry, skip)
+        self._members, self._offsets = select_rows(block.packs, places[places >= 0])
+        self._first_rows = [0, *np.cumsum((places >= 0).sum(axis=1)).tolist()]
+        self._examples: ExampleSet = block.examples
+        self._rules, self._layout = rules, layout
+
+    def __len__(self) -> int:
+        return len(self._first_rows) - 1
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        offsets = self._offsets[self._first_rows[index] : self._first_rows[index + 1] + 1]
+        if len(offsets) == 1:
+            return self._batch(self._layout.filler(), np.arange(2))
+        return self._batch(self._examples.take(self._members[offsets[0] : offsets[-1]]), offsets - offsets[0])
+
+    def _batch(self, examples: Examples, row_offsets: np.ndarray) -> dict[str, Any]:
+        rules, layout = self._rules, self._layout
+        if not rules.packing:
+            return layout.padded(examples)
+        if layout.name == "maxtext":  # Compiled for one shape, so a short batch gets empty rows.
+            row_offsets = np.pad(row_offsets, (0, rules.batch_size + 1 - len(row_offsets)), "edge")
+        return layout.packed(examples, row_offsets, rules.capacity)

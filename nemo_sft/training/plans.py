@@ -1,0 +1,162 @@
+"""The rows of an epoch, for data that is prepared on disk."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from nemo_sft.batching.layouts import Layout
+from nemo_sft.batching.table import ExampleTable
+from nemo_sft.errors import OptionError, Origin
+from nemo_sft.examples import Examples, offsets_of
+from nemo_sft.packing.mixing import Mix, draw_counts
+from nemo_sft.packing.packer import Packs, require_fit
+from nemo_sft.packing.schedule import Rules, Schedule
+from nemo_sft.training.mixture import Mixture, SourceShare
+from nemo_sft.training.position import Position
+
+
+class ExampleSet(Protocol):
+    @property
+    def lengths(self) -> np.ndarray: ...
+
+    @property
+    def known_lengths(self) -> np.ndarray: ...
+
+    @property
+    def target_counts(self) -> np.ndarray: ...
+
+    def take(self, indices: np.ndarray) -> Examples: ...
+
+
+class Block(NamedTuple):
+    """Consecutive rows of an epoch. A block ends where a step does."""
+
+    examples: ExampleSet
+    packs: Packs
+    # Rows of the epoch before these.
+    first_row: int
+    ends_epoch: bool = True
+    # As in `Position`, for the steps that follow those of this block.
+    chunk: int = 0
+    rows_before_chunk: int = 0
+
+
+class Plan(Protocol):
+    rules: Rules
+    layout: Layout
+
+    @property
+    def rows(self) -> int | None:
+        """Rows an epoch, if that is known."""
+
+    def identity(self) -> dict[str, Any]:
+        """What, besides the rules, must be unchanged for a position to mean the same."""
+
+    def blocks(self, start: Position, step_rows: int) -> Iterator[Block]:
+        """The rest of the epoch."""
+
+
+def fitted_slots(examples: ExampleSet, rules: Rules, layout: Layout, origin_of: Callable[[int], Origin]) -> np.ndarray:
+    """The cells that each example takes, refusing any that no row can hold."""
+    slots = layout.slots(examples.lengths, examples.known_lengths)
+    if rules.capacity is not None:
+        require_fit(slots, rules.capacity, origin_of)
+    return slots
+
+
+def concatenate(parts: Sequence[Examples]) -> Examples:
+    return Examples(
+        np.concatenate([part.ids for part in parts]),
+        np.concatenate([part.trained for part in parts]),
+        offsets_of(np.concatenate([part.lengths for part in parts])),
+    )
+
+
+class JoinedTables:
+    """Several tables, numbered end to end."""
+
+    def __init__(self, tables: Sequence[ExampleTable]) -> None:
+        self._tables = tables
+        self.starts = offsets_of([len(table) for table in tables])
+        self.lengths = np.concatenate([table.lengths for table in tables])
+        self.known_lengths = np.concatenate([table.known_lengths for table in tables])
+        self.target_counts = np.concatenate([table.target_counts for table in tables])
+
+    def take(self, indices: np.ndarray) -> Examples:
+        owners = self.starts.searchsorted(indices, "right") - 1
+        parts = [self._tables[owner].take(indices[owners == owner] - self.starts[owner]) for owner in np.unique(owners)]
+        return concatenate(parts).take(np.argsort(np.argsort(owners, kind="stable")))
+
+
+class TablePlan:
+    """One table or several. Each example comes once an epoch, unless a `mixture` sets shares."""
+
+    def __init__(
+        self, tables: Mapping[str, ExampleTable], rules: Rules, layout: Layout, mixture: Mixture | None = None
+    ) -> None:
+        self.rules, self.layout, self._tables = rules, layout, tables
+        listed = list(tables.values())
+        self.examples: ExampleSet = listed[0] if len(listed) == 1 else JoinedTables(listed)
+        slots = [fitted_slots(table, rules, layout, partial(Origin, name)) for name, table in tables.items()]
+        self._counts = _epoch_counts(tables, mixture)
+        self._mix = None if self._counts == [len(s) for s in slots] else Mix(slots, self._counts, rules.seed)
+        self._schedule = Schedule(np.concatenate(slots) if self._mix is None else self._mix.lengths, rules)
+        self.rows = self._schedule.rows
+        self.size = sum(self._counts)
+
+    def identity(self) -> dict[str, Any]:
+        tables = self._tables.values()
+        return {
+            "data fingerprint": [table.fingerprint for table in tables],
+            "number of examples": [len(table) for table in tables],
+            "mixture shares, in examples an epoch": None if self._mix is None else self._counts,
+        }
+
+    def blocks(self, start: Position, step_rows: int) -> Iterator[Block]:
+        members, offsets = self._schedule.epoch(start.epoch, start.group)
+        members, offsets = members[offsets[start.rows] :], offsets[start.rows :] - offsets[start.rows]
+        if self._mix is not None:
+            members = self._mix.examples(start.epoch)[members]
+        yield Block(self.examples, Packs(members, offsets), start.rows)
+
+    def padded(self, indices: Sequence[int]) -> dict[str, Any]:
+        return self.layout.padded(self.examples.take(np.asarray(indices)))
+
+    def shares(self, epoch: int) -> list[SourceShare]:
+        drawn = np.arange(self.size) if self._mix is None else self._mix.examples(epoch)
+        lengths, targets = self.examples.lengths, self.examples.target_counts
+        by_source = np.split(drawn, np.cumsum(self._counts)[:-1])
+        return [
+            SourceShare(
+                name=name,
+                examples_available=len(table),
+                examples=len(draws),
+                repeats=max(len(draws) - len(table), 0),
+                tokens=int(lengths[draws].sum()),
+                supervised_tokens=int(targets[draws].sum()),
+                example_share=len(draws) / len(drawn),
+                supervised_share=float(targets[draws].sum() / targets[drawn].sum()),
+            )
+            for (name, table), draws in zip(self._tables.items(), by_source, strict=True)
+        ]
+
+
+def _epoch_counts(tables: Mapping[str, ExampleTable], mixture: Mixture | None) -> list[int]:
+    sizes = [len(table) for table in tables.values()]
+    if mixture is None:
+        return sizes
+    weights = [
+        len(table)
+        if (weight := mixture.parts[name].weight) is None
+        else weight / (1 if mixture.by == "examples" else table.target_counts.mean())
+        for name, table in tables.items()
+    ]
+    counts = draw_counts(sizes, weights, mixture.size)
+    if not all(counts):
+        raise OptionError(
+            f"With size={mixture.size}, {list(tables)[counts.index(0)]!r} would never be trained on. "
+            "Raise the Mixture's size, or that source's weight."
+        )
+    return counts

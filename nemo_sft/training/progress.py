@@ -1,0 +1,100 @@
+"""Keeps Lightning's loops and the training loader in step, and logs what each step trained."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from nemo_sft.errors import OptionError
+from nemo_sft.training.loader import BatchLoader
+from nemo_sft.training.position import Position
+from nemo_sft.training.throughput import Throughput
+
+if TYPE_CHECKING:
+    from nemo_sft.training.datamodule import SFTDataModule
+
+_RANDOM_STATES = "nemo_sft_random_states"
+
+
+class Progress(Callback):
+    """`SFTDataModule` adds this to its Trainer, ahead of the callbacks that save checkpoints."""
+
+    def __init__(self, data: "SFTDataModule") -> None:
+        self._data = data
+        self._random_state: list[torch.Tensor] | None = None
+        self._restore_random_state = False
+        self._throughput: Throughput | None = None
+
+    def on_train_batch_start(self, trainer: Trainer, module: LightningModule, batch: Any, batch_idx: int) -> None:
+        self._data._saved_state = None
+        if self._restore_random_state and self._random_state:
+            torch.set_rng_state(self._random_state[0].cpu())
+            if module.device.type == "cuda" and self._random_state[1:]:
+                torch.cuda.set_rng_state(self._random_state[1].cpu(), module.device)
+        self._restore_random_state = False
+        self._throughput = self._throughput or Throughput()
+
+    def on_train_batch_end(
+        self, trainer: Trainer, module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        loader = trainer.train_dataloader
+        if not isinstance(loader, BatchLoader) or (delivery := loader.confirm()) is None:
+            return
+        if trainer.is_last_batch or batch_idx + 1 == trainer.num_training_batches:  # Perhaps early, by a limit.
+            loader.position = Position(loader.epoch + 1)
+        elif not delivery.ends_step:
+            return
+        self._random_state = [torch.get_rng_state()]
+        if module.device.type == "cuda":
+            self._random_state.append(torch.cuda.get_rng_state(module.device))
+        if self._throughput is not None:
+            self._throughput.add(delivery.step)
+            module.log_dict(self._throughput.take(), batch_size=1)
+
+    def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
+        self._throughput = None
+
+    def on_save_checkpoint(self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        """Lightning saves no random state, and dropout needs each rank's."""
+        states: list[Any] = [self._random_state] * trainer.world_size
+        if trainer.world_size > 1 and dist.is_initialized():
+            dist.all_gather_object(states, self._random_state)
+        checkpoint[_RANDOM_STATES] = states
+
+    def on_load_checkpoint(self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if self._data._saved_state is None or "loops" not in checkpoint:
+            return
+        # Strategies that restore late may have made the loader already, to count the steps.
+        loader = trainer.train_dataloader
+        if not isinstance(loader, BatchLoader):
+            loader = self._data.train_dataloader()
+        elif loader.in_flight:
+            raise OptionError(
+                "The stream was started before the checkpoint was read. In configure_optimizers, use "
+                "trainer.max_steps instead of trainer.estimated_stepping_batches."
+            )
+        loader.load_state_dict(self._data._saved_state)
+        _move_loops(checkpoint["loops"]["fit_loop"], loader.position.epoch, loader.batches_done)
+        states = checkpoint.get(_RANDOM_STATES, [])
+        if len(states) == trainer.world_size:
+            self._random_state, self._restore_random_state = states[trainer.global_rank], True
+
+
+def _move_loops(fit_loop: dict[str, Any], epoch: int, batches: int) -> None:
+    """Rewrite Lightning's saved counters to say: `batches` batches into `epoch`, and nothing half done.
+
+    As saved, they depend on the hook that saved them and on the number of ranks, and a run stopped by `max_steps`
+    counts its unfinished epoch as finished. Lightning would then skip or repeat part of an epoch.
+    """
+    begun = epoch + (batches > 0)
+    for scope in ("total", "current"):
+        fit_loop["epoch_progress"][scope].update(ready=begun, started=begun, processed=epoch, completed=epoch)
+    progress = fit_loop["epoch_loop.batch_progress"]
+    # Gradients are not saved, so the batches of an unfinished step are trained again.
+    progress["total"] = dict.fromkeys(progress["total"], progress["total"]["processed"])
+    progress["current"] = dict.fromkeys(progress["current"], batches)
+    progress["is_last_batch"] = False
+    optimizer_steps = fit_loop["epoch_loop.automatic_optimization.optim_progress"]["optimizer"]["step"]["total"]
+    if optimizer_steps["completed"]:
+        fit_loop["epoch_loop.state_dict"]["_batches_that_stepped"] = optimizer_steps["completed"]

@@ -1,5 +1,6 @@
 """Collate functions for any DataLoader or Trainer: tokenised rows in, a checked batch out."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
@@ -9,12 +10,18 @@ import numpy as np
 
 from nemo_sft.batching.layouts import Batch, Layout
 from nemo_sft.encoding.pretokenized import declared_pad_id, read_token_row
-from nemo_sft.encoding.rows import Rows, check_rows, from_rows
+from nemo_sft.encoding.rows import Rows, check_rows, disagreements, from_rows
 from nemo_sft.errors import OptionError, Origin, Problem, RowError, SFTDataError, error_for
 from nemo_sft.examples import Example, Examples
 from nemo_sft.packing.packer import Packs, first_fit, plan_packs, require_fit
 
 Row = Mapping[str, Any]
+
+# Token-aligned rows that train only their last token also pass as shifted rows, so they cannot be refused.
+_AMBIGUOUS = (
+    "Every label in this batch equals the input token at its own place, so the model will learn to repeat that token. "
+    "If the labels are token-aligned, pass shifted=False to the collator."
+)
 
 
 class _Collator:
@@ -52,6 +59,8 @@ class _Collator:
             joined = Rows.join(parts)
             own = [origin for part, origin in zip(parts, part_origins, strict=True) for _ in part.offsets[1:]]
             check_rows(joined, shifted=shifted, origin_of=own.__getitem__, remedy=f"Pass shifted={not shifted}.")
+            if shifted and not disagreements(joined, shifted=False).any():
+                warnings.warn(_AMBIGUOUS, stacklevel=3)
             examples += from_rows(joined, shifted=shifted)
             origins += own
         return Examples.join(examples), origins

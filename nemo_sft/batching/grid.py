@@ -4,8 +4,9 @@ A batch holds tens of sequences and thousands of tokens, so segments are Python 
 """
 
 from collections.abc import Iterable, Sequence
-from functools import cache
+from functools import cache, cached_property
 from itertools import pairwise
+from operator import sub
 
 import numpy as np
 
@@ -20,37 +21,38 @@ class Grid:
     def __init__(self, offsets: np.ndarray, row_offsets: Sequence[int], width: int | None, align: int, multiple: int):
         """Without `width`, rows are as wide as the fullest, rounded up to `multiple`."""
         bounds = offsets.tolist()
-        lengths = [end - start for start, end in pairwise(bounds)]
+        lengths = list(map(sub, bounds[1:], bounds))
         # For each row: its sequences' lengths, the cells that they take, and the unused cells at its end.
         self.lengths = [lengths[start:end] for start, end in pairwise(row_offsets)]
         self.spans = self.lengths if align == 1 else [[round_up(n, align) for n in row] for row in self.lengths]
-        used = [sum(row) for row in self.spans]
+        used = list(map(sum, self.spans))
         self.width = width or round_up(max(used, default=0) or 1, multiple)
         self.tails = [self.width - cells for cells in used]
         self.shape = (len(used), self.width)
+        self._bounds, self._row_offsets = bounds, row_offsets
 
-        # Runs of tokens that move in one piece: (first token, end token, first cell).
-        self._runs: list[tuple[int, int, int]] = []
-        for row, (first, last) in enumerate(pairwise(row_offsets)):
+    @cached_property
+    def _runs(self) -> list[tuple[int, int, int]]:
+        """Tokens that move in one piece: (first token, end token, first cell)."""
+        bounds, runs = self._bounds, []
+        for row, (first, last) in enumerate(pairwise(self._row_offsets)):
             cell = row * self.width
-            if align == 1:
-                self._runs.append((bounds[first], bounds[last], cell))
+            if self.spans[row] == self.lengths[row]:
+                runs.append((bounds[first], bounds[last], cell))
                 continue
             for index, span in enumerate(self.spans[row], first):
-                self._runs.append((bounds[index], bounds[index + 1], cell))
+                runs.append((bounds[index], bounds[index + 1], cell))
                 cell += span
+        return runs
 
     def place(self, values: np.ndarray, fill: int, dtype: type = np.int64) -> np.ndarray:
-        """One value a token, end to end, as `[rows, width]`."""
-        cells: np.ndarray = np.empty(self.shape[0] * self.width, dtype)
-        done = 0
+        """One value a token, end to end, as a new `[rows, width]` array."""
+        size = self.shape[0] * self.width
+        if len(values) == size:  # Most planned packs are exactly full.
+            return values.astype(dtype).reshape(self.shape)
+        cells: np.ndarray = np.full(size, fill, dtype)
         for start, end, cell in self._runs:
-            if done < cell:
-                cells[done:cell] = fill
-            done = cell + end - start
-            cells[cell:done] = values[start:end]
-        if done < len(cells):
-            cells[done:] = fill
+            cells[cell : cell + end - start] = values[start:end]
         return cells.reshape(self.shape)
 
     def is_padding(self) -> np.ndarray:

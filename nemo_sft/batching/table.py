@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from itertools import accumulate, pairwise
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -71,13 +71,15 @@ class ExampleTable:
         return {key: value for key, value in vars(self).items() if key != "_pieces"}
 
     def take(self, indices: Sequence[int] | np.ndarray) -> Examples:
-        places = self._places.take(indices, axis=0).tolist() if len(indices) else []
-        if not places:
+        if not len(indices):
             return Examples.join([])
         pieces, shifted = self._pieces, self.shifted
-        id_parts, label_parts = [], []
-        for piece, start, end in places:
-            input_ids, labels, _ = pieces[piece].rows
+        id_parts: list[np.ndarray] = []
+        label_parts: list[np.ndarray] = []
+        offsets = [0]
+        for piece, start, end in self._places.take(indices, axis=0).tolist():
+            (input_ids, labels, _), _ = pieces[piece]
+            offsets.append(offsets[-1] + end - start + shifted)
             if shifted:
                 id_parts += (input_ids[start:end], labels[end - 1 : end])
                 label_parts += (_NO_LABEL, labels[start:end])
@@ -85,11 +87,10 @@ class ExampleTable:
                 id_parts.append(input_ids[start:end])
                 label_parts += (_NO_LABEL, labels[start + 1 : end])
         ids = np.concatenate(id_parts, dtype=np.int32, casting="unsafe")
-        offsets = np.array([0, *accumulate([end - start + shifted for _, start, end in places])], np.int64)
         if shifted:
-            last = offsets[1:] - 1
-            ids[last] = np.maximum(ids[last], UNKNOWN_TOKEN)
-        return Examples(ids, np.concatenate(label_parts) != IGNORE, offsets)
+            # A last label that is ignored leaves the last token unknown.
+            np.maximum(ids, UNKNOWN_TOKEN, out=ids)
+        return Examples(ids, np.concatenate(label_parts) != IGNORE, np.array(offsets, np.int64))
 
     @cached_property
     def fingerprint(self) -> str:

@@ -41,8 +41,10 @@ def read_token_row(
 ) -> TokenRow:
     """Beside labels, a mask covers the same cells. Alone it is token-aligned, but shifted in Bridge's packs."""
     input_ids = _integers(row, "input_ids")
-    if input_ids is None or not len(input_ids):
-        raise RowError("it has no input_ids, and so no supervised token. Tokenise rows with make_sft_dataset.")
+    if input_ids is None:
+        raise RowError("it has no input_ids. Tokenise the rows with make_sft_dataset.")
+    if not len(input_ids):
+        raise RowError("it is empty, and so has no supervised token. Remove it.", "no_supervision")
     if input_ids.min() < 0:
         raise RowError(f"its input_ids hold {input_ids.min()}, which is no token id.")
     labels, mask = _integers(row, "labels", len(input_ids)), _loss_mask(row, len(input_ids))

@@ -36,13 +36,13 @@ class Rows(NamedTuple):
 def to_rows(examples: Examples, *, shifted: bool) -> Rows:
     """Shifted rows hold n - 1 tokens, `labels[i]` being the target of `input_ids[i]`; aligned rows hold all known."""
     ids, offsets = examples.ids, examples.offsets
-    labels = np.where(examples.trained, ids, np.int32(IGNORE))
+    labels = np.where(examples.trained, ids, IGNORE)
+    if not shifted and (not len(ids) or ids[ids.argmin()] != UNKNOWN_TOKEN):  # argmin starts up faster than min.
+        return Rows(ids, labels, offsets)
     last = offsets[1:] - 1
     if shifted:
         return Rows(_without(ids, last), _without(labels, offsets[:-1]), offsets - np.arange(len(offsets)))
     unknown = ids[last] == UNKNOWN_TOKEN
-    if not unknown.any():
-        return Rows(ids, labels, offsets)
     return Rows(_without(ids, last[unknown]), _without(labels, last[unknown]), offsets - offsets_of(unknown))
 
 

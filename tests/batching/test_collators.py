@@ -1,0 +1,180 @@
+import copy
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+from nemo_sft import NoSupervisionError, PackingCollator, PaddingCollator, SFTDataError
+from tests.batching.reference import lessons, lessons_of_batch, row, tokens
+
+PAD_KEY = "___PAD_TOKEN_IDS___"
+FIRST, SECOND = ([1, 10, 11, 20, 2], [False, False, False, True, True]), ([1, 12, 21], [False, True, True])
+BOTH = pytest.mark.parametrize("collator", [PackingCollator, PaddingCollator])
+
+
+@BOTH
+@pytest.mark.parametrize(
+    "convert", [list, tuple, np.array, torch.tensor, lambda x: torch.tensor([x]), lambda x: np.array(x, np.int32)]
+)
+def test_any_container_is_read_and_left_as_it_was(collator, convert):
+    lists = [row(*FIRST, left=2), row(*SECOND, right=3)]
+    rows = [{key: convert(value) for key, value in each.items()} | {"text": "unused"} for each in lists]
+    before = copy.deepcopy(rows)
+    batch = collator(tokens())(rows)
+    assert lessons_of_batch(batch, "hf") == lessons([FIRST, SECOND])
+    batch["input_ids"].zero_()
+    batch["labels"].zero_()
+    assert repr(rows) == repr(before)
+
+
+def test_the_rows_own_pad_id_is_honoured_with_or_without_an_attention_mask():
+    rows = [row(*SECOND, right=2, pad=7) | {PAD_KEY: {"input_ids": 7, "labels": -100}}]
+    collate = PackingCollator(tokens(), 5)
+    assert collate(rows)["input_ids"].tolist() == [[1, 12, 21, 7, 7]]
+    del rows[0]["attention_mask"]
+    assert collate(rows)["cu_seq_lens_q"].tolist() == [0, 3, 5]
+    assert PAD_KEY in rows[0]
+
+
+@BOTH
+def test_a_loss_mask_covers_labels_or_stands_for_them(collator):
+    masked = row(FIRST[0], [True] * 5) | {"loss_mask": [0.0, 0.0, 1.0, 1.0]}
+    unlabelled = {"input_ids": SECOND[0], "loss_mask": SECOND[1]}
+    batch = collator(tokens())([masked, unlabelled, masked])
+    assert lessons_of_batch(batch, "hf") == lessons([FIRST, SECOND, FIRST])
+
+
+def test_labels_copied_from_padded_inputs_do_not_train_the_padding():
+    rows = [{"input_ids": [5, 6, 2, 2, 2], "labels": [5, 6, 2, 2, 2], "attention_mask": [1, 1, 1, 0, 0]}]
+    assert PackingCollator(tokens(pad=2), shifted=False)(rows)["labels"].tolist() == [[-100, 6, 2]]
+
+
+def test_no_token_is_invented_where_a_shifted_row_does_not_record_its_last():
+    batch = PackingCollator(tokens())([{"input_ids": [5, 6, 7], "labels": [6, 7, -100]}, row(*SECOND)])
+    assert batch["input_ids"].tolist() == [[5, 6, 7, 1, 12, 21]]
+    assert batch["labels"].tolist() == [[-100, 6, 7, -100, 12, 21]]
+
+
+@BOTH
+@pytest.mark.parametrize(
+    "boundaries",
+    [
+        {"seq_lengths": [3, 2]},
+        {"seq_start_id": [0, 3]},
+        {"seq_lens": [3, 2, -1000], "seq_lens_padded": [3, 2, -1000]},
+        {"position_ids": [0, 1, 2, 0, 1]},
+        {"attention_mask": [1, 1, 1, 2, 2]},
+    ],
+)
+def test_a_row_that_is_a_pack_keeps_its_boundaries(collator, boundaries):
+    pack = {"input_ids": [11, 12, 13, 21, 22], "labels": [11, 12, 13, 21, 22], **boundaries}
+    batch = collator(tokens(), shifted=False)([pack])
+    assert lessons_of_batch(batch, "hf") == [((11,), 12), ((11, 12), 13), ((21,), 22)]
+
+
+@pytest.mark.filterwarnings("ignore:Every label in this batch")
+def test_rows_keep_their_order_unless_another_saves_a_pack():
+    def firsts(*lengths):
+        rows = [row([number] * length, [True] * length) for number, length in enumerate(lengths, 1)]
+        return [list(dict.fromkeys(ids)) for ids in PackingCollator(tokens(), 9)(rows)["input_ids"].tolist()]
+
+    assert firsts(3, 4, 6, 2) == [[1, 2, 0], [3, 4, 0]]
+    assert firsts(4, 4, 5, 5) == [[1, 3], [2, 4]]
+
+
+@BOTH
+@pytest.mark.parametrize(
+    ("bad", "shifted"),
+    [
+        ({"input_ids": [5, 6], "labels": [-100, -100]}, True),
+        ({"input_ids": [5, 6], "labels": [5, -100]}, False),
+        ({"input_ids": [5, 6], "loss_mask": [1, 0]}, True),
+        ({"input_ids": [0, 0], "labels": [-100, -100], "attention_mask": [0, 0]}, True),
+        ({"input_ids": [], "labels": []}, True),
+        ({"input_ids": [5, 6, 7, 8], "labels": [-100, 6, 7, -100], "seq_lengths": [2, 2]}, False),
+    ],
+)
+def test_a_sequence_with_no_target_is_refused_although_its_neighbours_have_some(collator, bad, shifted):
+    with pytest.raises(NoSupervisionError, match=r"row 1: .*supervised token"):
+        collator(tokens(), shifted=shifted)([row(*FIRST, shifted), bad, row(*SECOND, shifted)])
+
+
+@BOTH
+@pytest.mark.parametrize("shifted", [True, False])
+def test_the_other_convention_is_refused(collator, shifted):
+    with pytest.raises(SFTDataError, match=f"row 1: its labels are .* Pass shifted={not shifted}"):
+        collator(tokens(), shifted=shifted)([row(*FIRST, shifted), row(*SECOND, not shifted)])
+
+
+@pytest.mark.filterwarnings("error")
+def test_aligned_one_token_answers_cannot_be_refused_but_are_warned_about():
+    answers = [([5, 6, 7], [False, False, True]), ([5, 8], [False, True])]
+    with pytest.warns(UserWarning, match="shifted=False"):
+        PackingCollator(tokens())([row(*answer, shifted=False) for answer in answers])
+    PackingCollator(tokens())([row(*answer) for answer in answers])
+
+
+@pytest.mark.parametrize(
+    ("bad", "cause"),
+    [
+        ({"text": "raw"}, "no input_ids"),
+        ({"input_ids": [5, 6]}, "neither labels nor a loss_mask"),
+        ({"input_ids": [5, 6], "labels": [6]}, "2 input_ids but 1 values in labels"),
+        ({"input_ids": [5, 6, 7], "labels": [9, 9, 9]}, "neither shifted"),
+        ({"input_ids": [5, 6], "labels": [6, -1]}, "neither shifted"),
+        ({"input_ids": [5, -6], "labels": [-100, 7]}, "no token id"),
+        ({"input_ids": [5, 2**40], "labels": [-100, 7]}, "whole numbers"),
+        ({"input_ids": [5, None], "labels": [6, 7]}, "flat list of integers"),
+        ({"input_ids": [[5], [6, 7]], "labels": [6, 7]}, "flat list of integers"),
+        ({"input_ids": "5 6", "labels": [6, 7]}, "flat list of integers"),
+        ({"input_ids": [5, 6], "loss_mask": [0, 0.5]}, "0.5"),
+        ({"input_ids": [5, 6], "loss_mask": [0, 2]}, "only 0 and 1"),
+        ({"input_ids": [5, 0, 6], "labels": [-100, -100, 7], "attention_mask": [1, 0, 1]}, "zeros between"),
+        ({"input_ids": [5, 6], "labels": [6, 7], "attention_mask": [1, 0]}, "marks padding"),
+        ({"input_ids": [5, 6, 7], "labels": [6, 7, 8], "seq_lengths": [1, 1]}, "do not add up"),
+        ({"input_ids": [5, 6, 7], "labels": [6, 7, 8], "seq_lens": [2, 2]}, "do not add up"),
+        ({"input_ids": [5, 6, 7], "labels": [6, 7, 8], "seq_start_id": [1]}, "start at 0"),
+        ({"input_ids": [5, 6, 7], "labels": [6, 7, 8], "cu_seqlens": [0, 2, 3]}, "marked only by cu_seqlens"),
+    ],
+)
+def test_a_malformed_row_is_named(bad, cause):
+    with pytest.raises(SFTDataError, match=f"row 1: .*{cause}"):
+        PackingCollator(tokens())([row(*FIRST), bad])
+
+
+@pytest.mark.parametrize(("layout", "needed"), [("hf", 5), ("nemo", 4), ("megatron", 5), ("maxtext", 5)])
+def test_a_row_longer_than_a_pack_is_refused_but_its_padding_does_not_count(layout, needed):
+    rows = [row(*SECOND), row(*FIRST, right=9)]
+    assert lessons_of_batch(PackingCollator(tokens(), needed, layout=layout)(rows), layout) == lessons([FIRST, SECOND])
+    with pytest.raises(SFTDataError, match=f"row 1: it takes {needed} tokens.*seq_length={needed - 1}"):
+        PackingCollator(tokens(), needed - 1, layout=layout)(rows)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ({"seq_length": 0}, "seq_length must be a positive"),
+        ({"layout": "jax"}, "layout must be one of"),
+        ({"pad_to_multiple_of": -8}, "pad_to_multiple_of must be a positive"),
+        ({"seq_length": 50, "pad_to_multiple_of": 8}, "must be a multiple"),
+        ({"shifted": "no"}, "True or False"),
+        ({"tokenizer": "gpt2"}, "Expected a tokenizer"),
+    ],
+)
+def test_wrong_arguments(arguments, cause):
+    with pytest.raises(SFTDataError, match=cause):
+        PackingCollator(**{"tokenizer": tokens(), **arguments})
+
+
+@pytest.mark.parametrize("rows", [[], row(*FIRST), [[1, 2, 3]]])
+def test_a_batch_must_be_a_list_of_rows(rows):
+    with pytest.raises(SFTDataError, match="non-empty list of rows"):
+        PaddingCollator(tokens())(rows)
+
+
+@BOTH
+def test_spawned_workers_give_the_same_batches(collator, gpt2):
+    rows, collate = [row(*FIRST), row(*SECOND)] * 2, collator(gpt2)
+    batches = list(DataLoader(rows, batch_size=2, collate_fn=collate, num_workers=1, multiprocessing_context="spawn"))
+    assert repr(batches) == repr([collate(rows[:2])] * 2)

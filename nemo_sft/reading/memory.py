@@ -10,7 +10,7 @@ import xxhash
 
 from nemo_sft.reading.arrow import serialise, table_blocks
 from nemo_sft.reading.parts import BLOCK_ROWS, Block, unnumbered
-from nemo_sft.reading.values import MAX_NESTING, Struct
+from nemo_sft.reading.values import Struct, within_nesting
 
 
 class ListPart:
@@ -23,7 +23,7 @@ class ListPart:
         return _digest_rows(self._rows)
 
     def blocks(self, scale: int) -> Iterator[Block]:
-        return _row_blocks(self._rows, scale)
+        return _row_blocks(map(within_nesting, self._rows), scale)
 
 
 class DatasetPart:
@@ -62,7 +62,7 @@ class StreamPart:
     def blocks(self, scale: int) -> Iterator[Block]:
         if hasattr(self._dataset, "__len__") or self._dataset.features is None:
             # There is no schema to tell whether these rows have been through Arrow, so assume that they have.
-            yield from _row_blocks(map(_as_structs, self._dataset), scale)
+            yield from _row_blocks((_as_structs(within_nesting(row)) for row in self._dataset), scale)
         else:
             for table in self._dataset.with_format("arrow").iter(BLOCK_ROWS * scale):
                 yield from table_blocks(table, scale)
@@ -74,12 +74,10 @@ def _row_blocks(rows: Iterable[Any], scale: int) -> Iterator[Block]:
         yield Block(len(batch), len(batch), partial(unnumbered, batch))
 
 
-def _as_structs(value: Any, depth: int = 0) -> Any:
-    if depth > 2 * MAX_NESTING:
-        return value
+def _as_structs(value: Any) -> Any:
     if isinstance(value, Mapping):
-        return Struct({key: _as_structs(item, depth + 1) for key, item in value.items()})
-    return [_as_structs(item, depth + 1) for item in value] if isinstance(value, list) else value
+        return Struct({key: _as_structs(item) for key, item in value.items()})
+    return [_as_structs(item) for item in value] if isinstance(value, list) else value
 
 
 def _digest_rows(rows: Iterable[Any]) -> str:
@@ -99,12 +97,10 @@ def _plain(value: Any) -> Any:
 _ENCODER = json.JSONEncoder(default=_plain, skipkeys=True)
 
 
-def _spell(value: Any, depth: int = 0) -> str:
+def _spell(row: Any) -> str:
     """JSON, which unlike a pickle depends on the values alone."""
     try:
-        return _ENCODER.encode(value)
+        return _ENCODER.encode(row)
     except (ValueError, RecursionError):
-        # A cyclic or bottomless column. The row's other columns may still be read.
-        if depth or not isinstance(value, Mapping):
-            return "?"
-        return ascii([(key, _spell(item, 1)) for key, item in value.items()])
+        # A cyclic or bottomless row is refused, whatever else it holds.
+        return "?"

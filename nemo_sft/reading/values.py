@@ -26,6 +26,17 @@ def too_deep(what: str) -> RowError:
     return RowError(f"{what} is nested more than {MAX_NESTING} levels deep, which is the limit.", "too_deep")
 
 
+def within_nesting(row: Any) -> Any:
+    """The row, or the error that replaces it if it is too deep (or cyclic), and so could not be sent to a worker."""
+    level = [row]
+    for _ in range(MAX_NESTING + 1):
+        containers = {id(value): value for value in level if isinstance(value, dict | list | tuple)}
+        if not containers:
+            return row
+        level = [item for each in containers.values() for item in (each.values() if isinstance(each, dict) else each)]
+    return too_deep("The row")
+
+
 def describe(value: Any) -> str:
     """A value, short enough for an error message."""
     return "null" if value is None else f"{type(value).__name__} {reprlib.repr(value)}"

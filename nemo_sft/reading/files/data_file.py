@@ -102,9 +102,9 @@ def undecodable(text: str) -> RowError | None:
     try:
         text.encode()
     except UnicodeEncodeError as error:
-        near = text[max(error.start - 20, 0) : error.start]
+        byte, near = ord(text[error.start]) & 0xFF, text[max(error.start - 20, 0) : error.start]
         return RowError(
-            f"The byte 0x{ord(text[error.start]) & 0xFF:02x} after {near!r} is not valid UTF-8 (or the encoding given). "
+            f"The byte 0x{byte:02x} after {near!r} is not valid UTF-8 or the encoding given. "
             'Save the file as UTF-8, or name its encoding, such as encoding="cp1252" for Windows-1252.',
             "bad_encoding",
         )

@@ -79,7 +79,8 @@ def table_rows(content: IO[str], name: str, header: Header) -> Iterator[tuple[in
     csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_ROW_SIZE))
     for _ in range(header.line):
         content.readline()
-    line, record = header.line + 1, []
+    line = header.line + 1
+    record: list[str] = []
 
     def lines() -> Iterator[str]:
         size = 0
@@ -119,5 +120,8 @@ def _row(cells: list[str], header: Header) -> dict[str, str] | RowError | None:
         return None
     width = max(index for index, name in enumerate(header.names, 1) if name)
     if len(cells) < width or any(cell.strip() for cell in cells[width:]):
-        return RowError(f"The row has {len(cells)} cells, but the header has {width}. {_QUOTING}", "bad_csv")
+        start = repr(cells[0][:30])
+        return RowError(
+            f"The header has {width} cells, but the row that starts {start} has {len(cells)}. {_QUOTING}", "bad_csv"
+        )
     return {name: cell for name, cell in zip(header.names, cells, strict=False) if name}

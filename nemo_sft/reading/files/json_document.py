@@ -7,7 +7,7 @@ from typing import IO, Any
 
 from nemo_sft.errors import RowError, SFTDataError
 from nemo_sft.reading.files.data_file import DataFile, undecodable
-from nemo_sft.reading.values import MAX_ROW_SIZE, fold_keys, fold_name, too_deep, too_large
+from nemo_sft.reading.values import MAX_NESTING, MAX_ROW_SIZE, fold_keys, fold_name, too_deep, too_large, within_nesting
 
 _WRAPPERS = ("data", "rows", "records", "examples", "instances", "items")
 _READ_SIZE = 1 << 18
@@ -139,6 +139,8 @@ def _rows(scanner: _Scanner) -> Iterator[tuple[int, Any, int]]:
     line = scanner.line
     value, text = scanner.value()
     error = undecodable(text)
+    if text.count("[") + text.count("{") > MAX_NESTING:
+        value = within_nesting(value)
     if not (isinstance(value, dict) and _is_article(value)):
         yield line, error or value, len(text)
         return

@@ -109,7 +109,9 @@ def _is_json_lines(head: str, suffix: str) -> bool:
     except (ValueError, RecursionError):
         if first.startswith("[") or first.endswith(("[", "},")):
             return False
-        return second.startswith("{") or not first.startswith("{")
+        if not first.startswith("{") and suffix in _LINE_SUFFIXES:
+            return True
+        return second.startswith("{") and (second.endswith("}") or suffix in _LINE_SUFFIXES)
     return not (first.startswith("[") and second.startswith("["))
 
 

@@ -8,17 +8,30 @@ from nemo_sft.errors import RowError
 from nemo_sft.options import Options
 from nemo_sft.reading.formats.detection import detect, list_formats, nearest_missing
 from nemo_sft.reading.formats.messages import MEDIA_KEYS, refuse_media
+from nemo_sft.reading.formats.readers import openai
 from nemo_sft.reading.values import MAX_ROW_SIZE, copy_json, fold_keys, fold_name, require_mapping, too_large
 
 
 def read_conversation(row: Mapping[str, Any], options: Options) -> Conversation:
     """Detect the row's format and read it, or raise `RowError`."""
+    # The commonest row leaves nothing to detect.
+    if len(row) == 1 and type(row.get("messages")) is list and not options.columns:
+        return _within_size(openai(row, options))
     return _read(row, options, passages_only=False)
 
 
 def read_passage(row: Mapping[str, Any], options: Options) -> Conversation:
     """As `read_conversation`, for SQuAD rows only."""
     return _read(row, options, passages_only=True)
+
+
+def _within_size(conversation: Conversation) -> Conversation:
+    size = 0 if conversation.messages or not conversation.plain else len(conversation.plain.completion)
+    for message in conversation.messages:
+        size += len(message.content) + len(message.reasoning or "")
+    if size > MAX_ROW_SIZE:
+        raise too_large()
+    return conversation
 
 
 def _read(row: Mapping[str, Any], options: Options, passages_only: bool) -> Conversation:
@@ -34,16 +47,7 @@ def _read(row: Mapping[str, Any], options: Options, passages_only: bool) -> Conv
         what = "'chat_template_kwargs'"
         given = {name: value for name, value in require_mapping(kwargs, what).items() if value is not None}
         conversation.template_kwargs = copy_json(given, what) or None
-    if _size(conversation) > MAX_ROW_SIZE:
-        raise too_large()
-    return conversation
-
-
-def _size(conversation: Conversation) -> int:
-    size = 0 if conversation.messages or not conversation.plain else len(conversation.plain.completion)
-    for message in conversation.messages:
-        size += len(message.content) + len(message.reasoning or "")
-    return size
+    return _within_size(conversation)
 
 
 def _renamed(row: Mapping[str, Any], columns: Mapping[str, str]) -> dict[str, Any]:

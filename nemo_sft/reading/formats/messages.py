@@ -33,6 +33,7 @@ _ROLE_KEYS = ("role", "from", "speaker")
 _CONTENT_KEYS = ("content", "value", "text", "refusal")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _FLAG_KEYS = ("train", "weight", "loss_weight", "training", "loss")
+_FLAG_WORDS = {"0": 0, "0.0": 0, "false": 0, "1": 1, "1.0": 1, "true": 1}
 MEDIA_KEYS = frozenset({"image", "images", "image_url", "audio", "audios", "video", "videos"})
 _MEDIA_PARTS = MEDIA_KEYS | {"input_image", "input_audio", "audio_url", "video_url", "file", "input_file", "document"}
 
@@ -119,6 +120,7 @@ def _read_role(role: Any, item: Mapping[str, Any], where: str) -> str:
 
 def _read_flag(fields: dict[str, Any], where: str) -> bool | None:
     flags = {key: copy_json(fields.pop(key), where) for key in _FLAG_KEYS if key in fields}
+    flags |= {key: _FLAG_WORDS.get(fold_name(value), value) for key, value in flags.items() if isinstance(value, str)}
     for key, value in flags.items():
         if not isinstance(value, Real) or value not in (0, 1):
             raise RowError(

@@ -1,0 +1,192 @@
+import json
+import pickle
+import subprocess
+import sys
+
+import datasets
+import huggingface_hub.constants
+import pytest
+
+from nemo_sft.errors import OptionError, RowError, SFTDataError, SourceNotFoundError
+from nemo_sft.options import Options
+from nemo_sft.reading import sources
+from nemo_sft.reading.formats import read_conversation
+from nemo_sft.reading.hub import is_hub_name
+from nemo_sft.reading.sources import open_source
+from tests.reading.rows import jsonl, numbered, read, rows_of, write
+from tests.reading.test_formats import A, U, calling
+
+ROWS = numbered(37)
+
+
+@pytest.fixture(autouse=True)
+def offline(monkeypatch, tmp_path):
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "hf")
+    monkeypatch.chdir(tmp_path)
+
+
+def fingerprint(source, **options):
+    return open_source(source, Options(**options)).fingerprint()
+
+
+@pytest.mark.parametrize(
+    "split", ["train[:5]", "train[10%:]", "train[-7:]", "train[:-25%]", "train[:99]", "train[:2]+train[50%:]"]
+)
+def test_slices_choose_the_rows_that_datasets_would(tmp_path, split):
+    write(tmp_path / "set/part-2.jsonl", jsonl(ROWS[:20]))
+    write(tmp_path / "set/part-10.jsonl", jsonl(ROWS[20:]))
+    bounds = datasets.ReadInstruction.from_spec(split).to_absolute({"train": len(ROWS)})
+    expected = [row for bound in bounds for row in ROWS[bound.from_ : bound.to]]
+    dataset = datasets.Dataset.from_list(ROWS)
+    in_memory = [ROWS, iter(ROWS), dataset, datasets.DatasetDict(train=dataset), dataset.to_iterable_dataset()]
+    for source in [*in_memory, "set", "set/*.jsonl", ["set/part-2.jsonl", tmp_path / "set/part-10.jsonl"]]:
+        assert rows_of(source, split=split) == expected
+    assert rows_of("set", split=split, limit=4) == expected[:4]
+
+
+def test_origins_count_within_each_file(tmp_path):
+    write(tmp_path / "a.jsonl", jsonl(ROWS[:2]))
+    write(tmp_path / "b.jsonl", "\n" + jsonl(ROWS[:2]))
+    assert [origin for origin, _ in read("*.jsonl", split="train[1:3]")] == [("a.jsonl", 1, 2), ("b.jsonl", 0, 2)]
+
+
+def test_a_folder_keeps_held_out_files_out_of_training(tmp_path):
+    names = ["extra.jsonl", "training.jsonl", "dev-v1.jsonl", "test/0.jsonl", ".hidden/a.jsonl", "README.md"]
+    for index, name in enumerate(names):
+        write(tmp_path / "set" / name, jsonl([ROWS[index]]))
+    assert rows_of("set") == ROWS[:2]
+    assert rows_of("set", split="validation") == [ROWS[2]]
+    assert rows_of("set", split="test") == [ROWS[3]]
+    with pytest.raises(SourceNotFoundError, match=r"no split 'other'.*'test', 'train', 'validation'"):
+        read("set", split="other")
+
+
+def test_saved_datasets_and_selections():
+    dataset = datasets.Dataset.from_list(ROWS)
+    datasets.DatasetDict(train=dataset, test=dataset.select([5, 3])).save_to_disk(
+        "saved", num_shards={"train": 3, "test": 1}
+    )
+    assert rows_of("saved") == rows_of("saved/train") == ROWS
+    assert rows_of("saved", split="test") == rows_of(dataset.select([5, 3])) == [ROWS[5], ROWS[3]]
+    assert rows_of(dataset.with_transform(lambda batch: {"text": batch["prompt"]}), limit=1) == [{"text": "q0"}]
+    assert rows_of(dataset.to_iterable_dataset().map(lambda row: {"prompt": "p"}), limit=1) == [
+        ROWS[0] | {"prompt": "p"}
+    ]
+    assert dataset.format["type"] is None
+
+
+def test_fingerprints_follow_content_not_paths(tmp_path):
+    a, b, c = (
+        write(tmp_path / f"{name}.jsonl", jsonl(rows)) for name, rows in zip("abc", [ROWS, ROWS, ROWS[1:]], strict=True)
+    )
+    dataset = datasets.Dataset.from_list(ROWS)
+    assert fingerprint(a) == fingerprint(b)
+    assert fingerprint(ROWS) == fingerprint(json.loads(json.dumps(ROWS)))
+    assert fingerprint(dataset) == fingerprint(datasets.Dataset.from_list(ROWS))
+    others = [a, c, [a, c], [c, a], ROWS, ROWS[::-1], dataset, dataset.select([0, 1]), dataset.select([1, 0])]
+    others += [dataset.to_iterable_dataset().skip(1), [{"x": None}], [{"x": float("nan")}], [{"x": 1}], [{"x": 1.0}]]
+    prints = [*map(fingerprint, others), fingerprint(a, limit=3), fingerprint(a, split="train[1:]")]
+    assert len(set(prints)) == len(prints)
+
+
+def test_a_file_source_and_its_chunks_pickle_without_the_rows(tmp_path):
+    source = open_source(write(tmp_path / "a.jsonl", jsonl(numbered(5000))), Options())
+    assert len(pickle.dumps((source, next(source.chunks())))) < 3000
+
+
+def test_rows_that_are_not_objects_or_never_end():
+    cyclic = {"text": "a"}
+    cyclic["self"] = [cyclic, cyclic]
+    assert [row.reason for row in rows_of([cyclic, None])] == ["too_deep", "wrong_type"]
+    assert fingerprint([cyclic]) != fingerprint([{"text": "a"}])
+
+
+def arguments_read(source, **options):
+    conversations = [read_conversation(row, Options(**options)) for row in rows_of(source)]
+    return repr([each.messages[1].tool_calls[0].arguments for each in conversations])
+
+
+def test_arguments_stay_as_written_wherever_they_can(tmp_path):
+    written = [{"x": 1}, {"tint": None}, {"x": 1.5}]
+    rows = [calling(arguments) for arguments in written]
+    as_strings = datasets.Dataset.from_list([calling(json.dumps(arguments)) for arguments in written])
+    as_json = datasets.Dataset.from_list(rows, datasets.Features(messages=datasets.List(datasets.Json())))
+    as_json.to_parquet("json.parquet")
+    for source in (rows, write(tmp_path / "a.jsonl", jsonl(rows)), as_strings, as_json, "json.parquet"):
+        assert arguments_read(source) == repr(written)
+
+
+@pytest.mark.parametrize(
+    ("written", "finding", "kept"),
+    [
+        ([{"x": 1}, {"y": 2}], "'y' is null", [{"x": 1, "y": None}, {"x": None, "y": 2}]),
+        ([{"x": 1}, {"x": 1.5}], "may have been written 1", [{"x": 1.0}, {"x": 1.5}]),
+    ],
+)
+def test_what_arrow_may_have_altered_is_never_trained_silently(written, finding, kept):
+    dataset = datasets.Dataset.from_list([calling(arguments) for arguments in written])
+    dataset.to_parquet("filled.parquet")
+    for source in (dataset, "filled.parquet", dataset.to_iterable_dataset().map(lambda row: row)):
+        with pytest.raises(RowError, match=f"{finding}.*ambiguous"):
+            arguments_read(source)
+        assert arguments_read(source, arrow_tools="clean") == repr(written)
+        assert arguments_read(source, arrow_tools="keep") == repr(kept)
+
+
+def test_filled_schemas_are_caught_too():
+    tools = [[{"name": "f", "parameters": {"properties": {name: {"type": "string"}}}}] for name in "xy"]
+    rows = rows_of(datasets.Dataset.from_list([{"messages": [U, A], "tools": each} for each in tools]))
+    with pytest.raises(RowError, match="Tool 0: 'y' is null"):
+        read_conversation(rows[0], Options())
+    assert [read_conversation(row, Options(arrow_tools="clean")).tools for row in rows] == tools
+
+
+def test_paths_are_not_taken_for_hub_names(tmp_path):
+    write(tmp_path / "data/train.jsonl", "")
+    assert all(map(is_hub_name, ["squad", "rajpurkar/squad", "openai/gsm8k:main", "org/set-v1.5"]))
+    for path in ["data/trian", "dta/train.jsonl", "train.jsnol", "a.jsonl.gz", "./set", "a/b/c", "set/*.json", ""]:
+        with pytest.raises(SourceNotFoundError, match=r"No such file|No data file"):
+            read(path)
+    with pytest.raises(FileNotFoundError, match=r"Did you mean 'data/train\.jsonl'"):
+        read("data/trian.jsonl")
+
+
+def test_an_unreachable_hub_set_names_both_readings():
+    with pytest.raises(
+        SourceNotFoundError, match=r"no file or folder 'squad'.*'rajpurkar/squad' from the Hugging Face"
+    ):
+        read("squad")
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_the_hub_loader_on_a_local_repository(tmp_path, monkeypatch, streaming):
+    write(tmp_path / "org/set/train.jsonl", jsonl(ROWS))
+    write(tmp_path / "org/set/validation.jsonl", jsonl(ROWS[:3]))
+    monkeypatch.setattr(sources, "is_hub_name", lambda name: True)
+    assert rows_of("org/set", streaming=streaming) == ROWS
+    assert read("org/set", split="validation[2:]", streaming=streaming) == [(("org/set", 2, None), ROWS[2])]
+    assert (open_source("org/set", Options(streaming=streaming)).size is None) == streaming
+
+
+@pytest.mark.parametrize(
+    ("source", "options", "error", "message"),
+    [
+        ([], {}, SFTDataError, "empty"),
+        (ROWS, {"split": "train[50:]"}, SFTDataError, "no rows in the chosen split"),
+        (ROWS, {"split": "train[5]"}, OptionError, "split must look like"),
+        (ROWS, {"split": "train[:101%]"}, OptionError, "percentage"),
+        (ROWS[0], {}, OptionError, "not dict"),
+        (None, {}, OptionError, "not NoneType"),
+    ],
+)
+def test_bad_calls(source, options, error, message):
+    with pytest.raises(error, match=message):
+        read(source, **options)
+
+
+def test_reading_loads_no_heavy_library():
+    heavy = "{'torch', 'transformers', 'datasets', 'pandas'}"
+    code = f"import sys, nemo_sft.reading.sources; print({heavy} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

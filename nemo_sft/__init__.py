@@ -11,6 +11,8 @@ _MODULE_OF = {
     "make_sft_dataset": "factories",
     "read_report": "store.report",
     "write_packed_parquet": "batching.packed_files",
+    "inspect_row": "audit.inspection",
+    "check_dataset": "audit.check",
     "PackingCollator": "batching.collators",
     "PaddingCollator": "batching.collators",
     "SFTDataModule": "training.datamodule",

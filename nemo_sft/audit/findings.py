@@ -1,0 +1,106 @@
+"""Kinds of problem: what each means, whether it fails a check, and the rows that have it."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+
+from nemo_sft.errors import Origin, Problem
+from nemo_sft.store.report import NOTES
+
+Severity = Literal["error", "warning", "note"]
+SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
+
+_TITLES = {
+    "no_supervision": "No supervised token",
+    "too_long": "Longer than seq_length",
+    "empty": "Empty",
+    "truncated": "Truncated",
+    "cut_inside_answer": "Answer cut short, with no stop token",
+    "example_dropped": "Partly dropped",
+    "escaped_control_token": "Typed control token",
+    "control_token": "Typed control token",
+    "straddling_token": "Token shared by prompt and answer",
+    "no_stop_token": "Answer with no stop token",
+    "duplicate": "Exact duplicate",
+    "validation_overlap": "Also in the validation data",
+    "unusable_source": "Unusable source",
+    "packing_leak": "The model cannot train on packs",
+    "outside_vocabulary": "Token ids outside the model's vocabulary",
+    "beyond_context": "Longer than the model's context",
+}
+_ADVICE = {
+    "refused": "Preparing the data stops with an error at such a row.",
+    "dropped": "Such a row is left out, and counted.",
+    "duplicate": "An earlier row gives the same tokens and mask, so they are trained more than once an epoch.",
+    "validation_overlap": "Training on validation rows makes the validation loss look better than it is.",
+    "too_long": 'overflow="keep" leaves such a row whole, and no pack can hold it.',
+}
+
+
+@dataclass
+class Finding:
+    """All rows with one kind of problem. There may be millions, so they are held as arrays."""
+
+    kind: str
+    severity: Severity
+    # What the factory does with these rows; None for what is not about rows.
+    outcome: Literal["refused", "dropped", "kept", None]
+    # The names that `places` refer to.
+    files: Sequence[str]
+    # (file, row, line) for each row, with -1 for none; and the same for the row that each repeats.
+    places: np.ndarray
+    details: Sequence[str] = ()
+    twins: np.ndarray | None = None
+    # The start of the first few rows.
+    excerpts: dict[Origin, str] = field(default_factory=dict)
+
+    @classmethod
+    def about(cls, name: str, kind: str, detail: str, severity: Severity = "error") -> "Finding":
+        """A finding about a whole source or model."""
+        return cls(kind, severity, None, [name], np.array([[0, -1, -1]]), [detail])
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    @property
+    def title(self) -> str:
+        words = self.kind.replace("_", " ")
+        if self.outcome == "kept" or self.kind in _TITLES:
+            return _TITLES.get(self.kind, words.capitalize())
+        return "Invalid row" + ("" if self.kind == "invalid" else f" ({words})")
+
+    @property
+    def advice(self) -> str:
+        if self.outcome == "kept":
+            return describe_note(self.kind)
+        return _ADVICE[self.outcome] if self.outcome else ""
+
+    def problems(self, limit: int | None = None) -> Iterator[Problem]:
+        for index, place in enumerate(self.places[:limit]):
+            detail = self.details[index] if self.details else ""
+            if self.twins is not None:
+                detail = f"same as {self._origin(self.twins[index])}"
+            yield Problem(self._origin(place), self.kind, detail)
+
+    def _origin(self, place: np.ndarray) -> Origin:
+        file, row, line = place.tolist()
+        return Origin(self.files[file], None if row < 0 else row, None if line < 0 else line)
+
+
+def severity_of(kind: str, outcome: str) -> Severity:
+    if outcome == "refused" or kind == "validation_overlap":
+        return "error"
+    # Where prompt and answer meet inside a token, training it is the right thing to do.
+    return "note" if kind == "straddling_token" else "warning"
+
+
+def describe_note(kind: str) -> str:
+    text = NOTES.get(kind)
+    return f"{text[0].upper()}{text[1:]}." if text else _ADVICE.get(kind, "")
+
+
+def places_of(origins: Sequence[Origin], file: int) -> np.ndarray:
+    numbers = [(file, -1 if row is None else row, -1 if line is None else line) for _, row, line in origins]
+    return np.array(numbers, np.int64).reshape(-1, 3)

@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow as pa
 
 from nemo_sft.errors import RowError
-from nemo_sft.reading.parts import Block, NumberedRows, rows_per_block
+from nemo_sft.reading.parts import Block, NumberedRows, rows_per_block, unnumbered
 from nemo_sft.reading.values import Struct, parse_json
 
 _ROWS_AT_ONCE = 256
@@ -37,11 +37,21 @@ def _serialised_rows(data: bytes) -> NumberedRows:
 def table_rows(table: pa.Table) -> NumberedRows:
     restore = _restorer(pa.struct(table.schema)) or dict
     for batch in table.to_batches(_ROWS_AT_ONCE):
-        for row in batch.to_pylist():
-            try:
-                yield None, restore(row)
-            except RowError as error:
-                yield None, error
+        try:
+            rows = [restore(row) for row in batch.to_pylist()]
+        except (ValueError, OverflowError):
+            rows = [_lone_row(batch.slice(index, 1), restore) for index in range(batch.num_rows)]
+        yield from unnumbered(rows)
+
+
+def _lone_row(batch: pa.RecordBatch, restore: Callable[[Any], Any]) -> Any:
+    """Finds which row of a batch is at fault."""
+    try:
+        return restore(batch.to_pylist()[0])
+    except RowError as error:
+        return error
+    except (ValueError, OverflowError) as error:
+        return RowError(f"A stored value is damaged: {error}.", "bad_encoding")
 
 
 def _restorer(kind: pa.DataType) -> Callable[[Any], Any] | None:

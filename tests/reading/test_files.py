@@ -120,6 +120,12 @@ def test_each_bad_line_is_a_row_with_its_place(tmp_path):
     assert outcomes == ["bad_json", {"text": "ok"}, "wrong_type", "bad_encoding", "too_deep", {"a": 1}]
 
 
+def test_a_damaged_arrow_string_costs_only_its_row(tmp_path):
+    content = BINARIES["stream.arrow"](ROWS).replace(b"Agent", b"\xffgent")
+    rows = rows_of(write(tmp_path / "a.arrow", content))
+    assert [getattr(row, "reason", row) for row in rows] == [ROWS[0], "bad_encoding", ROWS[2]]
+
+
 def test_an_oversized_line_costs_only_itself(tmp_path):
     found = read(write(tmp_path / "a.jsonl", b'{"a": 1}\n{"a": "' + b"x" * (70 << 20) + b'"}\n{"a": 3}\n'))
     assert [(origin.line, getattr(row, "reason", row)) for origin, row in found] == [

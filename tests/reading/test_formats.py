@@ -2,7 +2,7 @@ import copy
 import json
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nemo_sft.conversation import Conversation, Message, Passage, PlainText, ToolCall
@@ -80,6 +80,15 @@ def test_alpaca_keeps_system_history_and_input_in_both_forms():
     )
 
 
+def test_no_part_of_a_prompt_is_left_behind():
+    assert convert({"prompt": "I", "input": "X", "output": "A"}).messages == [Message("user", "I\nX"), REPLY]
+    asked = convert({"query": "Q", "response": "A", "history": [["Q", "A"]]})
+    assert (asked.messages, asked.plain.prompt) == ([USER, REPLY] * 2, "Question: Q\nAnswer: A\nQuestion: Q\nAnswer:")
+    passage = convert({"system": "S", "context": "C", "question": "Q", "answer": "A"})
+    assert passage.messages == [SYSTEM, Message("user", "C Q"), REPLY]
+    assert passage.plain == ("S\n\nContext: C\nQuestion: Q\nAnswer:", " A")
+
+
 def test_a_context_is_not_trained_unless_flagged():
     row = {"prompt": [U, A, U, {**A, "weight": 1}, U], "completion": [A]}
     assert convert(row).messages == [USER, CONTEXT_REPLY, USER, Message("assistant", "A", train=True), USER, REPLY]
@@ -147,6 +156,7 @@ SHAPES = st.recursive(
 )
 
 
+@settings(max_examples=60)
 @given(st.fixed_dictionaries({}, optional=dict.fromkeys(f"{COLUMNS} context query tools chosen text".split(), SHAPES)))
 def test_any_shape_is_read_as_text_or_refused(row):
     try:

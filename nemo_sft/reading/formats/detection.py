@@ -35,8 +35,8 @@ class Match(NamedTuple):
 
 
 PASSAGES = (
-    Format(readers.squad, ("context", "question", "answers"), ("chat_template_kwargs",)),
-    Format(readers.passage_answer, ("context", "question", "answer"), ("chat_template_kwargs",)),
+    Format(readers.squad, ("context", "question", "answers")),
+    Format(readers.passage_answer, ("context", "question", "answer")),
 )
 _CONTEXTS = ("conversations", "messages", "prompt", "question", "instruction", "input", "history")
 # The first that fits is taken, so a format comes before any whose columns it may also have.
@@ -53,8 +53,9 @@ _FORMATS = (
     ),
     *PASSAGES,
     Format(readers.xlam, ("query", "tools", "answers")),
+    Format(readers.alpaca, ("instruction", "input", "output"), aliases={**_ALIASES, "instruction": ("prompt",)}),
     Format(readers.input_output, ("input", "output"), aliases={**_ALIASES, "output": ()}),
-    Format(readers.question_answer, ("question", "answer")),
+    Format(readers.question_answer, ("question", "answer"), ("history", *_COMMON)),
     Format(readers.running_text, ("text",), ()),
 )
 _NEEDED = frozenset(name for format in _FORMATS for name in format.needs)

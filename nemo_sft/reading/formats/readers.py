@@ -48,10 +48,10 @@ def input_output(fields: Fields, options: Options) -> Conversation:
 def question_answer(fields: Fields, options: Options) -> Conversation:
     if not isinstance(fields["question"], str):
         return _context_and_reply(fields, "question", "answer", options)
-    question, answer = _text(fields, "question"), _text(fields, "answer")
-    return _exchanges(
-        [(question, answer)], PlainText(f"Question: {question}\nAnswer:", _spaced(answer)), fields, options
-    )
+    history, question, answer = _history(fields), _text(fields, "question"), _text(fields, "answer")
+    prompt = "".join(f"Question: {asked}\nAnswer: {said}\n" for asked, said in history)
+    plain = PlainText(f"{prompt}Question: {question}\nAnswer:", _spaced(answer))
+    return _exchanges([*history, (question, answer)], plain, fields, options)
 
 
 def alpaca(fields: Fields, options: Options) -> Conversation:
@@ -75,7 +75,11 @@ def squad(fields: Fields, options: Options) -> Conversation:
     if start < 0 or not context.startswith(answer, start):
         start = context.find(answer)
     passage = Passage(context, _text(fields, "question"), answer, start if answer and start >= 0 else None)
-    return Conversation.from_passage(passage)
+    conversation = Conversation.from_passage(passage)
+    if conversation.plain and (_text(fields, "system") or "tools" in fields):
+        # A passage is rebuilt from its own fields when it is cut, which would lose these.
+        return _exchanges([(conversation.messages[0].content, answer)], conversation.plain, fields, options)
+    return conversation
 
 
 def passage_answer(fields: Fields, options: Options) -> Conversation:

@@ -33,13 +33,14 @@ def check_isolation(model: nn.Module) -> None:
         if not alone.amax(-1).isfinite().all():
             raise ValueError("Isolation cannot be measured: the model's logits are not finite. Check its weights.")
         try:
-            # With nothing before it, a sequence differs from its solo run by rounding only.
-            noise = relative_error(probe.packed([[watched, before, after]])[0, : len(watched)], alone)
+            # With nothing before it, a sequence should differ from its solo run by rounding only.
+            leading = probe.packed([[watched, before, after]])[0, : len(watched)]
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
             cause = f"it fails on a packed batch ({type(error).__name__}: {error})"
             raise _refusal(probe, cause) from error
+        noise = relative_error(leading, alone).median().item()
         row = [before, watched, after]
         _check_rows(probe, [row], alone, noise)
         # Some kernels find the boundaries in a batch's first row only.
@@ -52,12 +53,14 @@ def _accepts(probe: Probe, rows: Sequence[Sequence[Tensor]]) -> bool:
     """A kernel that takes one row only says so itself when given more, so that is no silent fault."""
     try:
         probe.packed(rows)
-    except (ValueError, NotImplementedError, AssertionError):
+    except torch.OutOfMemoryError:
+        raise
+    except (ValueError, RuntimeError, AssertionError):
         return False
     return True
 
 
-def _check_rows(probe: Probe, rows: Sequence[Sequence[Tensor]], alone: Tensor, noise: Tensor) -> None:
+def _check_rows(probe: Probe, rows: Sequence[Sequence[Tensor]], alone: Tensor, noise: float) -> None:
     """Watch the second sequence of the last row."""
     start = len(rows[-1][0])
     watched = (-1, slice(start, start + len(alone)))
@@ -67,12 +70,12 @@ def _check_rows(probe: Probe, rows: Sequence[Sequence[Tensor]], alone: Tensor, n
     # Gradients do not show ignored positions, nor a path that cannot be differentiated.
     error = relative_error(probe.packed(rows)[watched], alone)
     if probe.precise:
-        moved, limit = error.max(), _FLOAT32_TOLERANCE + 4 * noise.median()
+        moved, limit = error.max(), _FLOAT32_TOLERANCE
     else:
         # Rounding can send a token to another expert, so single tokens prove nothing.
-        moved, limit = error.median(), _HALF_TOLERANCE + 4 * noise.median()
+        moved, limit = error.median(), _HALF_TOLERANCE + min(4 * noise, 2 * _HALF_TOLERANCE)
     if not moved <= limit:
-        raise _refusal(probe, f"packing a sequence after another moves its logits by {moved:.1%}{batch}")
+        raise _refusal(probe, f"packing a sequence moves its logits by {moved:.1%}{batch}")
 
 
 def _depends_on_neighbours(probe: Probe, rows: Sequence[Sequence[Tensor]], watched: tuple[int, slice]) -> bool:

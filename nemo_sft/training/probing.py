@@ -83,7 +83,10 @@ def probing(model: nn.Module) -> Iterator[Probe]:
     # Flash attention takes half precision only; a trainer gives it that by autocast.
     attention = getattr(getattr(probe.model, "config", None), "_attn_implementation", None) or ""
     autocast = probe.device.type == "cuda" and "flash" in attention and next(model.parameters()).dtype not in _HALF
+    caching = torch.is_autocast_cache_enabled()
     try:
+        # A caller's autocast would reuse weights that were cast with gradients off, and they would stop learning.
+        torch.set_autocast_cache_enabled(False)
         # Not `eval()`: some adapters override it to merge their weights.
         for module in modes:
             module.training = False
@@ -95,6 +98,7 @@ def probing(model: nn.Module) -> Iterator[Probe]:
         ):
             yield probe
     finally:
+        torch.set_autocast_cache_enabled(caching)
         for module, training in modes.items():
             module.training = training
             # FSDP2 keeps the root's weights gathered after a forward pass; an optimiser needs the shards.

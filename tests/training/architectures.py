@@ -41,6 +41,7 @@ ARCHITECTURES = {
         "v_head_dim": 8,
     },
     "doge": {**_GROUPED, "keep_window_size": 64},
+    "roberta": {**_SMALL, "intermediate_size": 48, "is_decoder": True},
     "bloom": _SMALL,
     "mpt": _SMALL,
     "lfm2": {**_GROUPED, "layer_types": ["conv", "full_attention"]},

@@ -144,7 +144,7 @@ def test_lora_with_gradient_checkpointing(reentrant):
     model, reference = (
         get_peft_model(build("mistral", each, std=0.2), LoraConfig(init_lora_weights=False)) for each in (None, "eager")
     )
-    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    model.activation_checkpointing_enable({"use_reentrant": reentrant})
     assert use_packed_attention(model.train())
     rows = sequences([9, 3, 6])
     found, expected = gradients(model, packed_logits(model, rows)), gradients(reference, solo_logits(reference, rows))

@@ -14,7 +14,7 @@ from tests.resources import HUB_TOKENIZERS, ROOT
 from tests.training.architectures import ARCHITECTURES, build
 
 LEAKING = ["bloom", "mpt", "lfm2", "mamba", "mamba2", "bamba", "qwen3_next", "rwkv", "recurrent_gemma"]
-ISOLATING = [name for name in ARCHITECTURES if name not in LEAKING]
+ISOLATING = [name for name in ARCHITECTURES if name not in [*LEAKING, "roberta"]]
 # The last is too faint for any leak to move a logit.
 PRECISIONS = [(torch.float32, None), (torch.bfloat16, 0.3), (torch.bfloat16, 1e-3)]
 FIRST, SECOND = [11, 12, 13], [21, 22]
@@ -90,6 +90,12 @@ def test_positions_that_do_not_restart_are_refused(dtype):
         check_isolation(model)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_model_that_counts_positions_from_elsewhere_is_refused(dtype):
+    with pytest.raises(PackingLeakError, match="moves its logits"):
+        check_isolation(build("roberta").to(dtype))
+
+
 def test_a_model_that_takes_one_row_only_passes():
     def one_row(batch):
         if len(batch["input_ids"]) > 1:
@@ -118,7 +124,7 @@ def test_the_verdict_is_the_same_in_any_context(context):
 @pytest.mark.parametrize("name", ["gpt2", "bloom"])
 def test_nothing_is_disturbed_in_the_middle_of_lora_training(name, reentrant):
     model = build(name)
-    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    model.activation_checkpointing_enable({"use_reentrant": reentrant})
     model = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", lora_dropout=0.5, fan_in_fan_out=name == "gpt2"))
     model.train()
     model.get_input_embeddings().eval()
@@ -140,6 +146,17 @@ def test_nothing_is_disturbed_in_the_middle_of_lora_training(name, reentrant):
     after = state()
     torch.testing.assert_close(after[0], before[0], rtol=0, atol=0)
     assert after[1:] == before[1:]
+
+
+def test_a_check_within_an_autocast_step_leaves_its_gradients_whole():
+    def gradients(check):
+        model, ids = build("llama"), torch.arange(8)[None]
+        with torch.autocast("cpu"):
+            check(model)
+            loss = model(input_ids=ids, labels=ids).loss
+        return torch.autograd.grad(loss, list(model.parameters()))
+
+    torch.testing.assert_close(gradients(check_isolation), gradients(lambda model: None), rtol=0, atol=0)
 
 
 @pytest.mark.filterwarnings("ignore:Position ids are not supported")

@@ -1,0 +1,62 @@
+"""Fine-tune a model on SQuAD-format data with a stock Hugging Face Trainer. For several GPUs, launch it with torchrun.
+
+For the whole of SQuAD: --data squad --train-split train --val-split validation --batch-size 32
+"""
+
+import argparse
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
+
+from nemo_sft import PackingCollator, check_isolation, make_squad_dataset, samples, use_packed_attention
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+parser.add_argument("--data", default=samples.SQUAD, help="a file, folder or hub name")
+parser.add_argument("--output", default="outputs/squad_hf_trainer")
+parser.add_argument("--train-split", default="train[:80%]")
+parser.add_argument("--val-split", default="train[80%:]")
+parser.add_argument("--seq-length", type=int, default=1024, help="the most tokens that an example may have")
+parser.add_argument("--batch-size", type=int, default=4, help="examples a step, on each device, joined into one pack")
+parser.add_argument("--epochs", type=int, default=1)
+parser.add_argument("--lr", type=float, default=5e-5)
+
+
+def main(args: argparse.Namespace) -> None:
+    tokenizer = AutoTokenizer.from_pretrained(args.model)
+    train, val = (
+        make_squad_dataset(tokenizer, args.seq_length, dataset_name=args.data, split=split, pad=False)
+        for split in (args.train_split, args.val_split)
+    )
+    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
+    settings = TrainingArguments(
+        args.output,
+        num_train_epochs=args.epochs,
+        per_device_train_batch_size=args.batch_size,
+        per_device_eval_batch_size=args.batch_size,
+        learning_rate=args.lr,
+        lr_scheduler_type="cosine",
+        warmup_steps=0.1,
+        bf16=torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False),
+        dataloader_pin_memory=torch.cuda.is_available(),
+        save_strategy="no",
+    )
+    if settings.n_gpu > 1:
+        parser.error("Trainer would split each pack with DataParallel. Use torchrun, or set CUDA_VISIBLE_DEVICES.")
+    trainer = Trainer(
+        model, settings, PackingCollator(tokenizer), train_dataset=train, eval_dataset=val, processing_class=tokenizer
+    )
+    use_packed_attention(model)
+    check_isolation(model)
+
+    before = trainer.evaluate()["eval_loss"]
+    trainer.train()
+    after = trainer.evaluate()["eval_loss"]
+
+    trainer.save_model()
+    if trainer.is_world_process_zero():
+        print(f"Held-out loss: {before:.4f} before, {after:.4f} after. Saved to {args.output}")
+
+
+if __name__ == "__main__":
+    main(parser.parse_args())

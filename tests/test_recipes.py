@@ -1,0 +1,151 @@
+"""Each recipe runs as a user runs it. What it prints is checked on the model that it saved."""
+
+import json
+import os
+import re
+import runpy
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from importlib import import_module
+from multiprocessing import get_context
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from nemo_sft import make_sft_dataset, samples
+from tests import resources
+from tests.training.architectures import build
+
+CLI = ["lightning_cli.py", "--config"]
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    """A tiny Llama, and SmolLM2's tokenizer and template cut down to a vocabulary of the samples' own."""
+    folder = tmp_path_factory.mktemp("model")
+    texts = [samples.SQUAD.read_text(), samples.CHAT.read_text()]
+    tokenizer = resources.tokenizer("smol").train_new_from_iterator(texts, 1500, show_progress=False)
+    tokenizer.save_pretrained(folder)
+    build("llama", vocab_size=len(tokenizer)).save_pretrained(folder)
+    return folder
+
+
+def load_libraries():
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    os.chdir(resources.ROOT)
+    torch.set_num_threads(1)
+    for name in ("datasets", "lightning.pytorch.cli", "peft", "transformers.trainer"):
+        import_module(name)
+
+
+def run_as_main(argv, log):
+    sys.argv = argv
+    with open(log, "w") as file:
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(file.fileno(), stream.fileno())
+    runpy.run_path(argv[0], run_name="__main__")
+
+
+def run_forked(argv, log):
+    process = get_context("fork").Process(target=run_as_main, args=(argv, log))
+    process.start()
+    process.join(300)
+    process.kill()
+    return process.exitcode
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    """Runs a recipe in a process of its own, forked from one that has paid for the slow imports."""
+    log = tmp_path_factory.mktemp("recipes") / "log"
+    with ProcessPoolExecutor(1, get_context("spawn"), load_libraries) as parent:
+
+        def run(script, *arguments):
+            status = parent.submit(run_forked, [f"recipes/{script}", *map(str, arguments)], log).result()
+            assert status == 0, log.read_text()
+            return log.read_text()
+
+        yield run
+
+
+def held_out_loss(folder, data):
+    """The token mean over the last fifth of `data`, one unpacked row at a time."""
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+    total = targets = 0
+    for row in make_sft_dataset(data, tokenizer, split="train[80%:]", shift_labels=False):
+        count = sum(label != -100 for label in row["labels"])
+        with torch.no_grad():
+            total += count * model(torch.tensor([row["input_ids"]]), labels=torch.tensor([row["labels"]])).loss.item()
+        targets += count
+    return total / targets
+
+
+def printed_losses(printed):
+    return [float(loss) for loss in re.search(r"Held-out loss: (\S+) before, (\S+) after", printed).groups()]
+
+
+def check_losses(printed, original, saved, data):
+    before, after = printed_losses(printed)
+    assert after < before
+    assert (before, after) == pytest.approx((held_out_loss(original, data), held_out_loss(saved, data)), abs=2e-4)
+
+
+@pytest.mark.parametrize(
+    ("command", "data"),
+    [
+        pytest.param(["squad_lightning.py", "--lr", "0.01"], samples.SQUAD, id="squad_lightning"),
+        # Trainer averages batch means, which is the token mean when all 16 held-out rows make one batch.
+        pytest.param(["squad_hf_trainer.py", "--lr", "0.01", "--batch-size", "16"], samples.SQUAD, id="hf_trainer"),
+        pytest.param(["chat_lightning.py", "--lr", "0.01", "--seq-length", "256"], samples.CHAT, id="chat_lightning"),
+        pytest.param([*CLI, "recipes/configs/squad.yaml", "--model.lr", "0.01"], samples.SQUAD, id="cli_squad"),
+        pytest.param(
+            [*CLI, "recipes/configs/chat_mixture_lora.yaml", "--model.lr", "0.01"], samples.CHAT, id="cli_lora"
+        ),
+    ],
+)
+def test_a_recipe_lowers_held_out_loss_and_saves_that_model(command, data, run, tiny, tmp_path):
+    model_flag = "--model.model" if command[0] == CLI[0] else "--model"
+    check_losses(run(*command, model_flag, tiny, "--output", tmp_path), tiny, tmp_path, data)
+    assert not (tmp_path / "adapter_config.json").exists()
+
+
+def test_other_data_and_a_template_of_ones_own(run, tiny, tmp_path):
+    data, template, output = tmp_path / "sums.jsonl", tmp_path / "template.jinja", tmp_path / "model"
+    data.write_text("\n".join(json.dumps({"instruction": f"{n} + 1?", "output": f"It is {n + 1}."}) for n in range(20)))
+    template.write_text(
+        "{% for m in messages %}{{ m.role }}:\n{{ m.content }}<|im_end|>{% endfor %}"
+        "{% if add_generation_prompt %}assistant:\n{% endif %}"
+    )
+    printed = run("chat_lightning.py", "--model", tiny, "--data", data, "--chat-template", template, "--output", output)
+    assert AutoTokenizer.from_pretrained(output).chat_template == template.read_text()
+    assert printed_losses(printed)[1] == pytest.approx(held_out_loss(output, data), abs=2e-4)
+
+
+def test_the_cli_resumes_to_the_same_model(run, tiny, tmp_path):
+    command = [*CLI, "recipes/configs/chat_mixture_lora.yaml", "--model.model", tiny, "--model.schedule", "constant"]
+    command += ["--model.warmup_steps", 0, "--model.lr", 0.01]
+    run(*command, "--output", tmp_path / "whole")
+    run(*command, "--output", tmp_path / "part", "--trainer.max_steps", 2)
+    (checkpoint,) = tmp_path.glob("part/**/*.ckpt")
+    run(*command, "--output", tmp_path / "resumed", "--resume", checkpoint)
+    whole, part, resumed = (
+        (tmp_path / name / "model.safetensors").read_bytes() for name in ("whole", "part", "resumed")
+    )
+    assert part != whole == resumed
+
+
+def test_the_demo(run, tiny, tmp_path):
+    printed = run("demo.py", "--model", tiny, "--output", tmp_path)
+    check_losses(printed, tiny, tmp_path, samples.SQUAD)
+    assert "<|im_start|>assistant\n[[Ilse Korrander<|im_end|>]]" in printed
+    assert 85 < float(re.search(r"Packing fill: (\S+)%", printed)[1]) <= 100
+    assert re.search(r"Answer before: .*\nAnswer after: ", printed)
+
+
+def test_the_squad_sample_is_sound_and_its_last_fifth_has_passages_of_its_own():
+    paragraphs = [each for article in json.loads(samples.SQUAD.read_bytes())["data"] for each in article["paragraphs"]]
+    rows = [(each["context"], question["answers"][0]) for each in paragraphs for question in each["qas"]]
+    assert all(context.startswith(answer["text"], answer["answer_start"]) for context, answer in rows)
+    cut = len(rows) * 4 // 5
+    assert {context for context, _ in rows[:cut]}.isdisjoint(context for context, _ in rows[cut:])

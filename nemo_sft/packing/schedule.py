@@ -1,9 +1,11 @@
 """Lengths to rows, rows to global steps, steps to ranks. Order is a pure function of seed, epoch and position."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 import numpy as np
+import xxhash
 
 from nemo_sft.packing.packer import Packs, first_fit, plan_packs
 
@@ -73,6 +75,11 @@ class Schedule:
             if len(packs.offsets) - 1 == self.rows:
                 return packs
         return self._refill(self._first, rng)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of the first epoch. It shows when another release of this package or of NumPy orders examples otherwise."""
+        return xxhash.xxh3_64_hexdigest(np.concatenate(self.epoch(0, group=2), dtype="<i8").data)
 
     def _refill(self, packs: Packs, rng: np.random.Generator) -> Packs:
         """The same pack shapes in a new order, each place going to a random example of the same length."""

@@ -8,14 +8,14 @@ from typing import Any, Literal
 import torch
 from datasets import Dataset, IterableDataset
 from lightning.pytorch import LightningDataModule
-from lightning.pytorch.utilities import rank_zero_only
-from transformers import AutoTokenizer
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_only
 
 from nemo_sft.batching.layouts import Layout
 from nemo_sft.errors import OptionError
-from nemo_sft.options import require_count
+from nemo_sft.options import Options, require_count
 from nemo_sft.packing.schedule import Geometry
-from nemo_sft.training.feed import BUFFER_SIZE, Feed
+from nemo_sft.store.report import Report, read_report
+from nemo_sft.training.feed import BUFFER_SIZE, Feed, load_tokenizer
 from nemo_sft.training.loader import BatchLoader, EvaluationLoader
 from nemo_sft.training.mixture import Mixture, SourceShare
 from nemo_sft.training.plans import TablePlan
@@ -68,11 +68,11 @@ class SFTDataModule(LightningDataModule):
         **options: Any,
     ) -> None:
         super().__init__()
+        # LightningCLI finds the options by following this call.
+        Options.parse(**options)
         if packing and seq_length is None:
             raise OptionError("Packing needs a seq_length. Give one, or pass packing=False.")
-        if isinstance(tokenizer, str | os.PathLike):
-            tokenizer = AutoTokenizer.from_pretrained(tokenizer)
-        self.tokenizer = tokenizer
+        self.tokenizer = tokenizer = load_tokenizer(tokenizer)
         self._feed = Feed(
             tokenizer,
             seq_length=seq_length,
@@ -107,6 +107,8 @@ class SFTDataModule(LightningDataModule):
         if self.trainer is not None and stage == "fit":
             others = [callback for callback in self.trainer.callbacks if not isinstance(callback, Progress)]
             self.trainer.callbacks = [Progress(self), *others]
+            if isinstance(self._splits.get("train"), Mixture):
+                rank_zero_info("\n".join(map(str, self.shares())))
 
     def train_dataloader(self) -> BatchLoader:
         trainer = self.trainer
@@ -159,6 +161,10 @@ class SFTDataModule(LightningDataModule):
     def shares(self, epoch: int = 0) -> list[SourceShare]:
         """What each training source gives to an epoch."""
         return self._plan("train").shares(epoch)
+
+    def report(self, split: str = "train") -> Report:
+        """What preparing a split read, kept, cut and dropped."""
+        return Report.merge(map(read_report, self._prepared(split).values()))
 
     def _names(self, stage: str | None) -> list[str]:
         return [name for name in self._splits if stage is None or name in _SPLITS_OF_STAGE[stage]]

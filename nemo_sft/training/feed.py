@@ -1,26 +1,36 @@
 """From what a user passes as a split to its plan. Both trainers share this."""
 
+import logging
+import os
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Literal
 
 from datasets import Dataset
+from transformers import AutoTokenizer
 
 from nemo_sft.batching.layouts import Layout
 from nemo_sft.batching.table import ExampleTable
 from nemo_sft.errors import OptionError
 from nemo_sft.factories import make_sft_dataset
-from nemo_sft.options import Options, require_choice, require_count
+from nemo_sft.options import require_choice, require_count
 from nemo_sft.packing.schedule import Rules
+from nemo_sft.store.report import read_report
 from nemo_sft.store.stream import stream_of
 from nemo_sft.training.mixture import Mixture, Part, as_part
 from nemo_sft.training.plans import TablePlan
 from nemo_sft.training.stream_plan import StreamPlan
 
+_log = logging.getLogger("nemo_sft")
+
 BUFFER_SIZE = 20_000
 # With any of these, even prepared rows go through the pipeline, which applies them.
 _OPTIONS_TO_APPLY = {"overflow", "on_unsupervised", "on_invalid", "limit", "skipped_tokens"}
+
+
+def load_tokenizer(tokenizer: Any) -> Any:
+    return AutoTokenizer.from_pretrained(tokenizer) if isinstance(tokenizer, str | os.PathLike) else tokenizer
 
 
 class Feed:
@@ -40,7 +50,6 @@ class Feed:
     ) -> None:
         require_choice("packing", packing, (True, "first_fit", False))
         require_choice("shuffle", shuffle, (True, False))
-        Options.parse(**options)
         if seq_length is not None:
             seq_length = layout.require_width(seq_length) if packing else require_count("seq_length", seq_length)
         self.rules = Rules(
@@ -55,8 +64,10 @@ class Feed:
     def prepare(self, split: Any, name: str, *, quiet: bool = False) -> dict[str, Any]:
         """Each source's dataset, by name. Only this step writes, and it writes only what the cache lacks."""
         parts = split.parts if isinstance(split, Mixture) else {name: as_part(split)}
+        if not isinstance(split, Mixture) and parts[name].weight is not None:
+            raise OptionError(f"The {name} split has a weight, which means something only in a Mixture.")
         with warnings.catch_warnings(action="ignore" if quiet else None):
-            return {name: self._dataset(part, quiet) for name, part in parts.items()}
+            return {name: self._dataset(name, part, quiet) for name, part in parts.items()}
 
     def plan(
         self,
@@ -87,7 +98,7 @@ class Feed:
             rules = replace(rules, capacity=longest + -longest % (layout.pad_to_multiple_of or 1))
         return TablePlan(tables, rules, layout, split if training and isinstance(split, Mixture) else None)
 
-    def _dataset(self, part: Part, quiet: bool) -> Any:
+    def _dataset(self, name: str, part: Part, quiet: bool) -> Any:
         source, options = part.source, {**self._options, **part.options}
         if stream_of(source) is not None:
             return source
@@ -95,6 +106,16 @@ class Feed:
             return source
         if self.tokenizer is None:
             raise OptionError("This data is not prepared yet, so it needs a tokenizer (Trainer's processing_class).")
-        # These layouts show an example's last token even when it is not trained, and a shifted row does not keep it.
-        defaults = {"seq_length": self.rules.capacity, "shift_labels": self._layout.name not in ("maxtext", "megatron")}
-        return make_sft_dataset(source, self.tokenizer, **(defaults | options | ({"progress": False} if quiet else {})))
+        options.setdefault("seq_length", self.rules.capacity)
+        if self._layout.name in ("maxtext", "megatron"):
+            # These show an example's last token even when it is not trained, and a shifted row does not keep it.
+            options["shift_labels"] = False
+        if quiet:
+            options["progress"] = False
+        dataset = make_sft_dataset(source, self.tokenizer, **options)
+        # The caller never sees this dataset, so is told here what its report would say.
+        if not quiet and isinstance(dataset, Dataset):
+            report = read_report(dataset)
+            if report.rows_dropped or report.rows_truncated:
+                _log.warning("Some rows of %s were dropped or cut.\n%s", name, report)
+        return dataset

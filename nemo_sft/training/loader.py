@@ -44,7 +44,7 @@ class BatchLoader:
         self, plan: Plan, geometry: Geometry | None = None, *, num_workers: int = 0, pin_memory: bool = False
     ) -> None:
         self.plan, self.num_workers, self.pin_memory = plan, num_workers, pin_memory
-        self.sampler = _EpochRelay(self)
+        self.sampler, self.batch_sampler = _EpochRelay(self), None
         self.epoch = 0
         self.position = Position()
         # A trainer that fetches ahead sets this. Batches then wait here, and count as trained on `confirm`.

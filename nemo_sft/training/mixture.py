@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any, Literal, NamedTuple
 
-from nemo_sft.errors import OptionError
+from nemo_sft.errors import OptionError, printable
 from nemo_sft.options import Options, require_choice, require_count
 
 
@@ -30,6 +30,13 @@ class SourceShare(NamedTuple):
     example_share: float
     supervised_share: float
 
+    def __str__(self) -> str:
+        return (
+            f"{printable(self.name)}: {self.examples:,} examples an epoch ({self.example_share:.1%}) from "
+            f"{self.examples_available:,}, {self.repeats:,} of them repeats; "
+            f"{self.supervised_tokens:,} supervised tokens ({self.supervised_share:.1%})"
+        )
+
 
 class Mixture:
     """Sources to train on together.
@@ -39,7 +46,7 @@ class Mixture:
             `source`, optionally `weight`, and options for that source alone.
         weights: The shares, as a list or by name, if the sources do not state them. They need not sum to 1.
             With none, every example is trained once an epoch.
-        by: Whether shares count `"examples"` or `"supervised_tokens"`.
+        by: Whether shares count `"examples"` or supervised `"tokens"`.
         size: Examples an epoch. By default, the fewest that hold every example of every source; the sources that
             run short repeat.
     """
@@ -49,10 +56,10 @@ class Mixture:
         sources: Mapping[str, Any] | Sequence[Any],
         weights: Mapping[str, float] | Sequence[float] | None = None,
         *,
-        by: Literal["examples", "supervised_tokens"] = "examples",
+        by: Literal["examples", "tokens"] = "examples",
         size: int | None = None,
     ) -> None:
-        require_choice("by", by, ("examples", "supervised_tokens"))
+        require_choice("by", by, ("examples", "tokens"))
         if isinstance(sources, str) or not isinstance(sources, Mapping | Sequence) or not sources:
             raise OptionError("A Mixture needs a list of sources, or a mapping from names to sources.")
         parts = [as_part(entry) for entry in (sources.values() if isinstance(sources, Mapping) else sources)]

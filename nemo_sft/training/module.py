@@ -15,6 +15,7 @@ from nemo_sft.options import require_choice
 from nemo_sft.training.attention import use_packed_attention
 from nemo_sft.training.cross_entropy import batch_loss, count_targets
 from nemo_sft.training.isolation_guard import IsolationGuard
+from nemo_sft.training.loader import BatchLoader
 from nemo_sft.training.loss import planned_targets, sum_over_ranks, token_mean_loss
 
 
@@ -67,6 +68,7 @@ class SFTModule(LightningModule):
         self.lr, self.weight_decay, self.label_smoothing = lr, weight_decay, label_smoothing
         self.schedule, self.warmup_steps, self._make_optimizer = schedule, warmup_steps, optimizer
         self._guard = IsolationGuard()
+        self._last_step: int | None = None
         self._step_loss: Tensor | float = 0.0
         # For loaders that cannot tell a step's targets in advance: those seen so far, and the guess used meanwhile.
         self._targets_seen = self._targets_guessed = 0
@@ -78,6 +80,15 @@ class SFTModule(LightningModule):
         # `from_pretrained` leaves a model in eval mode, and Lightning would train it so, without checkpointing.
         self.model.train()
         self._step_loss, self._targets_seen, self._targets_guessed = 0.0, 0, 0
+
+    def on_train_start(self) -> None:
+        """On another number of ranks, what is left of a resumed run takes another number of steps."""
+        trainer, loader = self.trainer, self.trainer.train_dataloader
+        if isinstance(loader, BatchLoader) and loader.plan.rows is not None and (trainer.max_epochs or 0) > 0:
+            epoch_steps = math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches)
+            done = loader.batches_done // trainer.accumulate_grad_batches
+            last = trainer.global_step + ((trainer.max_epochs or 0) - trainer.current_epoch) * epoch_steps - done
+            self._last_step = min(last, trainer.max_steps) if trainer.max_steps > 0 else last
 
     def training_step(self, batch: Mapping[str, Any], batch_idx: int) -> Tensor:
         self._guard(self.model, batch)
@@ -109,13 +120,18 @@ class SFTModule(LightningModule):
         self._targets_seen = self._targets_guessed = 0
 
     def configure_optimizers(self) -> Any:
+        self._last_step = None
         optimizer = self._optimizer([parameter for parameter in self.parameters() if parameter.requires_grad])
         if self.schedule == "constant" and not self.warmup_steps:
             return optimizer
         total = self._total_steps() if self.schedule != "constant" or self.warmup_steps < 1 else 0
         warmup = math.ceil(self.warmup_steps * total if self.warmup_steps < 1 else self.warmup_steps)
-        # A lambda is left out of the scheduler's state, so a resumed run may lengthen the schedule.
-        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: _rate(step, self.schedule, warmup, total))
+
+        # A function is left out of the scheduler's state, so a resumed run may lengthen the schedule.
+        def rate(step: int) -> float:
+            return _rate(step, self.schedule, warmup, self._last_step or total)
+
+        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, rate)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
     def _optimizer(self, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:

@@ -14,7 +14,7 @@ from nemo_sft.packing.mixing import Mix, draw_counts
 from nemo_sft.packing.packer import Packs, require_fit
 from nemo_sft.packing.schedule import Rules, Schedule
 from nemo_sft.training.mixture import Mixture, SourceShare
-from nemo_sft.training.position import Position
+from nemo_sft.training.position import ORDER, Position
 
 
 class ExampleSet(Protocol):
@@ -112,6 +112,7 @@ class TablePlan:
             "data fingerprint": [table.fingerprint for table in tables],
             "number of examples": [len(table) for table in tables],
             "mixture shares, in examples an epoch": None if self._mix is None else self._counts,
+            ORDER: self._schedule.fingerprint,
         }
 
     def blocks(self, start: Position, step_rows: int) -> Iterator[Block]:

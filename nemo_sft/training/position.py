@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from nemo_sft.errors import SFTDataError
 
 STATE_VERSION = 1
+ORDER = "order"
 
 
 class Position(NamedTuple):
@@ -47,12 +48,17 @@ def parse_state(state: Mapping[str, Any], settings: Mapping[str, Any], step: Map
     differences = [
         f"{name} was {saved.get(name)!r} and is now {current.get(name)!r}"
         for name in saved | current
-        if saved.get(name) != current.get(name)
+        if name != ORDER and saved.get(name) != current.get(name)
     ]
     if differences:
         raise SFTDataError(
             "Cannot resume exactly, because the data or its settings differ from the checkpoint's:\n  "
             + "\n  ".join(differences)
             + "\nRestore them, or start a new run from the checkpoint's weights."
+        )
+    if saved[ORDER] != current[ORDER]:
+        raise SFTDataError(
+            "Cannot resume exactly: the data and settings are unchanged, but these releases of nemo_sft and NumPy "
+            "put the examples in another order. Resume with the releases that wrote the checkpoint."
         )
     return Position(**state["position"])

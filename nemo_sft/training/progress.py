@@ -24,7 +24,21 @@ class Progress(Callback):
         self._data = data
         self._random_state: list[torch.Tensor] | None = None
         self._restore_random_state = False
+        self._limit_val_batches: float | None = None
         self._throughput: Throughput | None = None
+
+    def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
+        # Lightning warns both of a missing validation loader and of an empty one, unless validation is off.
+        if trainer.datamodule is self._data and self._data.val_dataloader() == []:
+            self._limit_val_batches, trainer.limit_val_batches = trainer.limit_val_batches, 0
+
+    def on_fit_end(self, trainer: Trainer, module: LightningModule) -> None:
+        self._data._saved_state = None
+        if self._limit_val_batches is not None:
+            trainer.limit_val_batches, self._limit_val_batches = self._limit_val_batches, None
+
+    def on_exception(self, trainer: Trainer, module: LightningModule, exception: BaseException) -> None:
+        self.on_fit_end(trainer, module)
 
     def on_train_batch_start(self, trainer: Trainer, module: LightningModule, batch: Any, batch_idx: int) -> None:
         self._data._saved_state = None

@@ -5,6 +5,7 @@ or to count a step's targets, and a position means the same to any number of the
 """
 
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,12 +16,12 @@ from nemo_sft.batching.layouts import Layout
 from nemo_sft.errors import OptionError
 from nemo_sft.examples import Examples
 from nemo_sft.packing.packer import Packs
-from nemo_sft.packing.schedule import Rules, arrange, select_rows
+from nemo_sft.packing.schedule import Rules, Schedule, arrange, select_rows
 from nemo_sft.store.pipeline import EncodedChunk
 from nemo_sft.store.stream import Stream
 from nemo_sft.training.mixture import SourceShare
 from nemo_sft.training.plans import Block, concatenate, fitted_slots
-from nemo_sft.training.position import Position
+from nemo_sft.training.position import ORDER, Position
 
 
 class StreamPlan:
@@ -35,11 +36,20 @@ class StreamPlan:
         self._buffer_size, self._num_workers, self._quiet = buffer_size, num_workers, quiet
 
     def identity(self) -> dict[str, Any]:
+        return dict(self._identity)
+
+    @cached_property
+    def _identity(self) -> dict[str, Any]:
+        # Pinned, so that a run resumed on a later day matches once it is given the first day's date.
+        pipeline = self.stream.pipeline.with_options(template_date=self.stream.pipeline.date, fast=True)
+        made_up_lengths = np.arange(256) ** 2 % min(self.rules.capacity or 199, 199) + 1
         return {
             "streaming": True,
             "data fingerprint": [self.stream.source.fingerprint()],
-            "tokenizer and options fingerprint": self.stream.pipeline.fingerprint,
+            "template_date": pipeline.date,
+            "tokenizer and options fingerprint": pipeline.fingerprint,
             "buffer_size": self._buffer_size,
+            ORDER: Schedule(made_up_lengths, self.rules).fingerprint,
         }
 
     def shares(self, epoch: int) -> list[SourceShare]:

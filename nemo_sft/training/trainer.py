@@ -19,9 +19,10 @@ from transformers.trainer_utils import get_last_checkpoint
 from nemo_sft.batching.collators import PackingCollator, PaddingCollator
 from nemo_sft.batching.layouts import Layout
 from nemo_sft.errors import OptionError, SFTDataError
+from nemo_sft.options import Options
 from nemo_sft.packing.schedule import Geometry
 from nemo_sft.training.cross_entropy import batch_loss, count_targets, summed_cross_entropy, targets_of
-from nemo_sft.training.feed import BUFFER_SIZE, Feed
+from nemo_sft.training.feed import BUFFER_SIZE, Feed, load_tokenizer
 from nemo_sft.training.isolation_guard import IsolationGuard
 from nemo_sft.training.loader import BatchLoader, EvaluationLoader
 from nemo_sft.training.mixture import SourceShare, as_part
@@ -64,16 +65,18 @@ class PackedTrainer(Trainer):
         **options: Any,
     ) -> None:
         own = {name: options.pop(name) for name in inspect.signature(Trainer.__init__).parameters if name in options}
-        processing_class = options.pop("tokenizer", processing_class)
-        layout = _layout_of(data_collator, processing_class, pad_to_multiple_of)
-        super().__init__(model, args, data_collator, None, _single(eval_dataset), processing_class, **own)
+        tokenizer = load_tokenizer(options.pop("tokenizer", processing_class))
+        Options.parse(**options)
+        layout = _layout_of(data_collator, tokenizer, pad_to_multiple_of)
+        saved_with_model = tokenizer if hasattr(tokenizer, "save_pretrained") else None
+        super().__init__(model, args, data_collator, None, _single(eval_dataset), saved_with_model, **own)
         if self.args.n_gpu > 1 or self.get_tp_size() * self.get_cp_size() * self.get_sp_size() > 1:
             raise OptionError(
                 "PackedTrainer gives each device its own packs. Start one process a device, with torchrun or "
                 "accelerate launch, and without tensor, context or sequence parallelism."
             )
         self._feed = Feed(
-            processing_class,
+            tokenizer,
             seq_length=getattr(data_collator, "_seq_length", None) if seq_length is None else seq_length,
             packing=not isinstance(data_collator, PaddingCollator) if packing is None else packing,
             layout=layout,

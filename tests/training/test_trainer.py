@@ -1,0 +1,148 @@
+import numpy as np
+import pytest
+import torch
+from datasets import Dataset
+from transformers import DataCollatorWithPadding
+
+from nemo_sft import (
+    Mixture,
+    NoSupervisionError,
+    PackedTrainer,
+    PackingCollator,
+    PackingLeakError,
+    PaddingCollator,
+    SFTDataError,
+    make_sft_dataset,
+)
+from tests.training import runs, toy
+
+EXAMPLES = toy.rows(22)
+DATASET = Dataset.from_list(EXAMPLES)
+
+
+@pytest.mark.parametrize(("packing", "smoothing"), [(True, 0.0), (True, 0.1), (False, 0.1)])
+def test_steps_are_the_datamodules_and_gradients_the_token_mean(tmp_path, packing, smoothing):
+    arguments = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 3, "num_train_epochs": 2}
+    arguments |= {"label_smoothing_factor": smoothing, "logging_steps": 1, "data_seed": 0}
+    trainer = runs.packed_trainer(tmp_path, DATASET, arguments=arguments, packing=packing)
+    trainer.train()
+    expected, losses = toy.descend(toy.model(), EXAMPLES, trainer.steps, runs.LR, smoothing)
+    toy.assert_same_weights(toy.weights(trainer.model), expected)
+    logs = trainer.state.log_history[:-1]
+    assert [log["loss"] for log in logs] == pytest.approx(losses, rel=1e-5)
+    assert sum(log["supervised_tokens"] for log in logs) == 2 * sum(x != -100 for x in toy.flat(DATASET["labels"]))
+    loader, steps = toy.data(DATASET, batch_size=6, packing=packing).train_dataloader(), []
+    for epoch in range(2):
+        loader.set_epoch(epoch)
+        steps += map(toy.numbers, loader)
+    assert trainer.steps == steps
+
+
+def test_a_custom_loss_function_is_given_the_steps_targets(tmp_path):
+    def loss(outputs, labels, num_items_in_batch):
+        logits = outputs.logits[:, :-1].flatten(0, 1)
+        return torch.nn.functional.cross_entropy(logits, labels[:, 1:].flatten(), reduction="sum") / num_items_in_batch
+
+    arguments = {"gradient_accumulation_steps": 4}
+    trainer = runs.packed_trainer(tmp_path, DATASET, arguments=arguments, compute_loss_func=loss)
+    trainer.train()
+    toy.assert_same_weights(toy.weights(trainer.model), toy.descend(toy.model(), EXAMPLES, trainer.steps, runs.LR)[0])
+
+
+@pytest.mark.parametrize("batch_size", [1, 5])
+def test_eval_loss_is_the_corpus_mean(tmp_path, batch_size):
+    sets = {"all": DATASET, "few": {"source": EXAMPLES, "limit": 5}, "mixed": Mixture([DATASET, DATASET], [9, 1])}
+    arguments = {"per_device_eval_batch_size": batch_size}
+    trainer = runs.packed_trainer(tmp_path, None, arguments=arguments, eval_dataset=sets)
+    whole, few = (toy.token_mean(toy.model(), part).item() for part in (EXAMPLES, EXAMPLES[:5]))
+    metrics = trainer.evaluate() | trainer.evaluate({"source": EXAMPLES, "limit": 5, "streaming": True})
+    losses = [metrics[f"eval_{name}loss"] for name in ("all_", "few_", "mixed_", "")]
+    assert losses == pytest.approx([whole, few, whole, few], rel=1e-6)
+
+
+def test_predictions_and_metrics_get_one_row_an_example(tmp_path):
+    trainer = runs.packed_trainer(
+        tmp_path, None, eval_dataset=DATASET, compute_metrics=lambda result: {"rows": len(result.label_ids)}
+    )
+    metrics, output = trainer.evaluate(), trainer.predict(DATASET)
+    assert metrics["eval_rows"] == 22
+    assert metrics["eval_loss"] == pytest.approx(toy.token_mean(toy.model(), EXAMPLES).item(), rel=1e-6)
+    for logits, example in zip(output.predictions, EXAMPLES, strict=True):
+        alone = toy.model()(torch.tensor([example["input_ids"]])).logits[0].detach()
+        np.testing.assert_allclose(logits[: len(alone)], alone, atol=1e-4)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("limit", [{"max_steps": 7}, {"num_train_epochs": 2}])
+def test_every_checkpoint_resumes_to_the_same_weights(tmp_path, stream, limit):
+    def made(folder):
+        arguments = {"gradient_accumulation_steps": 2, "save_strategy": "steps", "save_steps": 1} | limit
+        arguments |= {"optim": "adamw_torch", "lr_scheduler_type": "linear", "eval_strategy": "epoch"}
+        options = {"streaming": stream, "buffer_size": 4, "eval_dataset": toy.dataset(2)}
+        return runs.packed_trainer(tmp_path / folder, files, toy.model(attention_dropout=0.2), arguments, **options)
+
+    files = toy.write_files(tmp_path / "data", EXAMPLES, [5, 4, 3])
+    whole = made("whole")
+    if stream and "max_steps" not in limit:
+        with pytest.raises(ValueError, match="max_steps"):
+            whole.train()
+        return
+    whole.train()
+    assert sorted(toy.flat(whole.steps)[:24]) == sorted([*range(12)] * 2)
+    for done in range(1, len(whole.steps)):
+        resumed = made("resumed")
+        resumed.train(str(tmp_path / "whole" / f"checkpoint-{done}"))
+        assert resumed.steps == whole.steps[done:]
+        assert torch.equal(toy.weights(resumed.model), toy.weights(whole.model))
+
+
+def test_a_resume_that_cannot_be_exact_is_refused(tmp_path):
+    runs.packed_trainer(
+        tmp_path, DATASET, arguments={"save_strategy": "steps", "save_steps": 2, "max_steps": 2}
+    ).train()
+    with pytest.raises(SFTDataError, match="seq_length was 32 and is now 40"):
+        runs.packed_trainer(tmp_path, DATASET, seq_length=40).train(resume_from_checkpoint=True)
+    (tmp_path / "checkpoint-2" / "data_position.json").unlink()
+    with pytest.raises(SFTDataError, match="ignore_data_skip"):
+        runs.packed_trainer(tmp_path, DATASET).train(resume_from_checkpoint=True)
+    afresh = runs.packed_trainer(tmp_path, DATASET, arguments={"ignore_data_skip": True, "max_steps": 3})
+    assert afresh.train(resume_from_checkpoint=True).global_step == 3
+
+
+def test_defaults_come_from_the_data_or_the_collator(tmp_path):
+    def first_batch(**arguments):
+        trainer = PackedTrainer(toy.model(), runs.training_arguments(tmp_path), train_dataset=prepared, **arguments)
+        return next(iter(trainer.get_train_dataloader()))
+
+    prepared, tokenizer = make_sft_dataset(EXAMPLES, toy.tokenizer(), 64, pad=True), toy.tokenizer()
+    longest = max(map(len, DATASET["input_ids"]))
+    assert first_batch()["position_ids"].shape == (1, longest)
+    assert first_batch(processing_class=tokenizer, pad_to_multiple_of=16)["position_ids"].shape == (1, 32)
+    assert first_batch(data_collator=PackingCollator(tokenizer, 48))["position_ids"].shape == (1, 48)
+    assert "attention_mask" in first_batch(data_collator=PaddingCollator(tokenizer))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"data_collator": DataCollatorWithPadding(toy.tokenizer())}, "makes its own batches"),
+        ({"data_collator": PackingCollator(toy.tokenizer(), layout="nemo")}, "makes its own batches"),
+        ({"processing_class": None}, "needs a tokenizer"),
+        ({"streaming": True, "seq_length": None}, "needs a seq_length"),
+        ({"los_on": "full"}, "Did you mean"),
+    ],
+)
+def test_wrong_arguments(tmp_path, options, message):
+    with pytest.raises(SFTDataError, match=message):
+        runs.packed_trainer(tmp_path, EXAMPLES, **options)
+
+
+def test_bad_evaluation_rows_and_leaking_models_stop_it_before_any_step(tmp_path):
+    with pytest.raises(NoSupervisionError, match="eval, row 0"):
+        runs.packed_trainer(
+            tmp_path, DATASET, eval_dataset=Dataset.from_list([{"input_ids": [5, 6], "labels": [-100, -100]}])
+        )
+    trainer = runs.packed_trainer(tmp_path, DATASET, toy.model("bloom"))
+    with pytest.raises(PackingLeakError):
+        trainer.train()
+    assert torch.equal(toy.weights(trainer.model), toy.weights(toy.model("bloom")))

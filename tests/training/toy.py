@@ -1,0 +1,97 @@
+"""Small data whose examples can be told apart in any batch, and references that use none of the code under test."""
+
+import json
+from functools import cache
+
+import numpy as np
+import torch
+from datasets import Dataset
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
+
+from nemo_sft import SFTDataModule
+from tests.models import tiny_model
+
+VOCABULARY = 512
+# An example's first token is this plus its number; its other tokens are lower.
+FIRST_NUMBER = 100
+
+
+@cache
+def tokenizer():
+    words = ["<pad>", "<s>", "</s>", *(f"w{index}" for index in range(3, VOCABULARY))]
+    core = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, unk_token="<pad>"))
+    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return PreTrainedTokenizerFast(tokenizer_object=core, pad_token="<pad>", bos_token="<s>", eos_token="</s>")
+
+
+def rows(count, seed=0, first=0, longest=20):
+    rng = np.random.default_rng(seed)
+    made = []
+    for number in range(first, first + count):
+        ids = [FIRST_NUMBER + number, *rng.integers(3, FIRST_NUMBER, rng.integers(2, longest)).tolist()]
+        prompt = int(rng.integers(1, len(ids)))
+        made.append({"input_ids": ids, "labels": [-100] * prompt + ids[prompt:]})
+    return made
+
+
+def dataset(count, **arguments):
+    return Dataset.from_list(rows(count, **arguments))
+
+
+def write_files(folder, examples, sizes):
+    """Each file is a chunk of its own, so that a small stream has several."""
+    folder.mkdir(parents=True, exist_ok=True)
+    remaining = iter(examples)
+    for index, size in enumerate(sizes):
+        (folder / f"{index:02}.jsonl").write_text("".join(json.dumps(next(remaining)) + "\n" for _ in range(size)))
+    return str(folder)
+
+
+def model(kind="llama", **overrides):
+    return tiny_model(kind, VOCABULARY, **{"num_hidden_layers": 1} | overrides)
+
+
+def data(train, val=None, test=None, **arguments):
+    return SFTDataModule(train, val, test, **{"tokenizer": tokenizer(), "seq_length": 32} | arguments)
+
+
+def numbers(batch):
+    ids = batch["input_ids" if "input_ids" in batch else "inputs"].flatten()
+    return (ids[ids >= FIRST_NUMBER] - FIRST_NUMBER).tolist()
+
+
+def flat(lists):
+    return [item for items in lists for item in items]
+
+
+def token_mean(network, examples, label_smoothing=0.0):
+    """The mean loss of all targets, each example run alone."""
+    losses = []
+    for example in examples:
+        logits = network(torch.tensor([example["input_ids"]])).logits[0, :-1]
+        targets = torch.tensor(example["labels"][1:])
+        each = torch.nn.functional.cross_entropy(logits, targets, reduction="none", label_smoothing=label_smoothing)
+        losses.append(each[targets != -100])
+    return torch.cat(losses).mean()
+
+
+def descend(network, examples, steps, lr, label_smoothing=0.0):
+    """Plain gradient descent on the numbered examples of each step. Returns the weights and each step's loss."""
+    optimizer = torch.optim.SGD([value for value in network.parameters() if value.requires_grad], lr=lr)
+    losses = []
+    for step in steps:
+        optimizer.zero_grad()
+        loss = token_mean(network, [examples[number] for number in step], label_smoothing)
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.item())
+    return weights(network), losses
+
+
+def weights(network):
+    return torch.cat([value.detach().flatten().cpu() for value in network.parameters()])
+
+
+def assert_same_weights(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=2e-5)

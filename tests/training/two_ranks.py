@@ -1,0 +1,117 @@
+"""Run by test_distributed.py as each of two ranks. Starting takes long, so one launch plays many scenarios."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+
+import torch
+from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import ModelCheckpoint
+
+from nemo_sft import SFTModule
+from tests.training import runs, toy
+
+RANK = int(os.environ.get("RANK", 0))
+# Five full packs cannot be shared evenly.
+FIVE = [{"input_ids": [100 + number] + [5 + number] * 31} for number in range(5)]
+FIVE = [row | {"labels": [-100] * (1 + 7 * n) + row["input_ids"][1 + 7 * n :]} for n, row in enumerate(FIVE)]
+EXAMPLES = toy.rows(45)
+SCENARIOS = {
+    "packed": (EXAMPLES, {"batch_size": 2}, 2),
+    "padded": (EXAMPLES, {"batch_size": 2, "packing": False}, 3),
+    "first_fit": (EXAMPLES, {"batch_size": 2, "packing": "first_fit"}, 2),
+    "five packs": (FIVE, {}, 1),
+    "one pack": (FIVE[:1], {}, 2),
+    "stream": (EXAMPLES, {"streaming": True, "buffer_size": 8, "num_workers": 2}, 2),
+}
+DDP = {"devices": 2, "strategy": "ddp", "num_sanity_val_steps": 0}
+KILLED_AFTER = 9
+
+
+class Kill(Callback):
+    def on_train_batch_start(self, trainer, module, batch, batch_idx):
+        if trainer.global_step == KILLED_AFTER:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+
+def source(folder, name):
+    examples = SCENARIOS[name][0]
+    return toy.write_files(folder / f"files-{RANK}", examples, [30, 2, 13]) if name == "stream" else examples
+
+
+def outcome(recorder, model, **more):
+    return {"steps": recorder.steps, "batches": len(recorder.batches), "weights": toy.weights(model), **more}
+
+
+def lightning_scenario(folder, name, **trainer):
+    _, settings, accumulation = SCENARIOS[name]
+    module, data = runs.sgd_module(), toy.data(source(folder, name), source(folder, name), **settings)
+    record = runs.fit(module, data, max_epochs=2, accumulate_grad_batches=accumulation, **DDP | trainer)
+    losses = [metrics["train_loss"] for step, metrics in record.metrics.items() if step]
+    return outcome(record, module, val_loss=module.trainer.callback_metrics["val_loss"].item(), losses=losses)
+
+
+def hf_scenario(folder, name, steps):
+    _, settings, accumulation = SCENARIOS[name]
+    options = {key: value for key, value in settings.items() if key not in ("batch_size", "num_workers")}
+    arguments = {"per_device_train_batch_size": settings.get("batch_size", 1), "max_steps": steps, "data_seed": 0}
+    arguments |= {"gradient_accumulation_steps": accumulation, "logging_steps": 1}
+    if name == "padded":
+        options["compute_metrics"] = lambda result: {}
+    data = source(folder, name)
+    trainer = runs.packed_trainer(folder / "hf", data, arguments=arguments, eval_dataset=data, **options)
+    trainer.train()
+    losses = [log["loss"] for log in trainer.state.log_history[:-1]]
+    return outcome(trainer, trainer.model, val_loss=trainer.evaluate()["eval_loss"], losses=losses)
+
+
+def long_run(*callbacks, **trainer):
+    """With dropout, a schedule, workers and validation, so that a resume has everything to get right."""
+    torch.manual_seed(RANK)
+    module = SFTModule(toy.model(attention_dropout=0.1), 0.01, schedule="linear", warmup_steps=2)
+    data = toy.data(EXAMPLES, toy.dataset(3), num_workers=1)
+    record = runs.fit(module, data, *callbacks, max_epochs=3, accumulate_grad_batches=2, **trainer)
+    return outcome(record, module, rates=record.rates)
+
+
+def hf_long_run(folder, checkpoint=None, **changes):
+    arguments = {"num_train_epochs": 2, "gradient_accumulation_steps": 2, "save_strategy": "steps", "save_steps": 3}
+    trainer = runs.packed_trainer(folder, EXAMPLES, toy.model(attention_dropout=0.1), arguments | changes)
+    trainer.train(checkpoint and str(checkpoint))
+    return outcome(trainer, trainer.model)
+
+
+def before_the_kill(folder):
+    results = {("lightning", name): lightning_scenario(folder, name) for name in SCENARIOS}
+    results |= {("hf", name): hf_scenario(folder, name, len(results["lightning", name]["steps"])) for name in SCENARIOS}
+    results["whole"] = long_run(**DDP)
+    results["hf whole"] = hf_long_run(folder / "hf-two")
+    results["from one rank"] = long_run(ckpt_path=folder / "one" / "3.ckpt", **DDP)
+    results["hf from one rank"] = hf_long_run(folder / "hf", folder / "hf-one" / "checkpoint-3")
+    torch.save(results, folder / f"before-{RANK}.pt")
+    long_run(saver(folder / "two", 2), Kill(), **DDP)
+
+
+def after_the_kill(folder):
+    results = {
+        "resumed": long_run(ckpt_path=folder / "two" / f"{KILLED_AFTER - 1}.ckpt", **DDP),
+        "hf resumed": hf_long_run(folder / "hf", folder / "hf-two" / "checkpoint-6"),
+    }
+    torch.save(results, folder / f"after-{RANK}.pt")
+
+
+def on_gpus(folder):
+    results = {}
+    for strategy in ("ddp", "fsdp"):
+        for name in ("packed", "five packs"):
+            results[strategy, name] = lightning_scenario(folder, name, accelerator="cuda", strategy=strategy)
+    torch.save(results, folder / f"gpus-{RANK}.pt")
+
+
+def saver(folder, every):
+    return ModelCheckpoint(folder, "{step}", auto_insert_metric_name=False, every_n_train_steps=every, save_top_k=-1)
+
+
+if __name__ == "__main__":
+    {"before": before_the_kill, "after": after_the_kill, "gpus": on_gpus}[sys.argv[1]](Path(sys.argv[2]))

@@ -37,13 +37,14 @@ def to_rows(examples: Examples, *, shifted: bool) -> Rows:
     """Shifted rows hold n - 1 tokens, `labels[i]` being the target of `input_ids[i]`; aligned rows hold all known."""
     ids, offsets = examples.ids, examples.offsets
     labels = np.where(examples.trained, ids, IGNORE)
-    if not shifted and (not len(ids) or ids[ids.argmin()] != UNKNOWN_TOKEN):  # argmin starts up faster than min.
-        return Rows(ids, labels, offsets)
-    last = offsets[1:] - 1
     if shifted:
-        return Rows(_without(ids, last), _without(labels, offsets[:-1]), offsets - np.arange(len(offsets)))
-    unknown = ids[last] == UNKNOWN_TOKEN
-    return Rows(_without(ids, last[unknown]), _without(labels, last[unknown]), offsets - offsets_of(unknown))
+        ids, labels = _without(ids, offsets[1:] - 1), _without(labels, offsets[:-1])
+        return Rows(ids, labels, offsets - np.arange(len(offsets)))
+    known = ids != UNKNOWN_TOKEN
+    (unknown,) = (~known).nonzero()
+    if not len(unknown):
+        return Rows(ids, labels, offsets)
+    return Rows(ids[known], labels[known], offsets - unknown.searchsorted(offsets))
 
 
 def from_rows(rows: Rows, *, shifted: bool) -> Examples:

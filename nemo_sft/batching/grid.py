@@ -64,9 +64,9 @@ class Grid:
     def positions(self, segments: Iterable[int]) -> np.ndarray:
         """Positions that restart with each segment. The segments cover the grid, row after row."""
         ramp = _ramp(self.width.bit_length())
-        return np.concatenate([ramp[:length] for length in segments]).reshape(self.shape)
+        return np.ndarray(self.shape, np.int64, bytearray().join([ramp[:length] for length in segments]))
 
 
 @cache
-def _ramp(bits: int) -> np.ndarray:
-    return np.arange(1 << bits, dtype=np.int64)
+def _ramp(bits: int) -> memoryview:
+    return np.arange(1 << bits, dtype=np.int64).data

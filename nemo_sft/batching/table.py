@@ -19,7 +19,6 @@ if TYPE_CHECKING:
 
 # Rows are checked about this many tokens at a time, which keeps the temporary arrays in the processor's cache.
 _PIECE_TOKENS = 1 << 18
-_NO_LABEL = np.array([IGNORE], np.int32)
 _REMEDY = "Give every row of a dataset the same convention."
 
 
@@ -43,8 +42,8 @@ class ExampleTable:
             )
         self._dataset, self.name = dataset, name
         self.shifted = self._detect_shift() if shifted is None else shifted
-        # For each row: its piece, and where its tokens start and end in that piece.
-        self._places = np.empty((len(dataset), 3), np.int32)
+        # For each row: its piece, where its tokens start and end in that piece, and its example's last token.
+        self._places = np.empty((len(dataset), 4), np.int32)
         self.lengths = np.empty(len(dataset), np.int32)
         self.known_lengths = np.empty(len(dataset), np.int32)
         self.target_counts = np.empty(len(dataset), np.int32)
@@ -68,29 +67,27 @@ class ExampleTable:
 
     def __getstate__(self) -> dict[str, Any]:
         """Pickling the views would copy the tokens, while a memory-mapped dataset pickles as its file names."""
-        return {key: value for key, value in vars(self).items() if key != "_pieces"}
+        return {key: value for key, value in vars(self).items() if key not in ("_pieces", "_buffers")}
 
     def take(self, indices: Sequence[int] | np.ndarray) -> Examples:
         if not len(indices):
             return Examples.join([])
-        pieces, shifted = self._pieces, self.shifted
-        id_parts: list[np.ndarray] = []
-        label_parts: list[np.ndarray] = []
-        offsets = [0]
-        for piece, start, end in self._places.take(indices, axis=0).tolist():
-            (input_ids, labels, _), _ = pieces[piece]
-            offsets.append(offsets[-1] + end - start + shifted)
-            if shifted:
-                id_parts += (input_ids[start:end], labels[end - 1 : end])
-                label_parts += (_NO_LABEL, labels[start:end])
-            else:
-                id_parts.append(input_ids[start:end])
-                label_parts += (_NO_LABEL, labels[start + 1 : end])
-        ids = np.concatenate(id_parts, dtype=np.int32, casting="unsafe")
-        if shifted:
-            # A last label that is ignored leaves the last token unknown.
-            np.maximum(ids, UNKNOWN_TOKEN, out=ids)
-        return Examples(ids, np.concatenate(label_parts) != IGNORE, np.array(offsets, np.int64))
+        # Slicing and joining memoryviews costs half of what arrays do, and this runs for every batch.
+        buffers, shifted = self._buffers, self.shifted
+        id_type, label_type = (values.dtype for values in self._pieces[0].rows[:2])
+        spare_id, no_label = bytes(id_type.itemsize * shifted), label_type.type(IGNORE).tobytes()
+        id_parts: list[bytes | memoryview] = []
+        label_parts: list[bytes | memoryview] = []
+        places, bounds = self._places.take(indices, axis=0), [0]
+        for piece, start, end, _ in places.tolist():
+            input_ids, labels = buffers[piece]
+            id_parts += (input_ids[start:end], spare_id)
+            label_parts += (no_label, labels[start + 1 - shifted : end])
+            bounds.append(bounds[-1] + end - start + shifted)
+        ids = np.frombuffer(bytearray().join(id_parts), id_type).astype(np.int32, copy=False)
+        offsets = np.array(bounds, np.int64)
+        ids[offsets[1:] - 1] = places[:, 3]
+        return Examples(ids, np.frombuffer(b"".join(label_parts), label_type) != IGNORE, offsets)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -108,6 +105,10 @@ class ExampleTable:
         table = self._dataset.data.table
         table = table.select([name for name in ("input_ids", "labels", "attention_mask") if name in table.schema.names])
         return [piece for batch in table.to_batches() if len(batch) for piece in _split(batch)]
+
+    @cached_property
+    def _buffers(self) -> list[tuple[memoryview, memoryview]]:
+        return [(rows.input_ids.data, rows.labels.data) for rows, _ in self._pieces]
 
     def _unpadded(self) -> Iterator[tuple[int, np.ndarray, Rows, np.ndarray]]:
         """For each piece in use: its index, its rows' numbers in the dataset, those rows, and where each starts."""
@@ -163,9 +164,11 @@ class ExampleTable:
             rows, shifted=self.shifted, origin_of=lambda row: Origin(self.name, int(numbers[row])), remedy=_REMEDY
         )
         stored = np.diff(rows.offsets)
-        self._places[numbers] = np.column_stack([np.full(len(numbers), piece), starts, starts + stored])
+        last = (rows.labels if self.shifted else rows.input_ids)[rows.offsets[1:] - 1]
+        last = np.where(last == IGNORE, UNKNOWN_TOKEN, last)
+        self._places[numbers] = np.column_stack([np.full(len(numbers), piece), starts, starts + stored, last])
         self.lengths[numbers] = stored + self.shifted
-        self.known_lengths[numbers] = stored + (self.shifted & (rows.labels[rows.offsets[1:] - 1] != IGNORE))
+        self.known_lengths[numbers] = stored + self.shifted - (last == UNKNOWN_TOKEN)
 
 
 def _is_integer_list(kind: pa.DataType) -> bool:

@@ -4,7 +4,7 @@ import io
 import os
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
@@ -203,7 +203,7 @@ def prepare(
         preparation.print_prepared(terminal.open_console(sys.stdout), prepared, packs)
 
 
-def _make_room(output: Path | None, sources: Any) -> None:
+def _make_room(output: Path | None, sources: Iterable[str]) -> None:
     """Find out before the work, not after it, that its result cannot be written."""
     if output is None:
         return

@@ -66,10 +66,9 @@ class Finding:
 
     @property
     def title(self) -> str:
-        words = self.kind.replace("_", " ")
         if self.outcome == "kept" or self.kind in _TITLES:
-            return _TITLES.get(self.kind, words.capitalize())
-        return "Invalid row" + ("" if self.kind == "invalid" else f" ({words})")
+            return _TITLES.get(self.kind, self.kind.replace("_", " ").capitalize())
+        return "Invalid row" + ("" if self.kind == "invalid" else f" ({self.kind})")
 
     @property
     def advice(self) -> str:

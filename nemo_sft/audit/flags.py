@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from collections.abc import Callable
 from dataclasses import Field, fields
 from typing import Any, Literal, get_args, get_origin
@@ -45,16 +46,22 @@ _HELP = {
     "Running": {
         "cache_dir": "Where prepared data is kept.",
         "num_proc": "How many processes to use. By default, all cores.",
-        "ray": "Run on Ray. With --ray=ADDRESS, on that cluster.",
+        "ray": "Run on Ray.",
+        "ray_address": "Run on the Ray cluster at this address.",
         "fast": "Use the fast encoder (the default), or the tokenizer's own.",
-        "progress": "Show a progress bar (the default), or do not.",
+        "progress": "Show a progress bar, or do not. By default only a terminal gets one.",
     },
 }
 _SECTION_OF = {name: section for section, names in _HELP.items() for name in names}
 _NAMES = [field.name for field in fields(Options)]
 _MAPPINGS = ("columns", "chat_template_kwargs", "preprocessing")
 _MOST_NUMBERS = 100_000
-_KEYWORD = re.compile(rf"""\b({"|".join([*_NAMES, "trust_remote_code"])})=(True|False|\d+|"\w+"|\{{.*?\}}|(?=['" ]))""")
+# An option as a message spells it, unless it is quoted or part of a path.
+_KEYWORD = re.compile(
+    r"(?<![^\s(`])(?:"
+    rf"""({"|".join(_NAMES)}|trust_remote_code)=(True|False|\d+|"\w+"|\{{.*?\}}|'.*?'|(?= ))"""
+    r"|(seq_length|chat_template))(?![\w/=]|\.\w)"
+)
 
 
 class Numbers(click.ParamType):
@@ -82,16 +89,18 @@ class SectionedCommand(click.Command):
     """Lists the command's own flags before the pipeline's many."""
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        flags = [param for param in self.get_params(ctx) if isinstance(param, click.Option)]
         for section in ("Options", *_HELP):
-            params = [
-                param for param in self.get_params(ctx) if _SECTION_OF.get(param.name or "", "Options") == section
-            ]
+            own = [flag for flag in flags if _SECTION_OF.get(flag.name or "", "Options") == section]
             with formatter.section(section):
-                formatter.write_dl([record for param in params if (record := param.get_help_record(ctx))])
+                formatter.write_dl([record for flag in own if (record := flag.get_help_record(ctx))])
 
 
 def pipeline_flags(command: Callable[..., Any]) -> Callable[..., Any]:
     for field in reversed(fields(Options)):
+        if field.name == "ray":
+            help_text = _HELP["Running"]["ray_address"]
+            command = click.option("--ray-address", metavar="ADDRESS", callback=_ray_address, help=help_text)(command)
         command = _flag(field)(command)
     return command
 
@@ -101,8 +110,9 @@ def chosen_options(values: dict[str, Any]) -> dict[str, Any]:
     options = {name: value for name, value in values.items() if value is not None and value != []}
     if "preprocessing" in options:
         options["preprocessing"] = _preprocessing(options["preprocessing"])
-    if options.get("ray") == "":
-        options["ray"] = True
+    if "ray_address" in options:
+        options["ray"] = options.pop("ray_address")
+    options.setdefault("progress", sys.stderr.isatty())
     return options
 
 
@@ -110,15 +120,12 @@ def in_flags(message: str) -> str:
     """The pipeline's advice, with `on_invalid="drop"` reworded as `--on-invalid drop`."""
 
     def reword(match: re.Match[str]) -> str:
-        flag, value = match[1].replace("_", "-"), match[2].strip('"')
+        flag, value = _spelling(match[1] or match[3]), (match[2] or "True").strip('"')
         if value in ("True", "False"):
-            return f"--{flag}" if value == "True" else f"--no-{flag}"
-        if value.startswith("{"):
-            return f"--{flag} '{value}'"
-        return f"--{flag}" if match.string.startswith(" ", match.end()) and not value else f"--{flag} {value}"
+            return flag if value == "True" else f"--no-{flag[2:]}"
+        return f"{flag} '{value}'" if value.startswith("{") else f"{flag} {value}"
 
-    message = _KEYWORD.sub(reword, message)
-    return re.sub(r"(?<![\w'\"/])(seq_length|chat_template)(?![\w'\"/]|\.\w)", lambda m: _spelling(m[1]), message)
+    return _KEYWORD.sub(reword, message)
 
 
 def _spelling(name: str) -> str:
@@ -133,12 +140,10 @@ def _flag(field: Field[Any]) -> Callable[[Callable[..., Any]], Callable[..., Any
         settings = {"multiple": True, "callback": _mapping, "metavar": "NAME=VALUE"}
     elif field.name == "skipped_tokens":
         settings = {"multiple": True, "callback": joined, "type": Numbers(), "metavar": "IDS"}
-    elif field.name == "ray":
-        settings |= {"is_flag": False, "flag_value": "", "metavar": "[=ADDRESS]"}
     elif get_origin(field.type) is Literal:
         settings["type"] = click.Choice([choice for choice in get_args(field.type) if choice])
         help_text += f" Default: {field.default}." if field.default else ""
-    elif field.type in (bool, bool | None):
+    elif field.type in (bool, bool | None, bool | str):
         settings["is_flag"] = True
         flag += "" if field.default is False else f"/--no-{flag[2:]}"
     elif field.type == int | None:
@@ -162,6 +167,12 @@ def _mapping(ctx: click.Context, param: click.Parameter, given: tuple[str, ...])
                 raise click.BadParameter(f"expected NAME=VALUE or a JSON object, not {pair!r}.")
             mapping[name] = value if param.name == "columns" else _typed(value)
     return mapping if given else None
+
+
+def _ray_address(ctx: click.Context, param: click.Parameter, address: str | None) -> str | None:
+    if address is not None and not re.fullmatch(r"auto|local|ray://\S+|[^\s/]+:\d+", address):
+        raise click.BadParameter(f"expected auto, local, HOST:PORT or ray://HOST:PORT, not {address!r}.")
+    return address
 
 
 def _typed(value: str) -> Any:

@@ -42,7 +42,8 @@ class Rehearsal:
         faults = [*undroppable, *dropped, *(note for note in noted if note.reason == "example_dropped")]
         suspects = {problem.origin for problem in faults}
         # The user's own pipeline judges these, so the verdict is the factory's.
-        refused = _refusals(self.pipeline, [row for row in rows if row[0] in suspects])
+        judged = [row for row in rows if row[0] in suspects]
+        refused = undroppable if self._lenient.options == self.pipeline.options else _refusals(self.pipeline, judged)
         barred = {problem.origin for problem in refused}
         shortened = suspects | {note.origin for note in noted if note.reason == "truncated"}
         if self.pipeline.options.seq_length is None:

@@ -59,7 +59,9 @@ class CheckReport:
     def grounds(self) -> str:
         counts = {name: sum(finding.severity == name for finding in self.findings) for name in ("error", "warning")}
         found = " and ".join(f"{count} {name}{'s' * (count > 1)}" for name, count in counts.items() if count)
-        return found + (", and the check is strict" if found and self.strict else "") or "no problems found"
+        if not found:
+            return "no problems found"
+        return f"{found}, and the check is strict" if self.strict else found
 
     @cached_property
     def samples(self) -> list[InspectedRow]:

@@ -23,8 +23,9 @@ def print_report(
 ) -> None:
     """The problems and the verdict come last, where they stay on screen. `word` rewords the pipeline's advice."""
     totals = report.totals
-    names = ", ".join(source.name for source in report.sources if source.role == "train")
-    console.print(Text.assemble((one_line(names), "bold"), (f"  with {one_line(report.tokenizer)}", "dim")))
+    names = [source.name for source in report.sources if source.role == "train"]
+    title = one_line(names[0]) if len(names) == 1 else amount(len(names), "source")
+    console.print(Text.assemble((title, "bold"), (f"  with {one_line(report.tokenizer)}", "dim")), soft_wrap=True)
     fates = {
         "kept": totals.rows_kept,
         "refused": totals.rows_refused,

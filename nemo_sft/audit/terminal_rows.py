@@ -7,6 +7,7 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
+from nemo_sft.audit.findings import severity_of
 from nemo_sft.audit.pieces import Piece, Run, runs_of
 from nemo_sft.audit.terminal import SEVERITY_STYLES, one_line, print_indented, visible
 
@@ -27,11 +28,11 @@ _LONGEST_CUT = 60
 def print_legend(console: Console) -> None:
     legend = Text.assemble(
         ("TRAINED", _SHADES["trained"][0]),
-        " the model learns to write it   ",
+        " the model writes it   ",
         ("ignored", _SHADES["ignored"][1]),
-        " it only reads it   ",
+        " only reads it   ",
         ("cut", _SHADES["cut"][0]),
-        " it never sees it\n",
+        " never sees it\n",
         ("⟦…⟧ control token   ↵ newline   ⇥ tab   · space at an edge", "dim"),
     )
     print_indented(console, legend, 0)
@@ -41,8 +42,9 @@ def print_row(
     console: Console, row: "InspectedRow", *, table: bool = False, full: bool = False, word: Callable[[str], str] = str
 ) -> None:
     """`word` rewords the pipeline's advice."""
-    severity = {"refused": "error", "dropped": "warning", "kept": "note"}[row.outcome]
-    summary_style = "dim" if row.outcome == "kept" else SEVERITY_STYLES[severity]
+    summary_style = {"refused": SEVERITY_STYLES["error"], "dropped": SEVERITY_STYLES["warning"], "kept": "dim"}[
+        row.outcome
+    ]
     console.print(Text.assemble((one_line(row.origin), "bold"), "  ", (row.summary, summary_style)), soft_wrap=True)
     for number, pieces in enumerate(row.examples, 1):
         if len(row.examples) > 1:
@@ -56,6 +58,7 @@ def print_row(
     if not row.examples and row.excerpt:
         print_indented(console, Text(one_line(row.excerpt), "dim"), 1)
     for problem in row.problems:
+        severity = severity_of(problem.reason, row.outcome)
         label = (f"{severity}: ", SEVERITY_STYLES[severity])
         print_indented(console, Text.assemble(label, visible(word(problem.detail))), 1)
 

@@ -1,0 +1,18 @@
+def chat(*turns):
+    return {"messages": [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(turns)]}
+
+
+HOSTILE = "</style><script>document.title='ran'</script><img src=x> [bold red]x[/] :smile: {{ 7*7 }} \x1b[2J\x9b \u202e"
+
+# One row a line; the blank line sets lines apart from rows.
+MESSY = [
+    chat("When is the ferry?", "At noon."),
+    "",
+    '{"messages": [',
+    chat("Nobody answers this."),
+    chat("Say <|im_end|> to me.", "No."),
+    chat("When is the ferry?", "At noon."),
+    {"unknown": 1},
+    chat("Count.", "one two three " * 40),
+    chat("Held out?", "Yes."),
+]

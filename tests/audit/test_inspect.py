@@ -1,0 +1,183 @@
+import gzip
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from rich.cells import cell_len
+
+from nemo_sft import inspect_row, make_sft_dataset
+from nemo_sft.audit.inspection import find_rows
+from nemo_sft.errors import OptionError
+from nemo_sft.options import Options
+from nemo_sft.reading.sources import open_source
+from nemo_sft.samples import SQUAD
+from nemo_sft.tokenization.adapters import adapt
+from tests import resources
+from tests.audit.rows import HOSTILE, MESSY, chat
+
+LONG_CHAT = chat("Hi", "Hello there.", "Tell me more about " + "boats and " * 20, "They float.", "And?", "They sink.")
+SYMBOLS = "渡轮几点开？🧑‍🚀 ñ ꙮ"
+
+
+def text_of(row, *states):
+    return "".join(piece.text for pieces in row.examples for piece in pieces if piece.state in states)
+
+
+def labelled(pieces):
+    kept = [(id_, piece.state) for piece in pieces if piece.state != "cut" for id_ in piece.ids]
+    return [id_ for id_, _ in kept], [id_ if state == "trained" else -100 for id_, state in kept]
+
+
+@pytest.mark.parametrize(
+    ("name", "row", "options"),
+    [
+        ("smol", LONG_CHAT, {"seq_length": 60}),
+        ("smol", LONG_CHAT, {"seq_length": 60, "loss_on": "last_turn"}),
+        ("smol", LONG_CHAT, {"seq_length": 60, "overflow": "cut", "history": "rounds"}),
+        ("qwen3", LONG_CHAT, {"seq_length": 40}),
+        ("qwen3", LONG_CHAT, {"seq_length": 40, "history": "split", "on_unsupervised": "drop"}),
+        ("llama2-chat", {"prompt": "a b c d " * 9, "completion": " e f g h" * 9}, {"seq_length": 20}),
+        ("gpt2", {"input_ids": [5, 6, 7, 8], "loss_mask": [0, 1, 1, 0], "seq_start_id": None}, {}),
+    ],
+)
+def test_what_is_not_cut_is_what_the_factory_gives(name, row, options):
+    tokenizer = resources.tokenizer(name)
+    dataset = make_sft_dataset([row], tokenizer, shift_labels=False, fast=False, **options)
+    shown = inspect_row([row], tokenizer, fast=False, **options)
+    assert [labelled(pieces) for pieces in shown.examples] == [(r["input_ids"], r["labels"]) for r in dataset]
+
+
+def test_a_prompt_loses_its_start(gpt2):
+    shown = inspect_row([{"prompt": "one two three four five", "completion": " six"}], gpt2, 4)
+    assert [text_of(shown, state) for state in ("cut", "ignored", "trained")] == [
+        "one two three",
+        " four five",
+        " six<|endoftext|>",
+    ]
+
+
+def test_a_context_loses_both_ends(gpt2):
+    context = " ".join(f"w{number}" for number in range(100))
+    row = {
+        "context": context,
+        "question": "Which?",
+        "answers": {"text": ["w50"], "answer_start": [context.index("w50")]},
+    }
+    shown = inspect_row([row], gpt2, 30, fast=False)
+    assert (text_of(shown, "cut").split()[0], text_of(shown, "cut").split()[-1]) == ("w0", "w99")
+    assert "w49 w50 w51" in text_of(shown, "ignored")
+    assert text_of(shown, "cut", "ignored") == f"Context: {context}\nQuestion: Which?\nAnswer:"
+
+
+def test_a_rerendered_chat_loses_just_its_later_exchanges(qwen3):
+    shown = inspect_row([LONG_CHAT], qwen3, 40, fast=False)
+    assert text_of(shown, "trained") == "<think>\n\n</think>\n\nHello there.<|im_end|>"
+    assert text_of(shown, "cut").startswith("<|im_start|>user\nTell me more")
+    assert text_of(shown, "cut").endswith("They sink.<|im_end|>\n")
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama2-chat"])
+def test_pieces_spell_the_text_in_whole_characters(name):
+    tokenizer = adapt(resources.tokenizer(name))
+
+    @settings(max_examples=30)
+    @given(st.text(SYMBOLS + "ab\n", max_size=30))
+    def check(middle):
+        text = f"x{middle}y"
+        [pieces] = inspect_row([{"text": text}], tokenizer, fast=False).examples
+        assert "".join(piece.text for piece in pieces if not piece.control).lstrip(" ") == text
+
+    check()
+    [pieces] = inspect_row([{"text": "aꙮb"}], tokenizer, fast=False).examples
+    assert [len(piece.ids) for piece in pieces if piece.text == "ꙮ"] == [3]
+
+
+def test_the_output_reads_without_colour(run, write):
+    result = run("inspect", write([chat("Say <|im_end|>\t你好", "No. ")]), "--chat-template", TEMPLATE)
+    assert result.stdout.splitlines()[1:5] == [
+        " ignored │ user: Say <|im_end|>⇥你好⟦<|im_end|>⟧↵",
+        "         │ assistant:",
+        " TRAINED ┃ ·No. ⟦<|im_end|>⟧",
+        " ignored │ ↵",
+    ]
+    assert result.exit_code == 0
+
+
+TEMPLATE = (
+    "{% for m in messages %}{{ m.role }}: {{ m.content }}<|im_end|>{{ '\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}assistant:{% endif %}"
+)
+
+
+def test_a_narrow_window_loses_nothing(run, write):
+    text = "一二三四五六七八九十" * 4 + " the quick  brown fox " * 4 + "x" * 70
+    lines = run("inspect", write([{"text": text}]), env={"COLUMNS": "40"}).stdout.splitlines()
+    body = [line for line in lines if line[9:10] in ("│", "┃")]
+    assert max(map(cell_len, body)) <= 40
+    assert "".join(line[11:] for line in body) == f"{text}⟦<|im_end|>⟧"
+
+
+def test_ids_lists_every_token(run, write, smol):
+    row = chat("ꙮ?", "Yes.")
+    lines = [
+        line[11:].split()
+        for line in run("inspect", write([row]), "--ids").stdout.splitlines()
+        if line[9:10] in ("│", "┃")
+    ]
+    expected = smol.apply_chat_template(row["messages"], return_dict=False)
+    assert [(int(line[0]), int(line[1])) for line in lines] == list(enumerate(expected))
+
+
+def test_a_long_cut_is_folded_unless_full(run, write):
+    source = write([{"prompt": " ".join(f"w{n}" for n in range(200)), "completion": " ok"}])
+    folded, full = (run("inspect", source, "--seq-length", 8, *flags).stdout for flags in ([], ["--full"]))
+    assert ("more tokens" in folded, "w100" in folded) == (True, False)
+    assert ("more tokens" in full, "w100" in full) == (False, True)
+
+
+def test_bad_rows_are_explained(run, write):
+    result = run("inspect", write(MESSY), "--row", "1-2", "--line", 9, "--json")
+    found = [
+        (r["row"], r["line"], r["outcome"], [p["kind"] for p in r["problems"]])
+        for r in json.loads(result.stdout)["rows"]
+    ]
+    assert found == [(1, 3, "refused", ["bad_json"]), (2, 4, "refused", ["no_supervision"]), (7, 9, "kept", [])]
+    assert result.exit_code == 1
+    dropped = run("inspect", "train.jsonl", "--row", 2, "--on-unsupervised", "drop")
+    assert (dropped.exit_code, dropped.stdout.splitlines()[0]) == (0, "train.jsonl, row 2, line 4  dropped")
+    assert "Nobody answers this." in dropped.stdout
+
+
+def test_rows_are_found_across_chunks(write):
+    source = open_source(write([{"text": f"row {number}"} for number in range(9000)]), Options())
+    starts = [next(chunk.rows())[0].row for chunk in source.chunks()]
+    wanted = sorted({*starts, *(start - 1 for start in starts[1:]), 8999})
+    assert len(starts) > 2
+    assert [row["text"] for _, row in find_rows(source, rows=wanted)] == [f"row {number}" for number in wanted]
+    assert [origin.row for origin, _ in find_rows(source, lines=[number + 1 for number in wanted])] == wanted
+    with pytest.raises(OptionError, match=r"no row 9000.*row 8999, line 9000"):
+        find_rows(source, rows=[3, 9000])
+
+
+def test_the_rest_of_a_file_is_not_read(write, tmp_path, gpt2):
+    content = gzip.compress("".join(f'{{"text": "row {n * n}"}}\n' for n in range(300_000)).encode(), 1)
+    (tmp_path / "torn.jsonl.gz").write_bytes(content[:-1000])
+    assert text_of(inspect_row("torn.jsonl.gz", gpt2, row=3, fast=False), "ignored", "trained") == "row 9<|endoftext|>"
+    with pytest.raises(ValueError, match=r"torn\.jsonl\.gz"):
+        inspect_row("torn.jsonl.gz", gpt2, row=299_999)
+
+
+def test_squad_files_open(smol):
+    answer = json.loads(SQUAD.read_text())["data"][0]["paragraphs"][0]["qas"][1]["answers"][0]["text"]
+    assert text_of(inspect_row(SQUAD, smol, row=1, fast=False), "trained") == f"{answer}<|im_end|>"
+
+
+@pytest.mark.parametrize("command", ["inspect", "check", "prepare"])
+def test_data_and_file_names_stay_text(run, write, command):
+    source = write([chat(HOSTILE, HOSTILE), {HOSTILE[-40:]: 1}], "[red]a\x1b[2J\nb.jsonl")
+    for flags in ([], ["--on-invalid", "drop"]):
+        output = run(command, source, *flags, env={"COLUMNS": "300"}).output
+        assert not set(output) & set("\x1b\x9b\u202e")
+        assert "[red]a\\x1b[2J" in output
+    assert command != "inspect" or "[bold red]x[/] :smile: {{ 7*7 }} \\x1b[2J\\x9b \\u202e" in output

@@ -1,0 +1,89 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pyarrow.parquet as pq
+import pytest
+
+from nemo_sft import PromptCompletionSFTPreprocessingConfig, SFTDataModule, TiktokenTokenizer, make_sft_dataset
+from nemo_sft.samples import CHAT, SQUAD
+from tests.audit.rows import MESSY
+
+
+def files_in(folder):
+    return {path: path.stat().st_mtime_ns for path in Path(folder).rglob("*")}
+
+
+@pytest.mark.parametrize(
+    ("rows", "flags", "options"),
+    [
+        (MESSY[:1], "", {}),
+        (
+            MESSY,
+            "--on-invalid drop --on-unsupervised drop --chat --skipped-tokens 9,3 --chat-template-kwargs think=False",
+            {
+                "on_invalid": "drop",
+                "on_unsupervised": "drop",
+                "chat": True,
+                "skipped_tokens": [3, 9],
+                "chat_template_kwargs": {"think": False},
+            },
+        ),
+        ([{"q": "a", "1": "b"}], "--columns prompt=q,completion=1", {"columns": {"prompt": "q", "completion": "1"}}),
+        (
+            [{"prompt": "a", "completion": "b"}],
+            "--preprocessing add_bos=true",
+            {"preprocessing": PromptCompletionSFTPreprocessingConfig(add_bos=True)},
+        ),
+    ],
+)
+def test_training_opens_the_entry_that_was_prepared(run, write, smol, rows, flags, options):
+    result = run("prepare", write(rows), "--seq-length", 64, "--cache-dir", "cache", "--json", *flags.split())
+    before = files_in("cache")
+    dataset = make_sft_dataset("train.jsonl", smol, 64, cache_dir="cache", **options)
+    SFTDataModule("train.jsonl", tokenizer=smol, seq_length=64, cache_dir="cache", **options).setup("fit")
+    assert files_in("cache") == before
+    [prepared] = json.loads(result.stdout)["sources"]
+    assert (prepared["cache"], prepared["examples"]) == (
+        str(Path(dataset.cache_files[0]["filename"]).parent),
+        len(dataset),
+    )
+
+
+def test_the_export_holds_every_example_of_every_source(run, tmp_path, smol):
+    path = tmp_path / "new" / "packs.parquet"
+    result = run("prepare", CHAT, SQUAD, "--seq-length", 256, "--export", path, "--export-mask", "aligned")
+    assert f"Exported {pq.read_metadata(path).num_rows} packs" in result.stdout
+    exported = make_sft_dataset(path, smol, mask_alignment="aligned")
+    direct = [row for source in (CHAT, SQUAD) for row in make_sft_dataset(source, smol, 256, shift_labels=False)]
+
+    def targets(rows):
+        return sorted([label for label in row["labels"] if label != -100] for row in rows)
+
+    assert targets(exported) == targets(direct)
+
+
+def test_bad_rows_stop_it(run, write):
+    result = run("prepare", write(MESSY))
+    assert (result.exit_code, result.stdout) == (1, "")
+    assert "train.jsonl, row 1, line 3" in result.stderr
+    assert "pass --on-invalid drop" in result.stderr
+
+
+def test_a_ray_cluster_fills_the_same_entry(ray_cluster, write, bytes_vocabulary):
+    source = write([{"text": f"row {number}"} for number in range(2500)])
+    arguments = ["prepare", source, "-t", bytes_vocabulary, "--cache-dir", "cache", "--ray-address", ray_cluster]
+    loopback = {**os.environ, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+    done = subprocess.run(
+        [sys.executable, "-m", "nemo_sft", *arguments, "--json"], env=loopback, capture_output=True, text=True
+    )
+    assert (done.returncode, "Connected to Ray" in done.stderr) == (0, True), done.stderr
+    assert json.loads(done.stdout)["sources"][0]["rows_kept"] == 2500
+    before, tokenizer = files_in("cache"), TiktokenTokenizer(bytes_vocabulary)
+    assert (
+        make_sft_dataset(source, tokenizer, cache_dir="cache").to_dict()
+        == make_sft_dataset(source, tokenizer).to_dict()
+    )
+    assert files_in("cache") == before

@@ -31,7 +31,7 @@ class Stream:
         return map(self.pipeline.encode_chunk, islice(self.source.chunks(), start, None, stride))
 
     def watched(self, chunks: Iterable[EncodedChunk], *, quiet: bool = False) -> Iterator[EncodedChunk]:
-        """Pass chunks on. Training may stop before the stream does, so each kind of loss is announced when it begins."""
+        """Pass chunks on. Training may stop before the stream does, so each kind of loss is announced at once."""
         read = targets = 0
         losses: Counter[str] = Counter()
         for chunk in chunks:

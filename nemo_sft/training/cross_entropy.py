@@ -35,6 +35,11 @@ def targets_of(batch: Mapping[str, Any]) -> Tensor:
     return functional.pad(batch["labels"][:, 1:], (0, 1), value=IGNORE)
 
 
+def model_inputs(batch: Mapping[str, Any]) -> dict[str, Any]:
+    """The batch without what would make the model compute a loss of its own."""
+    return {"use_cache": False} | {key: batch[key] for key in batch if key not in ("labels", "num_items_in_batch")}
+
+
 def count_targets(batch: Mapping[str, Any]) -> Tensor:
     """Targets in a batch of any layout."""
     if "targets_segmentation" in batch:
@@ -51,7 +56,7 @@ def batch_loss(
     """Run the model. A batch with no target gives 0, still tied to every weight, as DDP and FSDP require."""
     targets = targets_of(batch)
     supervised = targets != IGNORE
-    inputs = {"use_cache": False} | {key: value for key, value in batch.items() if key != "labels"}
+    inputs = model_inputs(batch)
     core = _core(model)
     if not all_logits and _projects_chosen_positions(core):
         # One more position keeps the head's input from being empty.

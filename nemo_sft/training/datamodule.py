@@ -3,7 +3,7 @@
 import os
 from collections import deque
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 import torch
 from datasets import Dataset, IterableDataset
@@ -22,7 +22,7 @@ from nemo_sft.training.plans import TablePlan
 from nemo_sft.training.progress import Progress
 from nemo_sft.training.stream_plan import StreamPlan
 
-Split = str | Mixture | list[Any] | dict[str, Any] | Dataset | IterableDataset | os.PathLike
+Split: TypeAlias = str | Mixture | list[Any] | dict[str, Any] | Dataset | IterableDataset | os.PathLike
 
 _SPLITS_OF_STAGE = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ()}
 
@@ -104,9 +104,10 @@ class SFTDataModule(LightningDataModule):
         """Open the stage's splits, and refuse any row that cannot be trained on."""
         for name in self._names(stage):
             self._plan(name)
-        if self.trainer is not None and stage == "fit":
-            others = [callback for callback in self.trainer.callbacks if not isinstance(callback, Progress)]
-            self.trainer.callbacks = [Progress(self), *others]
+        trainer: Any = self.trainer
+        if trainer is not None and stage == "fit":
+            others = [callback for callback in trainer.callbacks if not isinstance(callback, Progress)]
+            trainer.callbacks = [Progress(self), *others]
             if isinstance(self._splits.get("train"), Mixture):
                 rank_zero_info("\n".join(map(str, self.shares())))
 
@@ -198,7 +199,7 @@ class SFTDataModule(LightningDataModule):
             ranks = trainer.distributed_sampler_kwargs or {}
             accumulation = trainer.accumulate_grad_batches if name == "train" else 1
             geometry = Geometry(ranks.get("rank", 0), ranks.get("num_replicas", 1), accumulation)
-            if trainer.overfit_batches:
+            if trainer.overfit_batches:  # type: ignore[attr-defined]
                 kind = EvaluationLoader
         pin_memory = on_cuda if self.pin_memory is None else self.pin_memory
         return kind(self._plan(name), geometry, num_workers=self.num_workers, pin_memory=pin_memory)

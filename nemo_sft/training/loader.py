@@ -8,14 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch.utils.data import DataLoader, Dataset, SequentialSampler
+from torch.utils.data import DataLoader, SequentialSampler
 
-from nemo_sft.batching.layouts import Layout
-from nemo_sft.examples import Examples
 from nemo_sft.options import require_count
-from nemo_sft.packing.schedule import Geometry, Rules, deal, row_sums, select_rows
-from nemo_sft.training.plans import Block, ExampleSet, Plan
+from nemo_sft.packing.schedule import Geometry, row_sums
+from nemo_sft.training.plans import Block, Plan
 from nemo_sft.training.position import Position, dump_state, parse_state
+from nemo_sft.training.share import Share
 
 
 class Step(NamedTuple):
@@ -92,7 +91,7 @@ class BatchLoader:
             self.in_flight.clear()
         accumulation = self.geometry.accumulation
         for block in self.plan.blocks(start, self.step_rows):
-            share = _Share(block, self.plan.rules, self.plan.layout, self.geometry)
+            share = Share(block, self.plan.rules, self.plan.layout, self.geometry)
             steps = self._steps(block, start)
             for index, batch in enumerate(self._collate(share)):
                 if index % accumulation == 0:
@@ -158,11 +157,11 @@ class BatchLoader:
                 )
             yield Step(targets[index], tokens[index], fill, position)
 
-    def _collate(self, share: "_Share") -> Iterable[dict[str, Any]]:
+    def _collate(self, share: Share) -> Iterable[dict[str, Any]]:
         # A stream's workers are busy encoding.
         workers = 0 if self.plan.rows is None else self.num_workers
         if not (workers or self.pin_memory):
-            return map(share.__getitem__, range(len(share)))
+            return iter(share)
         # With no generator of its own, the loader would draw from the one that dropout uses.
         return DataLoader(
             share,
@@ -187,32 +186,3 @@ class _EpochRelay(SequentialSampler):
     def __init__(self, loader: BatchLoader) -> None:
         super().__init__(loader)
         self.set_epoch = loader.set_epoch
-
-
-class _Share(Dataset):
-    """One rank's batches of a block."""
-
-    def __init__(self, block: Block, rules: Rules, layout: Layout, geometry: Geometry) -> None:
-        skip = block.first_row % geometry.step_rows(rules.batch_size)
-        places = deal(block.packs, block.examples.lengths, rules, geometry, skip)
-        self._members, self._offsets = select_rows(block.packs, places[places >= 0])
-        self._first_rows = [0, *np.cumsum((places >= 0).sum(axis=1)).tolist()]
-        self._examples: ExampleSet = block.examples
-        self._rules, self._layout = rules, layout
-
-    def __len__(self) -> int:
-        return len(self._first_rows) - 1
-
-    def __getitem__(self, index: int) -> dict[str, Any]:
-        offsets = self._offsets[self._first_rows[index] : self._first_rows[index + 1] + 1]
-        if len(offsets) == 1:
-            return self._batch(self._layout.filler(), np.arange(2))
-        return self._batch(self._examples.take(self._members[offsets[0] : offsets[-1]]), offsets - offsets[0])
-
-    def _batch(self, examples: Examples, row_offsets: np.ndarray) -> dict[str, Any]:
-        rules, layout = self._rules, self._layout
-        if not rules.packing:
-            return layout.padded(examples)
-        if layout.name == "maxtext":  # Compiled for one shape, so a short batch gets empty rows.
-            row_offsets = np.pad(row_offsets, (0, rules.batch_size + 1 - len(row_offsets)), "edge")
-        return layout.packed(examples, row_offsets, rules.capacity)

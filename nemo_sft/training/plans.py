@@ -85,6 +85,8 @@ class JoinedTables:
         self.target_counts = np.concatenate([table.target_counts for table in tables])
 
     def take(self, indices: np.ndarray) -> Examples:
+        if not len(indices):
+            return Examples.join([])
         owners = self.starts.searchsorted(indices, "right") - 1
         parts = [self._tables[owner].take(indices[owners == owner] - self.starts[owner]) for owner in np.unique(owners)]
         return concatenate(parts).take(np.argsort(np.argsort(owners, kind="stable")))

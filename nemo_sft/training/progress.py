@@ -29,7 +29,7 @@ class Progress(Callback):
 
     def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
         # Lightning warns both of a missing validation loader and of an empty one, unless validation is off.
-        if trainer.datamodule is self._data and self._data.val_dataloader() == []:
+        if getattr(trainer, "datamodule", None) is self._data and self._data.val_dataloader() == []:
             self._limit_val_batches, trainer.limit_val_batches = trainer.limit_val_batches, 0
 
     def on_fit_end(self, trainer: Trainer, module: LightningModule) -> None:

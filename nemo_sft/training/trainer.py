@@ -21,7 +21,7 @@ from nemo_sft.batching.layouts import Layout
 from nemo_sft.errors import OptionError, SFTDataError
 from nemo_sft.options import Options
 from nemo_sft.packing.schedule import Geometry
-from nemo_sft.training.cross_entropy import batch_loss, count_targets, summed_cross_entropy, targets_of
+from nemo_sft.training.cross_entropy import batch_loss, count_targets, model_inputs, summed_cross_entropy, targets_of
 from nemo_sft.training.feed import BUFFER_SIZE, Feed, load_tokenizer
 from nemo_sft.training.isolation_guard import IsolationGuard
 from nemo_sft.training.loader import BatchLoader, EvaluationLoader
@@ -169,7 +169,7 @@ class PackedTrainer(Trainer):
         ranks = 1 if num_items_in_batch is None else self.args.world_size
         targets = count_targets(inputs).clamp(min=1) if num_items_in_batch is None else num_items_in_batch
         if self.compute_loss_func is not None:
-            outputs = model(**{key: value for key, value in inputs.items() if key != "labels"})
+            outputs = model(**model_inputs(inputs))
             loss = self.compute_loss_func(outputs, inputs["labels"], num_items_in_batch=targets) * ranks
         else:
             smoothing = self.args.label_smoothing_factor

@@ -4,10 +4,13 @@ import pytest
 import torch
 from datasets import Dataset
 from lightning.pytorch import LightningModule
+from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from torch.utils.data import DataLoader
 
 from nemo_sft import PackingCollator, PackingLeakError, SFTDataError, SFTModule, token_mean_loss
+from nemo_sft.packing.schedule import Geometry
 from nemo_sft.training.cross_entropy import batch_loss
+from nemo_sft.training.loader import BatchLoader
 from tests.training import runs, toy
 
 EXAMPLES = toy.rows(22)
@@ -76,6 +79,11 @@ def test_one_target_at_four_and_three_at_two_make_two_and_a_half():
     assert (1 - module.scale.item()) / runs.LR == pytest.approx(2.5)
 
 
+def test_accumulation_that_changes_between_epochs_stays_exact():
+    module = runs.sgd_module()
+    assert_exact(module, runs.fit(module, toy.data(DATASET), GradientAccumulationScheduler({0: 2, 1: 3}), max_epochs=2))
+
+
 def test_a_users_own_module_gets_the_same():
     module = OwnModule()
     assert_exact(module, runs.fit(module, toy.data(DATASET), max_epochs=1, accumulate_grad_batches=4))
@@ -135,10 +143,21 @@ def test_the_balancing_loss_of_a_mixture_of_experts_is_trained():
     toy.assert_same_weights(toy.weights(module), toy.weights(reference))
 
 
+def filler(packing):
+    plan = toy.data(DATASET.select([0]), packing=packing).train_dataloader().plan
+    return next(iter(BatchLoader(plan, Geometry(rank=1, world_size=2))))
+
+
+@pytest.mark.parametrize("packing", [True, False])
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "moe"])
+def test_a_stock_model_gives_a_filler_no_loss(kind, packing):
+    assert toy.model(kind)(**filler(packing)).loss == 0
+
+
 @pytest.mark.parametrize("kind", ["llama", "moe"])
 def test_a_filler_gives_zero_gradients_to_every_weight(kind):
-    model, layout = toy.model(kind, output_router_logits=True), toy.data(DATASET).train_dataloader().plan.layout
-    loss = batch_loss(model, layout.packed(layout.filler(), [0, 1], 32))
+    model = toy.model(kind, output_router_logits=True)
+    loss = batch_loss(model, filler(packing=True))
     (loss.cross_entropy + loss.auxiliary).backward()
     assert loss.cross_entropy == 0
     assert all(value.grad is not None and not value.grad.any() for value in model.parameters())

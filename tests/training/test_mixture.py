@@ -4,6 +4,8 @@ import pytest
 from datasets import Dataset
 
 from nemo_sft import Mixture, SFTDataError
+from nemo_sft.packing.schedule import Geometry
+from nemo_sft.training.loader import BatchLoader
 from tests.training import runs, toy
 
 LONG, SHORT = toy.rows(300, longest=30), toy.rows(40, seed=1, first=300, longest=6)
@@ -38,6 +40,14 @@ def test_shares_are_met_and_reported_as_trained(by):
             assert (share.examples, share.repeats) == (len(part), len(part) - len(set(part)))
             assert share.supervised_tokens == targets(part)
             assert share.supervised_share == targets(part) / targets(numbers)
+
+
+def test_a_rank_left_without_rows_gets_a_filler():
+    plan = toy.data(Mixture([SHORT[:1], SHORT[1:2]])).train_dataloader().plan
+    assert [list(map(toy.numbers, BatchLoader(plan, Geometry(rank, 2)))) for rank in range(2)] in (
+        [[[300, 301]], [[]]],
+        [[[301, 300]], [[]]],
+    )
 
 
 def test_a_small_epoch_goes_through_a_large_source_in_turn():

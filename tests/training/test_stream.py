@@ -93,7 +93,7 @@ def test_an_endless_stream_is_read_a_buffer_at_a_time():
 
 def test_a_resume_does_not_encode_what_is_behind_it(files):
     def data():
-        return toy.data(files, streaming=True, buffer_size=5, packing=False, on_unsupervised="drop", shuffle=False)
+        return toy.data(files, streaming=True, buffer_size=5, packing=False, shuffle=False)
 
     first = data()
     assert toy.flat(map(toy.numbers, itertools.islice(first.train_dataloader(), 40))) == list(range(40))

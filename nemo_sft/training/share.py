@@ -1,0 +1,64 @@
+"""One rank's batches of a block of rows."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+
+import numpy as np
+from torch.utils.data import Dataset
+
+from nemo_sft.batching.layouts import Batch, Layout
+from nemo_sft.examples import Examples
+from nemo_sft.packing.schedule import Geometry, Rules, deal, select_rows
+from nemo_sft.training.plans import Block
+
+# In order, about this many tokens are read at once: few enough for the processor's cache, and fewer calls.
+_TOKENS_READ_TOGETHER = 1 << 16
+
+
+class Share(Dataset):
+    def __init__(self, block: Block, rules: Rules, layout: Layout, geometry: Geometry) -> None:
+        skip = block.first_row % geometry.step_rows(rules.batch_size)
+        places = deal(block.packs, block.examples.lengths, rules, geometry, skip)
+        self._members, self._offsets = select_rows(block.packs, places[places >= 0])
+        # For each batch, and for the end: the rows before it.
+        self._first_rows = np.concatenate([[0], np.cumsum((places >= 0).sum(axis=1))])
+        self._examples, self._rules, self._layout = block.examples, rules, layout
+
+    def __len__(self) -> int:
+        return len(self._first_rows) - 1
+
+    def __getitem__(self, index: int) -> Batch:
+        return next(self._batches(index, index + 1))
+
+    def __iter__(self) -> Iterator[Batch]:
+        batch_tokens = self._rules.batch_size * (self._rules.capacity or int(self._examples.lengths.max()))
+        together = max(_TOKENS_READ_TOGETHER // batch_tokens, 1)
+        for start in range(0, len(self), together):
+            yield from self._batches(start, start + together)
+
+    def _batches(self, start: int, stop: int) -> Iterator[Batch]:
+        rows = self._first_rows[start : stop + 1]
+        offsets = self._offsets[rows[0] : rows[-1] + 1]
+        read = self._examples.take(self._members[offsets[0] : offsets[-1]])
+        firsts, cells = (offsets - offsets[0]).tolist(), read.offsets.tolist()
+        for row, end_row in pairwise((rows - rows[0]).tolist()):
+            if row == end_row:
+                yield self._filler()
+                continue
+            first, end = firsts[row], firsts[end_row]
+            tokens = slice(cells[first], cells[end])
+            examples = Examples(read.ids[tokens], read.trained[tokens], read.offsets[first : end + 1] - cells[first])
+            yield self._batch(examples, [offset - first for offset in firsts[row : end_row + 1]])
+
+    def _filler(self) -> Batch:
+        batch = self._batch(self._layout.filler(), [0, 1])
+        # With a divisor of its own, a Hugging Face model gives 0 for no targets, rather than 0 / 0.
+        return batch | {"num_items_in_batch": 1} if self._layout.name == "hf" else batch
+
+    def _batch(self, examples: Examples, row_offsets: list[int]) -> Batch:
+        rules, layout = self._rules, self._layout
+        if not rules.packing:
+            return layout.padded(examples)
+        if layout.name == "maxtext":  # Compiled for one shape, so a short batch gets empty rows.
+            row_offsets += row_offsets[-1:] * (rules.batch_size + 1 - len(row_offsets))
+        return layout.packed(examples, row_offsets, rules.capacity)

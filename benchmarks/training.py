@@ -56,17 +56,16 @@ def _now() -> tuple[float, float]:
 
 
 def take_rows(corpus: str, tokenizer: Any, seq_length: int, steps: int) -> tuple[list[dict], int]:
-    """The first conversations, up to the last that fits `steps` packs, and their tokens. None needs cutting."""
-    rows, total = [], 0
+    """The first conversations that fill `steps` packs, as a long epoch's are filled, and their tokens. None is cut."""
+    rows, total, budget = [], 0, steps * seq_length
     with open(corpus, encoding="utf-8") as file:
         for row in map(json.loads, file):
             length = len(tokenizer.apply_chat_template(row["messages"])["input_ids"])
-            if length > seq_length:
-                continue
-            if total + length > steps * seq_length:
+            if length <= min(seq_length, budget - total):
+                rows.append({"messages": row["messages"]})
+                total += length
+            if total >= 0.98 * budget:
                 break
-            rows.append({"messages": row["messages"]})
-            total += length
     return rows, total
 
 

@@ -7,11 +7,11 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from torch.utils.data import DataLoader
 
-from nemo_sft import PackingCollator, PackingLeakError, SFTDataError, SFTModule, token_mean_loss
+from nemo_sft import PackingCollator, PackingLeakError, PaddingCollator, SFTDataError, SFTModule, token_mean_loss
 from nemo_sft.packing.schedule import Geometry
 from nemo_sft.training.cross_entropy import batch_loss
 from nemo_sft.training.loader import BatchLoader
-from tests.training import runs, toy
+from tests.training import architectures, runs, toy
 
 EXAMPLES = toy.rows(22)
 DATASET = Dataset.from_list(EXAMPLES)
@@ -113,6 +113,15 @@ def test_other_architectures_with_label_smoothing(kind):
     module = runs.sgd_module(toy.model(kind), label_smoothing=0.1)
     record = runs.fit(module, toy.data(DATASET, batch_size=2), max_steps=2, accumulate_grad_batches=2)
     assert_exact(module, record, toy.model(kind), label_smoothing=0.1)
+
+
+@pytest.mark.parametrize("name", architectures.ARCHITECTURES)
+def test_computing_the_targets_logits_alone_changes_no_models_loss(name):
+    model = architectures.build(name, vocab_size=toy.VOCABULARY).eval()
+    batch = PaddingCollator(toy.tokenizer(), shifted=False)(EXAMPLES[:3])
+    logits = model(batch["input_ids"], attention_mask=batch["attention_mask"], use_cache=False).logits[:, :-1]
+    expected = torch.nn.functional.cross_entropy(logits.transpose(1, 2), batch["labels"][:, 1:], reduction="sum")
+    torch.testing.assert_close(batch_loss(model, batch).cross_entropy, expected)
 
 
 def test_lora_with_checkpointing_and_packed_attention():

@@ -46,7 +46,7 @@ _HELP = {
     "Running": {
         "cache_dir": "Where prepared data is kept.",
         "num_proc": "How many processes to use. By default, all cores.",
-        "ray": "Run on Ray.",
+        "ray": "Run on the Ray cluster that is up.",
         "ray_address": "Run on the Ray cluster at this address.",
         "fast": "Use the fast encoder (the default), or the tokenizer's own.",
         "progress": "Show a progress bar, or do not. By default only a terminal gets one.",

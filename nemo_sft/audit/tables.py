@@ -47,18 +47,16 @@ def lengths_grid(report: "CheckReport") -> Grid:
 
 
 def packing_grid(report: "CheckReport") -> Grid:
-    rows, marked = [], None
-    for packing in report.packings:
-        yours = packing.seq_length == report.seq_length
-        marked = len(rows) if yours else marked
-        rows.append(
-            [
-                f"{packing.seq_length:,}" + " (yours)" * yours,
-                f"{packing.packs:,}",
-                percent(packing.fill),
-                percent(packing.padded_fill),
-                f"{packing.rows_cut:,}",
-                f"{packing.tokens_cut:,}",
-            ]
-        )
+    rows = [
+        [
+            f"{packing.seq_length:,}" + " (yours)" * (packing.seq_length == report.seq_length),
+            f"{packing.packs:,}",
+            percent(packing.fill),
+            percent(packing.padded_fill),
+            f"{packing.rows_cut:,}",
+            f"{packing.tokens_cut:,}",
+        ]
+        for packing in report.packings
+    ]
+    marked = next((i for i, packing in enumerate(report.packings) if packing.seq_length == report.seq_length), None)
     return Grid(["seq_length", "packs", "fill", "if padded", "rows cut", "tokens cut"], rows, marked)

@@ -18,7 +18,7 @@ _MARGINS = {"trained": ("TRAINED", "┃", "bold green"), "ignored": ("ignored", 
 # Two shades tell neighbouring tokens apart. Each sets both colours, to suit light and dark terminals alike.
 _SHADES = {
     "trained": ("color(16) on color(114)", "color(16) on color(157)"),
-    "ignored": ("color(252) on color(236)", "color(252) on color(239)"),
+    "ignored": ("color(252) on color(236)", "color(252) on color(238)"),
     "cut": ("color(174) on color(234)", "color(174) on color(236)"),
 }
 _MARGIN_WIDTH = 11

@@ -1,14 +1,13 @@
 import json
-import os
-import subprocess
-import sys
 from pathlib import Path
+from unittest import mock
 
 import pyarrow.parquet as pq
 import pytest
 
 from nemo_sft import PromptCompletionSFTPreprocessingConfig, SFTDataModule, TiktokenTokenizer, make_sft_dataset
 from nemo_sft.samples import CHAT, SQUAD
+from nemo_sft.store import parallel
 from tests.audit.rows import MESSY
 
 
@@ -72,18 +71,12 @@ def test_bad_rows_stop_it(run, write):
     assert "pass --on-invalid drop" in result.stderr
 
 
-def test_a_ray_cluster_fills_the_same_entry(ray_cluster, write, bytes_vocabulary):
+def test_ray_fills_the_same_entry(ray_cluster, run, write, bytes_vocabulary):
     source = write([{"text": f"row {number}"} for number in range(2500)])
-    arguments = ["prepare", source, "-t", bytes_vocabulary, "--cache-dir", "cache", "--ray-address", ray_cluster]
-    loopback = {**os.environ, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
-    done = subprocess.run(
-        [sys.executable, "-m", "nemo_sft", *arguments, "--json"], env=loopback, capture_output=True, text=True
-    )
-    assert (done.returncode, "Connected to Ray" in done.stderr) == (0, True), done.stderr
-    assert json.loads(done.stdout)["sources"][0]["rows_kept"] == 2500
+    with mock.patch.object(parallel, "run_on_ray", wraps=parallel.run_on_ray) as spy:
+        flags = ("--cache-dir", "cache", "--ray-address", ray_cluster, "--json")
+        result = run("prepare", source, *flags, tokenizer=bytes_vocabulary)
+    assert (spy.call_args.args[2], json.loads(result.stdout)["sources"][0]["rows_kept"]) == (ray_cluster, 2500)
     before, tokenizer = files_in("cache"), TiktokenTokenizer(bytes_vocabulary)
-    assert (
-        make_sft_dataset(source, tokenizer, cache_dir="cache").to_dict()
-        == make_sft_dataset(source, tokenizer).to_dict()
-    )
-    assert files_in("cache") == before
+    remote, local = make_sft_dataset(source, tokenizer, cache_dir="cache"), make_sft_dataset(source, tokenizer)
+    assert (remote.to_dict(), files_in("cache")) == (local.to_dict(), before)

@@ -78,13 +78,14 @@ class Options:
     def __post_init__(self) -> None:
         for field in fields(self):
             value = getattr(self, field.name)
-            if get_origin(field.type) is Literal:
-                require_choice(field.name, value, get_args(field.type))
-            elif field.type in (bool, bool | None) and not isinstance(value, field.type):
+            kind: Any = field.type
+            if get_origin(kind) is Literal:
+                require_choice(field.name, value, get_args(kind))
+            elif kind in (bool, bool | None) and not isinstance(value, kind):
                 raise OptionError(f"{field.name} must be True or False, not {value!r}.")
-            elif field.type == int | None and value is not None:
+            elif kind == int | None and value is not None:
                 object.__setattr__(self, field.name, require_count(field.name, value))
-            elif field.type == str | None and not isinstance(value, field.type):
+            elif kind == str | None and not isinstance(value, kind):
                 raise OptionError(f"{field.name} must be a string, not {value!r}.")
         for name in ("columns", "chat_template_kwargs"):
             if not isinstance(getattr(self, name), Mapping | None):

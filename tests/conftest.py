@@ -40,3 +40,20 @@ def qwen3():
 @pytest.fixture
 def llama2():
     return resources.tokenizer("llama2-chat")
+
+
+@pytest.fixture
+def ray_cluster(tmp_path_factory):
+    """A local Ray instance that talks to loopback only. Yields its address."""
+    home = tmp_path_factory.mktemp("home")
+    # Without this file Ray asks the clouds' metadata services where it runs, even with usage statistics off.
+    (home / "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HOME", str(home))
+        patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+        patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # Selects loopback, on Linux too.
+        import ray
+
+        started = ray.init("local", num_cpus=2, include_dashboard=False, object_store_memory=200 << 20)
+    yield started.address_info["address"]
+    ray.shutdown()

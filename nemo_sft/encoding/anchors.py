@@ -13,17 +13,19 @@ from nemo_sft.conversation import Message, ToolCall
 
 _PREFIX = "7053918264"
 _MARK = re.compile(_PREFIX + r"(\d{7})")
+# A mark here splits no keyword or tag.
+_WORD_END = re.compile(r"\S(?=\s)|\w(?=<)")
 _REASONING_TAG = re.compile("(</?think>)")
 
 
 class Style(NamedTuple):
     """A template may test a field's start, end or emptiness, so the less intrusive styles are tried in turn."""
 
-    edges: bool
+    where: Literal["edges", "middle", "end"]
     blanks: bool
 
 
-STYLES = (Style(edges=True, blanks=True), Style(edges=True, blanks=False), Style(edges=False, blanks=False))
+STYLES = (Style("edges", True), Style("edges", False), Style("middle", False), Style("end", False))
 
 
 class Field(NamedTuple):
@@ -94,9 +96,8 @@ class MarkedMessages:
         start, end = len(text) - len(text.lstrip()), len(text.rstrip())
         if start >= end:
             return text
-        if self._style.edges:
+        if self._style.where == "edges":
             return text[:start] + self._new_mark(field) + text[start:end] + self._new_mark(field) + text[end:]
-        # After a character that is followed by a space if possible, so that no keyword or tag is split.
-        inside = re.compile(r"\w[^\w\s]*(?=\s)|\w(?=<)").search(text, start, end)
+        inside = _WORD_END.search(text, (start + end) // 2, end) if self._style.where == "middle" else None
         at = inside.end() if inside else end
         return text[:at] + self._new_mark(field) + text[at:]

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 # Looks like a control token, whether or not this tokenizer has it as one.
-_TAG = r"<[^<>\s]{1,60}>|\[/?[A-Z_]{2,40}\]"
+_TAG = r"<[^<>\s]{1,60}>|\[/?[A-Z_]{2,40}\]|\[\|\w+\|\]"
 
 
 class Atoms:
@@ -14,7 +14,6 @@ class Atoms:
     def __init__(self, control_tokens: Iterable[str]) -> None:
         tag = "|".join([*map(re.escape, sorted(control_tokens, key=len, reverse=True)), _TAG])
         self._atom = re.compile(rf"{tag}|\w+|\S")
-        self._tag = re.compile(tag)
         self._leading_tag = re.compile(rf"\s*(?:{tag})")
 
     def agree(self, left: str, right: str) -> tuple[int, int]:
@@ -32,17 +31,10 @@ class Atoms:
         match = self._atom.search(text)
         return match[0] if match else ""
 
-    def last(self, text: str) -> str:
-        return ["", *self._atom.findall(text)][-1]
-
     def leading_tag(self, text: str) -> str:
         """The tag that opens `text`, with the whitespace before it."""
         match = self._leading_tag.match(text)
         return match[0] if match else ""
-
-    def through_first_tag(self, text: str) -> str:
-        match = self._tag.search(text)
-        return text[: match.end()] if match else text
 
 
 def after_header(atoms: Atoms, gap: str, header: str, start: int = 0) -> int | None:
@@ -89,15 +81,20 @@ class Closing:
     unasked_prompt: str
 
     @classmethod
-    def learn(cls, atoms: Atoms, eos: str, last: str, followed: str, prompt: str) -> "Closing":
-        """From the text after a plain reply when it is `last` and when `followed`, and after a user's `prompt`."""
-        shared = followed[: atoms.agree(followed, last)[0]]
-        always_prompts = last[len(shared) :].strip() and atoms.last(last) == atoms.last(prompt) != eos
+    def learn(cls, atoms: Atoms, eos: str, opener: str, last: str, followed: str, after_request: str) -> "Closing":
+        """From the text after a plain reply when it is `last` and when `followed` by a request.
+
+        `opener` is the tag that opens the first turn. `after_request` is the text that follows a request whether
+        or not a reply does: its closing, and any generation prompt that the template adds unasked.
+        """
+        in_followed, in_last = atoms.agree(followed, last)
+        shared = followed[:in_followed]
+        unasked = last[in_last:] if after_request.endswith(last[in_last:]) else ""
+        # A tag that opens every turn is shared by that prompt and the next request, but closes nothing.
+        if opener and opener != eos and opener in shared and not shared.lstrip().startswith(opener):
+            shared, unasked = shared[: shared.index(opener)], last[last.index(opener) :]
         if eos and eos in shared:
             shared = shared[: shared.index(eos) + len(eos)]
-        elif always_prompts:
-            shared = atoms.through_first_tag(shared)
-        unasked = last[len(shared.rstrip()) :] if always_prompts else ""
         open_ended = not last.removesuffix(unasked).strip()
         stop = shared.strip() or ("" if open_ended else atoms.leading_tag(followed).strip())
         return cls(atoms, eos, stop, open_ended, atoms.leading_tag(followed[len(shared) :]), unasked)

@@ -1,5 +1,6 @@
 """Making an example fit while keeping its answer."""
 
+import re
 from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import replace
@@ -11,6 +12,10 @@ from nemo_sft.encoding.chat import exchange_starts
 from nemo_sft.encoding.drafts import Draft
 from nemo_sft.examples import Example
 
+# Up to the next space, in scripts that have spaces: those before the CJK blocks.
+_REST_OF_WORD = re.compile("[!-\u2e7f]{0,24} ")
+# A window this close to filling the row is not worth another try.
+_ROOM_SPARED = 0.03
 # Encodes a shortened conversation the way that its draft was encoded.
 Encode = Callable[[Conversation], Example]
 
@@ -37,7 +42,7 @@ def _cut_prompt(example: Example, limit: int, prefix_length: int) -> Example:
 
 
 def _window(passage: Passage, conversation: Conversation, example: Example, limit: int, encode: Encode) -> Example:
-    """Shrink the context around the answer, by the length that the excess tokens suggest, until the row fits."""
+    """A window of the context around the answer. Each width tried is estimated from the token counts so far."""
     context, _, answer, start = passage
     if start is None or not context.startswith(answer, start):
         near = context.find(answer, max(0, (start or 0) - len(answer) - 8))
@@ -49,25 +54,28 @@ def _window(passage: Passage, conversation: Conversation, example: Example, limi
         shorter = Conversation.from_passage(passage._replace(context=text))
         return encode(replace(conversation, messages=shorter.messages, plain=shorter.plain))
 
-    bare = with_context("")
-    if len(bare.ids) >= limit:
-        return bare
-    width = len(context)
-    while len(example.ids) > limit:
-        scaled = width * (limit - len(bare.ids)) // (len(example.ids) - len(bare.ids))
-        # Try the answer alone before cutting into it.
-        width = max(scaled, end - start) if width > end - start else scaled
+    # The widest window known to fit and the narrowest known not to, as (characters, example).
+    fits, overflows = (0, with_context("")), (len(context), example)
+    while len(fits[1].ids) < limit and overflows[0] - fits[0] > 1:
+        holds_answer = fits[0] >= end - start
+        if holds_answer and limit - len(fits[1].ids) <= limit * _ROOM_SPARED:
+            break
+        share = (limit - len(fits[1].ids)) / (len(overflows[1].ids) - len(fits[1].ids))
+        width = fits[0] + max(1, int(min(max(share, 0.1), 0.9) * (overflows[0] - fits[0])))
+        if not holds_answer and overflows[0] > end - start:  # Try the answer alone before cutting into it.
+            width = max(width, end - start)
         left = min(max(0, start - max(0, width - (end - start)) // 2), len(context) - width)
-        example = with_context(_whole_words(context, left, left + width, start, end))
-    return example
+        tried = (width, with_context(_whole_words(context, left, left + width, start, end)))
+        fits, overflows = (tried, overflows) if len(tried[1].ids) <= limit else (fits, tried)
+    return fits[1]
 
 
 def _whole_words(text: str, left: int, right: int, keep_start: int, keep_end: int) -> str:
-    """`text[left:right]` less any word cut at either end, where the script has spaces."""
-    if left and (space := text.find(" ", left - 1, min(keep_start, left + 24))) >= 0:
-        left = space + 1
-    if right < len(text) and (space := text.rfind(" ", max(keep_end, right - 24, left), right + 1)) >= 0:
-        right = space
+    """`text[left:right]` less any word cut at either end."""
+    if left and (rest := _REST_OF_WORD.match(text, left - 1, max(left, keep_start))):
+        left = rest.end()
+    if right < len(text) and (rest := _REST_OF_WORD.match(text[max(keep_end, left) : right + 1][::-1])):
+        right -= rest.end() - 1
     return text[left:right]
 
 

@@ -78,9 +78,11 @@ class TurnFinder:
             followed = self._after("48202", "48201", "48202", "48203", "48204")
         except RowError:  # The template takes one exchange only.
             followed = last
-        return Closing.learn(
-            self.atoms, str(self.template.variables.get("eos_token") or ""), last, followed, self._prompt
-        )
+        alone = self._after("48201", "48201")
+        after_request = alone[: self.atoms.agree(alone, self._after("48201", "48201", "48202"))[0]]
+        bos, eos = (str(self.template.variables.get(name) or "") for name in ("bos_token", "eos_token"))
+        opening = self.render([Message("user", "48201")], self._probe_tools).lstrip().removeprefix(bos)
+        return Closing.learn(self.atoms, eos, self.atoms.leading_tag(opening).strip(), last, followed, after_request)
 
     @cached_property
     def implied_header(self) -> str:
@@ -95,6 +97,10 @@ class TurnFinder:
     def header(self) -> str:
         """What asking for a generation prompt adds after a user's message."""
         return self.implied_header or self._prompt[self.atoms.agree(self._prompt, self._after("48201", "48201"))[0] :]
+
+    def opens_turn(self, text: str) -> bool:
+        opening = self.atoms.first(self.header)
+        return bool(opening) and "think" not in opening.lower() and self.atoms.first(text) == opening
 
     @cached_property
     def shows_tools(self) -> bool:
@@ -138,7 +144,7 @@ class _Search:
             else:
                 continues = follows_displaced and self._messages[runs[at - 1][0]].role == "assistant"
                 start = self._start(index, previous, limits[at], continues)
-                end = self._end(index, anchors, start, limits[at + 1])
+                end = self._end(index, anchors[-1] if anchors else None, previous, start, limits[at + 1])
             self._spans.append((index, start, end))
             previous = anchors[-1] if anchors else previous
             latest = max(latest, index)
@@ -231,11 +237,14 @@ class _Search:
         prompt += header
         if not header and not gap.startswith(prompt):
             header = prompt[finder.atoms.agree(prompt, self._after(previous, history) or "")[0] :]
-        return reply_start(finder.atoms, gap, prompt, header, plain=plain)
+        start = reply_start(finder.atoms, gap, prompt, header, plain=plain)
+        if start is not None and history[-1].role == "tool" and finder.opens_turn(gap[start:]):
+            # The template gives no prompt after a tool's result, yet writes a header there.
+            return after_header(finder.atoms, gap, finder.header, start)
+        return start
 
-    def _end(self, index: int, anchors: list[Anchor], start: int, limit: int) -> int:
+    def _end(self, index: int, anchor: Anchor | None, previous: Anchor | None, start: int, limit: int) -> int:
         closing = self._finder.closing
-        anchor = anchors[-1] if anchors else None
         origin = anchor.position if anchor else start
         gap = self._text[origin:limit]
         if index == len(self._messages) - 1 and limit == len(self._text):
@@ -246,13 +255,12 @@ class _Search:
             stopped = bool(self._appended) if closing.open_ended else end > 0
         elif (plain_end := closing.plain_end(gap)) is not None:
             end, stopped = plain_end, True
-        elif anchor is None:
-            stop = closing.stop or closing.atoms.leading_tag(gap)
-            end, stopped = (gap.index(stop) + len(stop), True) if stop and stop in gap else (0, False)
         else:
-            last = self._after(anchor, [*self._history(index), self._messages[index]])
+            last = self._after(anchor or previous, [*self._history(index), self._messages[index]])
             if last is None:
                 raise _unclear(index, "the template cannot render the conversation up to that turn")
+            if anchor is None:
+                last = last[closing.atoms.agree(last, self._text[previous.position if previous else 0 : start])[0] :]
             end, stopped = closing.end_before(gap, last)
         if not stopped:
             self._notes.append((index, "no_stop_token"))

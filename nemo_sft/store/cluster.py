@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from typing import Any, TypeVar
 
-from nemo_sft.errors import import_extra
+from nemo_sft.errors import OptionError, import_extra
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -21,7 +21,10 @@ def run_on_ray(
     ray = import_extra("ray", "ray")
     ours = not ray.is_initialized()
     if ours:
-        ray.init(address=address if isinstance(address, str) else None, include_dashboard=False)
+        try:
+            ray.init(address=address if isinstance(address, str) else "auto")
+        except ConnectionError as error:
+            raise OptionError(f"Found no Ray cluster ({error}). Start one with `ray start --head`.") from None
     remote = ray.remote(num_cpus=1, max_retries=_RETRIES)(_run_in_worker)
     # Inside a list the reference stays unresolved, so a worker fetches the tokenizer only once.
     job, shared = uuid.uuid4().hex, [ray.put(task)]

@@ -21,6 +21,8 @@ from nemo_sft.tokenization.interface import Encoded, MarkedText, Tokenizer
 _WORTH_LOADING = 1_000_000
 _CHECK_EVERY = 256
 _BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")
+_PREPEND_SPACE = {"type": "Prepend", "prepend": "▁"}
+_MARK_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
 _PROBES = (
     "It's 12,345.678  WE'RE\r\n\r\n\tindented   x=f(y);\n\n\n  ",
     " naïve Ünïcode — “quotes”\u00a0and ١٢٣ 中文，日本語 한국어 हिन्दी ไทย 🙂👩‍👧",
@@ -103,9 +105,9 @@ class _Engine:
         normalizers, splitters = _steps(parsed["normalizer"]), _steps(parsed["pre_tokenizer"])
         self._byte_level = any(step["type"] == "ByteLevel" for step in splitters)
         self._composes = any(step["type"] == "NFC" for step in normalizers)
-        for step in normalizers:
-            if step["type"] != "NFC" and (step.get("pattern"), step.get("content")) != ({"String": " "}, "▁"):
-                raise ValueError("the normaliser changes the text")
+        self._prepends = _PREPEND_SPACE in normalizers
+        if any(step not in (_PREPEND_SPACE, _MARK_SPACES, {"type": "NFC"}) for step in normalizers):
+            raise ValueError("the normaliser changes the text")
         model, added = parsed["model"], parsed["added_tokens"]
         if model["type"] != "BPE" or model.get("dropout") or not (self._byte_level or model.get("byte_fallback")):
             raise ValueError("the tokens do not spell the text")
@@ -116,6 +118,7 @@ class _Engine:
             # Whitespace swallowed here could cancel a space added there, and the lengths would add up by chance.
             swallows = (token["lstrip"] or token["rstrip"]) and not self._byte_level
             self._lengths[token["id"]] = 0 if swallows else len(token["content"].encode())
+        self._is_added = np.isin(np.arange(len(self._lengths)), [token["id"] for token in added])
         self._encoder = fastokens.Tokenizer.from_json_str(definition)
         self._encoder.no_truncation()
 
@@ -127,7 +130,7 @@ class _Engine:
             half = len(texts) // 2
             return self.encode(texts[:half]) + self.encode(texts[half:]) if half else [None]
         ids, offsets = np.frombuffer(id_bytes, np.int32), np.frombuffer(offset_bytes, np.int64)
-        token_edges = offsets_of(self._lengths.take(ids))
+        token_edges = offsets_of(self._lengths_in_text(ids, offsets))
         text_edges = token_edges[offsets].tolist()
 
         usable: list[bool] = []
@@ -146,7 +149,9 @@ class _Engine:
                 owners += [index] * len(spans)
 
         starts, ends = np.array(span_edges, np.int64).reshape(-1, 2).T
-        firsts, lasts = token_edges.searchsorted(starts, "right") - 1, token_edges.searchsorted(ends, "left")
+        # A space that SentencePiece adds has no length, and belongs to the character after it.
+        firsts = np.minimum(token_edges.searchsorted(starts, "left"), token_edges.searchsorted(starts, "right") - 1)
+        lasts = token_edges.searchsorted(ends, "left")
         trained = np.zeros(len(ids), bool)
         for first, last in zip(firsts.tolist(), lasts.tolist(), strict=True):
             trained[first:last] = True
@@ -156,6 +161,15 @@ class _Engine:
             Encoded(Example(ids[start:end], trained[start:end]), count) if ok else None
             for ok, start, end, count in zip(usable, bounds, bounds[1:], straddles.tolist(), strict=False)
         ]
+
+    def _lengths_in_text(self, ids: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+        lengths = self._lengths.take(ids)
+        if self._prepends:  # A space is added at each text's start and after each added token.
+            added = self._is_added.take(ids)
+            opens = np.append(True, added)
+            opens[offsets] = True
+            lengths -= opens[:-1] & ~added
+        return lengths
 
     def _spelled_as_is(self, text: str) -> bool:
         return (self._byte_level or "▁" not in text) and (not self._composes or unicodedata.is_normalized("NFC", text))

@@ -1,0 +1,127 @@
+"""The fast path gives exactly the reference path's output, or steps aside."""
+
+import copy
+import sys
+from functools import cache
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from nemo_sft import make_sft_dataset, read_report
+from nemo_sft.tokenization import fast
+from nemo_sft.tokenization.adapters import adapt
+from nemo_sft.tokenization.interface import MarkedText
+from tests import resources
+from tests.chats import assistant, system, user
+
+NAMES = ["smol", "gpt2", "qwen3", "llama2-chat"]
+ODD = ["<|im_end|>", "</s>", "<think>", "</think>", "e\u0301", "▁", "\r\n", "  ", "'S", "\x04", "123456", "中文", "🦩"]
+texts = st.lists(st.sampled_from(ODD) | st.text(max_size=5) | st.text("ab c\n.", max_size=12), max_size=6).map("".join)
+
+
+@pytest.fixture(autouse=True)
+def any_size_is_worth_it(monkeypatch):
+    monkeypatch.setattr(fast, "_WORTH_LOADING", 0)
+
+
+@cache
+def reference(name):
+    return adapt(resources.tokenizer(name))
+
+
+@cache
+def engine(name):
+    return fast.FastTokenizer(reference(name))._engine
+
+
+def plain_rows(count):
+    return [{"messages": [user(f"question {n}"), assistant(f"answer {n}")]} for n in range(count)]
+
+
+@pytest.mark.parametrize("name", NAMES)
+@settings(max_examples=120)
+@given(st.lists(st.tuples(texts, texts, texts), min_size=1, max_size=4))
+def test_the_engine_agrees_even_unchecked(name, pieces):
+    marked = [MarkedText(f"<s>{a}{b}{c}", [(3 + len(a), 3 + len(a + b))] if b else []) for a, b, c in pieces]
+    for quick, exact in zip(engine(name).encode(marked), reference(name).encode(marked), strict=True):
+        if quick is not None:
+            assert quick.example.ids.tolist() == exact.example.ids.tolist()
+            assert quick.example.trained.tolist() == exact.example.trained.tolist()
+            assert quick.straddles == exact.straddles
+
+
+@pytest.mark.filterwarnings("ignore:In .* rows, the chat template")
+@pytest.mark.parametrize("name", ["smol", "qwen3", "llama2-chat"])
+def test_whole_datasets_are_equal(name):
+    random = np.random.default_rng(0)
+    words = [*ODD, *["the", " cat", " sat", ".", "\n", " 12", " naïve"] * 12]
+
+    def text():
+        return "".join(random.choice(words, random.integers(0, 14)))
+
+    def exchange():
+        return [user(text()), assistant(text(), **({"reasoning_content": text()} if random.random() < 0.2 else {}))]
+
+    rows = [
+        {"messages": [system(text())] * (n % 2) + [message for _ in range(1 + n % 3) for message in exchange()]}
+        for n in range(500)
+    ]
+    options = {"seq_length": 110, "on_unsupervised": "drop"}
+    quick, exact = (make_sft_dataset(rows, reference(name), fast=flag, **options) for flag in (True, False))
+    assert quick.to_dict() == exact.to_dict()
+    ours, theirs = read_report(quick), read_report(exact)
+    assert ours.paths["fastokens"] > 50
+    assert sum(count for path, count in ours.paths.items() if path.startswith("scaffold")) > 250
+    assert set(theirs.paths) == {"reference search", "reference tokenizer"}
+    assert (ours.notes, ours.dropped) == (theirs.notes, theirs.dropped)
+
+
+def test_a_late_disagreement_discards_everything_that_the_fast_encoder_made(monkeypatch):
+    encode = fast._Engine.encode
+
+    def faulty(self, batch):
+        """Wrong on one unchecked row of the first chunk, and on all of the second."""
+        encoded = encode(self, batch)
+        for index, text in enumerate(batch):
+            number = text.text.partition("question ")[2].partition("<")[0]
+            if number and (number == "7" or int(number) >= 2000):
+                example = encoded[index].example
+                encoded[index] = encoded[index]._replace(example=example._replace(ids=example.ids + 1))
+        return encoded
+
+    monkeypatch.setattr(fast._Engine, "encode", faulty)
+    rows = plain_rows(2600)
+    with pytest.warns(UserWarning, match="fast encoder disagreed"):
+        dataset = make_sft_dataset(rows, reference("smol"), num_proc=1)
+    assert "fastokens" not in read_report(dataset).paths
+    assert dataset[7]["input_ids"] == make_sft_dataset(rows[7:8], reference("smol"), fast=False)[0]["input_ids"]
+
+
+def test_without_the_accelerators_installed(monkeypatch):
+    monkeypatch.setitem(sys.modules, "fastokens", None)
+    monkeypatch.setitem(sys.modules, "minijinja", None)
+    dataset = make_sft_dataset(plain_rows(9), reference("smol"))
+    assert read_report(dataset).paths == {"scaffold with jinja2": 9, "reference tokenizer": 9}
+    assert dataset.to_dict() == make_sft_dataset(plain_rows(9), reference("smol"), fast=False).to_dict()
+
+
+def test_a_normaliser_that_changes_text_rules_it_out(gpt2):
+    from tokenizers.normalizers import Lowercase
+
+    lowering = copy.deepcopy(gpt2)
+    lowering.backend_tokenizer.normalizer = Lowercase()
+    dataset = make_sft_dataset([{"text": f"Row {n}"} for n in range(5)], lowering)
+    assert read_report(dataset).paths == {"reference tokenizer": 5}
+    assert dataset[0]["input_ids"] == gpt2.encode("row 0")
+
+
+def test_a_template_that_reads_the_text_is_not_served_from_its_scaffold(smol):
+    source = (
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}"
+        "{{ '<|im_start|>assistant\n' if add_generation_prompt }}"
+    ).replace("{{ m.role }}", "{{ m.role }}{{ ' (urgent)' if 'question 7' in m.content and m.role == 'user' }}")
+    quick, exact = (make_sft_dataset(plain_rows(9), smol, chat_template=source, fast=flag) for flag in (True, False))
+    assert quick.to_dict() == exact.to_dict()
+    assert "(urgent)" in smol.decode(quick[7]["input_ids"])

@@ -1,0 +1,174 @@
+"""Habits that unlisted templates may have, each in a small template of its own."""
+
+import copy
+from datetime import date
+
+import pytest
+
+from nemo_sft import SFTDataError, make_sft_dataset, read_report
+from nemo_sft.encoding.template import ChatTemplate
+from tests.chats import TOOLS, assistant, call, chat, ids_of, template_ids, tool, trained_texts, user
+
+END = "<|im_end|>"
+TWO = [user("yes or no"), assistant("yes it is"), user("sure"), assistant("yes")]
+
+
+def template(turn, prompt="", after=""):
+    return f"{{% for m in messages %}}{turn}{{% endfor %}}{{% if add_generation_prompt %}}{prompt}{{% endif %}}{after}"
+
+
+def chatml(content):
+    return template(f"<|im_start|>{{{{ m.role }}}}\n{content}{END}\n", "<|im_start|>assistant\n")
+
+
+HABITS = {
+    "changes case": (chatml("{{ m.content | upper }}"), [f"YES IT IS{END}", f"YES{END}"]),
+    "capitalises": (chatml("{{ m.content | capitalize }}"), [f"Yes it is{END}", f"Yes{END}"]),
+    "writes JSON": (chatml("{{ m.content | tojson }}"), [f'"yes it is"{END}', f'"yes"{END}']),
+    "tests the start": (
+        chatml("{{ m.content }}{{ '!' if m.content.startswith('yes it') }}"),
+        [f"yes it is!{END}", f"yes{END}"],
+    ),
+    "has no generation prompt": (
+        template(f"<|im_start|>{{{{ m.role }}}}\n{{{{ m.content }}}}{END}\n"),
+        [f"yes it is{END}", f"yes{END}"],
+    ),
+    "always prompts": (
+        template("<turn><{{ m.role }}>\n{{ m.content }}\n</text></turn>\n", after="<turn><assistant>\n\n"),
+        ["yes it is\n</text></turn>", "yes\n</text></turn>"],
+    ),
+    "numbers its turns": (
+        template(
+            f"[{{{{ m.role }}}} {{{{ loop.index }}}}]\n{{{{ m.content }}}}{END}",
+            "[assistant {{ messages | length + 1 }}]\n",
+        ),
+        [f"yes it is{END}", f"yes{END}"],
+    ),
+    "adds to the last request": (
+        chatml("{{ m.content }}{{ ' /think' if loop.last and m.role == 'user' }}"),
+        [f"yes it is{END}", f"yes{END}"],
+    ),
+    "repeats the request": (
+        chatml("{{ m.content }}{{ ' again: ' + m.content if m.role == 'user' }}"),
+        [f"yes it is{END}", f"yes{END}"],
+    ),
+    "closes with words": (
+        template("{{ m.role }}:\n{{ m.content }}\nOVER\n", "assistant:\n"),
+        ["yes it is\nOVER", "yes\nOVER"],
+    ),
+    "has generation tags around headers": (
+        template(
+            f"{{% generation %}}<|im_start|>{{{{ m.role }}}}\n{{{{ m.content }}}}{END}\n{{% endgeneration %}}",
+            "<|im_start|>assistant\n",
+        ),
+        [f"yes it is{END}", f"yes{END}"],
+    ),
+}
+
+
+@pytest.mark.parametrize("fast", [False, True])
+@pytest.mark.parametrize("habit", HABITS)
+def test_habit(smol, habit, fast):
+    source, expected = HABITS[habit]
+    row = chat(smol, *TWO, chat_template=source, fast=fast)[0]
+    assert row["input_ids"] == template_ids(smol, TWO, chat_template=source)
+    assert trained_texts(smol, row) == expected
+
+
+def test_a_template_with_no_stop_token_gets_none_and_a_warning(smol):
+    source = template("{{ m.role }}: {{ m.content }}\n", "assistant:")
+    with pytest.warns(UserWarning, match="no stop token"):
+        row = chat(smol, *TWO, chat_template=source)[0]
+    assert trained_texts(smol, row) == [" yes it is", " yes"]
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        template("<{{ m.role }}>{{ m.content }}</s>", "<bot>"),
+        template("### {{ m.role }}: {{ m.content }}</s>", "### response:"),
+        chatml("{{ m.content | length }} {{ m.content }}"),
+    ],
+)
+def test_refuses_what_it_cannot_establish(smol, source):
+    with pytest.raises(SFTDataError, match="row 0: cannot tell which text"):
+        chat(smol, *TWO, chat_template=source)
+
+
+def test_a_call_shown_by_its_id_alone(smol):
+    source = chatml(
+        "{{ m.content }}{% for c in m.tool_calls or [] %}{{ c.id }}({{ c.function.arguments }}){% endfor %}"
+    )
+    messages = [user("q"), assistant("", tool_calls=[call({"a": 1}, id="stock:0")]), tool("40"), assistant("ok")]
+    assert trained_texts(smol, chat(smol, *messages, chat_template=source)[0]) == [
+        f'stock:0({{"a": 1}}){END}',
+        f"ok{END}",
+    ]
+
+
+def test_named_templates_choose_by_tools(smol):
+    named = copy.deepcopy(smol)
+    named.chat_template = {
+        "default": chatml("{{ m.content }}"),
+        "tool_use": "{{ tools | tojson }}" + chatml("{{ m.content }}"),
+    }
+    for tools in (None, TOOLS):
+        assert chat(named, *TWO, tools=tools)[0]["input_ids"] == template_ids(named, TWO, tools=tools)
+
+
+def test_the_date_is_pinned(smol):
+    source = "{{ strftime_now('%Y-%m-%d') }}\n" + chatml("{{ m.content }}")
+    today = chat(smol, *TWO, chat_template=source)
+    assert today[0]["input_ids"] == template_ids(smol, TWO, chat_template=source)
+    assert read_report(today).template_date == date.today().isoformat()
+    assert smol.decode(chat(smol, *TWO, chat_template=source, template_date="2020-02-03")[0]["input_ids"]).startswith(
+        "2020-02-03"
+    )
+
+
+def test_a_header_that_swallows_whitespace_is_not_trained(gpt2):
+    from tokenizers import AddedToken
+
+    greedy = copy.deepcopy(gpt2)
+    greedy.add_tokens([AddedToken(f"<|{name}|>", rstrip=True, special=True) for name in ("user", "assistant", "end")])
+    source = template("<|{{ m.role }}|>\n{{ m.content }}<|end|>\n", "<|assistant|>\n")
+    row = chat(greedy, user("q"), assistant(" a"), chat_template=source)[0]
+    assert [id_ for id_ in row["labels"] if id_ != -100] == ids_of(greedy, "a<|end|>")
+
+
+def test_a_tokenizer_without_offsets():
+    from transformers import ByT5Tokenizer
+
+    bytewise = ByT5Tokenizer()
+    source = template("{{ m.role }}:{{ m.content }}</s>", "assistant:")
+    row = chat(bytewise, user("é"), assistant("ü"), chat_template=source)[0]
+    assert row["labels"] == [-100] * len("user:é.assistant:".encode()) + ids_of(bytewise, "ü</s>")
+
+
+def test_templates_cannot_change_rows_or_reach_python(smol):
+    for attack in (
+        "{{ dict.clear(messages[0]) }}",
+        "{{ messages.pop() }}",
+        "{{ ''.__class__.__mro__ }}",
+        "{{ namespace(_x=1) }}",
+    ):
+        with pytest.raises(SFTDataError, match="refuses"):
+            chat(smol, *TWO, chat_template=attack + chatml("{{ m.content }}"))
+
+
+@pytest.mark.parametrize("history", ["template", "split"])
+def test_rendering_work_is_linear_in_the_turns(smol, monkeypatch, history):
+    source = chatml("{{ m.content }}{{ m.tool_calls | tojson if m.tool_calls }}")
+    rendered = []
+    render = ChatTemplate.render
+    monkeypatch.setattr(
+        ChatTemplate, "render", lambda self, m, *a, **k: rendered.append(len(m)) or render(self, m, *a, **k)
+    )
+    work = []
+    for turns in (250, 1000):
+        steps = [(assistant("", tool_calls=[call({"n": n})]), tool(f"r{n}")) for n in range(turns)]
+        row = {"messages": [user("go"), *(message for step in steps for message in step), assistant("done")]}
+        dataset = make_sft_dataset([row], smol, chat_template=source, shift_labels=False, history=history)
+        assert len(trained_texts(smol, dataset[0])) == turns + 1
+        work.append(sum(rendered) - sum(work))
+    assert work[1] < 4.2 * work[0]

@@ -1,0 +1,169 @@
+"""The cache: what its key covers, and that it never serves half or damaged work."""
+
+import copy
+import json
+import os
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from datetime import date
+from pathlib import Path
+
+import pytest
+from datasets import load_from_disk
+
+from nemo_sft import make_sft_dataset, read_report
+from nemo_sft.store import pipeline
+from nemo_sft.tokenization.adapters import adapt
+from tests import resources
+from tests.chats import assistant, user
+
+# No main guard, as in a user's first script.
+SCRIPT = """
+import sys, xxhash
+from transformers import AutoTokenizer
+from nemo_sft import make_sft_dataset
+tokenizer = AutoTokenizer.from_pretrained(sys.argv[1])
+dataset = make_sft_dataset(sys.argv[2], tokenizer, cache_dir=sys.argv[3], num_proc=2, fast=sys.argv[4] == "fast")
+print(len(dataset), dataset.cache_files[0]["filename"])
+"""
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return adapt(resources.tokenizer("smol"))
+
+
+@pytest.fixture(scope="module")
+def parts(tmp_path_factory):
+    """Twelve files, and so twelve shards."""
+    folder = tmp_path_factory.mktemp("parts")
+    for part in range(12):
+        rows = ({"messages": [user(f"q {part} {n} " * 30), assistant(f"a {n}")]} for n in range(150))
+        (folder / f"{part:02d}.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def expected(parts, tokenizer):
+    return make_sft_dataset(parts, tokenizer, num_proc=1).to_dict()
+
+
+def shards(cache):
+    return {path.name: (path.stat().st_ino, path.stat().st_mtime_ns) for path in sorted(cache.rglob("*.arrow"))}
+
+
+def start(tmp_path, parts, path="fast"):
+    (tmp_path / "script.py").write_text(SCRIPT)
+    arguments = [tmp_path / "script.py", resources.HUB_TOKENIZERS["smol"], parts, tmp_path / "cache", path]
+    return subprocess.Popen([sys.executable, *arguments], stdout=subprocess.PIPE, text=True, start_new_session=True)
+
+
+def test_the_key_covers_content_tokenizer_template_and_options(smol, tmp_path):
+    path = tmp_path / "rows.jsonl"
+    path.write_text(json.dumps({"messages": [user("q"), assistant("a")]}) + "\n{broken")
+
+    def folder(tokenizer=smol, source=path, **options):
+        return Path(make_sft_dataset(source, tokenizer, on_invalid="drop", **options).cache_files[0]["filename"]).parent
+
+    first = folder()
+    copied = shutil.copy(path, tmp_path / "copy.jsonl")
+    assert folder(source=copied, num_proc=2, progress=False) == first
+    assert read_report(make_sft_dataset(copied, smol, on_invalid="drop")).dropped[0].origin.source == str(copied)
+
+    grown, repadded = copy.deepcopy(smol), copy.deepcopy(smol)
+    grown.add_tokens(["new"])
+    repadded.pad_token = "<|endoftext|>"
+    others = [folder(grown), folder(repadded), folder(chat_template=smol.chat_template + " "), folder(seq_length=99)]
+    times = path.stat()
+    path.write_text(path.read_text().replace('"q"', '"r"'))
+    os.utime(path, ns=(times.st_atime_ns, times.st_mtime_ns))
+    assert len({first, *others, folder()}) == 6
+
+
+@pytest.mark.parametrize("damage", ["flip", "truncate", "delete", "record"])
+def test_only_a_damaged_shard_is_rebuilt(parts, tokenizer, expected, tmp_path, damage):
+    victim = Path(make_sft_dataset(parts, tokenizer, cache_dir=tmp_path, num_proc=1).cache_files[3]["filename"])
+    before, content = shards(tmp_path), victim.read_bytes()
+    victim.unlink()
+    if damage != "delete":
+        flipped = content[:5000] + bytes([content[5000] ^ 1]) + content[5001:]
+        victim.write_bytes({"flip": flipped, "truncate": content[:5000], "record": content}[damage])
+    if damage == "record":
+        record = victim.with_suffix(".record")
+        record.write_text(record.read_text().replace("150", "151"))
+    dataset = make_sft_dataset(parts, tokenizer, cache_dir=tmp_path, num_proc=1)
+    assert (dataset.to_dict(), read_report(dataset).rows_read) == (expected, 1800)
+    assert [name for name, stamp in shards(tmp_path).items() if stamp != before[name]] == [victim.name]
+
+
+def test_a_full_disk_keeps_finished_shards(parts, tokenizer, expected, tmp_path):
+    sizes = [Path(file["filename"]).stat().st_size for file in make_sft_dataset(parts, tokenizer).cache_files]
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (sizes[0] + 1, limits[1]))  # Later parts have longer numbers.
+    try:
+        with pytest.raises(OSError, match="Cannot write to the cache"):
+            make_sft_dataset(parts, tokenizer, cache_dir=tmp_path, num_proc=1, progress=False)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    kept = shards(tmp_path)
+    assert len(kept) == 10
+    assert make_sft_dataset(parts, tokenizer, cache_dir=tmp_path, num_proc=1).to_dict() == expected
+    assert kept.items() <= shards(tmp_path).items()
+
+
+def test_a_killed_run_is_continued(parts, tokenizer, expected, tmp_path):
+    cache = tmp_path / "cache"
+    process = start(tmp_path, parts, "reference")
+    while len(list(cache.rglob("0*.record"))) < 2 and process.poll() is None:
+        time.sleep(0.005)
+    os.killpg(process.pid, signal.SIGKILL)
+    process.communicate()
+    finished = {name: stamp for name, stamp in shards(cache).items() if list(cache.rglob(name[:-5] + "record"))}
+    assert 2 <= len(finished) < 12
+    assert make_sft_dataset(parts, tokenizer, cache_dir=cache, fast=False, num_proc=1).to_dict() == expected
+    assert finished.items() <= shards(cache).items()
+    assert not list(cache.rglob("*.partial"))
+
+
+def test_two_scripts_at_once_and_then_a_hit_from_this_process(parts, tokenizer, expected, tmp_path):
+    processes = [start(tmp_path, parts), start(tmp_path, parts)]
+    outputs = [process.communicate()[0] for process in processes]
+    assert [process.returncode for process in processes] == [0, 0]
+    built = shards(tmp_path / "cache")
+    dataset = make_sft_dataset(parts, tokenizer, cache_dir=tmp_path / "cache")
+    assert outputs == [f"1800 {dataset.cache_files[0]['filename']}\n"] * 2
+    assert (dataset.to_dict(), shards(tmp_path / "cache")) == (expected, built)
+
+
+def test_workers_from_an_interactive_session(parts, tmp_path):
+    """As in a notebook, `__main__` has no file."""
+    arguments = [resources.HUB_TOKENIZERS["smol"], parts, tmp_path, "fast"]
+    done = subprocess.run([sys.executable, "-", *arguments], input=SCRIPT, capture_output=True, text=True, check=True)
+    assert done.stdout.startswith("1800 ")
+
+
+def test_tomorrow_s_run_keeps_the_first_date(smol, tmp_path, monkeypatch):
+    class Tomorrow(date):
+        @classmethod
+        def today(cls):
+            return date(2099, 1, 1)
+
+    rows = [{"messages": [user("q"), assistant("a")]}]
+    options = {"chat_template": "{{ strftime_now('%Y') }}" + smol.chat_template, "cache_dir": tmp_path}
+    first = make_sft_dataset(rows, smol, **options).to_dict()
+    monkeypatch.setattr(pipeline, "date", Tomorrow)
+    next(tmp_path.rglob("*.arrow")).unlink()
+    assert make_sft_dataset(rows, smol, **options).to_dict() == first
+
+
+def test_a_dataset_saved_in_format_1_opens(gpt2):
+    from nemo_sft import PaddingCollator
+
+    dataset = load_from_disk(Path(__file__).parent / "saved_v1")
+    assert PaddingCollator(gpt2)([dataset[0]])["labels"].tolist() == [[-100, 275, 50256]]
+    report = read_report(dataset)
+    assert (report.rows_read, report.rows_kept, report.reasons, report.dropped[0].origin.row) == (2, 1, {"empty": 1}, 1)

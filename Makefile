@@ -1,4 +1,5 @@
 PYTHON ?= python3
+SHARED ?= ../shared
 BIN := .venv/bin
 
 .PHONY: demo test lint test-gpu benchmark benchmark-training
@@ -18,11 +19,16 @@ lint: .venv/installed-dev
 test-gpu: .venv/installed-dev
 	$(BIN)/pytest -m gpu
 
-benchmark: .venv/installed-dev
-	$(BIN)/python benchmarks/preparation.py
+benchmark: .venv/installed-dev outputs/corpus-100000.jsonl outputs/corpus-1000000.jsonl
+	$(BIN)/python benchmarks/preparation.py outputs/corpus-100000.jsonl --large outputs/corpus-1000000.jsonl \
+		--tokenizers HuggingFaceTB/SmolLM2-135M-Instruct $(SHARED)/tokenizers/qwen3
 
-benchmark-training: .venv/installed-dev
-	$(BIN)/python benchmarks/training.py
+benchmark-training: .venv/installed-dev outputs/corpus-100000.jsonl
+	$(BIN)/python benchmarks/training.py outputs/corpus-100000.jsonl $(ARGS)
+
+outputs/corpus-%.jsonl:
+	mkdir -p outputs
+	$(PYTHON) $(SHARED)/bench/make_chat_corpus.py $* $@
 
 .venv/installed: requirements.txt setup.cfg
 	$(PYTHON) -m venv .venv

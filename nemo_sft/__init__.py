@@ -1,7 +1,33 @@
 """Supervised fine-tuning data to packed training batches, with verified loss masks."""
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from nemo_sft.audit.check import check_dataset as check_dataset
+    from nemo_sft.audit.inspection import inspect_row as inspect_row
+    from nemo_sft.batching.collators import PackingCollator as PackingCollator
+    from nemo_sft.batching.collators import PaddingCollator as PaddingCollator
+    from nemo_sft.batching.packed_files import write_packed_parquet as write_packed_parquet
+    from nemo_sft.encoding.bridge import (
+        PromptCompletionSFTPreprocessingConfig as PromptCompletionSFTPreprocessingConfig,
+    )
+    from nemo_sft.encoding.bridge import tokenize_prompt_completion_example as tokenize_prompt_completion_example
+    from nemo_sft.errors import NoSupervisionError as NoSupervisionError
+    from nemo_sft.errors import PackingLeakError as PackingLeakError
+    from nemo_sft.errors import SFTDataError as SFTDataError
+    from nemo_sft.factories import make_sft_dataset as make_sft_dataset
+    from nemo_sft.factories import make_squad_dataset as make_squad_dataset
+    from nemo_sft.store.report import read_report as read_report
+    from nemo_sft.tokenization.tiktoken_tokenizer import TiktokenTokenizer as TiktokenTokenizer
+    from nemo_sft.tokenization.tiktoken_vocabulary import reload_mergeable_ranks as reload_mergeable_ranks
+    from nemo_sft.training.attention import use_packed_attention as use_packed_attention
+    from nemo_sft.training.datamodule import SFTDataModule as SFTDataModule
+    from nemo_sft.training.isolation import check_isolation as check_isolation
+    from nemo_sft.training.loss import token_mean_loss as token_mean_loss
+    from nemo_sft.training.mixture import Mixture as Mixture
+    from nemo_sft.training.module import SFTModule as SFTModule
+    from nemo_sft.training.trainer import PackedTrainer as PackedTrainer
 
 __version__ = "0.1.0"
 

@@ -170,8 +170,8 @@ def _mapping(ctx: click.Context, param: click.Parameter, given: tuple[str, ...])
 
 
 def _ray_address(ctx: click.Context, param: click.Parameter, address: str | None) -> str | None:
-    if address is not None and not re.fullmatch(r"auto|local|ray://\S+|[^\s/]+:\d+", address):
-        raise click.BadParameter(f"expected auto, local, HOST:PORT or ray://HOST:PORT, not {address!r}.")
+    if address is not None and not re.fullmatch(r"auto|ray://\S+|[^\s/]+:\d+", address):
+        raise click.BadParameter(f"expected auto, HOST:PORT or ray://HOST:PORT, not {address!r}.")
     return address
 
 

@@ -63,6 +63,8 @@ class Pipeline:
     def fingerprint(self) -> str:
         """Covers all that decides a row's tokens, except the row and an unstated date."""
         options = {f.name: getattr(self.options, f.name) for f in fields(Options) if f.name not in _NOT_IN_FINGERPRINT}
+        for name in ("columns", "chat_template_kwargs"):
+            options[name] = sorted((options[name] or {}).items())
         tokenizer = (self.tokenizer.fingerprint, self.tokenizer.vocabulary)
         identity = (tokenizer, self._templates, self.options.chat_template is None, options, self._read.__name__)
         return xxhash.xxh3_128_hexdigest(ascii(identity).encode())

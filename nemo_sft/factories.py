@@ -65,9 +65,22 @@ def make_squad_dataset(
 
 
 def _prepare(source: Any, pipeline: Pipeline) -> "Dataset":
+    _check_preprocessing(pipeline.options)
     opened = open_source(source, pipeline.options)
     if pipeline.options.streaming:
         from nemo_sft.store.stream import stream_dataset
 
         return stream_dataset(opened, pipeline)
     return build_dataset(opened, pipeline)
+
+
+def _check_preprocessing(options: Options) -> None:
+    """A Megatron-Bridge config decides these itself, so they would be ignored."""
+    if options.preprocessing is None:
+        return
+    if options.loss_on == "full" and getattr(options.preprocessing, "loss_mode", None) != "full":
+        raise OptionError('loss_on="full" does not apply with preprocessing. Give the config loss_mode="full".')
+    if options.columns:
+        raise OptionError("columns does not apply with preprocessing. Set prompt_column and completion_column in it.")
+    if options.chat or options.chat_template is not None:
+        raise OptionError("preprocessing uses no chat template. Leave it out, or leave out chat and chat_template.")

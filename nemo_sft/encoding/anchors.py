@@ -73,7 +73,8 @@ class MarkedMessages:
             pieces = _REASONING_TAG.split(message.content)
             answer = len(pieces) - pieces[::-1].index("</think>")
             for at in range(0, len(pieces), 2):
-                pieces[at] = self._mark_text(pieces[at], Field(index, "content" if at >= answer else "reasoning"))
+                field = Field(index, "content" if at >= answer else "reasoning", at + 1)
+                pieces[at] = self._mark_text(pieces[at], field)
             content = "".join(pieces)
         else:
             pieces = [message.content]

@@ -43,6 +43,13 @@ def after_header(atoms: Atoms, gap: str, header: str, start: int = 0) -> int | N
     return None if found < 0 else found + atoms.agree(gap[found:], header)[0]
 
 
+def after_last_header(atoms: Atoms, gap: str, header: str) -> int | None:
+    """As `after_header`, where the most of `header` stands: its first atom may repeat, as in `### Response:`."""
+    openings = [match.start() for match in re.finditer(re.escape(atoms.first(header)), gap)]
+    best = max(reversed(openings), key=lambda at: atoms.agree(gap[at : at + 2 * len(header)], header)[1], default=0)
+    return after_header(atoms, gap, header, best)
+
+
 def reply_start(atoms: Atoms, gap: str, prompt: str, header: str, *, plain: bool) -> int | None:
     """Where the model takes over in `gap`, given the generation prompt from the same anchor on; None if unclear.
 

@@ -13,6 +13,7 @@ import numpy as np
 from nemo_sft.errors import NoSupervisionError, OptionError, RowError
 from nemo_sft.examples import Example
 from nemo_sft.options import require_choice, require_count
+from nemo_sft.reading.values import require_text
 from nemo_sft.tokenization.interface import MarkedText, Tokenizer
 
 if TYPE_CHECKING:
@@ -131,7 +132,8 @@ def encode_with_config(
     """The same for the pipeline, which applies its own policy to a row with no supervised token."""
 
     def encode(text: str) -> list[int]:
-        return tokenizer.encode([MarkedText(text)])[0].example.ids.tolist()
+        marked = MarkedText(text, literal=[(0, len(text))] if vocabulary.names_are_text else ())
+        return tokenizer.encode([marked])[0].example.ids.tolist()
 
     vocabulary = tokenizer.vocabulary
     codec = _Codec(encode, vocabulary.bos_id, vocabulary.sep_id, vocabulary.eos_id, vocabulary.space_sensitive)
@@ -189,7 +191,8 @@ def _texts(row: Mapping[str, Any], config: PromptCompletionSFTPreprocessingConfi
             raise RowError(f"The row has no column {column!r}, only {list(row)}. Set prompt_column, completion_column.")
         if not isinstance(row[column], str):
             raise RowError(f"Prompt/completion columns must contain strings, but {column!r} is {row[column]!r:.60}.")
-    return [row[column].strip(" ") if config.strip_whitespace else row[column] for column in columns]
+    texts = [require_text(row[column], repr(column)) for column in columns]
+    return [text.strip(" ") for text in texts] if config.strip_whitespace else texts
 
 
 def _shorten(ids: list[int], excess: int, side: str) -> list[int]:

@@ -135,7 +135,8 @@ class ChatDrafter:
             i for i, message in enumerate(messages) if message.role == "assistant" and message.train is not False
         ]
         intact = self._written_as_is(conversation, waiting)
-        if intact or not waiting or self._options.loss_on == "full":
+        trains_others = self._options.loss_on == "full" or any(m.train and m.role != "assistant" for m in messages)
+        if intact or not waiting or trains_others:
             yield _flagged(conversation, {index: False for index in waiting if index not in intact})
         while waiting := [index for index in waiting if index not in intact]:
             prefix = replace(conversation, messages=messages[: waiting[-1] + 1])

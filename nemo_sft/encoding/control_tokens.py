@@ -30,7 +30,8 @@ class TypedTokens:
         self._pattern = re.compile("|".join(map(re.escape, self._tokens)) or "(?!)")
         self._openers = {text[0] for text in self._tokens}
         # A reply may use tag pairs that the tokenizer treats as the model's own words, such as an inline tool call.
-        unflagged = {text for text in self._tokens if not added_tokens[text].special}
+        # Not reasoning tags: templates cut a reply at those, and would lose the text before a later pair.
+        unflagged = {text for text in self._tokens if not added_tokens[text].special} - {"<think>"}
         self._pairs = [(text, f"</{text[1:]}") for text in sorted(unflagged) if f"</{text[1:]}" in unflagged]
 
     def hide(self, conversation: Conversation) -> tuple[Conversation, list[str]]:

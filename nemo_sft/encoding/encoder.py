@@ -32,6 +32,7 @@ class Encoder:
     def __init__(self, tokenizer: Tokenizer, templates: Templates, options: Options, date: datetime) -> None:
         self._tokenizer = tokenizer
         self._options = options
+        self._literal_plain = tokenizer.vocabulary.names_are_text and options.special_tokens_in_text != "keep"
         self.paths: Counter[str] = Counter()
         self._chat = ChatDrafter(tokenizer.vocabulary, templates, options, date, self.paths) if templates else None
 
@@ -47,7 +48,7 @@ class Encoder:
                 + ("Leave out chat=False." if self._chat else "The tokenizer has none: pass chat_template."),
                 "no_chat_template",
             )
-        return [draft_plain(conversation, conversation.plain, self._options.loss_on == "full")]
+        return [draft_plain(conversation, conversation.plain, self._options.loss_on == "full", self._literal_plain)]
 
     def tokenize(self, drafts: Sequence[Draft]) -> list[Candidate]:
         texts = [text for draft in drafts for text in draft.texts]
@@ -79,7 +80,7 @@ class Encoder:
             example = Example(example.ids, example.trained & ~np.isin(example.ids, options.skipped_tokens))
         if np.count_nonzero(example.trained[1:]):
             return example, notes
-        if may_be_empty:
+        if may_be_empty or (draft and _replies_are_empty(draft.conversation)):
             raise RowError("it is empty, so there is nothing to train.", "empty")
         if fitted.trained[1:].any():
             cause = "every target is in skipped_tokens. Skip fewer tokens"
@@ -98,11 +99,19 @@ class Encoder:
                 "too_long",
             )
         if self._options.overflow == "truncate" and draft:
+            tried: list[Candidate] = []
 
             def encode(conversation: Conversation) -> Example:
                 shorter = [self._chat.draft(conversation, draft.full)] if self._chat and draft.chat else None
-                return self.tokenize(shorter or self.draft(conversation))[0].example
+                tried.extend(self.tokenize(shorter or self.draft(conversation)))
+                return tried[-1].example
 
             example = truncate(draft, example, limit, encode, len(self._tokenizer.vocabulary.prefix_ids))
+            notes = next((other.notes for other in tried if other.example is example), notes)
         cut_short = example.trained[limit - 1 : limit + 1].sum() == 2
         return example.cut(limit), [*notes, "truncated", *(["cut_inside_answer"] if cut_short else [])]
+
+
+def _replies_are_empty(conversation: Conversation) -> bool:
+    replies = [m for m in conversation.messages if (m.role == "assistant" if m.train is None else m.train)]
+    return bool(replies) and not any(m.content.strip() or m.reasoning or m.tool_calls for m in replies)

@@ -8,11 +8,13 @@ from nemo_sft.examples import Example
 from nemo_sft.tokenization.interface import MarkedText, Vocabulary
 
 
-def draft_plain(conversation: Conversation, plain: PlainText, full: bool) -> Draft:
+def draft_plain(conversation: Conversation, plain: PlainText, full: bool, literal: bool) -> Draft:
     """Prompt and completion are tokenised as one text, as the model will meet them."""
     prompt, completion = plain
     text = (prompt or "") + completion
-    marked = MarkedText(text, [(len(prompt or ""), len(text))] if completion else ())
+    marked = MarkedText(
+        text, [(len(prompt or ""), len(text))] if completion else (), [(0, len(text))] if literal else ()
+    )
     full = full or prompt is None
     return Draft([marked], conversation, False, full, full or not completion.strip())
 

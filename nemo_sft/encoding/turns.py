@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from nemo_sft.conversation import Message
 from nemo_sft.encoding.anchors import STYLES, Anchor, MarkedMessages
-from nemo_sft.encoding.boundaries import Atoms, Closing, after_header, reply_start
+from nemo_sft.encoding.boundaries import Atoms, Closing, after_header, after_last_header, reply_start
 from nemo_sft.encoding.dialect import PROBE_TOOLS, Dialect
 from nemo_sft.encoding.template import ChatTemplate
 from nemo_sft.errors import RowError
@@ -212,7 +212,9 @@ class _Search:
         if continues or role == "assistant":
             # No generation prompt comes between two replies: the second has its own header, or runs on.
             done = self._spans[-1][2] - origin
-            start = after_header(finder.atoms, gap, finder.header, done)
+            # The first may have stopped by writing the tag that opens that header.
+            shared = finder.atoms.first(finder.header) if finder.closing.open_ended else ""
+            start = after_header(finder.atoms, gap, finder.header, len(gap[:done].removesuffix(shared)))
             return origin + (len(gap) - len(gap[done:].lstrip()) if start is None else start)
         plain = role == "user" and not self._messages[index].tool_calls
         if (gap, role, plain) not in self._starts:
@@ -231,8 +233,7 @@ class _Search:
         if prompt is None:  # Some templates cannot prompt before a user has spoken.
             if not finder.header.strip():
                 return None if gap.strip() else len(gap)
-            opening = max(gap.rfind(finder.atoms.first(finder.header)), 0)
-            return after_header(finder.atoms, gap, finder.header, opening)
+            return after_last_header(finder.atoms, gap, finder.header)
         header = finder.implied_header
         prompt += header
         if not header and not gap.startswith(prompt):

@@ -110,9 +110,10 @@ class RustTokenizer(Tokenizer):
         renamed = self._twin.rename(text)
         encoding = self._twin.backend.encode(renamed.text)
         ids = np.array([self._twin.original_ids.get(id_, id_) for id_ in encoding.ids], np.int32)
+        written = set(zip(encoding.ids, encoding.tokens, strict=True))
         for start, end in text.literal:
             typed = text.text[start:end]
-            if self.vocabulary.added_tokens[typed].id in encoding.ids and typed in encoding.tokens:
+            if (self.vocabulary.added_tokens[typed].id, typed) in written:
                 raise RowError(
                     f"this tokenizer cannot write {typed!r} as ordinary text. Remove it from the row, "
                     'or pass special_tokens_in_text="keep".',

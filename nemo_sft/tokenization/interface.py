@@ -62,6 +62,8 @@ class Vocabulary:
     prefix_ids: tuple[int, ...] = ()
     suffix_ids: tuple[int, ...] = ()
     sep_id: int | None = None
+    # The tokenizer's own `encode` treats an added token's name as ordinary text, so rows without a template do too.
+    names_are_text: bool = False
     # Megatron-Bridge's `space_sensitive` attribute, where the tokenizer declares it.
     space_sensitive: bool | None = None
     chat_template: str | Mapping[str, str] | None = None

@@ -89,6 +89,7 @@ class TiktokenTokenizer:
             pad_id=self.pad_id,
             added_tokens={name: AddedToken(index, True) for index, name in enumerate(self._codec.names)},
             prefix_ids=(self.bos_token_id,) if self.add_bos else (),
+            names_are_text=True,
             chat_template=self.chat_template,
             template_variables=names,
         )

@@ -138,7 +138,8 @@ def test_9_nested_tool_results_are_not_trained(tagged):
     source = (
         "{% for m in messages %}{% if m.role == 'user' %}<user>{{ m.content }}<end><assistant>"
         "{% elif m.role == 'tool' %}{{ m.content }}<system>"
-        "{% elif m.tool_calls %}{{ m.tool_calls[0].function.name }}{{ m.tool_calls[0].function.arguments | tojson }}<tool>"
+        "{% elif m.tool_calls %}{{ m.tool_calls[0].function.name }}"
+        "{{ m.tool_calls[0].function.arguments | tojson }}<tool>"
         "{% else %}{{ m.content }}<end>{% endif %}{% endfor %}"
     )
     messages = [

@@ -159,3 +159,46 @@ def test_every_shared_file_loads_whole(qwen3):
         report = read_report(make_sft_dataset(path, snapshot, preference="chosen" if "dpo" in path.name else None))
         rows = next((count for start, count in expected.items() if path.name.startswith(start)), 500)
         assert (report.rows_read, report.rows_kept) == (rows, rows)
+
+
+def test_reasoning_tags_mentioned_in_a_reply_stay_text(qwen3):
+    reply = "Use <think> and </think> tags"
+    dataset = chat(qwen3, user("one"), assistant(reply), chat_template_kwargs={"enable_thinking": False})
+    assert trained_texts(qwen3, dataset[0]) == [reply + END]
+    assert read_report(dataset).notes == {"escaped_control_token": 1}
+
+
+def test_split_keeps_flagged_requests_when_every_reply_is_rewritten(qwen3):
+    dataset = chat(qwen3, *TWO[:2], user("two", train=True), history="split")
+    assert [trained_texts(qwen3, row) for row in dataset] == [[f"<think>\n\n</think>\n\nuno{END}"], [f"two{END}"]]
+
+
+def test_the_report_describes_what_truncation_kept(qwen3):
+    first = [user("one"), assistant("uno", reasoning_content="hm")]
+    dataset = chat(qwen3, *first, user("two " * 50), assistant("dos"), seq_length=40)
+    assert dataset[0]["input_ids"] == template_ids(qwen3, first)
+    assert read_report(dataset).notes == {"truncated": 1}
+
+
+def test_full_loss_trains_the_replies_in_a_prompt(smol):
+    row = make_sft_dataset([{"prompt": TWO[:3], "completion": TWO[3:]}], smol, loss_on="full", shift_labels=False)[0]
+    assert row["labels"] == [-100, *template_ids(smol, TWO)[1:]]
+
+
+def test_an_empty_reply_with_no_target_left_is_counted_not_refused(smol):
+    rows = [{"messages": TWO[:2]}, {"messages": [user("one " * 99), assistant("")]}]
+    assert read_report(make_sft_dataset(rows, smol, 64)).reasons == {"empty": 1}
+
+
+@pytest.mark.parametrize("row", [{"messages": []}, {"prompt": [], "completion": TWO[1:2]}])
+def test_a_row_with_no_messages_is_dropped_only_when_asked(smol, row):
+    with pytest.raises(SFTDataError, match=r"row 1.*empty"):
+        make_sft_dataset([{"messages": TWO}, row], smol)
+    assert read_report(make_sft_dataset([{"messages": TWO}, row], smol, on_invalid="drop")).reasons == {
+        "no_messages": 1
+    }
+
+
+def test_results_nested_in_a_reply_are_refused(smol):
+    with pytest.raises(SFTDataError, match=r"row 0.*'tool_responses'"):
+        chat(smol, user("one"), assistant("uno", tool_responses=[{"name": "stock", "response": "40"}]))

@@ -124,7 +124,7 @@ def test_stock_template(name, tagged):
         expected = stock_render(source(name), messages, tools)
         if expected is None:
             if not name.startswith(("deepseek_r1", "deepseekv3_v3")):  # These show calls only when content is None.
-                with pytest.raises(SFTDataError, match="chat template (refuses|omits)"):
+                with pytest.raises(SFTDataError, match=r"chat template (refuses|omits)"):
                     chat(snapshot, *messages, tools=tools, chat_template=template)
             continue
         text, _, form = expected

@@ -172,3 +172,24 @@ def test_rendering_work_is_linear_in_the_turns(smol, monkeypatch, history):
         assert len(trained_texts(smol, dataset[0])) == turns + 1
         work.append(sum(rendered) - sum(work))
     assert work[1] < 4.2 * work[0]
+
+
+@pytest.mark.parametrize("fast", [False, True])
+def test_a_greeting_under_a_header_whose_first_character_repeats(smol, fast):
+    source = template(f"### {{{{ m.role }}}}:\n{{{{ m.content }}}}{END}\n", "### assistant:\n")
+    row = chat(smol, assistant("hello"), *TWO[:2], chat_template=source, fast=fast)[0]
+    assert trained_texts(smol, row) == [f"hello{END}", f"yes it is{END}"]
+
+
+@pytest.mark.parametrize("fast", [False, True])
+def test_two_replies_where_one_tag_both_stops_and_opens(smol, fast):
+    source = template("<|im_start|>{{ m.role }}\n{{ m.content }}", "<|im_start|>assistant\n")
+    row = chat(smol, *TWO[:2], TWO[3], chat_template=source, fast=fast)[0]
+    assert trained_texts(smol, row) == ["yes it is<|im_start|>", "yes<|im_start|>"]
+
+
+def test_text_that_a_template_cuts_from_around_reasoning_tags_is_counted(smol):
+    source = chatml("{{ m.content.split('<think>')[-1] }}")
+    with pytest.warns(UserWarning, match="leaves out reasoning"):
+        dataset = chat(smol, user("q"), assistant("Use <think> and </think> tags"), chat_template=source)
+    assert read_report(dataset).notes == {"lost_reasoning": 1}

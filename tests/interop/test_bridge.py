@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nemo_sft import NoSupervisionError, make_sft_dataset, read_report, tokenize_prompt_completion_example
+from nemo_sft import NoSupervisionError, SFTDataError, make_sft_dataset, read_report, tokenize_prompt_completion_example
 from nemo_sft import PromptCompletionSFTPreprocessingConfig as Config
 from tests import resources
 
@@ -189,3 +189,14 @@ def test_the_guard_in_the_factory(gpt2):
         make_sft_dataset(rows, gpt2, **options)
     report = read_report(make_sft_dataset(rows[:2], gpt2, 2, **options))
     assert (report.rows_kept, report.rows_dropped, report.rows_truncated) == (1, 1, 1)
+
+
+@pytest.mark.parametrize("option", [{"loss_on": "full"}, {"columns": {"prompt": "completion"}}, {"chat": True}])
+def test_an_option_that_the_config_would_override_is_refused(smol, option):
+    with pytest.raises(SFTDataError, match="preprocessing"):
+        make_sft_dataset([ROW], smol, preprocessing=Config(), **option)
+
+
+def test_a_lone_surrogate_names_its_row(smol):
+    with pytest.raises(SFTDataError, match=r"row 1.*surrogate"):
+        make_sft_dataset([ROW, {**ROW, "prompt": "a\ud800"}], smol, preprocessing=Config())

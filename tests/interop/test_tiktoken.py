@@ -268,3 +268,13 @@ def test_collators_and_the_data_module(write):
     (batch,) = data.train_dataloader()
     assert torch.equal(batch["input_ids"], packed["input_ids"])
     assert torch.equal(batch["labels"], packed["labels"])
+
+
+def test_plain_rows_get_the_ids_that_encode_gives(small):
+    def ids(**options):
+        row = {"prompt": "<s>Hello", "completion": "</s>!"}
+        return nemo_sft.make_sft_dataset([row], small, shift_labels=False, **options)[0]["input_ids"]
+
+    expected = [*small.encode("<s>Hello"), *small.encode("</s>!"), 2]
+    assert ids() == ids(preprocessing=nemo_sft.PromptCompletionSFTPreprocessingConfig()) == expected
+    assert ids(special_tokens_in_text="keep") == [1, 1256, 2, 1033, 2]

@@ -92,6 +92,12 @@ def _read_message(item: Any, where: str, options: Options) -> Message:
     if "train_detail" in fields:
         raise _partial_flag(where)
     message.extra = copy_json(fields, where) or None
+    if message.extra and message.extra.get("tool_responses"):
+        raise RowError(
+            f"{where} holds 'tool_responses', which would be trained as part of it. "
+            "Give each result its own message, with the role 'tool'.",
+            "bad_role",
+        )
     return message
 
 

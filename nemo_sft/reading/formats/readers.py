@@ -112,7 +112,7 @@ def preference(fields: Fields, options: Options) -> Conversation:
     if any(message.role == "user" for message in reply) and reply[0].role != "assistant":
         # The chosen side repeats its prompt: only what follows the last user turn was chosen.
         last = max(index for index, message in enumerate(reply) if message.role == "user")
-        return _chat(_untrained(reply[:last]) + reply[last:], fields, options)
+        return _chat(_untrained(reply[:last], options) + reply[last:], fields, options)
     if context is None:
         raise RowError("'chosen' holds a reply, but the row has no 'prompt' that it answers.", "missing_column")
     return _context_and_reply(fields, context, "chosen", options)
@@ -133,7 +133,7 @@ def _context_and_reply(fields: Fields, context_column: str, reply_column: str, o
             )
         messages = system + [message for pair in zip(asked, reply, strict=True) for message in pair]
     else:
-        messages = _untrained(context) + reply
+        messages = _untrained(context, options) + reply
     return _chat(messages, fields, options, wrap_tools=context_column == "conversations")
 
 
@@ -145,13 +145,13 @@ def _turns(fields: Fields, column: str, role: str, options: Options) -> list[Mes
         raise RowError(f"{column!r} must be a string or a list of messages, not {describe(value)}.", "wrong_type")
     messages = read_messages([value] if isinstance(value, Mapping) else value, column, options)
     if not messages:
-        raise RowError(f"{column!r} is an empty list.", "empty")
+        raise RowError(f"{column!r} is an empty list.", "no_messages")
     return messages
 
 
-def _untrained(context: list[Message]) -> list[Message]:
+def _untrained(context: list[Message], options: Options) -> list[Message]:
     for message in context:
-        if message.role == "assistant" and message.train is None:
+        if message.role == "assistant" and message.train is None and options.loss_on != "full":
             message.train = False
     return context
 
@@ -169,7 +169,7 @@ def _exchanges(
 
 def _chat(messages: list[Message], fields: Fields, options: Options, wrap_tools: bool = False) -> Conversation:
     if not messages:
-        raise RowError("The conversation is empty: it has no messages.", "empty")
+        raise RowError("The conversation is empty: it has no messages, and so no supervised token.", "no_messages")
     if "system" in fields and (system := _text(fields, "system")):
         if messages[0].role != "system":
             messages.insert(0, Message("system", system))

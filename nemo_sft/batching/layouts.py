@@ -1,8 +1,8 @@
 """Examples to the batches that Hugging Face, NeMo Automodel, Megatron-Bridge and MaxText expect."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, chain
+from itertools import accumulate, chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -146,6 +146,28 @@ def _hf_boundaries(grid: Grid) -> Batch:
         "seq_idx": np.arange(len(segments), dtype=np.int32).repeat(segments).reshape(grid.shape),
         "use_cache": False,
     }
+
+
+def split_hf(batch: Batch, bounds: Sequence[int]) -> Iterator[Batch]:
+    """Cut a packed "hf" batch at the rows `bounds`. Making small batches this way saves most of their NumPy calls."""
+    keys = ("input_ids", "labels", "position_ids", "seq_idx", "cu_seq_lens_q")
+    input_ids, labels, positions, seq_idx, boundaries = (batch[key].numpy() for key in keys)
+    segments = np.diff(boundaries).tolist()
+    firsts, width = [*seq_idx[:, 0].tolist(), len(segments)], input_ids.shape[1]
+    for row, end_row in pairwise(bounds):
+        first, end = firsts[row], firsts[end_row]
+        own, longest = torch.from_numpy(boundaries[first : end + 1] - row * width), max(segments[first:end])
+        yield {
+            "input_ids": torch.from_numpy(input_ids[row:end_row]),
+            "labels": torch.from_numpy(labels[row:end_row]),
+            "position_ids": torch.from_numpy(positions[row:end_row]),
+            "cu_seq_lens_q": own,
+            "cu_seq_lens_k": own,
+            "max_length_q": longest,
+            "max_length_k": longest,
+            "seq_idx": torch.from_numpy(seq_idx[row:end_row] - first),
+            "use_cache": False,
+        }
 
 
 def _nemo_boundaries(grid: Grid) -> Batch:

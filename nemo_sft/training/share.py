@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 from torch.utils.data import Dataset
 
-from nemo_sft.batching.layouts import Batch, Layout
+from nemo_sft.batching.layouts import Batch, Layout, split_hf
 from nemo_sft.examples import Examples
 from nemo_sft.packing.schedule import Geometry, Rules, deal, select_rows
 from nemo_sft.training.plans import Block
@@ -40,8 +40,12 @@ class Share(Dataset):
         rows = self._first_rows[start : stop + 1]
         offsets = self._offsets[rows[0] : rows[-1] + 1]
         read = self._examples.take(self._members[offsets[0] : offsets[-1]])
-        firsts, cells = (offsets - offsets[0]).tolist(), read.offsets.tolist()
-        for row, end_row in pairwise((rows - rows[0]).tolist()):
+        firsts, bounds = (offsets - offsets[0]).tolist(), (rows - rows[0]).tolist()
+        if self._rules.packing and self._layout.name == "hf" and len(bounds) > 2 and np.diff(rows).all():
+            yield from split_hf(self._batch(read, firsts), bounds)
+            return
+        cells = read.offsets.tolist()
+        for row, end_row in pairwise(bounds):
             if row == end_row:
                 yield self._filler()
                 continue

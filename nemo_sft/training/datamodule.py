@@ -118,7 +118,7 @@ class SFTDataModule(LightningDataModule):
             # Lightning fetches a stream's first batch before it sets the epoch.
             loader.set_epoch(trainer.current_epoch)
             if trainer.state.fn == "fit" and not trainer.state.finished:
-                loader.in_flight = deque()
+                loader.in_flight, loader.batch_limit = deque(), _batch_limit(trainer.limit_train_batches, loader)
         if self._saved_state is not None:
             loader.load_state_dict(self._saved_state)
             if loader.in_flight is None:
@@ -207,3 +207,10 @@ class SFTDataModule(LightningDataModule):
     @property
     def _quiet(self) -> bool:
         return (self.trainer.global_rank if self.trainer else getattr(rank_zero_only, "rank", 0)) != 0
+
+
+def _batch_limit(limit: float, loader: BatchLoader) -> int | None:
+    """Lightning takes an int as a number of batches, and a float as a share of them."""
+    if isinstance(limit, int):
+        return limit
+    return None if limit == 1 or loader.plan.rows is None else int(len(loader) * limit)

@@ -3,11 +3,13 @@
 import logging
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from dataclasses import replace
 from typing import Any, Literal
 
 from datasets import Dataset
+from torch.utils.data import Dataset as TorchDataset
+from torch.utils.data import Subset
 from transformers import AutoTokenizer
 
 from nemo_sft.batching.layouts import Layout
@@ -26,7 +28,16 @@ _log = logging.getLogger("nemo_sft")
 
 BUFFER_SIZE = 20_000
 # With any of these, even prepared rows go through the pipeline, which applies them.
-_OPTIONS_TO_APPLY = {"overflow", "on_unsupervised", "on_invalid", "limit", "skipped_tokens"}
+_OPTIONS_TO_APPLY = {
+    "split",
+    "limit",
+    "mask_alignment",
+    "seq_length",
+    "overflow",
+    "skipped_tokens",
+    "on_unsupervised",
+    "on_invalid",
+}
 
 
 def load_tokenizer(tokenizer: Any) -> Any:
@@ -99,13 +110,16 @@ class Feed:
         return TablePlan(tables, rules, layout, split if training and isinstance(split, Mixture) else None)
 
     def _dataset(self, name: str, part: Part, quiet: bool) -> Any:
-        source, options = part.source, {**self._options, **part.options}
+        source, options = _from_torch(part.source), {**self._options, **part.options}
         if stream_of(source) is not None:
             return source
         if isinstance(source, Dataset) and ExampleTable.accepts(source) and not _OPTIONS_TO_APPLY & options.keys():
             return source
         if self.tokenizer is None:
             raise OptionError("This data is not prepared yet, so it needs a tokenizer (Trainer's processing_class).")
+        if _holds_token_ids(source) and "seq_length" not in options:
+            # Like a prepared dataset, they are cut only on request. "nemo" holds one token more, so its plan judges.
+            options.setdefault("overflow", "keep" if self._layout.name == "nemo" else "error")
         options.setdefault("seq_length", self.rules.capacity)
         if self._layout.name in ("maxtext", "megatron"):
             # These show an example's last token even when it is not trained, and a shifted row does not keep it.
@@ -119,3 +133,17 @@ class Feed:
             if report.rows_dropped or report.rows_truncated:
                 _log.warning("Some rows of %s were dropped or cut.\n%s", name, report)
         return dataset
+
+
+def _from_torch(source: Any) -> Any:
+    """A torch dataset, such as `random_split` gives, as a source. Anything else is returned as it is."""
+    if isinstance(source, Subset) and isinstance(whole := _from_torch(source.dataset), Dataset):
+        return whole.select([int(index) for index in source.indices])
+    if isinstance(source, TorchDataset) and isinstance(source, Sized):
+        return [source[index] for index in range(len(source))]
+    return source
+
+
+def _holds_token_ids(source: Any) -> bool:
+    first = source[0] if isinstance(source, Dataset | list | tuple) and len(source) else None
+    return isinstance(first, Mapping) and "input_ids" in first

@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +10,7 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader, SequentialSampler
 
 from nemo_sft.options import require_count
-from nemo_sft.packing.schedule import Geometry, row_sums
+from nemo_sft.packing.schedule import Geometry, row_sums, select_rows
 from nemo_sft.training.plans import Block, Plan
 from nemo_sft.training.position import Position, dump_state, parse_state
 from nemo_sft.training.share import Share
@@ -48,11 +47,14 @@ class BatchLoader:
         self.position = Position()
         # A trainer that fetches ahead sets this. Batches then wait here, and count as trained on `confirm`.
         self.in_flight: deque[Delivery] | None = None
+        # A trainer that ends its epochs early sets this, so that the last step counts only the batches that it runs.
+        self.batch_limit: int | None = None
         self._geometry = geometry
         self._resume: Position | None = None
 
-    @cached_property
+    @property
     def geometry(self) -> Geometry:
+        # Never remembered: a script may ask for the length before its ranks have started.
         if self._geometry is None and dist.is_available() and dist.is_initialized():
             return Geometry(dist.get_rank(), dist.get_world_size())
         return self._geometry or Geometry()
@@ -90,7 +92,7 @@ class BatchLoader:
         if self.in_flight is not None:
             self.in_flight.clear()
         accumulation = self.geometry.accumulation
-        for block in self.plan.blocks(start, self.step_rows):
+        for block in self._blocks(start):
             share = Share(block, self.plan.rules, self.plan.layout, self.geometry)
             steps = self._steps(block, start)
             for index, batch in enumerate(self._collate(share)):
@@ -134,6 +136,16 @@ class BatchLoader:
     def _step_shape(self) -> dict[str, int]:
         _, world_size, accumulation = self.geometry
         return {"world_size": world_size, "batch_size": self.plan.rules.batch_size, "accumulation": accumulation}
+
+    def _blocks(self, start: Position) -> Iterator[Block]:
+        batch_rows = self.geometry.world_size * self.plan.rules.batch_size
+        for block in self.plan.blocks(start, self.step_rows):
+            room = None if self.batch_limit is None else self.batch_limit * batch_rows - block.first_row
+            if room is not None and room < len(block.packs.offsets):
+                if room > 0:
+                    yield block._replace(packs=select_rows(block.packs, np.arange(room)), ends_epoch=True)
+                return
+            yield block
 
     def _steps(self, block: Block, start: Position) -> Iterator[Step]:
         rules, step_rows, rows = self.plan.rules, self.step_rows, len(block.packs.offsets) - 1

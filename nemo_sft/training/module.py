@@ -9,6 +9,7 @@ import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.cli import OptimizerCallable
 from torch import Tensor, nn
+from torch.optim.lr_scheduler import LambdaLR
 
 from nemo_sft.errors import OptionError, import_extra
 from nemo_sft.options import require_choice
@@ -72,6 +73,7 @@ class SFTModule(LightningModule):
         self._step_loss: Tensor | float = 0.0
         # For loaders that cannot tell a step's targets in advance: those seen so far, and the guess used meanwhile.
         self._targets_seen = self._targets_guessed = 0
+        self._gradient_correction = 1.0
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.model(*args, **kwargs)
@@ -82,13 +84,18 @@ class SFTModule(LightningModule):
         self._step_loss, self._targets_seen, self._targets_guessed = 0.0, 0, 0
 
     def on_train_start(self) -> None:
-        """On another number of ranks, what is left of a resumed run takes another number of steps."""
+        """A resumed run may take another number of steps: it has a later end, or another number of ranks."""
         trainer, loader = self.trainer, self.trainer.train_dataloader
         if isinstance(loader, BatchLoader) and loader.plan.rows is not None and (trainer.max_epochs or 0) > 0:
             epoch_steps = math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches)
             done = loader.batches_done // trainer.accumulate_grad_batches
             last = trainer.global_step + ((trainer.max_epochs or 0) - trainer.current_epoch) * epoch_steps - done
             self._last_step = min(last, trainer.max_steps) if trainer.max_steps > 0 else last
+        if trainer.global_step and isinstance(scheduler := self.lr_schedulers(), LambdaLR):
+            # The checkpoint holds the old schedule's next rate, which is 0 if that schedule had ended.
+            groups = scheduler.optimizer.param_groups
+            for group, peak, rate in zip(groups, scheduler.base_lrs, scheduler.lr_lambdas, strict=True):
+                group["lr"] = peak * rate(scheduler.last_epoch)
 
     def training_step(self, batch: Mapping[str, Any], batch_idx: int) -> Tensor:
         self._guard(self.model, batch)
@@ -101,8 +108,9 @@ class SFTModule(LightningModule):
             loss = token_mean_loss(self, self.model, batch, label_smoothing=self.label_smoothing)
         self._step_loss = self._step_loss + loss.detach() / accumulation
         if (batch_idx + 1) % accumulation == 0 or self.trainer.is_last_batch:
-            self.log("train_loss", self._step_loss * self._correction(), prog_bar=True, sync_dist=True, batch_size=1)
-            self._step_loss = 0.0
+            self._gradient_correction = correction = self._correction()
+            self.log("train_loss", self._step_loss * correction, prog_bar=True, sync_dist=True, batch_size=1)
+            self._step_loss, self._targets_seen, self._targets_guessed = 0.0, 0, 0
         return loss
 
     def validation_step(self, batch: Mapping[str, Any], batch_idx: int, dataloader_idx: int = 0) -> Tensor:
@@ -112,12 +120,14 @@ class SFTModule(LightningModule):
     def test_step(self, batch: Mapping[str, Any], batch_idx: int, dataloader_idx: int = 0) -> Tensor:
         return self.validation_step(batch, batch_idx)
 
-    def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
-        if (correction := self._correction()) != 1:
+    def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        """Gradients are corrected here, ahead of the hooks in which callbacks and subclasses read them."""
+        super().backward(loss, *args, **kwargs)
+        if self._gradient_correction != 1:
             for parameter in self.parameters():
                 if parameter.grad is not None:
-                    parameter.grad.mul_(correction)
-        self._targets_seen = self._targets_guessed = 0
+                    parameter.grad.mul_(self._gradient_correction)
+        self._gradient_correction = 1.0
 
     def configure_optimizers(self) -> Any:
         self._last_step = None
@@ -131,7 +141,7 @@ class SFTModule(LightningModule):
         def rate(step: int) -> float:
             return _rate(step, self.schedule, warmup, self._last_step or total)
 
-        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, rate)
+        scheduler = LambdaLR(optimizer, rate)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
     def _optimizer(self, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:

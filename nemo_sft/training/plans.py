@@ -1,6 +1,7 @@
 """The rows of an epoch, for data that is prepared on disk."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
@@ -60,6 +61,8 @@ class Plan(Protocol):
 
 def fitted_slots(examples: ExampleSet, rules: Rules, layout: Layout, origin_of: Callable[[int], Origin]) -> np.ndarray:
     """The cells that each example takes, refusing any that no row can hold."""
+    if not rules.packing:  # Padded rows are rounded up as a batch, which may then be wider than seq_length.
+        layout = replace(layout, pad_to_multiple_of=None)
     slots = layout.slots(examples.lengths, examples.known_lengths)
     if rules.capacity is not None:
         require_fit(slots, rules.capacity, origin_of)

@@ -8,7 +8,6 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from nemo_sft.errors import OptionError
 from nemo_sft.training.loader import BatchLoader
-from nemo_sft.training.position import Position
 from nemo_sft.training.throughput import Throughput
 
 if TYPE_CHECKING:
@@ -53,11 +52,7 @@ class Progress(Callback):
         self, trainer: Trainer, module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         loader = trainer.train_dataloader
-        if not isinstance(loader, BatchLoader) or (delivery := loader.confirm()) is None:
-            return
-        if trainer.is_last_batch or batch_idx + 1 == trainer.num_training_batches:  # Perhaps early, by a limit.
-            loader.position = Position(loader.epoch + 1)
-        elif not delivery.ends_step:
+        if not isinstance(loader, BatchLoader) or (delivery := loader.confirm()) is None or not delivery.ends_step:
             return
         self._random_state = [torch.get_rng_state()]
         if module.device.type == "cuda":

@@ -90,6 +90,7 @@ class PackedTrainer(Trainer):
         self._guard = IsolationGuard()
         self._throughput = Throughput()
         self._checkpoint: Path | None = None
+        self._fetched_at_step: int | None = None
         # Summed loss and targets of the evaluation in progress.
         self._evaluated = torch.zeros(2, dtype=torch.float64)
         # Bad rows should stop the run now, not at its first evaluation.
@@ -150,16 +151,18 @@ class PackedTrainer(Trainer):
         return self.accelerator.prepare(loader)
 
     def get_batch_samples(self, epoch_iterator: Iterator, num_batches: int, device: torch.device) -> tuple[list, Any]:
+        self._confirm_step()
+        self._fetched_at_step = self.state.global_step
         batches = [batch for _, batch in zip(range(num_batches), epoch_iterator, strict=False)]
         in_flight = self._training_loader.in_flight
         return batches, torch.tensor(in_flight[0].step.targets, device=device) if in_flight else None
 
-    def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
-        loss = super().training_step(model, inputs, num_items_in_batch)
-        delivery = self._training_loader.confirm() if self.is_in_train else None
-        if delivery is not None and delivery.ends_step:
-            self._throughput.add(delivery.step)
-        return loss
+    def _confirm_step(self) -> None:
+        """Batches count as trained once the weights have moved. A checkpoint on SIGTERM may come just before that."""
+        if self._fetched_at_step not in (None, self.state.global_step):
+            while (delivery := self._training_loader.confirm()) is not None:
+                if delivery.ends_step:
+                    self._throughput.add(delivery.step)
 
     def compute_loss(
         self, model: nn.Module, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
@@ -179,6 +182,7 @@ class PackedTrainer(Trainer):
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs:
+            self._confirm_step()
             logs |= self._throughput.take()
         super().log(logs, start_time)
 
@@ -262,6 +266,7 @@ class PackedTrainer(Trainer):
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         super()._save_optimizer_and_scheduler(output_dir)
         if self.args.should_save:
+            self._confirm_step()
             state = {"global_step": self.state.global_step, "loader": self._training_loader.state_dict()}
             Path(output_dir, _STATE_FILE).write_text(json.dumps(state, indent=2))
 

@@ -6,6 +6,7 @@ import torch
 from datasets import Dataset
 from lightning.pytorch import Trainer
 from lightning.pytorch.cli import LightningCLI
+from torch.utils.data import ConcatDataset, Subset
 
 from nemo_sft import NoSupervisionError, SFTDataError, SFTDataModule, SFTModule, make_sft_dataset
 from nemo_sft.packing.schedule import Geometry
@@ -74,8 +75,26 @@ def test_a_source_gives_the_batches_of_its_prepared_dataset_and_shares_its_cache
     assert set(tmp_path.rglob("*")) == files
 
 
-def test_a_split_may_have_options_of_its_own():
-    data = toy.data({"source": TEXT_ROWS, "split": "train[:15]"}, {"source": TEXT_ROWS, "split": "train[15:]"})
+def test_a_loader_measured_before_the_ranks_start_still_shards():
+    loader = toy.data(toy.dataset(8), packing=False).train_dataloader()
+    assert len(loader) == 8
+    torch.distributed.init_process_group("fake", rank=1, world_size=2, store=torch.distributed.HashStore())
+    try:
+        assert len(loader) == len(list(loader)) == 4
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+def test_torch_datasets_give_their_rows():
+    subset = Subset(Subset(toy.dataset(9), [8, 1, 5]), torch.tensor([2, 0]))
+    data = toy.data(subset, ConcatDataset([toy.rows(2), toy.rows(1, first=7)]), packing=False, shuffle=False)
+    assert epoch_of(data.train_dataloader()) == [[5], [8]]
+    assert epoch_of(data.val_dataloader()) == [[0], [1], [7]]
+
+
+@pytest.mark.parametrize("source", [TEXT_ROWS, toy.dataset(20)])
+def test_a_split_may_have_options_of_its_own(source):
+    data = toy.data({"source": source, "split": "train[:15]"}, {"source": source, "split": "train[15:]"})
     assert sorted(toy.flat(epoch_of(data.train_dataloader()))) == list(range(15))
     assert sorted(toy.flat(epoch_of(data.val_dataloader()))) == list(range(15, 20))
 
@@ -106,6 +125,33 @@ def test_a_row_longer_than_a_pack_is_named_or_dropped_on_request(caplog):
     assert sorted(toy.flat(epoch_of(data.train_dataloader()))) == [0, 1, 2]
     assert data.report().reasons == {"too_long": 1}
     assert caplog.text.count("4 read, 3 kept, 1 dropped") == 1
+
+
+@pytest.mark.parametrize("container", [list, Dataset.from_list])
+@pytest.mark.parametrize("options", [{}, {"on_unsupervised": "drop"}])
+@pytest.mark.parametrize(("layout", "cells"), [("hf", 9), ("nemo", 8)])
+def test_token_ids_are_cut_only_on_request(container, options, layout, cells):
+    rows = container([{"input_ids": list(range(3, 12)), "labels": list(range(3, 12))}])
+    (batch,) = toy.data(rows, seq_length=cells, layout=layout, **options).train_dataloader()
+    assert batch["labels"][0, -1] == 11
+    with pytest.raises(SFTDataError, match=f"row 0: .*seq_length={cells - 1}"):
+        toy.data(rows, seq_length=cells - 1, layout=layout, **options).setup("fit")
+    assert toy.data(rows, seq_length=5, layout=layout, overflow="cut").report().rows_truncated == 1
+
+
+@pytest.mark.parametrize("layout", ["hf", "nemo", "megatron"])
+def test_padding_to_a_multiple_does_not_make_a_row_too_long(layout):
+    row = {"input_ids": [7] * 20, "labels": [7] * 20}
+    (batch,) = toy.data([row], seq_length=20, packing=False, layout=layout, pad_to_multiple_of=8).train_dataloader()
+    assert batch["input_ids"].shape == (1, 24)
+
+
+@pytest.mark.parametrize("batch_size", [1, 3])
+def test_batches_read_in_runs_are_those_made_one_by_one(batch_size):
+    plan = toy.data(toy.dataset(50), batch_size=batch_size).train_dataloader().plan
+    for rank in range(4):
+        in_runs, one_by_one = (list(BatchLoader(plan, Geometry(rank, 4), num_workers=count)) for count in (0, 1))
+        torch.testing.assert_close(in_runs, one_by_one)
 
 
 @pytest.mark.parametrize(

@@ -218,3 +218,31 @@ def test_weight_decay_spares_biases_and_norms(kind):
     decayed, spared = SFTModule(toy.model(kind), weight_decay=0.1).configure_optimizers().param_groups
     assert (decayed["weight_decay"], {value.ndim for value in decayed["params"]}) == (0.1, {2})
     assert (spared["weight_decay"], {value.ndim for value in spared["params"]}) == (0.0, {1})
+
+
+@pytest.mark.parametrize(("limit", "streaming"), [(3, False), (0.4, False), (3, True)])
+@pytest.mark.parametrize("own", [False, True])
+def test_a_step_cut_short_by_limit_train_batches_is_the_mean_of_what_it_ran(limit, streaming, own):
+    module, data = OwnModule() if own else runs.sgd_module(), toy.data(EXAMPLES, streaming=streaming)
+    record = runs.fit(module, data, max_epochs=2, limit_train_batches=limit, accumulate_grad_batches=2)
+    assert record.epochs == [0, 0, 0, 1, 1, 1]
+    assert_exact(module, record)
+    assert data.state_dict()["position"]["epoch"] == 2
+
+
+def test_a_subclass_may_read_gradients_without_calling_super():
+    class Watching(SFTModule):
+        def on_before_optimizer_step(self, optimizer):
+            pass
+
+    loader = DataLoader(DATASET, 3, collate_fn=PackingCollator(toy.tokenizer(), shifted=False))
+    module, record = Watching(toy.model(), runs.LR, optimizer=torch.optim.SGD), runs.Record()
+    runs.lightning(record, max_epochs=1, accumulate_grad_batches=3).fit(module, loader)
+    assert_exact(module, record)
+
+
+def test_a_finished_schedule_that_is_lengthened_does_not_resume_at_zero(tmp_path):
+    first, second = (SFTModule(toy.model(), 1.0, schedule="linear") for _ in range(2))
+    runs.fit(first, toy.data(DATASET), max_steps=2)
+    first.trainer.save_checkpoint(tmp_path / "end.ckpt")
+    assert runs.fit(second, toy.data(DATASET), max_steps=4, ckpt_path=tmp_path / "end.ckpt").rates == [0.5, 0.25]

@@ -2,8 +2,9 @@ import itertools
 
 import pytest
 from datasets import IterableDataset
+from transformers import Trainer
 
-from nemo_sft import NoSupervisionError, SFTDataError, make_sft_dataset
+from nemo_sft import NoSupervisionError, PackingCollator, SFTDataError, make_sft_dataset
 from nemo_sft.packing.schedule import Geometry
 from nemo_sft.training.loader import BatchLoader
 from tests.training import runs, toy
@@ -110,3 +111,11 @@ def test_a_resume_does_not_encode_what_is_behind_it(files):
 def test_a_dataset_derived_from_a_stream_trains_the_rows_that_it_yields(files):
     shortened = make_sft_dataset(files, toy.tokenizer(), 32, streaming=True).take(7)
     assert sorted(toy.flat(map(toy.numbers, toy.data(shortened, streaming=True).train_dataloader()))) == list(range(7))
+
+
+def test_a_stock_trainer_keeps_a_streams_boundaries_when_it_does_not_dispatch(tmp_path):
+    stream, collator = make_sft_dataset(toy.rows(3), toy.tokenizer(), streaming=True), PackingCollator(toy.tokenizer())
+    changes = {"max_steps": 1, "per_device_train_batch_size": 3, "accelerator_config": {"dispatch_batches": False}}
+    trainer = Trainer(toy.model(), runs.training_arguments(tmp_path, **changes), collator, stream)
+    (batch,) = trainer.get_train_dataloader()
+    assert batch["cu_seq_lens_q"].diff().tolist() == [len(row["input_ids"]) for row in toy.rows(3)]

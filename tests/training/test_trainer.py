@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 from datasets import Dataset
-from transformers import DataCollatorWithPadding
+from transformers import DataCollatorWithPadding, TrainerCallback
 
 from nemo_sft import (
     Mixture,
@@ -146,3 +146,18 @@ def test_bad_evaluation_rows_and_leaking_models_stop_it_before_any_step(tmp_path
     with pytest.raises(PackingLeakError):
         trainer.train()
     assert torch.equal(toy.weights(trainer.model), toy.weights(toy.model("bloom")))
+
+
+@pytest.mark.parametrize("hook", ["on_step_begin", "on_pre_optimizer_step", "on_step_end"])
+def test_a_checkpoint_from_any_hook_that_sigterm_uses_loses_no_step(tmp_path, hook):
+    def save(self, args, state, control, **_):
+        if state.global_step == 1:
+            whole._save_checkpoint(whole.model, trial=None)
+
+    arguments = {"gradient_accumulation_steps": 2}
+    whole, resumed = (runs.packed_trainer(tmp_path, EXAMPLES, arguments=arguments) for _ in range(2))
+    whole.add_callback(type("Save", (TrainerCallback,), {hook: save}))
+    whole.train()
+    resumed.train(str(tmp_path / "checkpoint-1"))
+    assert resumed.steps == whole.steps[1:]
+    assert torch.equal(toy.weights(resumed.model), toy.weights(whole.model))

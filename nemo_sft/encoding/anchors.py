@@ -23,9 +23,12 @@ class Style(NamedTuple):
 
     where: Literal["edges", "middle", "end"]
     blanks: bool
+    # For templates that treat some functions specially, by name.
+    in_arguments: bool = False
 
 
-STYLES = (Style("edges", True), Style("edges", False), Style("middle", False), Style("end", False))
+_TEXT_STYLES = (Style("edges", True), Style("edges", False), Style("middle", False), Style("end", False))
+STYLES = (*_TEXT_STYLES, *(style._replace(in_arguments=True) for style in _TEXT_STYLES))
 
 
 class Field(NamedTuple):
@@ -91,6 +94,11 @@ class MarkedMessages:
         if self._mark_ids and call.id is not None:
             self._marked_ids[call.id] = call.id + self._new_mark(field)
             return call._replace(id=self._marked_ids[call.id])
+        if self._style.in_arguments and call.arguments:
+            (key, value), *others = call.arguments.items()
+            if isinstance(value, str) and value.strip():
+                return call._replace(arguments={key: self._mark_text(value, field), **dict(others)})
+            return call._replace(arguments={f"{key}{self._new_mark(field)}": value, **dict(others)})
         return call._replace(name=call.name + self._new_mark(field))
 
     def _mark_text(self, text: str, field: Field) -> str:

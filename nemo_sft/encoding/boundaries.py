@@ -12,7 +12,8 @@ class Atoms:
     """Compares texts by whole tags and words, so that `<think>` and `</think>` share nothing."""
 
     def __init__(self, control_tokens: Iterable[str]) -> None:
-        tag = "|".join([*map(re.escape, sorted(control_tokens, key=len, reverse=True)), _TAG])
+        self._control_tokens = frozenset(control_tokens)
+        tag = "|".join([*map(re.escape, sorted(self._control_tokens, key=len, reverse=True)), _TAG])
         self._atom = re.compile(rf"{tag}|\w+|\S")
         self._leading_tag = re.compile(rf"\s*(?:{tag})")
 
@@ -35,6 +36,19 @@ class Atoms:
         """The tag that opens `text`, with the whitespace before it."""
         match = self._leading_tag.match(text)
         return match[0] if match else ""
+
+    def ends_in_tag(self, text: str) -> bool:
+        return any(map(self.leading_tag, self._atom.findall(text)[-1:]))
+
+    def through_stop(self, closing: str) -> str:
+        """`closing`, cut after its first control token if words follow: those are the template's, not the model's."""
+        end = 0
+        for atom in self._atom.finditer(closing):
+            if atom[0] in self._control_tokens:
+                end = end or atom.end()
+            elif end and atom[0].isalnum():
+                return closing[:end]
+        return closing
 
 
 def after_header(atoms: Atoms, gap: str, header: str, start: int = 0) -> int | None:
@@ -65,7 +79,10 @@ def reply_start(atoms: Atoms, gap: str, prompt: str, header: str, *, plain: bool
         return in_gap
     if len(prompted.strip()) > len(header.strip()):  # The previous turn closes differently when it is the last.
         return after_header(atoms, gap, header, in_gap)
-    if not atoms.leading_tag(written) and not atoms.leading_tag(prompted):
+    tag = atoms.leading_tag(written).strip()
+    if tag and tag in prompted and written.lstrip().startswith(ending := prompted[prompted.rindex(tag) :]):
+        return gap.index(ending, in_gap) + len(ending)  # Only the newest turn has something before its header.
+    if not tag and not atoms.leading_tag(prompted):
         return None
     no_header = prompted.strip() == header.strip()
     same_block = atoms.first(written).replace("/", "") == atoms.first(prompted).replace("/", "")
@@ -86,6 +103,8 @@ class Closing:
     next_opening: str
     # A generation prompt that the template adds even when none is asked for.
     unasked_prompt: str
+    # What follows the stop token when the conversation ends.
+    trailer: str
 
     @classmethod
     def learn(cls, atoms: Atoms, eos: str, opener: str, last: str, followed: str, after_request: str) -> "Closing":
@@ -100,11 +119,18 @@ class Closing:
         # A tag that opens every turn is shared by that prompt and the next request, but closes nothing.
         if opener and opener != eos and opener in shared and not shared.lstrip().startswith(opener):
             shared, unasked = shared[: shared.index(opener)], last[last.index(opener) :]
-        if eos and eos in shared:
-            shared = shared[: shared.index(eos) + len(eos)]
+        shared = shared[: shared.index(eos) + len(eos)] if eos and eos in shared else atoms.through_stop(shared)
         open_ended = not last.removesuffix(unasked).strip()
         stop = shared.strip() or ("" if open_ended else atoms.leading_tag(followed).strip())
-        return cls(atoms, eos, stop, open_ended, atoms.leading_tag(followed[len(shared) :]), unasked)
+        trailer = last.partition(stop)[2] if stop else ""
+        return cls(atoms, eos, stop, open_ended, atoms.leading_tag(followed[len(shared) :]), unasked, trailer)
+
+    def _without_ending(self, last: str) -> str:
+        if self.trailer.strip() and last.endswith(self.trailer):
+            turn = last.removesuffix(self.trailer)
+            if turn.endswith(self.stop) or self.atoms.ends_in_tag(turn):
+                return turn
+        return last.removesuffix(self.unasked_prompt)
 
     def plain_end(self, gap: str) -> int | None:
         """The end of the usual closing, if `gap` starts with it."""
@@ -116,7 +142,7 @@ class Closing:
 
         `last` is what stands in place of `gap` when the conversation ends with this turn.
         """
-        last = last.removesuffix(self.unasked_prompt)
+        last = self._without_ending(last)
         in_gap, in_last = self.atoms.agree(gap, last)
         shared = gap[:in_gap]
         if self.stop and self.stop in shared:
@@ -127,11 +153,13 @@ class Closing:
             if self.stop and self.stop in gap:
                 return gap.index(self.stop) + len(self.stop), True
             return len(shared.rstrip()), False
+        if not self.atoms.ends_in_tag(shared) and (tag := self.atoms.leading_tag(gap[in_gap:])):
+            return in_gap + len(tag), True  # Nothing closes a call, so the tag that opens its result hands over.
         return len(shared.rstrip()), bool(shared.strip())
 
     def end_of_last(self, gap: str) -> int:
         """The end of the conversation's last turn."""
-        gap = gap.removesuffix(self.unasked_prompt)
+        gap = self._without_ending(gap)
         for stop in (self.stop, self.eos):
             if stop and stop in gap:
                 return gap.rindex(stop) + len(stop)

@@ -72,7 +72,7 @@ class ChatDrafter:
             texts = [self._mark(hidden, full, notes)]
         if typed:
             texts = [self._typed.restore(text) for text in texts]
-        return Draft(texts, conversation, True, full, full, notes)
+        return Draft(texts, conversation, True, full, self._options.loss_on == "full", notes)
 
     def _hide_typed_tokens(self, conversation: Conversation) -> tuple[Conversation, list[str]]:
         if self._options.special_tokens_in_text == "keep":

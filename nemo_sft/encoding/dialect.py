@@ -32,6 +32,8 @@ class Dialect:
     # `apply_chat_template` fills the first two from whichever a message has.
     reasoning_keys: tuple[str, ...] = ("reasoning_content", "thinking")
     arguments_as_text: bool = False
+    # Whether a call's name and arguments stand beside its id, not under "function".
+    flat_calls: bool = False
     content_beside_calls: Any = ""
     # Whether calls need ids, and results the id and name of their call.
     links_results: bool = False
@@ -57,8 +59,10 @@ class Dialect:
             dialect = renamed
 
         call = Message("assistant", "", tool_calls=[ToolCall("probecall", {"word": "probevalue"})])
-        for links, as_text, empty in product((False, True), (False, True), ("", None, _ABSENT)):
-            candidate = replace(dialect, links_results=links, arguments_as_text=as_text, content_beside_calls=empty)
+        for flat, links, as_text, empty in product((False, True), (False, True), (False, True), ("", None, _ABSENT)):
+            candidate = replace(
+                dialect, flat_calls=flat, links_results=links, arguments_as_text=as_text, content_beside_calls=empty
+            )
             text = shown(candidate, call, Message("tool", "proberesult")) or (shown(candidate, call) if links else "")
             # A template that prints a mapping as Python does wants JSON text.
             if "probevalue" in text and "{'word':" not in text:
@@ -89,7 +93,8 @@ class Dialect:
 
     def _express_call(self, call: ToolCall) -> dict[str, Any]:
         arguments = to_json(call.arguments) if self.arguments_as_text else call.arguments
-        fields = {"type": "function", "function": {"name": call.name, "arguments": arguments}}
+        function = {"name": call.name, "arguments": arguments}
+        fields = function if self.flat_calls else {"type": "function", "function": function}
         return fields if call.id is None else {"id": call.id, **fields}
 
 
@@ -107,5 +112,5 @@ def _link_results(messages: list[dict[str, Any]]) -> None:
         elif message["role"] == "tool" and answered < len(calls):
             message.setdefault("tool_call_id", calls[answered]["id"])
             call = next((call for call in calls if call["id"] == message["tool_call_id"]), calls[answered])
-            message.setdefault("name", call["function"]["name"])
+            message.setdefault("name", call.get("function", call)["name"])
             answered += 1

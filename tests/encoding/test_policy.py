@@ -202,3 +202,8 @@ def test_a_row_with_no_messages_is_dropped_only_when_asked(smol, row):
 def test_results_nested_in_a_reply_are_refused(smol):
     with pytest.raises(SFTDataError, match=r"row 0.*'tool_responses'"):
         chat(smol, user("one"), assistant("uno", tool_responses=[{"name": "stock", "response": "40"}]))
+
+
+def test_full_loss_never_refuses_an_extra_example_that_is_cut(qwen3):
+    dataset = chat(qwen3, user("one " * 50), *TWO[1:], seq_length=20, history="split", loss_on="full")
+    assert (len(dataset), read_report(dataset).notes["example_dropped"]) == (1, 1)

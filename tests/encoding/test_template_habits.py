@@ -193,3 +193,43 @@ def test_text_that_a_template_cuts_from_around_reasoning_tags_is_counted(smol):
     with pytest.warns(UserWarning, match="leaves out reasoning"):
         dataset = chat(smol, user("q"), assistant("Use <think> and </think> tags"), chat_template=source)
     assert read_report(dataset).notes == {"lost_reasoning": 1}
+
+
+CALLS = "{% for c in m.tool_calls or [] %}{{ c.function.name }}{{ c.function.arguments | tojson }}{% endfor %}"
+NOTE = f"<|im_start|>note\nBe kind.{END}"
+CALLING_HABITS = {
+    "ends with a note": chatml("{{ m.content }}" + CALLS) + f"{{% if not add_generation_prompt %}}{NOTE}{{% endif %}}",
+    "puts a note before the newest turn": template(
+        f"{{{{ '<note>' if loop.last and m.role == 'assistant' }}}}"
+        f"<|im_start|>{{{{ m.role }}}}\n{{{{ m.content }}}}{CALLS}{END}",
+        "<note><|im_start|>assistant\n",
+    ),
+    "takes calls with no envelope": chatml("{{ m.content }}" + CALLS.replace(".function", "")),
+    "knows a function by name": chatml(
+        "{{ m.content }}" + CALLS.replace("c.function.name", "'stock' if c.function.name == 'stock' else '?'")
+    ),
+}
+
+
+@pytest.mark.parametrize("habit", CALLING_HABITS)
+def test_calling_habit(smol, habit):
+    first, last = (assistant("", tool_calls=[call({"item": item})]) for item in ("tea", 7))
+    messages = [user("q"), first, tool("40"), assistant("ok"), user("more"), last]
+    row = chat(smol, *messages, chat_template=CALLING_HABITS[habit])[0]
+    assert trained_texts(smol, row) == [f'stock{{"item": "tea"}}{END}', f"ok{END}", f'stock{{"item": 7}}{END}']
+
+
+def test_words_that_the_template_adds_after_every_stop_token_are_not_trained(smol):
+    source = template("{{ m.role }}:\n{{ m.content }}<|endoftext|>\nBe kind.\n", "assistant:\n")
+    row = chat(smol, *TWO, chat_template=source)[0]
+    assert trained_texts(smol, row) == ["yes it is<|endoftext|>", "yes<|endoftext|>"]
+
+
+def test_a_call_that_nothing_closes_trains_the_tag_that_opens_its_result(smol):
+    source = template(
+        "{% if m.role == 'user' %}{{ m.content }}\n{% elif m.role == 'tool' %}<|im_start|>{{ m.content }}\n"
+        f"{{% else %}}{{{{ m.content }}}}{CALLS}{{{{ '' if m.tool_calls else '{END}' }}}}{{% endif %}}"
+    )
+    messages = [user("q"), assistant("", tool_calls=[call({"item": 7})]), tool("40"), assistant("ok")]
+    row = chat(smol, *messages, chat_template=source)[0]
+    assert trained_texts(smol, row) == ['stock{"item": 7}<|im_start|>', f"ok{END}"]

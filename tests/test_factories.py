@@ -190,3 +190,8 @@ def test_an_error_lists_several_rows_and_prints_no_escape_code(gpt2, tmp_path):
     assert [problem.origin.line for problem in caught.value.problems] == [2, 4, 5005]
     assert "rows.jsonl, row 3, line 4" in str(caught.value)
     assert "\x1b" not in str(caught.value)
+
+
+def test_text_and_token_rows_in_one_table(gpt2):
+    table = Dataset.from_dict({"text": ["a b", None], "input_ids": [None, [5, 6]], "labels": [None, [-100, 6]]})
+    assert list(make_sft_dataset(table, gpt2)["labels"]) == [[275, 50256], [6]]

@@ -11,7 +11,8 @@ from typing import Literal, NamedTuple
 
 from nemo_sft.conversation import Message, ToolCall
 
-_PREFIX = "7053918264"
+# Too long to turn up even in arithmetic data. Its first digit does not recur, so no neighbour can shift a match.
+_PREFIX = "70539182641958302461"
 _MARK = re.compile(_PREFIX + r"(\d{7})")
 # A mark here splits no keyword or tag.
 _WORD_END = re.compile(r"\S(?=\s)|\w(?=<)")

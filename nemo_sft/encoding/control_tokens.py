@@ -8,7 +8,9 @@ from typing import Any
 from nemo_sft.conversation import Conversation, Message, ToolCall
 from nemo_sft.tokenization.interface import AddedToken, MarkedText
 
-_STAND_IN = re.compile(r"8046173925(\d{6})")
+# Digits, for the reasons that anchors are.
+_PREFIX = "80461739253905174629"
+_STAND_IN = re.compile(_PREFIX + r"(\d{6})")
 # Reasoning that a reply carries inline, as reasoning models write it. Some leave the opening tag to the prompt.
 _INLINE_REASONING = re.compile(r"\A\s*(<think>)(?:.*?(</think>))?|\A.*?(?:\n(</think>)|(</think>)\n)", re.DOTALL)
 
@@ -95,6 +97,6 @@ class TypedTokens:
             if match.start() in own:
                 return match[0]
             found.append(match[0])
-            return f"8046173925{self._numbers[match[0]]:06d}"
+            return f"{_PREFIX}{self._numbers[match[0]]:06d}"
 
         return self._pattern.sub(stand_in, text)

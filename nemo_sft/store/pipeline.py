@@ -110,7 +110,7 @@ class Pipeline:
             return row
         options = self.options
         try:
-            if "input_ids" in row:
+            if row.get("input_ids") is not None:
                 return [Candidate(example) for example in self._in_vocabulary(read_examples(row, options))]
             if options.preprocessing is not None:
                 limit = options.seq_length if options.overflow == "truncate" else None

@@ -86,8 +86,10 @@ def compare(corpus: str, large: str | None, tokenizer: str) -> Iterator[Line]:
 
 
 def planning(corpus: str, tokenizer: str) -> Line:
+    from datasets import disable_progress_bars
     from transformers import AutoTokenizer
 
+    disable_progress_bars()
     lengths = resample(corpus_lengths(corpus, AutoTokenizer.from_pretrained(tokenizer)))
     return versus(f"Planning packs for {len(lengths):,} lengths", plan_ours(lengths).seconds, plan_trl(lengths).seconds)
 

@@ -42,6 +42,7 @@ class ChatDrafter:
         self, vocabulary: Vocabulary, templates: Templates, options: Options, date: datetime, paths: Counter[str]
     ) -> None:
         self._paths = paths
+        self.fast_path_failed = False
         self._templates = templates
         self._options = options
         self._date = date
@@ -106,6 +107,7 @@ class ChatDrafter:
             self._paths[scaffolds.name] += 1
             return rendered
         self._paths["reference search"] += 1
+        self.fast_path_failed |= bool(scaffolds and scaffolds.disagreed)
         return finder.find(conversation.messages, conversation.tools)
 
     def _mark(self, conversation: Conversation, full: bool, notes: list[str]) -> MarkedText:

@@ -36,6 +36,10 @@ class Encoder:
         self.paths: Counter[str] = Counter()
         self._chat = ChatDrafter(tokenizer.vocabulary, templates, options, date, self.paths) if templates else None
 
+    @property
+    def fast_path_failed(self) -> bool:
+        return self._chat is not None and self._chat.fast_path_failed
+
     def draft(self, conversation: Conversation) -> list[Draft]:
         wanted = self._options.chat
         if wanted is None:

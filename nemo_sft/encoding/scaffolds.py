@@ -1,16 +1,19 @@
 """The fast way to find turns: learn a conversation shape's scaffolding once, then check each row against it.
 
-A row is accepted only if the scaffolding, filled with its text, equals a real render of that row.
+A row is accepted if the scaffolding, filled with its text, equals a real render of it. That render is spared where
+tracing has shown that the template cannot tell this row's text from the stand-ins'.
 """
 
 import re
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from itertools import accumulate
+from functools import cached_property
+from itertools import accumulate, count
 from typing import Any, NamedTuple
 
 from nemo_sft.conversation import Message
 from nemo_sft.encoding.template import raise_exception, to_json
+from nemo_sft.encoding.tracing import Tracer, stand_in
 from nemo_sft.encoding.turns import Rendered, TurnFinder
 from nemo_sft.errors import RowError
 
@@ -18,6 +21,7 @@ _SLOT = re.compile(r"6138405927(\d{4})")
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
 _MOST_MESSAGES = 200
 _MOST_SHAPES = 5000
+_CHECK_EVERY = 64
 
 
 class _Scaffold(NamedTuple):
@@ -27,6 +31,8 @@ class _Scaffold(NamedTuple):
     # (message, piece, offset, piece, offset): where each reply starts and ends.
     replies: list[tuple[int, int, int, int, int]]
     model: Rendered
+    # What the template searches the fields for; None if it looks at them in other ways too.
+    sought: list[str] | None
 
 
 class Scaffolds:
@@ -34,6 +40,9 @@ class Scaffolds:
         self._finder = finder
         self._shapes: dict[tuple[Any, ...], _Scaffold | None] = {}
         self._quick_render = _minijinja_renderer(finder)
+        self._rows_seen = 0
+        # Set once a real render contradicts a trace. Whatever was served before then must be found again.
+        self.disagreed = False
 
     @property
     def name(self) -> str:
@@ -67,7 +76,14 @@ class Scaffolds:
         pieces[1::2] = [fields[slot] for slot in scaffold.slots]
         text = "".join(pieces)
         _, _, notes, appended = scaffold.model
-        if not self._is_render(text[: len(text) - appended], messages):
+        traced = scaffold.sought is not None and not self.disagreed
+        if scaffold.sought:
+            written = "\0".join(fields)
+            traced = traced and not any(map(written.__contains__, scaffold.sought))
+        check = not traced or self._rows_seen % _CHECK_EVERY == 0
+        self._rows_seen += 1
+        if check and not self._is_render(text[: len(text) - appended], messages):
+            self.disagreed |= traced
             return None
         at = [0, *accumulate(map(len, pieces))]
         spans = [(index, at[first] + into, at[last] + upto) for index, first, into, last, upto in scaffold.replies]
@@ -85,22 +101,17 @@ class Scaffolds:
             self._quick_render = None
         return agrees
 
+    @cached_property
+    def _tracer(self) -> Tracer:
+        return Tracer(self._finder.template)
+
     def _learn(self, messages: Sequence[Message]) -> _Scaffold | None:
-        count = 0
-
-        def blank_out(text: str) -> str:
-            nonlocal count
-            count += 1
-            return f"6138405927{count - 1:04d}".join(_margins(text) or ())
-
-        blanked = [
-            Message(m.role, blank_out(m.content), None if m.reasoning is None else blank_out(m.reasoning))
-            for m in messages
-        ]
         try:
-            model = self._finder.find(blanked, None)
+            model = self._finder.find(_blanked(messages, "6138405927{:04d}".format), None)
         except RowError:
             return None
+        expected = _SLOT.sub(lambda slot: stand_in(int(slot[1])), model.text[: len(model.text) - model.appended])
+        sought = self._tracer.trace(self._finder.dialect.express(_blanked(messages, stand_in)), expected)
         pieces = _SLOT.split(model.text)
         literal_ends = [*(match.start() for match in _SLOT.finditer(model.text)), len(model.text)]
 
@@ -113,7 +124,17 @@ class Scaffolds:
             for index, start, end in model.spans
             if messages[index].role == "assistant"
         ]
-        return _Scaffold(pieces, [int(slot) for slot in pieces[1::2]], replies, model)
+        return _Scaffold(pieces, [int(slot) for slot in pieces[1::2]], replies, model, sought)
+
+
+def _blanked(messages: Sequence[Message], slot: Callable[[int], str]) -> list[Message]:
+    """The messages with a numbered slot in place of each field's text."""
+    numbers = count()
+
+    def blank(text: str) -> str:
+        return slot(next(numbers)).join(_margins(text) or ())
+
+    return [Message(m.role, blank(m.content), None if m.reasoning is None else blank(m.reasoning)) for m in messages]
 
 
 def _margins(text: str | None) -> tuple[str, ...] | None:

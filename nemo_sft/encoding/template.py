@@ -81,15 +81,19 @@ def raise_exception(message: str) -> None:
     raise jinja2.TemplateError(message)
 
 
-@lru_cache(maxsize=16)
-def _compile(source: str) -> jinja2.Template:
+def new_environment() -> jinja2.sandbox.SandboxedEnvironment:
     environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
     )
     environment.filters["tojson"] = to_json
     environment.globals.update(raise_exception=raise_exception, namespace=_Namespace, dict=_Dict())
+    return environment
+
+
+@lru_cache(maxsize=16)
+def _compile(source: str) -> jinja2.Template:
     try:
-        return environment.from_string(source)
+        return new_environment().from_string(source)
     except jinja2.TemplateSyntaxError as error:
         raise OptionError(f"The chat template is not valid Jinja, at line {error.lineno}: {error.message}") from None
 

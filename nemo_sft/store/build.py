@@ -28,7 +28,7 @@ def build_dataset(source: Source, pipeline: Pipeline) -> "Dataset":
         with folder.building():
             shards = _finished(folder) or _build(source, pipeline, folder)
     if any(shard.fast_path_failed for shard in shards):
-        warnings.warn("The fast encoder disagreed with the tokenizer, so it is not used.", stacklevel=4)
+        warnings.warn("The fast path disagreed with the reference, so it is not used.", stacklevel=4)
         return build_dataset(source, pipeline.with_options(fast=False))
     report = Report.merge(shard.report.from_source(source.names[shard.part]) for shard in shards)
     _require_examples(report, ", ".join(source.names[:3]))

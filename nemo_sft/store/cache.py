@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import pyarrow as pa
 import xxhash
@@ -22,6 +22,18 @@ class Shard(NamedTuple):
     part: int
     report: Report
     fast_path_failed: bool = False
+
+
+class _Hashing(NamedTuple):
+    """Hashes what passes through to a file."""
+
+    file: BinaryIO
+    digest: xxhash.xxh3_128
+    closed: bool = False
+
+    def write(self, content: bytes) -> int:
+        self.digest.update(content)
+        return self.file.write(content)
 
 
 def cache_root(cache_dir: str | os.PathLike | None) -> Path:
@@ -56,12 +68,13 @@ class CacheFolder:
         return self.path / f"{number:06d}.arrow"
 
     def write_shard(self, number: int, table: pa.Table, shard: Shard) -> None:
-        sink = pa.BufferOutputStream()
-        with pa.ipc.new_stream(sink, table.schema) as writer:
+        digest = xxhash.xxh3_128()
+        with (
+            self._publishing(self.shard_path(number)) as file,
+            pa.ipc.new_stream(_Hashing(file, digest), table.schema) as writer,
+        ):
             writer.write_table(table)
-        content = memoryview(sink.getvalue())
-        self._publish(self.shard_path(number), content)
-        facts = [xxhash.xxh3_128_hexdigest(content), shard.part, shard.report.to_json(), shard.fast_path_failed]
+        facts = [digest.hexdigest(), shard.part, shard.report.to_json(), shard.fast_path_failed]
         self.write_record(f"{number:06d}", facts)
 
     def read_shard(self, number: int) -> Shard | None:
@@ -79,7 +92,8 @@ class CacheFolder:
 
     def write_record(self, name: str, value: object) -> None:
         text = json.dumps(value).encode()
-        self._publish(self.path / f"{name}.record", xxhash.xxh3_64_hexdigest(text).encode() + b"\n" + text)
+        with self._publishing(self.path / f"{name}.record") as file:
+            file.write(xxhash.xxh3_64_hexdigest(text).encode() + b"\n" + text)
 
     def read_record(self, name: str) -> list | None:
         try:
@@ -88,12 +102,14 @@ class CacheFolder:
             return None
         return json.loads(text) if xxhash.xxh3_64_hexdigest(text).encode() == checksum else None
 
-    def _publish(self, path: Path, content: bytes | memoryview) -> None:
+    @contextmanager
+    def _publishing(self, path: Path) -> Iterator[BinaryIO]:
         # No fsync: a file torn by a power cut fails its checksum and is built again.
         temporary = path.with_name(f"{uuid.uuid4().hex}.partial")
         with self._explained():
             try:
-                temporary.write_bytes(content)
+                with temporary.open("wb") as file:
+                    yield file
                 temporary.replace(path)
             finally:
                 temporary.unlink(missing_ok=True)

@@ -71,7 +71,8 @@ class Pipeline:
 
     @property
     def fast_path_failed(self) -> bool:
-        return isinstance(self._running_tokenizer, FastTokenizer) and self._running_tokenizer.disagreed
+        tokenizer = self._running_tokenizer
+        return self._encoder.fast_path_failed or (isinstance(tokenizer, FastTokenizer) and tokenizer.disagreed)
 
     @cached_property
     def _running_tokenizer(self) -> Tokenizer:
@@ -95,6 +96,7 @@ class Pipeline:
                 origins.append(origin)
                 started.append(self._start(row))
             encoded = self._collect(origins, self._tokenize(started))
+            del started  # Before the collector wakes and walks it.
         encoded.report.paths = dict(self._paths() - before)
         return encoded
 

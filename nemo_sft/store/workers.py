@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import pickle
 import threading
 import time
 from collections import deque
@@ -14,6 +15,7 @@ Result = TypeVar("Result")
 
 # A helper takes a second or two to start, which this many chunks repay.
 _ITEMS_PER_PROCESS = 6
+_THREAD_LIMITS = ("RAYON_NUM_THREADS", "FASTOKENS_BPE_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 _task: Callable[[Any], Any]
 
 
@@ -38,9 +40,12 @@ def run_locally(task: Callable[[Item], Result], items: Iterable[Item], processes
         yield from map(task, items)
         return
     from loky import ProcessPoolExecutor
+    from loky.backend.reduction import dumps
 
-    one_thread = dict.fromkeys(("RAYON_NUM_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
-    pool = ProcessPoolExecutor(processes - 1, initializer=_start_helper, initargs=(task, os.getpid()), env=one_thread)
+    one_thread = dict.fromkeys(_THREAD_LIMITS, "1")
+    # As bytes, or this process would wait for each helper to import what the task needs.
+    arguments = (bytes(dumps(task)), os.getpid())
+    pool = ProcessPoolExecutor(processes - 1, initializer=_start_helper, initargs=arguments, env=one_thread)
     results: deque[Future[Result]] = deque()
     try:
         for item in items:
@@ -57,9 +62,9 @@ def run_locally(task: Callable[[Item], Result], items: Iterable[Item], processes
         pool.shutdown(kill_workers=True)
 
 
-def _start_helper(task: Callable[[Any], Any], parent: int) -> None:
+def _start_helper(task: bytes, parent: int) -> None:
     global _task
-    _task = task
+    _task = pickle.loads(task)
 
     def leave_with_parent() -> None:
         while os.getppid() == parent:

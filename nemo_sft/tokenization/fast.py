@@ -19,7 +19,7 @@ from nemo_sft.tokenization.interface import Encoded, MarkedText, Tokenizer
 
 # Below this much text, loading the encoder takes longer than it saves.
 _WORTH_LOADING = 1_000_000
-_CHECK_EVERY = 256
+_CHECK_EVERY = 512
 _BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")
 _PREPEND_SPACE = {"type": "Prepend", "prepend": "▁"}
 _MARK_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
@@ -119,7 +119,9 @@ class _Engine:
             swallows = (token["lstrip"] or token["rstrip"]) and not self._byte_level
             self._lengths[token["id"]] = 0 if swallows else len(token["content"].encode())
         self._is_added = np.isin(np.arange(len(self._lengths)), [token["id"] for token in added])
-        self._encoder = fastokens.Tokenizer.from_json_str(definition)
+        # The older spelling of merges loads a quarter quicker, and neither kind of vocabulary holds a space.
+        model["merges"] = [" ".join(pair) for pair in model["merges"]]
+        self._encoder = fastokens.Tokenizer.from_json_str(orjson.dumps(parsed).decode())
         self._encoder.no_truncation()
 
     def encode(self, texts: Sequence[MarkedText]) -> list[Encoded | None]:

@@ -2,6 +2,7 @@
 
 import copy
 import sys
+from datetime import datetime
 from functools import cache
 
 import numpy as np
@@ -10,6 +11,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nemo_sft import make_sft_dataset, read_report
+from nemo_sft.conversation import Message
+from nemo_sft.encoding.boundaries import Atoms
+from nemo_sft.encoding.scaffolds import Scaffolds
+from nemo_sft.encoding.template import ChatTemplate
+from nemo_sft.encoding.tracing import Tracer
+from nemo_sft.encoding.turns import TurnFinder
 from nemo_sft.tokenization import fast
 from nemo_sft.tokenization.adapters import adapt
 from nemo_sft.tokenization.interface import MarkedText
@@ -93,7 +100,7 @@ def test_a_late_disagreement_discards_everything_that_the_fast_encoder_made(monk
 
     monkeypatch.setattr(fast._Engine, "encode", faulty)
     rows = plain_rows(2600)
-    with pytest.warns(UserWarning, match="fast encoder disagreed"):
+    with pytest.warns(UserWarning, match="fast path disagreed"):
         dataset = make_sft_dataset(rows, reference("smol"), num_proc=1)
     assert "fastokens" not in read_report(dataset).paths
     assert dataset[7]["input_ids"] == make_sft_dataset(rows[7:8], reference("smol"), fast=False)[0]["input_ids"]
@@ -117,11 +124,67 @@ def test_a_normaliser_that_changes_text_rules_it_out(gpt2):
     assert dataset[0]["input_ids"] == gpt2.encode("row 0")
 
 
-def test_a_template_that_reads_the_text_is_not_served_from_its_scaffold(smol):
-    source = (
-        "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}"
-        "{{ '<|im_start|>assistant\n' if add_generation_prompt }}"
-    ).replace("{{ m.role }}", "{{ m.role }}{{ ' (urgent)' if 'question 7' in m.content and m.role == 'user' }}")
-    quick, exact = (make_sft_dataset(plain_rows(9), smol, chat_template=source, fast=flag) for flag in (True, False))
-    assert quick.to_dict() == exact.to_dict()
-    assert "(urgent)" in smol.decode(quick[7]["input_ids"])
+# Each is true of an odd row that no spot check meets.
+READS_THE_TEXT = [
+    "'Odd' in m.content",
+    "m.content.startswith('An')",
+    "m.content.endswith('one')",
+    "m.content.split('Odd') | length > 1",
+    "m.content.split(' ') | length > 5",
+    "m.content.split() | length > 5",
+    "m.content | length > 60",
+    "m.content | wordcount > 5",
+    "'odd' in m.content | lower",
+    "m.content[:2] == 'An'",
+    "m.content[0] == 'A'",
+    "'xAn' in 'x' + m.content",
+    "('x' ~ m.content).startswith('xAn')",
+    "m.content.startswith(('An', 'The'))",
+    "m.content.find('Odd') > 0",
+    "m.content > 'A' and m.content < 'B'",
+    "'O' in m.content | list",
+    "'Odd' in m | tojson",
+    "'Odd' in '%s' % m.content",
+    "'Odd' in '{}'.format(m)",
+    "messages | selectattr('content.0', 'eq', 'A') | list",
+    "messages | selectattr('content', 'eq', ODD) | list",
+    "m.content == ODD",
+    "m.content in [ODD]",
+    "{ODD: true}[m.content]",
+    "{ODD: true}.get(m.content)",
+    "m.content.strip('A') != m.content",
+]
+
+
+@pytest.mark.parametrize("condition", READS_THE_TEXT)
+def test_a_template_that_reads_the_text_is_not_served_from_its_scaffold(condition):
+    odd = "An Odd and very much longer request than any that came before it, this one"
+    source = "{% for m in messages %}{{ '!' if CONDITION }}<{{ m.role }}>{{ m.content }}<|im_end|>{% endfor %}"
+    source = source.replace("CONDITION", condition.replace("ODD", repr(odd)))
+    finder = TurnFinder(ChatTemplate(source, {}, datetime.now()), Atoms([]), with_tools=False)
+    scaffolds, usual = Scaffolds(finder), [Message("user", "query"), Message("assistant", "reply")]
+    for _ in range(7):
+        scaffolds.find(usual)
+    messages = [Message("user", odd), usual[1]]
+    assert finder.render(messages, None).startswith("!")
+    found = scaffolds.find(messages)
+    assert found is None or found.text == finder.render(messages, None)
+    assert not scaffolds.disagreed
+
+
+def test_tracing_spares_the_render_of_ordinary_rows(monkeypatch):
+    renders = []
+    is_render = Scaffolds._is_render
+    monkeypatch.setattr(Scaffolds, "_is_render", lambda *given: renders.append(given[1]) or is_render(*given))
+    rows = plain_rows(60)
+    rows[30]["messages"][0]["content"] = "see <tool_response>"
+    make_sft_dataset(rows, reference("qwen3"), special_tokens_in_text="keep")
+    assert [text.split("\n")[1] for text in renders] == ["question 0<|im_end|>", "see <tool_response><|im_end|>"]
+
+
+def test_a_render_that_contradicts_a_trace_discards_the_fast_path(monkeypatch):
+    monkeypatch.setattr(Tracer, "trace", lambda *given: [])
+    source = resources.tokenizer("smol").chat_template + "{{ '!' if 'question 6' in messages[0].content }}"
+    with pytest.warns(UserWarning, match="fast path disagreed"):
+        dataset = make_sft_dataset(plain_rows(70), reference("smol"), chat_template=source, shift_labels=False)
+    assert reference("smol").decode(dataset[6]["input_ids"]).endswith("!")

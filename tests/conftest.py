@@ -1,9 +1,13 @@
 import os
+import secrets
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from tests import resources
+
+# Ray keeps the first token that a process reads, so every instance must have the same.
+RAY_TOKEN = secrets.token_hex()
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
@@ -48,12 +52,15 @@ def ray_cluster(tmp_path_factory):
     home = tmp_path_factory.mktemp("home")
     # Without this file Ray asks the clouds' metadata services where it runs, even with usage statistics off.
     (home / "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("HOME", str(home))
-        patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
-        patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # Selects loopback, on Linux too.
+    with pytest.MonkeyPatch.context() as lasting:
+        lasting.setenv("RAY_USAGE_STATS_ENABLED", "0")
+        lasting.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # Selects loopback, on Linux too.
+        lasting.setenv("RAY_AUTH_MODE", "token")
+        lasting.setenv("RAY_AUTH_TOKEN", RAY_TOKEN)
         import ray
 
-        started = ray.init("local", num_cpus=2, include_dashboard=False, object_store_memory=200 << 20)
-    yield started.address_info["address"]
-    ray.shutdown()
+        with pytest.MonkeyPatch.context() as starting:
+            starting.setenv("HOME", str(home))
+            started = ray.init("local", num_cpus=2, include_dashboard=False, object_store_memory=200 << 20)
+        yield started.address_info["address"]
+        ray.shutdown()

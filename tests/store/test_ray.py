@@ -1,15 +1,16 @@
 """Preparation on a real local Ray instance."""
 
 import json
-import os
-import signal
+import subprocess
 import sys
 import threading
+from contextlib import suppress
 
 import psutil
 import pytest
 
-from nemo_sft import make_sft_dataset, read_report
+from nemo_sft import make_sft_dataset, read_report, samples
+from tests import resources
 from tests.chats import assistant, user
 
 
@@ -22,11 +23,11 @@ def test_a_killed_worker_changes_nothing(ray_cluster, smol, tmp_path):
 
     def kill_a_busy_worker():
         while not killed and not finished.wait(0.01):
-            for child in psutil.Process().children(recursive=True) if any(cache.rglob("*.arrow")) else ():
-                if child.status() != psutil.STATUS_ZOMBIE and "_run_in_worker" in " ".join(child.cmdline()):
-                    os.kill(child.pid, signal.SIGKILL)
+            with suppress(psutil.NoSuchProcess):
+                children = psutil.Process().children(recursive=True) if any(cache.rglob("*.arrow")) else []
+                for child in [child for child in children if "_run_in_worker" in " ".join(child.cmdline())][:1]:
+                    child.kill()
                     killed.append(child.pid)
-                    break
 
     killer = threading.Thread(target=kill_a_busy_worker)
     killer.start()
@@ -38,6 +39,13 @@ def test_a_killed_worker_changes_nothing(ray_cluster, smol, tmp_path):
     local = make_sft_dataset(source, smol, num_proc=1, on_invalid="drop", fast=False)
     assert killed
     assert (remote.to_dict(), read_report(remote)) == (local.to_dict(), read_report(local))
+
+
+def test_the_command_joins_a_running_cluster(ray_cluster, smol, tmp_path):
+    flags = ["--tokenizer", resources.HUB_TOKENIZERS["smol"], "--cache-dir", tmp_path, "--ray-address", ray_cluster]
+    subprocess.run([sys.executable, "-m", "nemo_sft", "prepare", samples.CHAT, *flags], check=True)
+    built = [{"filename": str(path)} for path in tmp_path.rglob("*.arrow")]
+    assert make_sft_dataset(samples.CHAT, smol, cache_dir=tmp_path).cache_files == built
 
 
 def test_without_ray_the_error_names_the_extra(monkeypatch, gpt2):

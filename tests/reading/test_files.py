@@ -199,7 +199,7 @@ def test_ragged_rows_long_cells_and_unquoted_tsv(tmp_path):
         ("a.csv", "prompt,completion\n", "empty"),
         ("a.csv", 'prompt,completion\na,"b\nc,d\n', "line 2: A quote"),
         ("a.csv", "prompt,completion,prompt\na,b,c\n", "'prompt' appears twice"),
-        ("a.jsonl.gz", gzip.compress(jsonl(ROWS).encode())[:-20], "cut short"),
+        ("a.jsonl.gz", gzip.compress(jsonl(ROWS).encode(), mtime=0)[:-20], "cut short"),
         ("a.jsonl.zst", SAVINGS["zstd"](jsonl(ROWS))[:-9], "cut short"),
         ("a.parquet", BINARIES["a.parquet"](ROWS)[:-9], "cut short"),
         ("a.parquet", "version https://git-lfs.github.com/spec/v1\n", "Git LFS"),

@@ -23,6 +23,7 @@ class Rules:
     batch_size: int = 1
     shuffle: bool = True
     seed: int = 0
+    max_segments: int | None = None
 
     def rng(self, *key: int) -> np.random.Generator | None:
         # A spawn key, unlike a sum or a plain tuple, gives (1, 0) and (0, 1) and (1,) streams of their own.

@@ -13,6 +13,7 @@ from nemo_sft.encoding.pretokenized import declared_pad_id, read_token_row
 from nemo_sft.encoding.rows import Rows, check_rows, disagreements, from_rows
 from nemo_sft.errors import OptionError, Origin, Problem, RowError, SFTDataError, error_for
 from nemo_sft.examples import Example, Examples
+from nemo_sft.options import require_count
 from nemo_sft.packing.packer import Packs, first_fit, plan_packs, require_fit
 
 Row = Mapping[str, Any]
@@ -71,6 +72,7 @@ class PackingCollator(_Collator):
 
     Without `seq_length` the batch is one `[1, T]` row. With it, the batch is as many `[B, seq_length]` rows as it
     takes. `shifted` says which labels the rows hold: NeMo's (`labels[i]` follows `input_ids[i]`) or token-aligned.
+    `max_segments` is the most sequences in a row, as MaxText's `max_segments_per_seq`.
     """
 
     def __init__(
@@ -81,9 +83,13 @@ class PackingCollator(_Collator):
         layout: str = "hf",
         shifted: bool = True,
         pad_to_multiple_of: int | None = None,
+        max_segments: int | None = None,
     ) -> None:
         super().__init__(tokenizer, layout, shifted, pad_to_multiple_of)
         self._seq_length = None if seq_length is None else self._layout.require_width(seq_length)
+        self._max_segments = None if max_segments is None else require_count("max_segments", max_segments)
+        if max_segments is not None and seq_length is None:
+            raise OptionError("max_segments needs a seq_length: without one, the whole batch is a single row.")
 
     def __call__(self, rows: Sequence[Row]) -> Batch:
         examples, origins = self._read(rows)
@@ -92,7 +98,7 @@ class PackingCollator(_Collator):
             return layout.packed(examples, [0, len(examples)], None)
         slots = layout.slots(examples.lengths, examples.known_lengths)
         require_fit(slots, self._seq_length, origins.__getitem__)
-        members, offsets = _pack(slots, self._seq_length)
+        members, offsets = _pack(slots, self._seq_length, self._max_segments)
         return layout.packed(examples.take(members), offsets, self._seq_length)
 
 
@@ -109,9 +115,9 @@ class PaddingCollator(_Collator):
         return self._layout_for(rows).padded(examples)
 
 
-def _pack(slots: np.ndarray, capacity: int) -> Packs:
+def _pack(slots: np.ndarray, capacity: int, max_segments: int | None) -> Packs:
     """Keep the rows' order unless another order saves a pack."""
-    in_order = first_fit(slots, capacity, open_rows=1)
+    in_order = first_fit(slots, capacity, open_rows=1, max_segments=max_segments)
     if len(in_order.offsets) - 1 == -(-slots.sum() // capacity):
         return in_order
-    return min(in_order, plan_packs(slots, capacity, None), key=lambda packs: len(packs.offsets))
+    return min(in_order, plan_packs(slots, capacity, None, max_segments), key=lambda packs: len(packs.offsets))

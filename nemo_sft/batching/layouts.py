@@ -184,18 +184,22 @@ def _nemo_boundaries(grid: Grid) -> Batch:
 
 
 def _megatron_boundaries(grid: Grid, *, aligned: bool, flat: bool) -> Batch:
-    """A row's unused cells are a segment of their own, and rows with fewer segments repeat their last boundary."""
-    lengths, spans = (
-        [[*row, tail] if tail else row for row, tail in zip(rows, grid.tails, strict=True)]
-        for rows in (grid.lengths, grid.spans)
-    )
+    """A row's unused cells are a segment of their own, and rows with fewer segments repeat their last boundary.
+
+    A `flat` batch is one micro-batch. Bridge cuts any other into micro-batches by row, so each tensor has one entry
+    a row, and each plain value holds for every row.
+    """
+    spans = [[*row, tail] if tail else row for row, tail in zip(grid.spans, grid.tails, strict=True)]
     most = max(map(len, spans))
 
     def boundaries(rows: list[list[int]]) -> np.ndarray:
         table = np.cumsum([[0, *row] + [0] * (most - len(row)) for row in rows], axis=1, dtype=np.int32)
         return table[0] if flat else table
 
-    real, longest = boundaries(lengths), np.array(max(map(max, spans)), np.int32)
+    padded = boundaries(spans)
+    # With a second set of boundaries to cover the row, its unused cells are a segment with no real token.
+    real = boundaries(grid.lengths) if aligned else padded
+    longest = np.array(max(spans[0]) if flat else [[max(row)] for row in spans], np.int32)
     batch = {
         "position_ids": grid.positions(chain.from_iterable(spans)),
         "attention_mask": None,
@@ -203,11 +207,14 @@ def _megatron_boundaries(grid: Grid, *, aligned: bool, flat: bool) -> Batch:
         "cu_seqlens_kv": real,
         "max_seqlen_q": longest,
         "max_seqlen_kv": longest,
-        "total_tokens": grid.shape[0] * grid.width,
+        "total_tokens": grid.width,
     }
     if aligned:
-        padded = boundaries(spans)
-        batch |= {"cu_seqlens_q_padded": padded, "cu_seqlens_kv_padded": padded, "padding_mask": grid.is_padding()}
+        batch |= {"cu_seqlens_q_padded": padded, "cu_seqlens_kv_padded": padded}
+    if aligned or not flat:
+        batch["padding_mask"] = grid.is_padding()
+    if not flat:
+        batch["pad_between_seqs"] = not np.array_equal(real, padded)
     return batch
 
 

@@ -20,8 +20,10 @@ class Packs(NamedTuple):
     offsets: np.ndarray
 
 
-def plan_packs(lengths: np.ndarray, capacity: int, rng: np.random.Generator | None) -> Packs:
-    """Pack as tightly as possible.
+def plan_packs(
+    lengths: np.ndarray, capacity: int, rng: np.random.Generator | None, max_segments: int | None = None
+) -> Packs:
+    """Pack as tightly as possible, with at most `max_segments` examples in a pack.
 
     With `rng`, both the packs' members and their order are random. Without, the plan depends on the lengths alone.
     """
@@ -35,24 +37,26 @@ def plan_packs(lengths: np.ndarray, capacity: int, rng: np.random.Generator | No
         np.random.default_rng(0).shuffle(members)
     sizes = [np.zeros(1, np.int32)]
     for block in np.array_split(members, blocks) if blocks else ():
-        order, block_sizes = _plan_block(lengths[block], capacity, rng)
+        order, block_sizes = _plan_block(lengths[block], capacity, rng, max_segments)
         block[:] = block[order]
         sizes.append(block_sizes)
     return Packs(members, np.cumsum(np.concatenate(sizes), dtype=np.int64))
 
 
-def first_fit(lengths: np.ndarray, capacity: int, open_rows: int) -> Packs:
+def first_fit(lengths: np.ndarray, capacity: int, open_rows: int, max_segments: int | None = None) -> Packs:
     """Put each example, in order, in the first of `open_rows` packs with room; when none has, open as many new ones."""
     lengths = _checked(lengths, capacity)
     pack_of = np.empty(len(lengths), np.int64)
     rooms: list[int] = []
+    sizes: list[int] = []
     opened = 0
     for index, length in enumerate(map(int, lengths)):
         row = next((row for row, room in enumerate(rooms) if room >= length), None)
         if row is None:
-            row, rooms = 0, [capacity] * open_rows
+            row, rooms, sizes = 0, [capacity] * open_rows, [0] * open_rows
             opened += open_rows
-        rooms[row] -= length
+        sizes[row] += 1
+        rooms[row] = 0 if sizes[row] == max_segments else rooms[row] - length
         pack_of[index] = opened - open_rows + row
     return Packs(np.argsort(pack_of, kind="stable"), np.cumsum(np.bincount(pack_of + 1, minlength=opened + 1)))
 
@@ -73,14 +77,17 @@ def _checked(lengths: np.ndarray, capacity: int) -> np.ndarray:
     return lengths
 
 
-def _plan_block(lengths: np.ndarray, capacity: int, rng: np.random.Generator | None) -> tuple[np.ndarray, np.ndarray]:
+def _plan_block(
+    lengths: np.ndarray, capacity: int, rng: np.random.Generator | None, max_segments: int | None
+) -> tuple[np.ndarray, np.ndarray]:
     """The examples in pack order, and each pack's number of members."""
     # When every length is a multiple of 8, say, a pack that is 7 short is as full as it gets.
     unit = int(np.gcd.reduce(np.flatnonzero(np.bincount(lengths))))
     capacity = int(capacity) // unit
     # NumPy sorts 16-bit keys in linear time.
     lengths = (lengths // unit).astype(np.min_scalar_type(lengths.max()))
-    patterns = find_patterns(np.bincount(lengths), capacity, 0 if rng is None else int(rng.integers(2**63)))
+    seed = 0 if rng is None else int(rng.integers(2**63))
+    patterns = find_patterns(np.bincount(lengths), capacity, seed, max_segments)
 
     pattern_sizes = np.array([len(pattern.lengths) for pattern in patterns], np.int32)
     pattern_slots = np.fromiter(chain.from_iterable(pattern.lengths for pattern in patterns), lengths.dtype)

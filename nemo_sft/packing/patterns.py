@@ -8,6 +8,7 @@ every subset sum at once.
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from random import Random
 from typing import NamedTuple
 
@@ -54,6 +55,11 @@ class _Stock:
         fitting = self.present if limit >= len(self.counts) else self.present & ((2 << limit) - 1)
         return max(fitting.bit_length() - 1, 0)
 
+    def shortest(self, least: int = 1) -> int:
+        """The shortest length of at least `least`, or 0."""
+        longer = self.present >> least
+        return least + (longer & -longer).bit_length() - 1 if longer else 0
+
     def draw(self, limit: int) -> int:
         """The length of a random example of at most `limit`, or 0. The weights are renewed once they miss often."""
         fitting = bisect_right(self._lengths, limit)
@@ -67,23 +73,47 @@ class _Stock:
         return self.longest(limit)
 
 
-def find_patterns(histogram: np.ndarray, capacity: int, seed: int) -> list[Pattern]:
+Fill = Callable[[_Stock, int], list[int]]
+
+
+def find_patterns(histogram: np.ndarray, capacity: int, seed: int, max_segments: int | None = None) -> list[Pattern]:
     """Patterns that use up `histogram[length]` examples of each positive length, in as few packs as can be found."""
-    stock = _Stock(histogram, seed)
-    fewest_possible = max(-(-stock.tokens // capacity), int(histogram[capacity // 2 + 1 :].sum()))
-    exact = _use_up(stock, capacity, _fill_exactly)
-    if _pack_count(exact) == fewest_possible:
-        return exact
+    whole = _Stock(histogram, seed)
+    fewest_possible = max(
+        -(-whole.tokens // capacity),
+        -(-whole.examples // (max_segments or capacity)),
+        int(histogram[capacity // 2 + 1 :].sum()),
+    )
+
+    def best_of(*ways: tuple[Fill, int]) -> list[Pattern]:
+        plans = []
+        for fill, spare in ways:
+            plans.append(_use_up(_Stock(histogram, seed), capacity, fill, spare))
+            if _pack_count(plans[-1]) <= fewest_possible:
+                break
+        return min(plans, key=_pack_count)
+
     # Where short examples are scarce, exact fits spend them too early and first-fit decreasing does better.
-    return min(exact, _use_up(_Stock(histogram, seed), capacity, _fill_longest_first), key=_pack_count)
+    patterns = best_of((_fill_exactly, 2), (_fill_longest_first, 1))
+    if max_segments is None or all(len(pattern.lengths) <= max_segments for pattern in patterns):
+        return patterns
+    paced = partial(_fill_at_pace, capacity=capacity, max_segments=max_segments)
+    return best_of(
+        (partial(paced, choose=_draw_between), 2),
+        (partial(paced, choose=_longest_between), 1),
+        (partial(_fill_longest_first, places=max_segments - 1), 1),
+    )
 
 
 def _pack_count(patterns: list[Pattern]) -> int:
     return sum(pattern.repeats for pattern in patterns)
 
 
-def _use_up(stock: _Stock, capacity: int, fill: Callable[[_Stock, int], list[int]]) -> list[Pattern]:
-    """Open each pack with the longest example left, while the short ones that it needs are still plentiful."""
+def _use_up(stock: _Stock, capacity: int, fill: Fill, spare: int) -> list[Pattern]:
+    """Open each pack with the longest example left, while the short ones that it needs are still plentiful.
+
+    Exact fits need a choice of lengths to the very end, so one pattern takes at most 1 / `spare` of a filler.
+    """
     patterns = []
     while stock.examples:
         opener = stock.longest(capacity)
@@ -92,8 +122,6 @@ def _use_up(stock: _Stock, capacity: int, fill: Callable[[_Stock, int], list[int
         more = 0
         if all(map(stock.counts.__getitem__, lengths)):
             uses = Counter(lengths).items()
-            # Exact fits need a choice of lengths to the very end, so one pattern may take only half of a filler.
-            spare = 2 if fill is _fill_exactly else 1
             more = min(stock.counts[length] // (used if length == opener else used * spare) for length, used in uses)
             for length, used in uses:
                 stock.add(length, -used * more)
@@ -101,14 +129,55 @@ def _use_up(stock: _Stock, capacity: int, fill: Callable[[_Stock, int], list[int
     return patterns
 
 
-def _fill_longest_first(stock: _Stock, room: int) -> list[int]:
-    taken = []
-    while length := stock.longest(room):
-        count = min(stock.counts[length], room // length)
+def _fill_longest_first(stock: _Stock, room: int, places: int | None = None) -> list[int]:
+    taken: list[int] = []
+    places = room if places is None else places
+    while len(taken) < places and (length := stock.longest(room)):
+        count = min(stock.counts[length], room // length, places - len(taken))
         stock.add(length, -count)
         taken += [length] * count
         room -= length * count
     return taken
+
+
+def _fill_at_pace(
+    stock: _Stock, room: int, *, capacity: int, max_segments: int, choose: Callable[[_Stock, int, int], int]
+) -> list[int]:
+    """Take this pack's share of both the examples and the tokens that are left.
+
+    Under a cap, filling by tokens alone would leave the short examples for the end, in packs that are mostly empty.
+    """
+    opener = capacity - room
+    examples, tokens = stock.examples + 1, stock.tokens + opener
+    packs = max(-(-tokens // capacity), -(-examples // max_segments))
+    # The shortest examples hold the places, and then each gives way to one that the room left allows.
+    holders: list[int] = []
+    while len(holders) + 1 < examples / packs and 0 < (length := stock.shortest()) <= room:
+        stock.add(length, -1)
+        holders.append(length)
+        room -= length
+    taken = []
+    owed, longest = -(-tokens // packs) - opener, stock.longest(capacity)
+    while holders:
+        holder = holders.pop()
+        stock.add(holder, 1)
+        length = choose(stock, owed - len(holders) * longest, room + holder)
+        stock.add(length, -1)
+        taken.append(length)
+        room, owed = room + holder - length, owed - length
+    return taken + _fill_longest_first(stock, room, max_segments - 1 - len(taken))
+
+
+def _draw_between(stock: _Stock, least: int, most: int) -> int:
+    """A random length of at most `most`, raised to `least` or as near to it as there is."""
+    length = stock.draw(most)
+    if length < least:
+        length = stock.shortest(least)
+    return length if 0 < length <= most else stock.longest(most)
+
+
+def _longest_between(stock: _Stock, least: int, most: int) -> int:
+    return stock.longest(most)
 
 
 def _fill_exactly(stock: _Stock, room: int) -> list[int]:

@@ -23,6 +23,7 @@ class Rules:
     batch_size: int = 1
     shuffle: bool = True
     seed: int = 0
+    # The most examples in a pack.
     max_segments: int | None = None
 
     def rng(self, *key: int) -> np.random.Generator | None:
@@ -44,10 +45,10 @@ class Geometry(NamedTuple):
 def arrange(lengths: np.ndarray, rules: Rules, rng: np.random.Generator | None, group: int, head: int = 0) -> Packs:
     """Rows in training order. Padded rows of similar length come `group` together, after `head` ungrouped ones."""
     if rules.packing is True and rules.capacity:
-        return plan_packs(lengths, rules.capacity, rng)
+        return plan_packs(lengths, rules.capacity, rng, rules.max_segments)
     order = np.arange(len(lengths)) if rng is None else rng.permutation(len(lengths))
     if rules.packing and rules.capacity:
-        members, offsets = first_fit(lengths[order], rules.capacity, rules.batch_size)
+        members, offsets = first_fit(lengths[order], rules.capacity, rules.batch_size, rules.max_segments)
         return Packs(order[members], offsets)
     if rng is not None:
         grouped = order[head : head + max(len(order) - head, 0) // group * group]

@@ -7,11 +7,14 @@ from collections.abc import Iterable, Sequence
 from functools import cache, cached_property
 from itertools import pairwise
 from operator import sub
+from typing import TypeVar
 
 import numpy as np
 
+Count = TypeVar("Count", int, np.ndarray)
 
-def round_up(value: int, multiple: int) -> int:
+
+def round_up(value: Count, multiple: int) -> Count:
     return -(-value // multiple) * multiple
 
 

@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from nemo_sft.batching.grid import Grid
+from nemo_sft.batching.grid import Grid, round_up
 from nemo_sft.encoding.rows import IGNORE, Rows, next_labels, to_rows
 from nemo_sft.errors import OptionError
 from nemo_sft.examples import Examples
 from nemo_sft.options import require_choice, require_count
 from nemo_sft.tokenization.adapters import pad_id_of
+from nemo_sft.tokenization.wrappers import special_id
 
 Batch = dict[str, Any]
 
@@ -40,9 +41,9 @@ class Layout:
     def for_tokenizer(cls, name: str, tokenizer: Any, pad_to_multiple_of: int | None = None) -> "Layout":
         """Pad as the layout's own system does: with no pad token, MaxText takes the unknown token before EOS."""
         if name == "maxtext":
-            for attribute in ("pad_token_id", "pad_id", "unk_token_id"):
-                if (pad_id := getattr(tokenizer, attribute, None)) is not None:
-                    return cls(name, int(pad_id), pad_to_multiple_of)
+            for role in ("pad", "unk"):
+                if (pad_id := special_id(tokenizer, role)) is not None:
+                    return cls(name, pad_id, pad_to_multiple_of)
         return cls(name, pad_id_of(tokenizer), pad_to_multiple_of)
 
     def require_width(self, seq_length: int) -> int:
@@ -55,7 +56,7 @@ class Layout:
     def slots(self, lengths: np.ndarray, known_lengths: np.ndarray) -> np.ndarray:
         """The cells that each example takes in a pack."""
         cells = lengths - 1 if self.name == "nemo" else known_lengths
-        return cells if self._alignment == 1 else -(-cells // self._alignment) * self._alignment
+        return cells if self._alignment == 1 else round_up(cells, self._alignment)
 
     def filler(self) -> Examples:
         """One tiny example with no target."""

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import partial
 from importlib import import_module
 from string import Formatter
@@ -15,6 +15,7 @@ from nemo_sft.examples import Example
 from nemo_sft.options import require_choice, require_count
 from nemo_sft.reading.values import require_text
 from nemo_sft.tokenization.interface import MarkedText, Tokenizer
+from nemo_sft.tokenization.wrappers import declared, layers_of, special_id
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -80,17 +81,17 @@ class _Codec(NamedTuple):
     """The little that this needs from a tokenizer."""
 
     encode: Callable[[str], list[int]]
-    bos_id: int | None
-    sep_id: int | None
-    eos_id: int | None
+    # By role: "bos", "sep" or "eos".
+    special_id: Callable[[str], int | None]
     space_sensitive: bool | None
 
 
 def tokenize_prompt_completion_example(
     example: Mapping[str, Any],
-    tokenizer: Any,
-    preprocessing: PromptCompletionSFTPreprocessingConfig,
+    tokenizer_or_processor: Any = None,
+    preprocessing: PromptCompletionSFTPreprocessingConfig | None = None,
     *,
+    tokenizer: Any = None,
     max_length: int | None = None,
     skipped_tokens: Iterable[int] | None = None,
     allow_missing_completion: bool = False,
@@ -98,10 +99,14 @@ def tokenize_prompt_completion_example(
     minimum_completion_length: int = 0,
     sep_token_id: int | None = None,
 ) -> TokenizedPromptCompletion:
-    """Tokenise one row. Raises `NoSupervisionError` if its completion would not be trained at all."""
-    codec = _codec_of(tokenizer)
-    if sep_token_id is not None:
-        codec = codec._replace(sep_id=int(sep_token_id))
+    """Tokenise one row. Raises `NoSupervisionError` if its completion would not be trained at all.
+
+    `tokenizer` is another name for `tokenizer_or_processor`. `preprocessing` is required, and may be Bridge's own.
+    """
+    if (tokenizer is None) == (tokenizer_or_processor is None):
+        raise OptionError("Pass exactly one of tokenizer_or_processor and its other name, tokenizer.")
+    codec = _codec_of(tokenizer_or_processor if tokenizer is None else tokenizer, sep_token_id)
+    preprocessing = _own_config(preprocessing)
     if allow_missing_completion and preprocessing.prompt_column in example:
         example = {preprocessing.completion_column: "", **example}
     reserve = require_count("minimum_completion_length", minimum_completion_length, 0)
@@ -136,10 +141,21 @@ def encode_with_config(
         return tokenizer.encode([marked])[0].example.ids.tolist()
 
     vocabulary = tokenizer.vocabulary
-    codec = _Codec(encode, vocabulary.bos_id, vocabulary.sep_id, vocabulary.eos_id, vocabulary.space_sensitive)
-    result, _, _ = _encode(row, codec, config, max_length, skipped_tokens)
+    special_ids = {"bos": vocabulary.bos_id, "sep": vocabulary.sep_id, "eos": vocabulary.eos_id}
+    codec = _Codec(encode, special_ids.get, vocabulary.space_sensitive)
+    result, _, _ = _encode(row, codec, _own_config(config), max_length, skipped_tokens)
     result.example.trained[:1] = False
     return result
+
+
+def _own_config(config: Any) -> PromptCompletionSFTPreprocessingConfig:
+    """Bridge's datasets pass an instance of Bridge's class, which has the same fields."""
+    if isinstance(config, PromptCompletionSFTPreprocessingConfig):
+        return config
+    names = [field.name for field in fields(PromptCompletionSFTPreprocessingConfig)]
+    if not all(hasattr(config, name) for name in names):
+        raise OptionError(f"preprocessing must be a PromptCompletionSFTPreprocessingConfig, not {config!r}.")
+    return PromptCompletionSFTPreprocessingConfig(**{name: getattr(config, name) for name in names})
 
 
 def _encode(
@@ -152,16 +168,14 @@ def _encode(
     reserve: int = 0,
 ) -> tuple[BridgeResult, int, int]:
     """Also returns where the completion starts and ends."""
-    if not isinstance(config, PromptCompletionSFTPreprocessingConfig):
-        raise OptionError(f"preprocessing must be a PromptCompletionSFTPreprocessingConfig, not {config!r}.")
     prompt_text, completion_text = _texts(row, config)
     separator = config.separator
     if separator.startswith(" ") and not _is_space_sensitive(codec):
         separator = separator[1:]
     prompt = codec.encode(config.prompt_template.format(prompt=prompt_text))
     completion = codec.encode(separator + completion_text)
-    head = [*_special(config.add_bos, "bos", codec.bos_id), *map(int, prefix)]
-    middle, tail = _special(config.add_sep, "sep", codec.sep_id), _special(config.add_eos, "eos", codec.eos_id)
+    head = [*_special(config.add_bos, "bos", codec), *map(int, prefix)]
+    middle, tail = _special(config.add_sep, "sep", codec), _special(config.add_eos, "eos", codec)
 
     whole = len(prompt) + len(completion)
     if max_length is not None:
@@ -182,10 +196,10 @@ def _encode(
 
 
 def _texts(row: Mapping[str, Any], config: PromptCompletionSFTPreprocessingConfig) -> list[str]:
-    for key in _CONVERSATION_KEYS:
-        if row.get(key) is not None:
-            raise RowError(f"The row is a conversation ({key!r}), not a prompt and a completion. Omit `preprocessing`.")
     columns = config.prompt_column, config.completion_column
+    for key in _CONVERSATION_KEYS:
+        if row.get(key) is not None and not (key in columns and isinstance(row[key], str)):
+            raise RowError(f"The row is a conversation ({key!r}), not a prompt and a completion. Omit `preprocessing`.")
     for column in columns:
         if column not in row:
             raise RowError(f"The row has no column {column!r}, only {list(row)}. Set prompt_column, completion_column.")
@@ -201,10 +215,10 @@ def _shorten(ids: list[int], excess: int, side: str) -> list[int]:
     return ids[excess:] if side == "left" else ids[:-excess]
 
 
-def _special(wanted: bool, name: str, token: int | None) -> list[int]:
+def _special(wanted: bool, name: str, codec: _Codec) -> list[int]:
     if not wanted:
         return []
-    if token is None:
+    if (token := codec.special_id(name)) is None:
         raise OptionError(f"add_{name} is set, but the tokenizer has no {name.upper()} token.")
     return [token]
 
@@ -225,33 +239,35 @@ def _placeholders(template: Any) -> set[str] | None:
     return names
 
 
-def _codec_of(tokenizer: Any) -> _Codec:
+def _codec_of(tokenizer: Any, sep_id: int | None) -> _Codec:
     """Use the caller's tokenizer directly: a snapshot would cost far more than one row."""
-    if hasattr(tokenizer, "encode") and not isinstance(tokenizer, str):
-        function = tokenizer.encode
-        if _adds_special_tokens(function):
-            function = partial(function, add_special_tokens=False)
-    elif hasattr(tokenizer, "text_to_ids"):
-        function = tokenizer.text_to_ids
-    elif callable(tokenizer):
-        function = partial(_call, tokenizer)
-    else:
-        raise OptionError(f"Expected a tokenizer with an `encode` method, got a {type(tokenizer).__name__}.")
+    function = _encoder_of(tokenizer)
 
     def encode(text: str) -> list[int]:
         ids = function(text)
         return np.ravel(getattr(ids, "ids", ids)).tolist()
 
-    def token_id(name: str) -> int | None:
-        ids = (getattr(tokenizer, attribute, None) for attribute in (f"{name}_token_id", f"{name}_id"))
-        found = next((token for token in ids if token is not None), None)
-        # SentencePiece has methods for these, and -1 for a token that it lacks.
-        token = found() if callable(found) else found
-        return None if token is None or token < 0 else int(token)
+    def special(role: str) -> int | None:
+        return int(sep_id) if role == "sep" and sep_id is not None else special_id(tokenizer, role)
 
-    return _Codec(
-        encode, token_id("bos"), token_id("sep"), token_id("eos"), getattr(tokenizer, "space_sensitive", None)
-    )
+    return _Codec(encode, special, declared(tokenizer, "space_sensitive"))
+
+
+def _encoder_of(tokenizer: Any) -> Callable[[str], Any]:
+    """The function from text to ids that adds no special token."""
+    # Over these libraries, a MegatronTokenizer has tokens of its own. Over Hugging Face's, it would add BOS.
+    if getattr(tokenizer, "library", None) in ("sentencepiece", "tiktoken"):
+        return tokenizer.tokenize
+    inner = layers_of(tokenizer)[-1]
+    if hasattr(inner, "encode") and not isinstance(inner, str):
+        return partial(inner.encode, add_special_tokens=False) if _adds_special_tokens(inner.encode) else inner.encode
+    if hasattr(inner, "text_to_ids"):
+        return inner.text_to_ids
+    if callable(inner):
+        return partial(_call, inner)
+    if hasattr(tokenizer, "tokenize"):
+        return tokenizer.tokenize
+    raise OptionError(f"Expected a tokenizer, a processor or a MegatronTokenizer, got a {type(tokenizer).__name__}.")
 
 
 def _call(tokenizer: Any, text: str) -> Any:

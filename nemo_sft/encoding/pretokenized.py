@@ -137,7 +137,12 @@ def _declared_spans(row: Mapping[str, Any], length: int, real: np.ndarray) -> li
         bounds = [*starts.tolist(), length]
         if bounds[0] != 0 or any(start >= end for start, end in pairwise(bounds)):
             raise RowError(f"its seq_start_id must start at 0 and rise, staying below its {length} tokens.")
-        return list(pairwise(bounds))
+        if (lengths := _integers(row, "seq_lens")) is None:
+            return list(pairwise(bounds))
+        # An aligned pack, in which padding follows each sequence.
+        if len(lengths) != len(starts) or (lengths < 1).any() or (lengths > np.diff(bounds)).any():
+            raise RowError("its seq_lens must give each sequence a length that fits before the next seq_start_id.")
+        return list(zip(starts.tolist(), (starts + lengths).tolist(), strict=True))
     for key in ("seq_lengths", "seq_lens"):
         if (lengths := _integers(row, key)) is None:
             continue

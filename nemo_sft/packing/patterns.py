@@ -98,11 +98,7 @@ def find_patterns(histogram: np.ndarray, capacity: int, seed: int, max_segments:
     if max_segments is None or all(len(pattern.lengths) <= max_segments for pattern in patterns):
         return patterns
     paced = partial(_fill_at_pace, capacity=capacity, max_segments=max_segments)
-    return best_of(
-        (partial(paced, choose=_draw_between), 2),
-        (partial(paced, choose=_longest_between), 1),
-        (partial(_fill_longest_first, places=max_segments - 1), 1),
-    )
+    return best_of((paced, 2), (partial(_fill_longest_first, places=max_segments - 1), 1))
 
 
 def _pack_count(patterns: list[Pattern]) -> int:
@@ -140,9 +136,7 @@ def _fill_longest_first(stock: _Stock, room: int, places: int | None = None) -> 
     return taken
 
 
-def _fill_at_pace(
-    stock: _Stock, room: int, *, capacity: int, max_segments: int, choose: Callable[[_Stock, int, int], int]
-) -> list[int]:
+def _fill_at_pace(stock: _Stock, room: int, *, capacity: int, max_segments: int) -> list[int]:
     """Take this pack's share of both the examples and the tokens that are left.
 
     Under a cap, filling by tokens alone would leave the short examples for the end, in packs that are mostly empty.
@@ -161,7 +155,7 @@ def _fill_at_pace(
     while holders:
         holder = holders.pop()
         stock.add(holder, 1)
-        length = choose(stock, owed - len(holders) * longest, room + holder)
+        length = _draw_between(stock, owed - len(holders) * longest, room + holder)
         stock.add(length, -1)
         taken.append(length)
         room, owed = room + holder - length, owed - length
@@ -174,10 +168,6 @@ def _draw_between(stock: _Stock, least: int, most: int) -> int:
     if length < least:
         length = stock.shortest(least)
     return length if 0 < length <= most else stock.longest(most)
-
-
-def _longest_between(stock: _Stock, least: int, most: int) -> int:
-    return stock.longest(most)
 
 
 def _fill_exactly(stock: _Stock, room: int) -> list[int]:

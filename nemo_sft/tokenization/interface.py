@@ -70,6 +70,20 @@ class Vocabulary:
     # `bos_token`, `eos_token` and the like, as a chat template sees them.
     template_variables: Mapping[str, object] = field(default_factory=dict)
 
+    def frame_chat(self, rendered: Example) -> Example:
+        """A rendered chat's tokens as `apply_chat_template` returns them. A tokenizer's adds nothing."""
+        return rendered
+
+
+class FramingVocabulary(Vocabulary):
+    """That of a processor, which puts the tokenizer's usual tokens around a chat that does not open with BOS."""
+
+    def frame_chat(self, rendered: Example) -> Example:
+        if rendered.ids[:1].tolist() == [self.bos_id]:
+            return rendered
+        ids = np.concatenate([self.prefix_ids, rendered.ids, self.suffix_ids]).astype(np.int32)
+        return Example(ids, np.pad(rendered.trained, (len(self.prefix_ids), len(self.suffix_ids))))
+
 
 class Tokenizer(ABC):
     """A private, picklable snapshot of the caller's tokenizer."""

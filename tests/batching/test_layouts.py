@@ -4,7 +4,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nemo_sft import PackingCollator, PaddingCollator
+from nemo_sft import PackingCollator, PaddingCollator, SFTDataError
 from nemo_sft.batching.layouts import Layout
 from nemo_sft.examples import Example, Examples
 from tests.batching.reference import LAYOUTS, lessons, lessons_of_batch, row, sequences, tokens
@@ -119,9 +119,27 @@ def test_megatron_pack_with_context_parallel_padding():
     assert not {"padding_mask", "cu_seqlens_q_padded"} & set(PackingCollator(tokens(), layout="megatron")(rows))
 
 
-def test_megatron_rows_repeat_their_last_boundary():
+def test_fixed_width_megatron_rows_each_describe_themselves():
     batch = PackingCollator(tokens(), 6, layout="megatron")(fully_trained([1, 2, 3], [4, 5], [1, 2, 3, 4, 5, 6]))
     assert batch["cu_seqlens_q"].tolist() == [[0, 3, 5, 6], [0, 6, 6, 6]]
+    assert batch["max_seqlen_q"].tolist() == batch["max_seqlen_kv"].tolist() == [[3], [6]]
+    assert batch["padding_mask"].tolist() == [[False] * 5 + [True], [False] * 6]
+    assert (batch["total_tokens"], batch["pad_between_seqs"]) == (6, False)
+    assert {len(value) for value in batch.values() if torch.is_tensor(value)} == {2}
+
+
+def test_an_aligned_megatron_row_has_a_tail_of_no_real_length():
+    rows = fully_trained([1, 2, 3], [4, 5], list(range(11)))
+    batch = plain(PackingCollator(tokens(), 12, layout="megatron", pad_to_multiple_of=4)(rows))
+    assert batch["cu_seqlens_q"] == batch["cu_seqlens_kv"] == [[0, 3, 5, 5], [0, 11, 11, 11]]
+    assert batch["cu_seqlens_q_padded"] == batch["cu_seqlens_kv_padded"] == [[0, 4, 8, 12], [0, 12, 12, 12]]
+    assert batch["padding_mask"] == [[0, 0, 0, 1, 0, 0, 1, 1, 1, 1, 1, 1], [0] * 11 + [1]]
+    assert (batch["max_seqlen_q"], batch["pad_between_seqs"]) == ([[4], [12]], True)
+
+
+def test_a_single_full_megatron_row_keeps_the_fixed_width_shapes():
+    batch = plain(PackingCollator(tokens(), 2, layout="megatron")(fully_trained([4, 5])))
+    assert (batch["cu_seqlens_q"], batch["max_seqlen_q"], batch["padding_mask"]) == ([[0, 2]], [[2]], [[False] * 2])
 
 
 def test_maxtext_segmentation_shifts_with_the_targets():
@@ -138,7 +156,23 @@ def test_maxtext_segmentation_shifts_with_the_targets():
     }
 
 
-@pytest.mark.parametrize(("pad", "unk", "others", "maxtext"), [(0, 5, 0, 0), (None, 5, 2, 5), (None, None, 2, 2)])
+@given(st.lists(sequences(), min_size=1, max_size=12), st.integers(1, 4))
+def test_a_maxtext_row_holds_at_most_max_segments(examples, cap):
+    batch = PackingCollator(tokens(), 48, layout="maxtext", max_segments=cap)([row(*each) for each in examples])
+    assert batch["inputs_segmentation"].max() <= cap
+    assert len(batch["inputs"]) == -(-len(examples) // cap)
+    assert lessons_of_batch(batch, "maxtext") == lessons(examples)
+
+
+@pytest.mark.parametrize(("width", "cap"), [(8, 0), (8, 1.5), (8, True), (None, 2)])
+def test_a_cap_that_cannot_be_kept_is_refused(width, cap):
+    with pytest.raises(SFTDataError, match="max_segments"):
+        PackingCollator(tokens(), width, layout="maxtext", max_segments=cap)
+
+
+@pytest.mark.parametrize(
+    ("pad", "unk", "others", "maxtext"), [(0, 5, 0, 0), (-1, 5, 2, 5), (None, 5, 2, 5), (None, None, 2, 2)]
+)
 def test_pad_ids(pad, unk, others, maxtext):
     assert [Layout.for_tokenizer(name, tokens(pad, 2, unk)).pad_id for name in LAYOUTS] == [others] * 3 + [maxtext]
 

@@ -70,6 +70,28 @@ def test_columns_and_stripping():
     assert spell(tokenize({"prompt": "a"}, allow_missing_completion=True).input_ids) == "a$"
 
 
+@pytest.mark.parametrize("column", ["messages", "conversation", "conversations"])
+@pytest.mark.parametrize("field", ["prompt", "completion"])
+def test_a_text_column_may_have_a_conversation_s_name(gpt2, field, column):
+    row, config = {column if key == field else key: text for key, text in ROW.items()}, {f"{field}_column": column}
+    assert spell(tokenize(row, config=config).input_ids) == "abcdexyz$"
+    prepared = make_sft_dataset([row], gpt2, preprocessing=Config(**config))
+    assert prepared[0]["input_ids"] == gpt2.encode("abcde") + gpt2.encode("xyz")
+    with pytest.raises(ValueError, match="is a conversation"):
+        tokenize(row | {column: [{"role": "user", "content": "a"}]}, config=config)
+
+
+def test_the_tokenizer_has_two_names():
+    call = partial(tokenize_prompt_completion_example, example=ROW, preprocessing=Config())
+    assert spell(call(tokenizer_or_processor=Letters()).input_ids) == "abcdexyz$"
+    assert spell(call(tokenizer=Letters()).input_ids) == "abcdexyz$"
+    for names in ({}, {"tokenizer": Letters(), "tokenizer_or_processor": Letters()}):
+        with pytest.raises(TypeError, match="exactly one"):
+            call(**names)
+    with pytest.raises(TypeError, match="preprocessing must be"):
+        tokenize_prompt_completion_example(ROW, Letters())
+
+
 def test_a_separator_space_is_dropped_only_if_the_tokenizer_adds_its_own(gpt2, llama2):
     row = {"prompt": "Say", "completion": "hello"}
     for tokenizer in (gpt2, llama2):

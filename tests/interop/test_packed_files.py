@@ -1,5 +1,7 @@
 """Megatron-Bridge's packed files, and other rows that were tokenised elsewhere."""
 
+from itertools import pairwise
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -51,6 +53,48 @@ def test_a_round_trip_teaches_the_same(tmp_path, monkeypatch, examples, shifted,
     assert len(packs) == count
     assert all(len(pack["input_ids"]) - len(pack["seq_start_id"]) <= 11 for pack in packs)
     assert lessons_read(packs, mask_alignment=alignment) == lessons(examples)
+
+
+@settings(max_examples=40)
+@given(
+    st.lists(sequences(), min_size=1, max_size=12), st.sampled_from([2, 4, 6]), st.sampled_from(["shifted", "aligned"])
+)
+def test_aligned_packs_are_read_back_without_their_padding(tmp_path, monkeypatch, examples, multiple, alignment):
+    monkeypatch.setattr(packed_files, "_ROW_GROUP_TOKENS", 30)
+    examples = [*examples, ([5, 6, 7], [False, True, True])]
+    dataset, path = Dataset.from_list([row(*example, False) for example in examples]), tmp_path / "packs.parquet"
+    write_packed_parquet(dataset, path, 12, mask_alignment=alignment, pad_to_multiple_of=multiple)
+    packs = pq.read_table(path).to_pylist()
+    for pack in packs:
+        cells = [end - start - 1 for start, end in pairwise([*pack["seq_start_id"], len(pack["input_ids"])])]
+        assert sum(cells) <= 12
+        assert not any(count % multiple for count in cells)
+    read = [example for pack in packs for example in read_examples(pack, Options(mask_alignment=alignment))]
+    found = sorted((ids.tolist(), trained.tolist()[1:]) for ids, trained in read)
+    assert found == sorted((ids, trained[1:]) for ids, trained in examples)
+    # As Bridge does, reading no seq_lens.
+    assert lessons_read([pack | {"seq_lens": None} for pack in packs], mask_alignment=alignment) == lessons(examples)
+
+
+@pytest.mark.parametrize(("with_tokenizer", "pad"), [(True, 50256), (False, 2)])
+def test_alignment_pads_with_eos(gpt2, tmp_path, with_tokenizer, pad):
+    path, tokenizer = tmp_path / "packs.parquet", gpt2 if with_tokenizer else None
+    write_packed_parquet(Dataset.from_dict(ROWS).select([0]), path, 8, pad_to_multiple_of=4, tokenizer=tokenizer)
+    pack = {"input_ids": [1, 10, 20, 2, pad], "loss_mask": [0, 1, 1, 0, 0], "seq_start_id": [0], "seq_lens": [4]}
+    assert pq.read_table(path).to_pylist() == [pack]
+    assert columns(make_sft_dataset(path, gpt2)) == {key: rows[:1] for key, rows in ROWS.items()}
+
+
+@pytest.mark.parametrize("multiple", [0, 4])
+def test_a_multiple_that_does_not_divide_the_pack_is_refused(tmp_path, multiple):
+    with pytest.raises(SFTDataError, match="pad_to_multiple_of"):
+        write_packed_parquet(Dataset.from_dict(ROWS), tmp_path / "packs.parquet", 6, pad_to_multiple_of=multiple)
+
+
+@pytest.mark.parametrize("lengths", [[4], [5, 3], [4, 0]])
+def test_lengths_that_contradict_the_starts_are_refused(gpt2, lengths):
+    with pytest.raises(SFTDataError, match=r"row 0.*seq_lens"):
+        make_sft_dataset([PACK | {"seq_lens": lengths}], gpt2)
 
 
 def test_an_unused_last_slot_never_trains_the_next_sequence():

@@ -16,8 +16,9 @@ def as_lists(packs):
     return [packs.members[start:end].tolist() for start, end in pairwise(packs.offsets)]
 
 
-def valid_plan(lengths, capacity, seed=0):
-    packs = as_lists(plan_packs(lengths, capacity, None if seed is None else np.random.default_rng(seed)))
+def valid_plan(lengths, capacity, seed=0, cap=None):
+    packs = as_lists(plan_packs(lengths, capacity, None if seed is None else np.random.default_rng(seed), cap))
+    assert all(len(pack) <= (cap or capacity) for pack in packs)
     assert sorted(member for pack in packs for member in pack) == list(range(len(lengths)))
     assert all(0 < sum(int(lengths[member]) for member in pack) <= capacity for pack in packs)
     return packs
@@ -47,6 +48,38 @@ def problems(draw):
 def test_any_input_is_packed_whole_and_about_as_well_as_best_fit_decreasing(problem, seed):
     lengths, capacity = problem
     assert len(valid_plan(np.array(lengths), capacity, seed)) <= best_fit_decreasing(lengths, capacity) + 1
+
+
+def first_fit_decreasing(lengths, capacity, cap):
+    packs = []
+    for length in sorted(lengths, reverse=True):
+        pack = next((pack for pack in packs if len(pack) < cap and sum(pack) + length <= capacity), None)
+        packs.append([length]) if pack is None else pack.append(length)
+    return len(packs)
+
+
+@settings(max_examples=300)
+@given(problems(), st.none() | st.integers(0, 9), st.integers(1, 8))
+def test_a_capped_plan_is_no_worse_than_first_fit_decreasing(problem, seed, cap):
+    lengths, capacity = problem
+    assert len(valid_plan(np.array(lengths), capacity, seed, cap)) <= first_fit_decreasing(lengths, capacity, cap)
+
+
+@given(problems(), st.none() | st.integers(0, 9))
+def test_a_cap_that_no_pack_passes_changes_nothing(problem, seed):
+    lengths, capacity = np.array(problem[0]), problem[1]
+    free = valid_plan(lengths, capacity, seed)
+    assert valid_plan(lengths, capacity, seed, max(map(len, free), default=1)) == free
+
+
+@pytest.mark.parametrize(("capacity", "cap"), [(2048, 3), (2048, 4), (2048, 5), (2048, 7), (8192, 18), (8192, 19)])
+def test_capped_chat_lengths_take_nearly_the_fewest_packs_possible(capacity, cap):
+    lengths = chat_lengths(20_000)
+    assert len(valid_plan(lengths, capacity, 0, cap)) <= 1.002 * max(lengths.sum() / capacity, len(lengths) / cap) + 1
+
+
+def test_first_fit_passes_over_a_row_that_has_all_its_segments():
+    assert as_lists(first_fit([1, 1, 1, 8, 1, 1], 10, 2, max_segments=2)) == [[0, 1], [2, 3], [4, 5], []]
 
 
 def test_a_capacity_that_is_no_power_of_two():

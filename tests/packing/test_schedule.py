@@ -16,6 +16,7 @@ all_rules = st.builds(
     batch_size=st.integers(1, 3),
     shuffle=st.booleans(),
     seed=st.integers(0, 9),
+    max_segments=st.none() | st.integers(1, 5),
 )
 
 
@@ -23,7 +24,7 @@ def listed(packs):
     return [packs.members[start:end].tolist() for start, end in pairwise(packs.offsets)]
 
 
-@settings(max_examples=60)
+@settings(max_examples=200)
 @given(lengths_lists, all_rules, st.integers(1, 5))
 def test_every_epoch_has_each_example_once_in_the_same_number_of_rows(lengths, rules, group):
     schedule = Schedule(lengths, rules)
@@ -32,6 +33,7 @@ def test_every_epoch_has_each_example_once_in_the_same_number_of_rows(lengths, r
         assert sorted(packs.members) == list(range(len(lengths)))
         assert len(listed(packs)) == schedule.rows
         assert max(lengths[row].sum() for row in listed(packs)) <= CAPACITY
+        assert max(map(len, listed(packs))) <= (rules.max_segments or CAPACITY)
     assert listed(Schedule(lengths, rules).epoch(3, group)) == listed(packs)
 
 
@@ -63,10 +65,11 @@ def test_seeds_and_epochs_all_give_other_orders(packing):
     assert len(orders) == 9
 
 
+@pytest.mark.parametrize("cap", [None, 3, 5])
 @pytest.mark.parametrize("packing", [True, "first_fit"])
-def test_packs_get_new_members(packing):
+def test_packs_get_new_members(packing, cap):
     lengths = np.random.default_rng(0).integers(10, 200, 3000)
-    schedule = Schedule(lengths, Rules(capacity=512, packing=packing))
+    schedule = Schedule(lengths, Rules(capacity=512, packing=packing, max_segments=cap))
     epochs = [set(map(frozenset, listed(schedule.epoch(epoch, 1)))) for epoch in range(5)]
     assert max(len(before & after) for before, after in pairwise(epochs)) < 0.05 * schedule.rows
 

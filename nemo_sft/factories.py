@@ -22,7 +22,7 @@ def make_sft_dataset(source: Any, tokenizer: Any, seq_length: int | None = None,
     `shift_labels=False`. `seq_length` bounds an example's tokens before that shift. docs/api.md lists the options.
     """
     pipeline = Pipeline(tokenizer, Options.parse(seq_length=seq_length, **options))
-    return _prepare(source, pipeline)
+    return _prepare(source, pipeline, "shift_labels" in options)
 
 
 def make_squad_dataset(
@@ -61,17 +61,18 @@ def make_squad_dataset(
         else:
             presets["limit"] = limit
     given = {"seq_length": seq_length, "start_of_turn_token": start_of_turn_token, "split": split}
-    return _prepare(dataset_name, Pipeline(tokenizer, Options.parse(**presets | given | options), read_passage))
+    pipeline = Pipeline(tokenizer, Options.parse(**presets | given | options), read_passage)
+    return _prepare(dataset_name, pipeline, "shift_labels" in options)
 
 
-def _prepare(source: Any, pipeline: Pipeline) -> "Dataset":
+def _prepare(source: Any, pipeline: Pipeline, shift_was_stated: bool) -> "Dataset":
     _check_preprocessing(pipeline.options)
     opened = open_source(source, pipeline.options)
     if pipeline.options.streaming:
         from nemo_sft.store.stream import stream_dataset
 
-        return stream_dataset(opened, pipeline)
-    return build_dataset(opened, pipeline)
+        return stream_dataset(opened, pipeline, watch_shift=not shift_was_stated)
+    return build_dataset(opened, pipeline, watch_shift=not shift_was_stated)
 
 
 def _check_preprocessing(options: Options) -> None:

@@ -21,7 +21,8 @@ _CHUNKS_AFTER_A_FAULT = 8
 _PROBLEMS_WANTED = 10
 
 
-def build_dataset(source: Source, pipeline: Pipeline) -> "Dataset":
+def build_dataset(source: Source, pipeline: Pipeline, *, watch_shift: bool = False) -> "Dataset":
+    """With `watch_shift`, the dataset warns if a trainer shifts its labels again."""
     folder = CacheFolder(cache_root(pipeline.options.cache_dir), source.fingerprint(), pipeline.fingerprint)
     shards = _finished(folder)
     if shards is None:
@@ -29,13 +30,13 @@ def build_dataset(source: Source, pipeline: Pipeline) -> "Dataset":
             shards = _finished(folder) or _build(source, pipeline, folder)
     if any(shard.fast_path_failed for shard in shards):
         warnings.warn("The fast path disagreed with the reference, so it is not used.", stacklevel=4)
-        return build_dataset(source, pipeline.with_options(fast=False))
+        return build_dataset(source, pipeline.with_options(fast=False), watch_shift=watch_shift)
     report = Report.merge(shard.report.from_source(source.names[shard.part]) for shard in shards)
     _require_examples(report, ", ".join(source.names[:3]))
     for note, count in report.notes.items():
         if note.startswith("lost_") or note == "no_stop_token":
             warnings.warn(f"In {count:,} of {report.rows_kept:,} rows, {NOTES[note]}.", stacklevel=4)
-    return _open(folder, shards, report)
+    return _open(folder, shards, report, watch_shift)
 
 
 def _finished(folder: CacheFolder) -> list[Shard] | None:
@@ -103,10 +104,13 @@ def _require_examples(report: Report, name: str) -> None:
         )
 
 
-def _open(folder: CacheFolder, shards: list[Shard], report: Report) -> "Dataset":
+def _open(folder: CacheFolder, shards: list[Shard], report: Report, watch_shift: bool) -> "Dataset":
     from datasets import Dataset, DatasetInfo
     from datasets.table import ConcatenationTable, MemoryMappedTable
 
+    from nemo_sft.store.double_shift import ShiftedDataset
+
     paths = [folder.shard_path(number) for number, shard in enumerate(shards) if shard.report.examples]
     table = ConcatenationTable.from_blocks([[MemoryMappedTable.from_file(str(path))] for path in paths])
-    return Dataset(table, info=DatasetInfo(description=report.to_json()), fingerprint=folder.key)
+    kind = ShiftedDataset if watch_shift else Dataset
+    return kind(table, info=DatasetInfo(description=report.to_json()), fingerprint=folder.key)

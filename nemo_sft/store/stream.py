@@ -52,14 +52,14 @@ class Stream:
             warnings.warn(f"The stream ended: {summary}.", stacklevel=2)
 
 
-def stream_dataset(source: Source, pipeline: Pipeline) -> "IterableDataset":
+def stream_dataset(source: Source, pipeline: Pipeline, *, watch_shift: bool = False) -> "IterableDataset":
     """Public rows in the source's order. The trainers find the stream behind them with `stream_of`."""
     from datasets import IterableDataset
     from datasets.iterable_dataset import ExamplesIterable
 
     stream = Stream(source, pipeline)
     # `IterableDataset.from_generator` would create a cache folder and hash the whole tokenizer.
-    dataset = IterableDataset(ExamplesIterable(_public_rows, {"stream": stream}))
+    dataset = IterableDataset(ExamplesIterable(_public_rows, {"stream": stream, "watch_shift": watch_shift}))
     setattr(dataset, _STREAM_ATTRIBUTE, stream)
     return dataset
 
@@ -68,11 +68,16 @@ def stream_of(dataset: Any) -> Stream | None:
     return getattr(dataset, _STREAM_ATTRIBUTE, None)
 
 
-def _public_rows(stream: Stream) -> Iterator[tuple[int, dict[str, Any]]]:
+def _public_rows(stream: Stream, watch_shift: bool) -> Iterator[tuple[int, dict[str, Any]]]:
+    from nemo_sft.store.double_shift import warn_if_shifted_again
+
     pipeline = stream.pipeline
     tables = (
         rows_table(chunk.examples, pipeline.options, pipeline.tokenizer.vocabulary.pad_id)
         for chunk in stream.watched(stream.encode())
         if len(chunk.examples)
     )
-    yield from enumerate(row for table in tables for rows in table.to_batches(256) for row in rows.to_pylist())
+    for number, row in enumerate(row for table in tables for rows in table.to_batches(256) for row in rows.to_pylist()):
+        if watch_shift and not number:
+            warn_if_shifted_again(pipeline.fingerprint, row.copy)
+        yield number, row

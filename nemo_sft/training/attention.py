@@ -1,21 +1,21 @@
 """Attention that costs what a pack's sequences cost, where sdpa would pay for the whole pack squared."""
 
+import warnings
 from collections.abc import Callable
-from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.backends.cuda import SDPAParams, can_use_flash_attention
-from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
-from nemo_sft.training.probing import probing, relative_error
+from nemo_sft.training import compat
+from nemo_sft.training.probing import KERNEL_FAULT, is_about_the_model, probing, relative_error
+from nemo_sft.training.segments import Segments, packed_mask
 
 _NAME = "packed_sdpa"
 _TRIAL = "packed_sdpa_trial"
 _sdpa_attention = AttentionInterface()["sdpa"]
-_sdpa_mask = AttentionMaskInterface()["sdpa"]
 _UNSUPPORTED = {"s_aux": "attention sinks", "softcap": "soft-capping", "position_bias": "a position bias"}
 # Tensors that models hand to every attention function, and that tell it nothing the mask does not.
 _BOOKKEEPING = {"position_ids", "cache_position", "seq_idx", "cu_seq_lens_q", "cu_seq_lens_k"}
@@ -25,31 +25,59 @@ def use_packed_attention(model: nn.Module) -> bool:
     """Make a model attend within each packed sequence, with no dense mask. Returns whether it now does.
 
     Other batches, and generation, go through sdpa. The switch is tried on a few tokens first: a model that it would
-    change, or that has flash or flex attention already, is left as it is.
+    change, or that has flash or flex attention already, is left as it is. A kernel's error is raised.
     """
-    target: Any = next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)
+    return _switch(model) is None
+
+
+def prefer_packed_attention(model: nn.Module) -> None:
+    """As `use_packed_attention`, with a warning if the model is left with a dense mask."""
+    if (obstacle := _switch(model)) is not None and not any(kind in _current(model) for kind in ("flash", "flex")):
+        warnings.warn(
+            f"packed_attention=True has no effect on this {type(model).__name__}: {obstacle}. It keeps the attention "
+            "that it has, whose cost may grow with the square of a pack's length. Leave out packed_attention, or load "
+            "the model with flash attention.",
+            stacklevel=3,
+        )
+
+
+def _pretrained(model: nn.Module) -> Any:
+    return next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)
+
+
+def _current(model: nn.Module) -> str:
+    target = _pretrained(model)
+    return "" if target is None else target.config.get_text_config()._attn_implementation or ""
+
+
+def _switch(model: nn.Module) -> str | None:
+    """Returns why the model was left as it is, if it was."""
+    target, current = _pretrained(model), _current(model)
+    if current == _NAME:
+        return None
     if target is None:
-        return False
+        return "it is not a transformers model"
+    if current not in ("sdpa", "eager"):
+        return f"it uses {current}"
+    if not (target._supports_sdpa and target._can_set_attn_implementation()):
+        return "its attention cannot be replaced by sdpa"
     config = target.config
-    current = config.get_text_config()._attn_implementation
-    if current not in ("sdpa", "eager") or not (target._supports_sdpa and target._can_set_attn_implementation()):
-        return current == _NAME
     # Vision and audio towers keep what they have.
     parts = ["", *(key for key in config.sub_configs if getattr(config, key) is config.get_text_config())]
-    original = {key: (getattr(config, key) if key else config)._attn_implementation for key in parts}
-    chosen = original
+    chosen = {key: (getattr(config, key) if key else config)._attn_implementation for key in parts}
     try:
-        if _survives_trial(model, lambda: target.set_attn_implementation(dict.fromkeys(parts, _TRIAL))):
+        obstacle = _trial(model, lambda: target.set_attn_implementation(dict.fromkeys(parts, _TRIAL)))
+        if obstacle is None:
             chosen = dict.fromkeys(parts, _NAME)
             # Unpickling this attribute in a spawned process imports this module, which registers the name there.
             target._packed_attention = packed_attention
     finally:
         target.set_attn_implementation(chosen)
-    return chosen is not original
+    return obstacle
 
 
-def _survives_trial(model: nn.Module, switch: Callable[[], None]) -> bool:
-    """Whether every attention call takes the packed route, asks for nothing more, and the logits stay the same."""
+def _trial(model: nn.Module, switch: Callable[[], None]) -> str | None:
+    """Every attention call must take the packed route and ask for nothing more, and the logits must stay the same."""
     served: list[bool] = []
 
     def observed(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **kw: Any) -> Any:
@@ -64,63 +92,14 @@ def _survives_trial(model: nn.Module, switch: Callable[[], None]) -> bool:
         try:
             expected = probe.packed(rows)
             switch()
-            error = relative_error(probe.packed(rows), expected)
-            return bool(served) and all(served) and bool(error.median() < (1e-3 if probe.precise else 0.1))
-        except torch.OutOfMemoryError:
-            raise
-        except Exception:  # The model takes no packs, or computes with its mask: `check_isolation` judges the first.
-            return False
-
-
-class Segments:
-    """Stands in for a dense mask: runs of the flattened batch, each causal within itself."""
-
-    def __init__(self, offsets: Tensor, window: int | None) -> None:
-        self.offsets = offsets
-        self.lengths = [end - start for start, end in pairwise(offsets.tolist())]
-        self.longest = max(self.lengths)
-        # How many tokens a token sees, itself included, where that is a limit.
-        self.window = window if window is not None and window < self.longest else None
-
-
-def packed_mask(**request: Any) -> Segments | Tensor | None:
-    """`Segments` for a packed batch, else sdpa's mask."""
-    offsets = request.get("q_offset", 0), request.get("kv_offset", 0)
-    maybe_packed = (
-        request.get("attention_mask") is None
-        and not request.get("allow_is_causal_skip", True)
-        and not request.get("use_vmap")  # The model laid a pattern of its own over the mask.
-        and request["q_length"] == request["kv_length"] > 1
-        and all(isinstance(offset, int) and offset == 0 for offset in offsets)
-    )
-    return (_find_segments(**request) if maybe_packed else None) or _sdpa_mask(**request)
-
-
-@torch.compiler.disable
-def _find_segments(
-    batch_size: int,
-    q_length: int,
-    mask_function: Callable,
-    device: torch.device,
-    local_size: int | None = None,
-    **_: Any,
-) -> Segments | None:
-    """Read the runs off the model's own mask rule, in linear time. Attention chunks thus come out as runs too."""
-    rows = torch.arange(batch_size, device=device)[:, None]
-    slots = torch.arange(q_length, device=device).expand(batch_size, -1)
-
-    def sees(keys: Tensor) -> Tensor:
-        allowed = mask_function(rows, rows.new_zeros(()), slots, keys.clamp(0, q_length - 1))
-        return allowed & (keys >= 0) & (keys < q_length)
-
-    starts = ~sees(slots - 1)
-    first = torch.where(starts, slots, 0).cummax(1).values
-    if local_size is not None:
-        first = torch.maximum(first, slots - local_size + 1)
-    if not (sees(slots) & sees(first) & ~sees(first - 1) & ~sees(slots + 1)).all():
-        return None
-    boundaries = nn.functional.pad(starts.flatten(), (0, 1), value=True)
-    return Segments(boundaries.nonzero().flatten().int(), local_size)
+            difference = relative_error(probe.packed(rows), expected).median()
+        except Exception as error:
+            if not is_about_the_model(error):
+                raise
+            return f"it fails with packed attention ({type(error).__name__}: {error})"
+        if not (served and all(served)):
+            return "its attention needs more than the sequences' boundaries, or is not given them"
+        return None if difference < (1e-3 if probe.precise else 0.1) else "its logits would change"
 
 
 def packed_attention(
@@ -138,10 +117,14 @@ def packed_attention(
         query, key, value = (each.to(torch.get_autocast_dtype(device)) for each in (query, key, value))
     dropout, scale = kwargs.get("dropout", 0.0), kwargs.get("scaling")
     flat = [each.transpose(1, 2).flatten(0, 1) for each in (query, key, value)]
-    if not dropout and _flash_serves(query, key, value):
-        output = _attend_varlen(flat[0], flat[1], flat[2], attention_mask, scale)
-    else:
-        output = _attend_each(flat[0], flat[1], flat[2], attention_mask, scale, dropout)
+    try:
+        if not dropout and _flash_serves(query, key, value):
+            output = _attend_varlen(flat[0], flat[1], flat[2], attention_mask, scale)
+        else:
+            output = _attend_each(flat[0], flat[1], flat[2], attention_mask, scale, dropout)
+    except Exception as error:
+        error.add_note(KERNEL_FAULT)
+        raise
     return output.unflatten(0, (query.shape[0], query.shape[2])), None
 
 
@@ -153,10 +136,14 @@ def _flash_serves(query: Tensor, key: Tensor, value: Tensor) -> bool:
 
 
 def _attend_varlen(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float | None) -> Any:
+    if compat.varlen_kernel is None:
+        warnings.warn(compat.NEWER_TORCH, stacklevel=1)
+        return _attend_each(query, key, value, segments, scale, 0.0)
     offsets = segments.offsets.to(query.device)
+    key, value, grouping = compat.grouped_for_varlen(query, key, value)
     # The kernel counts the tokens to the left, leaving out the query's own.
     left = -1 if segments.window is None else segments.window - 1
-    return varlen_attn(
+    return compat.varlen_kernel(
         query.contiguous(),
         key.contiguous(),
         value.contiguous(),
@@ -166,7 +153,7 @@ def _attend_varlen(query: Tensor, key: Tensor, value: Tensor, segments: Segments
         segments.longest,
         scale=scale,
         window_size=(left, 0),
-        enable_gqa=query.shape[1] != key.shape[1],
+        **grouping,
     )
 
 

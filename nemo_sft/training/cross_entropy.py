@@ -1,19 +1,20 @@
 """A causal model's summed loss on one batch."""
 
 import inspect
-import sys
+import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from nemo_sft.encoding.rows import IGNORE
 from nemo_sft.errors import OptionError
+from nemo_sft.training.logits import compute_logits, core_model
+from nemo_sft.training.segments import known_boundaries
+from nemo_sft.training.summed_loss import summed_cross_entropy
+from nemo_sft.training.transfer import on_host, send
 
-# Logits are cast to float32 this many at a time, so that no second full-size copy exists.
-_CELLS_AT_ONCE = 2**25
 _OTHER_LAYOUT_KEYS = {"targets", "tokens", "qkv_format", "padding_mask", "loss_mask"}
 
 
@@ -26,13 +27,13 @@ class BatchLoss(NamedTuple):
 
 
 def targets_of(batch: Mapping[str, Any]) -> Tensor:
-    """For each position of a batch in the "hf" layout, the token that it is trained to predict."""
+    """For each position of a batch in the "hf" layout, the token that it is trained to predict; on the host."""
     if found := _OTHER_LAYOUT_KEYS & batch.keys():
         raise OptionError(
             f"This batch has the keys {sorted(found)} of another layout, whose labels are already shifted. "
             'A Hugging Face model needs layout="hf".'
         )
-    return functional.pad(batch["labels"][:, 1:], (0, 1), value=IGNORE)
+    return functional.pad(on_host(batch["labels"])[:, 1:], (0, 1), value=IGNORE)
 
 
 def model_inputs(batch: Mapping[str, Any]) -> dict[str, Any]:
@@ -54,56 +55,48 @@ def batch_loss(
     model: nn.Module, batch: Mapping[str, Any], label_smoothing: float = 0.0, *, all_logits: bool = False
 ) -> BatchLoss:
     """Run the model. A batch with no target gives 0, still tied to every weight, as DDP and FSDP require."""
-    targets = targets_of(batch)
+    targets, core = targets_of(batch), core_model(model)
     supervised = targets != IGNORE
-    inputs = model_inputs(batch)
-    core = _core(model)
-    if not all_logits and _projects_chosen_positions(core):
-        # One more position keeps the head's input from being empty.
-        supervised[0, 0] = True
-        outputs = model(**inputs, logits_to_keep=supervised)
-        logits, targets = outputs.logits, targets[supervised]
-    else:
-        outputs = model(**inputs)
-        logits = outputs if isinstance(outputs, Tensor) else outputs.logits
-    # Prompt tuning puts its own positions first.
-    logits = logits[:, -supervised.shape[1] :] if targets.ndim == 2 else logits
-    total = summed_cross_entropy(logits.flatten(0, -2), targets.flatten(), label_smoothing)
-    auxiliary = _auxiliary_loss(core, outputs)
+    count = int(supervised.sum())
+    with known_boundaries(batch):
+        if not all_logits and _fuses_its_loss(core):
+            return _fused_loss(model, batch, count, label_smoothing)
+        if not count:  # The output layer needs some input.
+            supervised[0, 0] = True
+        logits = compute_logits(model, model_inputs(batch), None if all_logits else supervised)
+    targets = targets.flatten() if logits.cells is None else targets.flatten()[logits.cells]
+    total = summed_cross_entropy(logits.values, send(targets, logits.values.device), label_smoothing, logits.compact)
+    auxiliary = _auxiliary_loss(core, logits.outputs)
     return BatchLoss(
-        total, 0.0 if auxiliary is None else auxiliary * (targets != IGNORE).sum(), outputs if all_logits else None
+        total, 0.0 if auxiliary is None else auxiliary.to(total.device) * count, logits.outputs if all_logits else None
     )
 
 
-def summed_cross_entropy(logits: Tensor, targets: Tensor, label_smoothing: float = 0.0) -> Tensor:
-    rows = max(_CELLS_AT_ONCE // logits.shape[-1], 1)
-    dtype = torch.promote_types(logits.dtype, torch.float32)
-    parts = zip(logits.split(rows), targets.to(logits.device).split(rows), strict=True)
-    return torch.stack(
-        [
-            functional.cross_entropy(part.to(dtype), wanted, reduction="sum", label_smoothing=label_smoothing)
-            for part, wanted in parts
-        ]
-    ).sum()
-
-
-def _core(model: nn.Module) -> nn.Module:
-    """The model inside the wrappers of DDP, FSDP, torch.compile and PEFT, which pass keyword arguments through."""
-    for wrapped in ("module", "_fsdp_wrapped_module", "_orig_mod"):
-        if (inner := model._modules.get(wrapped)) is not None:
-            return _core(inner)
-    peft: Any = model
-    if hasattr(peft, "get_base_model") and not peft.active_peft_config.is_prompt_learning:
-        return _core(peft.get_base_model())
-    return model
-
-
-def _projects_chosen_positions(model: nn.Module) -> bool:
-    """Whether `logits_to_keep` may be a mask. Model code that slices for itself takes only a count or columns."""
-    forward = type(model).forward
-    return "logits_to_keep" in inspect.signature(forward).parameters and hasattr(
-        sys.modules.get(forward.__module__), "slice_logits_to_keep"
+def _fuses_its_loss(model: Any) -> bool:
+    """Whether Liger has replaced the model's `forward` with one that can compute the loss without any logits."""
+    if "skip_logits" not in inspect.signature(model.forward).parameters:
+        return False
+    head = model.get_output_embeddings()
+    if isinstance(head, nn.Linear) and head.bias is None:
+        return True
+    warnings.warn(
+        "Liger's fused loss is not used: it reads only the output layer's weight, and would miss this layer's adapter "
+        "or bias. Liger's other kernels are used, and logits are computed for the targets alone.",
+        stacklevel=1,
     )
+    return False
+
+
+def _fused_loss(model: nn.Module, batch: Mapping[str, Any], count: int, label_smoothing: float) -> BatchLoss:
+    # Liger gives the mean, which needs a target. Those lent to a batch that has none weigh 0.
+    labels = batch["labels"] if count else batch["input_ids"]
+    smoothing = {"label_smoothing": label_smoothing} if label_smoothing else {}
+    outputs = model(**model_inputs(batch), labels=labels, skip_logits=True, **smoothing)
+    auxiliary = _auxiliary_loss(core_model(model), outputs)
+    if auxiliary is None:
+        return BatchLoss(outputs.loss.float() * count)
+    auxiliary = auxiliary.to(outputs.loss.device)
+    return BatchLoss((outputs.loss.float() - auxiliary) * count, auxiliary * count)
 
 
 def _auxiliary_loss(model: nn.Module, outputs: Any) -> Tensor | None:

@@ -15,12 +15,15 @@ from nemo_sft.errors import OptionError
 from nemo_sft.options import Options, require_count
 from nemo_sft.packing.schedule import Geometry
 from nemo_sft.store.report import Report, read_report
+from nemo_sft.training.deepspeed import uses_deepspeed
 from nemo_sft.training.feed import BUFFER_SIZE, Feed, load_tokenizer
-from nemo_sft.training.loader import BatchLoader, EvaluationLoader
+from nemo_sft.training.loader import BatchLoader
 from nemo_sft.training.mixture import Mixture, SourceShare
 from nemo_sft.training.plans import TablePlan
 from nemo_sft.training.progress import Progress
 from nemo_sft.training.stream_plan import StreamPlan
+from nemo_sft.training.torch_loader import TorchLoader
+from nemo_sft.training.transfer import move_batch
 
 Split: TypeAlias = str | Mixture | list[Any] | dict[str, Any] | Dataset | IterableDataset | os.PathLike
 
@@ -45,6 +48,7 @@ class SFTDataModule(LightningDataModule):
         pad_to_multiple_of: As for the collators.
         pin_memory: By default, batches are pinned when they go to a CUDA device.
         buffer_size: The least number of a stream's examples that are shuffled and packed together.
+        max_segments: The most examples in a pack, as MaxText's `max_segments_per_seq`.
         **options: Passed to `make_sft_dataset` for each source.
     """
 
@@ -65,6 +69,7 @@ class SFTDataModule(LightningDataModule):
         pad_to_multiple_of: int | None = None,
         pin_memory: bool | None = None,
         buffer_size: int = BUFFER_SIZE,
+        max_segments: int | None = None,
         **options: Any,
     ) -> None:
         super().__init__()
@@ -82,6 +87,7 @@ class SFTDataModule(LightningDataModule):
             seed=seed,
             buffer_size=buffer_size,
             options=options,
+            max_segments=max_segments,
         )
         self.batch_size = require_count("batch_size", batch_size)
         self.num_workers = require_count("num_workers", num_workers, minimum=0)
@@ -113,7 +119,7 @@ class SFTDataModule(LightningDataModule):
 
     def train_dataloader(self) -> BatchLoader:
         trainer = self.trainer
-        self._latest_loader = loader = self._loader(BatchLoader, "train")
+        self._latest_loader = loader = self._loader("train")
         if trainer is not None:
             # Lightning fetches a stream's first batch before it sets the epoch.
             loader.set_epoch(trainer.current_epoch)
@@ -128,20 +134,15 @@ class SFTDataModule(LightningDataModule):
     def val_dataloader(self) -> BatchLoader | list[BatchLoader]:
         if "val" not in self._splits and not (self.trainer and self.trainer.state.fn == "validate"):
             return []
-        return self._loader(EvaluationLoader, "val")
+        return self._loader("val")
 
     def test_dataloader(self) -> BatchLoader:
-        return self._loader(EvaluationLoader, "test")
+        return self._loader("test")
 
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
-        """Only tensors move: attention kernels want the maximum lengths as Python ints."""
         if not isinstance(batch, dict):
             return super().transfer_batch_to_device(batch, device, dataloader_idx)
-        overlap = torch.device(device).type == "cuda"
-        return {
-            key: value.to(device, non_blocking=overlap) if isinstance(value, torch.Tensor) else value
-            for key, value in batch.items()
-        }
+        return move_batch(batch, device)
 
     def state_dict(self) -> dict[str, Any]:
         if self._saved_state is not None:
@@ -156,7 +157,7 @@ class SFTDataModule(LightningDataModule):
         running = trainer is not None and not trainer.state.stopped
         if not state_dict or (trainer is not None and running and trainer.state.fn != "fit"):
             return
-        self._loader(BatchLoader, "train").load_state_dict(state_dict)
+        self._loader("train").load_state_dict(state_dict)
         self._saved_state = state_dict
 
     def shares(self, epoch: int = 0) -> list[SourceShare]:
@@ -191,18 +192,21 @@ class SFTDataModule(LightningDataModule):
             )
         return self._plans[name]
 
-    def _loader(self, kind: type[BatchLoader], name: str) -> BatchLoader:
-        trainer, geometry = self.trainer, None
+    def _loader(self, name: str) -> BatchLoader:
+        trainer, training = self.trainer, name == "train"
         on_cuda = torch.cuda.is_available() if trainer is None else trainer.strategy.root_device.type == "cuda"
-        if trainer is not None:
-            # These count data-parallel ranks only.
-            ranks = trainer.distributed_sampler_kwargs or {}
-            accumulation = trainer.accumulate_grad_batches if name == "train" else 1
-            geometry = Geometry(ranks.get("rank", 0), ranks.get("num_replicas", 1), accumulation)
-            if trainer.overfit_batches:  # type: ignore[attr-defined]
-                kind = EvaluationLoader
         pin_memory = on_cuda if self.pin_memory is None else self.pin_memory
-        return kind(self._plan(name), geometry, num_workers=self.num_workers, pin_memory=pin_memory)
+        settings: dict[str, Any] = {"num_workers": self.num_workers, "pin_memory": pin_memory}
+        if trainer is None:
+            return TorchLoader(self._plan(name), evaluation=not training, **settings)
+        # These count data-parallel ranks only.
+        ranks = trainer.distributed_sampler_kwargs or {}
+        accumulation = trainer.accumulate_grad_batches if training else 1
+        geometry = Geometry(ranks.get("rank", 0), ranks.get("num_replicas", 1), accumulation)
+        repeats = not training or bool(trainer.overfit_batches)  # type: ignore[attr-defined]
+        loader = BatchLoader(self._plan(name), geometry, evaluation=repeats, **settings)
+        loader.whole_steps = uses_deepspeed(trainer)
+        return loader
 
     @property
     def _quiet(self) -> bool:

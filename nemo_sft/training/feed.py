@@ -3,7 +3,7 @@
 import logging
 import os
 import warnings
-from collections.abc import Mapping, Sized
+from collections.abc import Callable, Iterator, Mapping, Sized
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -40,6 +40,10 @@ _OPTIONS_TO_APPLY = {
 }
 
 
+class MissingTokenizerError(OptionError):
+    """A split is not prepared yet, and there is no tokenizer to prepare it with."""
+
+
 def load_tokenizer(tokenizer: Any) -> Any:
     return AutoTokenizer.from_pretrained(tokenizer) if isinstance(tokenizer, str | os.PathLike) else tokenizer
 
@@ -58,19 +62,27 @@ class Feed:
         seed: int,
         buffer_size: int,
         options: Mapping[str, Any],
+        max_segments: int | None = None,
+        adapt: Callable[[Any, dict[str, Any]], tuple[Any, dict[str, Any]]] | None = None,
+        cut_token_rows: bool = False,
     ) -> None:
+        """`adapt` has the last word on each source and its options."""
         require_choice("packing", packing, (True, "first_fit", False))
         require_choice("shuffle", shuffle, (True, False))
         if seq_length is not None:
             seq_length = layout.require_width(seq_length) if packing else require_count("seq_length", seq_length)
+        if max_segments is not None and not packing:
+            raise OptionError("max_segments caps the examples in a pack, so it does not apply with packing=False.")
         self.rules = Rules(
             capacity=seq_length,
             packing="first_fit" if packing == "first_fit" else bool(packing),
             shuffle=bool(shuffle),
             seed=require_count("seed", seed, minimum=0),
+            max_segments=None if max_segments is None else require_count("max_segments", max_segments),
         )
         self._buffer_size = require_count("buffer_size", buffer_size)
         self.tokenizer, self._layout, self._options = tokenizer, layout, options
+        self._adapt, self._cut_token_rows = adapt, cut_token_rows
 
     def prepare(self, split: Any, name: str, *, quiet: bool = False) -> dict[str, Any]:
         """Each source's dataset, by name. Only this step writes, and it writes only what the cache lacks."""
@@ -89,11 +101,12 @@ class Feed:
         training: bool,
         num_workers: int,
         quiet: bool,
+        packing: bool | None = None,
     ) -> TablePlan | StreamPlan:
         """Check every row of `datasets` and plan the first epoch. Evaluation takes each example once."""
         # In evaluation, shuffling serves only to group padded rows by length.
-        shuffle = self.rules.shuffle and (training or not self.rules.packing)
-        rules = replace(self.rules, batch_size=batch_size, shuffle=shuffle)
+        rules = self.rules if packing is None else replace(self.rules, packing=packing)
+        rules = replace(rules, batch_size=batch_size, shuffle=rules.shuffle and (training or not rules.packing))
         layout, unbounded = self._layout, rules.packing and rules.capacity is None
         for stream in filter(None, map(stream_of, datasets.values())):
             if isinstance(split, Mixture):
@@ -111,13 +124,16 @@ class Feed:
 
     def _dataset(self, name: str, part: Part, quiet: bool) -> Any:
         source, options = _from_torch(part.source), {**self._options, **part.options}
+        if self._adapt is not None:
+            source, options = self._adapt(list(source) if isinstance(source, Iterator) else source, options)
         if stream_of(source) is not None:
             return source
-        if isinstance(source, Dataset) and ExampleTable.accepts(source) and not _OPTIONS_TO_APPLY & options.keys():
+        prepared = isinstance(source, Dataset) and ExampleTable.accepts(source)
+        if prepared and not _OPTIONS_TO_APPLY & options.keys() and not self._needs_cutting(source):
             return source
         if self.tokenizer is None:
-            raise OptionError("This data is not prepared yet, so it needs a tokenizer (Trainer's processing_class).")
-        if _holds_token_ids(source) and "seq_length" not in options:
+            raise MissingTokenizerError("This data is not prepared yet, so it needs a tokenizer (processing_class).")
+        if _holds_token_ids(source) and "seq_length" not in options and not self._cut_token_rows:
             # Like a prepared dataset, they are cut only on request. "nemo" holds one token more, so its plan judges.
             options.setdefault("overflow", "keep" if self._layout.name == "nemo" else "error")
         options.setdefault("seq_length", self.rules.capacity)
@@ -133,6 +149,10 @@ class Feed:
             if report.rows_dropped or report.rows_truncated:
                 _log.warning("Some rows of %s were dropped or cut.\n%s", name, report)
         return dataset
+
+    def _needs_cutting(self, prepared: Dataset) -> bool:
+        limit = self.rules.capacity if self._cut_token_rows else None
+        return limit is not None and ExampleTable(prepared).known_lengths.max() > limit
 
 
 def _from_torch(source: Any) -> Any:

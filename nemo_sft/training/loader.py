@@ -1,19 +1,24 @@
 """One rank's batches, and its place among them."""
 
+import warnings
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch.utils.data import DataLoader, SequentialSampler
+from torch.utils.data import BatchSampler, DataLoader, SequentialSampler
 
 from nemo_sft.options import require_count
 from nemo_sft.packing.schedule import Geometry, row_sums, select_rows
 from nemo_sft.training.plans import Block, Plan
 from nemo_sft.training.position import Position, dump_state, parse_state
 from nemo_sft.training.share import Share
+
+# A pass of fewer batches is taken for a look at the data, after which the same epoch is expected again.
+_BATCHES_OF_A_LOOK = 10
 
 
 class Step(NamedTuple):
@@ -35,21 +40,34 @@ class Delivery(NamedTuple):
 class BatchLoader:
     """Batches of a plan for one rank. Without a `geometry`, it follows `torch.distributed`.
 
-    As with a `DistributedSampler`, every pass repeats the same epoch until `set_epoch` names another.
+    As with a `DistributedSampler`, every pass repeats the same epoch until `set_epoch` names another. A loader
+    for `evaluation` gives the same batches in every epoch.
     """
 
     def __init__(
-        self, plan: Plan, geometry: Geometry | None = None, *, num_workers: int = 0, pin_memory: bool = False
+        self,
+        plan: Plan,
+        geometry: Geometry | None = None,
+        *,
+        num_workers: int = 0,
+        pin_memory: bool = False,
+        evaluation: bool = False,
     ) -> None:
         self.plan, self.num_workers, self.pin_memory = plan, num_workers, pin_memory
-        self.sampler, self.batch_sampler = _EpochRelay(self), None
+        self.evaluation = evaluation
+        # Trainers look for `set_epoch` on the first, and DeepSpeed for the batch size on the second.
+        self.sampler = _EpochRelay(self)
+        self.batch_sampler = BatchSampler(self.sampler, plan.rules.batch_size, drop_last=False)
         self.epoch = 0
         self.position = Position()
         # A trainer that fetches ahead sets this. Batches then wait here, and count as trained on `confirm`.
         self.in_flight: deque[Delivery] | None = None
         # A trainer that ends its epochs early sets this, so that the last step counts only the batches that it runs.
         self.batch_limit: int | None = None
+        # An engine that cannot step after fewer batches than usual sets this. Fillers then complete a short step.
+        self.whole_steps = False
         self._geometry = geometry
+        self._batches_since_set_epoch = 0
         self._resume: Position | None = None
 
     @property
@@ -71,19 +89,23 @@ class BatchLoader:
     def __len__(self) -> int:
         if self.plan.rows is None:
             raise TypeError("A stream's length is not known.")
-        return -(-self.plan.rows // (self.geometry.world_size * self.plan.rules.batch_size))
+        batches = -(-self.plan.rows // (self.geometry.world_size * self.plan.rules.batch_size))
+        return batches + -batches % self.geometry.accumulation if self.whole_steps else batches
 
     def __bool__(self) -> bool:
         return True
 
     def set_epoch(self, epoch: int) -> None:
-        self.epoch = require_count("epoch", epoch, minimum=0)
+        if self.evaluation:
+            return
+        self.epoch, self._batches_since_set_epoch = require_count("epoch", epoch, minimum=0), 0
         if self._resume is None and epoch != self.position.epoch:
             self.position = Position(self.epoch)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         # A generator, because Lightning makes the iterator before it sets the epoch or restores the state.
         start = Position(self.epoch)
+        self._warn_of_a_repeat()
         if self._resume is not None:
             if self.epoch < self._resume.epoch:
                 return
@@ -93,17 +115,29 @@ class BatchLoader:
             self.in_flight.clear()
         accumulation = self.geometry.accumulation
         for block in self._blocks(start):
-            share = Share(block, self.plan.rules, self.plan.layout, self.geometry)
+            # Between processes, each tensor of a run would take a file descriptor.
+            sizes = {"whole_steps": self.whole_steps, "in_runs": not self._collating_workers}
+            share = Share(block, self.plan.rules, self.plan.layout, self.geometry, **sizes)
             steps = self._steps(block, start)
             for index, batch in enumerate(self._collate(share)):
                 if index % accumulation == 0:
                     step = next(steps)
-                ends_step = (index + 1) % accumulation == 0 or index + 1 == len(share)
+                ends_step = (index + 1) % accumulation == 0 or index + 1 == share.batches
                 if self.in_flight is not None:
                     self.in_flight.append(Delivery(step, ends_step))
                 elif ends_step:
                     self.position = step.end
+                self._batches_since_set_epoch += 1
                 yield batch
+
+    def _warn_of_a_repeat(self) -> None:
+        trained = self.position.epoch > self.epoch or self._batches_since_set_epoch >= _BATCHES_OF_A_LOOK
+        if trained and self._batches_since_set_epoch and self.plan.rules.shuffle and not self.evaluation:
+            warnings.warn(
+                f"This pass repeats the batches of epoch {self.epoch}, in the same order. Call loader.set_epoch(epoch) "
+                "before each pass: with a new number for new batches, or the same one to repeat them on purpose.",
+                stacklevel=3,
+            )
 
     def confirm(self) -> Delivery | None:
         """Count the oldest batch in flight as trained. The position moves by whole steps, as the weights do."""
@@ -117,7 +151,7 @@ class BatchLoader:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._resume = self.position = parse_state(state, self._settings(), self._step_shape())
-        self.epoch = self.position.epoch
+        self.epoch, self._batches_since_set_epoch = self.position.epoch, 0
 
     def _settings(self) -> dict[str, Any]:
         rules, layout = self.plan.rules, self.plan.layout
@@ -131,6 +165,8 @@ class BatchLoader:
         }
         if rules.packing == "first_fit":
             settings["batch_size"] = rules.batch_size
+        if rules.max_segments is not None:
+            settings["max_segments"] = rules.max_segments
         return settings | self.plan.identity()
 
     def _step_shape(self) -> dict[str, int]:
@@ -169,32 +205,28 @@ class BatchLoader:
                 )
             yield Step(targets[index], tokens[index], fill, position)
 
+    @property
+    def _collating_workers(self) -> int:
+        """A stream's workers are busy encoding."""
+        return 0 if self.plan.rows is None else self.num_workers
+
     def _collate(self, share: Share) -> Iterable[dict[str, Any]]:
-        # A stream's workers are busy encoding.
-        workers = 0 if self.plan.rows is None else self.num_workers
-        if not (workers or self.pin_memory):
-            return iter(share)
         # With no generator of its own, the loader would draw from the one that dropout uses.
-        return DataLoader(
+        runs = DataLoader(
             share,
             batch_size=None,
-            collate_fn=dict,
-            num_workers=workers,
+            collate_fn=list,
+            num_workers=self._collating_workers,
             pin_memory=self.pin_memory,
             generator=torch.Generator(),
         )
+        return chain.from_iterable(runs)
 
-
-class EvaluationLoader(BatchLoader):
-    """The same batches in every epoch."""
-
-    def set_epoch(self, epoch: int) -> None:
-        pass
+    def _take_trainers_epoch(self, epoch: int) -> None:
+        self.set_epoch(epoch)
 
 
 class _EpochRelay(SequentialSampler):
-    """Trainers look for `set_epoch` on `loader.sampler`."""
-
     def __init__(self, loader: BatchLoader) -> None:
         super().__init__(loader)
-        self.set_epoch = loader.set_epoch
+        self.set_epoch = loader._take_trainers_epoch

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from nemo_sft.errors import OptionError
 from nemo_sft.training.cross_entropy import BatchLoss, batch_loss, count_targets
+from nemo_sft.training.deepspeed import undo_second_division
 from nemo_sft.training.loader import BatchLoader
 
 
@@ -51,7 +52,7 @@ def token_mean_loss(
         targets = sum_over_ranks(count_targets(batch)).clamp(min=1)
         return (loss.cross_entropy + loss.auxiliary) * trainer.world_size / targets
     _, world_size, accumulation = trainer.train_dataloader.geometry  # type: ignore[union-attr]
-    return (loss.cross_entropy + loss.auxiliary) * (world_size * accumulation / targets)
+    return undo_second_division(trainer, (loss.cross_entropy + loss.auxiliary) * (world_size * accumulation / targets))
 
 
 def planned_targets(trainer: Trainer) -> int | None:

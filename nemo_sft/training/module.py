@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -13,11 +14,14 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from nemo_sft.errors import OptionError, import_extra
 from nemo_sft.options import require_choice
-from nemo_sft.training.attention import use_packed_attention
+from nemo_sft.training.attention import prefer_packed_attention
+from nemo_sft.training.compat import enable_checkpointing
 from nemo_sft.training.cross_entropy import batch_loss, count_targets
+from nemo_sft.training.deepspeed import uses_deepspeed
 from nemo_sft.training.isolation_guard import IsolationGuard
 from nemo_sft.training.loader import BatchLoader
 from nemo_sft.training.loss import planned_targets, sum_over_ranks, token_mean_loss
+from nemo_sft.training.models import load_model
 
 
 class SFTModule(LightningModule):
@@ -33,7 +37,7 @@ class SFTModule(LightningModule):
         label_smoothing: Applied in training only.
         lora: Arguments of PEFT's `LoraConfig`, to train adapters only. A model that has adapters already needs none.
         gradient_checkpointing: Recompute activations in the backward pass.
-        packed_attention: Call `use_packed_attention` on the model.
+        packed_attention: Call `use_packed_attention` on the model, and warn if it does not apply.
     """
 
     def __init__(
@@ -57,11 +61,11 @@ class SFTModule(LightningModule):
                 raise OptionError(f"{name} must be a number of at least 0, not {value!r}.")
         if not 0 <= label_smoothing < 1:
             raise OptionError(f"label_smoothing must be at least 0 and below 1, not {label_smoothing!r}.")
-        network: Any = _load(model) if isinstance(model, str | os.PathLike) else model
+        network: Any = load_model(model) if isinstance(model, str | os.PathLike) else model
         if packed_attention:
-            use_packed_attention(network)
+            prefer_packed_attention(network)
         if gradient_checkpointing:
-            network.activation_checkpointing_enable()
+            enable_checkpointing(network)
         if lora is not None:
             peft = import_extra("peft", "lora")
             network = peft.get_peft_model(network, peft.LoraConfig(**{"task_type": "CAUSAL_LM"} | lora))
@@ -82,6 +86,11 @@ class SFTModule(LightningModule):
         # `from_pretrained` leaves a model in eval mode, and Lightning would train it so, without checkpointing.
         self.model.train()
         self._step_loss, self._targets_seen, self._targets_guessed = 0.0, 0, 0
+        if uses_deepspeed(self.trainer) and type(self).backward is SFTModule.backward:
+            # DeepSpeed never calls this hook, and Lightning would warn of an override that it has no need of.
+            vars(self)["backward"] = partial(LightningModule.backward, self)
+        elif isinstance(vars(self).get("backward"), partial):
+            del vars(self)["backward"]
 
     def on_train_start(self) -> None:
         """A resumed run may take another number of steps: it has a later end, or another number of ranks."""
@@ -167,6 +176,11 @@ class SFTModule(LightningModule):
 
     def _provisional_loss(self, batch: Mapping[str, Any]) -> Tensor:
         """Scaled as if all the step's batches held as many targets as its first; `_correction` mends that."""
+        if uses_deepspeed(self.trainer) and self.trainer.accumulate_grad_batches > 1:
+            raise OptionError(
+                "With DeepSpeed and accumulate_grad_batches, the loss must know the targets of the batches still to "
+                "come. Use Trainer.fit(..., datamodule=SFTDataModule(...)), or accumulate_grad_batches=1."
+            )
         loss = batch_loss(self.model, batch, self.label_smoothing)
         accumulation, targets = self.trainer.accumulate_grad_batches, int(sum_over_ranks(count_targets(batch)))
         self._targets_seen += targets
@@ -175,13 +189,6 @@ class SFTModule(LightningModule):
 
     def _correction(self) -> float:
         return self._targets_guessed / self._targets_seen if self._targets_seen else 1.0
-
-
-def _load(name: str | os.PathLike) -> nn.Module:
-    from transformers import AutoModelForCausalLM
-
-    # In the half precision that most checkpoints are saved in, small updates round to nothing.
-    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
 
 
 def _spared_from_decay(name: str) -> bool:

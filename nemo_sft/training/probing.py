@@ -1,15 +1,28 @@
 """Running a user's model on a few made-up tokens, and leaving no trace."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from nemo_sft.batching.layouts import Layout
 from nemo_sft.errors import OptionError
+from nemo_sft.examples import Examples, offsets_of
 
 _HALF = (torch.float16, torch.bfloat16)
+KERNEL_FAULT = (
+    "The kernel of packed attention failed; the model and the data are not at fault. To train without it, leave out "
+    "use_packed_attention or packed_attention=True."
+)
+
+
+def is_about_the_model(error: Exception) -> bool:
+    """Whether an error on a packed batch says that the model cannot take one, and not that the machinery failed."""
+    on_device = isinstance(error, torch.OutOfMemoryError) or str(error).startswith(("CUDA error", "HIP error"))
+    return not on_device and KERNEL_FAULT not in getattr(error, "__notes__", ())
 
 
 class Probe:
@@ -17,6 +30,8 @@ class Probe:
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
+        # Set where the batches in training hold other keys than the packed "hf" layout's.
+        self.batch_keys: Collection[str] | None = None
         self.embedding = _input_embedding(model)
         weight = next(self.embedding.parameters(), None)
         self.device = (next(model.parameters()) if weight is None else weight).device
@@ -38,7 +53,11 @@ class Probe:
         return self._logits({"input_ids": sequence[None], "use_cache": False})[0]
 
     def packed(self, rows: Sequence[Sequence[Tensor]]) -> Tensor:
-        return self._logits(packed_inputs(rows))
+        batch = packed_inputs(rows)
+        if self.batch_keys is not None:
+            batch["attention_mask"] = torch.ones_like(batch["input_ids"])
+            batch = {key: value for key, value in batch.items() if key in self.batch_keys}
+        return self._logits(batch)
 
     def _logits(self, batch: dict[str, Any]) -> Tensor:
         output = self.model(**{key: _to(value, self.device) for key, value in batch.items()})
@@ -48,21 +67,13 @@ class Probe:
 
 
 def packed_inputs(rows: Sequence[Sequence[Tensor]]) -> dict[str, Any]:
-    """The model inputs of the packed "hf" layout, for rows of equal width."""
-    lengths = torch.tensor([len(sequence) for row in rows for sequence in row], device="cpu")
-    offsets = nn.functional.pad(lengths.cumsum(0), (1, 0))
-    owner = torch.repeat_interleave(lengths)
-    positions = torch.arange(len(owner), device="cpu") - offsets[owner]
-    return {
-        "input_ids": torch.stack([torch.cat(list(row)) for row in rows]),
-        "position_ids": positions.view(len(rows), -1),
-        "seq_idx": owner.view(len(rows), -1).int(),
-        "cu_seq_lens_q": offsets.int(),
-        "cu_seq_lens_k": offsets.int(),
-        "max_length_q": int(lengths.max()),
-        "max_length_k": int(lengths.max()),
-        "use_cache": False,
-    }
+    """The model inputs that the collators make of these rows of sequences. Shorter rows are padded."""
+    sequences = [sequence.numpy() for row in rows for sequence in row]
+    ids = np.concatenate(sequences).astype(np.int32)
+    examples = Examples(ids, np.zeros(len(ids), bool), offsets_of(list(map(len, sequences))))
+    batch = Layout("hf", pad_id=0).packed(examples, offsets_of(list(map(len, rows))), None)
+    del batch["labels"]
+    return batch
 
 
 def relative_error(logits: Tensor, reference: Tensor) -> Tensor:

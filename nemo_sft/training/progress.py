@@ -7,6 +7,8 @@ import torch.distributed as dist
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from nemo_sft.errors import OptionError
+from nemo_sft.training.compat import unsupported_release
+from nemo_sft.training.deepspeed import check_deepspeed_step, require_whole_windows
 from nemo_sft.training.loader import BatchLoader
 from nemo_sft.training.throughput import Throughput
 
@@ -23,6 +25,8 @@ class Progress(Callback):
         self._data = data
         self._random_state: list[torch.Tensor] | None = None
         self._restore_random_state = False
+        # The epoch and batch at which the loops were told to resume, until they are seen to.
+        self._resumed_place: tuple[int, int] | None = None
         self._limit_val_batches: float | None = None
         self._throughput: Throughput | None = None
 
@@ -30,6 +34,9 @@ class Progress(Callback):
         # Lightning warns both of a missing validation loader and of an empty one, unless validation is off.
         if getattr(trainer, "datamodule", None) is self._data and self._data.val_dataloader() == []:
             self._limit_val_batches, trainer.limit_val_batches = trainer.limit_val_batches, 0
+
+    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
+        require_whole_windows(trainer)
 
     def on_fit_end(self, trainer: Trainer, module: LightningModule) -> None:
         self._data._saved_state = None
@@ -41,12 +48,23 @@ class Progress(Callback):
 
     def on_train_batch_start(self, trainer: Trainer, module: LightningModule, batch: Any, batch_idx: int) -> None:
         self._data._saved_state = None
+        self._check_resumed_place(trainer, batch_idx)
+        if isinstance(trainer.train_dataloader, BatchLoader) and trainer.train_dataloader.in_flight:
+            check_deepspeed_step(trainer, trainer.train_dataloader.in_flight[0].ends_step)
         if self._restore_random_state and self._random_state:
             torch.set_rng_state(self._random_state[0].cpu())
             if module.device.type == "cuda" and self._random_state[1:]:
                 torch.cuda.set_rng_state(self._random_state[1].cpu(), module.device)
         self._restore_random_state = False
         self._throughput = self._throughput or Throughput()
+
+    def _check_resumed_place(self, trainer: Trainer, batch_idx: int) -> None:
+        wanted, self._resumed_place = self._resumed_place, None
+        # A lowered limit_train_batches may leave nothing of the interrupted epoch.
+        if wanted is not None and wanted[1] >= trainer.num_training_batches:
+            return
+        if wanted not in (None, found := (trainer.current_epoch, batch_idx)):
+            raise unsupported_release("lightning", f"it resumed at epoch and batch {found}, and the data at {wanted}")
 
     def on_train_batch_end(
         self, trainer: Trainer, module: LightningModule, outputs: Any, batch: Any, batch_idx: int
@@ -84,7 +102,11 @@ class Progress(Callback):
                 "trainer.max_steps instead of trainer.estimated_stepping_batches."
             )
         loader.load_state_dict(self._data._saved_state)
-        _move_loops(checkpoint["loops"]["fit_loop"], loader.position.epoch, loader.batches_done)
+        self._resumed_place = loader.position.epoch, loader.batches_done
+        try:
+            _move_loops(checkpoint["loops"]["fit_loop"], *self._resumed_place)
+        except KeyError as error:
+            raise unsupported_release("lightning", f"its checkpoint has no counter {error}") from error
         states = checkpoint.get(_RANDOM_STATES, [])
         if len(states) == trainer.world_size:
             self._random_state, self._restore_random_state = states[trainer.global_rank], True

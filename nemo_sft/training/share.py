@@ -16,25 +16,27 @@ _TOKENS_READ_TOGETHER = 1 << 16
 
 
 class Share(Dataset):
-    def __init__(self, block: Block, rules: Rules, layout: Layout, geometry: Geometry) -> None:
+    """Each item is a run of consecutive batches."""
+
+    def __init__(
+        self, block: Block, rules: Rules, layout: Layout, geometry: Geometry, *, whole_steps: bool, in_runs: bool
+    ) -> None:
         skip = block.first_row % geometry.step_rows(rules.batch_size)
         places = deal(block.packs, block.examples.lengths, rules, geometry, skip)
         self._members, self._offsets = select_rows(block.packs, places[places >= 0])
+        fillers = -len(places) % geometry.accumulation if whole_steps else 0
+        self.batches = len(places) + fillers
         # For each batch, and for the end: the rows before it.
-        self._first_rows = np.concatenate([[0], np.cumsum((places >= 0).sum(axis=1))])
+        self._first_rows = np.concatenate([[0], np.cumsum(np.pad((places >= 0).sum(axis=1), (0, fillers)))])
         self._examples, self._rules, self._layout = block.examples, rules, layout
+        batch_tokens = rules.batch_size * (rules.capacity or int(block.examples.lengths.max(initial=1)))
+        self._run = max(_TOKENS_READ_TOGETHER // batch_tokens, 1) if in_runs else 1
 
     def __len__(self) -> int:
-        return len(self._first_rows) - 1
+        return -(-self.batches // self._run)
 
-    def __getitem__(self, index: int) -> Batch:
-        return next(self._batches(index, index + 1))
-
-    def __iter__(self) -> Iterator[Batch]:
-        batch_tokens = self._rules.batch_size * (self._rules.capacity or int(self._examples.lengths.max()))
-        together = max(_TOKENS_READ_TOGETHER // batch_tokens, 1)
-        for start in range(0, len(self), together):
-            yield from self._batches(start, start + together)
+    def __getitem__(self, index: int) -> list[Batch]:
+        return list(self._batches(index * self._run, (index + 1) * self._run))
 
     def _batches(self, start: int, stop: int) -> Iterator[Batch]:
         rows = self._first_rows[start : stop + 1]

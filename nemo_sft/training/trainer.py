@@ -1,56 +1,64 @@
 """transformers' Trainer, on the same schedule as the DataModule."""
 
 import inspect
-import json
-import math
+import os
 import time
-from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
-from pathlib import Path
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
-from transformers import Trainer, TrainingArguments
-from transformers.trainer_utils import get_last_checkpoint
+from transformers import AutoTokenizer, Trainer, TrainingArguments
 
 from nemo_sft.batching.collators import PackingCollator, PaddingCollator
 from nemo_sft.batching.layouts import Layout
-from nemo_sft.errors import OptionError, SFTDataError
+from nemo_sft.errors import OptionError
 from nemo_sft.options import Options
 from nemo_sft.packing.schedule import Geometry
-from nemo_sft.training.cross_entropy import batch_loss, count_targets, model_inputs, summed_cross_entropy, targets_of
-from nemo_sft.training.feed import BUFFER_SIZE, Feed, load_tokenizer
+from nemo_sft.training.compat import splits_the_model
+from nemo_sft.training.cross_entropy import batch_loss, count_targets, model_inputs, targets_of
+from nemo_sft.training.feed import BUFFER_SIZE, Feed, MissingTokenizerError, load_tokenizer
 from nemo_sft.training.isolation_guard import IsolationGuard
-from nemo_sft.training.loader import BatchLoader, EvaluationLoader
+from nemo_sft.training.loader import BatchLoader
 from nemo_sft.training.mixture import SourceShare, as_part
+from nemo_sft.training.models import trainers_model
 from nemo_sft.training.plans import TablePlan
+from nemo_sft.training.sft_config import SFTSettings
 from nemo_sft.training.stream_plan import StreamPlan
-from nemo_sft.training.throughput import Throughput
+from nemo_sft.training.summed_loss import summed_cross_entropy
+from nemo_sft.training.torch_loader import TorchLoader
+from nemo_sft.training.trainer_loop import ScheduledTrainer, require_undivided
+from nemo_sft.training.transfer import move_batch
 
-_STATE_FILE = "data_position.json"
+_LOSS_HOOKS = ("compute_loss", "training_step")
 
 
-class PackedTrainer(Trainer):
+class PackedTrainer(ScheduledTrainer):
     """A Trainer whose batch sizes count packs, and whose loss, evaluation and resume are exact.
 
     `train_dataset` and `eval_dataset` take whatever `SFTDataModule`'s splits do. `data_collator` is not needed; a
-    `PackingCollator` or `PaddingCollator` given there supplies the defaults of the arguments below.
+    `PackingCollator` or `PaddingCollator` given there supplies the defaults of the arguments below. It also takes the
+    arguments of TRL's `SFTTrainer`: each setting of an `SFTConfig` is honoured, or refused by name.
 
     Args:
+        model: A causal model, or the name or folder to load one from, in float32.
+        processing_class: The tokenizer or processor. By default, the one stored with the model.
         seq_length: The width of a pack. By default, the longest example's, so that no batch is larger than the
             largest padded one would be.
         packing: As for `SFTDataModule`, like `shuffle`, `pad_to_multiple_of` and `buffer_size`.
+        peft_config: Adapters to add to the model, and to train alone.
+        quantization_config: For loading a model given by name.
+        formatting_func: Turns each row into running text, all of which is trained.
         **options: Trainer's other arguments, and options of `make_sft_dataset`.
     """
 
-    loss_is_scaled_for_ga = True
+    _unshifts_labels = True
 
     def __init__(
         self,
-        model: nn.Module | None = None,
+        model: str | os.PathLike | nn.Module | None = None,
         args: TrainingArguments | None = None,
         data_collator: PackingCollator | PaddingCollator | None = None,
         train_dataset: Any = None,
@@ -62,35 +70,51 @@ class PackedTrainer(Trainer):
         shuffle: bool = True,
         pad_to_multiple_of: int | None = None,
         buffer_size: int = BUFFER_SIZE,
+        peft_config: Any = None,
+        quantization_config: Any = None,
+        formatting_func: Callable[[Mapping[str, Any]], str] | None = None,
         **options: Any,
     ) -> None:
         own = {name: options.pop(name) for name in inspect.signature(Trainer.__init__).parameters if name in options}
         tokenizer = load_tokenizer(options.pop("tokenizer", processing_class))
         Options.parse(**options)
-        layout = _layout_of(data_collator, tokenizer, pad_to_multiple_of)
+        self._settings = settings = SFTSettings(args, formatting_func)
+        if data_collator is not None:
+            seq_length = getattr(data_collator, "_seq_length", None) if seq_length is None else seq_length
+            packing = not isinstance(data_collator, PaddingCollator) if packing is None else packing
+        seq_length = settings.choose("max_length", "seq_length", seq_length)
+        packing = settings.choose("packing", "packing", packing)
+        multiple = settings.choose("pad_to_multiple_of", "pad_to_multiple_of", pad_to_multiple_of)
+
+        network = trainers_model(model, args, settings.model_arguments(), quantization_config, peft_config)
+        if tokenizer is None and (isinstance(model, str | os.PathLike) or settings.changes_tokens):
+            tokenizer = self._stored_tokenizer(network)
+        tokenizer = settings.apply_tokens(tokenizer, network)
+        layout = _layout_of(data_collator, tokenizer, multiple)
         saved_with_model = tokenizer if hasattr(tokenizer, "save_pretrained") else None
-        super().__init__(model, args, data_collator, None, _single(eval_dataset), saved_with_model, **own)
-        if self.args.n_gpu > 1 or self.get_tp_size() * self.get_cp_size() * self.get_sp_size() > 1:
+        super().__init__(network, args, data_collator, None, _single(eval_dataset), saved_with_model, **own)
+        if self.args.n_gpu > 1 or splits_the_model(self):
             raise OptionError(
                 "PackedTrainer gives each device its own packs. Start one process a device, with torchrun or "
                 "accelerate launch, and without tensor, context or sequence parallelism."
             )
         self._feed = Feed(
             tokenizer,
-            seq_length=getattr(data_collator, "_seq_length", None) if seq_length is None else seq_length,
-            packing=not isinstance(data_collator, PaddingCollator) if packing is None else packing,
+            seq_length=seq_length,
+            packing=True if packing is None else packing,
             layout=layout,
             shuffle=shuffle,
             seed=self.args.seed if self.args.data_seed is None else self.args.data_seed,
             buffer_size=buffer_size,
             options=options,
+            max_segments=getattr(data_collator, "_max_segments", None),
+            adapt=settings.adapt,
+            cut_token_rows=settings.cuts_prepared_rows,
         )
         self.train_dataset = train_dataset
         self._plans: dict[str, tuple[Any, TablePlan | StreamPlan]] = {}
         self._guard = IsolationGuard()
-        self._throughput = Throughput()
-        self._checkpoint: Path | None = None
-        self._fetched_at_step: int | None = None
+        self._scaling_checked = False
         # Summed loss and targets of the evaluation in progress.
         self._evaluated = torch.zeros(2, dtype=torch.float64)
         # Bad rows should stop the run now, not at its first evaluation.
@@ -101,6 +125,11 @@ class PackedTrainer(Trainer):
             if split is not None:
                 self._plan(name, split, self.args.eval_batch_size, training=False)
 
+    def _stored_tokenizer(self, model: Any) -> Any:
+        name, arguments = getattr(model, "name_or_path", None), self._settings.model_arguments()
+        shared = {key: arguments[key] for key in arguments.keys() & {"revision", "token", "trust_remote_code"}}
+        return AutoTokenizer.from_pretrained(name, **shared) if name else None
+
     def shares(self, epoch: int = 0) -> list[SourceShare]:
         """What each training source gives to an epoch."""
         return self._plan("train", self.train_dataset, self._train_batch_size).shares(epoch)
@@ -109,7 +138,10 @@ class PackedTrainer(Trainer):
         if self.train_dataset is None:
             raise OptionError("Training needs a train_dataset.")
         plan = self._plan("train", self.train_dataset, self._train_batch_size)
-        return self._loader(BatchLoader, plan, self.args.gradient_accumulation_steps)
+        loader = self._loader(plan, training=True)
+        # Some releases step only after a full count of batches: on a stream, and with DeepSpeed.
+        loader.whole_steps = plan.rows is None or self.is_deepspeed_enabled
+        return loader
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         name, split = "eval", self.eval_dataset if eval_dataset is None else eval_dataset
@@ -118,7 +150,7 @@ class PackedTrainer(Trainer):
         if split is None:
             raise OptionError("Evaluation needs an eval_dataset.")
         plan = self._plan(name, split, self.args.eval_batch_size, training=False)
-        return self._loader(EvaluationLoader, plan, 1) if self.compute_metrics is None else self._unpacked(plan)
+        return self._loader(plan, training=False) if self.compute_metrics is None else self._unpacked(plan)
 
     def get_test_dataloader(self, test_dataset: Any) -> DataLoader:
         return self._unpacked(self._plan("test", test_dataset, self.args.eval_batch_size, training=False))
@@ -129,18 +161,38 @@ class PackedTrainer(Trainer):
         if plan is None or planned is not split or plan.rules.batch_size != batch_size:
             quiet = not self.is_world_process_zero()
             with self.args.main_process_first(desc="preparing data"):
-                datasets = self._feed.prepare(split, name, quiet=quiet)
-            workers = self.args.dataloader_num_workers
-            plan = self._feed.plan(split, datasets, batch_size, training=training, num_workers=workers, quiet=quiet)
+                datasets = self._prepare(split, name, quiet)
+            plan = self._feed.plan(
+                split,
+                datasets,
+                batch_size,
+                training=training,
+                num_workers=self.args.dataloader_num_workers,
+                quiet=quiet,
+                packing=None if training else self._settings["eval_packing"],
+            )
             self._plans[key] = split, plan
         return plan
 
-    def _loader(self, kind: type[BatchLoader], plan: TablePlan | StreamPlan, accumulation: int) -> BatchLoader:
+    def _prepare(self, split: Any, name: str, quiet: bool) -> dict[str, Any]:
+        """A model's own tokenizer is loaded only if some data needs it."""
+        try:
+            return self._feed.prepare(split, name, quiet=quiet)
+        except MissingTokenizerError:
+            if (tokenizer := self._stored_tokenizer(self.model)) is None:
+                raise
+        self._feed.tokenizer = self.processing_class = tokenizer
+        return self._feed.prepare(split, name, quiet=quiet)
+
+    def _loader(self, plan: TablePlan | StreamPlan, *, training: bool) -> BatchLoader:
         # Not passed to Accelerate, which would shard it a second time.
         args = self.args
-        geometry = Geometry(args.process_index, args.world_size, accumulation)
+        geometry = Geometry(args.process_index, args.world_size, args.gradient_accumulation_steps if training else 1)
         pin_memory = args.dataloader_pin_memory and args.device.type == "cuda"
-        return kind(plan, geometry, num_workers=args.dataloader_num_workers, pin_memory=pin_memory)
+        kind = TorchLoader if training else BatchLoader
+        return kind(
+            plan, geometry, num_workers=args.dataloader_num_workers, pin_memory=pin_memory, evaluation=not training
+        )
 
     def _unpacked(self, plan: TablePlan | StreamPlan) -> DataLoader:
         """Predictions are wanted one row an example, in order."""
@@ -149,20 +201,6 @@ class PackedTrainer(Trainer):
         indices: Any = range(plan.size)
         loader = DataLoader(indices, self.args.eval_batch_size, collate_fn=plan.padded)
         return self.accelerator.prepare(loader)
-
-    def get_batch_samples(self, epoch_iterator: Iterator, num_batches: int, device: torch.device) -> tuple[list, Any]:
-        self._confirm_step()
-        self._fetched_at_step = self.state.global_step
-        batches = [batch for _, batch in zip(range(num_batches), epoch_iterator, strict=False)]
-        in_flight = self._training_loader.in_flight
-        return batches, torch.tensor(in_flight[0].step.targets, device=device) if in_flight else None
-
-    def _confirm_step(self) -> None:
-        """Batches count as trained once the weights have moved. A checkpoint on SIGTERM may come just before that."""
-        if self._fetched_at_step not in (None, self.state.global_step):
-            while (delivery := self._training_loader.confirm()) is not None:
-                if delivery.ends_step:
-                    self._throughput.add(delivery.step)
 
     def compute_loss(
         self, model: nn.Module, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
@@ -177,14 +215,18 @@ class PackedTrainer(Trainer):
         else:
             smoothing = self.args.label_smoothing_factor
             summed, auxiliary, outputs = batch_loss(model, inputs, smoothing, all_logits=return_outputs)
-            loss = (summed + auxiliary if model.training else summed) * ranks / targets
+            # A model spread over devices ends on the last, and Trainer wants the loss on the first.
+            loss = (summed + auxiliary if model.training else summed).to(inputs["labels"].device) * ranks / targets
+        if num_items_in_batch is not None and loss.requires_grad:
+            self._check_scaling(loss)
         return (loss, outputs) if return_outputs else loss
 
-    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        if "loss" in logs:
-            self._confirm_step()
-            logs |= self._throughput.take()
-        super().log(logs, start_time)
+    def _check_scaling(self, loss: Tensor) -> None:
+        """Once. In float16 the loss is scaled on purpose, as it may be by a subclass or a caller."""
+        ours = all(getattr(type(self), name) is getattr(PackedTrainer, name) for name in _LOSS_HOOKS)
+        if ours and self.is_in_train and not self._scaling_checked and self.accelerator.mixed_precision != "fp16":
+            loss.register_hook(require_undivided)
+            self._scaling_checked = True
 
     def evaluate(self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval") -> Any:
         return super().evaluate(_single(eval_dataset), ignore_keys, metric_key_prefix)
@@ -207,7 +249,7 @@ class PackedTrainer(Trainer):
     def prediction_step(
         self, model: nn.Module, inputs: dict[str, Any], prediction_loss_only: bool, ignore_keys: Any = None
     ) -> tuple[Any, Any, Any]:
-        inputs = self._prepare_inputs(inputs)
+        inputs = move_batch(inputs, self.args.device)
         packed_loader = isinstance(self.callback_handler.eval_dataloader, BatchLoader)
         with torch.no_grad(), self.compute_loss_context_manager():
             if packed_loader:
@@ -222,7 +264,7 @@ class PackedTrainer(Trainer):
         return (loss, None, None) if prediction_loss_only or packed_loader else (loss, logits, inputs["labels"])
 
     def _row_sums(self, logits: Tensor, inputs: Mapping[str, Any], mean: Tensor) -> Tensor:
-        targets = targets_of(inputs)
+        targets = targets_of(inputs).to(logits.device)
         counts = (targets >= 0).sum(dim=1)
         if self.compute_loss_func is not None:
             return torch.stack([mean * counts, counts], dim=1)
@@ -232,43 +274,6 @@ class PackedTrainer(Trainer):
     def num_examples(self, dataloader: Any) -> int:
         plan = getattr(dataloader, "plan", None)
         return plan.size if isinstance(plan, TablePlan) else super().num_examples(dataloader)
-
-    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        folder = get_last_checkpoint(self.args.output_dir) if resume_from_checkpoint is True else resume_from_checkpoint
-        self._checkpoint = Path(folder) if folder and not self.args.ignore_data_skip else None
-        return super().train(resume_from_checkpoint, *args, **kwargs)
-
-    def set_initial_training_values(self, args: TrainingArguments, dataloader: BatchLoader) -> tuple:
-        self._training_loader, dataloader.in_flight = dataloader, deque()
-        self._throughput = Throughput()
-        epochs, epoch_steps, *totals, max_steps = super().set_initial_training_values(args, dataloader)
-        if self._checkpoint is not None:
-            saved = _read_state(self._checkpoint)
-            dataloader.load_state_dict(saved["loader"])
-            if dataloader.plan.rows is not None:
-                # On another number of ranks, the same data takes another number of steps.
-                position = dataloader.position
-                extra = saved["global_step"] - position.epoch * epoch_steps - position.rows // dataloader.step_rows
-                if args.max_steps > 0:
-                    epochs = math.ceil((max_steps - extra) / epoch_steps)
-                else:
-                    max_steps += extra
-        return epochs, epoch_steps, *totals, max_steps
-
-    def _init_training_state(self, *args: Any, **kwargs: Any) -> tuple[int, int]:
-        """Trainer derives the place from its step count, which is wrong for streams and after a change of ranks."""
-        derived, loader = super()._init_training_state(*args, **kwargs), self._training_loader
-        return derived if self._checkpoint is None else (loader.position.epoch, loader.batches_done)
-
-    def get_resumed_dataloader(self, dataloader: BatchLoader, num_batches: int) -> BatchLoader:
-        return dataloader
-
-    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        super()._save_optimizer_and_scheduler(output_dir)
-        if self.args.should_save:
-            self._confirm_step()
-            state = {"global_step": self.state.global_step, "loader": self._training_loader.state_dict()}
-            Path(output_dir, _STATE_FILE).write_text(json.dumps(state, indent=2))
 
 
 def _layout_of(collator: Any, tokenizer: Any, pad_to_multiple_of: int | None) -> Layout:
@@ -288,13 +293,3 @@ def _layout_of(collator: Any, tokenizer: Any, pad_to_multiple_of: int | None) ->
 def _single(split: Any) -> Any:
     """Trainer would take `{"source": ..., **options}` for several named data sets."""
     return as_part(split) if isinstance(split, Mapping) and "source" in split else split
-
-
-def _read_state(checkpoint: Path) -> dict[str, Any]:
-    try:
-        return json.loads((checkpoint / _STATE_FILE).read_text())
-    except FileNotFoundError:
-        raise SFTDataError(
-            f"{checkpoint} has no {_STATE_FILE}, so the place in the data is unknown: PackedTrainer did not write it, "
-            "or wrote it with save_only_model. Set ignore_data_skip=True to start the epoch afresh."
-        ) from None

@@ -65,3 +65,9 @@ def build(name, attention=None, std=None, **overrides):
             if weight.ndim > 1:
                 torch.nn.init.normal_(weight, std=std)
     return model
+
+
+def checkpoint_activations(model, reentrant):
+    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+    enable({"use_reentrant": reentrant})
+    model.enable_input_require_grads()

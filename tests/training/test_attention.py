@@ -16,7 +16,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, Gemma3ForConditionalG
 from nemo_sft import check_isolation, use_packed_attention
 from nemo_sft.training import attention
 from nemo_sft.training.probing import packed_inputs
-from tests.training.architectures import ARCHITECTURES, VOCABULARY, build
+from tests.training.architectures import ARCHITECTURES, VOCABULARY, build, checkpoint_activations
 
 SERVED = [
     *("llama", "qwen3", "gpt2", "gpt_neox", "opt", "falcon", "mixtral", "qwen3_moe", "deepseek_v3"),
@@ -144,7 +144,7 @@ def test_lora_with_gradient_checkpointing(reentrant):
     model, reference = (
         get_peft_model(build("mistral", each, std=0.2), LoraConfig(init_lora_weights=False)) for each in (None, "eager")
     )
-    model.activation_checkpointing_enable({"use_reentrant": reentrant})
+    checkpoint_activations(model, reentrant)
     assert use_packed_attention(model.train())
     rows = sequences([9, 3, 6])
     found, expected = gradients(model, packed_logits(model, rows)), gradients(reference, solo_logits(reference, rows))

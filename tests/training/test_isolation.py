@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 from nemo_sft import PackingCollator, PackingLeakError, SFTDataError, check_isolation
 from nemo_sft.training.probing import packed_inputs
 from tests.resources import HUB_TOKENIZERS, ROOT
-from tests.training.architectures import ARCHITECTURES, build
+from tests.training.architectures import ARCHITECTURES, build, checkpoint_activations
 
 LEAKING = ["bloom", "mpt", "lfm2", "mamba", "mamba2", "bamba", "qwen3_next", "rwkv", "recurrent_gemma"]
 ISOLATING = [name for name in ARCHITECTURES if name not in [*LEAKING, "roberta"]]
@@ -124,7 +124,7 @@ def test_the_verdict_is_the_same_in_any_context(context):
 @pytest.mark.parametrize("name", ["gpt2", "bloom"])
 def test_nothing_is_disturbed_in_the_middle_of_lora_training(name, reentrant):
     model = build(name)
-    model.activation_checkpointing_enable({"use_reentrant": reentrant})
+    checkpoint_activations(model, reentrant)
     model = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", lora_dropout=0.5, fan_in_fan_out=name == "gpt2"))
     model.train()
     model.get_input_embeddings().eval()

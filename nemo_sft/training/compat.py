@@ -1,0 +1,107 @@
+"""Every difference between the supported releases of torch and transformers, each found by feature."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from importlib import import_module
+from importlib.metadata import version
+from importlib.util import find_spec
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from torch import Tensor
+from transformers import masking_utils
+
+# Without this, attention chunks count from the start of the pack, and some models never learn its boundaries.
+MASKS_FOLLOW_POSITIONS = hasattr(masking_utils, "remap_positions_for_packed_sequence")
+NEWER_TRANSFORMERS = (
+    f"transformers 5.27 keeps packed sequences apart in more models than the installed {transformers.__version__}."
+)
+NEWER_TORCH = (
+    f"Packed attention runs one sequence at a time, because torch {torch.__version__} has no variable-length kernel "
+    "that serves it. The results are the same; torch 2.11 or later runs a whole pack in one call."
+)
+
+
+def unsupported_release(library: str, observed: str) -> RuntimeError:
+    """For a hook or counter of `library` that did not have its effect, after which training would be wrong."""
+    return RuntimeError(
+        f"Stopping, because training would not be exact with {library} {version(library)}: {observed}. Unless your own "
+        f"code changes the training loop, install a release of {library} that docs/versions.md lists as tested."
+    )
+
+
+def _find_varlen_kernel() -> tuple[Callable[..., Tensor] | None, bool]:
+    """The kernel, if it takes a scale and a window; and whether it takes grouped heads."""
+    name = "torch.nn.attention.varlen"
+    kernel = import_module(name).varlen_attn if find_spec(name) else None
+    parameters = inspect.signature(kernel).parameters if kernel else {}
+    return kernel if {"scale", "window_size"} <= set(parameters) else None, "enable_gqa" in parameters
+
+
+varlen_kernel, _VARLEN_TAKES_GROUPS = _find_varlen_kernel()
+
+
+def grouped_for_varlen(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, dict[str, bool]]:
+    """Keys, values and extra arguments, such that the kernel serves grouped heads. Shapes are [tokens, heads, size]."""
+    groups = query.shape[1] // key.shape[1]
+    if groups == 1:
+        return key, value, {}
+    if _VARLEN_TAKES_GROUPS:
+        return key, value, {"enable_gqa": True}
+    return key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1), {}
+
+
+class MaskQueries(NamedTuple):
+    length: int
+    offset: int | Tensor
+    device: torch.device
+
+
+def mask_queries(request: Mapping[str, Any]) -> MaskQueries:
+    """The queries that transformers asks a mask function about."""
+    if "q_length" in request:
+        return MaskQueries(request["q_length"], request.get("q_offset", 0), request["device"])
+    # Reading these positions would wait for the device. They start at 0 whenever there are as many keys as queries.
+    positions = request["cache_position"]
+    return MaskQueries(len(positions), 0, positions.device)
+
+
+def enable_checkpointing(model: Any) -> None:
+    """Never the reentrant kind, an old default under which adapters on frozen weights get no gradient."""
+    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+    enable({"use_reentrant": False})
+
+
+def splits_the_model(trainer: Any) -> bool:
+    """Whether a transformers Trainer runs tensor, context or sequence parallelism."""
+    parallelism = getattr(trainer.accelerator, "parallelism_config", None)
+    sizes = [getattr(parallelism, f"{kind}_size", 1) for kind in ("tp", "cp", "sp")]
+    return max(trainer.get_tp_size(), *sizes) > 1
+
+
+class StepsAnEpoch(int):
+    """A number of steps that makes a transformers Trainer resume at a place of our choosing.
+
+    Trainer resumes at epoch `global_step // steps`, after `global_step % steps` steps. That is wrong for a stream and
+    after a change of ranks, and the earlier releases have no hook between that arithmetic and their loop.
+    """
+
+    def __new__(cls, steps: int, epoch: int, steps_done: int) -> "StepsAnEpoch":
+        return super().__new__(cls, steps)
+
+    def __init__(self, steps: int, epoch: int, steps_done: int) -> None:
+        self._epoch, self._steps_done = epoch, steps_done
+        self._gave_epoch = self._gave_steps = False
+
+    def __rfloordiv__(self, global_step: int) -> int:
+        self._gave_epoch = True
+        return self._epoch
+
+    def __rmod__(self, global_step: int) -> int:
+        self._gave_steps = True
+        return self._steps_done
+
+    @property
+    def was_used(self) -> bool:
+        return self._gave_epoch and self._gave_steps

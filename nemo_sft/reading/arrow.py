@@ -12,14 +12,29 @@ from nemo_sft.reading.values import Struct, parse_json
 
 _ROWS_AT_ONCE = 256
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
+_VIEWS = (pa.types.is_string_view, pa.types.is_binary_view, pa.types.is_list_view, pa.types.is_large_list_view)
 
 
 def table_blocks(table: pa.Table | pa.RecordBatch, scale: int) -> Iterator[Block]:
     """Blocks that carry their own rows, sized in rows."""
-    step = rows_per_block(table.num_rows, table.nbytes, scale)
+    step = rows_per_block(table.num_rows, byte_size(table), scale)
     for start in range(0, table.num_rows, step):
         piece = table.slice(start, step)
         yield Block(piece.num_rows, piece.num_rows, partial(_serialised_rows, serialise(piece)))
+
+
+def byte_size(table: pa.Table | pa.RecordBatch) -> int:
+    """Views, which Polars writes, count their whole buffers: not every pyarrow can give their `nbytes`."""
+    return table.get_total_buffer_size() if _holds_views(pa.struct(table.schema)) else table.nbytes
+
+
+def _holds_views(kind: pa.DataType) -> bool:
+    if isinstance(kind, pa.DictionaryType):
+        return _holds_views(kind.value_type)
+    if isinstance(kind, pa.BaseExtensionType):
+        return _holds_views(kind.storage_type)
+    children = (kind.field(index).type for index in range(kind.num_fields))
+    return any(is_view(kind) for is_view in _VIEWS) or any(map(_holds_views, children))
 
 
 def serialise(table: pa.Table | pa.RecordBatch) -> bytes:

@@ -120,6 +120,38 @@ def test_each_bad_line_is_a_row_with_its_place(tmp_path):
     assert outcomes == ["bad_json", {"text": "ok"}, "wrong_type", "bad_encoding", "too_deep", {"a": 1}]
 
 
+@pytest.mark.parametrize(
+    ("kind", "value"),
+    [
+        (pa.string_view(), "text"),
+        (pa.binary_view(), b"bytes"),
+        (pa.large_list(pa.struct({"content": pa.string_view()})), [{"content": "text"}]),
+        (pa.list_view(pa.int32()), [1, 2]),
+        (pa.large_list_view(pa.int32()), [1, 2]),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("writer", [pa.ipc.new_file, pa.ipc.new_stream])
+def test_arrow_views_are_read(tmp_path, writer, kind, value):
+    data = pa.table({"column": pa.array([value, None] * 1100, kind)})
+    with writer(tmp_path / "a.arrow", data.schema) as out:
+        out.write_table(data)
+    assert rows_of(tmp_path / "a.arrow") == [{"column": value}, {"column": None}] * 1100
+
+
+def test_arrow_views_inside_categories_and_json_are_read(tmp_path):
+    texts = pa.array(['{"a": 1}', "[2]"], pa.string_view())
+    columns = {
+        "category": (pa.DictionaryArray.from_arrays([1, 0], texts), ["[2]", '{"a": 1}']),
+        "json": (pa.ExtensionArray.from_storage(pa.json_(pa.string_view()), texts), [{"a": 1}, [2]]),
+    }
+    for name, (column, values) in columns.items():
+        data = pa.table({name: column})
+        with pa.ipc.new_file(tmp_path / f"{name}.arrow", data.schema) as out:
+            out.write_table(data)
+        assert rows_of(tmp_path / f"{name}.arrow") == [{name: value} for value in values]
+
+
 def test_a_damaged_arrow_string_costs_only_its_row(tmp_path):
     content = BINARIES["stream.arrow"](ROWS).replace(b"Agent", b"\xffgent")
     rows = rows_of(write(tmp_path / "a.arrow", content))

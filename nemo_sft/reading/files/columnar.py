@@ -7,7 +7,7 @@ from functools import partial
 import pyarrow as pa
 
 from nemo_sft.errors import SFTDataError
-from nemo_sft.reading.arrow import table_blocks, table_rows
+from nemo_sft.reading.arrow import byte_size, table_blocks, table_rows
 from nemo_sft.reading.files.data_file import DataFile
 from nemo_sft.reading.parts import Block, NumberedRows, rows_per_block, unnumbered
 
@@ -77,7 +77,7 @@ def _gathered(batches: Iterable[pa.RecordBatch], scale: int) -> Iterator[pa.Tabl
     held, rows, size = [], 0, 0
     for batch in batches:
         held.append(batch)
-        rows, size = rows + batch.num_rows, size + batch.nbytes
+        rows, size = rows + batch.num_rows, size + byte_size(batch)
         if rows >= rows_per_block(rows, size, scale):
             yield pa.Table.from_batches(held)
             held, rows, size = [], 0, 0

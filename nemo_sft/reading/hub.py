@@ -24,15 +24,27 @@ def full_name(source: str) -> str:
 
 
 def load_from_hub(source: str, split: str | None, streaming: bool) -> Any:
-    """One split, or all of them. `datasets` 4 and later run no loading scripts."""
+    """One split, or all of them. No loading script is run, though `datasets` 3 would offer to."""
     from datasets import load_dataset
 
     repository, _, config = source.partition(":")
     try:
-        return load_dataset(full_name(repository), config or None, split=split, streaming=streaming)
+        return load_dataset(
+            full_name(repository), config or None, split=split, streaming=streaming, trust_remote_code=False
+        )
     except Exception as error:  # The client's errors have no common base.
-        hint = f" Name a configuration as '{repository}:NAME'." if "config" in str(error).lower() else ""
         raise SourceNotFoundError(
             f"There is no file or folder {source!r} in {os.getcwd()}, and loading {full_name(source)!r} from the "
-            f"Hugging Face Hub failed.{hint}\n{type(error).__name__}: {error}"
+            f"Hugging Face Hub failed.{_remedy(str(error), repository)}\n{type(error).__name__}: {error}"
         ) from error
+
+
+def _remedy(message: str, repository: str) -> str:
+    if "trust_remote_code" in message or "Dataset scripts" in message:
+        return " It needs a loading script, and those are never run. Load it yourself, and pass the Dataset."
+    if re.search("Feature type .* not found", message):
+        return (
+            " A newer release of `datasets` wrote it (the type List needs 4.0). Upgrade `datasets`, "
+            "or download the files and pass their folder."
+        )
+    return f" Name a configuration as '{repository}:NAME'." if "config" in message.lower() else ""

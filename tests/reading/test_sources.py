@@ -5,6 +5,8 @@ import sys
 
 import datasets
 import huggingface_hub.constants
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from nemo_sft.errors import OptionError, RowError, SFTDataError, SourceNotFoundError
@@ -112,10 +114,19 @@ def test_arguments_stay_as_written_wherever_they_can(tmp_path):
     written = [{"x": 1}, {"tint": None}, {"x": 1.5}]
     rows = [calling(arguments) for arguments in written]
     as_strings = datasets.Dataset.from_list([calling(json.dumps(arguments)) for arguments in written])
-    as_json = datasets.Dataset.from_list(rows, datasets.Features(messages=datasets.List(datasets.Json())))
-    as_json.to_parquet("json.parquet")
-    for source in (rows, write(tmp_path / "a.jsonl", jsonl(rows)), as_strings, as_json, "json.parquet"):
+    texts = pa.array([list(map(json.dumps, row["messages"])) for row in rows])
+    pq.write_table(pa.table({"messages": texts.cast(pa.list_(pa.json_()))}), "json.parquet")
+    for source in (rows, write(tmp_path / "a.jsonl", jsonl(rows)), as_strings, "json.parquet"):
         assert arguments_read(source) == repr(written)
+
+
+@pytest.mark.skipif(not hasattr(datasets, "Json"), reason="this release of datasets has no Json feature")
+def test_arguments_stay_as_written_in_a_json_feature():
+    written = [{"x": 1}, {"tint": None}, {"x": 1.5}]
+    features = datasets.Features(messages=datasets.List(datasets.Json()))
+    dataset = datasets.Dataset.from_list([calling(arguments) for arguments in written], features)
+    dataset.to_parquet("json.parquet")
+    assert arguments_read(dataset) == arguments_read("json.parquet") == repr(written)
 
 
 @pytest.mark.parametrize(
@@ -168,6 +179,27 @@ def test_the_hub_loader_on_a_local_repository(tmp_path, monkeypatch, streaming):
     assert rows_of("org/set", streaming=streaming) == ROWS
     assert read("org/set", split="validation[2:]", streaming=streaming) == [(("org/set", 2, None), ROWS[2])]
     assert (open_source("org/set", Options(streaming=streaming)).size is None) == streaming
+
+
+def test_a_loading_script_is_never_run(tmp_path, monkeypatch):
+    write(tmp_path / "org/set/set.py", "open('ran', 'w').close()")
+    monkeypatch.setattr(sources, "is_hub_name", lambda name: True)
+    # The consent that datasets 3 would otherwise ask for.
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_TRUST_REMOTE_CODE", True, raising=False)
+    monkeypatch.setattr(datasets.config, "HF_MODULES_CACHE", tmp_path / "modules")
+    with pytest.raises(SourceNotFoundError, match=r"loading script.*pass the Dataset"):
+        read("org/set")
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_set_written_by_a_newer_datasets_is_read_from_its_files(tmp_path, monkeypatch):
+    metadata = {"huggingface": json.dumps({"info": {"features": {"prompt": {"_type": "NotYetInvented"}}}})}
+    (tmp_path / "org/set").mkdir(parents=True)
+    pq.write_table(pa.Table.from_pylist(ROWS, metadata=metadata), "org/set/train.parquet")
+    assert rows_of("org/set") == ROWS
+    monkeypatch.setattr(sources, "is_hub_name", lambda name: True)
+    with pytest.raises(SourceNotFoundError, match=r"newer release of `datasets`.*pass their folder"):
+        read("org/set")
 
 
 @pytest.mark.parametrize(

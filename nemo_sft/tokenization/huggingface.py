@@ -16,6 +16,7 @@ from nemo_sft.examples import Example
 from nemo_sft.tokenization.interface import AddedToken, Encoded, MarkedText, Tokenizer, Vocabulary, mark_tokens
 
 _PROBE = "The café costs 1,250 ¥,\n  doesn't it? 你好"
+_PART_OF_A_CHARACTER = "\ufffd"
 
 
 def snapshot(tokenizer: Any, pad_id: int) -> Tokenizer:
@@ -165,7 +166,7 @@ class _RenamedTokenizer:
 
 
 class PythonTokenizer(Tokenizer):
-    """A tokenizer that gives no offsets: a boundary is where a prefix's ids stop agreeing with the whole text's."""
+    """A tokenizer that gives no offsets: a boundary is found by comparing a prefix's ids with the whole text's."""
 
     def __init__(self, tokenizer: Any, vocabulary: Vocabulary) -> None:
         self._tokenizer = tokenizer
@@ -201,6 +202,17 @@ class PythonTokenizer(Tokenizer):
 
     def _boundary(self, ids: np.ndarray, prefix: str) -> tuple[int, bool]:
         """How many tokens lie wholly inside `prefix`, and whether the next one reaches into it."""
-        own = np.array(_ids(self._tokenizer, prefix), np.int32)[: len(ids)]
-        differing = np.flatnonzero(own != ids[: len(own)])
-        return (int(differing[0]), True) if len(differing) else (len(own), False)
+        own = _ids(self._tokenizer, prefix)
+        shared = min(len(own), len(ids))
+        differing = np.flatnonzero(ids[:shared] != own[:shared])
+        if not len(differing):
+            return shared, False
+        # What follows may split the prefix's end anew, as "\n\n" before a word, without sharing a token with it.
+        spelled = self.decode(own)
+        for count in range(int(differing[0]), len(ids)):
+            text = self.decode(ids[: count + 1].tolist())
+            if text == spelled:
+                return count + 1, False
+            if text.startswith(spelled) or not spelled.startswith(text.rstrip(_PART_OF_A_CHARACTER)):
+                return count, True
+        return len(ids), False

@@ -29,7 +29,7 @@ PROBE_TOOLS = [
 @dataclass(frozen=True)
 class Dialect:
     content_as_parts: bool = False
-    # `apply_chat_template` fills the first two from whichever a message has.
+    # Recent releases of `apply_chat_template` fill these two from whichever a message has; we do on every release.
     reasoning_keys: tuple[str, ...] = ("reasoning_content", "thinking")
     arguments_as_text: bool = False
     # Whether a call's name and arguments stand beside its id, not under "function".

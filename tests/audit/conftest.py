@@ -34,7 +34,9 @@ def run(smol_folder):
     def run(command, *arguments, tokenizer=smol_folder, env=None):
         env = {"COLUMNS": "120", "FORCE_COLOR": None, "NO_COLOR": None, **(env or {})}
         arguments = [command, *map(str, arguments), "--tokenizer", str(tokenizer)]
-        return CliRunner().invoke(main, arguments, env=env, catch_exceptions=False)
+        runner = CliRunner()
+        runner.mix_stderr = False  # click 8.1 would join the two streams.
+        return runner.invoke(main, arguments, env=env, catch_exceptions=False)
 
     return run
 

@@ -177,7 +177,8 @@ def test_squad_files_open(smol):
 def test_data_and_file_names_stay_text(run, write, command):
     source = write([chat(HOSTILE, HOSTILE), {HOSTILE[-40:]: 1}], "[red]a\x1b[2J\nb.jsonl")
     for flags in ([], ["--on-invalid", "drop"]):
-        output = run(command, source, *flags, env={"COLUMNS": "300"}).output
+        result = run(command, source, *flags, env={"COLUMNS": "300"})
+        output = result.stdout + result.stderr
         assert not set(output) & set("\x1b\x9b\u202e")
         assert "[red]a\\x1b[2J" in output
     assert command != "inspect" or "[bold red]x[/] :smile: {{ 7*7 }} \\x1b[2J\\x9b \\u202e" in output

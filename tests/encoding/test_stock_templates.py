@@ -1,6 +1,7 @@
 """Every stock template that TRL ships, against `apply_chat_template` and against TRL's patched twins."""
 
 import copy
+import os
 import re
 from collections import Counter
 from datetime import datetime
@@ -27,7 +28,8 @@ from tests.chats import TOOLS, assistant, call, chat, system, tool, user
 
 pytestmark = pytest.mark.filterwarnings("ignore:In .* rows, the chat template")
 
-FOLDER = Path(find_spec("trl").origin).parent / "chat_templates"
+# An older TRL ships no templates, so TRL_TEMPLATES can name the folder of the pinned one.
+FOLDER = Path(os.environ.get("TRL_TEMPLATES") or Path(find_spec("trl").origin).parent / "chat_templates")
 STOCK = sorted(path.stem for path in FOLDER.glob("*.jinja") if not path.stem.endswith("_training"))
 EOS = "<|endoftext|>"
 # What each family's model writes to hand over, read from the templates. The first matching prefix counts.
@@ -86,6 +88,8 @@ def stops(name):
 
 def stock_render(template, messages, tools=None, **arguments):
     """(text, generation spans, messages) in the first form that the template shows whole; None if there is none."""
+    # Some templates read `thinking`, which only recent releases of transformers fill in.
+    messages = [{"thinking": m["reasoning_content"], **m} if "reasoning_content" in m else m for m in messages]
     as_parts = [{**m, "content": [{"type": "text", "text": m["content"]}]} for m in messages]
     as_text = copy.deepcopy(messages)
     for message in as_text:

@@ -12,8 +12,9 @@ import time
 from datetime import date
 from pathlib import Path
 
+import datasets
 import pytest
-from datasets import load_from_disk
+from tokenizers import pre_tokenizers
 
 from nemo_sft import make_sft_dataset, read_report
 from nemo_sft.store import pipeline
@@ -21,6 +22,7 @@ from nemo_sft.tokenization.adapters import adapt
 from tests import resources
 from tests.chats import assistant, user
 
+SAVED_V1 = Path(__file__).parent / "saved_v1"
 # No main guard, as in a user's first script.
 SCRIPT = """
 import sys, xxhash
@@ -82,6 +84,18 @@ def test_the_key_covers_content_tokenizer_template_and_options(smol, tmp_path):
     path.write_text(path.read_text().replace('"q"', '"r"'))
     os.utime(path, ns=(times.st_atime_ns, times.st_mtime_ns))
     assert len({first, *others, folder()}) == 6
+
+
+def test_the_key_covers_how_the_tokenizer_splits_text(smol, tmp_path):
+    """transformers 4 and 5 load SmolLM2's tokenizer in these two ways, and may share a cache."""
+    words = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    found = []
+    for splitter in (words, pre_tokenizers.Sequence([pre_tokenizers.Digits(individual_digits=True), words])):
+        loaded = copy.deepcopy(smol)
+        loaded.backend_tokenizer.pre_tokenizer = splitter
+        [row] = make_sft_dataset([{"text": "a\n\n1"}], loaded, cache_dir=tmp_path)
+        found.append(loaded.convert_ids_to_tokens(row["input_ids"]))
+    assert found == [["a", "Ċ", "Ċ", "1"], ["a", "ĊĊ", "1"]]
 
 
 @pytest.mark.parametrize("damage", ["flip", "truncate", "delete", "record"])
@@ -160,10 +174,18 @@ def test_tomorrow_s_run_keeps_the_first_date(smol, tmp_path, monkeypatch):
     assert make_sft_dataset(rows, smol, **options).to_dict() == first
 
 
+def test_a_dataset_saved_in_format_1_is_a_source(gpt2):
+    [row] = make_sft_dataset(SAVED_V1, gpt2)
+    assert (row["input_ids"], row["labels"]) == ([64, 275], [275, 50256])
+
+
+@pytest.mark.skipif(
+    not hasattr(datasets, "List"), reason="load_from_disk needs datasets 4.0 for what 4.0 or later saved"
+)
 def test_a_dataset_saved_in_format_1_opens(gpt2):
     from nemo_sft import PaddingCollator
 
-    dataset = load_from_disk(Path(__file__).parent / "saved_v1")
+    dataset = datasets.load_from_disk(SAVED_V1)
     assert PaddingCollator(gpt2)([dataset[0]])["labels"].tolist() == [[-100, 275, 50256]]
     report = read_report(dataset)
     assert (report.rows_read, report.rows_kept, report.reasons, report.dropped[0].origin.row) == (2, 1, {"empty": 1}, 1)

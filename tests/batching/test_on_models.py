@@ -2,12 +2,14 @@
 
 import copy
 import random
+from inspect import signature
 
 import pytest
 import torch
 import torch.nn.functional as F
 from datasets import Dataset
 from transformers import Trainer, TrainingArguments
+from transformers.trainer_pt_utils import LabelSmoother
 
 from nemo_sft import PackingCollator, PaddingCollator, SFTDataError, make_squad_dataset
 from tests.batching.reference import row, tokens
@@ -93,6 +95,8 @@ def train_one_step(model, dataset, collator, folder, **arguments):
 @pytest.mark.parametrize("collator", COLLATORS)
 @pytest.mark.parametrize("batching", [{}, {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 3}])
 def test_a_stock_trainer_takes_the_reference_step(collator, smoothing, batching, tmp_path):
+    if smoothing and batching and "num_items_in_batch" not in signature(LabelSmoother.__call__).parameters:
+        pytest.skip("this release's Trainer sums smoothed losses over accumulated batches, whatever the collator")
     model = tiny_model()
     reference = copy.deepcopy(model)
     expected = reference_loss(reference, EXAMPLES, smoothing)

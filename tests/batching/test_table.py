@@ -2,7 +2,7 @@ import pickle
 
 import numpy as np
 import pytest
-from datasets import Dataset, Features, List, Value, concatenate_datasets, load_from_disk
+from datasets import Dataset, Features, Sequence, Value, concatenate_datasets, load_from_disk
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -66,7 +66,7 @@ def test_the_convention_is_detected_even_from_one_token_answers(shifted):
 @pytest.mark.parametrize("types", [("int32", "int64"), ("int64", "int32"), ("int8", "int16")])
 def test_columns_may_have_any_integer_types(types, shifted):
     example = ([5, 6, 300 if shifted else 7], [False, True, True])
-    features = Features({key: List(Value(kind)) for key, kind in zip(("input_ids", "labels"), types, strict=True)})
+    features = Features({key: Sequence(Value(kind)) for key, kind in zip(("input_ids", "labels"), types, strict=True)})
     stored = {key: [row(*example, shifted)[key]] for key in features}
     assert contents(ExampleTable(Dataset.from_dict(stored, features)).take([0, 0])) == [example] * 2
 

@@ -6,6 +6,7 @@ import pytest
 
 from nemo_sft import PackingCollator, SFTDataModule, make_sft_dataset
 from tests import resources
+from tests.batching.reference import lessons, lessons_of_batch, row
 
 
 def decoded(batch, tokenizer):
@@ -42,3 +43,17 @@ def test_the_collator(case):
     dataset = make_sft_dataset(rows[:5], tokenizer, 50, history="rounds", overflow="cut", shift_labels=False)
     batch = PackingCollator(tokenizer, 50, layout="maxtext", shifted=False)(list(dataset))
     assert decoded(batch, tokenizer)[:2] == expected
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+@pytest.mark.parametrize("packing", [True, "first_fit"])
+def test_no_row_passes_max_segments(gpt2, packing, streaming):
+    examples = [([n, *range(1, 2 + n % 9)], [True] * (2 + n % 9)) for n in range(100)]
+    rows = [row(*example, shifted=False) for example in examples]
+    options = {"layout": "maxtext", "packing": packing, "streaming": streaming, "max_segments": 3}
+    data = SFTDataModule(rows, tokenizer=gpt2, seq_length=32, batch_size=2, **options)
+    data.setup("fit")
+    batches = list(data.train_dataloader())
+    assert max(batch["inputs_segmentation"].max() for batch in batches) == 3
+    assert len(batches) == 17
+    assert sorted(pair for batch in batches for pair in lessons_of_batch(batch, "maxtext")) == lessons(examples)

@@ -58,6 +58,10 @@ def test_over_tiktoken(tmp_path):
 
 
 def test_the_null_tokenizer_ends_with_its_end_of_document():
-    tokenizer = megatron("null-text", "unused", vocab_size=100)
+    require("megatron.core")
+    from megatron.core.tokenizers.text.text_tokenizer import TOKENIZER_MAPPING_LIBRARIES
+
+    (library,) = (name for name in TOKENIZER_MAPPING_LIBRARIES if name.startswith("null"))  # Releases name it apart.
+    tokenizer = megatron(library, "unused", vocab_size=100)
     result = tokenize_prompt_completion_example({"prompt": "5 6", "completion": "7"}, tokenizer, Config())
     assert result.input_ids.tolist() == [5, 6, 7, tokenizer.eod]

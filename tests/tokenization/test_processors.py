@@ -21,7 +21,12 @@ PARTS_TEMPLATE = (
 
 @pytest.fixture(scope="module")
 def smolvlm():
-    return AutoProcessor.from_pretrained("HuggingFaceTB/SmolVLM-256M-Instruct")
+    try:
+        return AutoProcessor.from_pretrained("HuggingFaceTB/SmolVLM-256M-Instruct")
+    except ValueError as error:
+        if "torchvision" not in str(error):
+            raise
+        pytest.skip("this release of transformers needs torchvision to load SmolVLM's processor")
 
 
 def llava(tokenizer, template, kind=LlavaProcessor):
@@ -67,11 +72,12 @@ def test_the_processor_s_template_comes_before_its_tokenizer_s(smol):
 
 
 @pytest.mark.parametrize("opening", ["", "{{ bos_token }}"])
-def test_a_chat_has_the_one_bos_that_the_processor_gives_it(llama2, opening):
+def test_a_chat_has_the_one_bos_that_the_processor_gives_it(llama2, opening, tmp_path):
     processor = llava(llama2, opening + PARTS_TEMPLATE)
-    ids, trained = prepared_chat(processor)
-    assert (ids, trained) == expected_chat(processor)
+    processor.tokenizer.pad_token = "<unk>"
+    ids, trained = expected_chat(processor)
     assert ids.count(llama2.bos_token_id) == 1
+    check_every_entry_point(processor, {"messages": CHAT}, ids, trained, 0, tmp_path)
 
 
 def test_a_processor_that_adds_no_bos(llama2):

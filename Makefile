@@ -1,14 +1,21 @@
 PYTHON ?= python3
 SHARED ?= ../shared
 BIN := .venv/bin
+PYTEST := -m pytest --numprocesses 2 --dist loadfile
+# Training and resume, for the other releases of transformers.
+QUICK := tests/training/test_trainer.py tests/training/test_resume.py tests/training/test_logits.py \
+	tests/training/test_attention.py tests/training/test_sft_config.py tests/test_same_results.py -k 'not compiled'
 
-.PHONY: demo test lint test-gpu benchmark benchmark-training
+.PHONY: demo test lint test-releases test-oldest test-gpu gpu-check benchmark benchmark-training
 
 demo: .venv/installed
 	$(BIN)/python recipes/demo.py
 
-test: lint
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+test test-releases test-oldest: export OMP_NUM_THREADS = 1
+
+test: lint test-releases
+	$(BIN)/python $(PYTEST)
+	$(BIN)/python benchmarks/gpu_check.py --cpu
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -16,8 +23,19 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
+test-releases: .venv/transformers-4.57 .venv/transformers-5.17
+	PYTHONPATH=$(CURDIR)/.venv/transformers-4.57 $(BIN)/python $(PYTEST) $(QUICK)
+	PYTHONPATH=$(CURDIR)/.venv/transformers-5.17 $(BIN)/python $(PYTEST) $(QUICK)
+
+test-oldest: .venv-oldest/installed
+	TRL_TEMPLATES=$(CURDIR)/.venv-oldest/templates/trl/chat_templates .venv-oldest/bin/python $(PYTEST)
+
 test-gpu: .venv/installed-dev
-	$(BIN)/pytest -m gpu
+	$(BIN)/pytest -m gpu tests/gpu
+
+# In the environment that you train in. It installs and downloads nothing.
+gpu-check:
+	$(PYTHON) benchmarks/gpu_check.py $(ARGS)
 
 benchmark: .venv/installed-dev outputs/corpus-100000.jsonl outputs/corpus-1000000.jsonl
 	$(BIN)/python benchmarks/preparation.py outputs/corpus-100000.jsonl --large outputs/corpus-1000000.jsonl \
@@ -35,7 +53,19 @@ outputs/corpus-%.jsonl:
 	$(BIN)/pip install --quiet --requirement requirements.txt --editable .
 	touch $@
 
-.venv/installed-dev: .venv/installed requirements-dev.txt
+.venv/installed-dev: .venv/installed requirements-dev.txt requirements/tests.txt requirements/references.txt
 	$(BIN)/pip install --quiet --requirement requirements-dev.txt
-	$(BIN)/pip install --quiet --no-deps nemo-automodel==0.7.0
+	$(BIN)/pip install --quiet --no-deps --requirement requirements/references.txt
+	touch $@
+
+# A few packages that go ahead of the pinned ones on the path.
+.venv/transformers-%: requirements/transformers-%.txt .venv/installed-dev
+	rm -rf $@
+	$(BIN)/pip install --quiet --no-deps --no-compile --target $@ --requirement $<
+
+.venv-oldest/installed: requirements/oldest.txt requirements/tests.txt requirements/references.txt setup.cfg
+	$(PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/pip install --quiet --requirement requirements/oldest.txt --editable .
+	.venv-oldest/bin/pip install --quiet --no-deps --requirement requirements/references.txt
+	.venv-oldest/bin/pip install --quiet --no-deps --upgrade --target .venv-oldest/templates $(shell grep ^trl requirements-dev.txt)
 	touch $@

@@ -67,6 +67,8 @@ class Encoder:
             straddles = sum(part.straddles for part in parts)
         if not draft.chat:
             example = frame(example, self._tokenizer.vocabulary)
+        else:
+            example = self._tokenizer.vocabulary.frame_chat(example)
         notes = [*draft.notes, "straddling_token"] if straddles and not draft.full else draft.notes
         return Candidate(example, notes, draft.may_be_empty, draft)
 

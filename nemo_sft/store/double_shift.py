@@ -6,9 +6,12 @@ and tries its collator on one row.
 
 import copy
 import inspect
+import sys
+import threading
 import warnings
 from collections.abc import Callable, Mapping
 from functools import wraps
+from types import FrameType
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -28,7 +31,10 @@ _DERIVING = (
     *("select", "shuffle", "sort", "filter", "shard", "skip", "take", "repeat", "train_test_split", "flatten_indices"),
     *("map", "cast", "cast_column", "add_column", "add_item"),
 )
-_GO_BETWEENS = {"nemo_sft", "datasets", "torch", "torchdata", "accelerate", "transformers", "multiprocessing"}
+_GO_BETWEENS = {
+    *("nemo_sft", "datasets", "torch", "torchdata", "accelerate", "transformers"),
+    *("multiprocessing", "threading", "concurrent", "queue"),
+}
 _WARNED = "warned"
 # For each trainer, the datasets that its collator has been tried on.
 _judged: WeakKeyDictionary[Any, set[str]] = WeakKeyDictionary()
@@ -75,7 +81,14 @@ def warn_if_shifted_again(dataset_key: str, first_row: Callable[[], Mapping[str,
 
 def _calling_trainer() -> Any:
     """The Trainer that is reading the data itself, and not through a callback of the user's."""
-    frame = inspect.currentframe()
+    trainer = _trainer_above(inspect.currentframe())
+    # A shuffled stream is read in another thread, for which the main one waits.
+    if trainer is None and threading.current_thread() is not threading.main_thread():
+        return _trainer_above(sys._current_frames().get(threading.main_thread().ident or 0))
+    return trainer
+
+
+def _trainer_above(frame: FrameType | None) -> Any:
     while frame is not None and (module := frame.f_globals.get("__name__", "")).partition(".")[0] in _GO_BETWEENS:
         if module == "transformers.trainer" and hasattr(caller := frame.f_locals.get("self"), "data_collator"):
             return caller

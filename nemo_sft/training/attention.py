@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from nemo_sft.training.segments import Segments, packed_mask
 
 _NAME = "packed_sdpa"
 _TRIAL = "packed_sdpa_trial"
+_TRIAL_LENGTHS = (9, 7)
 _sdpa_attention = AttentionInterface()["sdpa"]
 _UNSUPPORTED = {"s_aux": "attention sinks", "softcap": "soft-capping", "position_bias": "a position bias"}
 # Tensors that models hand to every attention function, and that tell it nothing the mask does not.
@@ -82,13 +84,14 @@ def _trial(model: nn.Module, switch: Callable[[], None]) -> str | None:
 
     def observed(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **kw: Any) -> Any:
         extras = {name for name, extra in kw.items() if isinstance(extra, Tensor)} - _BOOKKEEPING
-        served.append(isinstance(attention_mask, Segments) and not extras)
+        divided = isinstance(attention_mask, Segments) and _TRIAL_LENGTHS[0] in accumulate(attention_mask.lengths)
+        served.append(divided and not extras)
         return packed_attention(module, query, key, value, attention_mask, **kw)
 
     AttentionInterface.register(_TRIAL, observed)
     AttentionMaskInterface.register(_TRIAL, packed_mask)
     with probing(model) as probe:
-        rows = [[probe.tokens(9), probe.tokens(7)]]
+        rows = [[probe.tokens(length) for length in _TRIAL_LENGTHS]]
         try:
             expected = probe.packed(rows)
             switch()
@@ -113,7 +116,7 @@ def packed_attention(
         return _sdpa_attention(module, query, key, value, attention_mask, **kwargs)
     device = query.device.type
     # Rotary embeddings leave queries and keys in float32, and autocast does not reach `varlen_attn`.
-    if torch.is_autocast_enabled(device):
+    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
         query, key, value = (each.to(torch.get_autocast_dtype(device)) for each in (query, key, value))
     dropout, scale = kwargs.get("dropout", 0.0), kwargs.get("scaling")
     flat = [each.transpose(1, 2).flatten(0, 1) for each in (query, key, value)]

@@ -46,5 +46,6 @@ def _check_attention_chunks(model: nn.Module, width: int) -> None:
     if chunk and chunk < width and not compat.MASKS_FOLLOW_POSITIONS:
         raise PackingLeakError(
             f"This {type(model).__name__} cannot train on packs of {width:,}: its attention chunks would count from "
-            f"the start of the pack.\nUse a seq_length of at most {chunk:,}, or packing=False. {compat.NEWER_TRANSFORMERS}"
+            f"the start of the pack.\nUse a seq_length of at most {chunk:,}, or packing=False. "
+            + compat.NEWER_TRANSFORMERS
         )

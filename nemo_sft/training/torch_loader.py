@@ -57,7 +57,7 @@ class TorchLoader(BatchLoader, DataLoader):  # type: ignore[misc]
 
     def __iter__(self) -> Iterator[dict[str, Any]]:  # type: ignore[override]
         self._epoch_was_stated = False
-        yield from super().__iter__()
+        return super().__iter__()
 
 
 class _NotToBeRead(IterableDataset):

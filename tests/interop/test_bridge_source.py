@@ -17,7 +17,7 @@ from tests import resources
 from tests.batching.reference import lessons
 from tests.interop.packages import require
 
-pytestmark = pytest.mark.skipif(sys.version_info < (3, 12), reason="Megatron-Bridge needs Python 3.12")
+pytestmark = pytest.mark.skipif(sys.version_info[:2] != (3, 12), reason="Megatron-Bridge needs Python 3.12")
 
 # These packages' __init__ files import every model, and with them CUDA libraries, so they are not run.
 PACKAGES = ["", ".data", ".data.packing", ".training", ".training.utils", ".utils"]

@@ -1,7 +1,7 @@
 """Tiny random models of many architectures."""
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, masking_utils
 
 VOCABULARY = 96
 _SMALL = {"vocab_size": VOCABULARY, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -52,6 +52,10 @@ ARCHITECTURES = {
     "rwkv": {"vocab_size": VOCABULARY, "hidden_size": 32, "num_hidden_layers": 2},
     "recurrent_gemma": {**_GROUPED, "lru_width": 32, "block_types": ["recurrent", "attention"]},
 }
+
+# Older releases of transformers let these see across a pack's boundaries.
+RECENT_MASKS = hasattr(masking_utils, "remap_positions_for_packed_sequence")
+LEAKING_HERE = [] if RECENT_MASKS else ["opt", "falcon", "gpt_oss", "llama4_text"]
 
 
 def build(name, attention=None, std=None, **overrides):

@@ -1,5 +1,6 @@
 """Short real training runs that record what they trained on."""
 
+import inspect
 from collections import defaultdict
 
 import torch
@@ -10,6 +11,7 @@ from nemo_sft import PackedTrainer, SFTModule
 from tests.training import toy
 
 LR = 0.1
+WEIGHTS_ONLY = {"weights_only": True} if "weights_only" in inspect.signature(Trainer.fit).parameters else {}
 
 
 class Record(Callback):
@@ -46,7 +48,7 @@ def sgd_module(network=None, **arguments):
 def fit(module, data, *callbacks, ckpt_path=None, **arguments):
     record = Record()
     trainer = lightning(record, *callbacks, **arguments)
-    trainer.fit(module, datamodule=data, ckpt_path=ckpt_path, weights_only=True)
+    trainer.fit(module, datamodule=data, ckpt_path=ckpt_path, **WEIGHTS_ONLY)
     return record
 
 

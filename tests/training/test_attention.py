@@ -2,6 +2,8 @@ import copy
 import pickle
 import subprocess
 import sys
+import warnings
+from contextlib import nullcontext
 from itertools import pairwise
 
 import pytest
@@ -9,61 +11,24 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from peft import LoraConfig, get_peft_model
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.overrides import TorchFunctionMode
 from transformers import AutoConfig, AutoModelForCausalLM, Gemma3ForConditionalGeneration
 
 from nemo_sft import check_isolation, use_packed_attention
 from nemo_sft.training import attention
 from nemo_sft.training.probing import packed_inputs
-from tests.training.architectures import ARCHITECTURES, VOCABULARY, build, checkpoint_activations
+from nemo_sft.training.segments import known_boundaries
+from tests.training import runs
+from tests.training.architectures import ARCHITECTURES, LEAKING_HERE, build, checkpoint_activations
+from tests.training.packs import HAS_KERNEL, Operations, gradients, packed_logits, pair, sequences, solo_logits
 
 SERVED = [
     *("llama", "qwen3", "gpt2", "gpt_neox", "opt", "falcon", "mixtral", "qwen3_moe", "deepseek_v3"),
     *("mistral", "gemma3_text", "llama4_text"),  # Sliding, mixed and chunked windows.
 ]
-
-
-def pair(name, **overrides):
-    """A model with packed attention, and an eager twin."""
-    model, reference = (build(name, each, std=0.2, **overrides).eval() for each in (None, "eager"))
-    assert use_packed_attention(model) is True
-    return model, reference
-
-
-def sequences(*rows):
-    generator = torch.Generator().manual_seed(1)
-    return [[torch.randint(3, VOCABULARY, (length,), generator=generator) for length in row] for row in rows]
-
-
-def packed_logits(model, rows):
-    batch = {
-        key: value.to(model.device) if torch.is_tensor(value) else value for key, value in packed_inputs(rows).items()
-    }
-    return model(**batch).logits.flatten(0, 1)
-
-
-def solo_logits(model, rows):
-    return torch.cat([model(ids[None].to(model.device), use_cache=False).logits[0] for row in rows for ids in row])
-
-
-def gradients(model, logits):
-    logits.float().logsumexp(-1).mean().backward()
-    return {key: weight.grad for key, weight in model.named_parameters() if weight.grad is not None}
-
-
-class Operations(TorchDispatchMode):
-    """Records each operator that runs, and the shapes that it gives."""
-
-    def __init__(self):
-        super().__init__()
-        self.names, self.shapes = set(), set()
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        result = operator(*args, **(kwargs or {}))
-        self.names.add(operator.name())
-        self.shapes.update(each.shape for each in tree_leaves(result) if torch.is_tensor(each))
-        return result
+SERVED = [name for name in SERVED if name not in LEAKING_HERE]
+WINDOWED = [name for name in ("mistral", "llama4_text") if name in SERVED]
+KINDS_OF_MASK = [name for name in ("llama", "gemma3_text", "llama4_text") if name in SERVED]
 
 
 @pytest.mark.parametrize("name", SERVED)
@@ -78,17 +43,25 @@ def test_logits_and_gradients_equal_those_of_each_sequence_alone(name):
 
 @settings(max_examples=20)
 @given(
-    name=st.sampled_from(["mistral", "llama4_text"]),
+    name=st.sampled_from(WINDOWED),
     window=st.integers(1, 12),
     cuts=st.lists(st.sets(st.integers(1, 15), max_size=5), min_size=1, max_size=3),
 )
 def test_any_pack_under_any_window(name, window, cuts):
     model, reference = pair(name, **{"sliding_window" if name == "mistral" else "attention_chunk_size": window})
     rows = sequences(*([end - start for start, end in pairwise([0, *sorted(row), 16])] for row in cuts))
-    torch.testing.assert_close(packed_logits(model, rows), solo_logits(reference, rows), rtol=1e-4, atol=1e-4)
+    expected = solo_logits(reference, rows)
+    torch.testing.assert_close(packed_logits(model, rows), expected, rtol=1e-4, atol=1e-4)
+    with known_boundaries(packed_inputs(rows)):
+        torch.testing.assert_close(packed_logits(model, rows), expected, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma3_text", "llama4_text"])
+def test_boundaries_that_are_not_the_models_own_stop_it():
+    with known_boundaries(packed_inputs(sequences([5, 5]))), pytest.raises(RuntimeError, match="does not follow"):
+        packed_logits(pair("llama")[0], sequences([4, 6]))
+
+
+@pytest.mark.parametrize("name", KINDS_OF_MASK)
 def test_nothing_is_as_large_as_the_pack_squared(name):
     def squares(model):
         with Operations() as operations:
@@ -101,7 +74,7 @@ def test_nothing_is_as_large_as_the_pack_squared(name):
     assert not squares(model)
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma3_text", "llama4_text"])
+@pytest.mark.parametrize("name", KINDS_OF_MASK)
 def test_padded_batches_and_generation_are_as_before(name):
     model, reference = pair(name)
     ids = torch.stack(sequences([9, 9])[0])
@@ -178,7 +151,8 @@ def test_a_multimodal_model_switches_its_text_part_only():
         pytest.param("gemma2", {}, id="soft-capping"),
         pytest.param("falcon", {"alibi": True}, id="alibi"),
         pytest.param("doge", {}, id="computes with its mask"),
-        pytest.param("llama", {"is_causal": False}, id="bidirectional"),
+        *[pytest.param("llama", {"is_causal": False}, id="bidirectional")] * (not LEAKING_HERE),
+        *[pytest.param(name, {}, id=f"{name} is not told the boundaries") for name in LEAKING_HERE[:2]],
         pytest.param("llama", {"attention": "flex_attention"}, id="flex"),
         pytest.param("bloom", {}, id="its own attention"),
         pytest.param("mamba", {}, id="no attention"),
@@ -192,6 +166,30 @@ def test_other_models_are_left_alone(name, overrides):
     assert model.config._attn_implementation == implementation
     assert all(module.training for module in model.modules())
     assert torch.equal(torch.get_rng_state(), random_state)
+
+
+def test_sftmodule_says_why_packed_attention_does_not_apply():
+    with pytest.warns(UserWarning, match="no effect on this MambaForCausalLM: its attention cannot be replaced"):
+        runs.sgd_module(build("mamba"), packed_attention=True)
+    with warnings.catch_warnings(action="error"):
+        runs.sgd_module(build("llama"), packed_attention=True)
+
+
+@pytest.mark.parametrize("kind", [TypeError, RuntimeError])
+def test_a_kernels_error_is_neither_swallowed_nor_called_a_leak(kind):
+    class FailingKernel(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function is torch.nn.functional.scaled_dot_product_attention and args[0].shape[2] in (6, 9):
+                raise kind("no such kernel")
+            return function(*args, **kwargs or {})
+
+    switched, fresh = pair("llama")[0], build("llama")
+    for action, model in [(use_packed_attention, fresh), (check_isolation, switched)]:
+        with FailingKernel(), pytest.raises(kind, match="no such kernel") as caught:
+            action(model)
+        assert caught.type is kind
+        assert "kernel of packed attention failed" in caught.value.__notes__[0]
+    assert fresh.config._attn_implementation == "sdpa"
 
 
 def test_a_second_call_and_a_plain_module():
@@ -222,7 +220,7 @@ def flash_by_its_specification(query, key, value, cu_q, cu_k, max_q, max_k, drop
     return output, scores.logsumexp(-1), torch.empty(0), torch.empty(0), torch.empty(0)
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma3_text", "llama4_text"])
+@pytest.mark.parametrize("name", KINDS_OF_MASK)
 def test_what_torch_would_send_to_the_flash_kernel(name, monkeypatch):
     """There is no such kernel on a CPU, so its specification stands in; torch's own `varlen_attn` runs."""
     model, reference = pair(name)
@@ -230,32 +228,8 @@ def test_what_torch_would_send_to_the_flash_kernel(name, monkeypatch):
     monkeypatch.setattr(attention, "_flash_serves", lambda *_: True)
     with torch.library._scoped_library("aten", "IMPL") as library, torch.no_grad(), torch.autocast("cpu"):
         library.impl("_flash_attention_forward", flash_by_its_specification, "CPU")
-        with Operations() as operations:
+        with Operations() as operations, nullcontext() if HAS_KERNEL else pytest.warns(match="torch 2.11 or later"):
             logits = packed_logits(model, rows)
     expected = solo_logits(reference, rows)
-    assert "torch_attn::_varlen_attn" in operations.names
+    assert ("torch_attn::_varlen_attn" in operations.names) == HAS_KERNEL
     assert (logits - expected).norm() < 0.03 * expected.norm()
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("precision", ["float32", "autocast", "bfloat16"])
-@pytest.mark.parametrize("name", ["llama", "gpt2", "mistral", "gemma3_text", "deepseek_v3"])
-def test_on_a_gpu(name, precision):
-    model, reference = (each.cuda() for each in pair(name))
-    if precision == "bfloat16":
-        model.bfloat16()
-    rows = sequences([150, 1, 49], [3, 197])
-    with torch.autocast("cuda", torch.bfloat16, enabled=precision == "autocast"), Operations() as operations:
-        logits = packed_logits(model, rows)
-    # DeepSeek's values are narrower than its keys, which the kernel does not take.
-    flash = precision != "float32" and name != "deepseek_v3" and torch.cuda.get_device_capability() >= (8, 0)
-    assert ("torch_attn::_varlen_attn" in operations.names) == flash
-    expected = solo_logits(reference, rows)
-    tolerance = 1e-3 if precision == "float32" else 0.05
-    assert (logits - expected).norm() < tolerance * expected.norm()
-    found, wanted = (
-        torch.cat([gradient.flatten() for gradient in gradients(*each).values()])
-        for each in ((model, logits), (reference, expected))
-    )
-    assert (found - wanted).norm() < 2 * tolerance * wanted.norm()
-    check_isolation(model)

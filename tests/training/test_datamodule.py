@@ -229,14 +229,3 @@ def test_only_tensors_move_to_the_device():
     batch = data.transfer_batch_to_device(next(iter(data.train_dataloader())), torch.device("meta"), 0)
     assert batch["input_ids"].is_meta
     assert (type(batch["max_length_q"]), type(batch["max_length_k"]), batch["use_cache"]) == (int, int, False)
-
-
-@pytest.mark.gpu
-def test_batches_are_pinned_and_arrive_whole():
-    data = toy.data(toy.dataset(20))
-    for batch in data.train_dataloader():
-        moved = data.transfer_batch_to_device(batch, torch.device("cuda"), 0)
-        assert batch["input_ids"].is_pinned()
-        assert moved["labels"].is_cuda
-        assert torch.equal(moved["labels"].cpu(), batch["labels"])
-        assert type(moved["max_length_q"]) is int

@@ -1,44 +1,15 @@
 """Two real processes, over gloo on the loopback interface."""
 
-import contextlib
-import os
 import signal
-import socket
-import subprocess
-import sys
+from functools import partial
 
 import pytest
 import torch
 
-from tests.resources import ROOT
-from tests.training import runs, toy, two_ranks
+from tests.training import launching, runs, toy, two_ranks
 from tests.training.two_ranks import EXAMPLES, SCENARIOS
 
-
-def launch(part, folder, exit_codes=(0,)):
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
-    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    shared |= {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
-    processes = []
-    try:
-        for rank in "01":
-            with open(folder / f"{part}-{rank}.log", "w") as log:
-                command = [sys.executable, "-m", two_ranks.__name__, part, folder]
-                env = os.environ | shared | {"RANK": rank, "LOCAL_RANK": rank}
-                processes.append(
-                    subprocess.Popen(command, cwd=ROOT, env=env, stdout=log, stderr=log, start_new_session=True)
-                )
-        codes = [process.wait(timeout=240) for process in processes]
-    finally:
-        for process in processes:  # A killed rank leaves its loader's workers behind.
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-    logs = "\n".join(path.read_text()[-3000:] for path in sorted(folder.glob(f"{part}-*.log")))
-    assert set(codes) <= set(exit_codes), logs
-    assert len(list(folder.glob(f"{part}-*.pt"))) == 2, logs
-    return codes, [torch.load(folder / f"{part}-{rank}.pt") for rank in range(2)]
+launch = partial(launching.launch, two_ranks.__name__)
 
 
 @pytest.fixture(scope="module")
@@ -132,11 +103,3 @@ def test_one_rank_continues_the_run_of_two(ranks, folder, done):
 def test_one_rank_continues_the_packedtrainer_run_of_two(ranks, folder, tmp_path, done):
     rest = two_ranks.hf_long_run(tmp_path, folder / "hf-two" / f"checkpoint-{done}")
     assert_continues(global_steps(ranks, "hf whole")[:done], rest["steps"], epochs=2)
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
-def test_ddp_and_fsdp_on_gpus(tmp_path):
-    _, results = launch("gpus", tmp_path)
-    for strategy, name in results[0]:
-        assert_exact(results, (strategy, name), SCENARIOS[name][0], sharded=strategy == "fsdp")

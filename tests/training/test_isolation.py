@@ -2,19 +2,22 @@ import copy
 import os
 import subprocess
 import sys
+from contextlib import nullcontext
 
 import pytest
 import torch
 from peft import LoraConfig, PromptTuningConfig, get_peft_model
-from transformers import AutoModelForCausalLM
+from torch.utils.data import DataLoader
+from transformers import AutoModelForCausalLM, DataCollatorWithFlattening
 
 from nemo_sft import PackingCollator, PackingLeakError, SFTDataError, check_isolation
 from nemo_sft.training.probing import packed_inputs
 from tests.resources import HUB_TOKENIZERS, ROOT
-from tests.training.architectures import ARCHITECTURES, build, checkpoint_activations
+from tests.training import runs, toy
+from tests.training.architectures import ARCHITECTURES, LEAKING_HERE, RECENT_MASKS, build, checkpoint_activations
 
 LEAKING = ["bloom", "mpt", "lfm2", "mamba", "mamba2", "bamba", "qwen3_next", "rwkv", "recurrent_gemma"]
-ISOLATING = [name for name in ARCHITECTURES if name not in [*LEAKING, "roberta"]]
+ISOLATING = [name for name in ARCHITECTURES if name not in [*LEAKING, *LEAKING_HERE, "roberta"]]
 # The last is too faint for any leak to move a logit.
 PRECISIONS = [(torch.float32, None), (torch.bfloat16, 0.3), (torch.bfloat16, 1e-3)]
 FIRST, SECOND = [11, 12, 13], [21, 22]
@@ -29,6 +32,10 @@ class Altered(torch.nn.Module):
 
     def forward(self, **batch):
         return self.model(**self.alter(batch))
+
+
+class WithoutGradients(Altered):
+    forward = torch.no_grad()(Altered.forward)
 
 
 def without(*keys):
@@ -63,7 +70,41 @@ def test_state_that_leaks_silently_is_found(name):
 def test_the_verdict_follows_behaviour_and_not_the_name():
     assert check_isolation(build("lfm2", layer_types=["full_attention"] * 2)) is None
     with pytest.raises(PackingLeakError):
-        check_isolation(build("llama", is_causal=False))
+        check_isolation(Altered(build("llama"), lambda batch: batch | {"input_ids": batch["input_ids"].flip(1)}))
+
+
+@pytest.mark.parametrize("name", ["opt", "falcon", "gpt_oss", "llama4_text"])
+def test_a_model_that_only_an_older_transformers_lets_leak_is_told_of_the_newer(name):
+    with nullcontext() if RECENT_MASKS else pytest.raises(PackingLeakError, match=r"transformers 5\.27"):
+        check_isolation(build(name))
+
+
+def test_attention_chunks_longer_than_the_probe_must_count_from_each_sequence():
+    model, data = build("llama4_text", attention_chunk_size=20, vocab_size=toy.VOCABULARY), toy.data(toy.dataset(6))
+    with nullcontext() if RECENT_MASKS else pytest.raises(PackingLeakError, match="seq_length of at most 20"):
+        runs.fit(runs.sgd_module(model), data, max_steps=1)
+
+
+@pytest.mark.parametrize("name", [*ISOLATING, *LEAKING])
+def test_the_verdict_is_the_same_without_gradients(name):
+    """As under FSDP1 and ZeRO-3, whose real wrappers have tests of their own."""
+    for dtype, std in PRECISIONS[:2]:
+        model = WithoutGradients(build(name, std=std).to(dtype), without("seq_idx", "cu_seq_lens_q", "cu_seq_lens_k"))
+        with pytest.raises(PackingLeakError, match="depend on the other") if name in LEAKING else nullcontext():
+            check_isolation(model)
+
+
+def test_the_probe_has_the_keys_of_another_collators_batch():
+    def with_mask(rows):
+        batch = DataCollatorWithFlattening()(rows)
+        return batch | {"attention_mask": torch.ones_like(batch["input_ids"])}
+
+    def fit(collator):
+        runs.lightning(max_steps=1).fit(runs.sgd_module(), DataLoader(toy.rows(4), 4, collate_fn=collator))
+
+    fit(DataCollatorWithFlattening())
+    with pytest.raises(PackingLeakError, match="hold an attention_mask"):
+        fit(with_mask)
 
 
 @pytest.mark.parametrize(
@@ -92,7 +133,7 @@ def test_positions_that_do_not_restart_are_refused(dtype):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_model_that_counts_positions_from_elsewhere_is_refused(dtype):
-    with pytest.raises(PackingLeakError, match="moves its logits"):
+    with pytest.raises(PackingLeakError, match="moves its logits" if RECENT_MASKS else "cannot train on packed"):
         check_isolation(build("roberta").to(dtype))
 
 
@@ -215,16 +256,5 @@ def test_restarting_positions_does_not_stop_recurrent_state(smol):
     assert batch["seq_idx"].tolist() == [[0, 0, 0, 1, 1]]
     leaked = model(**without("seq_idx")(batch)).logits[:, 3:] - model(torch.tensor([SECOND])).logits
     assert leaked.abs().max() > 0.1
-    with pytest.raises(PackingLeakError, match="fails on a packed batch"):
+    with pytest.raises(PackingLeakError, match="fails on a packed batch" if RECENT_MASKS else "depend on the other"):
         check_isolation(model)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-def test_on_a_gpu(dtype):
-    good, bad = build("qwen3_moe").to("cuda", dtype), build("bloom").to("cuda", dtype)
-    random_state = torch.cuda.get_rng_state()
-    check_isolation(good)
-    with pytest.raises(PackingLeakError):
-        check_isolation(bad)
-    assert torch.equal(torch.cuda.get_rng_state(), random_state)

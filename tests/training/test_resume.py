@@ -41,6 +41,23 @@ class SaveEverywhere(Callback):
         self.save(trainer, "epoch-end")
 
 
+@pytest.mark.parametrize("fault", ["moved", "missing"])
+def test_counters_that_lightning_does_not_take_up_stop_the_resume(tmp_path, fault):
+    class Interfere(Callback):
+        def on_load_checkpoint(self, trainer, module, checkpoint):
+            checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]["current"].update(ready=0, completed=0)
+
+    module = runs.sgd_module()
+    runs.fit(module, toy.data(DATASET), max_steps=2)
+    module.trainer.save_checkpoint(path := tmp_path / "saved.ckpt")
+    if fault == "missing":
+        saved = torch.load(path)
+        del saved["loops"]["fit_loop"]["epoch_progress"]
+        torch.save(saved, path)
+    with pytest.raises(RuntimeError, match="would not be exact with lightning"):
+        runs.fit(runs.sgd_module(), toy.data(DATASET), Interfere(), max_steps=4, ckpt_path=path)
+
+
 def with_dropout():
     torch.manual_seed(0)
     return SFTModule(toy.model(attention_dropout=0.2), 0.01, schedule="cosine", warmup_steps=2)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 from datasets import Dataset
-from transformers import DataCollatorWithPadding, TrainerCallback
+from transformers import DataCollatorWithPadding, Trainer, TrainerCallback
 
 from nemo_sft import (
     Mixture,
@@ -36,6 +36,54 @@ def test_steps_are_the_datamodules_and_gradients_the_token_mean(tmp_path, packin
         loader.set_epoch(epoch)
         steps += map(toy.numbers, loader)
     assert trainer.steps == steps
+
+
+def test_a_model_that_takes_no_loss_arguments_is_not_divided_again(tmp_path):
+    model = toy.model()
+    model.accepts_loss_kwargs = False
+    trainer = runs.packed_trainer(tmp_path, DATASET, model, {"gradient_accumulation_steps": 4})
+    trainer.train()
+    toy.assert_same_weights(toy.weights(model), toy.descend(toy.model(), EXAMPLES, trainer.steps, runs.LR)[0])
+
+
+def test_a_streams_short_last_step_is_a_step_of_its_own(tmp_path):
+    arguments = {"gradient_accumulation_steps": 5, "max_steps": 4}
+    trainer = runs.packed_trainer(tmp_path, EXAMPLES, arguments=arguments, streaming=True)
+    trainer.train()
+    assert [] in trainer.batches
+    assert sorted(toy.flat(trainer.steps[:2])) == sorted(toy.flat(trainer.steps[2:])) == list(range(22))
+    toy.assert_same_weights(toy.weights(trainer.model), toy.descend(toy.model(), EXAMPLES, trainer.steps, runs.LR)[0])
+
+
+def test_a_loss_that_is_divided_again_stops_the_first_step(tmp_path):
+    trainer = PackedTrainer(toy.model(), runs.training_arguments(tmp_path), train_dataset=DATASET)
+    trainer.accelerator.gradient_accumulation_steps = 4
+    try:
+        with pytest.raises(RuntimeError, match=r"multiplied the loss by 0\.25"):
+            trainer.train()
+    finally:
+        trainer.accelerator.gradient_accumulation_steps = 1  # All of a process's accelerators share it.
+    assert torch.equal(toy.weights(trainer.model), toy.weights(toy.model()))
+
+
+def test_a_hook_that_has_no_effect_stops_training(tmp_path):
+    class OtherArithmetic(PackedTrainer):
+        def set_initial_training_values(self, *args):
+            epochs, steps, *others = super().set_initial_training_values(*args)
+            return epochs, int(steps), *others
+
+    class OtherSaving(PackedTrainer):
+        _save_optimizer_and_scheduler = Trainer._save_optimizer_and_scheduler
+
+    def made(kind):
+        arguments = runs.training_arguments(tmp_path, save_strategy="steps", save_steps=1, max_steps=2)
+        return kind(toy.model(), arguments, train_dataset=DATASET)
+
+    with pytest.raises(RuntimeError, match="without the place in the data"):
+        made(OtherSaving).train()
+    made(PackedTrainer).train()
+    with pytest.raises(RuntimeError, match="did not resume at the saved place"):
+        made(OtherArithmetic).train(str(tmp_path / "checkpoint-1"))
 
 
 def test_a_custom_loss_function_is_given_the_steps_targets(tmp_path):

@@ -37,11 +37,19 @@ def trained_weights(wrap, check):
 
 def run(rank, store):
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
-    for wrap in (torch.nn.parallel.DistributedDataParallel, fsdp1, fsdp2):
+    # FSDP2 records events on its streams, which the CPU's lack in older releases of torch.
+    for wrap in [torch.nn.parallel.DistributedDataParallel, fsdp1, fsdp2][
+        : 2 + hasattr(torch.cpu.Stream, "record_event")
+    ]:
         checked, unchecked = trained_weights(wrap, check_isolation), trained_weights(wrap, lambda model: None)
         torch.testing.assert_close(checked, unchecked, rtol=0, atol=0)
         with pytest.raises(PackingLeakError):
             check_isolation(wrap(build("bloom")))
+    for name in ("bloom", "mamba", "recurrent_gemma"):
+        with pytest.raises(PackingLeakError):
+            check_isolation(fsdp1(build(name).bfloat16()))
+    for name in ("llama", "qwen3_moe"):
+        check_isolation(fsdp1(build(name).bfloat16()))
     dist.destroy_process_group()
 
 

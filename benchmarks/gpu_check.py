@@ -1,0 +1,184 @@
+"""Checks this package on one GPU, with no network: the GPU tests, then packed against padded training.
+
+    python benchmarks/gpu_check.py          # needs the package's dependencies, pytest and hypothesis
+    python benchmarks/gpu_check.py --cpu    # the same code, with a small model
+
+The model has SmolLM2-135M's shape and random weights. The conversations and the tokenizer are made up here. Each
+contender trains one epoch from the same weights under Lightning, in steps of about the same number of real tokens.
+"""
+
+import argparse
+import gc
+import os
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any, NamedTuple
+
+ROOT = Path(__file__).resolve().parent.parent
+# Set before the imports that read them.
+os.environ.update(HF_HUB_OFFLINE="1", HF_DATASETS_OFFLINE="1")
+sys.path.insert(0, str(ROOT))
+
+import lightning  # noqa: E402
+import numpy as np  # noqa: E402
+import torch  # noqa: E402
+import transformers  # noqa: E402
+from tokenizers import Tokenizer, models, pre_tokenizers  # noqa: E402
+
+from nemo_sft import SFTDataModule, SFTModule, make_sft_dataset, read_report  # noqa: E402
+
+TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+WARM_UP_STEPS = 3
+
+
+class Job(NamedTuple):
+    vocabulary: int
+    model: dict[str, int]
+    seq_length: int
+    packs_a_step: int
+    rows: int
+    typical_words: int
+
+
+SMOLLM2 = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30, "num_attention_heads": 9}
+SMALL = {"hidden_size": 48, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 6}
+JOBS = {"cuda": Job(49_152, SMOLLM2, 4096, 4, 3000, 70), "cpu": Job(1024, SMALL, 256, 2, 160, 8)}
+
+
+class Result(NamedTuple):
+    tokens_a_second: float
+    peak_gib: float
+    loss_before: float
+    loss_after: float
+
+
+class Clock(lightning.Callback):
+    """Times the steps after the warm-up, and counts their real tokens."""
+
+    tokens = 0
+
+    def on_train_batch_start(self, trainer: Any, module: Any, batch: dict[str, Any], batch_idx: int) -> None:
+        if batch_idx == WARM_UP_STEPS:
+            self.began = _now()
+        if batch_idx >= WARM_UP_STEPS:  # The pad token stands in no conversation.
+            self.tokens += batch["input_ids"].count_nonzero()
+
+    def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
+        if trainer.is_last_batch:
+            self.seconds = _now() - self.began
+
+
+def _now() -> float:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def make_tokenizer(size: int) -> Any:
+    words = ["<pad>", "<|im_start|>", "<|im_end|>", "user", "assistant", *(f"w{n}" for n in range(5, size))]
+    core = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, unk_token="<pad>"))
+    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    special = {"pad_token": "<pad>", "bos_token": "<|im_start|>", "eos_token": "<|im_end|>"}
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, chat_template=TEMPLATE, **special)
+
+
+def make_chats(job: Job, count: int, seed: int) -> list[dict]:
+    """One to four rounds, with log-normal lengths and Zipf-distributed words, so that there is something to learn."""
+    rng = np.random.default_rng(seed)
+
+    def text() -> str:
+        length = 1 + int(rng.lognormal(np.log(job.typical_words), 0.7))
+        return " ".join(f"w{5 + rank % (job.vocabulary - 5)}" for rank in rng.zipf(1.3, length))
+
+    return [
+        {"messages": [{"role": role, "content": text()} for role in ("user", "assistant") * rng.integers(1, 5)]}
+        for _ in range(count)
+    ]
+
+
+def train(job: Job, device: str, data: SFTDataModule, *, packed: bool) -> Result:
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(
+        vocab_size=job.vocabulary, num_key_value_heads=3, tie_word_embeddings=True, **job.model
+    )
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="sdpa")
+    module, clock, gpu = SFTModule(model, lr=5e-4, packed_attention=packed), Clock(), device == "cuda"
+    quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
+    trainer = lightning.Trainer(
+        accelerator=device,
+        devices=1,
+        precision="bf16-mixed" if gpu else "32-true",
+        max_epochs=1,
+        num_sanity_val_steps=0,
+        callbacks=[clock],
+        **quiet,
+    )
+    gc.collect()
+    if gpu:
+        torch.cuda.reset_peak_memory_stats()
+    before = trainer.validate(module, datamodule=data, verbose=False)[0]["val_loss"]
+    trainer.fit(module, datamodule=data)
+    peak = torch.cuda.max_memory_allocated() if gpu else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    return Result(int(clock.tokens) / clock.seconds, peak / 2**30, before, float(trainer.callback_metrics["val_loss"]))
+
+
+def compare(device: str, cache: str) -> dict[str, Result]:
+    job, results = JOBS[device], {}
+    tokenizer = make_tokenizer(job.vocabulary)
+    train_rows, held_out = (
+        make_sft_dataset(make_chats(job, count, seed), tokenizer, job.seq_length, cache_dir=cache, progress=False)
+        for seed, count in enumerate([job.rows, job.rows // 20])
+    )
+    rows_a_step = round(job.packs_a_step * job.seq_length * job.rows / read_report(train_rows).tokens)
+    contenders = {
+        "Packed": {"batch_size": job.packs_a_step},
+        "Padded, grouped by length": {"batch_size": rows_a_step, "packing": False},
+        "Padded, in the data's order": {"batch_size": rows_a_step, "packing": False, "shuffle": False},
+    }
+    for name, settings in contenders.items():
+        data = SFTDataModule(train_rows, held_out, tokenizer=tokenizer, seq_length=job.seq_length, **settings)
+        results[name] = train(job, device, data, packed=name == "Packed")
+    return results
+
+
+def faults(results: dict[str, Result]) -> list[str]:
+    found = [f"{name}: the loss did not fall" for name, run in results.items() if not run.loss_after < run.loss_before]
+    if not np.ptp([run.loss_before for run in results.values()]) < 0.01:
+        found.append("packed and padded batches give the same weights different losses")
+    return found
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--cpu", action="store_true", help="run the same code on the CPU, with a small model")
+    device, began = "cpu" if parser.parse_args().cpu else "cuda", time.perf_counter()
+    # Trainer would spread a batch over all the GPUs that it sees.
+    first_gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
+    os.environ["CUDA_VISIBLE_DEVICES"] = "" if device == "cpu" else first_gpu
+    if device == "cuda" and not torch.cuda.is_available():
+        parser.error("torch sees no GPU. Pass --cpu to run on the CPU.")
+
+    selection = "gpu" if device == "cuda" else "not gpu"
+    tests = subprocess.run([sys.executable, "-m", "pytest", "-q", "-m", selection, "tests/gpu"], cwd=ROOT)
+    with tempfile.TemporaryDirectory() as cache:
+        results = compare(device, cache)
+
+    name = torch.cuda.get_device_name() if device == "cuda" else "CPU (memory is the process's peak so far)"
+    print(f"\n{name}; torch {torch.__version__}, transformers {transformers.__version__}\n")
+    print("| Training | Tokens a second | Peak memory | Held-out loss |\n| --- | --- | --- | --- |")
+    for name, (rate, peak, before, after) in results.items():
+        print(f"| {name} | {rate:,.0f} | {peak:.2f} GiB | {before:.3f} to {after:.3f} |")
+    found = faults(results) + ["tests failed"] * bool(tests.returncode)
+    print(f"\n{'; '.join(found) or 'Passed'}, in {time.perf_counter() - began:.0f} s.")
+    sys.exit(bool(found))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,44 @@
+import pytest
+import torch
+
+from nemo_sft import PackingLeakError, check_isolation
+from tests.training.architectures import build
+from tests.training.packs import HAS_KERNEL, Operations, gradients, packed_logits, pair, sequences, solo_logits
+
+
+@pytest.mark.parametrize("precision", ["float32", "autocast", "bfloat16"])
+@pytest.mark.parametrize("name", ["llama", "gpt2", "mistral", "gemma3_text", "deepseek_v3"])
+def test_packed_attention_gives_each_sequences_own_logits_and_gradients(device, name, precision):
+    model, reference = (each.to(device) for each in pair(name))
+    if precision == "bfloat16":
+        model.bfloat16()
+    rows = sequences([150, 1, 49], [3, 197])
+    with torch.autocast(device.type, torch.bfloat16, enabled=precision == "autocast"), Operations() as operations:
+        logits = packed_logits(model, rows)
+    capable = device.type == "cuda" and HAS_KERNEL and torch.cuda.get_device_capability() >= (8, 0)
+    # DeepSeek's values are narrower than its keys, which the kernel does not take.
+    flash = capable and precision != "float32" and name != "deepseek_v3"
+    assert ("torch_attn::_varlen_attn" in operations.names) == flash
+    expected = solo_logits(reference, rows)
+    tolerance = 1e-3 if precision == "float32" else 0.05
+    assert (logits - expected).norm() < tolerance * expected.norm()
+    found, wanted = (
+        torch.cat([gradient.flatten() for gradient in gradients(*each).values()])
+        for each in ((model, logits), (reference, expected))
+    )
+    assert (found - wanted).norm() < 2 * tolerance * wanted.norm()
+    check_isolation(model)
+
+
+@pytest.mark.parametrize("with_gradients", [True, False])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_the_isolation_check_tells_a_leak_from_rounding(device, dtype, with_gradients):
+    good, bad = build("qwen3_moe").to(device, dtype), build("bloom").to(device, dtype)
+    if not with_gradients:
+        good.forward, bad.forward = torch.no_grad()(good.forward), torch.no_grad()(bad.forward)
+    random_state = torch.cuda.get_rng_state if device.type == "cuda" else torch.get_rng_state
+    before = random_state()
+    check_isolation(good)
+    with pytest.raises(PackingLeakError):
+        check_isolation(bad)
+    assert torch.equal(random_state(), before)

@@ -1,0 +1,106 @@
+"""Run by test_deepspeed.py as each rank: the real DeepSpeed engine, on a CPU."""
+
+import sys
+import warnings
+from pathlib import Path
+
+import deepspeed
+import torch
+from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
+from torch.utils.data import DataLoader
+
+from nemo_sft import PackingCollator, PackingLeakError, SFTDataError, check_isolation
+from tests.training import architectures, runs, toy
+from tests.training.test_loss import OwnModule
+from tests.training.two_ranks import EXAMPLES, RANK, saver
+
+# DeepSpeed would compile this operator, which only speeds up gloo.
+deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+ACCUMULATION = 4
+
+
+class OnCpu(DeepSpeedStrategy):
+    """Lightning's strategy, without its demand for CUDA devices."""
+
+    root_device = torch.device("cpu", 0)
+
+    def setup_environment(self):
+        DDPStrategy.setup_environment(self)
+
+    def setup_distributed(self):
+        self.set_world_ranks()
+        self._init_deepspeed_distributed()
+
+
+def gathered_weights(model):
+    with deepspeed.zero.GatheredParameters(list(model.parameters())):
+        return toy.weights(model)
+
+
+def on_two_ranks(stage):
+    small = {"allgather_bucket_size": 10**5, "reduce_bucket_size": 10**5, "overlap_comm": False}
+    return {"strategy": OnCpu(stage=stage, **small), "devices": 2, "accumulate_grad_batches": ACCUMULATION}
+
+
+def lightning_run(stage, source=EXAMPLES, *callbacks, module=None, ckpt_path=None, **options):
+    module, record = module or runs.sgd_module(), runs.Record()
+    trainer = runs.lightning(record, *callbacks, max_epochs=2, **on_two_ranks(stage))
+    with warnings.catch_warnings(record=True) as caught:
+        trainer.fit(module, datamodule=toy.data(source, **options), ckpt_path=ckpt_path)
+    return {
+        "steps": record.steps,
+        "weights": gathered_weights(module),
+        "losses": [metrics.get("train_loss") for step, metrics in record.metrics.items() if step],
+        "warnings": " ".join(str(each.message) for each in caught),
+    }
+
+
+def refusal(action, kind=SFTDataError):
+    try:
+        action()
+    except kind as error:
+        return str(error)
+
+
+def isolation_verdict(name):
+    config = {"train_micro_batch_size_per_gpu": 1, "bf16": {"enabled": True}, "zero_optimization": {"stage": 3}}
+    model = architectures.build(name)
+    optimizer = torch.optim.AdamW(model.parameters())
+    deepspeed.initialize(model=model, optimizer=optimizer, config=config)
+    return refusal(lambda: check_isolation(model), PackingLeakError)
+
+
+def lightning(folder):
+    results = {stage: lightning_run(stage) for stage in (1, 3)}
+    results[2] = lightning_run(2, EXAMPLES, saver(folder / "saved", 1))
+    results["own module"] = lightning_run(2, module=OwnModule())
+    results["stream"] = lightning_run(2, streaming=True)
+    for done in (1, len(results[2]["steps"]) // 2):
+        results["resumed", done] = lightning_run(2, ckpt_path=folder / "saved" / f"{done}.ckpt")
+    limited = runs.lightning(max_epochs=1, limit_train_batches=6, **on_two_ranks(2))
+    results["limited"] = refusal(lambda: limited.fit(runs.sgd_module(), datamodule=toy.data(EXAMPLES)))
+    loader = DataLoader(EXAMPLES[:8], collate_fn=PackingCollator(toy.tokenizer(), shifted=False))
+    results["own loader"] = refusal(lambda: runs.lightning(**on_two_ranks(2)).fit(runs.sgd_module(), loader))
+    for name in ("llama", "qwen3_moe", "bloom", "mamba", "recurrent_gemma"):
+        results["isolation", name] = isolation_verdict(name)
+    return results
+
+
+def packed_trainer(folder):
+    def run(stage, checkpoint=None):
+        automatic = dict.fromkeys(["train_micro_batch_size_per_gpu", "gradient_accumulation_steps"], "auto")
+        config = {"zero_optimization": {"stage": stage}, "zero_allow_untested_optimizer": True, "gradient_clipping": 0}
+        config |= automatic
+        arguments = {"deepspeed": config, "use_cpu": False, "gradient_accumulation_steps": ACCUMULATION}
+        arguments |= {"num_train_epochs": 2, "save_strategy": "steps", "save_steps": 2}
+        trainer = runs.packed_trainer(folder / str(stage), EXAMPLES, arguments=arguments)
+        trainer.train(checkpoint)
+        assert trainer.is_deepspeed_enabled
+        return {"steps": trainer.steps, "weights": gathered_weights(trainer.model)}
+
+    return {2: run(2), "resumed": run(2, str(folder / "2" / "checkpoint-2")), 3: run(3)}
+
+
+if __name__ == "__main__":
+    part, folder = sys.argv[1], Path(sys.argv[2])
+    torch.save({"lightning": lightning, "hf": packed_trainer}[part](folder), folder / f"{part}-{RANK}.pt")

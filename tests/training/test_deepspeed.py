@@ -1,0 +1,68 @@
+"""The real DeepSpeed engine: under Lightning on two processes, and under PackedTrainer on one."""
+
+import pytest
+import torch
+
+from tests.training import runs, toy
+from tests.training.launching import launch
+from tests.training.test_distributed import global_steps
+from tests.training.two_ranks import EXAMPLES
+
+
+def results_of(part, folder, ranks):
+    return launch("tests.training.deepspeed_runs", part, folder, ranks, DS_ACCELERATOR="cpu")[1]
+
+
+@pytest.fixture(scope="module")
+def lightning(tmp_path_factory):
+    return results_of("lightning", tmp_path_factory.mktemp("lightning"), 2)
+
+
+@pytest.fixture(scope="module")
+def hf(tmp_path_factory):
+    return results_of("hf", tmp_path_factory.mktemp("hf"), 1)[0]
+
+
+def exact_losses(steps, weights):
+    count = len(EXAMPLES)
+    assert sorted(toy.flat(steps)[:count]) == sorted(toy.flat(steps)[count:]) == list(range(count))
+    expected, losses = toy.descend(toy.model(), EXAMPLES, steps, runs.LR)
+    toy.assert_same_weights(weights, expected)
+    return losses
+
+
+@pytest.mark.parametrize("run", [1, 2, 3, "own module", "stream"])
+def test_lightning_takes_exact_steps_through_each_epochs_short_last_one(lightning, run):
+    assert 0 < toy.data(EXAMPLES).train_dataloader().plan.rows % 8 <= 6, "the last step should lack a batch"
+    losses = exact_losses(global_steps(lightning, run), lightning[0][run]["weights"])
+    if run != "own module":
+        assert lightning[0][run]["losses"] == pytest.approx(losses, rel=1e-4)
+    assert "backward" not in lightning[0][run]["warnings"]
+
+
+def test_lightning_resumes_within_an_epoch_and_at_its_end(lightning):
+    whole = lightning[0][2]
+    for done in (1, len(whole["steps"]) // 2):
+        assert lightning[0]["resumed", done]["steps"] == whole["steps"][done:]
+        assert torch.equal(lightning[0]["resumed", done]["weights"], whole["weights"])
+
+
+def test_what_cannot_be_exact_is_refused(lightning):
+    assert "limit_train_batches a multiple of 4" in lightning[0]["limited"]
+    assert "datamodule=SFTDataModule" in lightning[0]["own loader"]
+
+
+def test_zero_3_in_bf16_refuses_leaking_models_only(lightning):
+    for name in ("bloom", "mamba", "recurrent_gemma"):
+        assert "cannot train on packed batches" in lightning[0]["isolation", name]
+    assert lightning[0]["isolation", "llama"] is lightning[0]["isolation", "qwen3_moe"] is None
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_packedtrainer_takes_exact_steps(hf, stage):
+    exact_losses(hf[stage]["steps"], hf[stage]["weights"])
+
+
+def test_packedtrainer_resumes(hf):
+    assert hf["resumed"]["steps"] == hf[2]["steps"][2:]
+    assert torch.equal(hf["resumed"]["weights"], hf[2]["weights"])

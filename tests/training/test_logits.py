@@ -1,0 +1,134 @@
+"""Logits for the targets alone, and the loss that sums over them."""
+
+from contextlib import nullcontext
+
+import pytest
+import torch
+from accelerate.utils import convert_outputs_to_fp32
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from nemo_sft import PaddingCollator, use_packed_attention
+from nemo_sft.training import summed_loss
+from nemo_sft.training.cross_entropy import batch_loss
+from nemo_sft.training.transfer import host_copy, move_batch
+from tests.training import architectures, toy
+from tests.training.packs import Operations
+
+EXAMPLES = toy.rows(22)
+
+
+def packs(batch_size=4):
+    return iter(toy.data(EXAMPLES, batch_size=batch_size).train_dataloader())
+
+
+def whole_loss(model, batch):
+    logits = model(**{key: value for key, value in batch.items() if key != "labels"} | {"use_cache": False}).logits
+    return torch.nn.functional.cross_entropy(logits[:, :-1].transpose(1, 2), batch["labels"][:, 1:], reduction="sum")
+
+
+@pytest.mark.parametrize("name", architectures.ARCHITECTURES)
+def test_every_model_projects_the_targets_alone_with_the_same_loss(name):
+    model, made = architectures.build(name, vocab_size=toy.VOCABULARY).eval(), []
+    batch = PaddingCollator(toy.tokenizer(), shifted=False)(EXAMPLES[:3])
+    expected, head = whole_loss(model, batch), model.get_output_embeddings()
+    with head.register_forward_hook(lambda _, __, logits: made.append(logits.shape[:-1].numel())):
+        torch.testing.assert_close(batch_loss(model, batch).cross_entropy, expected)
+    assert made == [(batch["labels"] != -100).sum()]
+    assert not head._forward_hooks
+    assert not head._forward_pre_hooks
+
+
+@pytest.mark.parametrize("compiled", ["model", "step"])
+def test_compiled_code_is_not_compiled_again_for_each_batch(compiled):
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    torch.compiler.reset()
+    model, graphs, counts = toy.model(), [], []
+    network = torch.compile(model, backend=backend, dynamic=True) if compiled == "model" else model
+    step = torch.compile(batch_loss, backend=backend, dynamic=True) if compiled == "step" else batch_loss
+    batch = next(packs(2))
+    for _ in range(3):
+        torch.testing.assert_close(step(network, batch).cross_entropy, whole_loss(model, batch))
+        counts.append(len(graphs))
+    assert 0 < counts[0] == counts[-1]
+
+
+@settings(max_examples=30)
+@given(
+    targets=st.lists(st.sampled_from([-100, 0, 3, 6]), min_size=1, max_size=9),
+    smoothing=st.sampled_from([0.0, 0.2]),
+    dtype=st.sampled_from([torch.float64, torch.float32, torch.bfloat16]),
+)
+def test_the_summed_loss_and_its_gradient_are_torchs(targets, smoothing, dtype):
+    logits = (4 * torch.randn(len(targets), 7, generator=torch.Generator().manual_seed(0))).to(dtype).requires_grad_()
+    targets, wide = torch.tensor(targets), logits.to(torch.promote_types(dtype, torch.float32))
+    expected = torch.nn.functional.cross_entropy(wide, targets, reduction="sum", label_smoothing=smoothing)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(summed_loss, "_CELLS_AT_ONCE", 14)
+        found = summed_loss.summed_cross_entropy(logits, targets, smoothing)
+        torch.testing.assert_close(found, expected)
+        torch.testing.assert_close(
+            torch.autograd.grad(0.3 * found, logits), torch.autograd.grad(0.3 * expected, logits)
+        )
+
+
+@pytest.mark.parametrize("upcast", [False, True], ids=["as Lightning runs it", "as Accelerate runs it"])
+def test_no_float32_copy_of_the_logits_is_kept_for_the_backward_pass(upcast):
+    model, batch, kept = toy.model(), next(packs()), []
+    model.forward = torch.autocast("cpu")(model.forward)
+    expected = torch.autograd.grad(batch_loss(model, batch, all_logits=True).cross_entropy, model.lm_head.weight)
+    if upcast:
+        model.forward = convert_outputs_to_fp32(model.forward)
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor) or tensor, lambda tensor: tensor):
+        loss = batch_loss(model, batch).cross_entropy
+    logits = (int((batch["labels"] != -100).sum()), toy.VOCABULARY)
+    assert [tensor.dtype for tensor in kept if tensor.shape[-2:] == logits] == [torch.bfloat16]
+    torch.testing.assert_close(torch.autograd.grad(loss, model.lm_head.weight), expected, rtol=0.02, atol=0.02)
+
+
+@pytest.mark.parametrize("kind", ["llama", "sliding"])
+def test_the_loss_and_the_mask_read_nothing_back_from_the_device(kind):
+    """Meta tensors have no values, so any such read raises. Only transformers' own test for a pack is answered."""
+
+    class AnswerTransformers(Operations):
+        reads = 0
+
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            if operator is torch.ops.aten._local_scalar_dense.default and args[0].is_meta:
+                self.reads += 1
+                return False
+            return super().__torch_dispatch__(operator, types, args, kwargs)
+
+    def reads(action):
+        with AnswerTransformers() as mode:
+            action()
+        return mode.reads
+
+    model, stock, meta = toy.model(kind), toy.model(kind).to("meta"), torch.device("meta")
+    assert use_packed_attention(model)
+    batch = move_batch(next(packs()), meta)
+    ours = reads(lambda: batch_loss(model.to(meta), batch).cross_entropy.backward())
+    assert ours == reads(lambda: stock(**batch)) <= 1
+
+
+def test_the_output_layer_may_be_on_another_device_than_the_batch():
+    model = toy.model()
+    model.lm_head.to("meta")
+    model.model.norm.register_forward_hook(lambda _, __, hidden: hidden.to("meta"))
+    with Operations() as operations:
+        assert batch_loss(model, next(packs())).cross_entropy.is_meta
+    assert not operations.mixing_devices
+
+
+@pytest.mark.parametrize("context", [nullcontext, torch.inference_mode])
+def test_the_hosts_copy_is_given_up_once_the_devices_has_changed(context):
+    batch = next(packs())
+    with context():
+        labels = move_batch(batch, torch.device("meta"))["labels"]
+        assert host_copy(labels) is batch["labels"]
+        assert host_copy(labels.clone()) is None
+        labels[0, 1] = 7
+        assert host_copy(labels) is None

@@ -65,6 +65,9 @@ class ScheduledTrainer(Trainer):
         self._resuming = saved["loader"], StepsAnEpoch(epoch_steps, epoch, steps_done)
         return epochs, self._resuming[1], *totals, max_steps
 
+    def get_resumed_dataloader(self, dataloader: BatchLoader, num_batches: int) -> BatchLoader:
+        return dataloader
+
     def get_batch_samples(self, epoch_iterator: Iterator, num_batches: int, device: torch.device) -> tuple[list, Any]:
         loader = self._training_loader
         if self._resuming is not None:
@@ -77,7 +80,7 @@ class ScheduledTrainer(Trainer):
             raise unsupported_release("transformers", "its Trainer took no optimiser step after a step's last batch")
         self._confirm_step()
         if epoch_iterator is not self._trainers_iterator:
-            # After a resume, Trainer's iterator would skip batches that the loader has skipped already.
+            # After a resume, an earlier Trainer's iterator would skip batches that the loader has skipped already.
             self._trainers_iterator, self._batches = epoch_iterator, iter(loader)
         batches = list(islice(self._batches, loader.geometry.accumulation))
         self._fetched_at_step = self.state.global_step if batches else None

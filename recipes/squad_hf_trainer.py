@@ -4,6 +4,8 @@ For the whole of SQuAD: --data squad --train-split train --val-split validation 
 """
 
 import argparse
+import math
+import os
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
@@ -29,6 +31,7 @@ def main(args: argparse.Namespace) -> None:
         for split in (args.train_split, args.val_split)
     )
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
+    steps = args.epochs * math.ceil(len(train) / args.batch_size / int(os.environ.get("WORLD_SIZE", 1)))
     settings = TrainingArguments(
         args.output,
         num_train_epochs=args.epochs,
@@ -36,7 +39,7 @@ def main(args: argparse.Namespace) -> None:
         per_device_eval_batch_size=args.batch_size,
         learning_rate=args.lr,
         lr_scheduler_type="cosine",
-        warmup_steps=0.1,
+        warmup_steps=math.ceil(0.1 * steps),
         bf16=torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False),
         dataloader_pin_memory=torch.cuda.is_available(),
         save_strategy="no",

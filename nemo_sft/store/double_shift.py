@@ -10,7 +10,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Mapping
-from functools import wraps
+from functools import partial, wraps
 from types import FrameType
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -20,8 +20,12 @@ from datasets import Dataset, DatasetDict
 
 from nemo_sft.encoding.rows import IGNORE, PAD_KEY
 
-_MESSAGE = (
-    "This {trainer} will train on the wrong targets. Its rows are shifted (labels[i] follows input_ids[i]), and its "
+_LABELS_LOST = (
+    "Its rows have lost their labels, as they do in the packing of older TRL, so prompts would be trained too. "
+    "Use nemo_sft.PackedTrainer, or pass data_collator=nemo_sft.PackingCollator(tokenizer) with packing off."
+)
+_SHIFTED_AGAIN = (
+    "Its rows are shifted (labels[i] follows input_ids[i]), and its "
     "collator does not undo that; a Hugging Face model shifts labels again, and learns to predict two tokens ahead. "
     "Pass data_collator=nemo_sft.PackingCollator(tokenizer), use nemo_sft.PackedTrainer, or make the dataset with "
     "shift_labels=False. If your own loss expects shifted labels, say so with shift_labels=True."
@@ -45,9 +49,28 @@ class ShiftedDataset(Dataset):
 
     def __len__(self) -> int:
         # A Trainer asks for the length when it is built, and again for each sampler.
-        if self.num_rows:
-            warn_if_shifted_again(self._fingerprint, lambda: self.with_format(None)[0])
+        self._watch()
         return super().__len__()
+
+    def __getitem__(self, key: Any) -> Any:
+        # Behind torch's Subset or ConcatDataset, only its rows are asked for.
+        self._watch()
+        return super().__getitem__(key)
+
+    def to_iterable_dataset(self, *args: Any, **kwargs: Any) -> Any:
+        return super().to_iterable_dataset(*args, **kwargs).filter(partial(_watch_row, self._fingerprint))
+
+    def _watch(self) -> None:
+        if self.num_rows:
+            warn_if_shifted_again(self._fingerprint, lambda: self.data.slice(self._stored_first(), 1).to_pylist()[0])
+
+    def _stored_first(self) -> int:
+        return 0 if self._indices is None else self._indices.column(0)[0].as_py()
+
+
+def _watch_row(dataset_key: str, row: Mapping[str, Any]) -> bool:
+    warn_if_shifted_again(dataset_key, lambda: row)
+    return True
 
 
 def _keeping_the_class(method: Callable) -> Callable:
@@ -74,9 +97,11 @@ def warn_if_shifted_again(dataset_key: str, first_row: Callable[[], Mapping[str,
         return
     judged.add(dataset_key)
     row = {name: value for name, value in first_row().items() if name != PAD_KEY}
-    if _is_shifted(row) and not _restores_targets(trainer.data_collator, row):
+    unlabelled = row.keys() <= {"input_ids", "attention_mask", "seq_lengths"}
+    if unlabelled or (_is_shifted(row) and not _restores_targets(trainer.data_collator, row)):
         judged.add(_WARNED)
-        warnings.warn(_MESSAGE.format(trainer=type(trainer).__name__), stacklevel=2)
+        cause = _LABELS_LOST if unlabelled else _SHIFTED_AGAIN
+        warnings.warn(f"This {type(trainer).__name__} will train on the wrong targets. {cause}", stacklevel=2)
 
 
 def _calling_trainer() -> Any:

@@ -59,8 +59,8 @@ def batch_loss(
     supervised = targets != IGNORE
     count = int(supervised.sum())
     with known_boundaries(batch):
-        if not all_logits and _fuses_its_loss(core):
-            return _fused_loss(model, batch, count, label_smoothing)
+        if not all_logits and _fuses_its_loss(core, label_smoothing):
+            return _fused_loss(model, batch, count)
         if not count:  # The output layer needs some input.
             supervised[0, 0] = True
         logits = compute_logits(model, model_inputs(batch), None if all_logits else supervised)
@@ -72,26 +72,28 @@ def batch_loss(
     )
 
 
-def _fuses_its_loss(model: Any) -> bool:
-    """Whether Liger has replaced the model's `forward` with one that can compute the loss without any logits."""
+def _fuses_its_loss(model: Any, label_smoothing: float) -> bool:
+    """Whether Liger has replaced the model's `forward` with one that can compute this loss without any logits."""
     if "skip_logits" not in inspect.signature(model.forward).parameters:
         return False
     head = model.get_output_embeddings()
-    if isinstance(head, nn.Linear) and head.bias is None:
+    if not isinstance(head, nn.Linear) or head.bias is not None:
+        cause = "it reads only the output layer's weight, and would miss this layer's adapter or bias"
+    elif label_smoothing:
+        cause = "some of Liger's releases drop label smoothing from it without a word"
+    else:
         return True
     warnings.warn(
-        "Liger's fused loss is not used: it reads only the output layer's weight, and would miss this layer's adapter "
-        "or bias. Liger's other kernels are used, and logits are computed for the targets alone.",
+        f"Liger's fused loss is not used: {cause}. Its other kernels are, and logits are made for the targets alone.",
         stacklevel=1,
     )
     return False
 
 
-def _fused_loss(model: nn.Module, batch: Mapping[str, Any], count: int, label_smoothing: float) -> BatchLoss:
+def _fused_loss(model: nn.Module, batch: Mapping[str, Any], count: int) -> BatchLoss:
     # Liger gives the mean, which needs a target. Those lent to a batch that has none weigh 0.
     labels = batch["labels"] if count else batch["input_ids"]
-    smoothing = {"label_smoothing": label_smoothing} if label_smoothing else {}
-    outputs = model(**model_inputs(batch), labels=labels, skip_logits=True, **smoothing)
+    outputs = model(**model_inputs(batch), labels=labels, skip_logits=True)
     auxiliary = _auxiliary_loss(core_model(model), outputs)
     if auxiliary is None:
         return BatchLoss(outputs.loss.float() * count)

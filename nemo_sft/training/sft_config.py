@@ -9,6 +9,7 @@ from typing import Any
 from datasets import Dataset, IterableDataset
 from transformers import ProcessorMixin, TrainingArguments
 
+from nemo_sft.encoding.pretokenized import MASK_KEYS
 from nemo_sft.errors import OptionError, Origin, Problem, RowError, error_for
 from nemo_sft.options import Options
 from nemo_sft.reading.sources import open_source
@@ -23,6 +24,7 @@ _HONOURED = {
     *("model_init_kwargs", "trust_remote_code", "dataset_kwargs", "padding_free"),
     "shuffle_dataset",  # Every epoch is shuffled anyway.
 }
+_CHATS = {"messages", "conversations", "conversation"}
 _SAME_AS_DEFAULT = {"loss_type": ("nll", "chunked_nll")}
 _REMEDIES = {
     "packing_strategy": 'It never splits an example across packs. Use "bfd".',
@@ -66,7 +68,10 @@ class SFTSettings:
         """An argument given to the trainer replaces the config's default, and must agree with any other value."""
         value = None if self[theirs] == "auto" else self[theirs]
         if given is not None and theirs in self._changed and value is not None and not _agree(value, given):
-            raise OptionError(f"The SFTConfig has {theirs}={value!r}, but {ours} is {given!r}. Set only one of them.")
+            raise OptionError(
+                f"The SFTConfig has {theirs}={value!r}, but {ours} is {given!r}. They are the same setting: change "
+                f"the config's, and leave out the argument."
+            )
         return value if given is None else given
 
     def model_arguments(self) -> dict[str, Any]:
@@ -102,35 +107,52 @@ class SFTSettings:
         """A source and its options, such that it trains what TRL would. TRL too goes by the first row."""
         if not (self._values or self._format):
             return source, options
-        if stream_of(source) is not None:
-            return self._prepared(source, options)
-        first = next(_rows(source, options))[1]
-        columns = {name for name, value in first.items() if value is not None} if isinstance(first, Mapping) else set()
-        if "input_ids" in columns:
-            return self._prepared(source, options)
+        first = {"input_ids": (), "labels": ()} if stream_of(source) else next(_rows(source, options))[1]
+        row = {name: value for name, value in first.items() if value is not None} if isinstance(first, Mapping) else {}
+        if "input_ids" in row:
+            return source, self._options_for_tokens(row) | options
         if self._format is not None:
-            source, columns = self._formatted(source, options), {"text"}
+            source, row = self._formatted(source, options), {"text": ""}
             options = {name: value for name, value in options.items() if name not in ("split", "limit", "columns")}
         if not self._values:
             return source, options
-        text = "text" if self._format else self["dataset_text_field"]
-        wanted: dict[str, Any] = {"num_proc": self["dataset_num_proc"]} if self["dataset_num_proc"] else {}
-        if {"prompt", "completion"} <= columns:
-            whole = self["completion_only_loss"] is False and not self["assistant_only_loss"]
-            wanted["loss_on"] = "full" if whole else "assistant"
-        elif columns & {"messages", "conversations"}:
-            wanted["loss_on"] = "assistant" if self["assistant_only_loss"] or self["completion_only_loss"] else "full"
-        elif "columns" not in options and (text in columns or "dataset_text_field" in self._changed):
-            self._require_full_loss()
-            wanted["columns"] = {"text": text}
         if options.get("loss_on") == "full":
             self._require_full_loss("loss_on='full' trains every token")
-        return source, wanted | options
+        elif "loss_on" in options and self["completion_only_loss"] is False and not self["assistant_only_loss"]:
+            raise OptionError(f"The SFTConfig has completion_only_loss=False, but loss_on is {options['loss_on']!r}.")
+        wanted = {"num_proc": self["dataset_num_proc"]} if self["dataset_num_proc"] else {}
+        return source, wanted | self._options_for_text(row, mapped="columns" in options) | options
 
-    def _prepared(self, source: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    def _options_for_tokens(self, row: Row) -> dict[str, Any]:
         if self._format is not None:
             raise OptionError("formatting_func needs rows of text, and these are tokenised already. Leave it out.")
-        return source, options
+        if "completion_mask" in row and self["completion_only_loss"] is False:
+            raise OptionError(
+                "The SFTConfig has completion_only_loss=False, but the rows have a completion_mask, which is always "
+                "obeyed. Remove that column to train every token."
+            )
+        if not self._values or row.keys() & {"labels", *MASK_KEYS}:
+            return {}
+        self._require_full_loss("the rows have no labels and no mask")
+        return {"loss_on": "full"}
+
+    def _options_for_text(self, row: Row, *, mapped: bool) -> dict[str, Any]:
+        replies, completion = self["assistant_only_loss"], self["completion_only_loss"]
+        if {"prompt", "completion"} <= row.keys() and not mapped:
+            if replies and completion is False:
+                raise OptionError(
+                    "assistant_only_loss=True with completion_only_loss=False would train the replies within a prompt. "
+                    "Join prompt and completion into one column of messages, or leave out completion_only_loss."
+                )
+            pair = {"columns": {name: name for name in ("prompt", "completion")}} if row.keys() & _CHATS else {}
+            return pair | {"loss_on": "full" if completion is False else "assistant"}
+        text = "text" if self._format else self["dataset_text_field"]
+        if not (mapped or _is_chat_to_trl(row)) and (text in row or "dataset_text_field" in self._changed):
+            self._require_full_loss()
+            return {"columns": {"text": text}}
+        # A format that TRL cannot read keeps this package's default, unless the config says otherwise.
+        whole = completion is False or (row.keys() & _CHATS and not completion)
+        return {"loss_on": "full" if whole and not replies else "assistant"}
 
     @property
     def cuts_prepared_rows(self) -> bool:
@@ -187,3 +209,9 @@ def _agree(theirs: Any, ours: Any) -> bool:
 def _rows(source: Any, options: Mapping[str, Any]) -> Iterator[tuple[Origin, Any]]:
     for chunk in open_source(source, Options.parse(**options)).chunks():
         yield from chunk.rows()
+
+
+def _is_chat_to_trl(row: Row) -> bool:
+    """Beside any other `conversations`, TRL trains the text column, which often holds them rendered."""
+    turns = row.get("conversations")
+    return "messages" in row or (isinstance(turns, list) and any("from" in turn for turn in turns[:1] if turn))

@@ -3,6 +3,7 @@
 import inspect
 import os
 import time
+import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, Literal
@@ -98,6 +99,7 @@ class PackedTrainer(ScheduledTrainer):
                 "PackedTrainer gives each device its own packs. Start one process a device, with torchrun or "
                 "accelerate launch, and without tensor, context or sequence parallelism."
             )
+        _warn_of_unused_sampling(self.args, shuffle)
         self._feed = Feed(
             tokenizer,
             seq_length=seq_length,
@@ -137,6 +139,11 @@ class PackedTrainer(ScheduledTrainer):
     def get_train_dataloader(self) -> BatchLoader:
         if self.train_dataset is None:
             raise OptionError("Training needs a train_dataset.")
+        if not any(weight.requires_grad for weight in self.model.parameters()):
+            raise OptionError(
+                "No weight of this model can be trained. To continue saved adapters, pass "
+                "AutoPeftModelForCausalLM.from_pretrained(folder, is_trainable=True)."
+            )
         plan = self._plan("train", self.train_dataset, self._train_batch_size)
         loader = self._loader(plan, training=True)
         # Some releases step only after a full count of batches: on a stream, and with DeepSpeed.
@@ -288,6 +295,16 @@ def _layout_of(collator: Any, tokenizer: Any, pad_to_multiple_of: int | None) ->
             'PaddingCollator with layout="hf".'
         )
     return Layout("hf", padding.pad_id, pad_to_multiple_of or padding.pad_to_multiple_of)
+
+
+def _warn_of_unused_sampling(args: TrainingArguments, shuffle: bool) -> None:
+    if shuffle and getattr(args, "train_sampling_strategy", None) == "sequential":
+        message = "PackedTrainer ignores train_sampling_strategy='sequential'. Pass it shuffle=False."
+        warnings.warn(message, stacklevel=3)
+    if args.dataloader_drop_last:
+        warnings.warn(
+            "PackedTrainer ignores dataloader_drop_last: it trains every example in each epoch.", stacklevel=3
+        )
 
 
 def _single(split: Any) -> Any:

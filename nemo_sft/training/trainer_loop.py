@@ -16,6 +16,7 @@ from transformers.trainer_utils import get_last_checkpoint
 from nemo_sft.errors import SFTDataError
 from nemo_sft.training.compat import StepsAnEpoch, unsupported_release
 from nemo_sft.training.loader import BatchLoader
+from nemo_sft.training.position import Position
 from nemo_sft.training.throughput import Throughput
 from nemo_sft.training.transfer import move_batch
 
@@ -32,6 +33,10 @@ class ScheduledTrainer(Trainer):
         # Releases that ignore the attribute above go by this one, and would divide by the accumulation again.
         self.model_accepts_loss_kwargs = True
         self._throughput = Throughput()
+        # None where a subclass brings a loader of its own, which Trainer then runs as usual.
+        self._training_loader: Any = None
+        # Steps that changes in the number of ranks have added to the run.
+        self._extra_steps = 0
         self._checkpoint: Path | None = None
         # From the checkpoint, until the first step is fetched.
         self._resuming: tuple[dict[str, Any], StepsAnEpoch] | None = None
@@ -44,13 +49,17 @@ class ScheduledTrainer(Trainer):
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         folder = get_last_checkpoint(self.args.output_dir) if resume_from_checkpoint is True else resume_from_checkpoint
         self._checkpoint = Path(folder) if folder and not self.args.ignore_data_skip else None
-        return super().train(resume_from_checkpoint, *args, **kwargs)
+        try:
+            return super().train(resume_from_checkpoint, *args, **kwargs)
+        finally:  # An unfinished epoch would keep its workers alive.
+            self._trainers_iterator, self._batches = None, iter(())
 
     def set_initial_training_values(self, args: TrainingArguments, dataloader: BatchLoader, *more: Any) -> tuple:
-        self._training_loader, dataloader.in_flight = dataloader, deque()
-        self._throughput, self._resuming, self._fetched_at_step = Throughput(), None, None
+        self._training_loader = dataloader if isinstance(dataloader, BatchLoader) else None
+        self._throughput, self._resuming, self._fetched_at_step, self._extra_steps = Throughput(), None, None, 0
+        dataloader.in_flight = deque()
         epochs, epoch_steps, *totals, max_steps = super().set_initial_training_values(args, dataloader, *more)
-        if self._checkpoint is None:
+        if self._checkpoint is None or self._training_loader is None:
             return epochs, epoch_steps, *totals, max_steps
         saved = _read_state(self._checkpoint)
         dataloader.load_state_dict(saved["loader"])
@@ -58,6 +67,10 @@ class ScheduledTrainer(Trainer):
         if dataloader.plan.rows is not None:
             # On another number of ranks, the same data takes another number of steps.
             extra = saved["global_step"] - epoch * epoch_steps - steps_done
+            # An epoch that a callback stopped has fewer steps too, but shortens no schedule.
+            if math.prod(saved["loader"]["step"].values()) == dataloader.step_rows:
+                extra = saved.get("extra_steps", extra)
+            self._extra_steps = extra
             if args.max_steps > 0:
                 epochs = math.ceil((max_steps - extra) / epoch_steps)
             else:
@@ -66,10 +79,11 @@ class ScheduledTrainer(Trainer):
         return epochs, self._resuming[1], *totals, max_steps
 
     def get_resumed_dataloader(self, dataloader: BatchLoader, num_batches: int) -> BatchLoader:
-        return dataloader
+        return dataloader if self._training_loader else super().get_resumed_dataloader(dataloader, num_batches)
 
     def get_batch_samples(self, epoch_iterator: Iterator, num_batches: int, device: torch.device) -> tuple[list, Any]:
-        loader = self._training_loader
+        if (loader := self._training_loader) is None:
+            return super().get_batch_samples(epoch_iterator, num_batches, device)
         if self._resuming is not None:
             (state, steps), self._resuming = self._resuming, None
             if not steps.was_used:
@@ -108,9 +122,12 @@ class ScheduledTrainer(Trainer):
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         super()._save_optimizer_and_scheduler(output_dir)
         self._save_check.saved_step = self.state.global_step
-        if self.args.should_save:
+        if self.args.should_save and (loader := self._training_loader) is not None:
             self._confirm_step()
-            state = {"global_step": self.state.global_step, "loader": self._training_loader.state_dict()}
+            if self.control.should_epoch_stop:
+                loader.position = Position(loader.epoch + 1)
+            steps = {"global_step": self.state.global_step, "extra_steps": self._extra_steps}
+            state = steps | {"loader": loader.state_dict()}
             Path(output_dir, _STATE_FILE).write_text(json.dumps(state, indent=2))
 
 

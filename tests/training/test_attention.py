@@ -156,7 +156,7 @@ def test_a_multimodal_model_switches_its_text_part_only():
         pytest.param("llama", {"attention": "flex_attention"}, id="flex"),
         pytest.param("bloom", {}, id="its own attention"),
         pytest.param("mamba", {}, id="no attention"),
-        pytest.param("lfm2", {}, id="takes no packs"),
+        *[pytest.param("lfm2", {}, id="takes no packs")] * (not LEAKING_HERE),
     ],
 )
 def test_other_models_are_left_alone(name, overrides):

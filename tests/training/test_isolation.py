@@ -89,7 +89,8 @@ def test_attention_chunks_longer_than_the_probe_must_count_from_each_sequence():
 def test_the_verdict_is_the_same_without_gradients(name):
     """As under FSDP1 and ZeRO-3, whose real wrappers have tests of their own."""
     for dtype, std in PRECISIONS[:2]:
-        model = WithoutGradients(build(name, std=std).to(dtype), without("seq_idx", "cu_seq_lens_q", "cu_seq_lens_k"))
+        boundaries = without("seq_idx", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
+        model = WithoutGradients(build(name, std=std).to(dtype), boundaries)
         with pytest.raises(PackingLeakError, match="depend on the other") if name in LEAKING else nullcontext():
             check_isolation(model)
 

@@ -23,13 +23,13 @@ def results(tmp_path_factory):
 
 
 @pytest.mark.parametrize(("run", "smoothing"), [("more kernels", 0.0), ("smoothed", 0.1)])
-def test_the_fused_loss_is_used_and_is_the_token_mean(results, run, smoothing):
+def test_the_loss_is_the_token_mean_and_fused_unless_smoothed(results, run, smoothing):
     result, reference = results[run], toy.model()
     weights, losses = toy.descend(reference, EXAMPLES, result["steps"], runs.LR, smoothing)
     toy.assert_same_weights(result["weights"], weights)
     assert result["losses"] == pytest.approx(losses, rel=1e-4)
     assert result["eval_loss"] == pytest.approx(toy.token_mean(reference, EXAMPLES[:2], smoothing).item(), rel=1e-5)
-    assert result["projections in training"] == 0
+    assert bool(result["projections in training"]) == bool(smoothing) == ("is not used" in result["warnings"])
 
 
 def test_a_filler_gives_no_loss_and_no_gradient(results):

@@ -110,8 +110,11 @@ def test_the_loss_and_the_mask_read_nothing_back_from_the_device(kind):
     model, stock, meta = toy.model(kind), toy.model(kind).to("meta"), torch.device("meta")
     assert use_packed_attention(model)
     batch = move_batch(next(packs()), meta)
-    ours = reads(lambda: batch_loss(model.to(meta), batch).cross_entropy.backward())
-    assert ours == reads(lambda: stock(**batch)) <= 1
+    try:
+        theirs = reads(lambda: stock(**batch))
+    except RuntimeError:
+        pytest.skip("this release of transformers cannot run a model on the meta device")
+    assert reads(lambda: batch_loss(model.to(meta), batch).cross_entropy.backward()) == theirs <= 1
 
 
 def test_the_output_layer_may_be_on_another_device_than_the_batch():

@@ -4,6 +4,7 @@ import copy
 import warnings
 
 import pytest
+from torch.utils.data import ConcatDataset, random_split
 from transformers import DataCollatorForLanguageModeling, DataCollatorForSeq2Seq, Trainer, TrainerCallback
 from trl import SFTTrainer
 
@@ -35,7 +36,7 @@ def train(make):
     with warnings.catch_warnings(record=True, action="always") as caught:
         trainer = make()
         trainer.train()
-    return trainer, sum("two tokens ahead" in str(each.message) for each in caught)
+    return trainer, sum("will train on the wrong targets" in str(each.message) for each in caught)
 
 
 WRONG = {
@@ -54,6 +55,9 @@ WRONG = {
     "derived": lambda folder: stock(folder, rows().select([3, 1, 2]).filter(bool).map(lambda _: {"n": 1}), SEQ2SEQ),
     "fewer columns": lambda folder: stock(folder, rows().select_columns(["input_ids", "labels"]), SEQ2SEQ),
     "as tensors": lambda folder: stock(folder, rows(pad=True).with_format("torch")),
+    "made iterable": lambda folder: stock(folder, rows().to_iterable_dataset(), SEQ2SEQ),
+    "torch's subset": lambda folder: stock(folder, random_split(rows(), [6, 2])[0], SEQ2SEQ),
+    "torch's concatenation": lambda folder: stock(folder, ConcatDataset([rows(), rows()]), SEQ2SEQ),
     "stream": lambda folder: stock(folder, rows(streaming=True, pad=True).shuffle(0)),
 }
 

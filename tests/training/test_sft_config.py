@@ -68,7 +68,10 @@ def as_text(row):
         (PAIRS, {"completion_only_loss": False}, {}),
         (PAIRS, {"eos_token": "<|endoftext|>"}, {}),
         (OTHER_COLUMNS, {}, {}),
-        (OTHER_COLUMNS, {"dataset_text_field": "body"}, {}),
+        ([{"conversations": row["messages"], "text": "Rendered."} for row in CHATS], {}, {}),
+        ([pair | CHATS[0] for pair in CHAT_PAIRS], {"chat_template_path": True}, {}),
+        ([{"input_ids": [7, 8, 9, 10]}], {}, {}),
+        ([{"input_ids": [7, 8, 9, 10], "completion_mask": [0, 0, 1, 1]}], {"completion_only_loss": True}, {}),
         (OTHER_COLUMNS, {}, {"formatting_func": as_text}),
     ],
 )
@@ -84,6 +87,13 @@ def test_it_trains_the_tokens_that_trl_trains(tmp_path, smol, tokenizer, rows, s
     assert taught(ours) == taught(theirs)
     assert (smol.chat_template, smol.eos_token) == before
     assert ours.processing_class.eos_token == tokenizer.eos_token
+
+
+def test_dataset_text_field_names_the_text(tmp_path, smol, tokenizer):
+    """Older TRL ends only a column named `text` with EOS, so it is given one."""
+    ours = PackedTrainer(small(smol), config(tmp_path, dataset_text_field="body"), None, OTHER_COLUMNS, None, smol)
+    renamed = Dataset.from_list([{"text": row["body"]} for row in OTHER_COLUMNS])
+    assert taught(ours) == taught(SFTTrainer(small(smol), config(tmp_path), None, renamed, None, tokenizer))
 
 
 @pytest.mark.parametrize("packing", [False, True])
@@ -176,6 +186,13 @@ def test_the_trainers_own_arguments_replace_the_configs_defaults(tmp_path, smol)
         ({"dataset_text_field": "story"}, {"train_dataset": OTHER_COLUMNS}, "'story'"),
         ({}, {"formatting_func": list}, "row 0: formatting_func must return one string"),
         ({}, {"formatting_func": str, "train_dataset": toy.rows(2)}, "formatting_func"),
+        ({"completion_only_loss": False}, {"loss_on": "assistant"}, "completion_only_loss"),
+        ({"completion_only_loss": False, "assistant_only_loss": True}, {"train_dataset": CHAT_PAIRS}, "within a"),
+        (
+            {"completion_only_loss": False},
+            {"train_dataset": [{"input_ids": [7, 8], "completion_mask": [0, 1]}]},
+            "completion_mask",
+        ),
         ({}, {"peft_config": {"r": 2}}, "peft_config"),
     ],
 )

@@ -86,6 +86,43 @@ def test_a_hook_that_has_no_effect_stops_training(tmp_path):
         made(OtherArithmetic).train(str(tmp_path / "checkpoint-1"))
 
 
+def test_a_run_whose_epoch_a_callback_stopped_resumes_to_the_same_weights(tmp_path):
+    class Stop(TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            control.should_epoch_stop = state.global_step == 2
+
+    def made(folder):
+        arguments = {"num_train_epochs": 2, "gradient_accumulation_steps": 2, "lr_scheduler_type": "linear"}
+        arguments |= {"save_strategy": "steps", "save_steps": 1}
+        return runs.packed_trainer(tmp_path / folder, DATASET, arguments=arguments, callbacks=[Stop()])
+
+    whole = made("whole")
+    whole.train()
+    for done in (2, 3):
+        resumed = made("resumed")
+        resumed.train(str(tmp_path / "whole" / f"checkpoint-{done}"))
+        assert resumed.steps == whole.steps[done:]
+        assert torch.equal(toy.weights(resumed.model), toy.weights(whole.model))
+
+
+def test_a_subclass_may_bring_its_own_loader(tmp_path):
+    class Own(runs.RecordingTrainer):
+        def get_train_dataloader(self):
+            return torch.utils.data.DataLoader(EXAMPLES, 3, collate_fn=PackingCollator(toy.tokenizer(), shifted=False))
+
+    trainer = Own(toy.model(), runs.training_arguments(tmp_path, gradient_accumulation_steps=3, save_strategy="epoch"))
+    trainer.train()
+    toy.assert_same_weights(toy.weights(trainer.model), toy.descend(toy.model(), EXAMPLES, trainer.steps, runs.LR)[0])
+
+
+def test_a_frozen_model_is_refused_and_an_ignored_setting_is_named(tmp_path):
+    with pytest.warns(UserWarning, match="ignores dataloader_drop_last"):
+        trainer = runs.packed_trainer(tmp_path, DATASET, arguments={"dataloader_drop_last": True})
+    trainer.model.requires_grad_(False)
+    with pytest.raises(SFTDataError, match="is_trainable=True"):
+        trainer.train()
+
+
 def test_a_custom_loss_function_is_given_the_steps_targets(tmp_path):
     def loss(outputs, labels, num_items_in_batch):
         logits = outputs.logits[:, :-1].flatten(0, 1)

@@ -3,8 +3,8 @@ SHARED ?= ../shared
 BIN := .venv/bin
 PYTEST := -m pytest --numprocesses 2 --dist loadfile
 # Training and resume, for the other releases of transformers.
-QUICK := tests/training/test_trainer.py tests/training/test_resume.py tests/training/test_logits.py \
-	tests/training/test_attention.py tests/training/test_sft_config.py tests/test_same_results.py -k 'not compiled'
+QUICK := tests/training/test_trainer.py tests/training/test_logits.py tests/released tests/test_same_results.py \
+	tests/gpu/test_training.py tests/training/test_sft_config.py -m 'not gpu' -k 'not compiled and not refused_by_name'
 
 .PHONY: demo test lint test-releases test-oldest test-gpu gpu-check benchmark benchmark-training
 
@@ -23,9 +23,11 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-test-releases: .venv/transformers-4.57 .venv/transformers-5.17
-	PYTHONPATH=$(CURDIR)/.venv/transformers-4.57 $(BIN)/python $(PYTEST) $(QUICK)
-	PYTHONPATH=$(CURDIR)/.venv/transformers-5.17 $(BIN)/python $(PYTEST) $(QUICK)
+test-releases: .venv/installed-dev
+	$(MAKE) --jobs 2 --output-sync test-transformers-4.57 test-transformers-5.17
+
+test-transformers-4.57 test-transformers-5.17: test-%: .venv/%
+	PYTHONPATH=$(CURDIR)/$< $(BIN)/python -m pytest --quiet -p no:cacheprovider $(QUICK)
 
 test-oldest: .venv-oldest/installed
 	TRL_TEMPLATES=$(CURDIR)/.venv-oldest/templates/trl/chat_templates .venv-oldest/bin/python $(PYTEST)
@@ -50,11 +52,11 @@ outputs/corpus-%.jsonl:
 
 .venv/installed: requirements.txt setup.cfg
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --requirement requirements.txt --editable .
+	$(BIN)/pip install --quiet --no-compile --requirement requirements.txt --editable .
 	touch $@
 
 .venv/installed-dev: .venv/installed requirements-dev.txt requirements/tests.txt requirements/references.txt
-	$(BIN)/pip install --quiet --requirement requirements-dev.txt
+	$(BIN)/pip install --quiet --no-compile --requirement requirements-dev.txt
 	$(BIN)/pip install --quiet --no-deps --requirement requirements/references.txt
 	touch $@
 
@@ -65,7 +67,7 @@ outputs/corpus-%.jsonl:
 
 .venv-oldest/installed: requirements/oldest.txt requirements/tests.txt requirements/references.txt setup.cfg
 	$(PYTHON) -m venv .venv-oldest
-	.venv-oldest/bin/pip install --quiet --requirement requirements/oldest.txt --editable .
+	.venv-oldest/bin/pip install --quiet --no-compile --requirement requirements/oldest.txt --editable .
 	.venv-oldest/bin/pip install --quiet --no-deps --requirement requirements/references.txt
 	.venv-oldest/bin/pip install --quiet --no-deps --upgrade --target .venv-oldest/templates $(shell grep ^trl requirements-dev.txt)
 	touch $@

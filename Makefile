@@ -26,8 +26,9 @@ lint: .venv/installed-dev
 test-releases: .venv/installed-dev
 	$(MAKE) --jobs 2 --output-sync test-transformers-4.57 test-transformers-5.17
 
+# The pinned huggingface_hub declares a pytest plugin that the older ones lack.
 test-transformers-4.57 test-transformers-5.17: test-%: .venv/%
-	PYTHONPATH=$(CURDIR)/$< $(BIN)/python -m pytest --quiet -p no:cacheprovider $(QUICK)
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$(CURDIR)/$< $(BIN)/python -m pytest --quiet -p no:cacheprovider $(QUICK)
 
 test-oldest: .venv-oldest/installed
 	TRL_TEMPLATES=$(CURDIR)/.venv-oldest/templates/trl/chat_templates .venv-oldest/bin/python $(PYTEST)

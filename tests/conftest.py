@@ -18,6 +18,13 @@ def private_cache(tmp_path_factory):
     os.environ["NEMO_SFT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
+@pytest.fixture(autouse=True)
+def full_precision():
+    """transformers 4 keeps `bf16=True` in the environment, from where it would reach every later Trainer."""
+    yield
+    os.environ.pop("ACCELERATE_MIXED_PRECISION", None)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch

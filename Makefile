@@ -2,9 +2,10 @@ PYTHON ?= python3
 SHARED ?= ../shared
 BIN := .venv/bin
 PYTEST := -m pytest --numprocesses 2 --dist loadfile
-# Training and resume, for the other releases of transformers.
+# Training and resume, for the other releases of transformers. With `kernels` installed, 4.57's Mamba wants a GPU.
 QUICK := tests/training/test_trainer.py tests/training/test_logits.py tests/released tests/test_same_results.py \
-	tests/gpu/test_training.py tests/training/test_sft_config.py -m 'not gpu' -k 'not compiled and not refused_by_name'
+	tests/gpu/test_training.py tests/training/test_sft_config.py \
+	-m 'not gpu' -k 'not compiled and not mamba and not refused_by_name'
 
 .PHONY: demo test lint test-releases test-oldest test-gpu gpu-check benchmark benchmark-training
 

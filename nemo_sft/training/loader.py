@@ -211,6 +211,8 @@ class BatchLoader:
         return 0 if self.plan.rows is None else self.num_workers
 
     def _collate(self, share: Share) -> Iterable[dict[str, Any]]:
+        if not (self._collating_workers or self.pin_memory):
+            return share.one_by_one()
         # With no generator of its own, the loader would draw from the one that dropout uses.
         runs = DataLoader(
             share,

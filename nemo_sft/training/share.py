@@ -38,6 +38,11 @@ class Share(Dataset):
     def __getitem__(self, index: int) -> list[Batch]:
         return list(self._batches(index * self._run, (index + 1) * self._run))
 
+    def one_by_one(self) -> Iterator[Batch]:
+        """The same batches, each made only when it is wanted."""
+        for start in range(0, self.batches, self._run):
+            yield from self._batches(start, start + self._run)
+
     def _batches(self, start: int, stop: int) -> Iterator[Batch]:
         rows = self._first_rows[start : stop + 1]
         offsets = self._offsets[rows[0] : rows[-1] + 1]

@@ -139,6 +139,13 @@ def test_max_length_bounds_examples_and_packs(tmp_path, smol, packing, prepared)
     assert trainer.shares()[0].examples == len(PAIRS)
 
 
+def test_padding_follows_the_config(tmp_path, smol):
+    settings = {"pad_token": "<|endoftext|>", "pad_to_multiple_of": 16, "dataset_num_proc": 1}
+    (batch,) = PackedTrainer(small(smol), config(tmp_path, **settings), None, PAIRS, None, smol).get_train_dataloader()
+    assert batch["input_ids"].shape == (6, 32)
+    assert set(batch["input_ids"][batch["attention_mask"] == 0].tolist()) == {0} != {smol.pad_token_id}
+
+
 def test_formatting_func_takes_any_source(tmp_path, smol):
     path = tmp_path / "rows.jsonl"
     path.write_text("".join(json.dumps(row) + "\n" for row in OTHER_COLUMNS))

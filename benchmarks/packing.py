@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nemo_sft.examples import offsets_of
+from nemo_sft.core.arrays import offsets_of
 from nemo_sft.packing.packer import plan_packs
 
 CAPACITIES = (512, 2048, 8192, 32768, 131072)
@@ -25,7 +25,7 @@ class Result(NamedTuple):
 def corpus_lengths(corpus: str, tokenizer: object, capacity: int = 2048) -> np.ndarray:
     """The cells that each prepared row of the corpus takes in a pack."""
     from nemo_sft import make_sft_dataset
-    from nemo_sft.batching.table import ExampleTable
+    from nemo_sft.store.imported import ExampleTable
 
     return ExampleTable(make_sft_dataset(corpus, tokenizer, seq_length=capacity)).known_lengths
 

@@ -8,26 +8,26 @@ if TYPE_CHECKING:
     from nemo_sft.audit.inspection import inspect_row as inspect_row
     from nemo_sft.batching.collators import PackingCollator as PackingCollator
     from nemo_sft.batching.collators import PaddingCollator as PaddingCollator
-    from nemo_sft.batching.packed_files import write_packed_parquet as write_packed_parquet
+    from nemo_sft.core.errors import NoSupervisionError as NoSupervisionError
+    from nemo_sft.core.errors import PackingLeakError as PackingLeakError
+    from nemo_sft.core.errors import SFTDataError as SFTDataError
     from nemo_sft.encoding.bridge import (
         PromptCompletionSFTPreprocessingConfig as PromptCompletionSFTPreprocessingConfig,
     )
     from nemo_sft.encoding.bridge import tokenize_prompt_completion_example as tokenize_prompt_completion_example
-    from nemo_sft.errors import NoSupervisionError as NoSupervisionError
-    from nemo_sft.errors import PackingLeakError as PackingLeakError
-    from nemo_sft.errors import SFTDataError as SFTDataError
     from nemo_sft.factories import make_sft_dataset as make_sft_dataset
     from nemo_sft.factories import make_squad_dataset as make_squad_dataset
-    from nemo_sft.store.report import read_report as read_report
+    from nemo_sft.loading.mixture import Mixture as Mixture
+    from nemo_sft.modeling.attention import use_packed_attention as use_packed_attention
+    from nemo_sft.modeling.isolation import check_isolation as check_isolation
+    from nemo_sft.store.packed_files import write_packed_parquet as write_packed_parquet
+    from nemo_sft.store.reports import read_report as read_report
     from nemo_sft.tokenization.tiktoken_tokenizer import TiktokenTokenizer as TiktokenTokenizer
     from nemo_sft.tokenization.tiktoken_vocabulary import reload_mergeable_ranks as reload_mergeable_ranks
-    from nemo_sft.training.attention import use_packed_attention as use_packed_attention
-    from nemo_sft.training.datamodule import SFTDataModule as SFTDataModule
-    from nemo_sft.training.isolation import check_isolation as check_isolation
-    from nemo_sft.training.loss import token_mean_loss as token_mean_loss
-    from nemo_sft.training.mixture import Mixture as Mixture
-    from nemo_sft.training.module import SFTModule as SFTModule
-    from nemo_sft.training.trainer import PackedTrainer as PackedTrainer
+    from nemo_sft.trainers.huggingface.trainer import PackedTrainer as PackedTrainer
+    from nemo_sft.trainers.lightning.datamodule import SFTDataModule as SFTDataModule
+    from nemo_sft.trainers.lightning.loss import token_mean_loss as token_mean_loss
+    from nemo_sft.trainers.lightning.module import SFTModule as SFTModule
 
 __version__ = "0.1.0"
 
@@ -35,26 +35,26 @@ __version__ = "0.1.0"
 _MODULE_OF = {
     "make_squad_dataset": "factories",
     "make_sft_dataset": "factories",
-    "read_report": "store.report",
-    "write_packed_parquet": "batching.packed_files",
+    "read_report": "store.reports",
+    "write_packed_parquet": "store.packed_files",
     "inspect_row": "audit.inspection",
     "check_dataset": "audit.check",
     "PackingCollator": "batching.collators",
     "PaddingCollator": "batching.collators",
-    "SFTDataModule": "training.datamodule",
-    "SFTModule": "training.module",
-    "PackedTrainer": "training.trainer",
-    "Mixture": "training.mixture",
-    "token_mean_loss": "training.loss",
-    "check_isolation": "training.isolation",
-    "use_packed_attention": "training.attention",
+    "SFTDataModule": "trainers.lightning.datamodule",
+    "SFTModule": "trainers.lightning.module",
+    "PackedTrainer": "trainers.huggingface.trainer",
+    "Mixture": "loading.mixture",
+    "token_mean_loss": "trainers.lightning.loss",
+    "check_isolation": "modeling.isolation",
+    "use_packed_attention": "modeling.attention",
     "TiktokenTokenizer": "tokenization.tiktoken_tokenizer",
     "reload_mergeable_ranks": "tokenization.tiktoken_vocabulary",
     "PromptCompletionSFTPreprocessingConfig": "encoding.bridge",
     "tokenize_prompt_completion_example": "encoding.bridge",
-    "SFTDataError": "errors",
-    "NoSupervisionError": "errors",
-    "PackingLeakError": "errors",
+    "SFTDataError": "core.errors",
+    "NoSupervisionError": "core.errors",
+    "PackingLeakError": "core.errors",
 }
 __all__ = list(_MODULE_OF)
 

@@ -3,12 +3,16 @@
 import warnings
 from typing import TYPE_CHECKING, Any
 
-from nemo_sft.errors import OptionError
-from nemo_sft.options import Options, require_choice, require_count
+from nemo_sft.core.errors import OptionError
+from nemo_sft.core.options import Options, require_choice, require_count
+from nemo_sft.pipeline.pipeline import Pipeline
+from nemo_sft.pipeline.stream import Stream
 from nemo_sft.reading.formats import read_passage
 from nemo_sft.reading.sources import open_source
-from nemo_sft.store.build import build_dataset
-from nemo_sft.store.pipeline import Pipeline
+from nemo_sft.store.build import store_examples
+from nemo_sft.store.public_rows import RowFormat
+from nemo_sft.store.stored import StoredTable
+from nemo_sft.store.stream_view import stream_dataset
 
 if TYPE_CHECKING:
     from datasets import Dataset
@@ -65,14 +69,23 @@ def make_squad_dataset(
     return _prepare(dataset_name, pipeline, "shift_labels" in options)
 
 
+def prepare_examples(source: Any, tokenizer: Any, **options: Any) -> StoredTable | Stream:
+    """As `make_sft_dataset`, for a trainer, which needs the examples and not their rows."""
+    pipeline = Pipeline(tokenizer, Options.parse(**options))
+    _check_preprocessing(pipeline.options)
+    opened = open_source(source, pipeline.options)
+    return Stream(opened, pipeline) if pipeline.options.streaming else store_examples(opened, pipeline)
+
+
 def _prepare(source: Any, pipeline: Pipeline, shift_was_stated: bool) -> "Dataset":
+    from nemo_sft.store.dataset_view import open_dataset
+
     _check_preprocessing(pipeline.options)
     opened = open_source(source, pipeline.options)
     if pipeline.options.streaming:
-        from nemo_sft.store.stream import stream_dataset
-
-        return stream_dataset(opened, pipeline, watch_shift=not shift_was_stated)
-    return build_dataset(opened, pipeline, watch_shift=not shift_was_stated)
+        return stream_dataset(Stream(opened, pipeline), watch_shift=not shift_was_stated)
+    rows = RowFormat.of(pipeline)
+    return open_dataset(store_examples(opened, pipeline, rows), rows, watch_shift=not shift_was_stated)
 
 
 def _check_preprocessing(options: Options) -> None:

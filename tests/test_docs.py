@@ -9,7 +9,7 @@ import pytest
 
 import nemo_sft
 from nemo_sft import samples
-from nemo_sft.options import Options
+from nemo_sft.core.options import Options
 from tests.models import tiny_model
 from tests.resources import ROOT
 

@@ -13,12 +13,12 @@ from nemo_sft.audit.lengths import candidate_lengths, distribution, packings
 from nemo_sft.audit.loading import load_model, load_tokenizer
 from nemo_sft.audit.model import examine
 from nemo_sft.audit.outcomes import Rehearsal, SourceRow
-from nemo_sft.audit.report import CheckReport, Counts
+from nemo_sft.audit.result import CheckReport, Counts
 from nemo_sft.audit.scan import Tally, scan
-from nemo_sft.errors import OptionError, SFTDataError, SourceNotFoundError
-from nemo_sft.options import Options, require_count
+from nemo_sft.core.errors import OptionError, SFTDataError, SourceNotFoundError
+from nemo_sft.core.options import Options, require_count
+from nemo_sft.pipeline.pipeline import Pipeline
 from nemo_sft.reading.sources import Source, open_source
-from nemo_sft.store.pipeline import Pipeline
 
 _MOST_SAMPLES = 12
 

@@ -6,8 +6,8 @@ from typing import Literal
 
 import numpy as np
 
-from nemo_sft.errors import Origin, Problem
-from nemo_sft.store.report import NOTES
+from nemo_sft.core.errors import Origin, Problem
+from nemo_sft.pipeline.report import NOTES
 
 Severity = Literal["error", "warning", "note"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")

@@ -10,13 +10,13 @@ from nemo_sft.audit.findings import describe_note
 from nemo_sft.audit.loading import load_tokenizer
 from nemo_sft.audit.outcomes import Rehearsal, SourceRow
 from nemo_sft.audit.pieces import Piece, State, pieces_of, shared_ends
+from nemo_sft.core.errors import OptionError, Origin, Problem, RowError
+from nemo_sft.core.examples import Example, Examples
+from nemo_sft.core.options import Options, require_count
 from nemo_sft.encoding.control_tokens import control_tokens
-from nemo_sft.encoding.template import choose_templates
-from nemo_sft.errors import OptionError, Origin, Problem, RowError
-from nemo_sft.examples import Example, Examples
-from nemo_sft.options import Options, require_count
+from nemo_sft.pipeline.pipeline import Pipeline, Row
 from nemo_sft.reading.sources import Chunk, Source, open_source
-from nemo_sft.store.pipeline import Pipeline, Row
+from nemo_sft.templates.rendering import choose_templates
 
 _EXCERPT_LENGTH = 240
 
@@ -43,13 +43,13 @@ class InspectedRow:
         return f"{tokens:,} tokens, {trained:,} trained ({trained / tokens:.0%})" + (f", {cut:,} cut" if cut else "")
 
     def __repr__(self) -> str:
-        from nemo_sft.audit.terminal import as_text
-        from nemo_sft.audit.terminal_rows import print_row
+        from nemo_sft.audit.render.terminal import as_text
+        from nemo_sft.audit.render.terminal_rows import print_row
 
         return as_text(lambda console: print_row(console, self))
 
     def _repr_html_(self) -> str:
-        from nemo_sft.audit.page import render
+        from nemo_sft.audit.render.page import render
 
         return render("row.html", row=self)
 

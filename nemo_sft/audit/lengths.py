@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nemo_sft.options import Options
+from nemo_sft.core.options import Options
 from nemo_sft.packing.packer import plan_packs
 
 _PERCENTILES = {"min": 0, "p25": 25, "p50": 50, "p75": 75, "p90": 90, "p99": 99, "max": 100}

@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from nemo_sft.errors import OptionError, SFTDataError
+from nemo_sft.core.errors import OptionError, SFTDataError
 
 
 def load_tokenizer(name: Any, trust_remote_code: bool = False) -> Any:

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from nemo_sft.audit.findings import Finding
-from nemo_sft.errors import OptionError, PackingLeakError
+from nemo_sft.core.errors import OptionError, PackingLeakError
 
 
 class ModelFacts(NamedTuple):
@@ -30,7 +30,7 @@ class ModelFacts(NamedTuple):
 
 
 def examine(model: Any) -> ModelFacts:
-    from nemo_sft.training.isolation import check_isolation
+    from nemo_sft.modeling.isolation import check_isolation
 
     leak = None
     try:

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from nemo_sft.errors import Origin, Problem, RowError, SFTDataError
-from nemo_sft.examples import Examples
-from nemo_sft.store.pipeline import EncodedChunk, Pipeline, Row
-from nemo_sft.store.report import Report
+from nemo_sft.core.errors import Origin, Problem, RowError, SFTDataError
+from nemo_sft.core.examples import Examples
+from nemo_sft.pipeline.pipeline import EncodedChunk, Pipeline, Row
+from nemo_sft.pipeline.report import Report
 
 SourceRow = tuple[Origin, Row | RowError]
 
@@ -72,7 +72,7 @@ def _refusals(pipeline: Pipeline, rows: Sequence[SourceRow]) -> list[Problem]:
 
 def _encode_past_refusals(pipeline: Pipeline, rows: Sequence[SourceRow]) -> tuple[EncodedChunk, list[Problem]]:
     if not rows:  # Spares the pipeline from loading its encoder.
-        return EncodedChunk(Examples.join([]), [], Report()), []
+        return EncodedChunk(Examples.join([]), Report()), []
     try:
         return pipeline.encode_rows(rows), []
     except SFTDataError as error:

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from nemo_sft.examples import UNKNOWN_TOKEN, Example
+from nemo_sft.core.examples import UNKNOWN_TOKEN, Example
 from nemo_sft.tokenization.interface import Tokenizer
 
 State = Literal["trained", "ignored", "cut"]

@@ -11,11 +11,11 @@ import xxhash
 
 from nemo_sft.audit.findings import places_of
 from nemo_sft.audit.outcomes import Outcomes, Rehearsal, SourceRow
-from nemo_sft.encoding.rows import from_rows, to_rows
-from nemo_sft.errors import Origin, Problem
-from nemo_sft.examples import Example, Examples
+from nemo_sft.core.errors import Origin, Problem
+from nemo_sft.core.examples import Example, Examples
+from nemo_sft.core.labels import from_rows, to_rows
+from nemo_sft.pipeline.parallel import map_chunks
 from nemo_sft.reading.sources import Chunk, Source
-from nemo_sft.store.parallel import map_chunks
 
 # `slots` are the cells that an example takes in a pack.
 EXAMPLE = np.dtype([("length", np.int32), ("slots", np.int32), ("targets", np.int32)])
@@ -75,7 +75,9 @@ class Tally:
 def scan(source: Source, rehearsal: Rehearsal, first_file: int) -> Tally:
     """Places in the result number the source's files from `first_file`."""
     pipeline = rehearsal.pipeline
-    tally = Tally.merge(map_chunks(_ChunkTask(rehearsal, first_file), source, pipeline.options, "Checking"))
+    tally = Tally.merge(
+        map_chunks(_ChunkTask(rehearsal, first_file), source.chunks(), source.size, pipeline.options, "Checking")
+    )
     if tally.fast_path_failed:
         return scan(source, Rehearsal(pipeline.with_options(fast=False)), first_file)
     return tally
@@ -90,7 +92,8 @@ class _ChunkTask:
         rows = dict(chunk.rows())
         file = self.first_file + chunk.part
         outcomes = self.rehearsal.run(list(rows.items()))
-        examples, origins, report = outcomes.kept
+        examples, report, _ = outcomes.kept
+        origins = list(examples.origins or ())
         kept = self._measure(examples)
         untouched = np.array([origin not in outcomes.shortened for origin in origins], bool)
         return Tally(
@@ -117,12 +120,12 @@ class _ChunkTask:
 
 def _describe_rows(outcomes: Outcomes, file: int) -> np.ndarray:
     whole: dict[Origin, list[Example]] = defaultdict(list)
-    for origin, example in zip(outcomes.kept.origins, outcomes.kept.examples, strict=True):
+    for origin, example in zip(outcomes.kept.examples.origins or (), outcomes.kept.examples, strict=True):
         if origin not in outcomes.shortened:
             whole[origin].append(example)
-    for origin, example in zip(outcomes.uncut.origins, outcomes.uncut.examples, strict=True):
+    for origin, example in zip(outcomes.uncut.examples.origins or (), outcomes.uncut.examples, strict=True):
         whole[origin].append(example)
-    origins, kept = sorted(whole), set(outcomes.kept.origins)
+    origins, kept = sorted(whole), set(outcomes.kept.examples.origins or ())
     rows = np.zeros(len(origins), ROW)
     rows["place"] = places_of(origins, file)
     rows["digest"] = np.fromiter((_digest(whole[origin]) for origin in origins), np.uint64)
@@ -141,7 +144,9 @@ def _groups(outcomes: Outcomes, rows: dict[Origin, Any], file: int) -> dict[tupl
         for problem in problems:
             grouped[outcome, problem.reason].append(problem)
     # Sorted, so that a row's longest example comes last and stays.
-    lengths = dict(sorted(zip(outcomes.uncut.origins, outcomes.uncut.examples.lengths.tolist(), strict=True)))
+    lengths = dict(
+        sorted(zip(outcomes.uncut.examples.origins or (), outcomes.uncut.examples.lengths.tolist(), strict=True))
+    )
 
     def detail(problem: Problem) -> str:
         if problem.reason == "truncated" and problem.origin in lengths:

@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from nemo_sft.batching.layouts import Batch, Layout
+from nemo_sft.core.errors import OptionError, Origin, Problem, RowError, SFTDataError, error_for
+from nemo_sft.core.examples import Example, Examples
+from nemo_sft.core.labels import Rows, disagreements
+from nemo_sft.core.options import require_count
+from nemo_sft.encoding.importer import import_rows
 from nemo_sft.encoding.pretokenized import declared_pad_id, read_token_row
-from nemo_sft.encoding.rows import Rows, check_rows, disagreements, from_rows
-from nemo_sft.errors import OptionError, Origin, Problem, RowError, SFTDataError, error_for
-from nemo_sft.examples import Example, Examples
-from nemo_sft.options import require_count
 from nemo_sft.packing.packer import Packs, first_fit, plan_packs, require_fit
 
 Row = Mapping[str, Any]
@@ -59,10 +60,10 @@ class _Collator:
             _, parts, part_origins = zip(*group, strict=True)
             joined = Rows.join(parts)
             own = [origin for part, origin in zip(parts, part_origins, strict=True) for _ in part.offsets[1:]]
-            check_rows(joined, shifted=shifted, origin_of=own.__getitem__, remedy=f"Pass shifted={not shifted}.")
+            remedy = f"Pass shifted={not shifted}."
+            examples += import_rows(joined, shifted=shifted, origin_of=own.__getitem__, remedy=remedy)
             if shifted and not disagreements(joined, shifted=False).any():
                 warnings.warn(_AMBIGUOUS, stacklevel=3)
-            examples += from_rows(joined, shifted=shifted)
             origins += own
         return Examples.join(examples), origins
 

@@ -7,15 +7,10 @@ from collections.abc import Iterable, Sequence
 from functools import cache, cached_property
 from itertools import pairwise
 from operator import sub
-from typing import TypeVar
 
 import numpy as np
 
-Count = TypeVar("Count", int, np.ndarray)
-
-
-def round_up(value: Count, multiple: int) -> Count:
-    return -(-value // multiple) * multiple
+from nemo_sft.core.arrays import round_up
 
 
 class Grid:

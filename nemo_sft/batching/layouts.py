@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from nemo_sft.batching.grid import Grid, round_up
-from nemo_sft.encoding.rows import IGNORE, Rows, next_labels, to_rows
-from nemo_sft.errors import OptionError
-from nemo_sft.examples import Examples
-from nemo_sft.options import require_choice, require_count
+from nemo_sft.batching.grid import Grid
+from nemo_sft.core.arrays import round_up
+from nemo_sft.core.errors import OptionError
+from nemo_sft.core.examples import Examples
+from nemo_sft.core.labels import IGNORE, Rows, next_labels, to_rows
+from nemo_sft.core.options import require_choice, require_count
 from nemo_sft.tokenization.adapters import pad_id_of
 from nemo_sft.tokenization.wrappers import special_id
 

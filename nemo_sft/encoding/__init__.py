@@ -1,1 +1,1 @@
-"""Who wrote each token, which tokens are trained, and what is cut."""
+"""What each token weighs, and what is cut."""

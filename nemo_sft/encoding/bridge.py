@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
-from nemo_sft.errors import NoSupervisionError, OptionError, RowError
-from nemo_sft.examples import Example
-from nemo_sft.options import require_choice, require_count
+from nemo_sft.core.errors import NoSupervisionError, OptionError, RowError
+from nemo_sft.core.examples import Example
+from nemo_sft.core.options import require_choice, require_count
 from nemo_sft.reading.values import require_text
 from nemo_sft.tokenization.interface import MarkedText, Tokenizer
 from nemo_sft.tokenization.wrappers import declared, layers_of, special_id

@@ -7,15 +7,15 @@ from dataclasses import replace
 from datetime import datetime
 from itertools import pairwise
 
-from nemo_sft.conversation import Conversation, Message
-from nemo_sft.encoding.boundaries import Atoms
+from nemo_sft.core.conversation import Conversation, Message
+from nemo_sft.core.errors import OptionError, RowError
+from nemo_sft.core.options import Options
 from nemo_sft.encoding.control_tokens import TypedTokens, control_tokens
 from nemo_sft.encoding.drafts import Draft
-from nemo_sft.encoding.scaffolds import Scaffolds
-from nemo_sft.encoding.template import ChatTemplate, Templates
-from nemo_sft.encoding.turns import Rendered, TurnFinder
-from nemo_sft.errors import OptionError, RowError
-from nemo_sft.options import Options
+from nemo_sft.templates.boundaries import ScaffoldMatcher
+from nemo_sft.templates.fast.scaffolds import Scaffolds
+from nemo_sft.templates.rendering import ChatTemplate, Templates
+from nemo_sft.templates.turns import Rendered, TurnFinder
 from nemo_sft.tokenization.interface import MarkedText, Span, Vocabulary
 
 _MOST_FINDERS = 64
@@ -48,7 +48,7 @@ class ChatDrafter:
         self._date = date
         self._variables = {**vocabulary.template_variables, **(options.chat_template_kwargs or {})}
         self._typed = TypedTokens(vocabulary.added_tokens, templates.values())
-        self._atoms = Atoms(control_tokens(vocabulary.added_tokens, templates.values()))
+        self._matcher = ScaffoldMatcher(control_tokens(vocabulary.added_tokens, templates.values()))
         self._finders: dict[tuple[bool, str], tuple[TurnFinder, Scaffolds | None]] = {}
 
     def drafts(self, conversation: Conversation) -> list[Draft]:
@@ -97,7 +97,7 @@ class ChatDrafter:
             if len(self._finders) >= _MOST_FINDERS:
                 self._finders.clear()
             template = ChatTemplate(self._templates[name], {**self._variables, **(own or {})}, self._date)
-            finder = TurnFinder(template, self._atoms, with_tools=key[0])
+            finder = TurnFinder(template, self._matcher, with_tools=key[0])
             self._finders[key] = finder, Scaffolds(finder) if self._options.fast and not conversation.tools else None
         return self._finders[key]
 

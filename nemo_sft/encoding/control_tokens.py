@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from nemo_sft.conversation import Conversation, Message, ToolCall
+from nemo_sft.core.conversation import Conversation, Message, ToolCall
 from nemo_sft.tokenization.interface import AddedToken, MarkedText
 
 # Digits, for the reasons that anchors are.

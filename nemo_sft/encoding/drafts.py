@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from nemo_sft.conversation import Conversation
+from nemo_sft.core.conversation import Conversation
 from nemo_sft.tokenization.interface import MarkedText
 
 

@@ -7,15 +7,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nemo_sft.conversation import Conversation
+from nemo_sft.core.conversation import Conversation
+from nemo_sft.core.errors import RowError
+from nemo_sft.core.examples import Example
+from nemo_sft.core.options import Options
 from nemo_sft.encoding.chat import ChatDrafter
 from nemo_sft.encoding.drafts import Draft
 from nemo_sft.encoding.plain import draft_plain, frame
-from nemo_sft.encoding.template import Templates
 from nemo_sft.encoding.truncation import truncate
-from nemo_sft.errors import RowError
-from nemo_sft.examples import Example
-from nemo_sft.options import Options
+from nemo_sft.templates.rendering import Templates
 from nemo_sft.tokenization.interface import Encoded, Tokenizer
 
 

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from nemo_sft.conversation import Conversation, PlainText
+from nemo_sft.core.conversation import Conversation, PlainText
+from nemo_sft.core.examples import Example
 from nemo_sft.encoding.drafts import Draft
-from nemo_sft.examples import Example
 from nemo_sft.tokenization.interface import MarkedText, Vocabulary
 
 

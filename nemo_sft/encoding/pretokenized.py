@@ -1,15 +1,18 @@
 """Rows that were tokenised elsewhere: their padding, their loss masks and the boundaries of their packs."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from nemo_sft.encoding.rows import IGNORE, MAX_ID, NEITHER_CONVENTION, PAD_KEY, Rows, disagreements, from_rows
-from nemo_sft.errors import RowError
-from nemo_sft.examples import Example, offsets_of
-from nemo_sft.options import Options
+from nemo_sft.core.arrays import offsets_of
+from nemo_sft.core.errors import RowError
+from nemo_sft.core.examples import Example
+from nemo_sft.core.labels import IGNORE, MAX_ID, PAD_KEY, Rows, disagreements
+from nemo_sft.core.options import Options
+from nemo_sft.encoding.importer import import_row
 
 MASK_KEYS = ("loss_mask", "completion_mask", "assistant_masks")
 _UNREAD_BOUNDARY_KEYS = ("cu_seqlens", "cu_seqlens_q", "cu_seq_lens_q", "seq_idx")
@@ -26,14 +29,23 @@ class TokenRow(NamedTuple):
     has_labels: bool
 
 
-def read_examples(row: Mapping[str, Any], options: Options) -> list[Example]:
-    """The examples of a row with `input_ids`: one, or several if it is a pack."""
+def read_examples(row: Mapping[str, Any], options: Options, *, shifted: bool) -> tuple[list[Example], bool]:
+    """The examples of a row with `input_ids`: one, or several if it is a pack.
+
+    `shifted` is its dataset's convention. Also returns whether nothing but that made the row count as shifted.
+    """
     rows, has_labels = read_token_row(row, options.mask_alignment, train_unlabelled=options.loss_on == "full")
-    conventions = (True, False) if options.mask_alignment == "shifted" else (False, True)
-    for shifted in conventions if has_labels else (False,):
-        if not disagreements(rows, shifted=shifted).any():
-            return list(from_rows(rows, shifted=shifted))
-    raise RowError(NEITHER_CONVENTION)
+    shifted = shifted and has_labels
+    doubtful = shifted and not any(disagreements(rows, shifted=way).any() for way in (False, True))
+    return list(import_row(rows, shifted=shifted)), doubtful
+
+
+def labelled_rows(rows: Iterable[Mapping[str, Any] | RowError]) -> Iterator[Rows]:
+    """The sequences of the sound rows that have labels of their own."""
+    for row in rows:
+        if not isinstance(row, RowError) and row.get("labels") is not None:
+            with suppress(RowError):
+                yield read_token_row(row).rows
 
 
 def read_token_row(

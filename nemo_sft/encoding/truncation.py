@@ -7,10 +7,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from nemo_sft.conversation import Conversation, Passage
+from nemo_sft.core.conversation import Conversation, Passage
+from nemo_sft.core.examples import Example
 from nemo_sft.encoding.chat import exchange_starts
 from nemo_sft.encoding.drafts import Draft
-from nemo_sft.examples import Example
 
 # Up to the next space, in scripts that have spaces: those before the CJK blocks.
 _REST_OF_WORD = re.compile("[!-\u2e7f]{0,24} ")

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nemo_sft.errors import Origin, Problem, SFTDataError, error_for
+from nemo_sft.core.errors import Origin, Problem, SFTDataError, error_for
 from nemo_sft.packing.patterns import find_patterns
 
 # Examples are planned this many at a time. That bounds the working memory, and wastes at most one pack a block.
-_BLOCK = 1 << 21
+_PLANNED_TOGETHER = 1 << 21
 
 
 class Packs(NamedTuple):
@@ -29,7 +29,7 @@ def plan_packs(
     """
     lengths = _checked(lengths, capacity)
     members = np.arange(len(lengths), dtype=np.int32 if len(lengths) < 2**31 else np.int64)
-    blocks = -(-len(lengths) // _BLOCK)
+    blocks = -(-len(lengths) // _PLANNED_TOGETHER)
     if rng is not None:
         rng.shuffle(members)
     elif blocks > 1:

@@ -15,7 +15,7 @@ _PLANNING_ATTEMPTS = 4
 
 
 @dataclass(frozen=True, kw_only=True)
-class Rules:
+class PackingRules:
     """How examples become rows. A row is a pack, or one example when `packing` is False."""
 
     capacity: int | None
@@ -42,7 +42,9 @@ class Geometry(NamedTuple):
         return self.world_size * self.accumulation * batch_size
 
 
-def arrange(lengths: np.ndarray, rules: Rules, rng: np.random.Generator | None, group: int, head: int = 0) -> Packs:
+def arrange(
+    lengths: np.ndarray, rules: PackingRules, rng: np.random.Generator | None, group: int, head: int = 0
+) -> Packs:
     """Rows in training order. Padded rows of similar length come `group` together, after `head` ungrouped ones."""
     if rules.packing is True and rules.capacity:
         return plan_packs(lengths, rules.capacity, rng, rules.max_segments)
@@ -61,7 +63,7 @@ def arrange(lengths: np.ndarray, rules: Rules, rng: np.random.Generator | None, 
 class Schedule:
     """Every epoch's rows. All epochs have the same number, since trainers ask for the length only once."""
 
-    def __init__(self, lengths: np.ndarray, rules: Rules) -> None:
+    def __init__(self, lengths: np.ndarray, rules: PackingRules) -> None:
         self._lengths, self._rules = lengths, rules
         self._first = arrange(lengths, rules, rules.rng(0, 0), group=1) if rules.packing else None
         self.rows = len(lengths) if self._first is None else len(self._first.offsets) - 1
@@ -108,7 +110,7 @@ def row_sums(packs: Packs, values: np.ndarray) -> np.ndarray:
     return np.diff(running[packs.offsets])
 
 
-def deal(packs: Packs, lengths: np.ndarray, rules: Rules, geometry: Geometry, skip: int = 0) -> np.ndarray:
+def deal(packs: Packs, lengths: np.ndarray, rules: PackingRules, geometry: Geometry, skip: int = 0) -> np.ndarray:
     """This rank's rows, as [batches, batch_size], -1 marking an empty place. Every rank gets as many batches.
 
     A step is a run of consecutive rows, whatever the geometry. The first `skip` places of the first step are taken

@@ -6,8 +6,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from nemo_sft.errors import RowError
-from nemo_sft.reading.parts import Block, NumberedRows, rows_per_block, unnumbered
+from nemo_sft.core.errors import RowError
+from nemo_sft.reading.blocks import Block, NumberedRows, rows_per_block, unnumbered
 from nemo_sft.reading.values import Struct, parse_json
 
 _ROWS_AT_ONCE = 256

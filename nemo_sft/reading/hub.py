@@ -4,7 +4,7 @@ import os
 import re
 from typing import Any
 
-from nemo_sft.errors import SourceNotFoundError
+from nemo_sft.core.errors import SourceNotFoundError
 from nemo_sft.reading.files.locate import has_data_suffix
 
 _NAME = re.compile(r"(?P<repository>(?:(?P<owner>\w[\w.-]*)/)?\w[\w.-]*)(?::(?P<config>[\w.-]+))?", re.ASCII)

@@ -9,7 +9,7 @@ from typing import Any
 import xxhash
 
 from nemo_sft.reading.arrow import serialise, table_blocks
-from nemo_sft.reading.parts import BLOCK_ROWS, Block, unnumbered
+from nemo_sft.reading.blocks import BLOCK_ROWS, Block, unnumbered
 from nemo_sft.reading.values import Struct, within_nesting
 
 

@@ -9,15 +9,15 @@ from typing import Any
 
 import xxhash
 
-from nemo_sft.errors import OptionError, Origin, RowError, SFTDataError
-from nemo_sft.options import Options
+from nemo_sft.core.errors import OptionError, Origin, RowError, SFTDataError
+from nemo_sft.core.options import Options
+from nemo_sft.reading.blocks import BLOCK_BYTES, BLOCK_ROWS, Block, Part
+from nemo_sft.reading.files.kinds import FilePart
 from nemo_sft.reading.files.locate import find_files
-from nemo_sft.reading.files.part import FilePart
 from nemo_sft.reading.formats.detection import check_columns
 from nemo_sft.reading.hub import full_name, is_hub_name, load_from_hub
 from nemo_sft.reading.memory import DatasetPart, ListPart, StreamPart
-from nemo_sft.reading.parts import BLOCK_BYTES, BLOCK_ROWS, Block, Part
-from nemo_sft.reading.splits import Split, choose_split, parse_splits
+from nemo_sft.reading.splits import SplitSlice, choose_split, parse_splits
 from nemo_sft.reading.values import describe
 
 # Blocks grow with the source so that there are no more than this many, until memory sets the limit.
@@ -38,6 +38,10 @@ class Chunk:
     _first_row: int
     _wanted: range
 
+    @property
+    def row_count(self) -> int:
+        return len(self._wanted)
+
     def rows(self) -> Iterator[tuple[Origin, Mapping[str, Any] | RowError]]:
         rows = enumerate(self._block.read(), self._first_row)
         for index, (line, row) in islice(rows, self._wanted.start, self._wanted.stop):
@@ -49,7 +53,7 @@ class Chunk:
 class _Selection:
     """The parts that make one split, and the slice to take of their rows."""
 
-    def __init__(self, parts: list[Part], split: Split) -> None:
+    def __init__(self, parts: list[Part], split: SplitSlice) -> None:
         self.parts = parts
         self.split = split
         self._rows: int | None = None
@@ -78,6 +82,10 @@ class Source:
             self._fingerprint = xxhash.xxh3_128_hexdigest(repr((chosen, self._limit)).encode())
         return self._fingerprint
 
+    def stamp(self) -> str | None:
+        """Found without reading any row, and unchanged only while the fingerprint is. None where there is no such."""
+        return None
+
     def chunks(self) -> Iterator[Chunk]:
         taken = first_part = 0
         for selection in self._selections:
@@ -85,7 +93,7 @@ class Source:
             if self._limit is not None:
                 stop = min(sys.maxsize if stop is None else stop, start + self._limit - taken)
             for chunk in self._window(selection.parts, first_part, start, sys.maxsize if stop is None else stop):
-                taken += len(chunk._wanted)
+                taken += chunk.row_count
                 yield chunk
             first_part += len(selection.parts)
         if not taken:

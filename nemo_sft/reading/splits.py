@@ -1,10 +1,10 @@
-"""Split names and slices, in the syntax of `datasets`: `train[:100]`, `train[10%:]`, `train+validation`."""
+"""SplitSlice names and slices, in the syntax of `datasets`: `train[:100]`, `train[10%:]`, `train+validation`."""
 
 import re
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
-from nemo_sft.errors import OptionError, SourceNotFoundError
+from nemo_sft.core.errors import OptionError, SourceNotFoundError
 
 _BOUND = r"\s*(-?\d[\d_]*%?)?\s*"
 _TERM = re.compile(rf"\s*([\w.-]*)(?:\[{_BOUND}:{_BOUND}\])?\s*")
@@ -15,7 +15,7 @@ _SPELLINGS = {
 }
 
 
-class Split(NamedTuple):
+class SplitSlice(NamedTuple):
     name: str | None = None
     start: str | None = None
     stop: str | None = None
@@ -36,7 +36,7 @@ class Split(NamedTuple):
         return resolve(self.start or "0"), resolve(self.stop) if self.stop else None
 
 
-def parse_splits(text: str | None) -> list[Split]:
+def parse_splits(text: str | None) -> list[SplitSlice]:
     splits = []
     for term in (text or "").split("+"):
         match = _TERM.fullmatch(term)
@@ -45,7 +45,7 @@ def parse_splits(text: str | None) -> list[Split]:
         name, start, stop = match.groups()
         if any(bound and bound.endswith("%") and abs(int(bound[:-1])) > 100 for bound in (start, stop)):
             raise OptionError(f"A percentage in split must be between -100 and 100: {text!r}.")
-        splits.append(Split(name or None, start, stop))
+        splits.append(SplitSlice(name or None, start, stop))
     return splits
 
 

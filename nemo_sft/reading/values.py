@@ -5,7 +5,7 @@ import reprlib
 from collections.abc import Mapping
 from typing import Any
 
-from nemo_sft.errors import RowError
+from nemo_sft.core.errors import RowError
 
 # Bytes in a file, characters once read. A million tokens of English are about 4 MB.
 MAX_ROW_SIZE = 64 << 20
@@ -19,7 +19,7 @@ class Struct(dict):
 
 
 def too_large() -> RowError:
-    return RowError(f"The row is larger than the limit of {MAX_ROW_SIZE >> 20} MiB. Split it up.", "too_large")
+    return RowError(f"The row is larger than the limit of {MAX_ROW_SIZE >> 20} MiB. SplitSlice it up.", "too_large")
 
 
 def too_deep(what: str) -> RowError:

@@ -1,1 +1,1 @@
-"""Prepared datasets: Arrow shards, cache keys, the report, parallel builds."""
+"""Examples on disk: the cache, its shards and index, the Dataset view, packed files."""

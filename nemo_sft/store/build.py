@@ -1,82 +1,168 @@
-"""From a source to a memory-mapped dataset, building only the shards that the cache lacks."""
+"""From a source to its stored examples, building only the shards that the cache lacks."""
 
 import warnings
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from nemo_sft.errors import NoSupervisionError, Problem, SFTDataError
-from nemo_sft.reading.sources import Source
-from nemo_sft.store.cache import CacheFolder, Shard, cache_root
-from nemo_sft.store.parallel import map_chunks
-from nemo_sft.store.pipeline import Pipeline, refusal
-from nemo_sft.store.report import NOTES, Report
-from nemo_sft.store.table import rows_table
+import numpy as np
+import pyarrow as pa
 
-if TYPE_CHECKING:
-    from datasets import Dataset
+from nemo_sft.core.errors import NoSupervisionError, Problem, SFTDataError
+from nemo_sft.pipeline.parallel import map_chunks
+from nemo_sft.pipeline.pipeline import Pipeline, refusal
+from nemo_sft.pipeline.report import NOTES, Report
+from nemo_sft.reading.blocks import BLOCK_BYTES, BLOCK_ROWS
+from nemo_sft.reading.sources import Chunk, Source
+from nemo_sft.store.cache import Entry, cache_key, cache_root, known_sources
+from nemo_sft.store.index import index_of, write_index
+from nemo_sft.store.public_rows import RowFormat
+from nemo_sft.store.sealed import Seal
+from nemo_sft.store.shards import Shard, shard_name
+from nemo_sft.store.stored import EXAMPLES_LISTING, INDEX_FILE, StoredTable
 
 # After a bad row, look this far for more, so that one run shows several.
-_CHUNKS_AFTER_A_FAULT = 8
+_SHARDS_AFTER_A_FAULT = 8
 _PROBLEMS_WANTED = 10
+# Small files share shards once there are more of them than this.
+_SHARDS_OF_SMALL_FILES = 64
 
 
-def build_dataset(source: Source, pipeline: Pipeline, *, watch_shift: bool = False) -> "Dataset":
-    """With `watch_shift`, the dataset warns if a trainer shifts its labels again."""
-    folder = CacheFolder(cache_root(pipeline.options.cache_dir), source.fingerprint(), pipeline.fingerprint)
-    shards = _finished(folder)
-    if shards is None:
-        with folder.building():
-            shards = _finished(folder) or _build(source, pipeline, folder)
-    if any(shard.fast_path_failed for shard in shards):
+def store_examples(source: Source, pipeline: Pipeline, rows: RowFormat | None = None) -> StoredTable:
+    """With `rows`, the workers also write each new shard's public rows, while they have its examples at hand."""
+    options = pipeline.options
+    root, stamp = cache_root(options.cache_dir), source.stamp()
+    # The format of the rows changes no example.
+    settings = pipeline.with_options(shift_labels=True, pad=False).fingerprint + repr(options.keep_columns)
+    known = stamp and known_sources(root).read_record(cache_key(stamp))
+    if known:
+        entry = Entry.at(root, cache_key(known["content"], settings))
+        lease, listing = entry.lease(), entry.listing(EXAMPLES_LISTING)
+    if not known or listing is None:
+        entry = Entry.at(root, cache_key(source.fingerprint(), settings))
+        lease = entry.lease()
+        with entry.locked(tidy=True):
+            listing = entry.listing(EXAMPLES_LISTING) or _build(source, pipeline, entry, rows)
+        if stamp:
+            _remember(root, stamp, source)
+    if listing["fast_path_failed"]:
         warnings.warn("The fast path disagreed with the reference, so it is not used.", stacklevel=4)
-        return build_dataset(source, pipeline.with_options(fast=False), watch_shift=watch_shift)
-    report = Report.merge(shard.report.from_source(source.names[shard.part]) for shard in shards)
-    _require_examples(report, ", ".join(source.names[:3]))
-    for note, count in report.notes.items():
-        if note.startswith("lost_") or note == "no_stop_token":
-            warnings.warn(f"In {count:,} of {report.rows_kept:,} rows, {NOTES[note]}.", stacklevel=4)
-    return _open(folder, shards, report, watch_shift)
+        return store_examples(source, pipeline.with_options(fast=False), rows)
+    table = StoredTable(entry, lease, listing, source.names, options.shift_labels)
+    _announce(table.report, ", ".join(source.names[:3]))
+    return table
 
 
-def _finished(folder: CacheFolder) -> list[Shard] | None:
-    manifest = folder.read_record("manifest")
-    if manifest is None:
-        return None
-    shards = [shard for number in range(manifest[0]) if (shard := folder.read_shard(number))]
-    return shards if len(shards) == manifest[0] else None
+def _remember(root: Path, stamp: str, source: Source) -> None:
+    with suppress(OSError):  # A cache may be read-only.
+        known_sources(root).write_record(cache_key(stamp), {"content": source.fingerprint()})
+
+
+class _Built(NamedTuple):
+    """A shard's record. In its report, a file's number stands for its name, which is no part of the cache's key."""
+
+    seal: Seal
+    report: Report
+    weighted: bool
+    fast_path_failed: bool
+
+
+class _ShardChunks(NamedTuple):
+    chunks: list[Chunk]
+    size: int
 
 
 @dataclass
 class _ShardTask:
     pipeline: Pipeline
-    folder: CacheFolder
+    entry: Entry
+    rows: RowFormat | None
 
-    def __call__(self, number: int, chunk: Any) -> Shard | SFTDataError:
-        shard = self.folder.read_shard(number)
-        if shard is None:
-            try:
-                examples, _, report = self.pipeline.encode_chunk(chunk)
-            except SFTDataError as error:
-                return error
-            shard = Shard(chunk.part, Report.merge([report]), self.pipeline.fast_path_failed)
-            table = rows_table(examples, self.pipeline.options, self.pipeline.tokenizer.vocabulary.pad_id)
-            self.folder.write_shard(number, table, shard)
-        return shard
+    def __call__(self, number: int, work: _ShardChunks) -> _Built | SFTDataError:
+        name = shard_name(number)
+        record = self.entry.read_record(name)
+        if record and (seal := self.entry.intact(name, Seal(*record["seal"]), trust_stamp=False)):
+            return _Built(seal, Report.from_json(record["report"]), record["weighted"], record["fast_path_failed"])
+        try:
+            examples, report, columns = self.pipeline.encode_rows(row for chunk in work.chunks for row in chunk.rows())
+        except SFTDataError as error:
+            return error
+        parts = {chunk.name: chunk.part for chunk in work.chunks}
+        places = np.zeros((0, 3), np.int64)
+        if origins := examples.origins:
+            places = origins.places.copy()
+            places[:, 0] = np.array([parts[name] for name in origins.names])[places[:, 0]]
+        seal = self.entry.write_table(name, Shard(examples, index_of(examples, places), columns).to_table())
+        report = Report.merge([report]).renamed(lambda name: str(parts[name]))
+        built = _Built(seal, report, examples.weights.dtype != bool, self.pipeline.fast_path_failed)
+        self.entry.write_record(name, built._asdict() | {"report": report.to_json()})
+        # Kept columns must wait for all shards, to be given one type.
+        if self.rows and len(examples) and columns is None:
+            write_rows(self.entry, self.rows.file_name(number), self.rows.table(examples))
+        return built
 
 
-def _build(source: Source, pipeline: Pipeline, folder: CacheFolder) -> list[Shard]:
-    if pipeline.date:
-        # The first run's date stays, so that a job resumed tomorrow finds the same data.
-        pinned = folder.read_record("date") or [pipeline.date]
-        folder.write_record("date", pinned)
-        pipeline.date = pinned[0]
-    shards: list[Shard] = []
+def write_rows(entry: Entry, name: str, table: pa.Table) -> Seal:
+    seal = entry.write_table(name, table)
+    entry.write_record(name, {"seal": seal})
+    return seal
+
+
+def _shard_chunks(source: Source) -> Iterator[_ShardChunks]:
+    most = -(-len(source.names) // _SHARDS_OF_SMALL_FILES)
+    held: list[Chunk] = []
+    size = rows = 0
+    for chunk in source.chunks():
+        held.append(chunk)
+        size, rows = size + chunk.size, rows + chunk.row_count
+        if len(held) >= most or 2 * size >= BLOCK_BYTES or 2 * rows >= BLOCK_ROWS:
+            yield _ShardChunks(held, size)
+            held, size, rows = [], 0, 0
+    if held:
+        yield _ShardChunks(held, size)
+
+
+def _build(source: Source, pipeline: Pipeline, entry: Entry, rows: RowFormat | None) -> dict[str, Any]:
+    about = entry.read_record("about") or _about(source, pipeline)
+    entry.write_record("about", about)
+    # The first run's date stays, so that a job resumed tomorrow finds the same data.
+    pipeline.date = about["date"]
+    shards = _build_shards(_ShardTask(pipeline.for_source(source), entry, rows), source)
+    if shards and not (entry.path / shard_name(len(shards) - 1)).exists():
+        raise SFTDataError(f"Workers wrote to {entry.path}, but not here. Use a cache_dir that every node shares.")
+    filled = [number for number, shard in enumerate(shards) if shard.report.examples]
+    with entry.sealing(INDEX_FILE) as file:
+        write_index(file, (Shard.read(entry.path / shard_name(number)).example_index for number in filled))
+    return entry.write_listing(
+        EXAMPLES_LISTING,
+        {shard_name(number): shard.seal for number, shard in enumerate(shards)} | {INDEX_FILE: file.seal},
+        shard_sizes=[shard.report.examples for shard in shards],
+        report=Report.merge(shard.report for shard in shards).to_json(),
+        weighted=any(shard.weighted for shard in shards),
+        fast_path_failed=any(shard.fast_path_failed for shard in shards),
+    )
+
+
+def _about(source: Source, pipeline: Pipeline) -> dict[str, Any]:
+    return {
+        "source": source.names[0],
+        "files": len(source.names),
+        "content": source.fingerprint(),
+        "tokenizer": pipeline.tokenizer_name,
+        "seq_length": pipeline.options.seq_length,
+        "date": pipeline.date,
+    }
+
+
+def _build_shards(task: _ShardTask, source: Source) -> list[_Built]:
+    shards: list[_Built] = []
     problems: list[Problem] = []
-    patience = _CHUNKS_AFTER_A_FAULT
-    with closing(map_chunks(_ShardTask(pipeline, folder), source, pipeline.options, "Preparing")) as results:
+    patience = _SHARDS_AFTER_A_FAULT
+    with closing(map_chunks(task, _shard_chunks(source), source.size, task.pipeline.options, "Preparing")) as results:
         for result in results:
-            if isinstance(result, Shard):
+            if isinstance(result, _Built):
                 shards.append(result)
             elif result.problems:
                 problems += result.problems
@@ -87,30 +173,18 @@ def _build(source: Source, pipeline: Pipeline, folder: CacheFolder) -> list[Shar
                 break
     if problems:
         raise refusal(problems)
-    if shards and not folder.shard_path(len(shards) - 1).exists():
-        raise SFTDataError(f"Workers wrote to {folder.path}, but not here. Use a cache_dir that every node shares.")
-    folder.write_record("manifest", [len(shards)])
     return shards
 
 
-def _require_examples(report: Report, name: str) -> None:
+def _announce(report: Report, name: str) -> None:
     if not report.rows_read:
         raise SFTDataError(f"{name} is empty: it has no rows. Check the source and the split.")
     if not report.rows_kept:
         raise NoSupervisionError(
             f"{name} has no supervised token: all {report.rows_read:,} rows were dropped ({report.reasons}). "
-            f"The first was {report.dropped[0]}",
-            report.dropped,
+            f"The first was {report.drops[0]}",
+            report.drops[:1000],
         )
-
-
-def _open(folder: CacheFolder, shards: list[Shard], report: Report, watch_shift: bool) -> "Dataset":
-    from datasets import Dataset, DatasetInfo
-    from datasets.table import ConcatenationTable, MemoryMappedTable
-
-    from nemo_sft.store.double_shift import ShiftedDataset
-
-    paths = [folder.shard_path(number) for number, shard in enumerate(shards) if shard.report.examples]
-    table = ConcatenationTable.from_blocks([[MemoryMappedTable.from_file(str(path))] for path in paths])
-    kind = ShiftedDataset if watch_shift else Dataset
-    return kind(table, info=DatasetInfo(description=report.to_json()), fingerprint=folder.key)
+    for note, count in report.notes.items():
+        if note.startswith("lost_") or note == "no_stop_token":
+            warnings.warn(f"In {count:,} of {report.rows_kept:,} rows, {NOTES[note]}.", stacklevel=5)

@@ -1,140 +1,138 @@
-"""A prepared dataset's folder: numbered Arrow shards, each published whole and checked before use."""
+"""The cache: an entry for each source, tokenizer and options, with who is building it and who is using it."""
 
-import json
 import os
 import uuid
-from collections.abc import Iterator
+import weakref
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import Any
 
-import pyarrow as pa
 import xxhash
+from filelock import BaseFileLock, FileLock
 
-from nemo_sft.store.report import Report
+from nemo_sft.core.paths import local_path
+from nemo_sft.store.sealed import Seal, SealedFolder
 
-FORMAT_VERSION = 1
-
-
-class Shard(NamedTuple):
-    # Which of the source's files its rows came from.
-    part: int
-    report: Report
-    fast_path_failed: bool = False
-
-
-class _Hashing(NamedTuple):
-    """Hashes what passes through to a file."""
-
-    file: BinaryIO
-    digest: xxhash.xxh3_128
-    closed: bool = False
-
-    def write(self, content: bytes) -> int:
-        self.digest.update(content)
-        return self.file.write(content)
+FORMAT_VERSION = 2
+# What a read-only cache raises, and a file system with no locks.
+_NO_LOCK = (OSError, NotImplementedError)
+_leases: weakref.WeakValueDictionary[tuple[int, Path], "Lease"] = weakref.WeakValueDictionary()
+# Older releases of filelock let a forked worker release its parent's lock, by collecting its copy.
+_held: set[BaseFileLock] = set()
 
 
 def cache_root(cache_dir: str | os.PathLike | None) -> Path:
+    if cache_dir:
+        return local_path("cache_dir", cache_dir).absolute()
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "nemo_sft"
-    return Path(cache_dir or os.environ.get("NEMO_SFT_CACHE") or default).expanduser().absolute()
+    return local_path("NEMO_SFT_CACHE", os.environ.get("NEMO_SFT_CACHE") or default).absolute()
 
 
 @cache
 def _code_fingerprint() -> str:
-    """A corrected mask must never be served stale, so the key covers the code that makes rows."""
+    """A corrected mask must never be served stale, so the key covers the code that makes examples."""
     package = Path(__file__).parent.parent
     digest = xxhash.xxh3_128()
-    for pattern in (
-        "conversation.py",
-        "examples.py",
-        "reading/**/*.py",
-        "tokenization/*.py",
-        "encoding/*.py",
-        "store/*.py",
-    ):
-        for path in sorted(package.glob(pattern)):
+    for folder in ("core", "reading", "tokenization", "templates", "encoding", "pipeline", "store"):
+        for path in sorted((package / folder).rglob("*.py")):
             digest.update(path.read_bytes())
     return digest.hexdigest()
 
 
-class CacheFolder:
-    def __init__(self, root: Path, *fingerprints: str) -> None:
-        self.key = xxhash.xxh3_128_hexdigest(" ".join([_code_fingerprint(), *fingerprints]).encode())
-        self.path = root / f"v{FORMAT_VERSION}" / self.key
+def cache_key(*fingerprints: str) -> str:
+    return xxhash.xxh3_128_hexdigest(" ".join([_code_fingerprint(), *fingerprints]).encode())
 
-    def shard_path(self, number: int) -> Path:
-        return self.path / f"{number:06d}.arrow"
 
-    def write_shard(self, number: int, table: pa.Table, shard: Shard) -> None:
-        digest = xxhash.xxh3_128()
-        with (
-            self._publishing(self.shard_path(number)) as file,
-            pa.ipc.new_stream(_Hashing(file, digest), table.schema) as writer,
-        ):
-            writer.write_table(table)
-        facts = [digest.hexdigest(), shard.part, shard.report.to_json(), shard.fast_path_failed]
-        self.write_record(f"{number:06d}", facts)
+def known_sources(root: Path) -> SealedFolder:
+    """A record for each source seen: from its files' paths, sizes and times to the fingerprint of their content."""
+    return SealedFolder(root / f"v{FORMAT_VERSION}" / "sources")
 
-    def read_shard(self, number: int) -> Shard | None:
-        """None if the shard is missing or damaged."""
-        facts = self.read_record(f"{number:06d}")
-        if facts is None:
+
+class Entry(SealedFolder):
+    """Holds the record "about", shards with a record each, and listings of the files that make something whole."""
+
+    @classmethod
+    def at(cls, root: Path, key: str) -> "Entry":
+        return cls(root / f"v{FORMAT_VERSION}" / key)
+
+    @property
+    def key(self) -> str:
+        return self.path.name
+
+    def write_listing(self, name: str, seals: Mapping[str, Seal], **facts: Any) -> dict[str, Any]:
+        listing = facts | {"seals": seals}
+        self.write_record(name, listing)
+        return listing
+
+    def listing(self, name: str) -> dict[str, Any] | None:
+        """The listing, if every file in it is intact."""
+        listing = self.read_record(name)
+        if listing is None:
             return None
-        checksum, part, report, fast_path_failed = facts
-        try:
-            with pa.memory_map(str(self.shard_path(number))) as file:
-                whole = xxhash.xxh3_128_hexdigest(memoryview(file.read_buffer())) == checksum
-        except OSError:
-            return None
-        return Shard(part, Report.from_json(report), fast_path_failed) if whole else None
-
-    def write_record(self, name: str, value: object) -> None:
-        text = json.dumps(value).encode()
-        with self._publishing(self.path / f"{name}.record") as file:
-            file.write(xxhash.xxh3_64_hexdigest(text).encode() + b"\n" + text)
-
-    def read_record(self, name: str) -> list | None:
-        try:
-            checksum, _, text = (self.path / f"{name}.record").read_bytes().partition(b"\n")
-        except OSError:
-            return None
-        return json.loads(text) if xxhash.xxh3_64_hexdigest(text).encode() == checksum else None
+        before = {file: Seal(*seal) for file, seal in listing["seals"].items()}
+        seals = {}
+        for file, seal in before.items():
+            if (now := self.intact(file, seal)) is None:
+                return None
+            seals[file] = now
+        if seals != before:  # Copied or touched. With the new stamps, the next opening need not read them again.
+            with suppress(OSError):
+                self.write_record(name, listing | {"seals": seals})
+        return listing
 
     @contextmanager
-    def _publishing(self, path: Path) -> Iterator[BinaryIO]:
-        # No fsync: a file torn by a power cut fails its checksum and is built again.
-        temporary = path.with_name(f"{uuid.uuid4().hex}.partial")
-        with self._explained():
-            try:
-                with temporary.open("wb") as file:
-                    yield file
-                temporary.replace(path)
-            finally:
-                temporary.unlink(missing_ok=True)
-
-    @contextmanager
-    def building(self) -> Iterator[None]:
-        """Wait for any other process that is building this dataset. Without locks both build, to the same bytes."""
-        with self._explained():
+    def locked(self, *, tidy: bool = False) -> Iterator[None]:
+        """Wait for any other process that is building here. Without locks both build, to the same bytes."""
+        lock = self.build_lock()
+        with suppress(*_NO_LOCK):
             self.path.mkdir(parents=True, exist_ok=True)
-            lock = (self.path / "lock").open("ab")
-        with lock:
-            with suppress(ImportError, OSError):
-                import fcntl
-
-                fcntl.flock(lock, fcntl.LOCK_EX)
-                for leftover in self.path.glob("*.partial"):
-                    leftover.unlink()
-            yield
-
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
+            lock.acquire()
+            for leftover in self.path.glob("*.partial") if tidy else ():
+                leftover.unlink()
         try:
             yield
-        except OSError as error:
-            remedy = "Make room, or choose another folder with cache_dir or NEMO_SFT_CACHE; finished shards are kept"
-            raise OSError(
-                error.errno, f"Cannot write to the cache at {self.path}: {error.strerror}. {remedy}."
-            ) from error
+        finally:
+            lock.release()
+
+    def build_lock(self) -> BaseFileLock:
+        return FileLock(self.path / "lock", thread_local=False)
+
+    def user_locks(self) -> list[BaseFileLock]:
+        return [FileLock(path) for path in self.path.glob("*.user")]
+
+    def lease(self) -> "Lease":
+        """Keeps the entry from being pruned for as long as the result is referred to."""
+        with self.locked():
+            lease = _leases.get((os.getpid(), self.path))
+            if lease is None or not lease.path.exists():
+                lease = _leases[os.getpid(), self.path] = Lease(self.path)
+            _mark_used(self.path)
+        return lease
+
+
+class Lease:
+    """A lock of this process's own, which the system releases however the process ends."""
+
+    def __init__(self, folder: Path) -> None:
+        self.path = folder / f"{uuid.uuid4().hex}.user"
+        with suppress(*_NO_LOCK):
+            lock = FileLock(self.path, thread_local=False)
+            lock.acquire()
+            _held.add(lock)
+            weakref.finalize(self, _end_lease, lock, os.getpid())
+
+
+def _end_lease(lock: BaseFileLock, owner: int) -> None:
+    if os.getpid() == owner:
+        _held.discard(lock)
+        with suppress(OSError):
+            lock.release()
+            Path(lock.lock_file).unlink(missing_ok=True)
+        _mark_used(Path(lock.lock_file).parent)
+
+
+def _mark_used(folder: Path) -> None:
+    with suppress(OSError):
+        os.utime(folder / "about.record")

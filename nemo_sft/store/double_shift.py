@@ -18,7 +18,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from datasets import Dataset, DatasetDict
 
-from nemo_sft.encoding.rows import IGNORE, PAD_KEY
+from nemo_sft.core.labels import IGNORE, PAD_KEY
 
 _LABELS_LOST = (
     "Its rows have lost their labels, as they do in the packing of older TRL, so prompts would be trained too. "

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from nemo_sft.errors import OptionError
+from nemo_sft.core.errors import OptionError
 from nemo_sft.tokenization.interface import FramingVocabulary, Tokenizer
 from nemo_sft.tokenization.wrappers import declared, layers_of, special_id
 

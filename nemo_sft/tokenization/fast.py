@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 import orjson
 
-from nemo_sft.examples import Example, offsets_of
+from nemo_sft.core.arrays import offsets_of
+from nemo_sft.core.examples import Example
 from nemo_sft.tokenization.huggingface import RustTokenizer
 from nemo_sft.tokenization.interface import Encoded, MarkedText, Tokenizer
 

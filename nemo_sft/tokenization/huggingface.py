@@ -11,8 +11,8 @@ import numpy as np
 import tokenizers
 import xxhash
 
-from nemo_sft.errors import OptionError, RowError
-from nemo_sft.examples import Example
+from nemo_sft.core.errors import OptionError, RowError
+from nemo_sft.core.examples import Example
 from nemo_sft.tokenization.interface import AddedToken, Encoded, MarkedText, Tokenizer, Vocabulary, mark_tokens
 
 _PROBE = "The café costs 1,250 ¥,\n  doesn't it? 你好"

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nemo_sft.examples import Example
+from nemo_sft.core.examples import Example
 
 Span = tuple[int, int]
 

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from nemo_sft.errors import RowError
-from nemo_sft.examples import offsets_of
+from nemo_sft.core.arrays import offsets_of
+from nemo_sft.core.errors import RowError
 from nemo_sft.tokenization.interface import AddedToken, Encoded, MarkedText, Tokenizer, Vocabulary, mark_tokens
 from nemo_sft.tokenization.tiktoken_tokenizer import TiktokenTokenizer
 

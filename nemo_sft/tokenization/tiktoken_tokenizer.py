@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from nemo_sft.errors import OptionError, RowError, SFTDataError, import_extra
-from nemo_sft.examples import offsets_of
-from nemo_sft.options import require_count
+from nemo_sft.core.arrays import offsets_of
+from nemo_sft.core.errors import OptionError, RowError, SFTDataError, import_extra
+from nemo_sft.core.options import require_count
 from nemo_sft.tokenization.interface import AddedToken, Encoded, MarkedText, Span, Tokenizer, Vocabulary, mark_tokens
 from nemo_sft.tokenization.tiktoken_vocabulary import REQUIRED_SPECIAL_TOKENS, read_vocabulary
 

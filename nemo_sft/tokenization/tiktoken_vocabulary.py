@@ -6,8 +6,8 @@ import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from nemo_sft.errors import SFTDataError, SourceNotFoundError
-from nemo_sft.options import require_count
+from nemo_sft.core.errors import SFTDataError, SourceNotFoundError
+from nemo_sft.core.options import require_count
 
 # NeMo's files hold ranks only; these are the settings that go with them.
 _PATTERN = "|".join(

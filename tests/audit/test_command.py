@@ -12,9 +12,9 @@ from xml.etree import ElementTree
 import pytest
 
 from nemo_sft import TiktokenTokenizer
-from nemo_sft.audit.flags import in_flags
 from nemo_sft.cli import main
-from nemo_sft.options import Options
+from nemo_sft.cli.flags import in_flags
+from nemo_sft.core.options import Options
 from tests.audit.rows import chat
 from tests.resources import ROOT
 

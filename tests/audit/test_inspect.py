@@ -8,8 +8,8 @@ from rich.cells import cell_len
 
 from nemo_sft import inspect_row, make_sft_dataset
 from nemo_sft.audit.inspection import find_rows
-from nemo_sft.errors import OptionError
-from nemo_sft.options import Options
+from nemo_sft.core.errors import OptionError
+from nemo_sft.core.options import Options
 from nemo_sft.reading.sources import open_source
 from nemo_sft.samples import SQUAD
 from nemo_sft.tokenization.adapters import adapt

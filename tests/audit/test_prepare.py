@@ -6,13 +6,13 @@ import pyarrow.parquet as pq
 import pytest
 
 from nemo_sft import PromptCompletionSFTPreprocessingConfig, SFTDataModule, TiktokenTokenizer, make_sft_dataset
+from nemo_sft.pipeline import parallel
 from nemo_sft.samples import CHAT, SQUAD
-from nemo_sft.store import parallel
 from tests.audit.rows import MESSY
 
 
 def files_in(folder):
-    return {path: path.stat().st_mtime_ns for path in Path(folder).rglob("*")}
+    return {path: path.stat().st_mtime_ns for path in Path(folder).rglob("*.arrow")}
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from nemo_sft import PackingCollator, PaddingCollator, SFTDataError
 from nemo_sft.batching.layouts import Layout
-from nemo_sft.examples import Example, Examples
+from nemo_sft.core.examples import Example, Examples
 from tests.batching.reference import LAYOUTS, lessons, lessons_of_batch, row, sequences, tokens
 
 # Tiny vocabularies give rows that only repeat a token.

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nemo_sft import NoSupervisionError, SFTDataError
-from nemo_sft.batching.table import ExampleTable
+from nemo_sft.store.imported import ImportedTable
 from tests.batching.reference import row, sequences
 
 GOOD = row([1, 10, 11, 20, 2], [False, False, False, True, True])
@@ -33,7 +33,7 @@ def test_the_table_holds_what_the_dataset_shows(padded, shifted, data):
     rows = [row(*example, shifted, left, right) for example, left, right in padded]
     dataset = concatenate_datasets([Dataset.from_list(rows[:1]), Dataset.from_list(rows[1:])])
     chosen = data.draw(st.lists(st.integers(0, len(rows) - 1), min_size=1, max_size=10))
-    table = ExampleTable(dataset.select(chosen), shifted)
+    table = ImportedTable(dataset.select(chosen), shifted)
     expected = [
         ([*ids[:-1], -1] if shifted and not trained[-1] else ids, [False, *trained[1:]])
         for (ids, trained), _, _ in map(padded.__getitem__, chosen)
@@ -48,7 +48,7 @@ def test_a_large_memory_mapped_dataset_is_read_in_pieces_and_pickles_small(tmp_p
     sequences = long_rows()
     Dataset.from_list([row(ids, [True] * len(ids)) for ids in sequences]).save_to_disk(tmp_path / "rows")
     dataset = load_from_disk(tmp_path / "rows").select(range(5, 600)).shuffle(seed=0, keep_in_memory=True)
-    table = ExampleTable(dataset)
+    table = ImportedTable(dataset)
     expected = [[*each["input_ids"], each["labels"][-1]] for each in dataset.select(range(0, 595, 17))]
     assert [example.ids.tolist() for example in table.take(range(0, 595, 17))] == expected
     pickled = pickle.dumps(table)
@@ -58,7 +58,7 @@ def test_a_large_memory_mapped_dataset_is_read_in_pieces_and_pickles_small(tmp_p
 
 @pytest.mark.parametrize("shifted", [True, False])
 def test_the_convention_is_detected_even_from_one_token_answers(shifted):
-    table = ExampleTable(Dataset.from_list([row([5, 6, 7], [False, False, True], shifted)]))
+    table = ImportedTable(Dataset.from_list([row([5, 6, 7], [False, False, True], shifted)]))
     assert (table.shifted, contents(table.take([0]))) == (shifted, [([5, 6, 7], [False, False, True])])
 
 
@@ -68,14 +68,14 @@ def test_columns_may_have_any_integer_types(types, shifted):
     example = ([5, 6, 300 if shifted else 7], [False, True, True])
     features = Features({key: Sequence(Value(kind)) for key, kind in zip(("input_ids", "labels"), types, strict=True)})
     stored = {key: [row(*example, shifted)[key]] for key in features}
-    assert contents(ExampleTable(Dataset.from_dict(stored, features)).take([0, 0])) == [example] * 2
+    assert contents(ImportedTable(Dataset.from_dict(stored, features)).take([0, 0])) == [example] * 2
 
 
 def test_the_fingerprint_follows_the_examples_not_their_storage():
     examples = [([1, 2, 3, 4], [False, True, True, True]), ([5, 6, 7], [False, False, True])]
 
     def fingerprint(examples, **storage):
-        return ExampleTable(Dataset.from_list([row(*example, **storage) for example in examples])).fingerprint
+        return ImportedTable(Dataset.from_list([row(*example, **storage) for example in examples])).fingerprint
 
     assert fingerprint(examples) == fingerprint(examples, shifted=False, left=2)
     other_id, other_mask = ([9, 6, 7], examples[1][1]), (examples[1][0], [False, True, True])
@@ -102,22 +102,22 @@ def test_the_fingerprint_follows_the_examples_not_their_storage():
 def test_a_bad_row_is_named_by_its_place_in_the_selection_and_harmless_outside_it(bad, error, cause):
     dataset = Dataset.from_list([GOOD, GOOD, GOOD | bad, GOOD])
     with pytest.raises(error, match=f"val, row 1: .*{cause}"):
-        ExampleTable(dataset.select([3, 2, 0]), name="val")
-    assert contents(ExampleTable(dataset.select([3, 0])).take([0]))[0][0] == [1, 10, 11, 20, 2]
+        ImportedTable(dataset.select([3, 2, 0]), name="val")
+    assert contents(ImportedTable(dataset.select([3, 0])).take([0]))[0][0] == [1, 10, 11, 20, 2]
 
 
 @pytest.mark.parametrize("extra", [{"seq_lengths": [2, 2]}, {"position_ids": [0, 1, 0, 1]}, {"loss_mask": [0] * 4}])
 def test_columns_that_change_a_row_are_never_ignored(extra):
     with pytest.raises(SFTDataError, match="make_sft_dataset"):
-        ExampleTable(Dataset.from_list([GOOD | extra]))
+        ImportedTable(Dataset.from_list([GOOD | extra]))
 
 
 def test_a_transform_is_never_bypassed():
     dataset = Dataset.from_list([GOOD])
-    assert ExampleTable.accepts(dataset.with_format("torch"))
-    assert not ExampleTable.accepts(dataset.with_transform(dict))
+    assert ImportedTable.accepts(dataset.with_format("torch"))
+    assert not ImportedTable.accepts(dataset.with_transform(dict))
 
 
 def test_an_empty_dataset_is_refused():
     with pytest.raises(SFTDataError, match="empty"):
-        ExampleTable(Dataset.from_list([GOOD]).select([]))
+        ImportedTable(Dataset.from_list([GOOD]).select([]))

@@ -11,12 +11,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nemo_sft import make_sft_dataset, read_report
-from nemo_sft.conversation import Message
-from nemo_sft.encoding.boundaries import Atoms
-from nemo_sft.encoding.scaffolds import Scaffolds
-from nemo_sft.encoding.template import ChatTemplate
-from nemo_sft.encoding.tracing import Tracer
-from nemo_sft.encoding.turns import TurnFinder
+from nemo_sft.core.conversation import Message
+from nemo_sft.templates.boundaries import ScaffoldMatcher
+from nemo_sft.templates.fast.scaffolds import Scaffolds
+from nemo_sft.templates.fast.tracing import Tracer
+from nemo_sft.templates.rendering import ChatTemplate
+from nemo_sft.templates.turns import TurnFinder
 from nemo_sft.tokenization import fast
 from nemo_sft.tokenization.adapters import adapt
 from nemo_sft.tokenization.interface import MarkedText
@@ -161,7 +161,7 @@ def test_a_template_that_reads_the_text_is_not_served_from_its_scaffold(conditio
     odd = "An Odd and very much longer request than any that came before it, this one"
     source = "{% for m in messages %}{{ '!' if CONDITION }}<{{ m.role }}>{{ m.content }}<|im_end|>{% endfor %}"
     source = source.replace("CONDITION", condition.replace("ODD", repr(odd)))
-    finder = TurnFinder(ChatTemplate(source, {}, datetime.now()), Atoms([]), with_tools=False)
+    finder = TurnFinder(ChatTemplate(source, {}, datetime.now()), ScaffoldMatcher([]), with_tools=False)
     scaffolds, usual = Scaffolds(finder), [Message("user", "query"), Message("assistant", "reply")]
     for _ in range(7):
         scaffolds.find(usual)

@@ -14,14 +14,14 @@ from hypothesis import strategies as st
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from nemo_sft import SFTDataError
-from nemo_sft.conversation import Message
-from nemo_sft.encoding.boundaries import Atoms
+from nemo_sft.core.conversation import Message
+from nemo_sft.core.options import Options
 from nemo_sft.encoding.chat import ChatDrafter
-from nemo_sft.encoding.scaffolds import Scaffolds
-from nemo_sft.encoding.template import ChatTemplate
-from nemo_sft.encoding.turns import TurnFinder
-from nemo_sft.options import Options
 from nemo_sft.reading.formats import read_conversation
+from nemo_sft.templates.boundaries import ScaffoldMatcher
+from nemo_sft.templates.fast.scaffolds import Scaffolds
+from nemo_sft.templates.rendering import ChatTemplate
+from nemo_sft.templates.turns import TurnFinder
 from nemo_sft.tokenization.adapters import adapt
 from tests import resources
 from tests.chats import TOOLS, assistant, call, chat, system, tool, user
@@ -196,7 +196,7 @@ def test_scaffolds_survive_the_template_s_own_strings(name):
     """Rows of one shape, holding each string that the template might search for."""
     strings = sorted({text for _, text in re.findall(r"""(['"])([^'"\\\n]{2,24})\1""", source(name)) if text.strip()})
     template = ChatTemplate(source(name), {"bos_token": EOS, "eos_token": EOS}, datetime.now())
-    finder = TurnFinder(template, Atoms([]), with_tools=False)
+    finder = TurnFinder(template, ScaffoldMatcher([]), with_tools=False)
     scaffolds, served = Scaffolds(finder), 0
     for text in ["Ask", *strings]:
         messages = [Message(role, text.strip()) for role in ("user", "assistant", "user", "assistant")]

@@ -6,7 +6,7 @@ from datetime import date
 import pytest
 
 from nemo_sft import SFTDataError, make_sft_dataset, read_report
-from nemo_sft.encoding.template import ChatTemplate
+from nemo_sft.templates.rendering import ChatTemplate
 from tests.chats import TOOLS, assistant, call, chat, ids_of, template_ids, tool, trained_texts, user
 
 END = "<|im_end|>"

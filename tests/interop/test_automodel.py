@@ -14,7 +14,7 @@ from nemo_automodel.components.datasets.utils import default_collater, packed_se
 
 from nemo_sft import PackingCollator, PaddingCollator, make_sft_dataset, make_squad_dataset
 from nemo_sft.batching.layouts import Layout
-from nemo_sft.batching.table import ExampleTable
+from nemo_sft.store.imported import ImportedTable
 from tests.batching.reference import lessons, lessons_of_batch, row, sequences, tokens
 
 # Tiny vocabularies give rows that only repeat a token.
@@ -64,7 +64,7 @@ def test_the_same_packs_give_the_same_batch(examples, cp_size):
     packs = list(pack_dataset(copy.deepcopy(rows), None, 24, padding_idx=7, cp_size=cp_size))
     row_offsets = torch.tensor([0, *(len(pack["seq_lens"]) for pack in packs)]).cumsum(0).tolist()
     layout = Layout("nemo", 7, 2 * cp_size if cp_size > 1 else None)
-    ours = layout.packed(ExampleTable(Dataset.from_list(rows), True).take(range(len(rows))), row_offsets, 24)
+    ours = layout.packed(ImportedTable(Dataset.from_list(rows), True).take(range(len(rows))), row_offsets, 24)
     assert_same(ours, packed_sequence_thd_collater(copy.deepcopy(packs)))
     assert lessons_of_batch(PackingCollator(tokens())(packs), "hf") == lessons(examples)
 

@@ -11,9 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nemo_sft import NoSupervisionError, SFTDataError, make_sft_dataset, read_report, write_packed_parquet
-from nemo_sft.batching import packed_files
+from nemo_sft.core.options import Options
 from nemo_sft.encoding.pretokenized import read_examples
-from nemo_sft.options import Options
+from nemo_sft.store import packed_files
 from tests.batching.reference import lessons, row, sequences
 
 PACK = {"input_ids": [1, 10, 20, 2, 1, 11, 21, 2], "loss_mask": [0, 1, 1, 0, 0, 1, 1, 0], "seq_start_id": [0, 4]}
@@ -26,7 +26,8 @@ def columns(dataset):
 
 
 def lessons_read(rows, **options):
-    examples = [example for each in rows for example in read_examples(each, Options(**options))]
+    shifted = options.get("mask_alignment") == "shifted"
+    examples = [example for each in rows for example in read_examples(each, Options(**options), shifted=shifted)[0]]
     return lessons((ids.tolist(), trained.tolist()) for ids, trained in examples)
 
 
@@ -69,7 +70,8 @@ def test_aligned_packs_are_read_back_without_their_padding(tmp_path, monkeypatch
         cells = [end - start - 1 for start, end in pairwise([*pack["seq_start_id"], len(pack["input_ids"])])]
         assert sum(cells) <= 12
         assert not any(count % multiple for count in cells)
-    read = [example for pack in packs for example in read_examples(pack, Options(mask_alignment=alignment))]
+    options = Options(mask_alignment=alignment)
+    read = [example for pack in packs for example in read_examples(pack, options, shifted=False)[0]]
     found = sorted((ids.tolist(), trained.tolist()[1:]) for ids, trained in read)
     assert found == sorted((ids, trained[1:]) for ids, trained in examples)
     # As Bridge does, reading no seq_lens.

@@ -125,7 +125,7 @@ def test_packs_have_new_members_every_epoch_and_the_same_for_a_seed(count):
 
 @pytest.mark.parametrize("block", [1 << 21, 7000])
 def test_lengths_do_not_drift_over_an_epoch_even_if_the_data_is_sorted(block, monkeypatch):
-    monkeypatch.setattr(packer, "_BLOCK", block)
+    monkeypatch.setattr(packer, "_PLANNED_TOGETHER", block)
     lengths = np.sort(chat_lengths(30_000))
     order = [member for pack in valid_plan(lengths, 2048) for member in pack]
     assert [tenth.mean() for tenth in np.split(lengths[order], 10)] == pytest.approx([lengths.mean()] * 10, rel=0.05)
@@ -133,7 +133,7 @@ def test_lengths_do_not_drift_over_an_epoch_even_if_the_data_is_sorted(block, mo
 
 
 def test_memory_is_a_few_bytes_an_example_beyond_one_block(monkeypatch):
-    monkeypatch.setattr(packer, "_BLOCK", 50_000)
+    monkeypatch.setattr(packer, "_PLANNED_TOGETHER", 50_000)
     lengths = np.random.default_rng(0).integers(1, 20, 1_000_000).astype(np.int32)
     tracemalloc.start()
     plan_packs(lengths, 50, np.random.default_rng(0))

@@ -5,12 +5,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nemo_sft.packing.schedule import Geometry, Rules, Schedule, deal, row_sums, select_rows
+from nemo_sft.packing.schedule import Geometry, PackingRules, Schedule, deal, row_sums, select_rows
 
 CAPACITY = 24
 lengths_lists = st.lists(st.integers(1, CAPACITY), min_size=1, max_size=60).map(np.array)
 all_rules = st.builds(
-    Rules,
+    PackingRules,
     capacity=st.just(CAPACITY),
     packing=st.sampled_from([True, "first_fit", False]),
     batch_size=st.integers(1, 3),
@@ -58,7 +58,7 @@ def test_ranks_share_out_exactly_the_rows_of_each_step(lengths, rules, world_siz
 def test_seeds_and_epochs_all_give_other_orders(packing):
     lengths = np.random.default_rng(0).integers(10, 200, 500)
     orders = {
-        tuple(Schedule(lengths, Rules(capacity=512, packing=packing, seed=seed)).epoch(epoch, 4).members)
+        tuple(Schedule(lengths, PackingRules(capacity=512, packing=packing, seed=seed)).epoch(epoch, 4).members)
         for seed in range(3)
         for epoch in range(3)
     }
@@ -69,14 +69,14 @@ def test_seeds_and_epochs_all_give_other_orders(packing):
 @pytest.mark.parametrize("packing", [True, "first_fit"])
 def test_packs_get_new_members(packing, cap):
     lengths = np.random.default_rng(0).integers(10, 200, 3000)
-    schedule = Schedule(lengths, Rules(capacity=512, packing=packing, max_segments=cap))
+    schedule = Schedule(lengths, PackingRules(capacity=512, packing=packing, max_segments=cap))
     epochs = [set(map(frozenset, listed(schedule.epoch(epoch, 1)))) for epoch in range(5)]
     assert max(len(before & after) for before, after in pairwise(epochs)) < 0.05 * schedule.rows
 
 
 def test_padded_rows_are_grouped_by_length_without_drift():
     lengths = np.random.default_rng(0).integers(10, 500, 20_000)
-    steps = lengths[Schedule(lengths, Rules(capacity=None, packing=False)).epoch(0, 8).members].reshape(-1, 8)
+    steps = lengths[Schedule(lengths, PackingRules(capacity=None, packing=False)).epoch(0, 8).members].reshape(-1, 8)
     assert steps.sum() / (8 * steps.max(axis=1).sum()) > 0.95
     widths = steps.max(axis=1)
     assert abs(np.corrcoef(widths[:-1], widths[1:])[0, 1]) < 0.1
@@ -84,7 +84,7 @@ def test_padded_rows_are_grouped_by_length_without_drift():
 
 def test_dealing_balances_attention_cost():
     lengths = np.random.default_rng(0).lognormal(5, 1, 20_000).clip(2, 2048).astype(int)
-    rules = Rules(capacity=2048, batch_size=2)
+    rules = PackingRules(capacity=2048, batch_size=2)
     packs = Schedule(lengths, rules).epoch(0, 1)
     packs = select_rows(packs, np.arange((len(packs.offsets) - 1) // 16 * 16))
     cost = row_sums(packs, lengths**2)

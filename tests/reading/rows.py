@@ -3,7 +3,7 @@
 import json
 import pickle
 
-from nemo_sft.options import Options
+from nemo_sft.core.options import Options
 from nemo_sft.reading.sources import open_source
 
 

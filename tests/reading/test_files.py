@@ -11,8 +11,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nemo_sft.errors import RowError, SFTDataError
-from nemo_sft.options import Options
+from nemo_sft.core.errors import RowError, SFTDataError
+from nemo_sft.core.options import Options
 from nemo_sft.reading.files import json_document
 from nemo_sft.reading.sources import open_source
 from tests.reading.rows import jsonl, numbered, read, rows_of, write

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nemo_sft.conversation import Conversation, Message, Passage, PlainText, ToolCall
-from nemo_sft.errors import OptionError, RowError
-from nemo_sft.options import Options
+from nemo_sft.core.conversation import Conversation, Message, Passage, PlainText, ToolCall
+from nemo_sft.core.errors import OptionError, RowError
+from nemo_sft.core.options import Options
 from nemo_sft.reading.formats import read_conversation, read_passage
 from tests.reading.rows import read, rows_of
 from tests.resources import shared

@@ -9,8 +9,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from nemo_sft.errors import OptionError, RowError, SFTDataError, SourceNotFoundError
-from nemo_sft.options import Options
+from nemo_sft.core.errors import OptionError, RowError, SFTDataError, SourceNotFoundError
+from nemo_sft.core.options import Options
 from nemo_sft.reading import sources
 from nemo_sft.reading.formats import read_conversation
 from nemo_sft.reading.hub import is_hub_name

@@ -16,7 +16,7 @@ from lightning.pytorch.callbacks import LambdaCallback
 import nemo_sft
 from nemo_sft import SFTModule
 from nemo_sft.cli import main
-from nemo_sft.options import Options
+from nemo_sft.core.options import Options
 from tests.training import runs, toy
 
 EXAMPLES = toy.rows(30)

@@ -17,7 +17,7 @@ import pytest
 from tokenizers import pre_tokenizers
 
 from nemo_sft import make_sft_dataset, read_report
-from nemo_sft.store import pipeline
+from nemo_sft.pipeline import pipeline
 from nemo_sft.tokenization.adapters import adapt
 from tests import resources
 from tests.chats import assistant, user

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from peft import LoraConfig
 
-from nemo_sft.training.cross_entropy import batch_loss
+from nemo_sft.modeling.cross_entropy import batch_loss
 from tests.training import runs, toy
 from tests.training.test_loss import filler
 

@@ -5,7 +5,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from nemo_sft import use_packed_attention
-from nemo_sft.training.probing import packed_inputs
+from nemo_sft.modeling.probing import packed_inputs
 from tests.training.architectures import VOCABULARY, build
 
 HAS_KERNEL = torch.__version__ >= "2.11"

@@ -15,9 +15,9 @@ from torch.overrides import TorchFunctionMode
 from transformers import AutoConfig, AutoModelForCausalLM, Gemma3ForConditionalGeneration
 
 from nemo_sft import check_isolation, use_packed_attention
-from nemo_sft.training import attention
-from nemo_sft.training.probing import packed_inputs
-from nemo_sft.training.segments import known_boundaries
+from nemo_sft.modeling import attention
+from nemo_sft.modeling.probing import packed_inputs
+from nemo_sft.modeling.segments import known_boundaries
 from tests.training import runs
 from tests.training.architectures import ARCHITECTURES, LEAKING_HERE, build, checkpoint_activations
 from tests.training.packs import HAS_KERNEL, Operations, gradients, packed_logits, pair, sequences, solo_logits

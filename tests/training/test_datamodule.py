@@ -9,8 +9,8 @@ from lightning.pytorch.cli import LightningCLI
 from torch.utils.data import ConcatDataset, Subset
 
 from nemo_sft import NoSupervisionError, SFTDataError, SFTDataModule, SFTModule, make_sft_dataset
+from nemo_sft.loading.loader import BatchLoader
 from nemo_sft.packing.schedule import Geometry
-from nemo_sft.training.loader import BatchLoader
 from tests.training import runs, toy
 
 TEXT_ROWS = [{"prompt": f"w{100 + index} w5", "completion": " w6" * (1 + index % 7)} for index in range(20)]

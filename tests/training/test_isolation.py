@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 from transformers import AutoModelForCausalLM, DataCollatorWithFlattening
 
 from nemo_sft import PackingCollator, PackingLeakError, SFTDataError, check_isolation
-from nemo_sft.training.probing import packed_inputs
+from nemo_sft.modeling.probing import packed_inputs
 from tests.resources import HUB_TOKENIZERS, ROOT
 from tests.training import runs, toy
 from tests.training.architectures import ARCHITECTURES, LEAKING_HERE, RECENT_MASKS, build, checkpoint_activations

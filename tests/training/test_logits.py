@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nemo_sft import PaddingCollator, use_packed_attention
-from nemo_sft.training import summed_loss
-from nemo_sft.training.cross_entropy import batch_loss
-from nemo_sft.training.transfer import host_copy, move_batch
+from nemo_sft.modeling import summed_loss
+from nemo_sft.modeling.cross_entropy import batch_loss
+from nemo_sft.modeling.transfer import host_copy, move_batch
 from tests.training import architectures, toy
 from tests.training.packs import Operations
 

@@ -9,9 +9,9 @@ from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from torch.utils.data import DataLoader
 
 from nemo_sft import PackingCollator, PackingLeakError, SFTDataError, SFTModule, token_mean_loss
+from nemo_sft.loading.loader import BatchLoader
+from nemo_sft.modeling.cross_entropy import batch_loss
 from nemo_sft.packing.schedule import Geometry
-from nemo_sft.training.cross_entropy import batch_loss
-from nemo_sft.training.loader import BatchLoader
 from tests.training import runs, toy
 
 EXAMPLES = toy.rows(22)

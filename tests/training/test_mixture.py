@@ -4,8 +4,8 @@ import pytest
 from datasets import Dataset
 
 from nemo_sft import Mixture, SFTDataError
+from nemo_sft.loading.loader import BatchLoader
 from nemo_sft.packing.schedule import Geometry
-from nemo_sft.training.loader import BatchLoader
 from tests.training import runs, toy
 
 LONG, SHORT = toy.rows(300, longest=30), toy.rows(40, seed=1, first=300, longest=6)

@@ -9,8 +9,8 @@ from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from nemo_sft import Mixture, SFTDataError, SFTModule
+from nemo_sft.loading.loader import BatchLoader
 from nemo_sft.packing.schedule import Geometry
-from nemo_sft.training.loader import BatchLoader
 from tests.training import runs, toy
 
 DATASET = toy.dataset(12)

@@ -5,8 +5,8 @@ from datasets import IterableDataset
 from transformers import Trainer
 
 from nemo_sft import NoSupervisionError, PackingCollator, SFTDataError, make_sft_dataset
+from nemo_sft.loading.loader import BatchLoader
 from nemo_sft.packing.schedule import Geometry
-from nemo_sft.training.loader import BatchLoader
 from tests.training import runs, toy
 
 EXAMPLES = toy.rows(60)

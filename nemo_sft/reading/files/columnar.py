@@ -6,10 +6,10 @@ from functools import partial
 
 import pyarrow as pa
 
-from nemo_sft.errors import SFTDataError
+from nemo_sft.core.errors import SFTDataError
 from nemo_sft.reading.arrow import byte_size, table_blocks, table_rows
+from nemo_sft.reading.blocks import Block, NumberedRows, rows_per_block, unnumbered
 from nemo_sft.reading.files.data_file import DataFile
-from nemo_sft.reading.parts import Block, NumberedRows, rows_per_block, unnumbered
 
 # A row group of more blocks than this is cut up here, so that no worker has to hold all of it.
 _BLOCKS_IN_A_GROUP = 2

@@ -11,7 +11,7 @@ from typing import IO, Any
 import pyarrow as pa
 import xxhash
 
-from nemo_sft.errors import OptionError, RowError, SFTDataError, SourceNotFoundError
+from nemo_sft.core.errors import OptionError, RowError, SFTDataError, SourceNotFoundError
 
 HEAD_BYTES = 1 << 20
 _COMPRESSIONS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"\x50\x2a\x4d\x18": "zstd", b"BZh91AY": "bz2"}

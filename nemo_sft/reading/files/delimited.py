@@ -10,8 +10,8 @@ from typing import IO, Any, NamedTuple
 
 import charset_normalizer
 
-from nemo_sft.errors import RowError, SFTDataError
-from nemo_sft.options import Options
+from nemo_sft.core.errors import RowError, SFTDataError
+from nemo_sft.core.options import Options
 from nemo_sft.reading.files.data_file import HEAD_BYTES, undecodable
 from nemo_sft.reading.formats.detection import KNOWN_COLUMNS, detect
 from nemo_sft.reading.values import MAX_ROW_SIZE, fold_name, too_large

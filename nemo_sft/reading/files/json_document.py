@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import IO, Any
 
-from nemo_sft.errors import RowError, SFTDataError
+from nemo_sft.core.errors import RowError, SFTDataError
 from nemo_sft.reading.files.data_file import DataFile, undecodable
 from nemo_sft.reading.values import MAX_NESTING, MAX_ROW_SIZE, fold_keys, fold_name, too_deep, too_large, within_nesting
 

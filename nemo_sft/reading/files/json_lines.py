@@ -6,9 +6,9 @@ from typing import IO, Any
 
 import orjson
 
-from nemo_sft.errors import RowError
+from nemo_sft.core.errors import RowError
+from nemo_sft.reading.blocks import BLOCK_BYTES, BLOCK_ROWS, Block, NumberedRows
 from nemo_sft.reading.files.data_file import DataFile, undecodable
-from nemo_sft.reading.parts import BLOCK_BYTES, BLOCK_ROWS, Block, NumberedRows
 from nemo_sft.reading.values import MAX_ROW_SIZE, parse_json, too_large
 
 _BOM = "\ufeff".encode()

@@ -7,7 +7,7 @@ import os
 import re
 from pathlib import Path
 
-from nemo_sft.errors import SFTDataError, SourceNotFoundError
+from nemo_sft.core.errors import SFTDataError, SourceNotFoundError
 from nemo_sft.reading.splits import choose_split, standard_name
 
 _COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd|bz2)$")

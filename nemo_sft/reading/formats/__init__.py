@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from nemo_sft.conversation import Conversation
-from nemo_sft.errors import RowError
-from nemo_sft.options import Options
+from nemo_sft.core.conversation import Conversation
+from nemo_sft.core.errors import RowError
+from nemo_sft.core.options import Options
 from nemo_sft.reading.formats.detection import detect, list_formats, nearest_missing
 from nemo_sft.reading.formats.messages import MEDIA_KEYS, refuse_media
 from nemo_sft.reading.formats.readers import openai

@@ -4,9 +4,9 @@ from collections.abc import Callable, Collection, Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
-from nemo_sft.conversation import Conversation
-from nemo_sft.errors import OptionError
-from nemo_sft.options import Options
+from nemo_sft.core.conversation import Conversation
+from nemo_sft.core.errors import OptionError
+from nemo_sft.core.options import Options
 from nemo_sft.reading.formats import readers
 
 _COMMON = ("system", "tools", "chat_template_kwargs")

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from numbers import Real
 from typing import Any
 
-from nemo_sft.conversation import Message, ToolCall
-from nemo_sft.errors import RowError
-from nemo_sft.options import Options
+from nemo_sft.core.conversation import Message, ToolCall
+from nemo_sft.core.errors import RowError
+from nemo_sft.core.options import Options
 from nemo_sft.reading.formats.tools import read_calls
 from nemo_sft.reading.values import (
     copy_json,

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from numbers import Integral
 from typing import Any
 
-from nemo_sft.conversation import Conversation, Message, Passage, PlainText
-from nemo_sft.errors import RowError
-from nemo_sft.options import Options
+from nemo_sft.core.conversation import Conversation, Message, Passage, PlainText
+from nemo_sft.core.errors import RowError
+from nemo_sft.core.options import Options
 from nemo_sft.reading.formats.messages import read_messages
 from nemo_sft.reading.formats.tools import read_calls, read_tools
 from nemo_sft.reading.values import describe, fold_keys, parse_json, require_list, require_text

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from nemo_sft.conversation import ToolCall
-from nemo_sft.errors import RowError
-from nemo_sft.options import Options
+from nemo_sft.core.conversation import ToolCall
+from nemo_sft.core.errors import RowError
+from nemo_sft.core.options import Options
 from nemo_sft.reading.values import (
     Struct,
     copy_json,

@@ -1,0 +1,3 @@
+"""The `nemo-sft` command."""
+
+from nemo_sft.cli.commands import main as main

@@ -1,0 +1,81 @@
+"""Examples to `input_ids` / `labels` rows and back. Rows are shifted and unshifted here and nowhere else."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from nemo_sft.core.arrays import offsets_of, sum_by_row
+from nemo_sft.core.examples import UNKNOWN_TOKEN, Examples
+
+IGNORE = -100
+MAX_ID = 2**31 - 1
+PAD_KEY = "___PAD_TOKEN_IDS___"
+
+
+class Rows(NamedTuple):
+    """Unpadded rows end to end: row i is `input_ids[offsets[i]:offsets[i + 1]]`."""
+
+    input_ids: np.ndarray
+    labels: np.ndarray
+    offsets: np.ndarray
+
+    @classmethod
+    def join(cls, parts: Sequence["Rows"]) -> "Rows":
+        input_ids, labels, offsets = zip(*parts, strict=True)
+        lengths = np.concatenate([part[1:] - part[:-1] for part in offsets])
+        return cls(np.concatenate(input_ids), np.concatenate(labels), offsets_of(lengths))
+
+
+def to_rows(examples: Examples, *, shifted: bool) -> Rows:
+    """Shifted rows hold n - 1 tokens, `labels[i]` being the target of `input_ids[i]`; aligned rows hold all known."""
+    ids, offsets = examples.ids, examples.offsets
+    labels = np.where(examples.trained, ids, IGNORE)
+    if shifted:
+        ids, labels = _without(ids, offsets[1:] - 1), _without(labels, offsets[:-1])
+        return Rows(ids, labels, offsets - np.arange(len(offsets)))
+    known = ids != UNKNOWN_TOKEN
+    (unknown,) = (~known).nonzero()
+    if not len(unknown):
+        return Rows(ids, labels, offsets)
+    return Rows(ids[known], labels[known], offsets - unknown.searchsorted(offsets))
+
+
+def from_rows(rows: Rows, *, shifted: bool) -> Examples:
+    """The inverse of `to_rows`, for rows that are in that convention."""
+    input_ids, labels, offsets = rows
+    input_ids = input_ids.astype(np.int32, copy=False)
+    if not shifted:
+        trained = labels != IGNORE
+        trained[offsets[:-1]] = False
+        return Examples(input_ids, trained, offsets)
+    last_labels = labels[offsets[1:] - 1]
+    ids = np.insert(input_ids, offsets[1:], np.where(last_labels == IGNORE, UNKNOWN_TOKEN, last_labels))
+    trained = np.insert(labels != IGNORE, offsets[:-1], False)
+    return Examples(ids, trained, offsets + np.arange(len(offsets)))
+
+
+def next_labels(labels: np.ndarray) -> np.ndarray:
+    """Token-aligned labels moved one cell left. No target crosses a boundary, as first labels are always ignored."""
+    moved = np.full_like(labels, IGNORE)
+    moved[..., :-1] = labels[..., 1:]
+    return moved
+
+
+def disagreements(rows: Rows, *, shifted: bool) -> np.ndarray:
+    """For each row, how many labels are not the token that this convention says they are."""
+    input_ids, labels, offsets = rows
+    wrong = labels != IGNORE
+    if shifted:
+        wrong[:-1] &= labels[:-1] != input_ids[1:]
+        last = offsets[1:][offsets[1:] > offsets[:-1]] - 1
+        wrong[last] = (labels[last] < 0) & (labels[last] != IGNORE)
+    else:
+        wrong &= labels != input_ids
+    return sum_by_row(wrong, offsets) if wrong.any() else np.zeros(len(offsets) - 1, np.int64)
+
+
+def _without(values: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    keep = np.ones(len(values), bool)
+    keep[positions] = False
+    return values[keep]

@@ -1,0 +1,108 @@
+"""The options of the one pipeline, checked once."""
+
+import datetime
+import difflib
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from numbers import Integral
+from typing import Any, Literal, get_args, get_origin
+
+from nemo_sft.core.errors import OptionError
+
+
+def require_count(name: str, value: Any, minimum: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or value < minimum:
+        wanted = "a positive integer" if minimum == 1 else f"an integer of at least {minimum}"
+        raise OptionError(f"{name} must be {wanted}, not {value!r}.")
+    return int(value)
+
+
+def require_choice(name: str, value: Any, choices: Sequence[Any]) -> None:
+    if value not in choices:
+        raise OptionError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """docs/api.md describes each field."""
+
+    # Reading
+    split: str | None = None
+    limit: int | None = None
+    columns: Mapping[str, str] | None = None
+    preference: Literal["chosen", None] = None
+    encoding: str | None = None
+    mask_alignment: Literal["shifted", "aligned", None] = None
+    arrow_tools: Literal["error", "clean", "keep"] = "error"
+    allow_pickle: bool = False
+    allow_late_system: bool = False
+    revision: str | None = None
+    token: str | bool | None = field(default=None, repr=False)
+    data_files: str | Sequence[str] | Mapping[str, str | Sequence[str]] | None = None
+
+    # Encoding
+    seq_length: int | None = None
+    chat: bool | None = None
+    chat_template: str | os.PathLike | None = None
+    chat_template_kwargs: Mapping[str, Any] | None = None
+    template_date: str | None = None
+    start_of_turn_token: str | None = None
+    loss_on: Literal["assistant", "last_turn", "full"] = "assistant"
+    history: Literal["template", "split", "rounds"] = "template"
+    overflow: Literal["truncate", "cut", "drop", "error", "keep"] = "truncate"
+    special_tokens_in_text: Literal["escape", "keep", "error"] = "escape"
+    preprocessing: Any = None
+    skipped_tokens: Sequence[int] | None = None
+    on_unsupervised: Literal["error", "drop"] = "error"
+    on_invalid: Literal["error", "drop"] = "error"
+
+    # Rows
+    shift_labels: bool = True
+    pad: bool = False
+    keep_columns: Sequence[str] | None = None
+
+    # Running: none of these changes the result.
+    cache_dir: str | os.PathLike | None = None
+    num_proc: int | None = None
+    ray: bool | str = False
+    fast: bool = True
+    progress: bool = True
+    streaming: bool = False
+
+    @classmethod
+    def parse(cls, **options: Any) -> "Options":
+        known = [each.name for each in fields(cls)]
+        for name in options.keys() - set(known):
+            close = difflib.get_close_matches(name, known, n=1)
+            hint = f"Did you mean {close[0]!r}?" if close else f"The options are: {', '.join(known)}."
+            raise OptionError(f"Unknown option {name!r}. {hint}")
+        return cls(**options)
+
+    def __post_init__(self) -> None:
+        for each in fields(self):
+            value = getattr(self, each.name)
+            kind: Any = each.type
+            if get_origin(kind) is Literal:
+                require_choice(each.name, value, get_args(kind))
+            elif kind in (bool, bool | None) and not isinstance(value, kind):
+                raise OptionError(f"{each.name} must be True or False, not {value!r}.")
+            elif kind == int | None and value is not None:
+                object.__setattr__(self, each.name, require_count(each.name, value))
+            elif kind == str | None and not isinstance(value, kind):
+                raise OptionError(f"{each.name} must be a string, not {value!r}.")
+        for name in ("columns", "chat_template_kwargs"):
+            if not isinstance(getattr(self, name), Mapping | None):
+                raise OptionError(f"{name} must be a mapping, not {getattr(self, name)!r}.")
+        if self.skipped_tokens is not None:
+            object.__setattr__(self, "skipped_tokens", tuple(sorted(map(int, self.skipped_tokens))))
+        if self.keep_columns is not None:
+            names = [self.keep_columns] if isinstance(self.keep_columns, str) else self.keep_columns
+            if not isinstance(names, Sequence) or not all(isinstance(name, str) for name in names):
+                raise OptionError(f"keep_columns must be a list of column names, not {names!r}.")
+            object.__setattr__(self, "keep_columns", tuple(dict.fromkeys(names)))
+        if self.template_date is not None:
+            try:
+                datetime.datetime.fromisoformat(self.template_date)
+            except ValueError:
+                raise OptionError(f"template_date must look like '2026-01-31', not {self.template_date!r}.") from None

@@ -1,0 +1,1 @@
+"""From a user's splits to one rank's batches, and its place among them."""

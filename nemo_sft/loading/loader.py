@@ -1,0 +1,234 @@
+"""One rank's batches, and its place among them."""
+
+import warnings
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch.utils.data import BatchSampler, DataLoader, SequentialSampler
+
+from nemo_sft.core.options import require_count
+from nemo_sft.loading.plans import Plan, Stretch
+from nemo_sft.loading.position import Position, dump_state, parse_state
+from nemo_sft.loading.rank_batches import RankBatches
+from nemo_sft.packing.schedule import Geometry, row_sums, select_rows
+
+# A pass of fewer batches is taken for a look at the data, after which the same epoch is expected again.
+_BATCHES_OF_A_LOOK = 10
+
+
+class Step(NamedTuple):
+    """One optimiser step, over all ranks and accumulated batches."""
+
+    targets: int
+    tokens: int
+    # The share of its packs' cells that hold tokens; None for padded rows.
+    fill: float | None
+    # Where training stands once it is done.
+    end: Position
+
+
+class Delivery(NamedTuple):
+    step: Step
+    ends_step: bool
+
+
+class BatchLoader:
+    """Batches of a plan for one rank. Without a `geometry`, it follows `torch.distributed`.
+
+    As with a `DistributedSampler`, every pass repeats the same epoch until `set_epoch` names another. A loader
+    for `evaluation` gives the same batches in every epoch.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        geometry: Geometry | None = None,
+        *,
+        num_workers: int = 0,
+        pin_memory: bool = False,
+        evaluation: bool = False,
+    ) -> None:
+        self.plan, self.num_workers, self.pin_memory = plan, num_workers, pin_memory
+        self.evaluation = evaluation
+        # Trainers look for `set_epoch` on the first, and DeepSpeed for the batch size on the second.
+        self.sampler = _EpochRelay(self)
+        self.batch_sampler = BatchSampler(self.sampler, plan.rules.batch_size, drop_last=False)
+        self.epoch = 0
+        self.position = Position()
+        # A trainer that fetches ahead sets this. Batches then wait here, and count as trained on `confirm`.
+        self.in_flight: deque[Delivery] | None = None
+        # A trainer that ends its epochs early sets this, so that the last step counts only the batches that it runs.
+        self.batch_limit: int | None = None
+        # An engine that cannot step after fewer batches than usual sets this. Fillers then complete a short step.
+        self.whole_steps = False
+        self._geometry = geometry
+        self._batches_since_set_epoch = 0
+        self._resume: Position | None = None
+
+    @property
+    def geometry(self) -> Geometry:
+        # Never remembered: a script may ask for the length before its ranks have started.
+        if self._geometry is None and dist.is_available() and dist.is_initialized():
+            return Geometry(dist.get_rank(), dist.get_world_size())
+        return self._geometry or Geometry()
+
+    @property
+    def step_rows(self) -> int:
+        return self.geometry.step_rows(self.plan.rules.batch_size)
+
+    @property
+    def batches_done(self) -> int:
+        """Batches of this rank that come before `position`, in its epoch."""
+        return self.position.rows // self.step_rows * self.geometry.accumulation
+
+    def __len__(self) -> int:
+        if self.plan.rows is None:
+            raise TypeError("A stream's length is not known.")
+        batches = -(-self.plan.rows // (self.geometry.world_size * self.plan.rules.batch_size))
+        return batches + -batches % self.geometry.accumulation if self.whole_steps else batches
+
+    def __bool__(self) -> bool:
+        return True
+
+    def set_epoch(self, epoch: int) -> None:
+        if self.evaluation:
+            return
+        self.epoch, self._batches_since_set_epoch = require_count("epoch", epoch, minimum=0), 0
+        if self._resume is None and epoch != self.position.epoch:
+            self.position = Position(self.epoch)
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        # A generator, because Lightning makes the iterator before it sets the epoch or restores the state.
+        start = Position(self.epoch)
+        self._warn_of_a_repeat()
+        if self._resume is not None:
+            if self.epoch < self._resume.epoch:
+                return
+            start, self._resume = max(start, self._resume), None
+        self.position = start = start._replace(group=start.group or self.step_rows)
+        if self.in_flight is not None:
+            self.in_flight.clear()
+        accumulation = self.geometry.accumulation
+        for stretch in self._stretches(start):
+            # Between processes, each tensor of a run would take a file descriptor.
+            sizes = {"whole_steps": self.whole_steps, "in_runs": not self._collating_workers}
+            share = RankBatches(stretch, self.plan.rules, self.plan.layout, self.geometry, **sizes)
+            steps = self._steps(stretch, start)
+            for index, batch in enumerate(self._collate(share)):
+                if index % accumulation == 0:
+                    step = next(steps)
+                ends_step = (index + 1) % accumulation == 0 or index + 1 == share.batches
+                if self.in_flight is not None:
+                    self.in_flight.append(Delivery(step, ends_step))
+                elif ends_step:
+                    self.position = step.end
+                self._batches_since_set_epoch += 1
+                yield batch
+
+    def _warn_of_a_repeat(self) -> None:
+        trained = self.position.epoch > self.epoch or self._batches_since_set_epoch >= _BATCHES_OF_A_LOOK
+        if trained and self._batches_since_set_epoch and self.plan.rules.shuffle and not self.evaluation:
+            warnings.warn(
+                f"This pass repeats the batches of epoch {self.epoch}, in the same order. Call loader.set_epoch(epoch) "
+                "before each pass: with a new number for new batches, or the same one to repeat them on purpose.",
+                stacklevel=3,
+            )
+
+    def confirm(self) -> Delivery | None:
+        """Count the oldest batch in flight as trained. The position moves by whole steps, as the weights do."""
+        delivery = self.in_flight.popleft() if self.in_flight else None
+        if delivery is not None and delivery.ends_step:
+            self.position = delivery.step.end
+        return delivery
+
+    def state_dict(self) -> dict[str, Any]:
+        return dump_state(self.position, self._settings(), self._step_shape())
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._resume = self.position = parse_state(state, self._settings(), self._step_shape())
+        self.epoch, self._batches_since_set_epoch = self.position.epoch, 0
+
+    def _settings(self) -> dict[str, Any]:
+        rules, layout = self.plan.rules, self.plan.layout
+        settings = {
+            "seq_length": rules.capacity,
+            "packing": rules.packing,
+            "shuffle": rules.shuffle,
+            "seed": rules.seed,
+            "layout": layout.name,
+            "pad_to_multiple_of": layout.pad_to_multiple_of,
+        }
+        if rules.packing == "first_fit":
+            settings["batch_size"] = rules.batch_size
+        if rules.max_segments is not None:
+            settings["max_segments"] = rules.max_segments
+        return settings | self.plan.identity()
+
+    def _step_shape(self) -> dict[str, int]:
+        _, world_size, accumulation = self.geometry
+        return {"world_size": world_size, "batch_size": self.plan.rules.batch_size, "accumulation": accumulation}
+
+    def _stretches(self, start: Position) -> Iterator[Stretch]:
+        batch_rows = self.geometry.world_size * self.plan.rules.batch_size
+        for stretch in self.plan.stretches(start, self.step_rows):
+            room = None if self.batch_limit is None else self.batch_limit * batch_rows - stretch.first_row
+            if room is not None and room < len(stretch.packs.offsets):
+                if room > 0:
+                    yield stretch._replace(packs=select_rows(stretch.packs, np.arange(room)), ends_epoch=True)
+                return
+            yield stretch
+
+    def _steps(self, stretch: Stretch, start: Position) -> Iterator[Step]:
+        rules, step_rows, rows = self.plan.rules, self.step_rows, len(stretch.packs.offsets) - 1
+        firsts = np.maximum(np.arange(-(stretch.first_row % step_rows), rows, step_rows), 0)
+        examples = stretch.examples
+        cells = self.plan.layout.slots(examples.lengths, examples.known_lengths)
+        targets, tokens = (
+            np.add.reduceat(row_sums(stretch.packs, values), firsts).tolist()
+            for values in (examples.target_counts, cells)
+        )
+        bounds = [*firsts.tolist(), rows]
+        for index, end in enumerate(bounds[1:]):
+            fill = (
+                tokens[index] / ((end - bounds[index]) * rules.capacity) if rules.packing and rules.capacity else None
+            )
+            if stretch.ends_epoch and end == rows:
+                position = Position(start.epoch + 1)
+            else:
+                position = Position(
+                    start.epoch, stretch.first_row + end, start.group, stretch.chunk, stretch.rows_before_chunk
+                )
+            yield Step(targets[index], tokens[index], fill, position)
+
+    @property
+    def _collating_workers(self) -> int:
+        """A stream's workers are busy encoding."""
+        return 0 if self.plan.rows is None else self.num_workers
+
+    def _collate(self, share: RankBatches) -> Iterable[dict[str, Any]]:
+        if not (self._collating_workers or self.pin_memory):
+            return share.one_by_one()
+        # With no generator of its own, the loader would draw from the one that dropout uses.
+        runs = DataLoader(
+            share,
+            batch_size=None,
+            collate_fn=list,
+            num_workers=self._collating_workers,
+            pin_memory=self.pin_memory,
+            generator=torch.Generator(),
+        )
+        return chain.from_iterable(runs)
+
+    def _take_trainers_epoch(self, epoch: int) -> None:
+        self.set_epoch(epoch)
+
+
+class _EpochRelay(SequentialSampler):
+    def __init__(self, loader: BatchLoader) -> None:
+        super().__init__(loader)
+        self.set_epoch = loader._take_trainers_epoch

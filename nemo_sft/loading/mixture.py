@@ -1,0 +1,106 @@
+"""Several sources trained together, in stated shares."""
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+from numbers import Real
+from typing import Any, Literal, NamedTuple
+
+from nemo_sft.core.errors import OptionError, printable
+from nemo_sft.core.options import Options, require_choice, require_count
+
+
+class Ingredient(NamedTuple):
+    source: Any
+    options: Mapping[str, Any]
+    weight: float | None
+
+
+class SourceShare(NamedTuple):
+    """What one source gives to one epoch."""
+
+    name: str
+    examples_available: int
+    # Draws, repeats included.
+    examples: int
+    # Draws of an example that this epoch has drawn already.
+    repeats: int
+    tokens: int
+    supervised_tokens: int
+    example_share: float
+    supervised_share: float
+
+    def __str__(self) -> str:
+        return (
+            f"{printable(self.name)}: {self.examples:,} examples an epoch ({self.example_share:.1%}) from "
+            f"{self.examples_available:,}, {self.repeats:,} of them repeats; "
+            f"{self.supervised_tokens:,} supervised tokens ({self.supervised_share:.1%})"
+        )
+
+
+class Mixture:
+    """Sources to train on together.
+
+    Args:
+        sources: A list, or a mapping from names. Each is a source, a prepared dataset, or a mapping that holds
+            `source`, optionally `weight`, and options for that source alone.
+        weights: The shares, as a list or by name, if the sources do not state them. They need not sum to 1.
+            With none, every example is trained once an epoch.
+        by: Whether shares count `"examples"` or supervised `"tokens"`.
+        size: Examples an epoch. By default, the fewest that hold every example of every source; the sources that
+            run short repeat.
+    """
+
+    def __init__(
+        self,
+        sources: Mapping[str, Any] | Sequence[Any],
+        weights: Mapping[str, float] | Sequence[float] | None = None,
+        *,
+        by: Literal["examples", "tokens"] = "examples",
+        size: int | None = None,
+    ) -> None:
+        require_choice("by", by, ("examples", "tokens"))
+        if isinstance(sources, str) or not isinstance(sources, Mapping | Sequence) or not sources:
+            raise OptionError("A Mixture needs a list of sources, or a mapping from names to sources.")
+        parts = [as_ingredient(entry) for entry in (sources.values() if isinstance(sources, Mapping) else sources)]
+        names = list(map(str, sources)) if isinstance(sources, Mapping) else _default_names(parts)
+        if any(isinstance(part.source, Mixture) for part in parts):
+            raise OptionError("A Mixture cannot hold another Mixture. List all the sources in one.")
+        if weights is not None:
+            if any(part.weight is not None for part in parts):
+                raise OptionError("Give the shares either in `weights` or as each source's `weight`, not both.")
+            parts = [part._replace(weight=w) for part, w in zip(parts, _in_order(weights, names), strict=True)]
+        if weights is not None or any(part.weight is not None for part in parts):
+            for name, (_, _, weight) in zip(names, parts, strict=True):
+                if isinstance(weight, bool) or not isinstance(weight, Real) or not 0 < float(weight) < math.inf:
+                    raise OptionError(f"The weight of {name!r} must be a positive number, not {weight!r}.")
+        self.parts = dict(zip(names, parts, strict=True))
+        self.by = by
+        self.size = None if size is None else require_count("size", size)
+
+
+def as_ingredient(entry: Any) -> Ingredient:
+    """Read `{"source": ..., "weight": ..., **options}`; anything else is the source itself."""
+    if isinstance(entry, Ingredient):
+        return entry
+    if not isinstance(entry, Mapping) or "source" not in entry:
+        return Ingredient(entry, {}, None)
+    options = {name: value for name, value in entry.items() if name not in ("source", "weight")}
+    Options.parse(**options)
+    return Ingredient(entry["source"], options, entry.get("weight"))
+
+
+def _default_names(parts: Sequence[Ingredient]) -> list[str]:
+    names = [
+        os.path.basename(os.path.normpath(part.source)) if isinstance(part.source, str | os.PathLike) else ""
+        for part in parts
+    ]
+    return [name if name and names.count(name) == 1 else f"source {i}" for i, name in enumerate(names)]
+
+
+def _in_order(weights: Mapping[str, float] | Sequence[float], names: list[str]) -> Sequence[float]:
+    if isinstance(weights, Mapping) and set(weights) == set(names):
+        return [weights[name] for name in names]
+    if isinstance(weights, Mapping) or len(weights) != len(names):
+        raise OptionError(f"weights must give one share for each of {names}, not {weights!r}.")
+    return weights

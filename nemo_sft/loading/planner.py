@@ -1,0 +1,170 @@
+"""From what a user passes as a split to its plan. Both trainers share this."""
+
+import logging
+import os
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sized
+from dataclasses import replace
+from typing import Any, Literal
+
+from datasets import Dataset
+from torch.utils.data import Dataset as TorchDataset
+from torch.utils.data import Subset
+from transformers import AutoTokenizer
+
+from nemo_sft.batching.layouts import Layout
+from nemo_sft.core.errors import OptionError
+from nemo_sft.core.options import require_choice, require_count
+from nemo_sft.factories import make_sft_dataset
+from nemo_sft.loading.mixture import Ingredient, Mixture, as_ingredient
+from nemo_sft.loading.plans import TablePlan
+from nemo_sft.loading.stream_plan import StreamPlan
+from nemo_sft.packing.schedule import PackingRules
+from nemo_sft.store.dataset_view import table_of
+from nemo_sft.store.imported import ImportedTable
+from nemo_sft.store.reports import read_report
+from nemo_sft.store.stream_view import stream_of
+
+_log = logging.getLogger("nemo_sft")
+
+BUFFER_SIZE = 20_000
+# With any of these, even prepared rows go through the pipeline, which applies them.
+_OPTIONS_TO_APPLY = {
+    "split",
+    "limit",
+    "mask_alignment",
+    "seq_length",
+    "overflow",
+    "skipped_tokens",
+    "on_unsupervised",
+    "on_invalid",
+}
+
+
+class MissingTokenizerError(OptionError):
+    """A split is not prepared yet, and there is no tokenizer to prepare it with."""
+
+
+def load_tokenizer(tokenizer: Any) -> Any:
+    return AutoTokenizer.from_pretrained(tokenizer) if isinstance(tokenizer, str | os.PathLike) else tokenizer
+
+
+class SplitPlanner:
+    """The data settings of one training run, checked when it is made."""
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        *,
+        seq_length: int | None,
+        packing: bool | Literal["first_fit"],
+        layout: Layout,
+        shuffle: bool,
+        seed: int,
+        buffer_size: int,
+        options: Mapping[str, Any],
+        max_segments: int | None = None,
+        adapt: Callable[[Any, dict[str, Any]], tuple[Any, dict[str, Any]]] | None = None,
+        cut_token_rows: bool = False,
+    ) -> None:
+        """`adapt` has the last word on each source and its options."""
+        require_choice("packing", packing, (True, "first_fit", False))
+        require_choice("shuffle", shuffle, (True, False))
+        if seq_length is not None:
+            seq_length = layout.require_width(seq_length) if packing else require_count("seq_length", seq_length)
+        if max_segments is not None and not packing:
+            raise OptionError("max_segments caps the examples in a pack, so it does not apply with packing=False.")
+        self.rules = PackingRules(
+            capacity=seq_length,
+            packing="first_fit" if packing == "first_fit" else bool(packing),
+            shuffle=bool(shuffle),
+            seed=require_count("seed", seed, minimum=0),
+            max_segments=None if max_segments is None else require_count("max_segments", max_segments),
+        )
+        self._buffer_size = require_count("buffer_size", buffer_size)
+        self.tokenizer, self._layout, self._options = tokenizer, layout, options
+        self._adapt, self._cut_token_rows = adapt, cut_token_rows
+
+    def prepare(self, split: Any, name: str, *, quiet: bool = False) -> dict[str, Any]:
+        """Each source's dataset, by name. Only this step writes, and it writes only what the cache lacks."""
+        parts = split.parts if isinstance(split, Mixture) else {name: as_ingredient(split)}
+        if not isinstance(split, Mixture) and parts[name].weight is not None:
+            raise OptionError(f"The {name} split has a weight, which means something only in a Mixture.")
+        with warnings.catch_warnings(action="ignore" if quiet else None):
+            return {name: self._dataset(name, part, quiet) for name, part in parts.items()}
+
+    def plan(
+        self,
+        split: Any,
+        datasets: Mapping[str, Any],
+        batch_size: int,
+        *,
+        training: bool,
+        num_workers: int,
+        quiet: bool,
+        packing: bool | None = None,
+    ) -> TablePlan | StreamPlan:
+        """Check every row of `datasets` and plan the first epoch. Evaluation takes each example once."""
+        # In evaluation, shuffling serves only to group padded rows by length.
+        rules = self.rules if packing is None else replace(self.rules, packing=packing)
+        rules = replace(rules, batch_size=batch_size, shuffle=rules.shuffle and (training or not rules.packing))
+        layout, unbounded = self._layout, rules.packing and rules.capacity is None
+        for stream in filter(None, map(stream_of, datasets.values())):
+            if isinstance(split, Mixture):
+                raise OptionError("A Mixture needs its sources' sizes, so it cannot stream. Drop streaming=True.")
+            if unbounded:
+                raise OptionError("Packing a stream needs a seq_length.")
+            return StreamPlan(
+                stream, rules, layout, buffer_size=self._buffer_size, num_workers=num_workers, quiet=quiet
+            )
+        tables = {name: table_of(dataset, name) for name, dataset in datasets.items()}
+        if unbounded:
+            longest = max(int(layout.slots(table.lengths, table.known_lengths).max()) for table in tables.values())
+            rules = replace(rules, capacity=longest + -longest % (layout.pad_to_multiple_of or 1))
+        return TablePlan(tables, rules, layout, split if training and isinstance(split, Mixture) else None)
+
+    def _dataset(self, name: str, part: Ingredient, quiet: bool) -> Any:
+        source, options = _from_torch(part.source), {**self._options, **part.options}
+        if self._adapt is not None:
+            source, options = self._adapt(list(source) if isinstance(source, Iterator) else source, options)
+        if stream_of(source) is not None:
+            return source
+        prepared = isinstance(source, Dataset) and ImportedTable.accepts(source)
+        if prepared and not _OPTIONS_TO_APPLY & options.keys() and not self._needs_cutting(source):
+            return source
+        if self.tokenizer is None:
+            raise MissingTokenizerError("This data is not prepared yet, so it needs a tokenizer (processing_class).")
+        if _holds_token_ids(source) and "seq_length" not in options and not self._cut_token_rows:
+            # Like a prepared dataset, they are cut only on request. "nemo" holds one token more, so its plan judges.
+            options.setdefault("overflow", "keep" if self._layout.name == "nemo" else "error")
+        options.setdefault("seq_length", self.rules.capacity)
+        if self._layout.name in ("maxtext", "megatron"):
+            # These show an example's last token even when it is not trained, and a shifted row does not keep it.
+            options["shift_labels"] = False
+        if quiet:
+            options["progress"] = False
+        dataset = make_sft_dataset(source, self.tokenizer, **options)
+        # The caller never sees this dataset, so is told here what its report would say.
+        if not quiet and isinstance(dataset, Dataset):
+            report = read_report(dataset)
+            if report.rows_dropped or report.rows_truncated:
+                _log.warning("Some rows of %s were dropped or cut.\n%s", name, report)
+        return dataset
+
+    def _needs_cutting(self, prepared: Dataset) -> bool:
+        limit = self.rules.capacity if self._cut_token_rows else None
+        return limit is not None and table_of(prepared).known_lengths.max() > limit
+
+
+def _from_torch(source: Any) -> Any:
+    """A torch dataset, such as `random_split` gives, as a source. Anything else is returned as it is."""
+    if isinstance(source, Subset) and isinstance(whole := _from_torch(source.dataset), Dataset):
+        return whole.select([int(index) for index in source.indices])
+    if isinstance(source, TorchDataset) and isinstance(source, Sized):
+        return [source[index] for index in range(len(source))]
+    return source
+
+
+def _holds_token_ids(source: Any) -> bool:
+    first = source[0] if isinstance(source, Dataset | list | tuple) and len(source) else None
+    return isinstance(first, Mapping) and "input_ids" in first

@@ -1,0 +1,143 @@
+"""The rows of an epoch, for data that is prepared on disk."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from nemo_sft.batching.layouts import Layout
+from nemo_sft.core.errors import OptionError, Origin
+from nemo_sft.core.examples import Examples
+from nemo_sft.loading.mixture import Mixture, SourceShare
+from nemo_sft.loading.position import ORDER, Position
+from nemo_sft.packing.mixing import Mix, draw_counts
+from nemo_sft.packing.packer import Packs, require_fit
+from nemo_sft.packing.schedule import PackingRules, Schedule
+from nemo_sft.store.tables import ExampleTable, joined
+
+
+class ExampleSet(Protocol):
+    @property
+    def lengths(self) -> np.ndarray: ...
+
+    @property
+    def known_lengths(self) -> np.ndarray: ...
+
+    @property
+    def target_counts(self) -> np.ndarray: ...
+
+    def take(self, indices: np.ndarray) -> Examples: ...
+
+
+class Stretch(NamedTuple):
+    """Consecutive rows of an epoch. A stretch ends where a step does."""
+
+    examples: ExampleSet
+    packs: Packs
+    # Rows of the epoch before these.
+    first_row: int
+    ends_epoch: bool = True
+    # As in `Position`, for the steps that follow those of this stretch.
+    chunk: int = 0
+    rows_before_chunk: int = 0
+
+
+class Plan(Protocol):
+    rules: PackingRules
+    layout: Layout
+
+    @property
+    def rows(self) -> int | None:
+        """Rows an epoch, if that is known."""
+
+    def identity(self) -> dict[str, Any]:
+        """What, besides the rules, must be unchanged for a position to mean the same."""
+
+    def stretches(self, start: Position, step_rows: int) -> Iterator[Stretch]:
+        """The rest of the epoch."""
+
+
+def fitted_slots(
+    examples: ExampleSet, rules: PackingRules, layout: Layout, origin_of: Callable[[int], Origin]
+) -> np.ndarray:
+    """The cells that each example takes, refusing any that no row can hold."""
+    if not rules.packing:  # Padded rows are rounded up as a batch, which may then be wider than seq_length.
+        layout = replace(layout, pad_to_multiple_of=None)
+    slots = layout.slots(examples.lengths, examples.known_lengths)
+    if rules.capacity is not None:
+        require_fit(slots, rules.capacity, origin_of)
+    return slots
+
+
+class TablePlan:
+    """One table or several. Each example comes once an epoch, unless a `mixture` sets shares."""
+
+    def __init__(
+        self, tables: Mapping[str, ExampleTable], rules: PackingRules, layout: Layout, mixture: Mixture | None = None
+    ) -> None:
+        self.rules, self.layout, self._tables = rules, layout, tables
+        self.examples = joined(list(tables.values()))
+        slots = [fitted_slots(table, rules, layout, partial(Origin, name)) for name, table in tables.items()]
+        self._counts = _epoch_counts(tables, mixture)
+        self._mix = None if self._counts == [len(s) for s in slots] else Mix(slots, self._counts, rules.seed)
+        self._schedule = Schedule(np.concatenate(slots) if self._mix is None else self._mix.lengths, rules)
+        self.rows = self._schedule.rows
+        self.size = sum(self._counts)
+
+    def identity(self) -> dict[str, Any]:
+        tables = self._tables.values()
+        return {
+            "data fingerprint": [table.fingerprint_of_tokens for table in tables],
+            "number of examples": [len(table) for table in tables],
+            "mixture shares, in examples an epoch": None if self._mix is None else self._counts,
+            ORDER: self._schedule.fingerprint,
+        }
+
+    def stretches(self, start: Position, step_rows: int) -> Iterator[Stretch]:
+        members, offsets = self._schedule.epoch(start.epoch, start.group)
+        members, offsets = members[offsets[start.rows] :], offsets[start.rows :] - offsets[start.rows]
+        if self._mix is not None:
+            members = self._mix.examples(start.epoch)[members]
+        yield Stretch(self.examples, Packs(members, offsets), start.rows)
+
+    def padded(self, indices: Sequence[int]) -> dict[str, Any]:
+        return self.layout.padded(self.examples.take(np.asarray(indices)))
+
+    def shares(self, epoch: int) -> list[SourceShare]:
+        drawn = np.arange(self.size) if self._mix is None else self._mix.examples(epoch)
+        lengths, targets = self.examples.lengths, self.examples.target_counts
+        by_source = np.split(drawn, np.cumsum(self._counts)[:-1])
+        return [
+            SourceShare(
+                name=name,
+                examples_available=len(table),
+                examples=len(draws),
+                repeats=max(len(draws) - len(table), 0),
+                tokens=int(lengths[draws].sum()),
+                supervised_tokens=int(targets[draws].sum()),
+                example_share=len(draws) / len(drawn),
+                supervised_share=float(targets[draws].sum() / targets[drawn].sum()),
+            )
+            for (name, table), draws in zip(self._tables.items(), by_source, strict=True)
+        ]
+
+
+def _epoch_counts(tables: Mapping[str, ExampleTable], mixture: Mixture | None) -> list[int]:
+    sizes = [len(table) for table in tables.values()]
+    if mixture is None:
+        return sizes
+    weights = [
+        len(table)
+        if (weight := mixture.parts[name].weight) is None
+        else weight / (1 if mixture.by == "examples" else table.target_counts.mean())
+        for name, table in tables.items()
+    ]
+    counts = draw_counts(sizes, weights, mixture.size)
+    if not all(counts):
+        raise OptionError(
+            f"With size={mixture.size}, {list(tables)[counts.index(0)]!r} would never be trained on. "
+            "Raise the Mixture's size, or that source's weight."
+        )
+    return counts

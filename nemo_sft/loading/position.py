@@ -1,0 +1,64 @@
+"""How far training has come, and how that is stored in a checkpoint."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from nemo_sft.core.errors import SFTDataError
+
+STATE_VERSION = 1
+ORDER = "order"
+
+
+class Position(NamedTuple):
+    """The start of a global step. It counts rows, so it means the same to any number of ranks."""
+
+    epoch: int = 0
+    # Rows of this epoch already trained, by all ranks together.
+    rows: int = 0
+    # The step size for which this epoch's padded rows were grouped; 0 until the epoch has begun.
+    group: int = 0
+    # Streams only: the first chunk of the buffer that holds the next row, and the rows before that buffer.
+    chunk: int = 0
+    rows_before_chunk: int = 0
+
+
+def dump_state(position: Position, settings: Mapping[str, Any], step: Mapping[str, int]) -> dict[str, Any]:
+    """Plain values only, fit for JSON and for `torch.load(weights_only=True)`."""
+    return {"version": STATE_VERSION, "position": position._asdict(), "settings": dict(settings), "step": dict(step)}
+
+
+def parse_state(state: Mapping[str, Any], settings: Mapping[str, Any], step: Mapping[str, int]) -> Position:
+    """The saved position, provided that it still points at the same examples.
+
+    `step` holds world_size, batch_size and accumulation. They may change when the first does, or when their product
+    does not.
+    """
+    if state.get("version") != STATE_VERSION:
+        raise SFTDataError(
+            f"The checkpoint's data position has format version {state.get('version')!r}, and this release of "
+            f"nemo_sft reads version {STATE_VERSION}. Resume with the release that wrote it."
+        )
+    saved, current = dict(state["settings"]), dict(settings)
+    before = state["step"]
+    if before["world_size"] == step["world_size"] and (
+        before["batch_size"] * before["accumulation"] != step["batch_size"] * step["accumulation"]
+    ):
+        saved |= before
+        current |= step
+    differences = [
+        f"{name} was {saved.get(name)!r} and is now {current.get(name)!r}"
+        for name in saved | current
+        if name != ORDER and saved.get(name) != current.get(name)
+    ]
+    if differences:
+        raise SFTDataError(
+            "Cannot resume exactly, because the data or its settings differ from the checkpoint's:\n  "
+            + "\n  ".join(differences)
+            + "\nRestore them, or start a new run from the checkpoint's weights."
+        )
+    if saved[ORDER] != current[ORDER]:
+        raise SFTDataError(
+            "Cannot resume exactly: the data and settings are unchanged, but these releases of nemo_sft and NumPy "
+            "put the examples in another order. Resume with the releases that wrote the checkpoint."
+        )
+    return Position(**state["position"])

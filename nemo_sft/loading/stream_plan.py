@@ -1,0 +1,120 @@
+"""The rows of an epoch, for data that is read as it trains.
+
+Every rank reads the whole stream and forms the same global steps. So ranks need no communication to end together
+or to count a step's targets, and a position means the same to any number of them.
+"""
+
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+
+from nemo_sft.batching.layouts import Layout
+from nemo_sft.core.errors import OptionError
+from nemo_sft.core.examples import Examples
+from nemo_sft.loading.mixture import SourceShare
+from nemo_sft.loading.plans import Stretch, fitted_slots
+from nemo_sft.loading.position import ORDER, Position
+from nemo_sft.packing.packer import Packs
+from nemo_sft.packing.schedule import PackingRules, Schedule, arrange, select_rows
+from nemo_sft.pipeline.pipeline import EncodedChunk
+from nemo_sft.pipeline.stream import Stream
+
+
+class StreamPlan:
+    """Chunks fill a buffer of `buffer_size` examples or more, which is shuffled and packed as a whole."""
+
+    rows = None
+
+    def __init__(
+        self, stream: Stream, rules: PackingRules, layout: Layout, *, buffer_size: int, num_workers: int, quiet: bool
+    ) -> None:
+        self.stream, self.rules, self.layout = stream, rules, layout
+        self._buffer_size, self._num_workers, self._quiet = buffer_size, num_workers, quiet
+
+    def identity(self) -> dict[str, Any]:
+        return dict(self._identity)
+
+    @cached_property
+    def _identity(self) -> dict[str, Any]:
+        # Pinned, so that a run resumed on a later day matches once it is given the first day's date.
+        pipeline = self.stream.pipeline.with_options(template_date=self.stream.pipeline.date, fast=True)
+        made_up_lengths = np.arange(256) ** 2 % min(self.rules.capacity or 199, 199) + 1
+        return {
+            "streaming": True,
+            "data fingerprint": [self.stream.source.fingerprint()],
+            "template_date": pipeline.date,
+            "tokenizer and options fingerprint": pipeline.fingerprint,
+            "buffer_size": self._buffer_size,
+            ORDER: Schedule(made_up_lengths, self.rules).fingerprint,
+        }
+
+    def shares(self, epoch: int) -> list[SourceShare]:
+        raise OptionError("A stream's size is not known in advance.")
+
+    def stretches(self, start: Position, step_rows: int) -> Iterator[Stretch]:
+        # Rows that wait for the next buffer to complete their step. At least one always does, so that the epoch's
+        # last step is known to be the last.
+        waiting, offsets = Examples.join([]), np.zeros(1, np.int64)
+        first_row, rows_before = start.rows, start.rows_before_chunk
+        for chunk, buffer, slots in self._buffers(start.chunk):
+            rng = self.rules.rng(start.epoch, chunk)
+            packs = arrange(slots, self.rules, rng, start.group, head=-rows_before % start.group)
+            rows = len(packs.offsets) - 1
+            packs = select_rows(packs, np.arange(max(start.rows - rows_before, 0), rows))
+            examples = Examples.concatenate([waiting, buffer])
+            packs = Packs(
+                np.concatenate([np.arange(len(waiting)), len(waiting) + packs.members]),
+                np.concatenate([offsets, offsets[-1] + packs.offsets[1:]]),
+            )
+            ready = max((rows_before + rows - 1) // step_rows * step_rows - first_row, 0)
+            if ready:
+                yield Stretch(examples, select_rows(packs, np.arange(ready)), first_row, False, chunk, rows_before)
+            members, offsets = select_rows(packs, np.arange(ready, len(packs.offsets) - 1))
+            waiting = examples.take(members)
+            first_row, rows_before = first_row + ready, rows_before + rows
+        yield Stretch(waiting, Packs(np.arange(len(waiting)), offsets), first_row)
+
+    def _buffers(self, start: int) -> Iterator[tuple[int, Examples, np.ndarray]]:
+        """Each buffer's first chunk, its examples, and the cells that they take."""
+        parts: list[Examples] = []
+        slots: list[np.ndarray] = []
+        for index, chunk in enumerate(self.stream.watched(self._chunks(start), quiet=self._quiet), start):
+            examples = chunk.examples
+            if examples.origins:
+                slots.append(fitted_slots(examples, self.rules, self.layout, examples.origins.__getitem__))
+                parts.append(examples)
+            if sum(map(len, parts)) >= self._buffer_size:
+                yield start, Examples.concatenate(parts), np.concatenate(slots)
+                parts, slots, start = [], [], index + 1
+        if parts:
+            yield start, Examples.concatenate(parts), np.concatenate(slots)
+
+    def _chunks(self, start: int) -> Iterable[EncodedChunk]:
+        if not self._num_workers:
+            return self.stream.encode(start)
+        # The loader takes from its workers in turn, which restores the chunks' order.
+        return DataLoader(
+            _EncodedChunks(self.stream, start),
+            batch_size=None,
+            collate_fn=_unchanged,
+            num_workers=self._num_workers,
+            generator=torch.Generator(),
+        )
+
+
+class _EncodedChunks(IterableDataset):
+    def __init__(self, stream: Stream, start: int) -> None:
+        self._stream, self._start = stream, start
+
+    def __iter__(self) -> Iterator[EncodedChunk]:
+        worker = get_worker_info()
+        index, workers = (0, 1) if worker is None else (worker.id, worker.num_workers)
+        return self._stream.encode(self._start + index, workers)
+
+
+def _unchanged(chunk: Any) -> Any:
+    return chunk

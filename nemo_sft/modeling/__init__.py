@@ -1,0 +1,1 @@
+"""Packed attention, the isolation check and the loss."""

@@ -1,0 +1,141 @@
+"""Running a user's model on a few made-up tokens, and leaving no trace."""
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from nemo_sft.batching.layouts import Layout
+from nemo_sft.core.arrays import offsets_of
+from nemo_sft.core.errors import OptionError
+from nemo_sft.core.examples import Examples
+
+_HALF = (torch.float16, torch.bfloat16)
+KERNEL_FAULT = (
+    "The kernel of packed attention failed; the model and the data are not at fault. To train without it, leave out "
+    "use_packed_attention or packed_attention=True."
+)
+
+
+def is_about_the_model(error: Exception) -> bool:
+    """Whether an error on a packed batch says that the model cannot take one, and not that the machinery failed."""
+    on_device = isinstance(error, torch.OutOfMemoryError) or str(error).startswith(("CUDA error", "HIP error"))
+    return not on_device and KERNEL_FAULT not in getattr(error, "__notes__", ())
+
+
+class Probe:
+    """A model's logits for small batches. Use it within `probing`."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        # Set where the batches in training hold other keys than the packed "hf" layout's.
+        self.batch_keys: Collection[str] | None = None
+        self.embedding = _input_embedding(model)
+        weight = next(self.embedding.parameters(), None)
+        self.device = (next(model.parameters()) if weight is None else weight).device
+        self._generator = torch.Generator().manual_seed(0)
+
+    @property
+    def precise(self) -> bool:
+        """Whether arithmetic is true float32. Accelerators may round float32 products to 10 bits."""
+        halved = torch.is_autocast_enabled("cpu") or any(weight.dtype in _HALF for weight in self.model.parameters())
+        # Accelerate turns autocast on inside `forward`, and marks the model so.
+        return self.device.type == "cpu" and not halved and not hasattr(self.model, "_original_forward")
+
+    def tokens(self, length: int) -> Tensor:
+        """Ids from the middle of the vocabulary, away from the control tokens at either end."""
+        size = max(getattr(module, "num_embeddings", 0) for module in self.embedding.modules())
+        return torch.randint(size // 4, size // 2 + 1, (length,), generator=self._generator, device="cpu")
+
+    def alone(self, sequence: Tensor) -> Tensor:
+        return self._logits({"input_ids": sequence[None], "use_cache": False})[0]
+
+    def packed(self, rows: Sequence[Sequence[Tensor]]) -> Tensor:
+        batch = packed_inputs(rows)
+        if self.batch_keys is not None:
+            batch["attention_mask"] = torch.ones_like(batch["input_ids"])
+            batch = {key: value for key, value in batch.items() if key in self.batch_keys}
+        return self._logits(batch)
+
+    def _logits(self, batch: dict[str, Any]) -> Tensor:
+        output = self.model(**{key: _to(value, self.device) for key, value in batch.items()})
+        logits = output.logits if hasattr(output, "logits") else output[0] if isinstance(output, tuple) else output
+        # Prompt tuning puts its virtual tokens first.
+        return logits[:, -batch["input_ids"].shape[1] :].float()
+
+
+def packed_inputs(rows: Sequence[Sequence[Tensor]]) -> dict[str, Any]:
+    """The model inputs that the collators make of these rows of sequences. Shorter rows are padded."""
+    sequences = [sequence.numpy() for row in rows for sequence in row]
+    ids = np.concatenate(sequences).astype(np.int32)
+    examples = Examples(ids, np.zeros(len(ids), bool), offsets_of(list(map(len, sequences))))
+    batch = Layout("hf", pad_id=0).packed(examples, offsets_of(list(map(len, rows))), None)
+    del batch["labels"]
+    return batch
+
+
+def relative_error(logits: Tensor, reference: Tensor) -> Tensor:
+    """For each token, how far its logits are from the reference's, as a share of their size."""
+    # Some models rule tokens out with huge negative logits, which would hide everything else.
+    live = reference > -1e4
+    difference, size = (torch.where(live, each.detach(), 0).norm(dim=-1) for each in (logits - reference, reference))
+    return difference / size.clamp_min(torch.finfo(size.dtype).tiny)
+
+
+@contextmanager
+def probing(model: nn.Module) -> Iterator[Probe]:
+    """Evaluation mode without gradients; modes, random state and sharding are put back afterwards."""
+    probe = Probe(_unwrapped(model))
+    modes = {module: module.training for module in probe.model.modules()}
+    devices = {weight.device for weight in model.parameters() if weight.device.type not in ("cpu", "meta")}
+    device_type = next((device.type for device in devices), "cpu")
+    # Flash attention takes half precision only; a trainer gives it that by autocast.
+    attention = getattr(getattr(probe.model, "config", None), "_attn_implementation", None) or ""
+    autocast = probe.device.type == "cuda" and "flash" in attention and next(model.parameters()).dtype not in _HALF
+    caching = torch.is_autocast_cache_enabled()
+    try:
+        # A caller's autocast would reuse weights that were cast with gradients off, and they would stop learning.
+        torch.set_autocast_cache_enabled(False)
+        # Not `eval()`: some adapters override it to merge their weights.
+        for module in modes:
+            module.training = False
+        with (
+            torch.random.fork_rng(devices, device_type=device_type),
+            torch.inference_mode(False),
+            torch.no_grad(),
+            torch.autocast("cuda", torch.bfloat16) if autocast else nullcontext(),
+        ):
+            yield probe
+    finally:
+        torch.set_autocast_cache_enabled(caching)
+        for module, training in modes.items():
+            module.training = training
+            # FSDP2 keeps the root's weights gathered after a forward pass; an optimiser needs the shards.
+            if hasattr(module, "reshard"):
+                module.reshard()  # type: ignore[operator]
+
+
+def _unwrapped(model: nn.Module) -> nn.Module:
+    """DDP would wait for a backward pass through it, and torch.compile would compile for the probe's shapes."""
+    if not isinstance(model, nn.Module):
+        raise OptionError(f"Expected a causal language model, such as AutoModelForCausalLM gives, not {model!r:.80}.")
+    if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        return _unwrapped(model.module)
+    compiled = dict(model.named_children()).get("_orig_mod")
+    return model if compiled is None else _unwrapped(compiled)
+
+
+def _input_embedding(model: nn.Module) -> nn.Module:
+    for module in model.modules():
+        if hasattr(module, "get_input_embeddings"):
+            return module.get_input_embeddings()  # type: ignore[operator]
+        if isinstance(module, nn.Embedding):
+            return module
+    raise OptionError(f"Expected a causal language model, but this {type(model).__name__} has no token embedding.")
+
+
+def _to(value: Any, device: torch.device) -> Any:
+    return value.to(device) if isinstance(value, Tensor) else value

@@ -1,0 +1,54 @@
+"""Source columns that are carried beside the examples, for `keep_columns`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from nemo_sft.core.errors import OptionError, Origin, SFTDataError
+from nemo_sft.core.labels import PAD_KEY
+from nemo_sft.encoding.pretokenized import BOUNDARY_KEYS, MASK_KEYS
+from nemo_sft.reading.values import describe, fold_name, is_missing
+
+_READ_AS_TOKENS = {"input_ids", "labels", "attention_mask", PAD_KEY, *BOUNDARY_KEYS, *MASK_KEYS}
+_NOT_ARROW = (pa.ArrowException, OverflowError, TypeError, ValueError)
+
+
+def check_kept_names(names: Sequence[str]) -> None:
+    if taken := [name for name in names if name in _READ_AS_TOKENS]:
+        raise OptionError(
+            f"keep_columns cannot carry {taken[0]!r}: in prepared rows, that name describes the tokens. "
+            "Rename the column in the source."
+        )
+
+
+def kept_columns(names: Sequence[str], rows: Sequence[tuple[Origin, Mapping[str, Any]]]) -> pa.Table:
+    """One row for each of `rows`, with null where it lacks a column."""
+    return pa.table({name: _column(name, rows) for name in names})
+
+
+def _column(name: str, rows: Sequence[tuple[Origin, Mapping[str, Any]]]) -> pa.Array:
+    values = [_value(row, name) for _, row in rows]
+    try:
+        return pa.array(values)
+    except _NOT_ARROW:
+        fitting, failing = 0, len(values)
+        while failing - fitting > 1:
+            middle = (fitting + failing) // 2
+            fitting, failing = (middle, failing) if _fits(values[:middle]) else (fitting, middle)
+    detail = f"keep_columns cannot store its {name!r}, {describe(values[fitting])}, in one column with the rows above."
+    remedy = "Give the column one type in every row, such as text, or leave it out of keep_columns."
+    raise SFTDataError(f"{rows[fitting][0]}: {detail} {remedy}")
+
+
+def _fits(values: list[Any]) -> bool:
+    try:
+        pa.array(values)
+    except _NOT_ARROW:
+        return False
+    return True
+
+
+def _value(row: Mapping[str, Any], name: str) -> Any:
+    value = row[name] if name in row else next((row[key] for key in row if fold_name(key) == fold_name(name)), None)
+    return None if is_missing(value) else value

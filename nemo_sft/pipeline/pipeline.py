@@ -1,0 +1,241 @@
+"""The one pipeline: a chunk of raw rows in, checked examples and their report out."""
+
+import copy
+import gc
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import fields, replace
+from datetime import date, datetime
+from functools import cached_property
+from itertools import chain, islice
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import xxhash
+
+from nemo_sft.core.conversation import Conversation
+from nemo_sft.core.errors import OptionError, Origin, Problem, RowError, error_for
+from nemo_sft.core.examples import Example, Examples
+from nemo_sft.core.options import Options
+from nemo_sft.core.origins import Origins
+from nemo_sft.encoding.bridge import encode_with_config
+from nemo_sft.encoding.drafts import Draft
+from nemo_sft.encoding.encoder import Candidate, Encoder
+from nemo_sft.encoding.importer import settle_shift
+from nemo_sft.encoding.pretokenized import labelled_rows, read_examples
+from nemo_sft.pipeline.drops import Drops
+from nemo_sft.pipeline.kept_columns import check_kept_names, kept_columns
+from nemo_sft.pipeline.report import Report
+from nemo_sft.reading.formats import read_conversation
+from nemo_sft.reading.sources import Chunk, Source
+from nemo_sft.templates.rendering import choose_templates
+from nemo_sft.tokenization.adapters import adapt
+from nemo_sft.tokenization.fast import FastTokenizer
+from nemo_sft.tokenization.huggingface import RustTokenizer
+from nemo_sft.tokenization.interface import Tokenizer
+
+Row = Mapping[str, Any]
+# `chat_template` counts by its text instead.
+_NOT_IN_FINGERPRINT = {"cache_dir", "num_proc", "ray", "progress", "streaming", "chat_template"}
+# These choose rows, which the source's fingerprint covers, or add columns that no batch holds.
+_NOT_IN_FINGERPRINT |= {"revision", "token", "data_files", "keep_columns"}
+
+
+# A shifted source shows itself within a few rows, and a token-aligned stream may never do so, or end.
+_STREAM_ROWS_TO_SETTLE_LABELS = 10_000
+
+
+class EncodedChunk(NamedTuple):
+    examples: Examples
+    report: Report
+    # Those of `keep_columns`, one row for each example.
+    columns: pa.Table | None = None
+
+
+class Pipeline:
+    def __init__(
+        self, tokenizer: Any, options: Options, read: Callable[[Row, Options], Conversation] = read_conversation
+    ) -> None:
+        self.tokenizer = adapt(tokenizer)
+        self.tokenizer_name = getattr(tokenizer, "name_or_path", None) or type(tokenizer).__name__
+        self.options = options
+        self._read = read
+        self._templates = choose_templates(self.tokenizer.vocabulary.chat_template, options.chat_template)
+        if options.chat and not self._templates:
+            raise OptionError("chat=True needs a chat template, and the tokenizer has none. Pass chat_template.")
+        prints_date = any("strftime_now" in source for source in self._templates.values())
+        # Fixed here, so that all rows and workers agree. May be set until the first row is encoded.
+        self.date = (options.template_date or date.today().isoformat()) if prints_date else None
+        check_kept_names(options.keep_columns or ())
+        # The label convention of the source's token rows.
+        self._shifted_labels = options.mask_alignment == "shifted"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("_encoder", "_running_tokenizer")}
+
+    def with_options(self, **changes: Any) -> "Pipeline":
+        changed = Pipeline(self.tokenizer, replace(self.options, **changes), self._read)
+        changed.tokenizer_name, changed._shifted_labels = self.tokenizer_name, self._shifted_labels
+        return changed
+
+    def for_source(self, source: Source) -> "Pipeline":
+        """With the label convention settled for the whole source, so that all its chunks are read alike."""
+        rows = (row for chunk in source.chunks() for _, row in chunk.rows() if not isinstance(row, RowError))
+        if self.options.mask_alignment or (first := next(rows, {})).get("input_ids") is None:
+            return self
+        settled = copy.copy(self)
+        most = _STREAM_ROWS_TO_SETTLE_LABELS if self.options.streaming else None
+        settled._shifted_labels = settle_shift(labelled_rows(islice(chain([first], rows), most)))
+        return settled
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Covers all that decides a row's tokens, except the row and an unstated date."""
+        options = {f.name: getattr(self.options, f.name) for f in fields(Options) if f.name not in _NOT_IN_FINGERPRINT}
+        for name in ("columns", "chat_template_kwargs"):
+            options[name] = sorted((options[name] or {}).items())
+        tokenizer = (self.tokenizer.fingerprint, self.tokenizer.vocabulary)
+        identity = (tokenizer, self._templates, self.options.chat_template is None, options, self._read.__name__)
+        return xxhash.xxh3_128_hexdigest(ascii(identity).encode())
+
+    @property
+    def fast_path_failed(self) -> bool:
+        tokenizer = self._running_tokenizer
+        return self._encoder.fast_path_failed or (isinstance(tokenizer, FastTokenizer) and tokenizer.disagreed)
+
+    @cached_property
+    def _running_tokenizer(self) -> Tokenizer:
+        accelerate = self.options.fast and isinstance(self.tokenizer, RustTokenizer)
+        return FastTokenizer(self.tokenizer) if accelerate else self.tokenizer  # type: ignore[arg-type]
+
+    @cached_property
+    def _encoder(self) -> Encoder:
+        pinned = datetime.fromisoformat(self.date) if self.date else datetime.now()
+        return Encoder(self._running_tokenizer, self._templates, self.options, pinned)
+
+    def encode_chunk(self, chunk: Chunk) -> EncodedChunk:
+        return self.encode_rows(chunk.rows())
+
+    def encode_rows(self, rows: Iterable[tuple[Origin, Row | RowError]]) -> EncodedChunk:
+        """Raises for bad rows, listing them all, unless the options say to drop them."""
+        before = self._paths()
+        with _collection_paused():
+            origins, started, held = [], [], {}
+            for origin, row in rows:
+                origins.append(origin)
+                started.append(self._start(row))
+                if self.options.keep_columns and not isinstance(row, RowError):
+                    held[origin] = row
+            encoded = self._collect(origins, self._tokenize(started))
+            del started  # Before the collector wakes and walks it.
+        encoded.report.paths = dict(self._paths() - before)
+        if names := self.options.keep_columns:
+            sources = [(origin, held[origin]) for origin in encoded.examples.origins or ()]
+            return encoded._replace(columns=kept_columns(names, sources))
+        return encoded
+
+    def _paths(self) -> Counter[str]:
+        paths = Counter(self._encoder.paths)
+        if isinstance(self._running_tokenizer, FastTokenizer):
+            paths["fastokens"] = self._running_tokenizer.texts_served
+            paths["reference tokenizer"] -= paths["fastokens"]
+        return paths
+
+    def _start(self, row: Row | RowError) -> list[Draft] | list[Candidate] | RowError:
+        if isinstance(row, RowError):
+            return row
+        options = self.options
+        try:
+            if row.get("input_ids") is not None:
+                examples, doubtful = read_examples(row, options, shifted=self._shifted_labels)
+                notes = ["ambiguous_labels"] if doubtful and not options.mask_alignment else []
+                return [Candidate(example, notes) for example in self._in_vocabulary(examples)]
+            if options.preprocessing is not None:
+                limit = options.seq_length if options.overflow == "truncate" else None
+                example, truncated, exempt = encode_with_config(row, self.tokenizer, options.preprocessing, limit, None)
+                return [Candidate(example, ["truncated"] if truncated else [], exempt)]
+            return self._encoder.draft(self._read(row, options))
+        except RowError as error:
+            return error.with_traceback(None)
+
+    def _in_vocabulary(self, examples: list[Example]) -> list[Example]:
+        size = self.tokenizer.vocabulary.size
+        for example in examples:
+            if len(example.ids) and example.ids.max() >= size:
+                raise RowError(
+                    f"it holds token id {example.ids.max()}, but the tokenizer has only {size} tokens. "
+                    "Pass the tokenizer that made these rows."
+                )
+        return examples
+
+    def _tokenize(self, rows: list[Any]) -> list[list[Candidate] | RowError]:
+        """Turn every draft into a candidate, in one batch unless some row makes that fail."""
+        drafted = [not isinstance(row, RowError) and bool(row) and isinstance(row[0], Draft) for row in rows]
+        drafts = [draft for row, has_drafts in zip(rows, drafted, strict=True) if has_drafts for draft in row]
+        try:
+            done = iter(self._encoder.tokenize(drafts))
+        except RowError as error:
+            half = len(rows) // 2
+            return self._tokenize(rows[:half]) + self._tokenize(rows[half:]) if half else [error]
+        return [[next(done) for _ in row] if has else row for row, has in zip(rows, drafted, strict=True)]
+
+    def _collect(self, origins: list[Origin], rows: list[list[Candidate] | RowError]) -> EncodedChunk:
+        report = Report(rows_read=len(rows), template_date=self.date)
+        examples: list[Example] = []
+        example_origins: list[Origin] = []
+        refused: list[Problem] = []
+        dropped: list[Problem] = []
+        for origin, row in zip(origins, rows, strict=True):
+            errors = [row] if isinstance(row, RowError) else []
+            notes: list[str] = []
+            before = len(examples)
+            for candidate in () if isinstance(row, RowError) else row:
+                try:
+                    example, its_notes = self._encoder.finish(candidate)
+                except RowError as error:
+                    errors.append(error)
+                else:
+                    examples.append(example)
+                    example_origins.append(origin)
+                    notes += its_notes
+            kept = len(examples) > before
+            report.rows_kept += kept
+            if errors:
+                problems = [Problem(origin, error.reason, str(error)) for error in errors]
+                refused += [problem for problem in problems if not self._may_drop(problem.reason)][:1]
+                if kept:
+                    report.noted.append(problems[0]._replace(reason="example_dropped"))
+                else:
+                    dropped.append(problems[0])
+            if notes:
+                report.noted += [Problem(origin, note) for note in dict.fromkeys(notes)]
+        if refused:
+            raise refusal(refused)
+        joined = Examples.join(examples, Origins.of(example_origins))
+        report.drops = Drops.of(dropped)
+        report.notes = dict(Counter(problem.reason for problem in report.noted))
+        report.examples, report.tokens = len(joined), len(joined.ids)
+        report.supervised_tokens = int(joined.trained.sum())
+        return EncodedChunk(joined, report)
+
+    def _may_drop(self, reason: str) -> bool:
+        policies = {"empty": "drop", "no_supervision": self.options.on_unsupervised, "too_long": self.options.overflow}
+        return policies.get(reason, self.options.on_invalid) == "drop"
+
+
+def refusal(problems: list[Problem]) -> Exception:
+    invalid = any(problem.reason not in ("no_supervision", "too_long") for problem in problems)
+    return error_for(problems, 'To leave such rows out, counted, pass on_invalid="drop".' if invalid else "")
+
+
+@contextmanager
+def _collection_paused() -> Iterator[None]:
+    """A chunk makes many short-lived objects and no cycles; each collection would also walk torch's and Lightning's."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

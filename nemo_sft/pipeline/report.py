@@ -1,0 +1,143 @@
+"""What preparation read, kept, cut and dropped."""
+
+import html
+import json
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
+
+from nemo_sft.core.errors import Origin, Problem, SFTDataError, printable
+from nemo_sft.pipeline.drops import Drops
+
+REPORT_VERSION = 2
+_KEY = "nemo_sft_report"
+_ROWS_KEPT_PER_NOTE = 100
+_MOST_DROPS_LISTED = 100_000
+_COUNTS = ("rows_read", "rows_kept", "examples", "tokens", "supervised_tokens")
+
+NOTES = {
+    "truncated": "cut to fit seq_length",
+    "cut_inside_answer": "cut inside an answer, which is left with no stop token",
+    "example_dropped": "gave several examples, of which some were dropped",
+    "escaped_control_token": "a control token typed in a message was kept as text",
+    "straddling_token": "a trained token also holds the end of the prompt",
+    "ambiguous_labels": "labels that fit both conventions were read as shifted, like those of the other rows",
+    "no_stop_token": "the chat template gives a reply no stop token",
+    "lost_reasoning": 'the chat template leaves out reasoning (history="split" keeps it where later turns erase it)',
+    "lost_system_message": "the chat template leaves out the system message",
+    "lost_tool_definitions": "the chat template leaves out the tool definitions",
+    "lost_text_beside_calls": "the chat template leaves out a reply's text when it has tool calls",
+}
+
+
+@dataclass(repr=False)
+class Report:
+    rows_read: int = 0
+    rows_kept: int = 0
+    # More than `rows_kept` where a row is split or is a pack.
+    examples: int = 0
+    # Counted before the shift and without padding.
+    tokens: int = 0
+    supervised_tokens: int = 0
+    drops: Drops = field(default_factory=Drops.of)
+    # For each key of `NOTES`, how many kept rows it applies to; and the first of those rows.
+    notes: dict[str, int] = field(default_factory=dict)
+    noted: list[Problem] = field(default_factory=list)
+    # How many texts each encoder tokenised, and how many conversations each way of finding turns served.
+    paths: dict[str, int] = field(default_factory=dict)
+    # The date given to a chat template that prints one.
+    template_date: str | None = None
+
+    @property
+    def dropped(self) -> Sequence[Problem]:
+        """Every dropped row, with its origin and reason: a list, unless that would be very large."""
+        return self._listed_drops if len(self.drops) <= _MOST_DROPS_LISTED else self.drops
+
+    @cached_property
+    def _listed_drops(self) -> list[Problem]:
+        return list(self.drops)
+
+    @property
+    def rows_dropped(self) -> int:
+        return len(self.drops)
+
+    @property
+    def rows_truncated(self) -> int:
+        return self.notes.get("truncated", 0)
+
+    @property
+    def reasons(self) -> dict[str, int]:
+        """How many rows were dropped for each reason."""
+        return self.drops.counts()
+
+    @classmethod
+    def merge(cls, reports: Iterable["Report"]) -> "Report":
+        reports = list(reports)
+        total = cls(drops=Drops.concatenate([report.drops for report in reports]))
+        listed: Counter[str] = Counter()
+        for report in reports:
+            for name in _COUNTS:
+                setattr(total, name, getattr(total, name) + getattr(report, name))
+            total.notes = dict(Counter(total.notes) + Counter(report.notes))
+            total.paths = dict(Counter(total.paths) + Counter(report.paths))
+            total.template_date = total.template_date or report.template_date
+            for problem in report.noted:
+                listed[problem.reason] += 1
+                if listed[problem.reason] <= _ROWS_KEPT_PER_NOTE:
+                    total.noted.append(problem)
+        return total
+
+    def renamed(self, new_name: Callable[[str], str]) -> "Report":
+        """With other names for the sources: a cached report may have been made from a copy of the file."""
+        noted = [each._replace(origin=each.origin._replace(source=new_name(each.origin.source))) for each in self.noted]
+        return replace(self, drops=self.drops.renamed(new_name), noted=noted)
+
+    def to_json(self, preparation: str = "") -> str:
+        """One line. `datasets` merges equal descriptions, so `preparation` tells apart two with the same counts."""
+        values = {item.name: getattr(self, item.name) for item in fields(self)} | {"drops": self.drops.to_plain()}
+        return json.dumps({_KEY: REPORT_VERSION, "preparation": preparation, **values})
+
+    @classmethod
+    def from_json(cls, text: str) -> "Report":
+        stored = json.loads(text)
+        if (version := stored.pop(_KEY)) > REPORT_VERSION:
+            raise SFTDataError(f"This report has format version {version}, from a newer nemo_sft. Upgrade to read it.")
+        stored.pop("preparation", None)
+        drops = Drops.of(_problems(stored.pop("dropped"))) if version == 1 else Drops.from_plain(stored["drops"])
+        return cls(**stored | {"drops": drops, "noted": _problems(stored["noted"])})
+
+    @classmethod
+    def all_in(cls, description: str) -> list["Report"]:
+        """`concatenate_datasets` joins descriptions with blank lines."""
+        return [cls.from_json(line) for line in description.split("\n") if line.startswith(f'{{"{_KEY}"')]
+
+    def _lines(self) -> list[tuple[str, str]]:
+        share = self.supervised_tokens / self.tokens if self.tokens else 0
+        lines = [
+            ("rows", f"{self.rows_read:,} read, {self.rows_kept:,} kept, {self.rows_dropped:,} dropped"),
+            (
+                "tokens",
+                f"{self.tokens:,} in {self.examples:,} examples, {self.supervised_tokens:,} supervised ({share:.1%})",
+            ),
+            ("paths", ", ".join(f"{name} {count:,}" for name, count in self.paths.items())),
+        ]
+        found = [(f"dropped: {reason}", count, self.drops.first(reason)) for reason, count in self.reasons.items()]
+        firsts = {problem.reason: problem for problem in reversed(self.noted)}
+        found += [(note, count, firsts[note]) for note, count in self.notes.items()]
+        lines += [(name, printable(f"{count:,} rows, first at {first.origin}")) for name, count, first in found]
+        return lines
+
+    def __repr__(self) -> str:
+        return "\n".join(f"{name}: {value}" for name, value in self._lines())
+
+    def _repr_html_(self) -> str:
+        cell = '<t{0} style="text-align:left">{1}</t{0}>'
+        rows = (
+            cell.format("h", html.escape(name)) + cell.format("d", html.escape(text)) for name, text in self._lines()
+        )
+        return "<table>" + "".join(f"<tr>{row}</tr>" for row in rows) + "</table>"
+
+
+def _problems(stored: list[list]) -> list[Problem]:
+    return [Problem(Origin(*origin), reason, detail) for origin, reason, detail in stored]

@@ -1,0 +1,129 @@
+"""A file as a part of a source: which kind it is, by its content first and its name second."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from functools import partial
+from typing import IO, Any
+
+from nemo_sft.core.errors import SFTDataError
+from nemo_sft.core.options import Options
+from nemo_sft.reading.blocks import BLOCK_BYTES, BLOCK_ROWS, Block
+from nemo_sft.reading.files import columnar
+from nemo_sft.reading.files.data_file import DataFile, text_encoding
+from nemo_sft.reading.files.delimited import Header, find_header, spreadsheet_encoding, table_rows
+from nemo_sft.reading.files.json_document import document_rows
+from nemo_sft.reading.files.json_lines import line_blocks
+from nemo_sft.reading.files.locate import data_suffix
+
+_BINARY_KINDS = {b"PAR1": "parquet", b"ARROW1": "arrow", b"\xff\xff\xff\xff": "arrow", b"\x93NUMPY": "numpy"}
+_UNREADABLE = {
+    b"PK\x03\x04": "a zip archive or an Excel workbook. Unpack it, or save the sheet as CSV",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook. Save the sheet as CSV",
+    b"\xfd7zXZ": "compressed with xz. Unpack it, or use gzip or zstd",
+    b"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull`",
+}
+_LINE_SUFFIXES = (".jsonl", ".ndjson")
+_TABLE_DELIMITERS = {".csv": ",", ".tsv": "\t", ".tab": "\t", ".txt": "\t"}
+_NONBLANK_LINE = re.compile(r"\S[^\r\n]*")
+
+
+class FilePart:
+    def __init__(self, name: str, options: Options) -> None:
+        self._file = DataFile(name)
+        self.name = name
+        self.size: int | None = self._file.size
+        self._encoding = "utf-8"
+        self._header: Header | None = None
+        self._kind = self._identify(self._file.head(), options)
+
+    def _identify(self, head: bytes, options: Options) -> str:
+        for magic, what in _UNREADABLE.items():
+            if head.startswith(magic):
+                raise SFTDataError(f"{self.name} is {what}.")
+        kind = next((kind for magic, kind in _BINARY_KINDS.items() if head.startswith(magic)), None)
+        if kind == "numpy" and not options.allow_pickle:
+            raise SFTDataError(
+                f"{self.name} is a .npy file of packs. It is a pickle, and loading a pickle can run any code. "
+                "Pass allow_pickle=True if you trust it."
+            )
+        return kind or self._identify_text(head, options)
+
+    def _identify_text(self, head: bytes, options: Options) -> str:
+        suffix = data_suffix(self.name)
+        self._encoding = text_encoding(head, options.encoding)
+        text = head.decode(self._encoding, errors="replace").lstrip("\ufeff")
+        if not text.strip():
+            return "lines"
+        if suffix in (".json", *_LINE_SUFFIXES) or re.match(r'\s*(\[\s*)?\{\s*"', text):
+            return "lines" if _is_json_lines(text, suffix) else "document"
+        if suffix not in _TABLE_DELIMITERS:
+            raise SFTDataError(
+                f"{self.name} is not a JSON, Parquet or Arrow file (or is damaged), and is not named .csv or .tsv."
+            )
+        if self._encoding == "utf-8" and options.encoding is None:
+            self._encoding = spreadsheet_encoding(head, self.name)
+            text = head.decode(self._encoding, errors="replace")
+        self._header = find_header(text, self.name, _TABLE_DELIMITERS[suffix], options)
+        return "table"
+
+    def digest(self) -> str:
+        return repr((self._kind, self._encoding, self._header, self._file.digest()))
+
+    def blocks(self, scale: int) -> Iterator[Block]:
+        self._file.require_unchanged()
+        for block in self._blocks(scale):
+            self._file.require_unchanged()
+            yield block
+        self._file.require_unchanged()
+
+    def _blocks(self, scale: int) -> Iterator[Block]:
+        file = self._file
+        match self._kind:
+            case "parquet":
+                yield from columnar.parquet_blocks(file, scale)
+            case "arrow":
+                yield from columnar.arrow_blocks(file, file.head(), scale)
+            case "numpy":
+                yield from columnar.numpy_blocks(file, scale)
+            case "lines":
+                yield from line_blocks(file, file.head(), self._encoding, scale)
+            case "document":
+                with file.open(self._encoding) as (content, raw):
+                    yield from _gathered(document_rows(file, content, self._encoding), raw, scale)
+            case "table" if self._header:
+                with file.open(self._encoding) as (content, raw):
+                    yield from _gathered(table_rows(content, self.name, self._header), raw, scale)
+
+
+def _is_json_lines(head: str, suffix: str) -> bool:
+    """Either kind is often saved under the other's name. One broken line must not change the answer."""
+    matches = _NONBLANK_LINE.finditer(head)
+    first, second = (match[0].rstrip() if (match := next(matches, None)) else "" for _ in range(2))
+    if re.search(r'(?<!\\)"qas"\s*:', first):
+        return False
+    if not second:
+        return suffix in _LINE_SUFFIXES and not re.match(r'\[|\{\s*"data"\s*:\s*\[', first)
+    try:
+        json.loads(first)
+    except (ValueError, RecursionError):
+        if first.startswith("[") or first.endswith(("[", "},")):
+            return False
+        if not first.startswith("{") and suffix in _LINE_SUFFIXES:
+            return True
+        return second.startswith("{") and (second.endswith("}") or suffix in _LINE_SUFFIXES)
+    return not (first.startswith("[") and second.startswith("["))
+
+
+def _gathered(rows: Iterable[tuple[int, Any, int]], raw: IO[bytes], scale: int) -> Iterator[Block]:
+    """Blocks that carry their rows, for files in which a row's end is found only by parsing it."""
+    held: list[tuple[int, Any]] = []
+    size = start = 0
+    for line, row, row_size in rows:
+        if size >= scale * BLOCK_BYTES or len(held) >= scale * BLOCK_ROWS:
+            yield Block(raw.tell() - start, len(held), partial(iter, held))
+            held, size, start = [], 0, raw.tell()
+        held.append((line, row))
+        size += row_size
+    if held:
+        yield Block(raw.tell() - start, len(held), partial(iter, held))

@@ -1,0 +1,130 @@
+"""Stored examples as a `datasets.Dataset` of public rows, and the way back from such a Dataset to its index."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from datasets import Dataset, DatasetInfo
+from datasets.table import ConcatenationTable, MemoryMappedTable
+from loky import cpu_count
+
+from nemo_sft.core.arrays import offsets_of
+from nemo_sft.core.errors import OptionError, SFTDataError
+from nemo_sft.store.build import write_rows
+from nemo_sft.store.cache import cache_key
+from nemo_sft.store.double_shift import ShiftedDataset
+from nemo_sft.store.imported import ImportedTable, chosen_rows
+from nemo_sft.store.index import digests_of
+from nemo_sft.store.public_rows import RowFormat
+from nemo_sft.store.sealed import Seal
+from nemo_sft.store.stored import StoredTable
+from nemo_sft.store.tables import ExampleTable, Selection, joined
+
+_TOKEN_COLUMNS = {"input_ids", "labels", "attention_mask"}
+# What `datasets` may have done to a file's table without changing any value that is left in it.
+_HARMLESS_REPLAYS = {"slice", "replace_schema_metadata", "drop", "remove_column", "select"}
+
+
+class _RowsFile(str):
+    """A path that knows which examples its rows show. `datasets` hands it on to every slice of the file's table."""
+
+    table: StoredTable
+    first: int
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_RowsFile":
+        return self
+
+
+class Run(NamedTuple):
+    """Consecutive rows of a Dataset's table: a stored table's examples from `first` on, or rows from elsewhere."""
+
+    table: StoredTable | None
+    first: int
+    rows: int
+
+
+def open_dataset(table: StoredTable, rows: RowFormat, *, watch_shift: bool = False) -> Dataset:
+    """With `watch_shift`, the dataset warns if a trainer shifts its labels again."""
+    entry, shards = table.entry, np.flatnonzero(np.diff(table.shard_starts)).tolist()
+    if entry.listing(rows.name) is None:
+        with entry.locked():
+            if entry.listing(rows.name) is None:
+                entry.write_listing(rows.name, _write_missing_rows(table, rows, shards))
+    blocks = []
+    for number in shards:
+        path = _RowsFile(entry.path / rows.file_name(number))
+        path.table, path.first = table, int(table.shard_starts[number])
+        blocks.append([MemoryMappedTable.from_file(path)])
+    info = DatasetInfo(description=table.report.to_json(cache_key(entry.key, rows.name, ascii(table.names))))
+    kind = ShiftedDataset if watch_shift else Dataset
+    return kind(ConcatenationTable.from_blocks(blocks), info=info, fingerprint=cache_key(entry.key, rows.name))
+
+
+def _write_missing_rows(table: StoredTable, rows: RowFormat, shards: list[int]) -> dict[str, Seal]:
+    kept_types = _kept_types(table, shards)
+
+    def sealed(number: int) -> Seal:
+        name = rows.file_name(number)
+        record = table.entry.read_record(name)
+        if record and (seal := table.entry.intact(name, Seal(*record["seal"]))):
+            return seal
+        examples, index, kept = table.shard(number)
+        if (digests_of(examples) != index["digest"]).any():
+            raise table.damaged(number)
+        return write_rows(table.entry, name, rows.table(examples, None if kept is None else kept.cast(kept_types)))
+
+    with ThreadPoolExecutor(cpu_count()) as threads:
+        return dict(zip(map(rows.file_name, shards), threads.map(sealed, shards), strict=True))
+
+
+def _kept_types(table: StoredTable, shards: list[int]) -> pa.Schema | None:
+    """Each shard found its own, and one may have seen only nulls, or only whole numbers."""
+    schema = None
+    for number in shards:
+        if (kept := table.shard(number).kept_columns) is None:
+            return None
+        try:
+            schema = pa.unify_schemas([schema or kept.schema, kept.schema], promote_options="permissive")
+        except pa.ArrowException as error:
+            raise SFTDataError(
+                f"From {table.origins_of(table.shard_starts[[number]])[0]} on, a column of keep_columns has another "
+                f"type than above ({error}). Give it one type in every row, such as text, or leave it out."
+            ) from None
+    if absent := [column.name for column in schema or () if column.type == pa.null()]:
+        raise OptionError(f"keep_columns names {absent[0]!r}, but no row of {table.names[0]} has a value there.")
+    return schema
+
+
+def table_of(dataset: Dataset, name: str = "dataset") -> ExampleTable:
+    """From the index, if the rows are still those of the cache. Otherwise every row is read and checked."""
+    runs = list(runs_of(dataset))
+    tables = list(dict.fromkeys(run.table for run in runs if run.table is not None))
+    if not len(dataset) or not ImportedTable.accepts(dataset) or any(run.table is None for run in runs):
+        return ImportedTable(dataset, name=name)
+    whole = joined(tables)
+    starts = dict(zip(tables, offsets_of([len(table) for table in tables]).tolist(), strict=False))
+    firsts = np.array([starts[run.table] + run.first for run in runs if run.table is not None])
+    sizes = np.array([run.rows for run in runs])
+    jumps = firsts - offsets_of(sizes)[:-1]
+    chosen = chosen_rows(dataset)
+    if chosen is None and not jumps.any() and len(dataset) == len(whole):
+        return whole
+    examples = np.repeat(jumps, sizes) + np.arange(sizes.sum())
+    return Selection(whole, examples if chosen is None else examples[chosen])
+
+
+def runs_of(dataset: Dataset) -> Iterator[Run]:
+    for side_by_side in getattr(dataset.data, "blocks", [[dataset.data]]):
+        # `add_column` puts a second table beside ours.
+        block = next((each for each in side_by_side if "input_ids" in each.column_names), side_by_side[0])
+        path, replays = getattr(block, "path", None), getattr(block, "replays", ())
+        unchanged = (
+            all(replay[0] in _HARMLESS_REPLAYS for replay in replays) and {*block.column_names} >= _TOKEN_COLUMNS
+        )
+        if isinstance(path, _RowsFile) and unchanged:
+            skipped = sum(arguments[0] for action, arguments, _ in replays if action == "slice")
+            yield Run(path.table, path.first + skipped, len(block))
+        elif len(block):
+            yield Run(None, 0, len(block))

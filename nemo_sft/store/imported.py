@@ -1,0 +1,203 @@
+"""The examples of a tokenised Dataset that has no index, read straight from its Arrow buffers."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from nemo_sft.core.arrays import offsets_of, sum_by_row
+from nemo_sft.core.errors import Origin, Problem, SFTDataError, error_for
+from nemo_sft.core.examples import Examples
+from nemo_sft.core.labels import IGNORE, MAX_ID, PAD_KEY, Rows
+from nemo_sft.core.origins import Origins
+from nemo_sft.encoding.importer import import_rows, settle_shift
+from nemo_sft.encoding.pretokenized import BOUNDARY_KEYS, MASK_KEYS, PADDING_INSIDE, TRAINED_PADDING
+from nemo_sft.store.index import digests_of
+from nemo_sft.store.tables import ExampleTable
+
+if TYPE_CHECKING:
+    from datasets import Dataset
+
+# Rows are checked about this many tokens at a time, which keeps the temporary arrays in the processor's cache.
+_PIECE_TOKENS = 1 << 18
+_REMEDY = "Give every row of a dataset the same convention."
+
+
+class _Piece(NamedTuple):
+    """Consecutive stored rows, padding included, as views of the Arrow buffers."""
+
+    rows: Rows
+    attention_mask: np.ndarray | None
+
+
+class ImportedTable(ExampleTable):
+    """A dataset's rows as examples. Every row is checked on construction; `shifted=None` detects the convention."""
+
+    def __init__(self, dataset: "Dataset", shifted: bool | None = None, name: str = "dataset") -> None:
+        if not len(dataset):
+            raise SFTDataError(f"{name} is empty.")
+        if not self.accepts(dataset):
+            raise SFTDataError(
+                f"{name} has the columns {dataset.column_names}, not one sequence a row as input_ids and labels. "
+                "Pass it through make_sft_dataset, which reads loss masks and keeps the boundaries of packs."
+            )
+        self._dataset, self.name = dataset, name
+        self.shifted = settle_shift(rows for _, _, rows, _ in self._unpadded()) if shifted is None else shifted
+        # For each row: its piece, where its tokens start and end in that piece, and its example's last token.
+        self._places = np.empty((len(dataset), 4), np.int32)
+        self.lengths = np.empty(len(dataset), np.int32)
+        self.known_lengths = np.empty(len(dataset), np.int32)
+        self.target_counts = np.empty(len(dataset), np.int32)
+        self._digests = np.empty(len(dataset), np.uint64)
+        for piece, numbers, rows, starts in self._unpadded():
+            self._index(piece, numbers, rows, starts)
+
+    @staticmethod
+    def accepts(dataset: "Dataset") -> bool:
+        """Whether the stored columns are the rows as they stand. Other tokenised datasets need make_sft_dataset."""
+        schema = dataset.data.schema
+        columns = {"input_ids", "labels"} | {"attention_mask"} & set(schema.names)
+        return (
+            dataset.format["type"] != "custom"
+            and not set(schema.names) & {*BOUNDARY_KEYS, *MASK_KEYS}
+            and ("attention_mask" in columns or PAD_KEY not in schema.names)
+            and all(column in schema.names and _is_integer_list(schema.field(column).type) for column in columns)
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Pickling the views would copy the tokens, while a memory-mapped dataset pickles as its file names."""
+        return {key: value for key, value in vars(self).items() if key not in ("_pieces", "_buffers")}
+
+    def take(self, indices: np.ndarray) -> Examples:
+        if not len(indices):
+            return Examples.join([])
+        # Slicing and joining memoryviews costs half of what arrays do, and this runs for every batch.
+        buffers, shifted = self._buffers, self.shifted
+        id_type, label_type = (values.dtype for values in self._pieces[0].rows[:2])
+        spare_id, no_label = bytes(id_type.itemsize * shifted), label_type.type(IGNORE).tobytes()
+        id_parts: list[bytes | memoryview] = []
+        label_parts: list[bytes | memoryview] = []
+        places, bounds = self._places.take(indices, axis=0), [0]
+        for piece, start, end, _ in places.tolist():
+            input_ids, labels = buffers[piece]
+            id_parts += (input_ids[start:end], spare_id)
+            label_parts += (no_label, labels[start + 1 - shifted : end])
+            bounds.append(bounds[-1] + end - start + shifted)
+        ids = np.frombuffer(bytearray().join(id_parts), id_type).astype(np.int32, copy=False)
+        offsets = np.array(bounds, np.int64)
+        ids[offsets[1:] - 1] = places[:, 3]
+        return Examples(ids, np.frombuffer(b"".join(label_parts), label_type) != IGNORE, offsets)
+
+    def origins_of(self, indices: np.ndarray) -> Origins:
+        return Origins([self.name], np.column_stack([np.zeros_like(indices), indices, np.full(len(indices), -1)]))
+
+    def digests(self) -> np.ndarray:
+        return self._digests
+
+    @cached_property
+    def _pieces(self) -> list[_Piece]:
+        table = self._dataset.data.table
+        table = table.select([name for name in ("input_ids", "labels", "attention_mask") if name in table.schema.names])
+        return [piece for batch in table.to_batches() if len(batch) for piece in _split(batch)]
+
+    @cached_property
+    def _buffers(self) -> list[tuple[memoryview, memoryview]]:
+        return [(rows.input_ids.data, rows.labels.data) for rows, _ in self._pieces]
+
+    def _unpadded(self) -> Iterator[tuple[int, np.ndarray, Rows, np.ndarray]]:
+        """For each piece in use: its index, its rows' numbers in the dataset, those rows, and where each starts."""
+        firsts = offsets_of([len(piece.rows.offsets) - 1 for piece in self._pieces])
+        chosen = chosen_rows(self._dataset)
+        stored = np.arange(len(self._dataset)) if chosen is None else chosen
+        order = np.argsort(stored, kind="stable")
+        cuts = np.searchsorted(stored, firsts, sorter=order)
+        for index, piece in enumerate(self._pieces):
+            numbers = order[cuts[index] : cuts[index + 1]]
+            if len(numbers):
+                rows, starts = self._strip(piece, stored[numbers] - firsts[index], numbers)
+                yield index, numbers, rows, starts
+
+    def _strip(self, piece: _Piece, local: np.ndarray, numbers: np.ndarray) -> tuple[Rows, np.ndarray]:
+        (input_ids, labels, offsets), mask = piece
+        starts, lengths = offsets[local], offsets[local + 1] - offsets[local]
+        if not np.array_equal(starts, offsets[:-1]) or lengths.sum() != offsets[-1]:
+            offsets = offsets_of(lengths)
+            cells = np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
+            input_ids, labels, mask = input_ids[cells], labels[cells], None if mask is None else mask[cells]
+        too_large = any(values.itemsize > 4 and values.max(initial=0) > MAX_ID for values in (input_ids, labels))
+        if too_large or input_ids.min(initial=0) < 0:
+            detail = "its input_ids, labels and attention_mask must be equally long lists of ids, with no nulls."
+            self._refuse((input_ids < 0) | (input_ids > MAX_ID) | (labels > MAX_ID), offsets, numbers, detail)
+        if mask is None or (mask == 1).all():
+            return Rows(input_ids, labels, offsets), starts
+
+        detail = "its attention_mask numbers several sequences. Pass the dataset through make_sft_dataset."
+        self._refuse((mask != 0) & (mask != 1), offsets, numbers, detail)
+        real = mask == 1
+        self._refuse(~real & (labels != IGNORE) & (labels != input_ids), offsets, numbers, TRAINED_PADDING)
+        opens = real.copy()
+        opens[1:] &= ~real[:-1]
+        row_starts = offsets[:-1][lengths > 0]
+        opens[row_starts] = real[row_starts]
+        self._refuse(opens, offsets, numbers, PADDING_INSIDE, allowed=1)
+        lengths = sum_by_row(real, offsets)
+        starts[lengths > 0] += np.flatnonzero(opens) - offsets[:-1][lengths > 0]
+        return Rows(input_ids[real], labels[real], offsets_of(lengths)), starts
+
+    def _refuse(self, cells: np.ndarray, offsets: np.ndarray, numbers: np.ndarray, why: str, allowed: int = 0) -> None:
+        if cells.any() and len(bad := numbers[sum_by_row(cells, offsets) > allowed]):
+            raise error_for([Problem(Origin(self.name, row), "invalid", why) for row in sorted(bad.tolist())])
+
+    def _index(self, piece: int, numbers: np.ndarray, rows: Rows, starts: np.ndarray) -> None:
+        examples = import_rows(
+            rows, shifted=self.shifted, origin_of=lambda row: Origin(self.name, int(numbers[row])), remedy=_REMEDY
+        )
+        ends, last = starts + np.diff(rows.offsets), examples.ids[examples.offsets[1:] - 1]
+        self._places[numbers] = np.column_stack([np.full(len(numbers), piece), starts, ends, last])
+        self.lengths[numbers], self.known_lengths[numbers] = examples.lengths, examples.known_lengths
+        self.target_counts[numbers], self._digests[numbers] = examples.target_counts, digests_of(examples)
+
+
+def chosen_rows(dataset: "Dataset") -> np.ndarray | None:
+    """`select`, `shuffle` and `filter` leave the table as it is, and keep the chosen rows' numbers beside it."""
+    return None if dataset._indices is None else dataset._indices.column(0).to_numpy().astype(np.int64)
+
+
+def _is_integer_list(kind: pa.DataType) -> bool:
+    return (pa.types.is_list(kind) or pa.types.is_large_list(kind)) and pa.types.is_signed_integer(kind.value_type)
+
+
+def _split(batch: pa.RecordBatch) -> Iterator[_Piece]:
+    """Cut a record batch into pieces at row boundaries."""
+    if not _is_regular(batch):
+        batch = _with_bad_rows_marked(batch)
+    values, offsets = [column.flatten().to_numpy() for column in batch.columns], _offsets(batch.column(0))
+    cuts = np.searchsorted(offsets[:-1], np.arange(0, offsets[-1] + 1, _PIECE_TOKENS))
+    cuts = np.unique(np.append(cuts, len(batch)))
+    for first, last in pairwise(cuts):
+        input_ids, labels, *mask = (column[offsets[first] : offsets[last]] for column in values)
+        yield _Piece(Rows(input_ids, labels, offsets[first : last + 1] - offsets[first]), mask[0] if mask else None)
+
+
+def _offsets(column: pa.Array) -> np.ndarray:
+    offsets = column.offsets.to_numpy().astype(np.int64)
+    return offsets - offsets[0]
+
+
+def _is_regular(batch: pa.RecordBatch) -> bool:
+    if any(column.null_count or column.flatten().null_count for column in batch.columns):
+        return False
+    first, *others = map(_offsets, batch.columns)
+    return all(np.array_equal(first, other) for other in others)
+
+
+def _with_bad_rows_marked(batch: pa.RecordBatch) -> pa.RecordBatch:
+    """Replace ragged or null rows with an id that no check accepts: they are errors only if the dataset uses them."""
+    rows = batch.to_pylist()
+    for row in rows:
+        if any(values is None or None in values for values in row.values()) or len(set(map(len, row.values()))) > 1:
+            row.update(dict.fromkeys(row, (-1,)))
+    return pa.RecordBatch.from_pylist(rows, schema=batch.schema)

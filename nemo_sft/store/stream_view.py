@@ -1,0 +1,40 @@
+"""A stream of examples as an IterableDataset of public rows."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from nemo_sft.pipeline.stream import Stream
+from nemo_sft.store.public_rows import RowFormat
+
+if TYPE_CHECKING:
+    from datasets import IterableDataset
+
+# Datasets derived by `map`, `take` and the like do not inherit it, and so are read as the rows that they yield.
+_STREAM_ATTRIBUTE = "_nemo_sft_stream"
+
+
+def stream_dataset(stream: Stream, *, watch_shift: bool = False) -> "IterableDataset":
+    """Public rows in the source's order. The trainers find the stream behind them with `stream_of`."""
+    from datasets import IterableDataset
+    from datasets.iterable_dataset import ExamplesIterable
+
+    # `IterableDataset.from_generator` would create a cache folder and hash the whole tokenizer.
+    dataset = IterableDataset(ExamplesIterable(_public_rows, {"stream": stream, "watch_shift": watch_shift}))
+    setattr(dataset, _STREAM_ATTRIBUTE, stream)
+    return dataset
+
+
+def stream_of(dataset: object) -> Stream | None:
+    return getattr(dataset, _STREAM_ATTRIBUTE, None)
+
+
+def _public_rows(stream: Stream, watch_shift: bool) -> Iterator[tuple[int, dict[str, Any]]]:
+    from nemo_sft.store.double_shift import warn_if_shifted_again
+
+    row_format = RowFormat.of(stream.pipeline)
+    chunks = stream.watched(stream.encode())
+    tables = (row_format.table(chunk.examples, chunk.columns) for chunk in chunks if len(chunk.examples))
+    for number, row in enumerate(row for table in tables for rows in table.to_batches(256) for row in rows.to_pylist()):
+        if watch_shift and not number:
+            warn_if_shifted_again(stream.pipeline.fingerprint, row.copy)
+        yield number, row

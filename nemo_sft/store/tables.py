@@ -1,0 +1,104 @@
+"""Random access to examples, wherever they are stored, with their sizes known in advance."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+import xxhash
+
+from nemo_sft.core.arrays import offsets_of
+from nemo_sft.core.examples import Examples
+from nemo_sft.core.origins import Origins
+
+_TOKENS_SCANNED_TOGETHER = 1 << 18
+
+
+class ExampleTable(ABC):
+    # These three are int32, one for each example, as `Examples` has them.
+    lengths: np.ndarray
+    known_lengths: np.ndarray
+    target_counts: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    @abstractmethod
+    def take(self, indices: np.ndarray) -> Examples:
+        """Without their origins, which a batch does not need."""
+
+    @abstractmethod
+    def origins_of(self, indices: np.ndarray) -> Origins: ...
+
+    @abstractmethod
+    def digests(self) -> np.ndarray: ...
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of the examples in order, however they are sharded, padded or typed."""
+        digest = xxhash.xxh3_128(self.known_lengths.data)
+        digest.update(self.digests().data)
+        return digest.hexdigest()
+
+    @cached_property
+    def fingerprint_of_tokens(self) -> str:
+        """As version 1 of the loader state has it. This reads every token."""
+        ids, trained = xxhash.xxh3_128(), xxhash.xxh3_128()
+        step = max(_TOKENS_SCANNED_TOGETHER * len(self) // int(self.lengths.sum(dtype=np.int64)), 1)
+        for start in range(0, len(self), step):
+            examples = self.take(np.arange(start, min(start + step, len(self))))
+            ids.update(examples.ids.data)
+            trained.update(examples.trained.data)
+        return xxhash.xxh3_128_hexdigest(xxhash.xxh3_128_digest(self.lengths.data) + ids.digest() + trained.digest())
+
+
+class Selection(ExampleTable):
+    """Some of a table's examples, in any order."""
+
+    def __init__(self, table: ExampleTable, chosen: np.ndarray) -> None:
+        self._table, self._chosen = table, chosen
+        self.lengths, self.known_lengths = table.lengths[chosen], table.known_lengths[chosen]
+        self.target_counts = table.target_counts[chosen]
+
+    def take(self, indices: np.ndarray) -> Examples:
+        return self._table.take(self._chosen[indices])
+
+    def origins_of(self, indices: np.ndarray) -> Origins:
+        return self._table.origins_of(self._chosen[indices])
+
+    def digests(self) -> np.ndarray:
+        return self._table.digests()[self._chosen]
+
+
+class JoinedTables(ExampleTable):
+    """Several tables, numbered end to end."""
+
+    def __init__(self, tables: Sequence[ExampleTable]) -> None:
+        self._tables = tables
+        self._starts = offsets_of([len(table) for table in tables])
+        self.lengths = np.concatenate([table.lengths for table in tables])
+        self.known_lengths = np.concatenate([table.known_lengths for table in tables])
+        self.target_counts = np.concatenate([table.target_counts for table in tables])
+
+    def take(self, indices: np.ndarray) -> Examples:
+        if not len(indices):
+            return Examples.join([])
+        groups, order = self._grouped(indices)
+        return Examples.concatenate([table.take(own) for table, own in groups]).take(order)
+
+    def origins_of(self, indices: np.ndarray) -> Origins:
+        groups, order = self._grouped(indices)
+        return Origins.concatenate(table.origins_of(own) for table, own in groups).take(order)
+
+    def digests(self) -> np.ndarray:
+        return np.concatenate([table.digests() for table in self._tables])
+
+    def _grouped(self, indices: np.ndarray) -> tuple[list[tuple[ExampleTable, np.ndarray]], np.ndarray]:
+        """Each table with its own numbers for the indices in it, and the order that undoes this grouping."""
+        owners = self._starts.searchsorted(indices, "right") - 1
+        groups = [(self._tables[each], indices[owners == each] - self._starts[each]) for each in np.unique(owners)]
+        return groups, np.argsort(np.argsort(owners, kind="stable"))
+
+
+def joined(tables: Sequence[ExampleTable]) -> ExampleTable:
+    return tables[0] if len(tables) == 1 else JoinedTables(tables)

@@ -1,0 +1,1 @@
+"""Rendering a chat template, and finding who wrote which characters."""

@@ -1,0 +1,116 @@
+"""The form in which a template expects messages, found by trying each."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Any
+
+from nemo_sft.core.conversation import Message, ToolCall
+from nemo_sft.core.errors import RowError
+from nemo_sft.templates.rendering import ChatTemplate, to_json
+
+_ABSENT = object()
+PROBE_TOOLS = [
+    {
+        "type": "function",
+        "function": {
+            "name": "lookup",
+            "description": "Looks a word up.",
+            "parameters": {
+                "type": "object",
+                "properties": {"word": {"type": "string", "description": "The word."}},
+                "required": ["word"],
+            },
+        },
+    }
+]
+
+
+@dataclass(frozen=True)
+class Dialect:
+    content_as_parts: bool = False
+    # Recent releases of `apply_chat_template` fill these two from whichever a message has; we do on every release.
+    reasoning_keys: tuple[str, ...] = ("reasoning_content", "thinking")
+    arguments_as_text: bool = False
+    # Whether a call's name and arguments stand beside its id, not under "function".
+    flat_calls: bool = False
+    content_beside_calls: Any = ""
+    # Whether calls need ids, and results the id and name of their call.
+    links_results: bool = False
+    # Whether a call is written by its id, with no name.
+    shows_only_ids: bool = False
+
+    @classmethod
+    def learn(cls, template: ChatTemplate, tools: Any) -> "Dialect":
+        def shown(dialect: Dialect, *messages: Message) -> str:
+            try:
+                return template.render(dialect.express([Message("user", "probeask"), *messages]), tools).lower()
+            except RowError:
+                return ""
+
+        def shows_text(dialect: Dialect) -> bool:
+            text = shown(dialect, Message("assistant", "probereply"))
+            return "probeask" in text and "probereply" in text
+
+        dialect = next(filter(shows_text, (cls(), cls(content_as_parts=True))), cls())
+        thought = Message("assistant", "probereply", reasoning="probethought")
+        renamed = replace(dialect, reasoning_keys=(*dialect.reasoning_keys, "reasoning"))
+        if "probethought" not in shown(dialect, thought) and "probethought" in shown(renamed, thought):
+            dialect = renamed
+
+        call = Message("assistant", "", tool_calls=[ToolCall("probecall", {"word": "probevalue"})])
+        for flat, links, as_text, empty in product((False, True), (False, True), (False, True), ("", None, _ABSENT)):
+            candidate = replace(
+                dialect, flat_calls=flat, links_results=links, arguments_as_text=as_text, content_beside_calls=empty
+            )
+            text = shown(candidate, call, Message("tool", "proberesult")) or (shown(candidate, call) if links else "")
+            # A template that prints a mapping as Python does wants JSON text.
+            if "probevalue" in text and "{'word':" not in text:
+                return replace(candidate, shows_only_ids="probecall" not in text)
+        return dialect
+
+    def express(self, messages: Sequence[Message]) -> list[dict[str, Any]]:
+        """The messages as the template's dictionaries."""
+        expressed = []
+        for message in messages:
+            fields: dict[str, Any] = {"role": message.role, "content": message.content}
+            if self.content_as_parts:
+                fields["content"] = [{"type": "text", "text": message.content}]
+            if message.reasoning is not None:
+                fields.update(dict.fromkeys(self.reasoning_keys, message.reasoning))
+            if message.tool_calls:
+                fields["tool_calls"] = [self._express_call(call) for call in message.tool_calls]
+                if not message.content and self.content_beside_calls is None:
+                    fields["content"] = None
+                elif not message.content and self.content_beside_calls is _ABSENT:
+                    del fields["content"]
+            if message.extra:
+                fields.update((key, value) for key, value in message.extra.items() if value is not None)
+            expressed.append(fields)
+        if self.links_results:
+            _link_results(expressed)
+        return expressed
+
+    def _express_call(self, call: ToolCall) -> dict[str, Any]:
+        arguments = to_json(call.arguments) if self.arguments_as_text else call.arguments
+        function = {"name": call.name, "arguments": arguments}
+        fields = function if self.flat_calls else {"type": "function", "function": function}
+        return fields if call.id is None else {"id": call.id, **fields}
+
+
+def _link_results(messages: list[dict[str, Any]]) -> None:
+    """Number the calls that have no id, and pair results with calls in order."""
+    count = 0
+    calls: list[dict[str, Any]] = []
+    answered = 0
+    for message in messages:
+        if "tool_calls" in message:
+            calls, answered = message["tool_calls"], 0
+            for call in calls:
+                count += 1
+                call.setdefault("id", f"call{count:05d}")  # Nine letters and digits suit the strictest templates.
+        elif message["role"] == "tool" and answered < len(calls):
+            message.setdefault("tool_call_id", calls[answered]["id"])
+            call = next((call for call in calls if call["id"] == message["tool_call_id"]), calls[answered])
+            message.setdefault("name", call.get("function", call)["name"])
+            answered += 1

@@ -1,0 +1,1 @@
+"""Shortcuts for finding who wrote what, each checked against a real render."""

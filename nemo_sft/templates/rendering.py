@@ -1,0 +1,119 @@
+"""Rendering a chat template to the text that `apply_chat_template` gives, with the date pinned."""
+
+import json
+import os
+from collections.abc import Callable, Mapping
+from datetime import datetime
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import jinja2.ext
+import jinja2.parser
+import jinja2.sandbox
+
+from nemo_sft.core.errors import OptionError, RowError
+
+Templates = Mapping[str, str]
+
+
+def choose_templates(own: str | Templates | None, given: str | os.PathLike | None) -> Templates:
+    """The templates by name. `given` is Jinja text, a file, or the name of one of the tokenizer's own."""
+    templates = {"default": own} if isinstance(own, str) else dict(own or {})
+    if given is None:
+        return {name: source for name, source in templates.items() if source}
+    if isinstance(given, str) and given in templates:
+        return {"default": templates[given]}
+    source = given if isinstance(given, str) and ("{{" in given or "{%" in given) else _read_template(Path(given))
+    _compile(source)
+    return {"default": source}
+
+
+def _read_template(path: Path) -> str:
+    try:
+        text = path.read_text("utf-8-sig")
+        return json.loads(text)["chat_template"] if path.suffix == ".json" else text
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise OptionError(f"chat_template={str(path)!r} is neither Jinja text nor a template file: {error}") from None
+
+
+class _GenerationTag(jinja2.ext.Extension):
+    """Renders `{% generation %}` blocks as their bodies. Headers are often inside, so they mark nothing."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: jinja2.parser.Parser) -> jinja2.nodes.Node:
+        line = next(parser.stream).lineno
+        return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
+class _Namespace(jinja2.utils.Namespace):
+    """Templates come from strangers, and an underscored attribute could pose as a Python hook."""
+
+    def __init__(self, /, *args: Any, **kwargs: Any) -> None:
+        super().__init__()
+        for name, value in dict(*args, **kwargs).items():
+            self[name] = value
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if str(name).startswith("_"):
+            raise jinja2.sandbox.SecurityError(f"a namespace attribute may not start with an underscore: {name}")
+        super().__setitem__(name, value)
+
+
+class _Dict:
+    """What templates use of `dict`, without the class itself, whose methods would change the caller's rows."""
+
+    fromkeys = staticmethod(dict.fromkeys)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> dict[Any, Any]:
+        return dict(*args, **kwargs)
+
+
+def to_json(
+    value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
+) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+
+
+def raise_exception(message: str) -> None:
+    raise jinja2.TemplateError(message)
+
+
+def new_environment() -> jinja2.sandbox.SandboxedEnvironment:
+    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
+    )
+    environment.filters["tojson"] = to_json
+    environment.globals.update(raise_exception=raise_exception, namespace=_Namespace, dict=_Dict())
+    return environment
+
+
+@lru_cache(maxsize=16)
+def _compile(source: str) -> jinja2.Template:
+    try:
+        return new_environment().from_string(source)
+    except jinja2.TemplateSyntaxError as error:
+        raise OptionError(f"The chat template is not valid Jinja, at line {error.lineno}: {error.message}") from None
+
+
+class ChatTemplate:
+    """One template with its variables."""
+
+    def __init__(self, source: str, variables: Mapping[str, Any], date: datetime) -> None:
+        self.source = source
+        strftime_now: Callable[[str], str] = lambda pattern: date.strftime(pattern)  # noqa: E731
+        self.variables = {"documents": None, "strftime_now": strftime_now, **variables}
+        self._compiled = _compile(source)
+
+    def render(self, messages: list[dict[str, Any]], tools: Any = None, *, prompt: bool = False) -> str:
+        context = {**self.variables, "messages": messages, "add_generation_prompt": prompt}
+        context["tools"] = tools or self.variables.get("tools")
+        try:
+            return self._compiled.render(context)
+        except Exception as error:  # A template can raise anything.
+            raise RowError(
+                f"the chat template refuses this conversation ({error}). Mend the row, or pass another chat_template.",
+                "template_error",
+            ) from error

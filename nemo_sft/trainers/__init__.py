@@ -1,0 +1,1 @@
+"""The loader and the loss inside other frameworks' loops."""

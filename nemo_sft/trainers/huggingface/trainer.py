@@ -1,0 +1,312 @@
+"""transformers' Trainer, on the same schedule as the DataModule."""
+
+import inspect
+import os
+import time
+import warnings
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+from transformers import AutoTokenizer, Trainer, TrainingArguments
+
+from nemo_sft.batching.collators import PackingCollator, PaddingCollator
+from nemo_sft.batching.layouts import Layout
+from nemo_sft.core.errors import OptionError
+from nemo_sft.core.options import Options
+from nemo_sft.loading.loader import BatchLoader
+from nemo_sft.loading.mixture import SourceShare, as_ingredient
+from nemo_sft.loading.planner import BUFFER_SIZE, MissingTokenizerError, SplitPlanner, load_tokenizer
+from nemo_sft.loading.plans import TablePlan
+from nemo_sft.loading.stream_plan import StreamPlan
+from nemo_sft.loading.torch_loader import TorchLoader
+from nemo_sft.modeling.compat import splits_the_model
+from nemo_sft.modeling.cross_entropy import batch_loss, count_targets, model_inputs, targets_of
+from nemo_sft.modeling.isolation_guard import IsolationGuard
+from nemo_sft.modeling.models import trainers_model
+from nemo_sft.modeling.summed_loss import summed_cross_entropy
+from nemo_sft.modeling.transfer import move_batch
+from nemo_sft.packing.schedule import Geometry
+from nemo_sft.trainers.huggingface.sft_config import SFTSettings
+from nemo_sft.trainers.huggingface.trainer_loop import ScheduledTrainer, require_undivided
+
+_LOSS_HOOKS = ("compute_loss", "training_step")
+
+
+class PackedTrainer(ScheduledTrainer):
+    """A Trainer whose batch sizes count packs, and whose loss, evaluation and resume are exact.
+
+    `train_dataset` and `eval_dataset` take whatever `SFTDataModule`'s splits do. `data_collator` is not needed; a
+    `PackingCollator` or `PaddingCollator` given there supplies the defaults of the arguments below. It also takes the
+    arguments of TRL's `SFTTrainer`: each setting of an `SFTConfig` is honoured, or refused by name.
+
+    Args:
+        model: A causal model, or the name or folder to load one from, in float32.
+        processing_class: The tokenizer or processor. By default, the one stored with the model.
+        seq_length: The width of a pack. By default, the longest example's, so that no batch is larger than the
+            largest padded one would be.
+        packing: As for `SFTDataModule`, like `shuffle`, `pad_to_multiple_of` and `buffer_size`.
+        peft_config: Adapters to add to the model, and to train alone.
+        quantization_config: For loading a model given by name.
+        formatting_func: Turns each row into running text, all of which is trained.
+        **options: Trainer's other arguments, and options of `make_sft_dataset`.
+    """
+
+    _unshifts_labels = True
+
+    def __init__(
+        self,
+        model: str | os.PathLike | nn.Module | None = None,
+        args: TrainingArguments | None = None,
+        data_collator: PackingCollator | PaddingCollator | None = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        *,
+        seq_length: int | None = None,
+        packing: bool | Literal["first_fit"] | None = None,
+        shuffle: bool = True,
+        pad_to_multiple_of: int | None = None,
+        buffer_size: int = BUFFER_SIZE,
+        peft_config: Any = None,
+        quantization_config: Any = None,
+        formatting_func: Callable[[Mapping[str, Any]], str] | None = None,
+        **options: Any,
+    ) -> None:
+        own = {name: options.pop(name) for name in inspect.signature(Trainer.__init__).parameters if name in options}
+        tokenizer = load_tokenizer(options.pop("tokenizer", processing_class))
+        Options.parse(**options)
+        self._settings = settings = SFTSettings(args, formatting_func)
+        if data_collator is not None:
+            seq_length = getattr(data_collator, "_seq_length", None) if seq_length is None else seq_length
+            packing = not isinstance(data_collator, PaddingCollator) if packing is None else packing
+        seq_length = settings.choose("max_length", "seq_length", seq_length)
+        packing = settings.choose("packing", "packing", packing)
+        multiple = settings.choose("pad_to_multiple_of", "pad_to_multiple_of", pad_to_multiple_of)
+
+        network = trainers_model(model, args, settings.model_arguments(), quantization_config, peft_config)
+        if tokenizer is None and (isinstance(model, str | os.PathLike) or settings.changes_tokens):
+            tokenizer = self._stored_tokenizer(network)
+        tokenizer = settings.apply_tokens(tokenizer, network)
+        layout = _layout_of(data_collator, tokenizer, multiple)
+        saved_with_model = tokenizer if hasattr(tokenizer, "save_pretrained") else None
+        super().__init__(network, args, data_collator, None, _single(eval_dataset), saved_with_model, **own)
+        if self.args.n_gpu > 1 or splits_the_model(self):
+            raise OptionError(
+                "PackedTrainer gives each device its own packs. Start one process a device, with torchrun or "
+                "accelerate launch, and without tensor, context or sequence parallelism."
+            )
+        _warn_of_unused_sampling(self.args, shuffle)
+        self._planner = SplitPlanner(
+            tokenizer,
+            seq_length=seq_length,
+            packing=True if packing is None else packing,
+            layout=layout,
+            shuffle=shuffle,
+            seed=self.args.seed if self.args.data_seed is None else self.args.data_seed,
+            buffer_size=buffer_size,
+            options=options,
+            max_segments=getattr(data_collator, "_max_segments", None),
+            adapt=settings.adapt,
+            cut_token_rows=settings.cuts_prepared_rows,
+        )
+        self.train_dataset = train_dataset
+        self._plans: dict[str, tuple[Any, TablePlan | StreamPlan]] = {}
+        self._guard = IsolationGuard()
+        self._scaling_checked = False
+        # Summed loss and targets of the evaluation in progress.
+        self._evaluated = torch.zeros(2, dtype=torch.float64)
+        # Bad rows should stop the run now, not at its first evaluation.
+        if train_dataset is not None:
+            self._plan("train", train_dataset, self._train_batch_size)
+        evaluated = self.eval_dataset if isinstance(self.eval_dataset, dict) else {"eval": self.eval_dataset}
+        for name, split in evaluated.items():
+            if split is not None:
+                self._plan(name, split, self.args.eval_batch_size, training=False)
+
+    def _stored_tokenizer(self, model: Any) -> Any:
+        name, arguments = getattr(model, "name_or_path", None), self._settings.model_arguments()
+        shared = {key: arguments[key] for key in arguments.keys() & {"revision", "token", "trust_remote_code"}}
+        return AutoTokenizer.from_pretrained(name, **shared) if name else None
+
+    def shares(self, epoch: int = 0) -> list[SourceShare]:
+        """What each training source gives to an epoch."""
+        return self._plan("train", self.train_dataset, self._train_batch_size).shares(epoch)
+
+    def get_train_dataloader(self) -> BatchLoader:
+        if self.train_dataset is None:
+            raise OptionError("Training needs a train_dataset.")
+        if not any(weight.requires_grad for weight in self.model.parameters()):
+            raise OptionError(
+                "No weight of this model can be trained. To continue saved adapters, pass "
+                "AutoPeftModelForCausalLM.from_pretrained(folder, is_trainable=True)."
+            )
+        plan = self._plan("train", self.train_dataset, self._train_batch_size)
+        loader = self._loader(plan, training=True)
+        # Some releases step only after a full count of batches: on a stream, and with DeepSpeed.
+        loader.whole_steps = plan.rows is None or self.is_deepspeed_enabled
+        return loader
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        name, split = "eval", self.eval_dataset if eval_dataset is None else eval_dataset
+        if isinstance(split, str) and isinstance(self.eval_dataset, dict) and split in self.eval_dataset:
+            name, split = split, self.eval_dataset[split]
+        if split is None:
+            raise OptionError("Evaluation needs an eval_dataset.")
+        plan = self._plan(name, split, self.args.eval_batch_size, training=False)
+        return self._loader(plan, training=False) if self.compute_metrics is None else self._unpacked(plan)
+
+    def get_test_dataloader(self, test_dataset: Any) -> DataLoader:
+        return self._unpacked(self._plan("test", test_dataset, self.args.eval_batch_size, training=False))
+
+    def _plan(self, name: str, split: Any, batch_size: int, *, training: bool = True) -> TablePlan | StreamPlan:
+        key = name if training else f"evaluated {name}"
+        planned, plan = self._plans.get(key, (None, None))
+        if plan is None or planned is not split or plan.rules.batch_size != batch_size:
+            quiet = not self.is_world_process_zero()
+            with self.args.main_process_first(desc="preparing data"):
+                datasets = self._prepare(split, name, quiet)
+            plan = self._planner.plan(
+                split,
+                datasets,
+                batch_size,
+                training=training,
+                num_workers=self.args.dataloader_num_workers,
+                quiet=quiet,
+                packing=None if training else self._settings["eval_packing"],
+            )
+            self._plans[key] = split, plan
+        return plan
+
+    def _prepare(self, split: Any, name: str, quiet: bool) -> dict[str, Any]:
+        """A model's own tokenizer is loaded only if some data needs it."""
+        try:
+            return self._planner.prepare(split, name, quiet=quiet)
+        except MissingTokenizerError:
+            if (tokenizer := self._stored_tokenizer(self.model)) is None:
+                raise
+        self._planner.tokenizer = self.processing_class = tokenizer
+        return self._planner.prepare(split, name, quiet=quiet)
+
+    def _loader(self, plan: TablePlan | StreamPlan, *, training: bool) -> BatchLoader:
+        # Not passed to Accelerate, which would shard it a second time.
+        args = self.args
+        geometry = Geometry(args.process_index, args.world_size, args.gradient_accumulation_steps if training else 1)
+        pin_memory = args.dataloader_pin_memory and args.device.type == "cuda"
+        kind = TorchLoader if training else BatchLoader
+        return kind(
+            plan, geometry, num_workers=args.dataloader_num_workers, pin_memory=pin_memory, evaluation=not training
+        )
+
+    def _unpacked(self, plan: TablePlan | StreamPlan) -> DataLoader:
+        """Predictions are wanted one row an example, in order."""
+        if not isinstance(plan, TablePlan):
+            raise OptionError("Predictions and compute_metrics need prepared data, not a stream.")
+        indices: Any = range(plan.size)
+        loader = DataLoader(indices, self.args.eval_batch_size, collate_fn=plan.padded)
+        return self.accelerator.prepare(loader)
+
+    def compute_loss(
+        self, model: nn.Module, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        """This batch's part of the mean over `num_items_in_batch` targets, which counts those of all ranks."""
+        self._guard(self.model, inputs)
+        ranks = 1 if num_items_in_batch is None else self.args.world_size
+        targets = count_targets(inputs).clamp(min=1) if num_items_in_batch is None else num_items_in_batch
+        if self.compute_loss_func is not None:
+            outputs = model(**model_inputs(inputs))
+            loss = self.compute_loss_func(outputs, inputs["labels"], num_items_in_batch=targets) * ranks
+        else:
+            smoothing = self.args.label_smoothing_factor
+            summed, auxiliary, outputs = batch_loss(model, inputs, smoothing, all_logits=return_outputs)
+            # A model spread over devices ends on the last, and Trainer wants the loss on the first.
+            loss = (summed + auxiliary if model.training else summed).to(inputs["labels"].device) * ranks / targets
+        if num_items_in_batch is not None and loss.requires_grad:
+            self._check_scaling(loss)
+        return (loss, outputs) if return_outputs else loss
+
+    def _check_scaling(self, loss: Tensor) -> None:
+        """Once. In float16 the loss is scaled on purpose, as it may be by a subclass or a caller."""
+        ours = all(getattr(type(self), name) is getattr(PackedTrainer, name) for name in _LOSS_HOOKS)
+        if ours and self.is_in_train and not self._scaling_checked and self.accelerator.mixed_precision != "fp16":
+            loss.register_hook(require_undivided)
+            self._scaling_checked = True
+
+    def evaluate(self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval") -> Any:
+        return super().evaluate(_single(eval_dataset), ignore_keys, metric_key_prefix)
+
+    def evaluation_loop(
+        self,
+        dataloader: Any,
+        description: str,
+        prediction_loss_only: bool | None = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+    ) -> Any:
+        """Trainer averages its batches' losses. This gives the mean over all targets instead."""
+        self._evaluated, began = torch.zeros(2, dtype=torch.float64), time.perf_counter()
+        output = super().evaluation_loop(dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix)
+        output.metrics[f"{metric_key_prefix}_loss"] = float(self._evaluated[0] / self._evaluated[1])
+        self._throughput.exclude(time.perf_counter() - began)
+        return output
+
+    def prediction_step(
+        self, model: nn.Module, inputs: dict[str, Any], prediction_loss_only: bool, ignore_keys: Any = None
+    ) -> tuple[Any, Any, Any]:
+        inputs = move_batch(inputs, self.args.device)
+        packed_loader = isinstance(self.callback_handler.eval_dataloader, BatchLoader)
+        with torch.no_grad(), self.compute_loss_context_manager():
+            if packed_loader:
+                loss, logits, counts = self.compute_loss(model, inputs), None, count_targets(inputs)
+                sums = self.accelerator.gather(torch.stack([loss * counts, counts])[None])
+            else:
+                loss, outputs = self.compute_loss(model, inputs, return_outputs=True)
+                logits = outputs.logits
+                # By row, so that Accelerate can drop the rows that it repeats to even out the ranks.
+                sums = self.accelerator.gather_for_metrics(self._row_sums(logits, inputs, loss))
+        self._evaluated += sums.cpu().double().sum(dim=0)
+        return (loss, None, None) if prediction_loss_only or packed_loader else (loss, logits, inputs["labels"])
+
+    def _row_sums(self, logits: Tensor, inputs: Mapping[str, Any], mean: Tensor) -> Tensor:
+        targets = targets_of(inputs).to(logits.device)
+        counts = (targets >= 0).sum(dim=1)
+        if self.compute_loss_func is not None:
+            return torch.stack([mean * counts, counts], dim=1)
+        row_loss = partial(summed_cross_entropy, label_smoothing=self.args.label_smoothing_factor)
+        return torch.stack([torch.stack(list(map(row_loss, logits[:, -targets.shape[1] :], targets))), counts], dim=1)
+
+    def num_examples(self, dataloader: Any) -> int:
+        plan = getattr(dataloader, "plan", None)
+        return plan.size if isinstance(plan, TablePlan) else super().num_examples(dataloader)
+
+
+def _layout_of(collator: Any, tokenizer: Any, pad_to_multiple_of: int | None) -> Layout:
+    if collator is None:
+        # Nothing reads this layout's padding, so prepared data needs no tokenizer.
+        padding = Layout("hf", 0) if tokenizer is None else Layout.for_tokenizer("hf", tokenizer)
+    elif isinstance(collator, PackingCollator | PaddingCollator) and collator._layout.name == "hf":
+        padding = collator._layout
+    else:
+        raise OptionError(
+            "PackedTrainer makes its own batches. Leave out data_collator, or pass a PackingCollator or "
+            'PaddingCollator with layout="hf".'
+        )
+    return Layout("hf", padding.pad_id, pad_to_multiple_of or padding.pad_to_multiple_of)
+
+
+def _warn_of_unused_sampling(args: TrainingArguments, shuffle: bool) -> None:
+    if shuffle and getattr(args, "train_sampling_strategy", None) == "sequential":
+        message = "PackedTrainer ignores train_sampling_strategy='sequential'. Pass it shuffle=False."
+        warnings.warn(message, stacklevel=3)
+    if args.dataloader_drop_last:
+        warnings.warn(
+            "PackedTrainer ignores dataloader_drop_last: it trains every example in each epoch.", stacklevel=3
+        )
+
+
+def _single(split: Any) -> Any:
+    """Trainer would take `{"source": ..., **options}` for several named data sets."""
+    return as_ingredient(split) if isinstance(split, Mapping) and "source" in split else split

@@ -1,0 +1,221 @@
+"""The LightningDataModule."""
+
+import os
+from collections import deque
+from collections.abc import Mapping
+from typing import Any, Literal, TypeAlias
+
+import torch
+from datasets import Dataset, IterableDataset
+from lightning.pytorch import LightningDataModule
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_only
+
+from nemo_sft.batching.layouts import Layout
+from nemo_sft.core.errors import OptionError
+from nemo_sft.core.options import Options, require_count
+from nemo_sft.loading.loader import BatchLoader
+from nemo_sft.loading.mixture import Mixture, SourceShare
+from nemo_sft.loading.planner import BUFFER_SIZE, SplitPlanner, load_tokenizer
+from nemo_sft.loading.plans import TablePlan
+from nemo_sft.loading.stream_plan import StreamPlan
+from nemo_sft.loading.torch_loader import TorchLoader
+from nemo_sft.modeling.transfer import move_batch
+from nemo_sft.packing.schedule import Geometry
+from nemo_sft.pipeline.report import Report
+from nemo_sft.store.reports import read_report
+from nemo_sft.trainers.lightning.deepspeed import uses_deepspeed
+from nemo_sft.trainers.lightning.loader_sync import LoaderSync
+
+SplitInput: TypeAlias = str | Mixture | list[Any] | dict[str, Any] | Dataset | IterableDataset | os.PathLike
+
+_SPLITS_OF_STAGE = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ()}
+
+
+class SFTDataModule(LightningDataModule):
+    """Packed or padded batches for any number of ranks, resumable at any step.
+
+    Args:
+        train: A source, a prepared dataset, a `Mixture`, or `{"source": ..., **options}`.
+        val: The same, for validation.
+        test: The same, for testing.
+        tokenizer: A tokenizer, or the name or folder to load one from.
+        seq_length: The width of a pack, and the most tokens that an example may have.
+        batch_size: Rows a batch, on each rank.
+        packing: True packs tightest; "first_fit" packs in arrival order; False pads one example a row.
+        layout: Whose batch keys to give.
+        shuffle: Whether each training epoch gets new packs in a new order.
+        seed: Decides that order.
+        num_workers: Processes that collate batches, or that encode a stream.
+        pad_to_multiple_of: As for the collators.
+        pin_memory: By default, batches are pinned when they go to a CUDA device.
+        buffer_size: The least number of a stream's examples that are shuffled and packed together.
+        max_segments: The most examples in a pack, as MaxText's `max_segments_per_seq`.
+        **options: Passed to `make_sft_dataset` for each source.
+    """
+
+    def __init__(
+        self,
+        train: SplitInput | None,
+        val: SplitInput | None = None,
+        test: SplitInput | None = None,
+        *,
+        tokenizer: Any,
+        seq_length: int | None,
+        batch_size: int = 1,
+        packing: bool | Literal["first_fit"] = True,
+        layout: Literal["hf", "nemo", "megatron", "maxtext"] = "hf",
+        shuffle: bool = True,
+        seed: int = 0,
+        num_workers: int = 0,
+        pad_to_multiple_of: int | None = None,
+        pin_memory: bool | None = None,
+        buffer_size: int = BUFFER_SIZE,
+        max_segments: int | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__()
+        # LightningCLI finds the options by following this call.
+        Options.parse(**options)
+        if packing and seq_length is None:
+            raise OptionError("Packing needs a seq_length. Give one, or pass packing=False.")
+        self.tokenizer = tokenizer = load_tokenizer(tokenizer)
+        self._planner = SplitPlanner(
+            tokenizer,
+            seq_length=seq_length,
+            packing=packing,
+            layout=Layout.for_tokenizer(layout, tokenizer, pad_to_multiple_of),
+            shuffle=shuffle,
+            seed=seed,
+            buffer_size=buffer_size,
+            options=options,
+            max_segments=max_segments,
+        )
+        self.batch_size = require_count("batch_size", batch_size)
+        self.num_workers = require_count("num_workers", num_workers, minimum=0)
+        self.pin_memory = pin_memory
+        given = {"train": train, "val": val, "test": test}
+        self._splits = {name: split for name, split in given.items() if split is not None}
+        self._datasets: dict[str, dict[str, Any]] = {}
+        self._plans: dict[str, TablePlan | StreamPlan] = {}
+        self._latest_loader: BatchLoader | None = None
+        # From a checkpoint, until training has taken it up.
+        self._saved_state: Mapping[str, Any] | None = None
+
+    def prepare_data(self) -> None:
+        """Fill the cache. Lightning calls this in one process of each node."""
+        stage = self.trainer.state.fn if self.trainer else None
+        for name in self._names(stage):
+            self._prepared(name)
+
+    def setup(self, stage: str | None = None) -> None:
+        """Open the stage's splits, and refuse any row that cannot be trained on."""
+        for name in self._names(stage):
+            self._plan(name)
+        trainer: Any = self.trainer
+        if trainer is not None and stage == "fit":
+            others = [callback for callback in trainer.callbacks if not isinstance(callback, LoaderSync)]
+            trainer.callbacks = [LoaderSync(self), *others]
+            if isinstance(self._splits.get("train"), Mixture):
+                rank_zero_info("\n".join(map(str, self.shares())))
+
+    def train_dataloader(self) -> BatchLoader:
+        trainer = self.trainer
+        self._latest_loader = loader = self._loader("train")
+        if trainer is not None:
+            # Lightning fetches a stream's first batch before it sets the epoch.
+            loader.set_epoch(trainer.current_epoch)
+            if trainer.state.fn == "fit" and not trainer.state.finished:
+                loader.in_flight, loader.batch_limit = deque(), _batch_limit(trainer.limit_train_batches, loader)
+        if self._saved_state is not None:
+            loader.load_state_dict(self._saved_state)
+            if loader.in_flight is None:
+                self._saved_state = None
+        return loader
+
+    def val_dataloader(self) -> BatchLoader | list[BatchLoader]:
+        if "val" not in self._splits and not (self.trainer and self.trainer.state.fn == "validate"):
+            return []
+        return self._loader("val")
+
+    def test_dataloader(self) -> BatchLoader:
+        return self._loader("test")
+
+    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
+        if not isinstance(batch, dict):
+            return super().transfer_batch_to_device(batch, device, dataloader_idx)
+        return move_batch(batch, device)
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._saved_state is not None:
+            return dict(self._saved_state)
+        in_use = self.trainer.train_dataloader if self.trainer else None
+        loader = in_use if isinstance(in_use, BatchLoader) else self._latest_loader
+        return {} if loader is None else loader.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """The next training loader continues from there. Evaluating a checkpoint does not need the same data."""
+        trainer = self.trainer
+        running = trainer is not None and not trainer.state.stopped
+        if not state_dict or (trainer is not None and running and trainer.state.fn != "fit"):
+            return
+        self._loader("train").load_state_dict(state_dict)
+        self._saved_state = state_dict
+
+    def shares(self, epoch: int = 0) -> list[SourceShare]:
+        """What each training source gives to an epoch."""
+        return self._plan("train").shares(epoch)
+
+    def report(self, split: str = "train") -> Report:
+        """What preparing a split read, kept, cut and dropped."""
+        return Report.merge(map(read_report, self._prepared(split).values()))
+
+    def _names(self, stage: str | None) -> list[str]:
+        return [name for name in self._splits if stage is None or name in _SPLITS_OF_STAGE[stage]]
+
+    def _prepared(self, name: str) -> dict[str, Any]:
+        if name not in self._splits:
+            raise OptionError(f"This SFTDataModule has no {name} split.")
+        if name not in self._datasets:
+            self._datasets[name] = self._planner.prepare(self._splits[name], name, quiet=self._quiet)
+        return self._datasets[name]
+
+    def _plan(self, name: str) -> TablePlan | StreamPlan:
+        datasets = self._prepared(name)
+        # Lightning's batch-size finder changes the attribute.
+        if name not in self._plans or self._plans[name].rules.batch_size != self.batch_size:
+            self._plans[name] = self._planner.plan(
+                self._splits[name],
+                datasets,
+                self.batch_size,
+                training=name == "train",
+                num_workers=self.num_workers,
+                quiet=self._quiet,
+            )
+        return self._plans[name]
+
+    def _loader(self, name: str) -> BatchLoader:
+        trainer, training = self.trainer, name == "train"
+        on_cuda = torch.cuda.is_available() if trainer is None else trainer.strategy.root_device.type == "cuda"
+        pin_memory = on_cuda if self.pin_memory is None else self.pin_memory
+        settings: dict[str, Any] = {"num_workers": self.num_workers, "pin_memory": pin_memory}
+        if trainer is None:
+            return TorchLoader(self._plan(name), evaluation=not training, **settings)
+        # These count data-parallel ranks only.
+        ranks = trainer.distributed_sampler_kwargs or {}
+        accumulation = trainer.accumulate_grad_batches if training else 1
+        geometry = Geometry(ranks.get("rank", 0), ranks.get("num_replicas", 1), accumulation)
+        repeats = not training or bool(trainer.overfit_batches)  # type: ignore[attr-defined]
+        loader = BatchLoader(self._plan(name), geometry, evaluation=repeats, **settings)
+        loader.whole_steps = uses_deepspeed(trainer)
+        return loader
+
+    @property
+    def _quiet(self) -> bool:
+        return (self.trainer.global_rank if self.trainer else getattr(rank_zero_only, "rank", 0)) != 0
+
+
+def _batch_limit(limit: float, loader: BatchLoader) -> int | None:
+    """Lightning takes an int as a number of batches, and a float as a share of them."""
+    if isinstance(limit, int):
+        return limit
+    return None if limit == 1 or loader.plan.rows is None else int(len(loader) * limit)

@@ -1,0 +1,78 @@
+"""Token-exact loss in Lightning: every target of a step weighs the same, however the step is split."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor, nn
+
+from nemo_sft.core.errors import OptionError
+from nemo_sft.loading.loader import BatchLoader
+from nemo_sft.modeling.cross_entropy import BatchLoss, batch_loss, count_targets
+from nemo_sft.trainers.lightning.deepspeed import undo_second_division
+
+
+def token_mean_loss(
+    module: LightningModule, model: nn.Module | Tensor, batch: Mapping[str, Any], *, label_smoothing: float = 0.0
+) -> Tensor:
+    """The loss to return from `training_step`, `validation_step` or `test_step`.
+
+    In training, it is scaled so that, after Lightning's averaging over ranks and accumulated batches, the gradient is
+    that of the mean over all the step's targets. In validation and testing, it logs `val_loss` or `test_loss`, the
+    mean over all the split's targets, and returns the mean of this batch on all ranks.
+
+    Args:
+        module: The LightningModule whose step this is.
+        model: The causal model to run on `batch`, in the "hf" layout. For any other model or layout, compute the
+            sum of the batch's token losses, and pass that instead.
+        batch: The step's batch.
+        label_smoothing: Applied in training, when a model is given.
+    """
+    trainer = module._trainer
+    evaluating = trainer is not None and (trainer.evaluating or trainer.sanity_checking)
+    if isinstance(model, Tensor):
+        if model.ndim:
+            raise OptionError(f"Pass the model or the summed loss, not a tensor of shape {tuple(model.shape)}.")
+        loss = BatchLoss(model)
+    else:
+        loss = batch_loss(model, batch, 0.0 if evaluating else label_smoothing)
+    if trainer is None:
+        return (loss.cross_entropy + loss.auxiliary) / count_targets(batch).clamp(min=1)
+    if evaluating:
+        return _log_mean(module, "test_loss" if trainer.testing else "val_loss", loss.cross_entropy, batch)
+    targets: Tensor | int | None = planned_targets(trainer)
+    if targets is None:
+        if trainer.accumulate_grad_batches > 1:
+            raise OptionError(
+                "With accumulate_grad_batches, token_mean_loss must know the targets of the batches still to come. "
+                "Use Trainer.fit(..., datamodule=SFTDataModule(...)) with constant accumulation, or use SFTModule."
+            )
+        targets = sum_over_ranks(count_targets(batch)).clamp(min=1)
+        return (loss.cross_entropy + loss.auxiliary) * trainer.world_size / targets
+    _, world_size, accumulation = trainer.train_dataloader.geometry  # type: ignore[union-attr]
+    return undo_second_division(trainer, (loss.cross_entropy + loss.auxiliary) * (world_size * accumulation / targets))
+
+
+def planned_targets(trainer: Trainer) -> int | None:
+    """The targets of the whole step now in training, if its batches come from an `SFTDataModule`."""
+    loader = trainer.train_dataloader
+    if not isinstance(loader, BatchLoader) or not loader.in_flight:
+        return None
+    return loader.in_flight[0].step.targets if loader.geometry.accumulation == trainer.accumulate_grad_batches else None
+
+
+def sum_over_ranks(values: Tensor) -> Tensor:
+    values = values.detach().clone()
+    if dist.is_available() and dist.is_initialized():
+        dist.all_reduce(values)
+    return values
+
+
+def _log_mean(module: LightningModule, name: str, total: Tensor, batch: Mapping[str, Any]) -> Tensor:
+    # Summed here, because Lightning would average the ranks' counts as integers.
+    total, targets = sum_over_ranks(torch.stack([total.float(), count_targets(batch).to(total.device).float()]))
+    mean = total / targets.clamp(min=1)
+    module.log(name, mean, batch_size=int(targets), prog_bar=True, sync_dist=True)
+    return mean

@@ -1,0 +1,206 @@
+"""A LightningModule that fine-tunes a Hugging Face causal model."""
+
+import math
+import os
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from lightning.pytorch import LightningModule
+from lightning.pytorch.cli import OptimizerCallable
+from torch import Tensor, nn
+from torch.optim.lr_scheduler import LambdaLR
+
+from nemo_sft.core.errors import OptionError, import_extra
+from nemo_sft.core.options import require_choice
+from nemo_sft.loading.loader import BatchLoader
+from nemo_sft.modeling.attention import prefer_packed_attention
+from nemo_sft.modeling.compat import enable_checkpointing
+from nemo_sft.modeling.cross_entropy import batch_loss, count_targets
+from nemo_sft.modeling.isolation_guard import IsolationGuard
+from nemo_sft.modeling.models import load_model
+from nemo_sft.trainers.lightning.deepspeed import uses_deepspeed
+from nemo_sft.trainers.lightning.loss import planned_targets, sum_over_ranks, token_mean_loss
+
+
+class SFTModule(LightningModule):
+    """Trains `model` with a token-exact loss, and logs `train_loss`, `val_loss` and `test_loss`.
+
+    Args:
+        model: A causal language model, or the name or folder to load one from, in float32.
+        lr: The peak learning rate.
+        weight_decay: AdamW's decay, which spares biases and norms.
+        optimizer: Makes the optimiser from the trainable parameters, in place of AdamW. A bare class gets `lr`.
+        schedule: What the learning rate does after warm-up. "linear" and "cosine" reach 0 at the last step.
+        warmup_steps: Optimiser steps of linear warm-up, or below 1, a share of all steps.
+        label_smoothing: Applied in training only.
+        lora: Arguments of PEFT's `LoraConfig`, to train adapters only. A model that has adapters already needs none.
+        gradient_checkpointing: Recompute activations in the backward pass.
+        packed_attention: Call `use_packed_attention` on the model, and warn if it does not apply.
+    """
+
+    def __init__(
+        self,
+        model: str | nn.Module,
+        lr: float = 2e-5,
+        *,
+        weight_decay: float = 0.0,
+        optimizer: OptimizerCallable | None = None,
+        schedule: Literal["constant", "linear", "cosine"] = "constant",
+        warmup_steps: float = 0,
+        label_smoothing: float = 0.0,
+        lora: dict[str, Any] | None = None,
+        gradient_checkpointing: bool = False,
+        packed_attention: bool = False,
+    ) -> None:
+        super().__init__()
+        require_choice("schedule", schedule, ("constant", "linear", "cosine"))
+        for name, value in {"lr": lr, "weight_decay": weight_decay, "warmup_steps": warmup_steps}.items():
+            if not isinstance(value, int | float) or not 0 <= value < math.inf:
+                raise OptionError(f"{name} must be a number of at least 0, not {value!r}.")
+        if not 0 <= label_smoothing < 1:
+            raise OptionError(f"label_smoothing must be at least 0 and below 1, not {label_smoothing!r}.")
+        network: Any = load_model(model) if isinstance(model, str | os.PathLike) else model
+        if packed_attention:
+            prefer_packed_attention(network)
+        if gradient_checkpointing:
+            enable_checkpointing(network)
+        if lora is not None:
+            peft = import_extra("peft", "lora")
+            network = peft.get_peft_model(network, peft.LoraConfig(**{"task_type": "CAUSAL_LM"} | lora))
+        self.model = network
+        self.lr, self.weight_decay, self.label_smoothing = lr, weight_decay, label_smoothing
+        self.schedule, self.warmup_steps, self._make_optimizer = schedule, warmup_steps, optimizer
+        self._guard = IsolationGuard()
+        self._last_step: int | None = None
+        self._step_loss: Tensor | float = 0.0
+        # For loaders that cannot tell a step's targets in advance: those seen so far, and the guess used meanwhile.
+        self._targets_seen = self._targets_guessed = 0
+        self._gradient_correction = 1.0
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.model(*args, **kwargs)
+
+    def on_fit_start(self) -> None:
+        # `from_pretrained` leaves a model in eval mode, and Lightning would train it so, without checkpointing.
+        self.model.train()
+        self._step_loss, self._targets_seen, self._targets_guessed = 0.0, 0, 0
+        if uses_deepspeed(self.trainer) and type(self).backward is SFTModule.backward:
+            # DeepSpeed never calls this hook, and Lightning would warn of an override that it has no need of.
+            vars(self)["backward"] = partial(LightningModule.backward, self)
+        elif isinstance(vars(self).get("backward"), partial):
+            del vars(self)["backward"]
+
+    def on_train_start(self) -> None:
+        """A resumed run may take another number of steps: it has a later end, or another number of ranks."""
+        trainer, loader = self.trainer, self.trainer.train_dataloader
+        if isinstance(loader, BatchLoader) and loader.plan.rows is not None and (trainer.max_epochs or 0) > 0:
+            epoch_steps = math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches)
+            done = loader.batches_done // trainer.accumulate_grad_batches
+            last = trainer.global_step + ((trainer.max_epochs or 0) - trainer.current_epoch) * epoch_steps - done
+            self._last_step = min(last, trainer.max_steps) if trainer.max_steps > 0 else last
+        if trainer.global_step and isinstance(scheduler := self.lr_schedulers(), LambdaLR):
+            # The checkpoint holds the old schedule's next rate, which is 0 if that schedule had ended.
+            groups = scheduler.optimizer.param_groups
+            for group, peak, rate in zip(groups, scheduler.base_lrs, scheduler.lr_lambdas, strict=True):
+                group["lr"] = peak * rate(scheduler.last_epoch)
+
+    def training_step(self, batch: Mapping[str, Any], batch_idx: int) -> Tensor:
+        self._guard(self.model, batch)
+        if self._trainer is None:
+            return token_mean_loss(self, self.model, batch, label_smoothing=self.label_smoothing)
+        accumulation = self.trainer.accumulate_grad_batches
+        if planned_targets(self.trainer) is None:
+            loss = self._provisional_loss(batch)
+        else:
+            loss = token_mean_loss(self, self.model, batch, label_smoothing=self.label_smoothing)
+        self._step_loss = self._step_loss + loss.detach() / accumulation
+        if (batch_idx + 1) % accumulation == 0 or self.trainer.is_last_batch:
+            self._gradient_correction = correction = self._correction()
+            self.log("train_loss", self._step_loss * correction, prog_bar=True, sync_dist=True, batch_size=1)
+            self._step_loss, self._targets_seen, self._targets_guessed = 0.0, 0, 0
+        return loss
+
+    def validation_step(self, batch: Mapping[str, Any], batch_idx: int, dataloader_idx: int = 0) -> Tensor:
+        self._guard(self.model, batch)
+        return token_mean_loss(self, self.model, batch)
+
+    def test_step(self, batch: Mapping[str, Any], batch_idx: int, dataloader_idx: int = 0) -> Tensor:
+        return self.validation_step(batch, batch_idx)
+
+    def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        """Gradients are corrected here, ahead of the hooks in which callbacks and subclasses read them."""
+        super().backward(loss, *args, **kwargs)
+        if self._gradient_correction != 1:
+            for parameter in self.parameters():
+                if parameter.grad is not None:
+                    parameter.grad.mul_(self._gradient_correction)
+        self._gradient_correction = 1.0
+
+    def configure_optimizers(self) -> Any:
+        self._last_step = None
+        optimizer = self._optimizer([parameter for parameter in self.parameters() if parameter.requires_grad])
+        if self.schedule == "constant" and not self.warmup_steps:
+            return optimizer
+        total = self._total_steps() if self.schedule != "constant" or self.warmup_steps < 1 else 0
+        warmup = math.ceil(self.warmup_steps * total if self.warmup_steps < 1 else self.warmup_steps)
+
+        # A function is left out of the scheduler's state, so a resumed run may lengthen the schedule.
+        def rate(step: int) -> float:
+            return _rate(step, self.schedule, warmup, self._last_step or total)
+
+        scheduler = LambdaLR(optimizer, rate)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+
+    def _optimizer(self, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
+        if isinstance(self._make_optimizer, type):
+            return self._make_optimizer(parameters, lr=self.lr)
+        if self._make_optimizer is not None:
+            return self._make_optimizer(parameters)
+        # By name, because FSDP flattens parameters.
+        spared = {id(value) for name, value in self.named_parameters() if _spared_from_decay(name)}
+        groups = [
+            {"params": [value for value in parameters if id(value) not in spared], "weight_decay": self.weight_decay},
+            {"params": [value for value in parameters if id(value) in spared], "weight_decay": 0.0},
+        ]
+        return torch.optim.AdamW([group for group in groups if group["params"]], lr=self.lr)
+
+    def _total_steps(self) -> int:
+        trainer = self.trainer
+        by_steps_alone = trainer.max_epochs == -1 and trainer.max_steps > 0
+        total = trainer.max_steps if by_steps_alone else trainer.estimated_stepping_batches
+        if not 0 <= total < math.inf:
+            raise OptionError("This schedule needs the number of steps, and that is unknown. Set Trainer(max_steps=).")
+        return int(total)
+
+    def _provisional_loss(self, batch: Mapping[str, Any]) -> Tensor:
+        """Scaled as if all the step's batches held as many targets as its first; `_correction` mends that."""
+        if uses_deepspeed(self.trainer) and self.trainer.accumulate_grad_batches > 1:
+            raise OptionError(
+                "With DeepSpeed and accumulate_grad_batches, the loss must know the targets of the batches still to "
+                "come. Use Trainer.fit(..., datamodule=SFTDataModule(...)), or accumulate_grad_batches=1."
+            )
+        loss = batch_loss(self.model, batch, self.label_smoothing)
+        accumulation, targets = self.trainer.accumulate_grad_batches, int(sum_over_ranks(count_targets(batch)))
+        self._targets_seen += targets
+        self._targets_guessed = self._targets_guessed or max(targets, 1) * accumulation
+        return (loss.cross_entropy + loss.auxiliary) * (self.trainer.world_size * accumulation / self._targets_guessed)
+
+    def _correction(self) -> float:
+        return self._targets_guessed / self._targets_seen if self._targets_seen else 1.0
+
+
+def _spared_from_decay(name: str) -> bool:
+    owner, _, kind = name.lower().rpartition(".")
+    return kind == "bias" or "norm" in owner.rpartition(".")[2] or owner.rpartition(".")[2].startswith("ln")
+
+
+def _rate(step: int, schedule: str, warmup: int, total: int) -> float:
+    """The share of the peak learning rate. No step gets 0."""
+    if step < warmup:
+        return (step + 1) / warmup
+    if schedule == "constant":
+        return 1.0
+    progress = min((step - warmup) / max(total - warmup, 1), 1.0)
+    return 1 - progress if schedule == "linear" else (1 + math.cos(math.pi * progress)) / 2

@@ -1,1 +1,0 @@
-"""Lightning and Hugging Face Trainer integration."""

@@ -25,6 +25,9 @@ class Part(Protocol):
 
     def digest(self) -> str: ...
 
+    def stamp(self) -> str | None:
+        """Found without reading, and unchanged only while the digest is. None where nothing can be trusted."""
+
     def blocks(self, scale: int) -> Iterator[Block]:
         """Blocks of about `scale` times the usual size."""
 

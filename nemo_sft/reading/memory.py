@@ -22,6 +22,9 @@ class ListPart:
     def digest(self) -> str:
         return _digest_rows(self._rows)
 
+    def stamp(self) -> str | None:
+        return None
+
     def blocks(self, scale: int) -> Iterator[Block]:
         return _row_blocks(map(within_nesting, self._rows), scale)
 
@@ -39,6 +42,9 @@ class DatasetPart:
         for table in self._dataset.iter(BLOCK_ROWS):
             hasher.update(serialise(table.combine_chunks()))
         return hasher.hexdigest()
+
+    def stamp(self) -> str | None:
+        return None
 
     def blocks(self, scale: int) -> Iterator[Block]:
         for table in self._dataset.iter(BLOCK_ROWS * scale):
@@ -58,6 +64,9 @@ class StreamPart:
     def digest(self) -> str:
         rows = (row for block in self.blocks(1) for _, row in block.read())
         return _digest_rows(islice(rows, self._rows_hashed))
+
+    def stamp(self) -> str | None:
+        return None
 
     def blocks(self, scale: int) -> Iterator[Block]:
         if hasattr(self._dataset, "__len__") or self._dataset.features is None:

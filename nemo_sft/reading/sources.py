@@ -5,20 +5,30 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import xxhash
 
 from nemo_sft.core.errors import OptionError, Origin, RowError, SFTDataError
 from nemo_sft.core.options import Options
 from nemo_sft.reading.blocks import BLOCK_BYTES, BLOCK_ROWS, Block, Part
-from nemo_sft.reading.files.kinds import FilePart
+from nemo_sft.reading.files.data_file import DataFile
+from nemo_sft.reading.files.kinds import FileOptions, FilePart
 from nemo_sft.reading.files.locate import find_files
 from nemo_sft.reading.formats.detection import check_columns
 from nemo_sft.reading.hub import full_name, is_hub_name, load_from_hub
 from nemo_sft.reading.memory import DatasetPart, ListPart, StreamPart
 from nemo_sft.reading.splits import SplitSlice, choose_split, parse_splits
 from nemo_sft.reading.values import describe
+
+if TYPE_CHECKING:
+    from datasets import Dataset, DatasetDict, IterableDataset, IterableDatasetDict
+
+# A path, URL, glob, folder or hub name; several paths or URLs; rows; or a `datasets` object.
+SourceInput: TypeAlias = (
+    "str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | Iterable[Mapping[str, Any]]"
+    " | Dataset | DatasetDict | IterableDataset | IterableDatasetDict"
+)
 
 # Blocks grow with the source so that there are no more than this many, until memory sets the limit.
 _MOST_CHUNKS = 4096
@@ -84,7 +94,11 @@ class Source:
 
     def stamp(self) -> str | None:
         """Found without reading any row, and unchanged only while the fingerprint is. None where there is no such."""
-        return None
+        stamps = [part.stamp() for part in self._parts]
+        if None in stamps:
+            return None
+        chosen = [(len(each.parts), each.split[1:]) for each in self._selections]
+        return xxhash.xxh3_128_hexdigest(repr((stamps, chosen, self._limit)).encode())
 
     def chunks(self) -> Iterator[Chunk]:
         taken = first_part = 0
@@ -121,7 +135,7 @@ class Source:
         return min(1 + int(blocks / _MOST_CHUNKS), _LARGEST_SCALE)
 
 
-def open_source(source: Any, options: Options) -> Source:
+def open_source(source: SourceInput, options: Options) -> Source:
     """Open a path, glob, folder, list of these, hub name, `datasets` object or list of rows."""
     if options.columns:
         check_columns(options.columns)
@@ -135,7 +149,7 @@ def _parts(source: Any, split: str | None, options: Options, name: str = "datase
     if isinstance(source, str) and is_hub_name(source):
         return _parts(load_from_hub(source, split, options.streaming), split, options, full_name(source))
     if isinstance(source, str | os.PathLike):
-        return [FilePart(path, options) for path in find_files(os.fspath(source), split)]
+        return _file_parts([source], split, options)
     # Whoever holds one of its objects has imported `datasets`; others are spared the wait.
     if datasets := sys.modules.get("datasets"):
         if isinstance(source, datasets.DatasetDict | datasets.IterableDatasetDict):
@@ -152,5 +166,10 @@ def _parts(source: Any, split: str | None, options: Options, name: str = "datase
         )
     items = list(source)
     if items and all(isinstance(item, str | os.PathLike) for item in items):
-        return [FilePart(path, options) for item in items for path in find_files(os.fspath(item), split)]
+        return _file_parts(items, split, options)
     return [ListPart(items)]
+
+
+def _file_parts(locations: Iterable[str | os.PathLike], split: str | None, options: Options) -> list[Part]:
+    reading = FileOptions.of(options)
+    return [FilePart(DataFile(path), reading) for each in locations for path in find_files(os.fspath(each), split)]

@@ -1,4 +1,4 @@
-"""SplitSlice names and slices, in the syntax of `datasets`: `train[:100]`, `train[10%:]`, `train+validation`."""
+"""Split names and slices, in the syntax of `datasets`: `train[:100]`, `train[10%:]`, `train+validation`."""
 
 import re
 from collections.abc import Callable, Collection

@@ -19,7 +19,7 @@ class Struct(dict):
 
 
 def too_large() -> RowError:
-    return RowError(f"The row is larger than the limit of {MAX_ROW_SIZE >> 20} MiB. SplitSlice it up.", "too_large")
+    return RowError(f"The row is larger than the limit of {MAX_ROW_SIZE >> 20} MiB. Split it up.", "too_large")
 
 
 def too_deep(what: str) -> RowError:

@@ -248,7 +248,7 @@ def test_packs_are_unpickled_only_when_allowed(tmp_path):
     packs = [{"input_ids": [1, 2, 3], "loss_mask": [0, 1, 0], "seq_start_id": [0]}] * 2
     np.save(tmp_path / "packs.npy", np.array(packs, dtype=object))
     with pytest.raises(SFTDataError, match="allow_pickle=True"):
-        open_source(tmp_path / "packs.npy", Options())
+        read(tmp_path / "packs.npy")
     assert rows_of(tmp_path / "packs.npy", allow_pickle=True) == packs
     assert rows_of(write(tmp_path / "packs.pq", BINARIES["a.parquet"](packs))) == packs
 

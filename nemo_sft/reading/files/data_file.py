@@ -4,9 +4,11 @@ import codecs
 import io
 import json
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import IO, Any
+from functools import cached_property
+from typing import IO, Any, NamedTuple
 
 import pyarrow as pa
 import xxhash
@@ -17,6 +19,19 @@ HEAD_BYTES = 1 << 20
 _COMPRESSIONS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"\x50\x2a\x4d\x18": "zstd", b"BZh91AY": "bz2"}
 
 
+def is_recent(time_ns: int) -> bool:
+    """Whether another write could still get the same time. Whole seconds suggest a clock as coarse as FAT's."""
+    tick = 20_000_000 if time_ns % 10**9 else 2_020_000_000
+    return time_ns > time.time_ns() - tick
+
+
+class _Status(NamedTuple):
+    size: int
+    modified: int
+    changed: int
+    inode: int
+
+
 class DataFile:
     def __init__(self, name: str) -> None:
         self.name = name
@@ -24,11 +39,22 @@ class DataFile:
         self._digest: str | None = None
         if not os.path.isfile(self.path):
             raise SourceNotFoundError(f"{name} is missing or not a regular file. Data is read more than once.")
+        self._status = self._current_status()
+        # A time of modification can be set by hand, even to next year; the time of change cannot.
+        self._is_settled = not is_recent(self._status.changed) and (
+            not is_recent(self._status.modified) or self._status.modified > time.time_ns() + 3 * 10**9
+        )
+        self.size = self._status.size
+
+    @cached_property
+    def compression(self) -> str | None:
         with self._reporting(), open(self.path, "rb") as file:
-            self._stamp = self._current_stamp()
             magic = file.read(8)
-        self.size = self._stamp[0]
-        self.compression = next((kind for start, kind in _COMPRESSIONS.items() if magic.startswith(start)), None)
+        return next((kind for start, kind in _COMPRESSIONS.items() if magic.startswith(start)), None)
+
+    def stamp(self) -> str | None:
+        is_trusted = self._is_settled and self._current_status() == self._status
+        return repr((self.path, *self._status)) if is_trusted else None
 
     def digest(self) -> str:
         if self._digest is None:
@@ -39,17 +65,17 @@ class DataFile:
 
     def require_unchanged(self) -> None:
         """Called after reading, so that rows are never cached under another content's fingerprint."""
-        with self._reporting():
-            stamp = self._current_stamp()
-        if stamp != self._stamp:
+        status = self._current_status()
+        if status != self._status:
             # A file that was only touched, or copied to another machine, is still good.
             if self._digest is None or self._hash() != self._digest:
                 raise SFTDataError(f"{self.name} changed while it was being read. Run again once it is complete.")
-            self._stamp = stamp
+            self._status, self._is_settled = status, False
 
-    def _current_stamp(self) -> tuple[int, int, int]:
-        status = os.stat(self.path)
-        return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    def _current_status(self) -> _Status:
+        with self._reporting():
+            status = os.stat(self.path)
+        return _Status(status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
 
     def _hash(self) -> str:
         hasher, buffer = xxhash.xxh3_128(), memoryview(bytearray(1 << 18))

@@ -40,7 +40,22 @@ def spreadsheet_encoding(head: bytes, name: str) -> str:
     return "utf-8"
 
 
-def find_header(head: str, name: str, usual_delimiter: str, options: Options) -> Header | None:
+class HeaderHints(NamedTuple):
+    """All that the options say about a header."""
+
+    mapped: tuple[str, ...]
+    wanted: tuple[str, ...]
+
+    @classmethod
+    def of(cls, options: Options) -> "HeaderHints":
+        mapped = tuple(map(fold_name, (options.columns or {}).values()))
+        if mapped or options.preprocessing is None:
+            return cls(mapped, mapped)
+        names = (getattr(options.preprocessing, name, None) for name in ("prompt_column", "completion_column"))
+        return cls(mapped, tuple(map(fold_name, names)))
+
+
+def find_header(head: str, name: str, usual_delimiter: str, hints: HeaderHints) -> Header | None:
     """The first line that names a format's columns; failing that, the first with the most cells."""
     candidates = []
     for number, line in enumerate(islice(io.StringIO(head, newline=None), _HEADER_WITHIN), 1):
@@ -53,10 +68,10 @@ def find_header(head: str, name: str, usual_delimiter: str, options: Options) ->
                 candidates.append(Header(number, names, delimiter, spaced))
     if not candidates:
         return None
-    known = [header for header in candidates if _names_a_format(header.names, options)]
+    known = [header for header in candidates if _names_a_format(header.names, hints.wanted)]
     first = min(header.line for header in known or candidates)
     header = max((each for each in known or candidates if each.line == first), key=lambda each: len(each.names))
-    used = KNOWN_COLUMNS.union(map(fold_name, (options.columns or {}).values()))
+    used = KNOWN_COLUMNS.union(hints.mapped)
     for column in header.names:
         if header.names.count(column) > 1 and fold_name(column) in used:
             raise SFTDataError(f"{name}, line {header.line}: the column {column!r} appears twice. Rename one.")
@@ -65,12 +80,9 @@ def find_header(head: str, name: str, usual_delimiter: str, options: Options) ->
     return header
 
 
-def _names_a_format(names: list[str], options: Options) -> bool:
+def _names_a_format(names: list[str], wanted: tuple[str, ...]) -> bool:
     folded = tuple(map(fold_name, names))
-    wanted = list((options.columns or {}).values())
-    if options.preprocessing is not None and not wanted:
-        wanted = [options.preprocessing.prompt_column, options.preprocessing.completion_column]
-    return all(fold_name(column) in folded for column in wanted) if wanted else detect(folded) is not None
+    return all(column in folded for column in wanted) if wanted else detect(folded) is not None
 
 
 def table_rows(content: IO[str], name: str, header: Header) -> Iterator[tuple[int, Any, int]]:

@@ -3,15 +3,15 @@
 import json
 import re
 from collections.abc import Iterable, Iterator
-from functools import partial
-from typing import IO, Any
+from functools import cached_property, partial
+from typing import IO, Any, NamedTuple
 
 from nemo_sft.core.errors import SFTDataError
 from nemo_sft.core.options import Options
 from nemo_sft.reading.blocks import BLOCK_BYTES, BLOCK_ROWS, Block
 from nemo_sft.reading.files import columnar
 from nemo_sft.reading.files.data_file import DataFile, text_encoding
-from nemo_sft.reading.files.delimited import Header, find_header, spreadsheet_encoding, table_rows
+from nemo_sft.reading.files.delimited import Header, HeaderHints, find_header, spreadsheet_encoding, table_rows
 from nemo_sft.reading.files.json_document import document_rows
 from nemo_sft.reading.files.json_lines import line_blocks
 from nemo_sft.reading.files.locate import data_suffix
@@ -28,47 +28,71 @@ _TABLE_DELIMITERS = {".csv": ",", ".tsv": "\t", ".tab": "\t", ".txt": "\t"}
 _NONBLANK_LINE = re.compile(r"\S[^\r\n]*")
 
 
-class FilePart:
-    def __init__(self, name: str, options: Options) -> None:
-        self._file = DataFile(name)
-        self.name = name
-        self.size: int | None = self._file.size
-        self._encoding = "utf-8"
-        self._header: Header | None = None
-        self._kind = self._identify(self._file.head(), options)
+class FileOptions(NamedTuple):
+    """The only options that bear on how a file is read. They are part of its stamp."""
 
-    def _identify(self, head: bytes, options: Options) -> str:
+    encoding: str | None
+    allow_pickle: bool
+    header: HeaderHints
+
+    @classmethod
+    def of(cls, options: Options) -> "FileOptions":
+        return cls(options.encoding, options.allow_pickle, HeaderHints.of(options))
+
+
+class _Identity(NamedTuple):
+    kind: str
+    encoding: str = "utf-8"
+    header: Header | None = None
+
+
+class FilePart:
+    """The file is not opened until its content is needed."""
+
+    def __init__(self, file: DataFile, options: FileOptions) -> None:
+        self._file = file
+        self._options = options
+        self.name = file.name
+        self.size: int | None = file.size
+
+    @cached_property
+    def _identity(self) -> _Identity:
+        head = self._file.head()
         for magic, what in _UNREADABLE.items():
             if head.startswith(magic):
                 raise SFTDataError(f"{self.name} is {what}.")
         kind = next((kind for magic, kind in _BINARY_KINDS.items() if head.startswith(magic)), None)
-        if kind == "numpy" and not options.allow_pickle:
+        if kind == "numpy" and not self._options.allow_pickle:
             raise SFTDataError(
                 f"{self.name} is a .npy file of packs. It is a pickle, and loading a pickle can run any code. "
                 "Pass allow_pickle=True if you trust it."
             )
-        return kind or self._identify_text(head, options)
+        return _Identity(kind) if kind else self._identify_text(head)
 
-    def _identify_text(self, head: bytes, options: Options) -> str:
+    def _identify_text(self, head: bytes) -> _Identity:
         suffix = data_suffix(self.name)
-        self._encoding = text_encoding(head, options.encoding)
-        text = head.decode(self._encoding, errors="replace").lstrip("\ufeff")
+        encoding = text_encoding(head, self._options.encoding)
+        text = head.decode(encoding, errors="replace").lstrip("\ufeff")
         if not text.strip():
-            return "lines"
+            return _Identity("lines", encoding)
         if suffix in (".json", *_LINE_SUFFIXES) or re.match(r'\s*(\[\s*)?\{\s*"', text):
-            return "lines" if _is_json_lines(text, suffix) else "document"
+            return _Identity("lines" if _is_json_lines(text, suffix) else "document", encoding)
         if suffix not in _TABLE_DELIMITERS:
             raise SFTDataError(
                 f"{self.name} is not a JSON, Parquet or Arrow file (or is damaged), and is not named .csv or .tsv."
             )
-        if self._encoding == "utf-8" and options.encoding is None:
-            self._encoding = spreadsheet_encoding(head, self.name)
-            text = head.decode(self._encoding, errors="replace")
-        self._header = find_header(text, self.name, _TABLE_DELIMITERS[suffix], options)
-        return "table"
+        if encoding == "utf-8" and self._options.encoding is None:
+            encoding = spreadsheet_encoding(head, self.name)
+            text = head.decode(encoding, errors="replace")
+        header = find_header(text, self.name, _TABLE_DELIMITERS[suffix], self._options.header)
+        return _Identity("table", encoding, header)
 
     def digest(self) -> str:
-        return repr((self._kind, self._encoding, self._header, self._file.digest()))
+        return repr((*self._identity, self._file.digest()))
+
+    def stamp(self) -> str | None:
+        stamp = self._file.stamp()
+        return stamp and f"{stamp} {self._options}"
 
     def blocks(self, scale: int) -> Iterator[Block]:
         self._file.require_unchanged()
@@ -78,8 +102,8 @@ class FilePart:
         self._file.require_unchanged()
 
     def _blocks(self, scale: int) -> Iterator[Block]:
-        file = self._file
-        match self._kind:
+        file, (kind, encoding, header) = self._file, self._identity
+        match kind:
             case "parquet":
                 yield from columnar.parquet_blocks(file, scale)
             case "arrow":
@@ -87,13 +111,13 @@ class FilePart:
             case "numpy":
                 yield from columnar.numpy_blocks(file, scale)
             case "lines":
-                yield from line_blocks(file, file.head(), self._encoding, scale)
+                yield from line_blocks(file, file.head(), encoding, scale)
             case "document":
-                with file.open(self._encoding) as (content, raw):
-                    yield from _gathered(document_rows(file, content, self._encoding), raw, scale)
-            case "table" if self._header:
-                with file.open(self._encoding) as (content, raw):
-                    yield from _gathered(table_rows(content, self.name, self._header), raw, scale)
+                with file.open(encoding) as (content, raw):
+                    yield from _gathered(document_rows(file, content, encoding), raw, scale)
+            case "table" if header:
+                with file.open(encoding) as (content, raw):
+                    yield from _gathered(table_rows(content, self.name, header), raw, scale)
 
 
 def _is_json_lines(head: str, suffix: str) -> bool:

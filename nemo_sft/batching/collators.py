@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from nemo_sft.batching.layouts import Batch, Layout
+from nemo_sft.batching.layouts import Batch, Layout, layout_named
 from nemo_sft.core.errors import OptionError, Origin, Problem, RowError, SFTDataError, error_for
 from nemo_sft.core.examples import Example, Examples
 from nemo_sft.core.labels import Rows, disagreements
@@ -27,18 +27,17 @@ _AMBIGUOUS = (
 
 
 class _Collator:
-    def __init__(self, tokenizer: Any, layout: str, shifted: bool, pad_to_multiple_of: int | None) -> None:
+    def __init__(self, tokenizer: object, layout: str, shifted: bool, pad_to_multiple_of: int | None) -> None:
         if not isinstance(shifted, bool):
             raise OptionError(f"shifted must be True or False, not {shifted!r}.")
-        self._layout = Layout.for_tokenizer(layout, tokenizer, pad_to_multiple_of)
+        self._layout = layout_named(layout).for_tokenizer(tokenizer, pad_to_multiple_of)
         self._shifted = shifted
 
     def _layout_for(self, rows: Sequence[Row]) -> Layout:
-        """Rows may name their own pad id, except to MaxText, whose pad id is part of its format."""
         pad_id = declared_pad_id(rows[0])
-        return (
-            self._layout if pad_id is None or self._layout.name == "maxtext" else replace(self._layout, pad_id=pad_id)
-        )
+        if pad_id is None or not self._layout.takes_pad_id_from_rows:
+            return self._layout
+        return replace(self._layout, pad_id=pad_id)
 
     def _read(self, rows: Sequence[Row]) -> tuple[Examples, list[Origin]]:
         """Every sequence of every row, checked, with the row that it came from."""
@@ -78,7 +77,7 @@ class PackingCollator(_Collator):
 
     def __init__(
         self,
-        tokenizer: Any,
+        tokenizer: object,
         seq_length: int | None = None,
         *,
         layout: str = "hf",
@@ -107,7 +106,7 @@ class PaddingCollator(_Collator):
     """Gives each sequence its own row, padded on the right to the longest. Arguments are `PackingCollator`'s."""
 
     def __init__(
-        self, tokenizer: Any, *, layout: str = "hf", shifted: bool = True, pad_to_multiple_of: int | None = None
+        self, tokenizer: object, *, layout: str = "hf", shifted: bool = True, pad_to_multiple_of: int | None = None
     ) -> None:
         super().__init__(tokenizer, layout, shifted, pad_to_multiple_of)
 

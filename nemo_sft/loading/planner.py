@@ -136,10 +136,9 @@ class SplitPlanner:
             raise MissingTokenizerError("This data is not prepared yet, so it needs a tokenizer (processing_class).")
         if _holds_token_ids(source) and "seq_length" not in options and not self._cut_token_rows:
             # Like a prepared dataset, they are cut only on request. "nemo" holds one token more, so its plan judges.
-            options.setdefault("overflow", "keep" if self._layout.name == "nemo" else "error")
+            options.setdefault("overflow", "error" if self._layout.last_token_takes_a_cell else "keep")
         options.setdefault("seq_length", self.rules.capacity)
-        if self._layout.name in ("maxtext", "megatron"):
-            # These show an example's last token even when it is not trained, and a shifted row does not keep it.
+        if self._layout.needs_untrained_last_token:
             options["shift_labels"] = False
         if quiet:
             options["progress"] = False

@@ -1,13 +1,11 @@
 """One rank's batches of a stretch of rows."""
 
 from collections.abc import Iterator
-from itertools import pairwise
 
 import numpy as np
 from torch.utils.data import Dataset
 
-from nemo_sft.batching.layouts import Batch, Layout, split_hf
-from nemo_sft.core.examples import Examples
+from nemo_sft.batching.layouts import Batch, Layout
 from nemo_sft.loading.plans import Stretch
 from nemo_sft.packing.schedule import Geometry, PackingRules, deal, select_rows
 
@@ -54,29 +52,5 @@ class RankBatches(Dataset):
         rows = self._first_rows[start : stop + 1]
         offsets = self._offsets[rows[0] : rows[-1] + 1]
         read = self._examples.take(self._members[offsets[0] : offsets[-1]])
-        firsts, bounds = (offsets - offsets[0]).tolist(), (rows - rows[0]).tolist()
-        if self._rules.packing and self._layout.name == "hf" and len(bounds) > 2 and np.diff(rows).all():
-            yield from split_hf(self._batch(read, firsts), bounds)
-            return
-        cells = read.offsets.tolist()
-        for row, end_row in pairwise(bounds):
-            if row == end_row:
-                yield self._filler()
-                continue
-            first, end = firsts[row], firsts[end_row]
-            tokens = slice(cells[first], cells[end])
-            examples = Examples(read.ids[tokens], read.weights[tokens], read.offsets[first : end + 1] - cells[first])
-            yield self._batch(examples, [offset - first for offset in firsts[row : end_row + 1]])
-
-    def _filler(self) -> Batch:
-        batch = self._batch(self._layout.filler(), [0, 1])
-        # With a divisor of its own, a Hugging Face model gives 0 for no targets, rather than 0 / 0.
-        return batch | {"num_items_in_batch": 1} if self._layout.name == "hf" else batch
-
-    def _batch(self, examples: Examples, row_offsets: list[int]) -> Batch:
-        rules, layout = self._rules, self._layout
-        if not rules.packing:
-            return layout.padded(examples)
-        if layout.name == "maxtext":  # Compiled for one shape, so a short batch gets empty rows.
-            row_offsets += row_offsets[-1:] * (rules.batch_size + 1 - len(row_offsets))
-        return layout.packed(examples, row_offsets, rules.capacity)
+        row_offsets, batch_offsets = (offsets - offsets[0]).tolist(), (rows - rows[0]).tolist()
+        return self._layout.planned_batches(read, row_offsets, batch_offsets, self._rules)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from nemo_sft.batching.layouts import Layout
+from nemo_sft.batching.layouts import HuggingFaceLayout
 from nemo_sft.core.arrays import offsets_of
 from nemo_sft.core.errors import OptionError
 from nemo_sft.core.examples import Examples
@@ -72,7 +72,7 @@ def packed_inputs(rows: Sequence[Sequence[Tensor]]) -> dict[str, Any]:
     sequences = [sequence.numpy() for row in rows for sequence in row]
     ids = np.concatenate(sequences).astype(np.int32)
     examples = Examples(ids, np.zeros(len(ids), bool), offsets_of(list(map(len, sequences))))
-    batch = Layout("hf", pad_id=0).packed(examples, offsets_of(list(map(len, rows))), None)
+    batch = HuggingFaceLayout(pad_id=0).packed(examples, offsets_of(list(map(len, rows))), None)
     del batch["labels"]
     return batch
 

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nemo_sft import PackingCollator, PaddingCollator, SFTDataError
-from nemo_sft.batching.layouts import Layout
+from nemo_sft.batching.layouts import layout_named
 from nemo_sft.core.examples import Example, Examples
 from tests.batching.reference import LAYOUTS, lessons, lessons_of_batch, row, sequences, tokens
 
@@ -174,13 +174,15 @@ def test_a_cap_that_cannot_be_kept_is_refused(width, cap):
     ("pad", "unk", "others", "maxtext"), [(0, 5, 0, 0), (-1, 5, 2, 5), (None, 5, 2, 5), (None, None, 2, 2)]
 )
 def test_pad_ids(pad, unk, others, maxtext):
-    assert [Layout.for_tokenizer(name, tokens(pad, 2, unk)).pad_id for name in LAYOUTS] == [others] * 3 + [maxtext]
+    assert [layout_named(name).for_tokenizer(tokens(pad, 2, unk)).pad_id for name in LAYOUTS] == [others] * 3 + [
+        maxtext
+    ]
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
 @pytest.mark.parametrize("multiple", [None, 4])
 def test_empty_rows_and_fillers_teach_nothing(name, multiple):
-    layout = Layout(name, 3, multiple)
+    layout = layout_named(name)(3, multiple)
     example = Examples.join([Example(np.array([5, 6]), np.array([False, True]))])
     assert lessons_of_batch(layout.packed(example, [0, 0, 1, 1], 8), name) == [((5,), 6)]
     nothing = [

@@ -13,7 +13,7 @@ from nemo_automodel.components.datasets.llm.packed_sequence import pack_dataset
 from nemo_automodel.components.datasets.utils import default_collater, packed_sequence_thd_collater
 
 from nemo_sft import PackingCollator, PaddingCollator, make_sft_dataset, make_squad_dataset
-from nemo_sft.batching.layouts import Layout
+from nemo_sft.batching.layouts.nemo import NemoLayout
 from nemo_sft.store.imported import ImportedTable
 from tests.batching.reference import lessons, lessons_of_batch, row, sequences, tokens
 
@@ -63,7 +63,7 @@ def test_the_same_packs_give_the_same_batch(examples, cp_size):
     rows = [row(*example) for example in examples]
     packs = list(pack_dataset(copy.deepcopy(rows), None, 24, padding_idx=7, cp_size=cp_size))
     row_offsets = torch.tensor([0, *(len(pack["seq_lens"]) for pack in packs)]).cumsum(0).tolist()
-    layout = Layout("nemo", 7, 2 * cp_size if cp_size > 1 else None)
+    layout = NemoLayout(7, 2 * cp_size if cp_size > 1 else None)
     ours = layout.packed(ImportedTable(Dataset.from_list(rows), True).take(range(len(rows))), row_offsets, 24)
     assert_same(ours, packed_sequence_thd_collater(copy.deepcopy(packs)))
     assert lessons_of_batch(PackingCollator(tokens())(packs), "hf") == lessons(examples)

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 from transformers import AutoTokenizer, Trainer, TrainingArguments
 
 from nemo_sft.batching.collators import PackingCollator, PaddingCollator
-from nemo_sft.batching.layouts import Layout
+from nemo_sft.batching.layouts import HuggingFaceLayout, Layout
 from nemo_sft.core.errors import OptionError
 from nemo_sft.core.options import Options
 from nemo_sft.loading.loader import BatchLoader
@@ -286,15 +286,15 @@ class PackedTrainer(ScheduledTrainer):
 def _layout_of(collator: Any, tokenizer: Any, pad_to_multiple_of: int | None) -> Layout:
     if collator is None:
         # Nothing reads this layout's padding, so prepared data needs no tokenizer.
-        padding = Layout("hf", 0) if tokenizer is None else Layout.for_tokenizer("hf", tokenizer)
-    elif isinstance(collator, PackingCollator | PaddingCollator) and collator._layout.name == "hf":
+        padding = HuggingFaceLayout(0) if tokenizer is None else HuggingFaceLayout.for_tokenizer(tokenizer)
+    elif isinstance(collator, PackingCollator | PaddingCollator) and isinstance(collator._layout, HuggingFaceLayout):
         padding = collator._layout
     else:
         raise OptionError(
             "PackedTrainer makes its own batches. Leave out data_collator, or pass a PackingCollator or "
             'PaddingCollator with layout="hf".'
         )
-    return Layout("hf", padding.pad_id, pad_to_multiple_of or padding.pad_to_multiple_of)
+    return HuggingFaceLayout(padding.pad_id, pad_to_multiple_of or padding.pad_to_multiple_of)
 
 
 def _warn_of_unused_sampling(args: TrainingArguments, shuffle: bool) -> None:

@@ -10,7 +10,7 @@ from datasets import Dataset, IterableDataset
 from lightning.pytorch import LightningDataModule
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_only
 
-from nemo_sft.batching.layouts import Layout
+from nemo_sft.batching.layouts import layout_named
 from nemo_sft.core.errors import OptionError
 from nemo_sft.core.options import Options, require_count
 from nemo_sft.loading.loader import BatchLoader
@@ -83,7 +83,7 @@ class SFTDataModule(LightningDataModule):
             tokenizer,
             seq_length=seq_length,
             packing=packing,
-            layout=Layout.for_tokenizer(layout, tokenizer, pad_to_multiple_of),
+            layout=layout_named(layout).for_tokenizer(tokenizer, pad_to_multiple_of),
             shuffle=shuffle,
             seed=seed,
             buffer_size=buffer_size,

@@ -13,7 +13,7 @@ import numpy as np
 from nemo_sft.core.arrays import round_up
 
 
-class Grid:
+class Placement:
     """Sequences laid out row by row, each followed by padding up to a multiple of `align`."""
 
     def __init__(self, offsets: np.ndarray, row_offsets: Sequence[int], width: int | None, align: int, multiple: int):
@@ -25,6 +25,7 @@ class Grid:
         self.spans = self.lengths if align == 1 else [[round_up(n, align) for n in row] for row in self.lengths]
         used = list(map(sum, self.spans))
         self.width = width or round_up(max(used, default=0) or 1, multiple)
+        self.has_fixed_width = width is not None
         self.tails = [self.width - cells for cells in used]
         self.shape = (len(used), self.width)
         self._bounds, self._row_offsets = bounds, row_offsets
@@ -60,7 +61,7 @@ class Grid:
         return padding.reshape(self.shape)
 
     def positions(self, segments: Iterable[int]) -> np.ndarray:
-        """Positions that restart with each segment. The segments cover the grid, row after row."""
+        """Positions that restart with each segment. The segments cover every cell, row after row."""
         ramp = _ramp(self.width.bit_length())
         return np.ndarray(self.shape, np.int64, bytearray().join([ramp[:length] for length in segments]))
 

@@ -1,0 +1,141 @@
+"""What every layout does, and the points at which layouts differ."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import torch
+
+from nemo_sft.batching.placement import Placement
+from nemo_sft.core.arrays import round_up
+from nemo_sft.core.errors import OptionError
+from nemo_sft.core.examples import Examples
+from nemo_sft.core.labels import IGNORE, Rows, to_rows
+from nemo_sft.core.options import require_count
+from nemo_sft.packing.schedule import PackingRules
+from nemo_sft.tokenization.adapters import pad_id_of
+
+# A model's keyword arguments: tensors, and a few plain values. Always a plain dict, which every framework can move.
+Batch = dict[str, Any]
+BatchView = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Layout(ABC):
+    """A batch format. Its callers have checked the examples, and that they fit."""
+
+    # What users ask for, and checkpoints store.
+    name: ClassVar[str]
+    # An example's last token predicts nothing, so a layout may leave it out.
+    last_token_takes_a_cell: ClassVar[bool] = True
+    # Whether the data must keep that token even when it is untrained, which a shifted row does not.
+    needs_untrained_last_token: ClassVar[bool] = False
+    # Context parallelism splits every sequence evenly, so `pad_to_multiple_of` then pads each one, not just the row.
+    pads_each_sequence: ClassVar[bool] = False
+    takes_pad_id_from_rows: ClassVar[bool] = True
+    carries_weights: ClassVar[bool] = False
+
+    pad_id: int
+    pad_to_multiple_of: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.pad_to_multiple_of is not None:
+            object.__setattr__(self, "pad_to_multiple_of", require_count("pad_to_multiple_of", self.pad_to_multiple_of))
+
+    @classmethod
+    def for_tokenizer(cls, tokenizer: object, pad_to_multiple_of: int | None = None) -> Self:
+        return cls(cls._pad_id_of(tokenizer), pad_to_multiple_of)
+
+    def require_width(self, seq_length: int) -> int:
+        """Refuse a pack width that contradicts `pad_to_multiple_of`."""
+        seq_length = require_count("seq_length", seq_length)
+        if seq_length % self._multiple:
+            raise OptionError(f"seq_length={seq_length} must be a multiple of pad_to_multiple_of={self._multiple}.")
+        return seq_length
+
+    def slots(self, lengths: np.ndarray, known_lengths: np.ndarray) -> np.ndarray:
+        """The cells that each example takes in a pack."""
+        cells = known_lengths if self.last_token_takes_a_cell else lengths - 1
+        return cells if self._alignment == 1 else round_up(cells, self._alignment)
+
+    def filler(self) -> Examples:
+        """One tiny example with no target."""
+        return Examples(np.full(2, self.pad_id, np.int32), np.zeros(2, bool), np.array([0, 2], np.int64))
+
+    def packed(self, examples: Examples, row_offsets: Sequence[int] | np.ndarray, width: int | None) -> Batch:
+        """Row i holds the examples from `row_offsets[i]` to `row_offsets[i + 1]`."""
+        rows = self._rows(examples)
+        placement = Placement(rows.offsets, np.asarray(row_offsets).tolist(), width, self._alignment, self._multiple)
+        return _tensors(self._token_keys(examples, rows, placement) | self._packed_keys(placement))
+
+    def padded(self, examples: Examples) -> Batch:
+        """One example a row, padded on the right."""
+        rows = self._rows(examples)
+        placement = Placement(rows.offsets, range(len(examples) + 1), None, 1, self._multiple)
+        return _tensors(self._token_keys(examples, rows, placement) | self._padded_keys(placement))
+
+    def planned_batches(
+        self, examples: Examples, row_offsets: list[int], batch_offsets: list[int], rules: PackingRules
+    ) -> Iterator[Batch]:
+        """Batch i holds the rows from `batch_offsets[i]` to `batch_offsets[i + 1]`, or a filler if there are none."""
+        cells = examples.offsets.tolist()
+        for row, end_row in pairwise(batch_offsets):
+            if row == end_row:
+                yield self._filler_batch(rules)
+                continue
+            first, end = row_offsets[row], row_offsets[end_row]
+            tokens, offsets = slice(cells[first], cells[end]), examples.offsets[first : end + 1] - cells[first]
+            own = Examples(examples.ids[tokens], examples.weights[tokens], offsets)
+            yield self._planned_batch(own, [offset - first for offset in row_offsets[row : end_row + 1]], rules)
+
+    @abstractmethod
+    def _packed_keys(self, placement: Placement) -> Batch:
+        """What marks the sequences of a packed batch."""
+
+    def _padded_keys(self, placement: Placement) -> Batch:
+        """What marks the padding of a padded batch."""
+        return {"attention_mask": (~placement.is_padding()).astype(np.int64)}
+
+    def _token_keys(self, examples: Examples, rows: Rows, placement: Placement) -> Batch:
+        """The tokens and their targets. `rows` are token-aligned if the last token takes a cell, else shifted."""
+        return {
+            "input_ids": placement.place(rows.input_ids, self.pad_id),
+            "labels": placement.place(rows.labels, IGNORE),
+        }
+
+    def _planned_batch(self, examples: Examples, row_offsets: list[int], rules: PackingRules) -> Batch:
+        return self.packed(examples, row_offsets, rules.capacity) if rules.packing else self.padded(examples)
+
+    def _filler_batch(self, rules: PackingRules) -> Batch:
+        return self._planned_batch(self.filler(), [0, 1], rules)
+
+    @staticmethod
+    def _pad_id_of(tokenizer: object) -> int:
+        return pad_id_of(tokenizer)
+
+    def _rows(self, examples: Examples) -> Rows:
+        if examples.weights.dtype != bool and not self.carries_weights:
+            self._refuse_fractions(examples.weights)
+        return to_rows(examples, shifted=not self.last_token_takes_a_cell)
+
+    def _refuse_fractions(self, weights: np.ndarray) -> None:
+        if len(lost := weights[(weights != 0) & (weights != 1)]):
+            raise OptionError(
+                f'A token has the weight {lost[0]:g}, which layout="{self.name}" has no room for. '
+                'Use layout="megatron", whose loss_mask holds weights, or use only the weights 0 and 1.'
+            )
+
+    @property
+    def _multiple(self) -> int:
+        return self.pad_to_multiple_of or 1
+
+    @property
+    def _alignment(self) -> int:
+        return self._multiple if self.pads_each_sequence else 1
+
+
+def _tensors(batch: Batch) -> Batch:
+    return {key: torch.from_numpy(value) if type(value) is np.ndarray else value for key, value in batch.items()}

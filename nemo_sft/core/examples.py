@@ -88,6 +88,11 @@ class Examples:
     def target_counts(self) -> np.ndarray:
         return sum_by_row(self.trained, self.offsets)
 
+    def origins_of(self, indices: np.ndarray) -> Origins:
+        if self.origins is None:
+            raise ValueError("These examples were read without their origins.")
+        return self.origins.take(indices)
+
     def take(self, indices: Sequence[int] | np.ndarray) -> "Examples":
         origins = None if self.origins is None else self.origins.take(indices)
         return Examples.join([self[index] for index in indices], origins)

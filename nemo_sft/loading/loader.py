@@ -1,5 +1,6 @@
 """One rank's batches, and its place among them."""
 
+import math
 import warnings
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
@@ -12,8 +13,9 @@ import torch.distributed as dist
 from torch.utils.data import BatchSampler, DataLoader, SequentialSampler
 
 from nemo_sft.core.options import require_count
+from nemo_sft.loading.history import History, RowRange
 from nemo_sft.loading.plans import Plan, Stretch
-from nemo_sft.loading.position import Position, dump_state, parse_state
+from nemo_sft.loading.position import STATE_VERSION, Position, dump_state, parse_state
 from nemo_sft.loading.rank_batches import RankBatches
 from nemo_sft.packing.schedule import Geometry, row_sums, select_rows
 
@@ -30,6 +32,7 @@ class Step(NamedTuple):
     fill: float | None
     # Where training stands once it is done.
     end: Position
+    rows: RowRange
 
 
 class Delivery(NamedTuple):
@@ -60,6 +63,8 @@ class BatchLoader:
         self.batch_sampler = BatchSampler(self.sampler, plan.rules.batch_size, drop_last=False)
         self.epoch = 0
         self.position = Position()
+        # A trainer's loaders share one.
+        self.history = History()
         # A trainer that fetches ahead sets this. Batches then wait here, and count as trained on `confirm`.
         self.in_flight: deque[Delivery] | None = None
         # A trainer that ends its epochs early sets this, so that the last step counts only the batches that it runs.
@@ -127,6 +132,7 @@ class BatchLoader:
                     self.in_flight.append(Delivery(step, ends_step))
                 elif ends_step:
                     self.position = step.end
+                    self.history.record(step.rows)
                 self._batches_since_set_epoch += 1
                 yield batch
 
@@ -139,6 +145,30 @@ class BatchLoader:
                 stacklevel=3,
             )
 
+    def begin_step(self, number: int, *, batch: int = 0, accumulation: int | None = None) -> None:
+        """Put on record that the oldest batch in flight belongs to the trainer's step of this number.
+
+        A trainer whose `accumulation` is no longer this loader's also says which `batch` of the epoch that is.
+        """
+        if not self.in_flight:
+            return
+        rows, (_, world_size, own) = self.in_flight[0].step.rows, self.geometry
+        if accumulation and accumulation != own:
+            if world_size > 1 and accumulation % own:  # Its rows are not consecutive, so the step has no record.
+                self.history.skip(number)
+                return
+            size = self.step_rows // own
+            first, end = (batch - batch % accumulation) * size, min(rows.end, (batch + 1) * size)
+            rows = RowRange(
+                rows.epoch, rows.group, accumulation * size, first, end, rows.ends_epoch and end == rows.end
+            )
+        self.history.record(rows, number)
+
+    def steps_from(self, start: Position) -> Iterator[Step]:
+        """The rest of an epoch's steps, without their batches."""
+        start = start._replace(group=start.group or self.step_rows)
+        return (step for stretch in self._stretches(start) for step in self._steps(stretch, start))
+
     def confirm(self) -> Delivery | None:
         """Count the oldest batch in flight as trained. The position moves by whole steps, as the weights do."""
         delivery = self.in_flight.popleft() if self.in_flight else None
@@ -147,13 +177,17 @@ class BatchLoader:
         return delivery
 
     def state_dict(self) -> dict[str, Any]:
-        return dump_state(self.position, self._settings(), self._step_shape())
+        return dump_state(self.position, self._settings(STATE_VERSION), self._step_shape(), self.history.to_plain())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._resume = self.position = parse_state(state, self._settings(), self._step_shape())
+        self._resume = self.position = parse_state(state, self._settings, self._step_shape())
         self.epoch, self._batches_since_set_epoch = self.position.epoch, 0
+        if "history" in state:
+            self.history.restore(state["history"], self.position)
+        else:
+            self.history.assume(self.position, self.plan.rows, math.prod(state["step"].values()))
 
-    def _settings(self) -> dict[str, Any]:
+    def _settings(self, version: int) -> dict[str, Any]:
         rules, layout = self.plan.rules, self.plan.layout
         settings = {
             "seq_length": rules.capacity,
@@ -167,7 +201,7 @@ class BatchLoader:
             settings["batch_size"] = rules.batch_size
         if rules.max_segments is not None:
             settings["max_segments"] = rules.max_segments
-        return settings | self.plan.identity()
+        return settings | self.plan.identity(version)
 
     def _step_shape(self) -> dict[str, int]:
         _, world_size, accumulation = self.geometry
@@ -203,7 +237,9 @@ class BatchLoader:
                 position = Position(
                     start.epoch, stretch.first_row + end, start.group, stretch.chunk, stretch.rows_before_chunk
                 )
-            yield Step(targets[index], tokens[index], fill, position)
+            edges = stretch.first_row + bounds[index], stretch.first_row + end
+            taken = RowRange(start.epoch, start.group, step_rows, *edges, position.epoch > start.epoch)
+            yield Step(targets[index], tokens[index], fill, position, taken)
 
     @property
     def _collating_workers(self) -> int:

@@ -15,14 +15,16 @@ from transformers import AutoTokenizer
 from nemo_sft.batching.layouts import Layout
 from nemo_sft.core.errors import OptionError
 from nemo_sft.core.options import require_choice, require_count
-from nemo_sft.factories import make_sft_dataset
+from nemo_sft.factories import prepare_examples
 from nemo_sft.loading.mixture import Ingredient, Mixture, as_ingredient
 from nemo_sft.loading.plans import TablePlan
+from nemo_sft.loading.prepared import PreparedSource
 from nemo_sft.loading.stream_plan import StreamPlan
 from nemo_sft.packing.schedule import PackingRules
-from nemo_sft.store.dataset_view import table_of
+from nemo_sft.pipeline.stream import Stream
+from nemo_sft.store.dataset_view import indexed_table, table_of
 from nemo_sft.store.imported import ImportedTable
-from nemo_sft.store.reports import read_report
+from nemo_sft.store.stored import StoredTable
 from nemo_sft.store.stream_view import stream_of
 
 _log = logging.getLogger("nemo_sft")
@@ -85,18 +87,18 @@ class SplitPlanner:
         self.tokenizer, self._layout, self._options = tokenizer, layout, options
         self._adapt, self._cut_token_rows = adapt, cut_token_rows
 
-    def prepare(self, split: Any, name: str, *, quiet: bool = False) -> dict[str, Any]:
-        """Each source's dataset, by name. Only this step writes, and it writes only what the cache lacks."""
+    def prepare(self, split: Any, name: str, *, quiet: bool = False) -> dict[str, PreparedSource]:
+        """Each source's examples, by name. Only this step writes, and it writes only what the cache lacks."""
         parts = split.parts if isinstance(split, Mixture) else {name: as_ingredient(split)}
         if not isinstance(split, Mixture) and parts[name].weight is not None:
             raise OptionError(f"The {name} split has a weight, which means something only in a Mixture.")
         with warnings.catch_warnings(action="ignore" if quiet else None):
-            return {name: self._dataset(name, part, quiet) for name, part in parts.items()}
+            return {name: self._prepared(name, part, quiet) for name, part in parts.items()}
 
     def plan(
         self,
         split: Any,
-        datasets: Mapping[str, Any],
+        sources: Mapping[str, PreparedSource],
         batch_size: int,
         *,
         training: bool,
@@ -104,12 +106,12 @@ class SplitPlanner:
         quiet: bool,
         packing: bool | None = None,
     ) -> TablePlan | StreamPlan:
-        """Check every row of `datasets` and plan the first epoch. Evaluation takes each example once."""
+        """Plan the first epoch, checking the rows that have no index. Evaluation takes each example once."""
         # In evaluation, shuffling serves only to group padded rows by length.
         rules = self.rules if packing is None else replace(self.rules, packing=packing)
         rules = replace(rules, batch_size=batch_size, shuffle=rules.shuffle and (training or not rules.packing))
         layout, unbounded = self._layout, rules.packing and rules.capacity is None
-        for stream in filter(None, map(stream_of, datasets.values())):
+        for stream in (source.content for source in sources.values() if isinstance(source.content, Stream)):
             if isinstance(split, Mixture):
                 raise OptionError("A Mixture needs its sources' sizes, so it cannot stream. Drop streaming=True.")
             if unbounded:
@@ -117,21 +119,21 @@ class SplitPlanner:
             return StreamPlan(
                 stream, rules, layout, buffer_size=self._buffer_size, num_workers=num_workers, quiet=quiet
             )
-        tables = {name: table_of(dataset, name) for name, dataset in datasets.items()}
+        tables = {name: source.table(name, in_mixture=isinstance(split, Mixture)) for name, source in sources.items()}
         if unbounded:
             longest = max(int(layout.slots(table.lengths, table.known_lengths).max()) for table in tables.values())
             rules = replace(rules, capacity=longest + -longest % (layout.pad_to_multiple_of or 1))
         return TablePlan(tables, rules, layout, split if training and isinstance(split, Mixture) else None)
 
-    def _dataset(self, name: str, part: Ingredient, quiet: bool) -> Any:
+    def _prepared(self, name: str, part: Ingredient, quiet: bool) -> PreparedSource:
         source, options = _from_torch(part.source), {**self._options, **part.options}
         if self._adapt is not None:
             source, options = self._adapt(list(source) if isinstance(source, Iterator) else source, options)
-        if stream_of(source) is not None:
-            return source
+        if (stream := stream_of(source)) is not None:
+            return PreparedSource(stream)
         prepared = isinstance(source, Dataset) and ImportedTable.accepts(source)
         if prepared and not _OPTIONS_TO_APPLY & options.keys() and not self._needs_cutting(source):
-            return source
+            return PreparedSource(source)
         if self.tokenizer is None:
             raise MissingTokenizerError("This data is not prepared yet, so it needs a tokenizer (processing_class).")
         if _holds_token_ids(source) and "seq_length" not in options and not self._cut_token_rows:
@@ -142,13 +144,13 @@ class SplitPlanner:
             options["shift_labels"] = False
         if quiet:
             options["progress"] = False
-        dataset = make_sft_dataset(source, self.tokenizer, **options)
-        # The caller never sees this dataset, so is told here what its report would say.
-        if not quiet and isinstance(dataset, Dataset):
-            report = read_report(dataset)
+        examples = prepare_examples(source, self.tokenizer, **options)
+        # The caller never sees these examples, so is told here what their report would say.
+        if not quiet and isinstance(examples, StoredTable):
+            report = examples.report
             if report.rows_dropped or report.rows_truncated:
                 _log.warning("Some rows of %s were dropped or cut.\n%s", name, report)
-        return dataset
+        return PreparedSource(examples, indexed_table(source) if prepared else None)
 
     def _needs_cutting(self, prepared: Dataset) -> bool:
         limit = self.rules.capacity if self._cut_token_rows else None

@@ -1,20 +1,21 @@
 """The rows of an epoch, for data that is prepared on disk."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from nemo_sft.batching.layouts import Layout
-from nemo_sft.core.errors import OptionError, Origin
+from nemo_sft.core.errors import OptionError
 from nemo_sft.core.examples import Examples
+from nemo_sft.core.origins import Origins
 from nemo_sft.loading.mixture import Mixture, SourceShare
 from nemo_sft.loading.position import ORDER, Position
 from nemo_sft.packing.mixing import Mix, draw_counts
 from nemo_sft.packing.packer import Packs, require_fit
 from nemo_sft.packing.schedule import PackingRules, Schedule
+from nemo_sft.packing.units import Units
 from nemo_sft.store.tables import ExampleTable, joined
 
 
@@ -29,6 +30,8 @@ class ExampleSet(Protocol):
     def target_counts(self) -> np.ndarray: ...
 
     def take(self, indices: np.ndarray) -> Examples: ...
+
+    def origins_of(self, indices: np.ndarray) -> Origins: ...
 
 
 class Stretch(NamedTuple):
@@ -52,22 +55,20 @@ class Plan(Protocol):
     def rows(self) -> int | None:
         """Rows an epoch, if that is known."""
 
-    def identity(self) -> dict[str, Any]:
-        """What, besides the rules, must be unchanged for a position to mean the same."""
+    def identity(self, version: int) -> dict[str, Any]:
+        """What, besides the rules, must be unchanged for a position to mean the same, in that format of the state."""
 
     def stretches(self, start: Position, step_rows: int) -> Iterator[Stretch]:
         """The rest of the epoch."""
 
 
-def fitted_slots(
-    examples: ExampleSet, rules: PackingRules, layout: Layout, origin_of: Callable[[int], Origin]
-) -> np.ndarray:
-    """The cells that each example takes, refusing any that no row can hold."""
+def fitted_slots(examples: ExampleSet, units: Units, rules: PackingRules, layout: Layout) -> np.ndarray:
+    """The cells that each unit takes, refusing any that no row can hold."""
     if not rules.packing:  # Padded rows are rounded up as a batch, which may then be wider than seq_length.
         layout = replace(layout, pad_to_multiple_of=None)
-    slots = layout.slots(examples.lengths, examples.known_lengths)
+    slots = units.totals(layout.slots(examples.lengths, examples.known_lengths))
     if rules.capacity is not None:
-        require_fit(slots, rules.capacity, origin_of)
+        require_fit(slots, rules.capacity, lambda unit: examples.origins_of(np.array([units.first_example(unit)]))[0])
     return slots
 
 
@@ -79,35 +80,48 @@ class TablePlan:
     ) -> None:
         self.rules, self.layout, self._tables = rules, layout, tables
         self.examples = joined(list(tables.values()))
-        slots = [fitted_slots(table, rules, layout, partial(Origin, name)) for name, table in tables.items()]
-        self._counts = _epoch_counts(tables, mixture)
-        self._mix = None if self._counts == [len(s) for s in slots] else Mix(slots, self._counts, rules.seed)
-        self._schedule = Schedule(np.concatenate(slots) if self._mix is None else self._mix.lengths, rules)
+        self._units = self.examples.units
+        slots = [fitted_slots(table, table.units, rules, layout) for table in tables.values()]
+        self._counts = _epoch_counts(tables, list(map(len, slots)), mixture)
+        self._mix = None if self._counts == list(map(len, slots)) else Mix(slots, self._counts, rules.seed)
+        if self._mix is not None:
+            slots = [self._mix.lengths]
+        self._schedule = Schedule(slots[0] if len(slots) == 1 else np.concatenate(slots), rules)
         self.rows = self._schedule.rows
         self.size = sum(self._counts)
+        self._latest: tuple[tuple[int, int], Packs] | None = None
 
-    def identity(self) -> dict[str, Any]:
+    def identity(self, version: int) -> dict[str, Any]:
         tables = self._tables.values()
         return {
-            "data fingerprint": [table.fingerprint_of_tokens for table in tables],
+            "data fingerprint": [table.fingerprint if version > 1 else table.fingerprint_of_tokens for table in tables],
             "number of examples": [len(table) for table in tables],
             "mixture shares, in examples an epoch": None if self._mix is None else self._counts,
             ORDER: self._schedule.fingerprint,
         }
 
     def stretches(self, start: Position, step_rows: int) -> Iterator[Stretch]:
-        members, offsets = self._schedule.epoch(start.epoch, start.group)
-        members, offsets = members[offsets[start.rows] :], offsets[start.rows :] - offsets[start.rows]
-        if self._mix is not None:
-            members = self._mix.examples(start.epoch)[members]
+        members, offsets = self._epoch(start.epoch, start.group)
+        if start.rows:
+            members, offsets = members[offsets[start.rows] :], offsets[start.rows :] - offsets[start.rows]
         yield Stretch(self.examples, Packs(members, offsets), start.rows)
+
+    def _epoch(self, epoch: int, group: int) -> Packs:
+        """The latest is kept, since the origins of many of its steps may be asked for."""
+        if self._latest is None or self._latest[0] != (epoch, group):
+            self._latest = None
+            packs = self._schedule.epoch(epoch, group)
+            if self._mix is not None:
+                packs = packs._replace(members=self._mix.examples(epoch)[packs.members])
+            self._latest = (epoch, group), self._units.unpacked(packs)
+        return self._latest[1]
 
     def padded(self, indices: Sequence[int]) -> dict[str, Any]:
         return self.layout.padded(self.examples.take(np.asarray(indices)))
 
     def shares(self, epoch: int) -> list[SourceShare]:
         drawn = np.arange(self.size) if self._mix is None else self._mix.examples(epoch)
-        lengths, targets = self.examples.lengths, self.examples.target_counts
+        lengths, targets = map(self._units.totals, (self.examples.lengths, self.examples.target_counts))
         by_source = np.split(drawn, np.cumsum(self._counts)[:-1])
         return [
             SourceShare(
@@ -124,15 +138,14 @@ class TablePlan:
         ]
 
 
-def _epoch_counts(tables: Mapping[str, ExampleTable], mixture: Mixture | None) -> list[int]:
-    sizes = [len(table) for table in tables.values()]
+def _epoch_counts(tables: Mapping[str, ExampleTable], sizes: list[int], mixture: Mixture | None) -> list[int]:
     if mixture is None:
         return sizes
     weights = [
-        len(table)
+        size
         if (weight := mixture.parts[name].weight) is None
-        else weight / (1 if mixture.by == "examples" else table.target_counts.mean())
-        for name, table in tables.items()
+        else weight / (1 if mixture.by == "examples" else table.units.totals(table.target_counts).mean())
+        for (name, table), size in zip(tables.items(), sizes, strict=True)
     ]
     counts = draw_counts(sizes, weights, mixture.size)
     if not all(counts):

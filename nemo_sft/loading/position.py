@@ -1,11 +1,12 @@
 """How far training has come, and how that is stored in a checkpoint."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from nemo_sft.core.errors import SFTDataError
 
-STATE_VERSION = 1
+# Version 1 has no history, and knows prepared data by a hash of every token, not of the index.
+STATE_VERSION = 2
 ORDER = "order"
 
 
@@ -22,23 +23,36 @@ class Position(NamedTuple):
     rows_before_chunk: int = 0
 
 
-def dump_state(position: Position, settings: Mapping[str, Any], step: Mapping[str, int]) -> dict[str, Any]:
+def dump_state(
+    position: Position,
+    settings: Mapping[str, Any],
+    step: Mapping[str, int],
+    history: list[list[int]],
+) -> dict[str, Any]:
     """Plain values only, fit for JSON and for `torch.load(weights_only=True)`."""
-    return {"version": STATE_VERSION, "position": position._asdict(), "settings": dict(settings), "step": dict(step)}
+    return {
+        "version": STATE_VERSION,
+        "position": position._asdict(),
+        "settings": dict(settings),
+        "step": dict(step),
+        "history": history,
+    }
 
 
-def parse_state(state: Mapping[str, Any], settings: Mapping[str, Any], step: Mapping[str, int]) -> Position:
+def parse_state(
+    state: Mapping[str, Any], settings_for: Callable[[int], Mapping[str, Any]], step: Mapping[str, int]
+) -> Position:
     """The saved position, provided that it still points at the same examples.
 
     `step` holds world_size, batch_size and accumulation. They may change when the first does, or when their product
     does not.
     """
-    if state.get("version") != STATE_VERSION:
+    if state.get("version") not in range(1, STATE_VERSION + 1):
         raise SFTDataError(
             f"The checkpoint's data position has format version {state.get('version')!r}, and this release of "
-            f"nemo_sft reads version {STATE_VERSION}. Resume with the release that wrote it."
+            f"nemo_sft reads up to version {STATE_VERSION}. Resume with the release that wrote it."
         )
-    saved, current = dict(state["settings"]), dict(settings)
+    saved, current = dict(state["settings"]), dict(settings_for(state["version"]))
     before = state["step"]
     if before["world_size"] == step["world_size"] and (
         before["batch_size"] * before["accumulation"] != step["batch_size"] * step["accumulation"]

@@ -20,6 +20,7 @@ from nemo_sft.loading.plans import Stretch, fitted_slots
 from nemo_sft.loading.position import ORDER, Position
 from nemo_sft.packing.packer import Packs
 from nemo_sft.packing.schedule import PackingRules, Schedule, arrange, select_rows
+from nemo_sft.packing.units import Units
 from nemo_sft.pipeline.pipeline import EncodedChunk
 from nemo_sft.pipeline.stream import Stream
 
@@ -35,7 +36,7 @@ class StreamPlan:
         self.stream, self.rules, self.layout = stream, rules, layout
         self._buffer_size, self._num_workers, self._quiet = buffer_size, num_workers, quiet
 
-    def identity(self) -> dict[str, Any]:
+    def identity(self, version: int) -> dict[str, Any]:
         return dict(self._identity)
 
     @cached_property
@@ -84,8 +85,8 @@ class StreamPlan:
         slots: list[np.ndarray] = []
         for index, chunk in enumerate(self.stream.watched(self._chunks(start), quiet=self._quiet), start):
             examples = chunk.examples
-            if examples.origins:
-                slots.append(fitted_slots(examples, self.rules, self.layout, examples.origins.__getitem__))
+            if len(examples):
+                slots.append(fitted_slots(examples, Units(len(examples)), self.rules, self.layout))
                 parts.append(examples)
             if sum(map(len, parts)) >= self._buffer_size:
                 yield start, Examples.concatenate(parts), np.concatenate(slots)

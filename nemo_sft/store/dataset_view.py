@@ -27,13 +27,16 @@ _TOKEN_COLUMNS = {"input_ids", "labels", "attention_mask"}
 _HARMLESS_REPLAYS = {"slice", "replace_schema_metadata", "drop", "remove_column", "select"}
 
 
-class _RowsFile(str):
-    """A path that knows which examples its rows show. `datasets` hands it on to every slice of the file's table."""
+class _Shown(tuple):
+    """A replay that changes nothing, and knows which examples its file's rows show.
+
+    `datasets` hands a table's replays on to every table that it derives from it, and pickles them with it.
+    """
 
     table: StoredTable
     first: int
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "_RowsFile":
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Shown":
         return self
 
 
@@ -54,9 +57,10 @@ def open_dataset(table: StoredTable, rows: RowFormat, *, watch_shift: bool = Fal
                 entry.write_listing(rows.name, _write_missing_rows(table, rows, shards))
     blocks = []
     for number in shards:
-        path = _RowsFile(entry.path / rows.file_name(number))
-        path.table, path.first = table, int(table.shard_starts[number])
-        blocks.append([MemoryMappedTable.from_file(path)])
+        first, end = table.shard_starts[number : number + 2].tolist()
+        shown = _Shown(("slice", (0, end - first), {}))
+        shown.table, shown.first = table, first
+        blocks.append([MemoryMappedTable.from_file(str(entry.path / rows.file_name(number)), [shown])])
     info = DatasetInfo(description=table.report.to_json(cache_key(entry.key, rows.name, ascii(table.names))))
     kind = ShiftedDataset if watch_shift else Dataset
     return kind(ConcatenationTable.from_blocks(blocks), info=info, fingerprint=cache_key(entry.key, rows.name))
@@ -99,10 +103,14 @@ def _kept_types(table: StoredTable, shards: list[int]) -> pa.Schema | None:
 
 def table_of(dataset: Dataset, name: str = "dataset") -> ExampleTable:
     """From the index, if the rows are still those of the cache. Otherwise every row is read and checked."""
+    return indexed_table(dataset) or ImportedTable(dataset, name=name)
+
+
+def indexed_table(dataset: Dataset) -> ExampleTable | None:
     runs = list(runs_of(dataset))
     tables = list(dict.fromkeys(run.table for run in runs if run.table is not None))
     if not len(dataset) or not ImportedTable.accepts(dataset) or any(run.table is None for run in runs):
-        return ImportedTable(dataset, name=name)
+        return None
     whole = joined(tables)
     starts = dict(zip(tables, offsets_of([len(table) for table in tables]).tolist(), strict=False))
     firsts = np.array([starts[run.table] + run.first for run in runs if run.table is not None])
@@ -119,12 +127,10 @@ def runs_of(dataset: Dataset) -> Iterator[Run]:
     for side_by_side in getattr(dataset.data, "blocks", [[dataset.data]]):
         # `add_column` puts a second table beside ours.
         block = next((each for each in side_by_side if "input_ids" in each.column_names), side_by_side[0])
-        path, replays = getattr(block, "path", None), getattr(block, "replays", ())
-        unchanged = (
-            all(replay[0] in _HARMLESS_REPLAYS for replay in replays) and {*block.column_names} >= _TOKEN_COLUMNS
-        )
-        if isinstance(path, _RowsFile) and unchanged:
+        shown, *replays = getattr(block, "replays", None) or [("", (), {})]
+        unchanged = all(replay[0] in _HARMLESS_REPLAYS for replay in replays)
+        if isinstance(shown, _Shown) and unchanged and _TOKEN_COLUMNS.issubset(block.column_names):
             skipped = sum(arguments[0] for action, arguments, _ in replays if action == "slice")
-            yield Run(path.table, path.first + skipped, len(block))
+            yield Run(shown.table, shown.first + skipped, len(block))
         elif len(block):
             yield Run(None, 0, len(block))

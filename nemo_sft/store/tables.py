@@ -1,7 +1,7 @@
 """Random access to examples, wherever they are stored, with their sizes known in advance."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -10,6 +10,7 @@ import xxhash
 from nemo_sft.core.arrays import offsets_of
 from nemo_sft.core.examples import Examples
 from nemo_sft.core.origins import Origins
+from nemo_sft.packing.units import Units
 
 _TOKENS_SCANNED_TOGETHER = 1 << 18
 
@@ -22,6 +23,10 @@ class ExampleTable(ABC):
 
     def __len__(self) -> int:
         return len(self.lengths)
+
+    @property
+    def units(self) -> Units:
+        return Units(len(self))
 
     @abstractmethod
     def take(self, indices: np.ndarray) -> Examples:
@@ -70,6 +75,27 @@ class Selection(ExampleTable):
         return self._table.digests()[self._chosen]
 
 
+class Relabelled(ExampleTable):
+    """A table whose examples are said to come from elsewhere."""
+
+    def __init__(self, table: ExampleTable, relabel: Callable[[Origins], Origins]) -> None:
+        self._table, self._relabel = table, relabel
+        self.lengths, self.known_lengths, self.target_counts = table.lengths, table.known_lengths, table.target_counts
+
+    @property
+    def units(self) -> Units:
+        return self._table.units
+
+    def take(self, indices: np.ndarray) -> Examples:
+        return self._table.take(indices)
+
+    def origins_of(self, indices: np.ndarray) -> Origins:
+        return self._relabel(self._table.origins_of(indices))
+
+    def digests(self) -> np.ndarray:
+        return self._table.digests()
+
+
 class JoinedTables(ExampleTable):
     """Several tables, numbered end to end."""
 
@@ -79,6 +105,10 @@ class JoinedTables(ExampleTable):
         self.lengths = np.concatenate([table.lengths for table in tables])
         self.known_lengths = np.concatenate([table.known_lengths for table in tables])
         self.target_counts = np.concatenate([table.target_counts for table in tables])
+
+    @property
+    def units(self) -> Units:
+        return Units.concatenate([table.units for table in self._tables])
 
     def take(self, indices: np.ndarray) -> Examples:
         if not len(indices):

@@ -193,8 +193,8 @@ def test_a_state_of_version_1_resumes():
     data = toy.data(Dataset.from_list([row | {"labels": row["input_ids"]} for row in rows]))
     data.load_state_dict(VERSION_1)
     assert list(map(toy.numbers, data.train_dataloader())) == VERSION_1_REST
-    with pytest.raises(SFTDataError, match="format version 2"):
-        data.load_state_dict(VERSION_1 | {"version": 2})
+    with pytest.raises(SFTDataError, match="format version 3"):
+        data.load_state_dict(VERSION_1 | {"version": 3})
     with pytest.raises(SFTDataError, match="another order"):
         data.load_state_dict(VERSION_1 | {"settings": VERSION_1["settings"] | {"order": "0"}})
 

@@ -6,6 +6,7 @@ import time
 import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -15,12 +16,14 @@ from transformers import AutoTokenizer, Trainer, TrainingArguments
 
 from nemo_sft.batching.collators import PackingCollator, PaddingCollator
 from nemo_sft.batching.layouts import HuggingFaceLayout, Layout
-from nemo_sft.core.errors import OptionError
+from nemo_sft.core.errors import OptionError, Origin
 from nemo_sft.core.options import Options
 from nemo_sft.loading.loader import BatchLoader
 from nemo_sft.loading.mixture import SourceShare, as_ingredient
 from nemo_sft.loading.planner import BUFFER_SIZE, MissingTokenizerError, SplitPlanner, load_tokenizer
 from nemo_sft.loading.plans import TablePlan
+from nemo_sft.loading.prepared import PreparedSource
+from nemo_sft.loading.provenance import loader_of_run, step_origins
 from nemo_sft.loading.stream_plan import StreamPlan
 from nemo_sft.loading.torch_loader import TorchLoader
 from nemo_sft.modeling.compat import splits_the_model
@@ -31,7 +34,7 @@ from nemo_sft.modeling.summed_loss import summed_cross_entropy
 from nemo_sft.modeling.transfer import move_batch
 from nemo_sft.packing.schedule import Geometry
 from nemo_sft.trainers.huggingface.sft_config import SFTSettings
-from nemo_sft.trainers.huggingface.trainer_loop import ScheduledTrainer, require_undivided
+from nemo_sft.trainers.huggingface.trainer_loop import ScheduledTrainer, read_state, require_undivided
 
 _LOSS_HOOKS = ("compute_loss", "training_step")
 
@@ -136,6 +139,22 @@ class PackedTrainer(ScheduledTrainer):
         """What each training source gives to an epoch."""
         return self._plan("train", self.train_dataset, self._train_batch_size).shares(epoch)
 
+    def origins(self, step: int, *, checkpoint: str | os.PathLike | None = None) -> list[Origin]:
+        """The `(source, row, line)` of each example in an optimiser step, on all ranks.
+
+        Args:
+            step: Counted from 0 over the whole run. Trainer logs a step's loss under the next number.
+            checkpoint: Any checkpoint folder of the run, if this trainer did not train it.
+        """
+        if self.train_dataset is None:
+            raise OptionError("origins needs the run's train_dataset.")
+        plan_for = partial(self._plan, "train", self.train_dataset)
+        if checkpoint is not None:
+            return step_origins(loader_of_run(plan_for, read_state(Path(checkpoint))["loader"]), step)
+        loader = self._loader(plan_for(self._train_batch_size), training=True)
+        loader.history = self._history
+        return step_origins(loader, step)
+
     def get_train_dataloader(self) -> BatchLoader:
         if self.train_dataset is None:
             raise OptionError("Training needs a train_dataset.")
@@ -168,10 +187,10 @@ class PackedTrainer(ScheduledTrainer):
         if plan is None or planned is not split or plan.rules.batch_size != batch_size:
             quiet = not self.is_world_process_zero()
             with self.args.main_process_first(desc="preparing data"):
-                datasets = self._prepare(split, name, quiet)
+                sources = self._prepare(split, name, quiet)
             plan = self._planner.plan(
                 split,
-                datasets,
+                sources,
                 batch_size,
                 training=training,
                 num_workers=self.args.dataloader_num_workers,
@@ -181,7 +200,7 @@ class PackedTrainer(ScheduledTrainer):
             self._plans[key] = split, plan
         return plan
 
-    def _prepare(self, split: Any, name: str, quiet: bool) -> dict[str, Any]:
+    def _prepare(self, split: Any, name: str, quiet: bool) -> dict[str, PreparedSource]:
         """A model's own tokenizer is loaded only if some data needs it."""
         try:
             return self._planner.prepare(split, name, quiet=quiet)

@@ -14,6 +14,7 @@ from transformers import Trainer, TrainerCallback, TrainingArguments
 from transformers.trainer_utils import get_last_checkpoint
 
 from nemo_sft.core.errors import SFTDataError
+from nemo_sft.loading.history import History
 from nemo_sft.loading.loader import BatchLoader
 from nemo_sft.loading.position import Position
 from nemo_sft.loading.throughput import Throughput
@@ -33,6 +34,7 @@ class ScheduledTrainer(Trainer):
         # Releases that ignore the attribute above go by this one, and would divide by the accumulation again.
         self.model_accepts_loss_kwargs = True
         self._throughput = Throughput()
+        self._history = History()
         # None where a subclass brings a loader of its own, which Trainer then runs as usual.
         self._training_loader: Any = None
         # Steps that changes in the number of ranks have added to the run.
@@ -58,10 +60,11 @@ class ScheduledTrainer(Trainer):
         self._training_loader = dataloader if isinstance(dataloader, BatchLoader) else None
         self._throughput, self._resuming, self._fetched_at_step, self._extra_steps = Throughput(), None, None, 0
         dataloader.in_flight = deque()
+        dataloader.history = self._history = History()
         epochs, epoch_steps, *totals, max_steps = super().set_initial_training_values(args, dataloader, *more)
         if self._checkpoint is None or self._training_loader is None:
             return epochs, epoch_steps, *totals, max_steps
-        saved = _read_state(self._checkpoint)
+        saved = read_state(self._checkpoint)
         dataloader.load_state_dict(saved["loader"])
         epoch, steps_done = dataloader.position.epoch, dataloader.position.rows // dataloader.step_rows
         if dataloader.plan.rows is not None:
@@ -101,6 +104,7 @@ class ScheduledTrainer(Trainer):
         if not (batches and loader.in_flight):
             self.control.should_epoch_stop = True
             return [], None
+        loader.begin_step(self.state.global_step)
         return batches, torch.full((), loader.in_flight[0].step.targets, device=device)
 
     def _confirm_step(self) -> None:
@@ -147,7 +151,7 @@ def require_undivided(gradient: Tensor) -> None:
         raise unsupported_release("transformers", f"Trainer or Accelerate multiplied the loss by {gradient.item():g}")
 
 
-def _read_state(checkpoint: Path) -> dict[str, Any]:
+def read_state(checkpoint: Path) -> dict[str, Any]:
     try:
         return json.loads((checkpoint / _STATE_FILE).read_text())
     except FileNotFoundError:

@@ -1,6 +1,7 @@
 """The LightningDataModule."""
 
 import os
+import warnings
 from collections import deque
 from collections.abc import Mapping
 from typing import Any, Literal, TypeAlias
@@ -11,20 +12,22 @@ from lightning.pytorch import LightningDataModule
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_only
 
 from nemo_sft.batching.layouts import layout_named
-from nemo_sft.core.errors import OptionError
+from nemo_sft.core.errors import OptionError, Origin, SFTDataError
 from nemo_sft.core.options import Options, require_count
+from nemo_sft.loading.history import History
 from nemo_sft.loading.loader import BatchLoader
 from nemo_sft.loading.mixture import Mixture, SourceShare
 from nemo_sft.loading.planner import BUFFER_SIZE, SplitPlanner, load_tokenizer
 from nemo_sft.loading.plans import TablePlan
+from nemo_sft.loading.prepared import PreparedSource
+from nemo_sft.loading.provenance import loader_of_run, step_origins
 from nemo_sft.loading.stream_plan import StreamPlan
 from nemo_sft.loading.torch_loader import TorchLoader
 from nemo_sft.modeling.transfer import move_batch
 from nemo_sft.packing.schedule import Geometry
 from nemo_sft.pipeline.report import Report
-from nemo_sft.store.reports import read_report
 from nemo_sft.trainers.lightning.deepspeed import uses_deepspeed
-from nemo_sft.trainers.lightning.loader_sync import LoaderSync
+from nemo_sft.trainers.lightning.loader_sync import LoaderSync, PendingState
 
 SplitInput: TypeAlias = str | Mixture | list[Any] | dict[str, Any] | Dataset | IterableDataset | os.PathLike
 
@@ -95,11 +98,11 @@ class SFTDataModule(LightningDataModule):
         self.pin_memory = pin_memory
         given = {"train": train, "val": val, "test": test}
         self._splits = {name: split for name, split in given.items() if split is not None}
-        self._datasets: dict[str, dict[str, Any]] = {}
+        self._sources: dict[str, dict[str, PreparedSource]] = {}
         self._plans: dict[str, TablePlan | StreamPlan] = {}
         self._latest_loader: BatchLoader | None = None
-        # From a checkpoint, until training has taken it up.
-        self._saved_state: Mapping[str, Any] | None = None
+        self._pending = PendingState()
+        self._history = History()
 
     def prepare_data(self) -> None:
         """Fill the cache. Lightning calls this in one process of each node."""
@@ -114,7 +117,7 @@ class SFTDataModule(LightningDataModule):
         trainer: Any = self.trainer
         if trainer is not None and stage == "fit":
             others = [callback for callback in trainer.callbacks if not isinstance(callback, LoaderSync)]
-            trainer.callbacks = [LoaderSync(self), *others]
+            trainer.callbacks = [LoaderSync(self, self._pending), *others]
             if isinstance(self._splits.get("train"), Mixture):
                 rank_zero_info("\n".join(map(str, self.shares())))
 
@@ -126,10 +129,10 @@ class SFTDataModule(LightningDataModule):
             loader.set_epoch(trainer.current_epoch)
             if trainer.state.fn == "fit" and not trainer.state.finished:
                 loader.in_flight, loader.batch_limit = deque(), _batch_limit(trainer.limit_train_batches, loader)
-        if self._saved_state is not None:
-            loader.load_state_dict(self._saved_state)
+        if self._pending.state is not None:
+            loader.load_state_dict(self._pending.state)
             if loader.in_flight is None:
-                self._saved_state = None
+                self._pending.state = None
         return loader
 
     def val_dataloader(self) -> BatchLoader | list[BatchLoader]:
@@ -146,8 +149,8 @@ class SFTDataModule(LightningDataModule):
         return move_batch(batch, device)
 
     def state_dict(self) -> dict[str, Any]:
-        if self._saved_state is not None:
-            return dict(self._saved_state)
+        if self._pending.state is not None:
+            return dict(self._pending.state)
         in_use = self.trainer.train_dataloader if self.trainer else None
         loader = in_use if isinstance(in_use, BatchLoader) else self._latest_loader
         return {} if loader is None else loader.state_dict()
@@ -159,7 +162,7 @@ class SFTDataModule(LightningDataModule):
         if not state_dict or (trainer is not None and running and trainer.state.fn != "fit"):
             return
         self._loader("train").load_state_dict(state_dict)
-        self._saved_state = state_dict
+        self._pending.state = state_dict
 
     def shares(self, epoch: int = 0) -> list[SourceShare]:
         """What each training source gives to an epoch."""
@@ -167,26 +170,46 @@ class SFTDataModule(LightningDataModule):
 
     def report(self, split: str = "train") -> Report:
         """What preparing a split read, kept, cut and dropped."""
-        return Report.merge(map(read_report, self._prepared(split).values()))
+        return Report.merge(source.report() for source in self._prepared(split).values())
+
+    def origins(self, step: int, *, checkpoint: str | os.PathLike | Mapping[str, Any] | None = None) -> list[Origin]:
+        """The `(source, row, line)` of each example in an optimiser step, on all ranks.
+
+        Args:
+            step: Counted from 0 over the whole run, as `trainer.global_step` stands while the step trains.
+            checkpoint: Any checkpoint of the run, as a path or loaded, if this DataModule did not train it.
+        """
+        if checkpoint is not None:
+            return step_origins(loader_of_run(lambda size: self._plan("train", size), _state_in(checkpoint)), step)
+        if self.trainer is None and not self._history:
+            warnings.warn(
+                "This DataModule has not trained, so origins assumes steps of one batch on each rank now running. "
+                "For the steps of an earlier run, pass checkpoint=.",
+                stacklevel=2,
+            )
+        loader = self._loader("train")
+        if self.trainer is not None:
+            loader.batch_limit = _batch_limit(self.trainer.limit_train_batches, loader)
+        return step_origins(loader, step)
 
     def _names(self, stage: str | None) -> list[str]:
         return [name for name in self._splits if stage is None or name in _SPLITS_OF_STAGE[stage]]
 
-    def _prepared(self, name: str) -> dict[str, Any]:
+    def _prepared(self, name: str) -> dict[str, PreparedSource]:
         if name not in self._splits:
             raise OptionError(f"This SFTDataModule has no {name} split.")
-        if name not in self._datasets:
-            self._datasets[name] = self._planner.prepare(self._splits[name], name, quiet=self._quiet)
-        return self._datasets[name]
+        if name not in self._sources:
+            self._sources[name] = self._planner.prepare(self._splits[name], name, quiet=self._quiet)
+        return self._sources[name]
 
-    def _plan(self, name: str) -> TablePlan | StreamPlan:
-        datasets = self._prepared(name)
+    def _plan(self, name: str, batch_size: int | None = None) -> TablePlan | StreamPlan:
+        sources, batch_size = self._prepared(name), batch_size or self.batch_size
         # Lightning's batch-size finder changes the attribute.
-        if name not in self._plans or self._plans[name].rules.batch_size != self.batch_size:
+        if name not in self._plans or self._plans[name].rules.batch_size != batch_size:
             self._plans[name] = self._planner.plan(
                 self._splits[name],
-                datasets,
-                self.batch_size,
+                sources,
+                batch_size,
                 training=name == "train",
                 num_workers=self.num_workers,
                 quiet=self._quiet,
@@ -194,6 +217,12 @@ class SFTDataModule(LightningDataModule):
         return self._plans[name]
 
     def _loader(self, name: str) -> BatchLoader:
+        loader = self._new_loader(name)
+        if name == "train":
+            loader.history = self._history
+        return loader
+
+    def _new_loader(self, name: str) -> BatchLoader:
         trainer, training = self.trainer, name == "train"
         on_cuda = torch.cuda.is_available() if trainer is None else trainer.strategy.root_device.type == "cuda"
         pin_memory = on_cuda if self.pin_memory is None else self.pin_memory
@@ -212,6 +241,16 @@ class SFTDataModule(LightningDataModule):
     @property
     def _quiet(self) -> bool:
         return (self.trainer.global_rank if self.trainer else getattr(rank_zero_only, "rank", 0)) != 0
+
+
+def _state_in(checkpoint: str | os.PathLike | Mapping[str, Any]) -> Mapping[str, Any]:
+    if not isinstance(checkpoint, Mapping):
+        return _state_in(torch.load(checkpoint, map_location="meta", weights_only=True))
+    # Lightning stores a DataModule's state under the name of its class, which may be a subclass.
+    for state in (checkpoint, *checkpoint.values()):
+        if isinstance(state, Mapping) and {"version", "position", "settings", "step"} <= state.keys():
+            return state
+    raise SFTDataError("This checkpoint has no place in the data. Pass one saved by fit(..., datamodule=...), in full.")
 
 
 def _batch_limit(limit: float, loader: BatchLoader) -> int | None:

@@ -1,10 +1,12 @@
 """Keeps Lightning's loops and the training loader in step, and logs what each step trained."""
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 
 from nemo_sft.core.errors import OptionError
 from nemo_sft.loading.loader import BatchLoader
@@ -12,17 +14,21 @@ from nemo_sft.loading.throughput import Throughput
 from nemo_sft.modeling.compat import unsupported_release
 from nemo_sft.trainers.lightning.deepspeed import check_deepspeed_step, require_whole_windows
 
-if TYPE_CHECKING:
-    from nemo_sft.trainers.lightning.datamodule import SFTDataModule
-
 _RANDOM_STATES = "nemo_sft_random_states"
+
+
+@dataclass
+class PendingState:
+    """A checkpoint's loader state, until training has taken it up."""
+
+    state: Mapping[str, Any] | None = None
 
 
 class LoaderSync(Callback):
     """`SFTDataModule` adds this to its Trainer, ahead of the callbacks that save checkpoints."""
 
-    def __init__(self, data: "SFTDataModule") -> None:
-        self._data = data
+    def __init__(self, data: LightningDataModule, pending: PendingState) -> None:
+        self._data, self._pending = data, pending
         self._random_state: list[torch.Tensor] | None = None
         self._restore_random_state = False
         # The epoch and batch at which the loops were told to resume, until they are seen to.
@@ -39,7 +45,7 @@ class LoaderSync(Callback):
         require_whole_windows(trainer)
 
     def on_fit_end(self, trainer: Trainer, module: LightningModule) -> None:
-        self._data._saved_state = None
+        self._pending.state = None
         if self._limit_val_batches is not None:
             trainer.limit_val_batches, self._limit_val_batches = self._limit_val_batches, None
 
@@ -47,9 +53,12 @@ class LoaderSync(Callback):
         self.on_fit_end(trainer, module)
 
     def on_train_batch_start(self, trainer: Trainer, module: LightningModule, batch: Any, batch_idx: int) -> None:
-        self._data._saved_state = None
+        self._pending.state = None
         self._check_resumed_place(trainer, batch_idx)
         if isinstance(trainer.train_dataloader, BatchLoader) and trainer.train_dataloader.in_flight:
+            trainer.train_dataloader.begin_step(
+                trainer.global_step, batch=batch_idx, accumulation=trainer.accumulate_grad_batches
+            )
             check_deepspeed_step(trainer, trainer.train_dataloader.in_flight[0].ends_step)
         if self._restore_random_state and self._random_state:
             torch.set_rng_state(self._random_state[0].cpu())
@@ -90,7 +99,7 @@ class LoaderSync(Callback):
         checkpoint[_RANDOM_STATES] = states
 
     def on_load_checkpoint(self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        if self._data._saved_state is None or "loops" not in checkpoint:
+        if self._pending.state is None or "loops" not in checkpoint:
             return
         # Strategies that restore late may have made the loader already, to count the steps.
         loader = trainer.train_dataloader
@@ -101,7 +110,7 @@ class LoaderSync(Callback):
                 "The stream was started before the checkpoint was read. In configure_optimizers, use "
                 "trainer.max_steps instead of trainer.estimated_stepping_batches."
             )
-        loader.load_state_dict(self._data._saved_state)
+        loader.load_state_dict(self._pending.state)
         self._resumed_place = loader.position.epoch, loader.batches_done
         try:
             _move_loops(checkpoint["loops"]["fit_loop"], *self._resumed_place)

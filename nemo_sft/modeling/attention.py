@@ -14,6 +14,8 @@ from nemo_sft.modeling import compat
 from nemo_sft.modeling.probing import KERNEL_FAULT, is_about_the_model, probing, relative_error
 from nemo_sft.modeling.segments import Segments, packed_mask
 
+_Mask = Segments | Tensor | None
+
 _NAME = "packed_sdpa"
 _TRIAL = "packed_sdpa_trial"
 _TRIAL_LENGTHS = (9, 7)
@@ -82,7 +84,9 @@ def _trial(model: nn.Module, switch: Callable[[], None]) -> str | None:
     """Every attention call must take the packed route and ask for nothing more, and the logits must stay the same."""
     served: list[bool] = []
 
-    def observed(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **kw: Any) -> Any:
+    def observed(
+        module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: _Mask, **kw: Any
+    ) -> tuple[Tensor, None]:
         extras = {name for name, extra in kw.items() if isinstance(extra, Tensor)} - _BOOKKEEPING
         divided = isinstance(attention_mask, Segments) and _TRIAL_LENGTHS[0] in accumulate(attention_mask.lengths)
         served.append(divided and not extras)
@@ -106,7 +110,7 @@ def _trial(model: nn.Module, switch: Callable[[], None]) -> str | None:
 
 
 def packed_attention(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **kwargs: Any
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: _Mask, **kwargs: Any
 ) -> tuple[Tensor, None]:
     """Takes [batch, heads, tokens, size] and returns [batch, tokens, heads, size], as transformers expects."""
     for name, feature in _UNSUPPORTED.items():
@@ -138,7 +142,7 @@ def _flash_serves(query: Tensor, key: Tensor, value: Tensor) -> bool:
     return can_use_flash_attention(SDPAParams(query, key, value, None, 0.0, True, query.shape[1] != key.shape[1]))
 
 
-def _attend_varlen(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float | None) -> Any:
+def _attend_varlen(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float | None) -> Tensor:
     if compat.varlen_kernel is None:
         warnings.warn(compat.NEWER_TORCH, stacklevel=1)
         return _attend_each(query, key, value, segments, scale, 0.0)

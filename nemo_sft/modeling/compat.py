@@ -73,7 +73,7 @@ def enable_checkpointing(model: Any) -> None:
     enable({"use_reentrant": False})
 
 
-def splits_the_model(trainer: Any) -> bool:
+def splits_the_model(trainer: "transformers.Trainer") -> bool:
     """Whether a transformers Trainer runs tensor, context or sequence parallelism."""
     parallelism = getattr(trainer.accelerator, "parallelism_config", None)
     sizes = [getattr(parallelism, f"{kind}_size", 1) for kind in ("tp", "cp", "sp")]

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Sequence
 from contextlib import ExitStack
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -99,7 +98,7 @@ def _gradient_reaches_neighbours(probe: Probe, rows: Rows, watched: tuple[int, s
     shape = _shape(rows)
     embeddings: list[Tensor] = []
 
-    def watch(module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+    def watch(module: nn.Module, inputs: object, output: Tensor) -> Tensor:
         if output.shape[:2] != shape:
             return output
         embeddings.append(output.detach().requires_grad_())
@@ -137,7 +136,7 @@ def _activations(probe: Probe, rows: Rows, watched: tuple[int, slice]) -> list[T
     """The watched tokens' part of each module's output, in the order computed."""
     shape, found = _shape(rows), []
 
-    def watch(module: nn.Module, inputs: Any, output: Any) -> None:
+    def watch(module: nn.Module, inputs: object, output: object) -> None:
         output = output[0] if isinstance(output, tuple) and output else output
         # A square output may be a convolution's, which has its tokens last.
         if isinstance(output, Tensor) and output.shape[:-1] == shape and output.shape[-1] != shape[1]:

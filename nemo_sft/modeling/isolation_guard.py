@@ -1,15 +1,14 @@
 """Runs the isolation check once, ahead of a trainer's first packed batch."""
 
-from collections.abc import Mapping
-from typing import Any
-
 import torch
 from torch import nn
 
+from nemo_sft.batching.layouts import BatchView
 from nemo_sft.core.errors import PackingLeakError
 from nemo_sft.modeling import compat
 from nemo_sft.modeling.cross_entropy import model_inputs
 from nemo_sft.modeling.isolation import check_isolation_with
+from nemo_sft.modeling.logits import text_config
 from nemo_sft.modeling.transfer import on_host
 
 
@@ -19,7 +18,7 @@ class IsolationGuard:
     def __init__(self) -> None:
         self._checked: int | None = None
 
-    def __call__(self, model: nn.Module, batch: Mapping[str, Any]) -> None:
+    def __call__(self, model: nn.Module, batch: BatchView) -> None:
         if self._checked != id(model) and _is_packed(batch):
             _check_attention_chunks(model, batch["input_ids"].shape[1])
             check_isolation_with(model, [key for key, value in model_inputs(batch).items() if value is not None])
@@ -28,7 +27,7 @@ class IsolationGuard:
             self._checked = id(model)
 
 
-def _is_packed(batch: Mapping[str, Any]) -> bool:
+def _is_packed(batch: BatchView) -> bool:
     positions, mask = batch.get("position_ids"), batch.get("attention_mask")
     if positions is None or mask is None:
         return positions is not None
@@ -40,9 +39,8 @@ def _is_packed(batch: Mapping[str, Any]) -> bool:
 
 def _check_attention_chunks(model: nn.Module, width: int) -> None:
     """A real model's chunks are too long for the probe to meet."""
-    config: Any = next((module.config for module in model.modules() if hasattr(module, "config")), None)
-    text_config = config.get_text_config() if hasattr(config, "get_text_config") else config
-    chunk = getattr(text_config, "attention_chunk_size", None)
+    configured = next((module for module in model.modules() if hasattr(module, "config")), None)
+    chunk = getattr(text_config(configured), "attention_chunk_size", None)
     if chunk and chunk < width and not compat.MASKS_FOLLOW_POSITIONS:
         raise PackingLeakError(
             f"This {type(model).__name__} cannot train on packs of {width:,}: its attention chunks would count from "

@@ -18,8 +18,12 @@ def load_model(name: str | os.PathLike, **settings: Any) -> nn.Module:
 
 
 def trainers_model(
-    model: Any, args: TrainingArguments | None, settings: dict[str, Any], quantization_config: Any, peft_config: Any
-) -> Any:
+    model: nn.Module | str | os.PathLike | None,
+    args: TrainingArguments | None,
+    settings: dict[str, Any],
+    quantization_config: object,
+    peft_config: object,
+) -> nn.Module | None:
     """The model that `SFTTrainer` would train, given the same arguments."""
     named = isinstance(model, str | os.PathLike)
     if quantization_config is not None:
@@ -31,12 +35,11 @@ def trainers_model(
         )
     if args is not None and (named or peft_config is not None):
         set_seed(args.seed)  # New weights must be the same on every rank and in every run.
-    if named:
-        model = load_model(model, **settings)
-    return model if peft_config is None else _with_adapters(model, peft_config, args)
+    loaded = load_model(model, **settings) if isinstance(model, str | os.PathLike) else model
+    return loaded if peft_config is None else _with_adapters(loaded, peft_config, args)
 
 
-def _with_adapters(model: Any, peft_config: Any, args: TrainingArguments | None) -> nn.Module:
+def _with_adapters(model: nn.Module | None, peft_config: object, args: TrainingArguments | None) -> nn.Module:
     peft = import_extra("peft", "lora")
     if not isinstance(peft_config, peft.PeftConfig):
         raise OptionError(f"peft_config must be a PEFT configuration, such as LoraConfig(), not {peft_config!r:.80}.")
@@ -44,7 +47,7 @@ def _with_adapters(model: Any, peft_config: Any, args: TrainingArguments | None)
         raise OptionError("peft_config needs a model that has no adapters yet. Leave it out, or pass the base model.")
     if getattr(args, "gradient_checkpointing", False):
         # Reentrant checkpointing, an old default, passes over a layer whose input needs no gradient.
-        model.enable_input_require_grads()
+        model.enable_input_require_grads()  # type: ignore[operator]
     # ZeRO-3 gathers weights of one type together.
     one_type = getattr(getattr(args, "deepspeed_plugin", None), "zero_stage", None) == 3
     return peft.get_peft_model(model, peft_config, autocast_adapter_dtype=not one_type)

@@ -2,13 +2,12 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from nemo_sft.batching.layouts import HuggingFaceLayout
+from nemo_sft.batching.layouts import Batch, HuggingFaceLayout
 from nemo_sft.core.arrays import offsets_of
 from nemo_sft.core.errors import OptionError
 from nemo_sft.core.examples import Examples
@@ -60,14 +59,14 @@ class Probe:
             batch = {key: value for key, value in batch.items() if key in self.batch_keys}
         return self._logits(batch)
 
-    def _logits(self, batch: dict[str, Any]) -> Tensor:
+    def _logits(self, batch: Batch) -> Tensor:
         output = self.model(**{key: _to(value, self.device) for key, value in batch.items()})
         logits = output.logits if hasattr(output, "logits") else output[0] if isinstance(output, tuple) else output
         # Prompt tuning puts its virtual tokens first.
         return logits[:, -batch["input_ids"].shape[1] :].float()
 
 
-def packed_inputs(rows: Sequence[Sequence[Tensor]]) -> dict[str, Any]:
+def packed_inputs(rows: Sequence[Sequence[Tensor]]) -> Batch:
     """The model inputs that the collators make of these rows of sequences. Shorter rows are padded."""
     sequences = [sequence.numpy() for row in rows for sequence in row]
     ids = np.concatenate(sequences).astype(np.int32)
@@ -137,5 +136,5 @@ def _input_embedding(model: nn.Module) -> nn.Module:
     raise OptionError(f"Expected a causal language model, but this {type(model).__name__} has no token embedding.")
 
 
-def _to(value: Any, device: torch.device) -> Any:
+def _to(value: object, device: torch.device) -> object:
     return value.to(device) if isinstance(value, Tensor) else value

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionMaskInterface
 
+from nemo_sft.batching.layouts import BatchView
 from nemo_sft.modeling.compat import mask_queries
 from nemo_sft.modeling.transfer import host_copy, send
 
@@ -35,7 +36,7 @@ class Segments:
 
 
 @contextmanager
-def known_boundaries(batch: Mapping[str, Any]) -> Iterator[None]:
+def known_boundaries(batch: BatchView) -> Iterator[None]:
     """Lets the masks made meanwhile take the boundaries from the host's copy of `batch`."""
     positions = batch.get("position_ids")
     previous = _host_positions.set(None if positions is None else host_copy(positions))
@@ -76,7 +77,7 @@ def _find_segments(request: Mapping[str, Any], shape: tuple[int, int], device: t
 
 
 def _read_rule(
-    rule: Callable, shape: tuple[int, int], window: int | None, device: torch.device
+    rule: Callable[..., Tensor], shape: tuple[int, int], window: int | None, device: torch.device
 ) -> tuple[Tensor, Tensor]:
     """Where runs start under the model's own mask rule, and whether the rule is no more than those runs."""
     length = shape[1]

@@ -1,17 +1,16 @@
 """Moves batches to a device and remembers them on the host, where reading them does not wait for the device."""
 
-from collections.abc import Mapping
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
+
+from nemo_sft.batching.layouts import Batch, BatchView
 
 # For each moved tensor: its source, and its count of in-place changes on arrival.
 _SOURCES = WeakIdKeyDictionary()
 
 
-def move_batch(batch: Mapping[str, Any], device: torch.device) -> dict[str, Any]:
+def move_batch(batch: BatchView, device: torch.device) -> Batch:
     """Only tensors move: attention kernels want the maximum lengths as Python ints."""
     # Tensors made in inference mode do not count their changes.
     with torch.inference_mode(False):

@@ -1,11 +1,14 @@
+from typing import get_args, get_type_hints
+
 import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nemo_sft import PackingCollator, PaddingCollator, SFTDataError
-from nemo_sft.batching.layouts import layout_named
+from nemo_sft import PackingCollator, PaddingCollator, SFTDataError, SFTDataModule
+from nemo_sft.batching import layouts
+from nemo_sft.batching.layouts import count_targets, layout_named, require_hf_layout
 from nemo_sft.core.examples import Example, Examples
 from tests.batching.reference import LAYOUTS, lessons, lessons_of_batch, row, sequences, tokens
 
@@ -43,6 +46,7 @@ def test_every_layout_teaches_exactly_the_same_pairs(layout, examples, shifted, 
     )
     batch = collate([row(*example, shifted, *pads, pad) for example in examples])
     assert lessons_of_batch(batch, layout) == lessons(examples)
+    assert count_targets(dict(batch)) == len(lessons(examples))
     ids = batch["inputs" if layout == "maxtext" else "input_ids"]
     assert ids.min() >= 0
     assert ids.shape[1] % (multiple or 1) == 0
@@ -191,3 +195,44 @@ def test_empty_rows_and_fillers_teach_nothing(name, multiple):
         layout.padded(layout.filler()),
     ]
     assert [lessons_of_batch(batch, name) for batch in nothing] == [[], [], []]
+
+
+def test_users_and_these_tests_know_every_layout():
+    assert list(layouts.LAYOUTS) == list(get_args(get_type_hints(SFTDataModule.__init__)["layout"])) == LAYOUTS
+
+
+@pytest.mark.parametrize(
+    "key", ["targets", "targets_segmentation", "tokens", "loss_mask", "qkv_format", "padding_mask"]
+)
+def test_one_key_of_a_shifted_layout_keeps_a_batch_from_a_model_that_shifts(key):
+    batch = PackingCollator(tokens())(fully_trained([4, 5, 6]))
+    require_hf_layout(batch)
+    with pytest.raises(SFTDataError, match=f"'{key}'"):
+        require_hf_layout(batch | {key: None})
+
+
+def weighted(*examples):
+    return Examples.join([Example(np.array(ids), np.array(weights, np.float32)) for ids, weights in examples])
+
+
+def test_megatrons_loss_mask_holds_each_targets_weight():
+    # The second example's last token is unknown, so it takes no cell.
+    examples = weighted(([1, 2, 3], [0, 0.5, 2]), ([4, 5, 6, -1], [0, 0, 0.25, 0]), ([7, 8], [0, 1]))
+    layout = layout_named("megatron")(0, 2)
+    packed, padded = layout.packed(examples, [0, 2, 3], 8), layout.padded(examples)
+    assert packed["labels"].tolist() == [[2, 3, -100, -100, -100, 6, -100, -100], [8] + [-100] * 7]
+    assert packed["loss_mask"].tolist() == [[0.5, 2, 0, 0, 0, 0.25, 0, 0], [1] + [0] * 7]
+    assert padded["loss_mask"].tolist() == [[0.5, 2, 0, 0], [0, 0.25, 0, 0], [1, 0, 0, 0]]
+
+
+@pytest.mark.parametrize("name", ["hf", "nemo", "maxtext"])
+@pytest.mark.parametrize("packed", [True, False])
+def test_a_layout_with_no_room_for_a_weight_refuses_all_but_0_and_1(name, packed):
+    def made(weight):
+        layout, examples = layout_named(name)(0), weighted(([4, 5, 6], [0, 0, weight]))
+        return layout.packed(examples, [0, 1], 4) if packed else layout.padded(examples)
+
+    assert lessons_of_batch(made(1), name) == [((4, 5), 6)]
+    for weight in (0.5, 2):
+        with pytest.raises(SFTDataError, match=f'weight {weight}, which layout="{name}" has no room'):
+            made(weight)

@@ -5,11 +5,8 @@ from contextlib import nullcontext
 import pytest
 import torch
 from accelerate.utils import convert_outputs_to_fp32
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from nemo_sft import PaddingCollator, use_packed_attention
-from nemo_sft.modeling import summed_loss
 from nemo_sft.modeling.cross_entropy import batch_loss
 from nemo_sft.modeling.transfer import host_copy, move_batch
 from tests.training import architectures, toy
@@ -54,25 +51,6 @@ def test_compiled_code_is_not_compiled_again_for_each_batch(compiled):
         torch.testing.assert_close(step(network, batch).cross_entropy, whole_loss(model, batch))
         counts.append(len(graphs))
     assert 0 < counts[0] == counts[-1]
-
-
-@settings(max_examples=30)
-@given(
-    targets=st.lists(st.sampled_from([-100, 0, 3, 6]), min_size=1, max_size=9),
-    smoothing=st.sampled_from([0.0, 0.2]),
-    dtype=st.sampled_from([torch.float64, torch.float32, torch.bfloat16]),
-)
-def test_the_summed_loss_and_its_gradient_are_torchs(targets, smoothing, dtype):
-    logits = (4 * torch.randn(len(targets), 7, generator=torch.Generator().manual_seed(0))).to(dtype).requires_grad_()
-    targets, wide = torch.tensor(targets), logits.to(torch.promote_types(dtype, torch.float32))
-    expected = torch.nn.functional.cross_entropy(wide, targets, reduction="sum", label_smoothing=smoothing)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(summed_loss, "_CELLS_AT_ONCE", 14)
-        found = summed_loss.summed_cross_entropy(logits, targets, smoothing)
-        torch.testing.assert_close(found, expected)
-        torch.testing.assert_close(
-            torch.autograd.grad(0.3 * found, logits), torch.autograd.grad(0.3 * expected, logits)
-        )
 
 
 @pytest.mark.parametrize("upcast", [False, True], ids=["as Lightning runs it", "as Accelerate runs it"])

@@ -179,6 +179,27 @@ def test_shifted_layouts_are_not_given_to_a_model_that_shifts(layout):
         runs.fit(runs.sgd_module(), toy.data(DATASET, layout=layout), max_steps=1)
 
 
+class Rebuilding(OwnModule):
+    """Keeps none of the keys by which a layout could be told."""
+
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        return {key: batch[key] for key in ("input_ids", "labels", "position_ids")}
+
+
+@pytest.mark.parametrize("layout", ["nemo", "megatron"])
+def test_a_batch_that_lost_its_layouts_keys_is_still_known_to_be_shifted(layout):
+    class Counting(Rebuilding):
+        def validation_step(self, batch, batch_idx):
+            return token_mean_loss(self, 3.0 * (batch["labels"] != -100).sum(), batch)
+
+    # Every row's first cell has a target, which token-aligned labels would not count.
+    whole = Dataset.from_list([{"input_ids": [5, 6, 7], "labels": [-100, 6, 7]}] * 4)
+    data = toy.data(whole, whole, seq_length=4, layout=layout)
+    assert runs.lightning().validate(Counting(), datamodule=data, verbose=False) == [{"val_loss": 3}]
+    with pytest.raises(SFTDataError, match=f'made with layout="{layout}"'):
+        runs.lightning(max_steps=1).fit(Rebuilding(), datamodule=toy.data(whole, layout=layout))
+
+
 def test_a_leaking_model_is_refused_packed_and_trained_padded():
     module = runs.sgd_module(toy.model("bloom"))
     with pytest.raises(PackingLeakError):

@@ -1,14 +1,27 @@
 """The batch formats, one file and one type each, and the table that finds them by name or by a batch's keys."""
 
+from torch import Tensor
+
 from nemo_sft.batching.layouts.base import Batch, BatchView, Layout
 from nemo_sft.batching.layouts.huggingface import HuggingFaceLayout
 from nemo_sft.batching.layouts.maxtext import MaxTextLayout
 from nemo_sft.batching.layouts.megatron import MegatronLayout
 from nemo_sft.batching.layouts.nemo import NemoLayout
+from nemo_sft.core.errors import OptionError
 from nemo_sft.core.options import require_choice
 
-__all__ = ["LAYOUTS", "Batch", "BatchView", "HuggingFaceLayout", "Layout", "layout_named"]
+__all__ = [
+    "LAYOUTS",
+    "Batch",
+    "BatchView",
+    "HuggingFaceLayout",
+    "Layout",
+    "count_targets",
+    "layout_named",
+    "require_hf_layout",
+]
 
+# A batch with the marks of two layouts is in the later one.
 _TYPES: tuple[type[Layout], ...] = (
     HuggingFaceLayout,
     NemoLayout,
@@ -21,3 +34,28 @@ LAYOUTS = {kind.name: kind for kind in _TYPES}
 def layout_named(name: str) -> type[Layout]:
     require_choice("layout", name, list(LAYOUTS))
     return LAYOUTS[name]
+
+
+def _layout_of(batch: BatchView, planned: Layout | None) -> type[Layout]:
+    """`planned` is the layout of the batch's loader, where that is known.
+
+    A program may rebuild a batch, so marks that it has still count; but one that has lost them is as it was planned.
+    """
+    unmarked = HuggingFaceLayout if planned is None else type(planned)
+    return next((kind for kind in reversed(_TYPES) if any(key in batch for key in kind.marks)), unmarked)
+
+
+def count_targets(batch: BatchView, planned: Layout | None = None) -> Tensor:
+    """Targets in a batch of any layout."""
+    return _layout_of(batch, planned).count_targets(batch)
+
+
+def require_hf_layout(batch: BatchView, planned: Layout | None = None) -> None:
+    """Refuse labels that a Hugging Face model would shift a second time."""
+    if found := sorted(key for kind in _TYPES for key in kind.marks | kind.hints if key in batch):
+        cause = f"has the keys {found} of another layout"
+    elif planned is not None and not isinstance(planned, HuggingFaceLayout):
+        cause = f'was made with layout="{planned.name}"'
+    else:
+        return
+    raise OptionError(f'This batch {cause}, whose labels are already shifted. A Hugging Face model needs layout="hf".')

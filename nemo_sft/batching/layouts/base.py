@@ -29,6 +29,10 @@ class Layout(ABC):
 
     # What users ask for, and checkpoints store.
     name: ClassVar[str]
+    # Any of these keys shows that a batch is in this layout.
+    marks: ClassVar[frozenset[str]]
+    # Its other keys that a batch with token-aligned labels should not have.
+    hints: ClassVar[frozenset[str]] = frozenset()
     # An example's last token predicts nothing, so a layout may leave it out.
     last_token_takes_a_cell: ClassVar[bool] = True
     # Whether the data must keep that token even when it is untrained, which a shifted row does not.
@@ -48,6 +52,10 @@ class Layout(ABC):
     @classmethod
     def for_tokenizer(cls, tokenizer: object, pad_to_multiple_of: int | None = None) -> Self:
         return cls(cls._pad_id_of(tokenizer), pad_to_multiple_of)
+
+    @classmethod
+    def count_targets(cls, batch: BatchView) -> torch.Tensor:
+        return (batch["labels"] != IGNORE).sum()
 
     def require_width(self, seq_length: int) -> int:
         """Refuse a pack width that contradicts `pad_to_multiple_of`."""

@@ -6,9 +6,10 @@ from itertools import accumulate, pairwise
 import numpy as np
 import torch
 
-from nemo_sft.batching.layouts.base import Batch, Layout
+from nemo_sft.batching.layouts.base import Batch, BatchView, Layout
 from nemo_sft.batching.placement import Placement
 from nemo_sft.core.examples import Examples
+from nemo_sft.core.labels import IGNORE
 from nemo_sft.packing.schedule import PackingRules
 
 # Learned position tables have at least this many entries, so padding may count this far on any model.
@@ -17,6 +18,11 @@ _SAFE_POSITIONS = 512
 
 class HuggingFaceLayout(Layout):
     name = "hf"
+    marks = frozenset()
+
+    @classmethod
+    def count_targets(cls, batch: BatchView) -> torch.Tensor:
+        return (batch["labels"][:, 1:] != IGNORE).sum()
 
     def planned_batches(
         self, examples: Examples, row_offsets: list[int], batch_offsets: list[int], rules: PackingRules

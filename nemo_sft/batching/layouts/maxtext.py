@@ -1,8 +1,9 @@
 """Batches for MaxText: inputs and targets, each with its segmentation and positions."""
 
 import numpy as np
+from torch import Tensor
 
-from nemo_sft.batching.layouts.base import Batch, Layout
+from nemo_sft.batching.layouts.base import Batch, BatchView, Layout
 from nemo_sft.batching.placement import Placement
 from nemo_sft.core.examples import Examples
 from nemo_sft.core.labels import IGNORE, Rows, next_labels
@@ -13,9 +14,17 @@ from nemo_sft.tokenization.wrappers import special_id
 
 class MaxTextLayout(Layout):
     name = "maxtext"
+    marks = frozenset({"targets_segmentation"})
+    hints = frozenset({"targets"})
     needs_untrained_last_token = True
     # Its pad id is part of its format.
     takes_pad_id_from_rows = False
+
+    @classmethod
+    def count_targets(cls, batch: BatchView) -> Tensor:
+        if "targets_segmentation" in batch:
+            return batch["targets_segmentation"].count_nonzero()
+        return super().count_targets(batch)
 
     @staticmethod
     def _pad_id_of(tokenizer: object) -> int:

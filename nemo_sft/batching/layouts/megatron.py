@@ -3,8 +3,9 @@
 from itertools import chain
 
 import numpy as np
+from torch import Tensor
 
-from nemo_sft.batching.layouts.base import Batch, Layout
+from nemo_sft.batching.layouts.base import Batch, BatchView, Layout
 from nemo_sft.batching.placement import Placement
 from nemo_sft.core.examples import Examples
 from nemo_sft.core.labels import IGNORE, Rows, next_labels
@@ -12,9 +13,15 @@ from nemo_sft.core.labels import IGNORE, Rows, next_labels
 
 class MegatronLayout(Layout):
     name = "megatron"
+    marks = frozenset({"loss_mask"})
+    hints = frozenset({"tokens"})
     needs_untrained_last_token = True
     pads_each_sequence = True
     carries_weights = True
+
+    @classmethod
+    def count_targets(cls, batch: BatchView) -> Tensor:
+        return batch["loss_mask"].count_nonzero() if "loss_mask" in batch else super().count_targets(batch)
 
     def _token_keys(self, examples: Examples, rows: Rows, placement: Placement) -> Batch:
         batch = super()._token_keys(examples, rows._replace(labels=next_labels(rows.labels)), placement)

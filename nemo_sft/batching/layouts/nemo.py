@@ -12,6 +12,7 @@ _NO_SEQUENCE = -1000
 
 class NemoLayout(Layout):
     name = "nemo"
+    marks = frozenset({"qkv_format", "padding_mask"})
     last_token_takes_a_cell = False
     pads_each_sequence = True
 

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 from transformers import AutoTokenizer, Trainer, TrainingArguments
 
 from nemo_sft.batching.collators import PackingCollator, PaddingCollator
-from nemo_sft.batching.layouts import HuggingFaceLayout, Layout
+from nemo_sft.batching.layouts import HuggingFaceLayout, Layout, count_targets
 from nemo_sft.core.errors import OptionError, Origin
 from nemo_sft.core.options import Options
 from nemo_sft.loading.loader import BatchLoader
@@ -27,10 +27,11 @@ from nemo_sft.loading.provenance import loader_of_run, step_origins
 from nemo_sft.loading.stream_plan import StreamPlan
 from nemo_sft.loading.torch_loader import TorchLoader
 from nemo_sft.modeling.compat import splits_the_model
-from nemo_sft.modeling.cross_entropy import batch_loss, count_targets, model_inputs, targets_of
+from nemo_sft.modeling.cross_entropy import batch_loss, model_inputs
 from nemo_sft.modeling.isolation_guard import IsolationGuard
 from nemo_sft.modeling.models import trainers_model
-from nemo_sft.modeling.summed_loss import summed_cross_entropy
+from nemo_sft.modeling.summed_loss import term_losses
+from nemo_sft.modeling.terms import terms_of
 from nemo_sft.modeling.transfer import move_batch
 from nemo_sft.packing.schedule import Geometry
 from nemo_sft.trainers.huggingface.sft_config import SFTSettings
@@ -290,12 +291,12 @@ class PackedTrainer(ScheduledTrainer):
         return (loss, None, None) if prediction_loss_only or packed_loader else (loss, logits, inputs["labels"])
 
     def _row_sums(self, logits: Tensor, inputs: Mapping[str, Any], mean: Tensor) -> Tensor:
-        targets = targets_of(inputs).to(logits.device)
-        counts = (targets >= 0).sum(dim=1)
+        terms, (rows, width) = terms_of(inputs), inputs["labels"].shape
+        counts = terms.count_by_row(rows, width).to(logits.device)
         if self.compute_loss_func is not None:
             return torch.stack([mean * counts, counts], dim=1)
-        row_loss = partial(summed_cross_entropy, label_smoothing=self.args.label_smoothing_factor)
-        return torch.stack([torch.stack(list(map(row_loss, logits[:, -targets.shape[1] :], targets))), counts], dim=1)
+        losses = term_losses(logits[:, -width:].flatten(0, 1), terms, self.args.label_smoothing_factor)
+        return torch.stack([torch.stack([row.sum() for row in losses.split(counts.tolist())]), counts], dim=1)
 
     def num_examples(self, dataloader: Any) -> int:
         plan = getattr(dataloader, "plan", None)

@@ -1,21 +1,19 @@
 """Token-exact loss in Lightning: every target of a step weighs the same, however the step is split."""
 
-from collections.abc import Mapping
-from typing import Any
-
 import torch
 import torch.distributed as dist
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 
+from nemo_sft.batching.layouts import BatchView, Layout, count_targets, require_hf_layout
 from nemo_sft.core.errors import OptionError
 from nemo_sft.loading.loader import BatchLoader
-from nemo_sft.modeling.cross_entropy import BatchLoss, batch_loss, count_targets
+from nemo_sft.modeling.cross_entropy import BatchLoss, batch_loss
 from nemo_sft.trainers.lightning.deepspeed import undo_second_division
 
 
 def token_mean_loss(
-    module: LightningModule, model: nn.Module | Tensor, batch: Mapping[str, Any], *, label_smoothing: float = 0.0
+    module: LightningModule, model: nn.Module | Tensor, batch: BatchView, *, label_smoothing: float = 0.0
 ) -> Tensor:
     """The loss to return from `training_step`, `validation_step` or `test_step`.
 
@@ -32,16 +30,19 @@ def token_mean_loss(
     """
     trainer = module._trainer
     evaluating = trainer is not None and (trainer.evaluating or trainer.sanity_checking)
+    layout = None if trainer is None else _planned_layout(trainer)
     if isinstance(model, Tensor):
         if model.ndim:
             raise OptionError(f"Pass the model or the summed loss, not a tensor of shape {tuple(model.shape)}.")
         loss = BatchLoss(model)
     else:
+        require_hf_layout(batch, layout)
         loss = batch_loss(model, batch, 0.0 if evaluating else label_smoothing)
     if trainer is None:
         return (loss.cross_entropy + loss.auxiliary) / count_targets(batch).clamp(min=1)
     if evaluating:
-        return _log_mean(module, "test_loss" if trainer.testing else "val_loss", loss.cross_entropy, batch)
+        name = "test_loss" if trainer.testing else "val_loss"
+        return _log_mean(module, name, loss.cross_entropy, count_targets(batch, layout))
     targets: Tensor | int | None = planned_targets(trainer)
     if targets is None:
         if trainer.accumulate_grad_batches > 1:
@@ -49,7 +50,7 @@ def token_mean_loss(
                 "With accumulate_grad_batches, token_mean_loss must know the targets of the batches still to come. "
                 "Use Trainer.fit(..., datamodule=SFTDataModule(...)) with constant accumulation, or use SFTModule."
             )
-        targets = sum_over_ranks(count_targets(batch)).clamp(min=1)
+        targets = sum_over_ranks(count_targets(batch, layout)).clamp(min=1)
         return (loss.cross_entropy + loss.auxiliary) * trainer.world_size / targets
     _, world_size, accumulation = trainer.train_dataloader.geometry  # type: ignore[union-attr]
     return undo_second_division(trainer, (loss.cross_entropy + loss.auxiliary) * (world_size * accumulation / targets))
@@ -63,6 +64,19 @@ def planned_targets(trainer: Trainer) -> int | None:
     return loader.in_flight[0].step.targets if loader.geometry.accumulation == trainer.accumulate_grad_batches else None
 
 
+def _planned_layout(trainer: Trainer) -> Layout | None:
+    """The layout of the batch in hand, if every loader that it may come from plans the same one."""
+    if trainer.training:
+        given = trainer.train_dataloader
+    elif trainer.evaluating or trainer.sanity_checking:
+        given = trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders
+    else:
+        return None
+    loaders = given.values() if isinstance(given, dict) else given if isinstance(given, list | tuple) else [given]
+    layouts = {loader.plan.layout if isinstance(loader, BatchLoader) else None for loader in loaders}
+    return layouts.pop() if len(layouts) == 1 else None
+
+
 def sum_over_ranks(values: Tensor) -> Tensor:
     values = values.detach().clone()
     if dist.is_available() and dist.is_initialized():
@@ -70,9 +84,9 @@ def sum_over_ranks(values: Tensor) -> Tensor:
     return values
 
 
-def _log_mean(module: LightningModule, name: str, total: Tensor, batch: Mapping[str, Any]) -> Tensor:
+def _log_mean(module: LightningModule, name: str, total: Tensor, targets: Tensor) -> Tensor:
     # Summed here, because Lightning would average the ranks' counts as integers.
-    total, targets = sum_over_ranks(torch.stack([total.float(), count_targets(batch).to(total.device).float()]))
+    total, targets = sum_over_ranks(torch.stack([total.float(), targets.to(total.device).float()]))
     mean = total / targets.clamp(min=1)
     module.log(name, mean, batch_size=int(targets), prog_bar=True, sync_dist=True)
     return mean

@@ -2,22 +2,23 @@
 
 import math
 import os
-from collections.abc import Mapping
 from functools import partial
 from typing import Any, Literal
 
 import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.cli import OptimizerCallable
+from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LambdaLR
 
+from nemo_sft.batching.layouts import BatchView, count_targets
 from nemo_sft.core.errors import OptionError, import_extra
 from nemo_sft.core.options import require_choice
 from nemo_sft.loading.loader import BatchLoader
 from nemo_sft.modeling.attention import prefer_packed_attention
 from nemo_sft.modeling.compat import enable_checkpointing
-from nemo_sft.modeling.cross_entropy import batch_loss, count_targets
+from nemo_sft.modeling.cross_entropy import batch_loss
 from nemo_sft.modeling.isolation_guard import IsolationGuard
 from nemo_sft.modeling.models import load_model
 from nemo_sft.trainers.lightning.deepspeed import uses_deepspeed
@@ -61,7 +62,7 @@ class SFTModule(LightningModule):
                 raise OptionError(f"{name} must be a number of at least 0, not {value!r}.")
         if not 0 <= label_smoothing < 1:
             raise OptionError(f"label_smoothing must be at least 0 and below 1, not {label_smoothing!r}.")
-        network: Any = load_model(model) if isinstance(model, str | os.PathLike) else model
+        network: nn.Module = load_model(model) if isinstance(model, str | os.PathLike) else model
         if packed_attention:
             prefer_packed_attention(network)
         if gradient_checkpointing:
@@ -106,7 +107,7 @@ class SFTModule(LightningModule):
             for group, peak, rate in zip(groups, scheduler.base_lrs, scheduler.lr_lambdas, strict=True):
                 group["lr"] = peak * rate(scheduler.last_epoch)
 
-    def training_step(self, batch: Mapping[str, Any], batch_idx: int) -> Tensor:
+    def training_step(self, batch: BatchView, batch_idx: int) -> Tensor:
         self._guard(self.model, batch)
         if self._trainer is None:
             return token_mean_loss(self, self.model, batch, label_smoothing=self.label_smoothing)
@@ -122,11 +123,11 @@ class SFTModule(LightningModule):
             self._step_loss, self._targets_seen, self._targets_guessed = 0.0, 0, 0
         return loss
 
-    def validation_step(self, batch: Mapping[str, Any], batch_idx: int, dataloader_idx: int = 0) -> Tensor:
+    def validation_step(self, batch: BatchView, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
         self._guard(self.model, batch)
         return token_mean_loss(self, self.model, batch)
 
-    def test_step(self, batch: Mapping[str, Any], batch_idx: int, dataloader_idx: int = 0) -> Tensor:
+    def test_step(self, batch: BatchView, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
         return self.validation_step(batch, batch_idx)
 
     def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
@@ -138,7 +139,7 @@ class SFTModule(LightningModule):
                     parameter.grad.mul_(self._gradient_correction)
         self._gradient_correction = 1.0
 
-    def configure_optimizers(self) -> Any:
+    def configure_optimizers(self) -> OptimizerLRScheduler:
         self._last_step = None
         optimizer = self._optimizer([parameter for parameter in self.parameters() if parameter.requires_grad])
         if self.schedule == "constant" and not self.warmup_steps:
@@ -174,7 +175,7 @@ class SFTModule(LightningModule):
             raise OptionError("This schedule needs the number of steps, and that is unknown. Set Trainer(max_steps=).")
         return int(total)
 
-    def _provisional_loss(self, batch: Mapping[str, Any]) -> Tensor:
+    def _provisional_loss(self, batch: BatchView) -> Tensor:
         """Scaled as if all the step's batches held as many targets as its first; `_correction` mends that."""
         if uses_deepspeed(self.trainer) and self.trainer.accumulate_grad_batches > 1:
             raise OptionError(

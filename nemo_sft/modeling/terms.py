@@ -1,0 +1,63 @@
+"""What a batch is trained on: loss terms. Labels become terms here and nowhere else."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from nemo_sft.batching.layouts import BatchView, require_hf_layout
+from nemo_sft.core.labels import IGNORE
+from nemo_sft.modeling.transfer import on_host
+
+
+@dataclass(frozen=True)
+class LossTerms:
+    """Term i asks the cell `cells[i]` to predict the token `targets[i]`. A cell may have any number of terms.
+
+    All are on the host, so choosing logits and counting never wait for the device.
+    """
+
+    # Places in the flattened batch, in order.
+    cells: Tensor
+    targets: Tensor
+    # None where every term weighs 1.
+    weights: Tensor | None
+    # Whose term each is, counted from 0 within the batch.
+    examples: Tensor
+
+    def __post_init__(self) -> None:
+        if (self.cells.diff() < 0).any():
+            raise ValueError("Loss terms must be sorted by cell.")
+
+    def __len__(self) -> int:
+        return len(self.cells)
+
+    @property
+    def total_weight(self) -> float:
+        return len(self) if self.weights is None else float(self.weights.sum())
+
+    def count_by_row(self, rows: int, width: int) -> Tensor:
+        return (self.cells // width).bincount(minlength=rows)
+
+    def among(self, cells: Tensor) -> "LossTerms":
+        """The same terms, for logits that were made only for the sorted `cells`, which hold all of theirs."""
+        return replace(self, cells=torch.searchsorted(cells, self.cells))
+
+
+@torch.compiler.disable  # Every batch has another number of terms.
+def terms_of(batch: BatchView) -> LossTerms:
+    """The labels of a batch in the "hf" layout: each is one term of weight 1, on the cell before its own."""
+    require_hf_layout(batch)
+    labels = on_host(batch["labels"])
+    targets = functional.pad(labels[:, 1:], (0, 1), value=IGNORE).flatten()
+    cells = (targets != IGNORE).nonzero().flatten()
+    sequences = _sequence_starts(batch, labels).flatten().cumsum(0)[cells + 1]
+    # Padding has no terms, so it gets no number.
+    return LossTerms(cells, targets[cells], None, sequences.unique_consecutive(return_inverse=True)[1])
+
+
+def _sequence_starts(batch: BatchView, labels: Tensor) -> Tensor:
+    starts, positions = torch.ones_like(labels, dtype=torch.bool), batch.get("position_ids")
+    starts[:, 1:] = positions is not None and positions.shape == labels.shape and on_host(positions).diff() != 1
+    return starts

@@ -10,7 +10,6 @@ import numpy as np
 from nemo_sft.audit.findings import SEVERITIES, Finding, severity_of
 from nemo_sft.audit.inspection import excerpt, inspect
 from nemo_sft.audit.lengths import candidate_lengths, distribution, packings
-from nemo_sft.audit.loading import load_model, load_tokenizer
 from nemo_sft.audit.model import examine
 from nemo_sft.audit.outcomes import Rehearsal, SourceRow
 from nemo_sft.audit.result import CheckReport, Counts
@@ -19,13 +18,14 @@ from nemo_sft.core.errors import OptionError, SFTDataError, SourceNotFoundError
 from nemo_sft.core.options import Options, require_count
 from nemo_sft.pipeline.pipeline import Pipeline
 from nemo_sft.reading.sources import Source, open_source
+from nemo_sft.tokenization.loading import TokenizerLike, load_tokenizer
 
 _MOST_SAMPLES = 12
 
 
 def check_dataset(
     source: Any,
-    tokenizer: Any,
+    tokenizer: TokenizerLike,
     seq_length: int | None = None,
     *,
     val: Any = None,
@@ -55,7 +55,7 @@ def check_dataset(
 
 def check_sources(
     sources: Sequence[Any],
-    tokenizer: Any,
+    tokenizer: TokenizerLike,
     options: Options,
     *,
     val: Sequence[Any],
@@ -71,9 +71,9 @@ def check_sources(
     entries = [_Entry(source, "train", options) for source in sources]
     held_out = val or (sources if val_split else [])
     entries += [_Entry(source, "validation", replace(options, split=val_split)) for source in held_out]
-    tokenizer = load_tokenizer(tokenizer, trust_remote_code)
+    tokenizer = load_tokenizer(tokenizer, trust_remote_code=trust_remote_code)
     rehearsal = Rehearsal(Pipeline(tokenizer, options))
-    facts = None if model is None else examine(load_model(model, trust_remote_code))
+    facts = None if model is None else examine(model, trust_remote_code)
 
     files: list[str] = []
     for entry in entries:

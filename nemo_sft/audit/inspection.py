@@ -7,7 +7,6 @@ from itertools import chain, islice, pairwise
 from typing import Any, Literal
 
 from nemo_sft.audit.findings import describe_note
-from nemo_sft.audit.loading import load_tokenizer
 from nemo_sft.audit.outcomes import Rehearsal, SourceRow
 from nemo_sft.audit.pieces import Piece, State, pieces_of, shared_ends
 from nemo_sft.core.errors import OptionError, Origin, Problem, RowError
@@ -17,6 +16,7 @@ from nemo_sft.encoding.control_tokens import control_tokens
 from nemo_sft.pipeline.pipeline import Pipeline, Row
 from nemo_sft.reading.sources import Chunk, Source, open_source
 from nemo_sft.templates.rendering import choose_templates
+from nemo_sft.tokenization.loading import TokenizerLike
 
 _EXCERPT_LENGTH = 240
 
@@ -55,7 +55,7 @@ class InspectedRow:
 
 
 def inspect_row(
-    source: Any, tokenizer: Any, seq_length: int | None = None, *, row: int = 0, **options: Any
+    source: Any, tokenizer: TokenizerLike, seq_length: int | None = None, *, row: int = 0, **options: Any
 ) -> InspectedRow:
     """Show which tokens of one row are trained, ignored and cut. The result displays as HTML in a notebook.
 
@@ -63,7 +63,7 @@ def inspect_row(
     """
     parsed = Options.parse(seq_length=seq_length, **options)
     [found] = find_rows(open_source(source, parsed), rows=[require_count("row", row, minimum=0)])
-    return inspect(Rehearsal(Pipeline(load_tokenizer(tokenizer), parsed)), found)
+    return inspect(Rehearsal(Pipeline(tokenizer, parsed)), found)
 
 
 def inspect(rehearsal: Rehearsal, row: SourceRow) -> InspectedRow:

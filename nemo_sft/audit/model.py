@@ -1,9 +1,11 @@
 """Whether a model can train on the data."""
 
+import os
 from typing import Any, NamedTuple
 
 from nemo_sft.audit.findings import Finding
 from nemo_sft.core.errors import OptionError, PackingLeakError
+from nemo_sft.tokenization.loading import loading
 
 
 class ModelFacts(NamedTuple):
@@ -29,9 +31,19 @@ class ModelFacts(NamedTuple):
         return findings
 
 
-def examine(model: Any) -> ModelFacts:
-    from nemo_sft.modeling.isolation import check_isolation
+def examine(model: Any, trust_remote_code: bool) -> ModelFacts:
+    """`model` is loaded already, or is a hub name or a folder."""
+    # Imported here because a check without a model needs no torch.
+    import torch
 
+    from nemo_sft.modeling.isolation import check_isolation
+    from nemo_sft.modeling.models import load_model
+
+    if isinstance(model, str | os.PathLike):
+        with loading("model", path := os.path.expanduser(model)):
+            model = load_model(path, dtype="auto", trust_remote_code=trust_remote_code)
+        # Whether a model can pack may depend on kernels that run on a GPU only.
+        model = model.cuda() if torch.cuda.is_available() else model
     leak = None
     try:
         check_isolation(model)

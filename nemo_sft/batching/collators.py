@@ -16,6 +16,7 @@ from nemo_sft.core.options import require_count
 from nemo_sft.encoding.importer import import_rows
 from nemo_sft.encoding.pretokenized import declared_pad_id, read_token_row
 from nemo_sft.packing.packer import Packs, first_fit, plan_packs, require_fit
+from nemo_sft.tokenization.loading import TokenizerLike, load_tokenizer
 
 Row = Mapping[str, Any]
 
@@ -27,10 +28,10 @@ _AMBIGUOUS = (
 
 
 class _Collator:
-    def __init__(self, tokenizer: object, layout: str, shifted: bool, pad_to_multiple_of: int | None) -> None:
+    def __init__(self, tokenizer: TokenizerLike, layout: str, shifted: bool, pad_to_multiple_of: int | None) -> None:
         if not isinstance(shifted, bool):
             raise OptionError(f"shifted must be True or False, not {shifted!r}.")
-        self._layout = layout_named(layout).for_tokenizer(tokenizer, pad_to_multiple_of)
+        self._layout = layout_named(layout).for_tokenizer(load_tokenizer(tokenizer), pad_to_multiple_of)
         self._shifted = shifted
 
     def _layout_for(self, rows: Sequence[Row]) -> Layout:
@@ -77,7 +78,7 @@ class PackingCollator(_Collator):
 
     def __init__(
         self,
-        tokenizer: object,
+        tokenizer: TokenizerLike,
         seq_length: int | None = None,
         *,
         layout: str = "hf",
@@ -106,7 +107,7 @@ class PaddingCollator(_Collator):
     """Gives each sequence its own row, padded on the right to the longest. Arguments are `PackingCollator`'s."""
 
     def __init__(
-        self, tokenizer: object, *, layout: str = "hf", shifted: bool = True, pad_to_multiple_of: int | None = None
+        self, tokenizer: TokenizerLike, *, layout: str = "hf", shifted: bool = True, pad_to_multiple_of: int | None = None
     ) -> None:
         super().__init__(tokenizer, layout, shifted, pad_to_multiple_of)
 

@@ -76,11 +76,11 @@ def inspect(
     Shows the first three rows of each SOURCE unless others are chosen. Exits with 1 if one would be refused.
     """
     from nemo_sft.audit import inspection
-    from nemo_sft.audit.loading import load_tokenizer
     from nemo_sft.audit.outcomes import Rehearsal
     from nemo_sft.audit.render import terminal, terminal_rows
     from nemo_sft.pipeline.pipeline import Pipeline
     from nemo_sft.reading.sources import open_source
+    from nemo_sft.tokenization.loading import load_tokenizer
 
     with _explained(as_json):
         options = Options.parse(**chosen_options(flags))
@@ -90,7 +90,7 @@ def inspect(
                 chosen += inspection.find_rows(source, rows, lines)
             else:
                 chosen += inspection.first_rows(source, _ROWS_INSPECTED)
-        rehearsal = Rehearsal(Pipeline(load_tokenizer(tokenizer, trust_remote_code), options))
+        rehearsal = Rehearsal(Pipeline(load_tokenizer(tokenizer, trust_remote_code=trust_remote_code), options))
         inspected = [inspection.inspect(rehearsal, row) for row in chosen]
     ok = all(row.outcome != "refused" for row in inspected)
     if as_json:

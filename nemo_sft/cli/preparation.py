@@ -7,13 +7,13 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
-from nemo_sft.audit.loading import load_tokenizer
 from nemo_sft.audit.render.tables import amount, percent
 from nemo_sft.audit.render.terminal import one_line, print_indented
 from nemo_sft.core.options import Options
 from nemo_sft.factories import make_sft_dataset
 from nemo_sft.reading.sources import open_source
 from nemo_sft.store.reports import read_report
+from nemo_sft.tokenization.loading import load_tokenizer
 
 _COUNTS = ("rows_read", "rows_kept", "rows_dropped", "rows_truncated", "examples", "tokens", "supervised_tokens")
 
@@ -24,7 +24,7 @@ def prepare_sources(sources: Sequence[str], tokenizer: str, trust_remote_code: b
     # A mistyped last source should not have to wait for the others to be built.
     for source in sources:
         open_source(source, parsed)
-    loaded = load_tokenizer(tokenizer, trust_remote_code)
+    loaded = load_tokenizer(tokenizer, trust_remote_code=trust_remote_code)
     return [make_sft_dataset(source, loaded, **options) for source in sources]
 
 

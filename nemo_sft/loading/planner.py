@@ -1,7 +1,6 @@
 """From what a user passes as a split to its plan. Both trainers share this."""
 
 import logging
-import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sized
 from dataclasses import replace
@@ -10,7 +9,6 @@ from typing import Any, Literal
 from datasets import Dataset
 from torch.utils.data import Dataset as TorchDataset
 from torch.utils.data import Subset
-from transformers import AutoTokenizer
 
 from nemo_sft.batching.layouts import Layout
 from nemo_sft.core.errors import OptionError
@@ -45,10 +43,6 @@ _OPTIONS_TO_APPLY = {
 
 class MissingTokenizerError(OptionError):
     """A split is not prepared yet, and there is no tokenizer to prepare it with."""
-
-
-def load_tokenizer(tokenizer: Any) -> Any:
-    return AutoTokenizer.from_pretrained(tokenizer) if isinstance(tokenizer, str | os.PathLike) else tokenizer
 
 
 class SplitPlanner:

@@ -34,6 +34,7 @@ from nemo_sft.tokenization.adapters import adapt
 from nemo_sft.tokenization.fast import FastTokenizer
 from nemo_sft.tokenization.huggingface import RustTokenizer
 from nemo_sft.tokenization.interface import Tokenizer
+from nemo_sft.tokenization.loading import TokenizerLike, load_tokenizer
 
 Row = Mapping[str, Any]
 # `chat_template` counts by its text instead.
@@ -55,8 +56,12 @@ class EncodedChunk(NamedTuple):
 
 class Pipeline:
     def __init__(
-        self, tokenizer: Any, options: Options, read: Callable[[Row, Options], Conversation] = read_conversation
+        self,
+        tokenizer: TokenizerLike,
+        options: Options,
+        read: Callable[[Row, Options], Conversation] = read_conversation,
     ) -> None:
+        tokenizer = load_tokenizer(tokenizer)
         self.tokenizer = adapt(tokenizer)
         self.tokenizer_name = getattr(tokenizer, "name_or_path", None) or type(tokenizer).__name__
         self.options = options

@@ -19,6 +19,7 @@ from nemo_sft.core.paths import local_path
 from nemo_sft.packing.packer import plan_packs, require_fit
 from nemo_sft.store.dataset_view import table_of
 from nemo_sft.store.tables import ExampleTable
+from nemo_sft.tokenization.loading import load_tokenizer
 from nemo_sft.tokenization.wrappers import special_id
 
 _SCHEMA = pa.schema(
@@ -58,7 +59,7 @@ def write_packed_parquet(
         raise OptionError(f"Expected a datasets.Dataset, as make_sft_dataset returns, not a {type(dataset).__name__}.")
     table = table_of(dataset)
     slots = round_up(table.known_lengths - 1, multiple)
-    pad_id = 0 if multiple == 1 else _eos_id(table, tokenizer)
+    pad_id = 0 if multiple == 1 else _eos_id(table, load_tokenizer(tokenizer))
     require_fit(slots, seq_length, lambda row: Origin("dataset", row))
     members, offsets = plan_packs(slots, seq_length, np.random.default_rng(require_count("seed", seed, 0)))
 

@@ -7,10 +7,11 @@ from typing import Any
 
 from nemo_sft.core.errors import OptionError
 from nemo_sft.tokenization.interface import FramingVocabulary, Tokenizer
+from nemo_sft.tokenization.loading import LoadedTokenizer
 from nemo_sft.tokenization.wrappers import declared, layers_of, special_id
 
 
-def pad_id_of(tokenizer: Any) -> int:
+def pad_id_of(tokenizer: LoadedTokenizer) -> int:
     """The pad id, else EOS. Id 0 is a pad id like any other."""
     for role in ("pad", "eos"):
         if (token := special_id(tokenizer, role)) is not None:
@@ -21,7 +22,7 @@ def pad_id_of(tokenizer: Any) -> int:
     )
 
 
-def adapt(tokenizer: Any) -> Tokenizer:
+def adapt(tokenizer: LoadedTokenizer) -> Tokenizer:
     """Snapshot a tokenizer, or the one that a processor or a MegatronTokenizer holds, leaving it untouched."""
     if isinstance(tokenizer, Tokenizer):
         return tokenizer

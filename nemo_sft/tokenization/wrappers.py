@@ -2,13 +2,15 @@
 
 from typing import Any
 
+from nemo_sft.tokenization.loading import LoadedTokenizer
+
 # Megatron's tokenizers have a property for everything, and raise one of these for what their library lacks.
 _LACKING = (AttributeError, NameError, NotImplementedError)
 
 
-def layers_of(tokenizer: Any) -> list[Any]:
+def layers_of(tokenizer: LoadedTokenizer) -> list[Any]:
     """The object, then each one that it wraps, down to the one that encodes text."""
-    layers = [tokenizer]
+    layers: list[Any] = [tokenizer]
     if hasattr(tokenizer, "text_to_ids"):  # NeMo's wrappers add tokens of their own to those of what they wrap.
         return layers
     while not hasattr(layers[-1], "encode"):
@@ -20,7 +22,7 @@ def layers_of(tokenizer: Any) -> list[Any]:
     return layers
 
 
-def declared(tokenizer: Any, *names: str) -> Any:
+def declared(tokenizer: LoadedTokenizer, *names: str) -> Any:
     """The first of these attributes that is set, on the outermost layer that has any."""
     for layer in layers_of(tokenizer):
         for name in names:
@@ -33,7 +35,7 @@ def declared(tokenizer: Any, *names: str) -> Any:
     return None
 
 
-def special_id(tokenizer: Any, role: str) -> int | None:
+def special_id(tokenizer: LoadedTokenizer, role: str) -> int | None:
     """The id of the "bos", "eos", "pad", "sep" or "unk" token, if there is one."""
     found = declared(tokenizer, f"{role}_token_id", f"{role}_id", *(["eod"] if role == "eos" else []))
     # SentencePiece has methods for these, and -1 for a token that it lacks.

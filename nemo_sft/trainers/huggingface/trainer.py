@@ -12,7 +12,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
-from transformers import AutoTokenizer, Trainer, TrainingArguments
+from transformers import Trainer, TrainingArguments
 
 from nemo_sft.batching.collators import PackingCollator, PaddingCollator
 from nemo_sft.batching.layouts import HuggingFaceLayout, Layout, count_targets
@@ -20,7 +20,7 @@ from nemo_sft.core.errors import OptionError, Origin
 from nemo_sft.core.options import Options
 from nemo_sft.loading.loader import BatchLoader
 from nemo_sft.loading.mixture import SourceShare, as_ingredient
-from nemo_sft.loading.planner import BUFFER_SIZE, MissingTokenizerError, SplitPlanner, load_tokenizer
+from nemo_sft.loading.planner import BUFFER_SIZE, MissingTokenizerError, SplitPlanner
 from nemo_sft.loading.plans import TablePlan
 from nemo_sft.loading.prepared import PreparedSource
 from nemo_sft.loading.provenance import loader_of_run, step_origins
@@ -34,6 +34,7 @@ from nemo_sft.modeling.summed_loss import term_losses
 from nemo_sft.modeling.terms import terms_of
 from nemo_sft.modeling.transfer import move_batch
 from nemo_sft.packing.schedule import Geometry
+from nemo_sft.tokenization.loading import load_tokenizer
 from nemo_sft.trainers.huggingface.sft_config import SFTSettings
 from nemo_sft.trainers.huggingface.trainer_loop import ScheduledTrainer, read_state, require_undivided
 
@@ -134,7 +135,7 @@ class PackedTrainer(ScheduledTrainer):
     def _stored_tokenizer(self, model: Any) -> Any:
         name, arguments = getattr(model, "name_or_path", None), self._settings.model_arguments()
         shared = {key: arguments[key] for key in arguments.keys() & {"revision", "token", "trust_remote_code"}}
-        return AutoTokenizer.from_pretrained(name, **shared) if name else None
+        return load_tokenizer(name, **shared) if name else None
 
     def shares(self, epoch: int = 0) -> list[SourceShare]:
         """What each training source gives to an epoch."""

@@ -17,7 +17,7 @@ from nemo_sft.core.options import Options, require_count
 from nemo_sft.loading.history import History
 from nemo_sft.loading.loader import BatchLoader
 from nemo_sft.loading.mixture import Mixture, SourceShare
-from nemo_sft.loading.planner import BUFFER_SIZE, SplitPlanner, load_tokenizer
+from nemo_sft.loading.planner import BUFFER_SIZE, SplitPlanner
 from nemo_sft.loading.plans import TablePlan
 from nemo_sft.loading.prepared import PreparedSource
 from nemo_sft.loading.provenance import loader_of_run, step_origins
@@ -26,6 +26,7 @@ from nemo_sft.loading.torch_loader import TorchLoader
 from nemo_sft.modeling.transfer import move_batch
 from nemo_sft.packing.schedule import Geometry
 from nemo_sft.pipeline.report import Report
+from nemo_sft.tokenization.loading import load_tokenizer
 from nemo_sft.trainers.lightning.deepspeed import uses_deepspeed
 from nemo_sft.trainers.lightning.loader_sync import LoaderSync, PendingState
 

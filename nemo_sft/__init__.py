@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from nemo_sft.core.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from nemo_sft.audit.check import check_dataset as check_dataset
     from nemo_sft.audit.inspection import inspect_row as inspect_row
@@ -28,8 +30,6 @@ if TYPE_CHECKING:
     from nemo_sft.trainers.lightning.datamodule import SFTDataModule as SFTDataModule
     from nemo_sft.trainers.lightning.loss import token_mean_loss as token_mean_loss
     from nemo_sft.trainers.lightning.module import SFTModule as SFTModule
-
-__version__ = "0.1.0"
 
 # Names load on first use, so that importing the package loads neither torch nor transformers.
 _MODULE_OF = {

@@ -72,7 +72,6 @@ def make_squad_dataset(
 def prepare_examples(source: Any, tokenizer: Any, **options: Any) -> StoredTable | Stream:
     """As `make_sft_dataset`, for a trainer, which needs the examples and not their rows."""
     pipeline = Pipeline(tokenizer, Options.parse(**options))
-    _check_preprocessing(pipeline.options)
     opened = open_source(source, pipeline.options)
     return Stream(opened, pipeline) if pipeline.options.streaming else store_examples(opened, pipeline)
 
@@ -80,21 +79,8 @@ def prepare_examples(source: Any, tokenizer: Any, **options: Any) -> StoredTable
 def _prepare(source: Any, pipeline: Pipeline, shift_was_stated: bool) -> "Dataset":
     from nemo_sft.store.dataset_view import open_dataset
 
-    _check_preprocessing(pipeline.options)
     opened = open_source(source, pipeline.options)
     if pipeline.options.streaming:
         return stream_dataset(Stream(opened, pipeline), watch_shift=not shift_was_stated)
     rows = RowFormat.of(pipeline)
     return open_dataset(store_examples(opened, pipeline, rows), rows, watch_shift=not shift_was_stated)
-
-
-def _check_preprocessing(options: Options) -> None:
-    """A Megatron-Bridge config decides these itself, so they would be ignored."""
-    if options.preprocessing is None:
-        return
-    if options.loss_on == "full" and getattr(options.preprocessing, "loss_mode", None) != "full":
-        raise OptionError('loss_on="full" does not apply with preprocessing. Give the config loss_mode="full".')
-    if options.columns:
-        raise OptionError("columns does not apply with preprocessing. Set prompt_column and completion_column in it.")
-    if options.chat or options.chat_template is not None:
-        raise OptionError("preprocessing uses no chat template. Leave it out, or leave out chat and chat_template.")

@@ -7,11 +7,14 @@ from typing import Any, Literal
 
 import numpy as np
 
+from nemo_sft.pipeline.kept_columns import require_filled
 from nemo_sft.audit.findings import SEVERITIES, Finding, severity_of
-from nemo_sft.audit.inspection import excerpt, inspect
+from nemo_sft.audit.inspected import excerpt, inspect
 from nemo_sft.audit.lengths import candidate_lengths, distribution, packings
 from nemo_sft.audit.model import examine
-from nemo_sft.audit.outcomes import Rehearsal, SourceRow
+from nemo_sft.audit.displays import DisplayedReport
+from nemo_sft.core.origins import Origins
+from nemo_sft.pipeline.outcomes import SourceRow
 from nemo_sft.audit.result import CheckReport, Counts
 from nemo_sft.audit.scan import Tally, scan
 from nemo_sft.core.errors import OptionError, SFTDataError, SourceNotFoundError
@@ -34,7 +37,7 @@ def check_dataset(
     candidates: Sequence[int] = (),
     strict: bool = False,
     **options: Any,
-) -> CheckReport:
+) -> DisplayedReport:
     """Go through every row as `make_sft_dataset` would, and report every problem instead of raising.
 
     The result displays as HTML in a notebook, and its `ok` says whether the data is fit to train on. `val` (or
@@ -64,34 +67,32 @@ def check_sources(
     candidates: Sequence[int],
     strict: bool,
     trust_remote_code: bool = False,
-) -> CheckReport:
+) -> DisplayedReport:
     """Each source is judged as one call of the factory; lengths and duplicates are taken over them all."""
     candidates = [require_count("candidates", length) for length in candidates]
     # A mistyped path should not have to wait for a model to load.
     entries = [_Entry(source, "train", options) for source in sources]
     held_out = val or (sources if val_split else [])
     entries += [_Entry(source, "validation", replace(options, split=val_split)) for source in held_out]
-    tokenizer = load_tokenizer(tokenizer, trust_remote_code=trust_remote_code)
-    rehearsal = Rehearsal(Pipeline(tokenizer, options))
+    pipeline = Pipeline(load_tokenizer(tokenizer, trust_remote_code=trust_remote_code), options)
     facts = None if model is None else examine(model, trust_remote_code)
 
-    files: list[str] = []
     for entry in entries:
-        entry.read(rehearsal, files)
+        entry.read(pipeline)
     everything = Tally.merge(entry.tally for entry in entries)
     train = Tally.merge(entry.tally for entry in entries[: len(sources)])
     validation = Tally.merge(entry.tally for entry in entries[len(sources) :])
     kept, uncut, rows = np.concatenate(train.kept), np.concatenate(train.uncut), np.concatenate(train.rows)
 
     findings = [Finding.about(entry.name, "unusable_source", entry.fault) for entry in entries if entry.fault]
-    findings += _pipeline_findings(everything, files)
-    findings += _row_findings(rows, np.concatenate(validation.rows), options, files)
+    findings += _pipeline_findings(everything)
+    findings += _row_findings(train, validation, options)
     if facts:
         findings += facts.findings(everything.highest_id, int(kept["length"].max(initial=0)))
     lengths = distribution(uncut["length"]) if len(uncut) else None
-    samples = _samples([entry.tally for entry in entries[: len(sources)]], train)
-    return CheckReport(
-        tokenizer=getattr(tokenizer, "name_or_path", None) or type(tokenizer).__name__,
+    samples = _samples(entries[: len(sources)])
+    return DisplayedReport(
+        tokenizer=pipeline.tokenizer_name,
         seq_length=options.seq_length,
         strict=strict,
         totals=_counts("total", "train", train),
@@ -103,7 +104,7 @@ def check_sources(
         if lengths
         else [],
         model=facts,
-        _inspect_samples=lambda: [inspect(rehearsal, row) for row in samples],
+        _inspect_samples=lambda: [inspect(settled, row) for settled, row in samples],
     )
 
 
@@ -114,6 +115,7 @@ class _Entry:
         self.role = role
         self.tally = Tally()
         self.fault: str | None = None
+        self.pipeline: Pipeline | None = None
         self._source: Source | None = None
         try:
             self._source = open_source(source, options)
@@ -123,18 +125,21 @@ class _Entry:
         name = os.fspath(source) if isinstance(source, str | os.PathLike) else ", ".join(names[:3])
         self.name = f"{name} ({options.split})" if options.split else name
 
-    def read(self, rehearsal: Rehearsal, files: list[str]) -> None:
-        """Adds the source's files to `files`."""
+    def read(self, pipeline: Pipeline) -> None:
         if self._source is None:
             return
         try:
-            self.tally = scan(self._source, rehearsal, len(files))
+            self.pipeline = pipeline.for_source(self._source)
+            self.tally = tally = scan(self._source, self.pipeline)
         except SFTDataError as error:
             self._record(error)
             return
-        files += self._source.names
-        if not self.tally.rows_kept and not self.tally.count("refused"):
-            self.fault = f"It has no supervised token: all {self.tally.rows_read:,} rows are dropped."
+        if tally.count("refused"):
+            return
+        if not tally.rows_kept:
+            self.fault = f"It has no supervised token: all {tally.rows_read:,} rows are dropped."
+        elif not pipeline.options.streaming:
+            require_filled(pipeline.options.keep_columns or (), tally.filled_columns, self._source.names[0])
 
     def _record(self, error: SFTDataError) -> None:
         if isinstance(error, OptionError | SourceNotFoundError):
@@ -157,38 +162,42 @@ def _counts(name: str, role: Literal["train", "validation"], tally: Tally) -> Co
     )
 
 
-def _pipeline_findings(tally: Tally, files: list[str]) -> list[Finding]:
+def _pipeline_findings(tally: Tally) -> list[Finding]:
     return [
         Finding(
             kind,
             severity_of(kind, outcome),
             outcome,
-            files,
-            np.concatenate(places),
+            Origins.concatenate(origins),
             details,
             excerpts={origin: excerpt(row) for origin, row in specimens},
         )
-        for (outcome, kind), (places, details, specimens) in tally.groups.items()
+        for (outcome, kind), (origins, details, specimens) in tally.groups.items()
     ]
 
 
-def _row_findings(train: np.ndarray, validation: np.ndarray, options: Options, files: list[str]) -> list[Finding]:
+def _row_findings(train: Tally, validation: Tally, options: Options) -> list[Finding]:
     """What the pipeline lets pass: rows that repeat another, and rows kept too long to pack."""
-    train, validation = train[train["kept"]], validation[validation["kept"]]
+    (rows, origins), (held_out, held_out_origins) = _kept_rows(train), _kept_rows(validation)
 
-    def finding(kind: str, rows: np.ndarray, twins: np.ndarray | None = None) -> Finding:
-        return Finding(kind, severity_of(kind, "kept"), "kept", files, train["place"][rows], twins=twins)
+    def finding(kind: str, chosen: np.ndarray, twins: Origins | None = None) -> Finding:
+        return Finding(kind, severity_of(kind, "kept"), "kept", origins.take(np.flatnonzero(chosen)), twins=twins)
 
-    earliest = _first_match(train["digest"], train["digest"])
-    repeats = earliest < np.arange(len(train))
-    held_out = _first_match(train["digest"], validation["digest"])
+    earliest = _first_match(rows["digest"], rows["digest"])
+    repeats = earliest < np.arange(len(rows))
+    leaked = _first_match(rows["digest"], held_out["digest"])
     findings = [
-        finding("duplicate", repeats, train["place"][earliest[repeats]]),
-        finding("validation_overlap", held_out >= 0, validation["place"][held_out[held_out >= 0]]),
+        finding("duplicate", repeats, origins.take(earliest[repeats])),
+        finding("validation_overlap", leaked >= 0, held_out_origins.take(leaked[leaked >= 0])),
     ]
     if options.seq_length and options.overflow == "keep":
-        findings.append(finding("too_long", train["longest"] > options.seq_length))
+        findings.append(finding("too_long", rows["longest"] > options.seq_length))
     return [finding for finding in findings if len(finding)]
+
+
+def _kept_rows(tally: Tally) -> tuple[np.ndarray, Origins]:
+    rows = np.concatenate(tally.rows)
+    return rows[rows["kept"]], Origins.concatenate(tally.row_origins).take(np.flatnonzero(rows["kept"]))
 
 
 def _first_match(values: np.ndarray, among: np.ndarray) -> np.ndarray:
@@ -200,8 +209,13 @@ def _first_match(values: np.ndarray, among: np.ndarray) -> np.ndarray:
     return np.where(distinct[nearest] == values, first[nearest], -1)
 
 
-def _samples(sources: list[Tally], total: Tally) -> list[SourceRow]:
+def _samples(entries: list[_Entry]) -> list[tuple[Pipeline, SourceRow]]:
     """The first rows of each source, and the first with each note."""
-    ordinary = [row for tally in sources for row in tally.specimens[: 1 if len(sources) > 2 else None]]
-    noted = [group.specimens[0] for (outcome, _), group in total.groups.items() if outcome == "kept"]
-    return list(dict([*ordinary[:_MOST_SAMPLES], *noted]).items())
+    read = [(entry.pipeline, entry.tally) for entry in entries if entry.pipeline]
+    ordinary = [(pipeline, row) for pipeline, tally in read for row in tally.specimens[: 1 if len(entries) > 2 else None]]
+    noted: dict[str, tuple[Pipeline, SourceRow]] = {}
+    for pipeline, tally in read:
+        for (fate, kind), group in tally.groups.items():
+            if fate == "kept":
+                noted.setdefault(kind, (pipeline, group.specimens[0]))
+    return list({row[0]: (pipeline, row) for pipeline, row in [*ordinary[:_MOST_SAMPLES], *noted.values()]}.values())

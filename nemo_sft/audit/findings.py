@@ -2,11 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Literal
 
 import numpy as np
 
 from nemo_sft.core.errors import Origin, Problem
+from nemo_sft.core.origins import Origins
+from nemo_sft.pipeline.outcomes import Fate
 from nemo_sft.pipeline.report import NOTES
 
 Severity = Literal["error", "warning", "note"]
@@ -22,6 +25,7 @@ _TITLES = {
     "escaped_control_token": "Typed control token",
     "control_token": "Typed control token",
     "straddling_token": "Token shared by prompt and answer",
+    "ambiguous_labels": "Labels that fit both conventions",
     "no_stop_token": "Answer with no stop token",
     "duplicate": "Exact duplicate",
     "validation_overlap": "Also in the validation data",
@@ -46,23 +50,21 @@ class Finding:
     kind: str
     severity: Severity
     # What the factory does with these rows; None for what is not about rows.
-    outcome: Literal["refused", "dropped", "kept", None]
-    # The names that `places` refer to.
-    files: Sequence[str]
-    # (file, row, line) for each row, with -1 for none; and the same for the row that each repeats.
-    places: np.ndarray
+    outcome: Fate | None
+    origins: Origins
     details: Sequence[str] = ()
-    twins: np.ndarray | None = None
+    # The row that each repeats.
+    twins: Origins | None = None
     # The start of the first few rows.
     excerpts: dict[Origin, str] = field(default_factory=dict)
 
     @classmethod
     def about(cls, name: str, kind: str, detail: str, severity: Severity = "error") -> "Finding":
         """A finding about a whole source or model."""
-        return cls(kind, severity, None, [name], np.array([[0, -1, -1]]), [detail])
+        return cls(kind, severity, None, Origins.of([Origin(name)]), [detail])
 
     def __len__(self) -> int:
-        return len(self.places)
+        return len(self.origins)
 
     @property
     def title(self) -> str:
@@ -77,15 +79,11 @@ class Finding:
         return _ADVICE[self.outcome] if self.outcome else ""
 
     def problems(self, limit: int | None = None) -> Iterator[Problem]:
-        for index, place in enumerate(self.places[:limit]):
+        for index, origin in enumerate(islice(self.origins, limit)):
             detail = self.details[index] if self.details else ""
             if self.twins is not None:
-                detail = f"same as {self._origin(self.twins[index])}"
-            yield Problem(self._origin(place), self.kind, detail)
-
-    def _origin(self, place: np.ndarray) -> Origin:
-        file, row, line = place.tolist()
-        return Origin(self.files[file], None if row < 0 else row, None if line < 0 else line)
+                detail = f"same as {self.twins[index]}"
+            yield Problem(origin, self.kind, detail)
 
 
 def severity_of(kind: str, outcome: str) -> Severity:
@@ -98,8 +96,3 @@ def severity_of(kind: str, outcome: str) -> Severity:
 def describe_note(kind: str) -> str:
     text = NOTES.get(kind)
     return f"{text[0].upper()}{text[1:]}." if text else _ADVICE.get(kind, "")
-
-
-def places_of(origins: Sequence[Origin], file: int) -> np.ndarray:
-    numbers = [(file, -1 if row is None else row, -1 if line is None else line) for _, row, line in origins]
-    return np.array(numbers, np.int64).reshape(-1, 3)

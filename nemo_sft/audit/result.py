@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Literal, NamedTuple
 
 from nemo_sft.audit.findings import Finding
-from nemo_sft.audit.inspection import InspectedRow
+from nemo_sft.audit.inspected import InspectedRow
 from nemo_sft.audit.lengths import Distribution, Packing
 from nemo_sft.audit.model import ModelFacts
 
@@ -66,14 +66,3 @@ class CheckReport:
     @cached_property
     def samples(self) -> list[InspectedRow]:
         return self._inspect_samples()
-
-    def __repr__(self) -> str:
-        from nemo_sft.audit.render.terminal import as_text
-        from nemo_sft.audit.render.terminal_report import print_report
-
-        return as_text(lambda console: print_report(console, self))
-
-    def _repr_html_(self) -> str:
-        from nemo_sft.audit.render.page import render
-
-        return render("report.html", report=self)

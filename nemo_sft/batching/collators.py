@@ -107,7 +107,12 @@ class PaddingCollator(_Collator):
     """Gives each sequence its own row, padded on the right to the longest. Arguments are `PackingCollator`'s."""
 
     def __init__(
-        self, tokenizer: TokenizerLike, *, layout: str = "hf", shifted: bool = True, pad_to_multiple_of: int | None = None
+        self,
+        tokenizer: TokenizerLike,
+        *,
+        layout: str = "hf",
+        shifted: bool = True,
+        pad_to_multiple_of: int | None = None,
     ) -> None:
         super().__init__(tokenizer, layout, shifted, pad_to_multiple_of)
 

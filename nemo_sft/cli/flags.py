@@ -89,6 +89,9 @@ def joined(ctx: click.Context, param: click.Parameter, lists: tuple[list[int], .
     return [number for numbers in lists for number in numbers]
 
 
+NUMBERS: dict[str, Any] = {"type": Numbers(), "multiple": True, "callback": joined, "metavar": "N"}
+
+
 class SectionedCommand(click.Command):
     """Lists the command's own flags before the pipeline's many."""
 
@@ -98,6 +101,22 @@ class SectionedCommand(click.Command):
             own = [flag for flag in flags if _SECTION_OF.get(flag.name or "", "Options") == section]
             with formatter.section(section):
                 formatter.write_dl([record for flag in own if (record := flag.get_help_record(ctx))])
+
+
+def data_command(function: Callable[..., None]) -> click.Command:
+    """A command that takes sources, a tokenizer and the pipeline's options."""
+    shared = [
+        click.argument("sources", metavar="SOURCE...", nargs=-1, required=True),
+        click.option(
+            "-t", "--tokenizer", metavar="NAME", required=True, help="A hub name, a folder, or a tiktoken .json file."
+        ),
+        click.option("--trust-remote-code", is_flag=True, help="Run code that comes with the tokenizer or model."),
+        click.option("--json", "as_json", is_flag=True, help="Print the result as JSON, and nothing else."),
+    ]
+    function = pipeline_flags(function)
+    for decorate in reversed(shared):
+        function = decorate(function)
+    return click.command(cls=SectionedCommand)(function)
 
 
 def pipeline_flags(command: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,21 +1,22 @@
 """Megatron-Bridge's prompt/completion preprocessing: the two pieces are tokenised apart, then joined."""
 
-import inspect
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
-from functools import partial
 from importlib import import_module
 from string import Formatter
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal
 
-import numpy as np
-
+from nemo_sft.core.conversation import Conversation, PlainText
 from nemo_sft.core.errors import NoSupervisionError, OptionError, RowError
-from nemo_sft.core.examples import Example
-from nemo_sft.core.options import require_choice, require_count
+from nemo_sft.core.options import Options, require_choice, require_count
+from nemo_sft.encoding.assembly import join_pair
+from nemo_sft.encoding.drafts import Draft, Pairing
+from nemo_sft.encoding.truncation import cut_pair, is_kept
+from nemo_sft.encoding.weights import Weigher
 from nemo_sft.reading.values import require_text
-from nemo_sft.tokenization.interface import MarkedText, Tokenizer
-from nemo_sft.tokenization.wrappers import declared, layers_of, special_id
+from nemo_sft.tokenization.interface import MarkedText, TextEncoder
+from nemo_sft.tokenization.live import LiveTokenizer
+from nemo_sft.tokenization.loading import LoadedTokenizer
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -70,28 +71,42 @@ class TokenizedPromptCompletion:
     completion_ids: "Tensor"  # Without EOS.
 
 
-class BridgeResult(NamedTuple):
-    example: Example
-    truncated: bool
-    # Full-loss mode and an empty completion need no supervised token.
-    exempt: bool
+class PairDrafter:
+    """Rows to drafts. With `literal`, the name of a special token is ordinary text."""
 
+    def __init__(
+        self,
+        config: PromptCompletionSFTPreprocessingConfig,
+        tokenizer: TextEncoder,
+        *,
+        literal: bool = False,
+        prefix: Sequence[int] = (),
+    ) -> None:
+        self._config, self._literal = config, literal
+        self._separator = config.separator
+        if self._separator.startswith(" ") and not _is_space_sensitive(tokenizer):
+            self._separator = self._separator[1:]
+        self.pairing = Pairing(
+            head=[*_special(config.add_bos, "bos", tokenizer), *map(int, prefix)],
+            middle=_special(config.add_sep, "sep", tokenizer),
+            tail=_special(config.add_eos, "eos", tokenizer),
+            loss_mode=config.loss_mode,
+            cut_side=config.truncation_method,
+        )
 
-class _Codec(NamedTuple):
-    """The little that this needs from a tokenizer."""
-
-    encode: Callable[[str], list[int]]
-    # By role: "bos", "sep" or "eos".
-    special_id: Callable[[str], int | None]
-    space_sensitive: bool | None
+    def draft(self, row: Mapping[str, Any]) -> Draft:
+        prompt, completion = _texts(row, self._config)
+        texts = (self._config.prompt_template.format(prompt=prompt), self._separator + completion)
+        marked = [MarkedText(text, literal=[(0, len(text))] if self._literal else ()) for text in texts]
+        return Draft(marked, (), Conversation(plain=PlainText(prompt, completion)), chat=False, pairing=self.pairing)
 
 
 def tokenize_prompt_completion_example(
     example: Mapping[str, Any],
-    tokenizer_or_processor: Any = None,
+    tokenizer_or_processor: LoadedTokenizer | None = None,
     preprocessing: PromptCompletionSFTPreprocessingConfig | None = None,
     *,
-    tokenizer: Any = None,
+    tokenizer: LoadedTokenizer | None = None,
     max_length: int | None = None,
     skipped_tokens: Iterable[int] | None = None,
     allow_missing_completion: bool = False,
@@ -103,19 +118,25 @@ def tokenize_prompt_completion_example(
 
     `tokenizer` is another name for `tokenizer_or_processor`. `preprocessing` is required, and may be Bridge's own.
     """
-    if (tokenizer is None) == (tokenizer_or_processor is None):
+    given = [each for each in (tokenizer_or_processor, tokenizer) if each is not None]
+    if len(given) != 1:
         raise OptionError("Pass exactly one of tokenizer_or_processor and its other name, tokenizer.")
-    codec = _codec_of(tokenizer_or_processor if tokenizer is None else tokenizer, sep_token_id)
-    preprocessing = _own_config(preprocessing)
+    live = LiveTokenizer(given[0], sep_token_id)
+    preprocessing = own_config(preprocessing)
     if allow_missing_completion and preprocessing.prompt_column in example:
         example = {preprocessing.completion_column: "", **example}
     reserve = require_count("minimum_completion_length", minimum_completion_length, 0)
-    result, start, end = _encode(example, codec, preprocessing, max_length, skipped_tokens, prefix_token_ids, reserve)
-    ids, trained = result.example
+    drafter = PairDrafter(preprocessing, live, prefix=prefix_token_ids)
+    draft, pairing, weigher = drafter.draft(example), drafter.pairing, Weigher(skipped_tokens=skipped_tokens)
+    whole = join_pair(draft, pairing, *live.encode(draft.texts))
+    removed = [] if max_length is None else cut_pair(whole, pairing, require_count("max_length", max_length), reserve)
+    kept = is_kept(len(whole.ids), removed)
+    ids, trained = whole.ids[kept], weigher.skip(weigher.weigh(whole)[0]).trained[kept]
+    start, end = int(kept[: whole.completion_start].sum()), len(ids) - len(pairing.tail)
     if len(ids) < 2:
         raise NoSupervisionError("A row needs at least two tokens to have a supervised token: one predicts the next.")
-    if not result.exempt and not trained[1:].any():
-        cause = f"max_length={max_length} cut it off" if start == end and result.truncated else "it is all skipped"
+    if not trained[1:].any() and not weigher.may_be_empty(draft):
+        cause = f"max_length={max_length} cut it off" if start == end and removed else "it is all skipped"
         raise NoSupervisionError(
             f"The completion has no supervised token: {cause}. Raise max_length, set add_eos, or mend skipped_tokens."
         )
@@ -127,28 +148,19 @@ def tokenize_prompt_completion_example(
     )
 
 
-def encode_with_config(
-    row: Mapping[str, Any],
-    tokenizer: Tokenizer,
-    config: PromptCompletionSFTPreprocessingConfig,
-    max_length: int | None,
-    skipped_tokens: Iterable[int] | None,
-) -> BridgeResult:
-    """The same for the pipeline, which applies its own policy to a row with no supervised token."""
-
-    def encode(text: str) -> list[int]:
-        marked = MarkedText(text, literal=[(0, len(text))] if vocabulary.names_are_text else ())
-        return tokenizer.encode([marked])[0].example.ids.tolist()
-
-    vocabulary = tokenizer.vocabulary
-    special_ids = {"bos": vocabulary.bos_id, "sep": vocabulary.sep_id, "eos": vocabulary.eos_id}
-    codec = _Codec(encode, special_ids.get, vocabulary.space_sensitive)
-    result, _, _ = _encode(row, codec, _own_config(config), max_length, skipped_tokens)
-    result.example.trained[:1] = False
-    return result
+def check_preprocessing(options: Options) -> None:
+    """A Megatron-Bridge config decides these itself, so they would be ignored."""
+    if options.preprocessing is None:
+        return
+    if options.loss_on == "full" and own_config(options.preprocessing).loss_mode != "full":
+        raise OptionError('loss_on="full" does not apply with preprocessing. Give the config loss_mode="full".')
+    if options.columns:
+        raise OptionError("columns does not apply with preprocessing. Set prompt_column and completion_column in it.")
+    if options.chat or options.chat_template is not None:
+        raise OptionError("preprocessing uses no chat template. Leave it out, or leave out chat and chat_template.")
 
 
-def _own_config(config: Any) -> PromptCompletionSFTPreprocessingConfig:
+def own_config(config: object) -> PromptCompletionSFTPreprocessingConfig:
     """Bridge's datasets pass an instance of Bridge's class, which has the same fields."""
     if isinstance(config, PromptCompletionSFTPreprocessingConfig):
         return config
@@ -156,43 +168,6 @@ def _own_config(config: Any) -> PromptCompletionSFTPreprocessingConfig:
     if not all(hasattr(config, name) for name in names):
         raise OptionError(f"preprocessing must be a PromptCompletionSFTPreprocessingConfig, not {config!r}.")
     return PromptCompletionSFTPreprocessingConfig(**{name: getattr(config, name) for name in names})
-
-
-def _encode(
-    row: Mapping[str, Any],
-    codec: _Codec,
-    config: PromptCompletionSFTPreprocessingConfig,
-    max_length: int | None,
-    skipped_tokens: Iterable[int] | None,
-    prefix: Sequence[int] = (),
-    reserve: int = 0,
-) -> tuple[BridgeResult, int, int]:
-    """Also returns where the completion starts and ends."""
-    prompt_text, completion_text = _texts(row, config)
-    separator = config.separator
-    if separator.startswith(" ") and not _is_space_sensitive(codec):
-        separator = separator[1:]
-    prompt = codec.encode(config.prompt_template.format(prompt=prompt_text))
-    completion = codec.encode(separator + completion_text)
-    head = [*_special(config.add_bos, "bos", codec), *map(int, prefix)]
-    middle, tail = _special(config.add_sep, "sep", codec), _special(config.add_eos, "eos", codec)
-
-    whole = len(prompt) + len(completion)
-    if max_length is not None:
-        fixed = len(head) + len(middle) + len(tail)
-        if require_count("max_length", max_length) < fixed:
-            raise OptionError(f"max_length={max_length} is too short for the {fixed} prefix and special tokens alone.")
-        excess = len(prompt) + max(len(completion), reserve) - (max_length - fixed)
-        completion = _shorten(completion, excess - len(prompt), config.truncation_method)
-        prompt = _shorten(prompt, excess, config.truncation_method)
-
-    ids = np.array([*head, *prompt, *middle, *completion, *tail], np.int32)
-    start = len(head) + len(prompt) + len(middle)
-    trained = np.arange(len(ids)) >= (start if config.loss_mode == "completion" else 0)
-    if skipped_tokens is not None:
-        trained &= ~np.isin(ids, [int(token) for token in skipped_tokens])
-    truncated, exempt = len(prompt) + len(completion) < whole, config.loss_mode == "full" or not completion_text
-    return BridgeResult(Example(ids, trained), truncated, exempt), start, start + len(completion)
 
 
 def _texts(row: Mapping[str, Any], config: PromptCompletionSFTPreprocessingConfig) -> list[str]:
@@ -209,25 +184,20 @@ def _texts(row: Mapping[str, Any], config: PromptCompletionSFTPreprocessingConfi
     return [text.strip(" ") for text in texts] if config.strip_whitespace else texts
 
 
-def _shorten(ids: list[int], excess: int, side: str) -> list[int]:
-    if excess <= 0:
-        return ids
-    return ids[excess:] if side == "left" else ids[:-excess]
-
-
-def _special(wanted: bool, name: str, codec: _Codec) -> list[int]:
+def _special(wanted: bool, name: str, tokenizer: TextEncoder) -> list[int]:
     if not wanted:
         return []
-    if (token := codec.special_id(name)) is None:
+    if (token := tokenizer.special_id(name)) is None:
         raise OptionError(f"add_{name} is set, but the tokenizer has no {name.upper()} token.")
     return [token]
 
 
-def _is_space_sensitive(codec: _Codec) -> bool:
+def _is_space_sensitive(tokenizer: TextEncoder) -> bool:
     """SentencePiece starts every text with a space of its own, which a separator's would double."""
-    if codec.space_sensitive is not None:
-        return codec.space_sensitive
-    return codec.encode("x y") != codec.encode("x") + codec.encode("y")
+    if (declared := tokenizer.space_sensitive) is not None:
+        return declared
+    both, first, second = (each.ids.tolist() for each in tokenizer.encode(list(map(MarkedText, ("x y", "x", "y")))))
+    return both != first + second
 
 
 def _placeholders(template: Any) -> set[str] | None:
@@ -237,43 +207,3 @@ def _placeholders(template: Any) -> set[str] | None:
     except (AttributeError, LookupError, TypeError, ValueError):
         return None
     return names
-
-
-def _codec_of(tokenizer: Any, sep_id: int | None) -> _Codec:
-    """Use the caller's tokenizer directly: a snapshot would cost far more than one row."""
-    function = _encoder_of(tokenizer)
-
-    def encode(text: str) -> list[int]:
-        ids = function(text)
-        return np.ravel(getattr(ids, "ids", ids)).tolist()
-
-    def special(role: str) -> int | None:
-        return int(sep_id) if role == "sep" and sep_id is not None else special_id(tokenizer, role)
-
-    return _Codec(encode, special, declared(tokenizer, "space_sensitive"))
-
-
-def _encoder_of(tokenizer: Any) -> Callable[[str], Any]:
-    """The function from text to ids that adds no special token."""
-    # Over these libraries, a MegatronTokenizer has tokens of its own. Over Hugging Face's, it would add BOS.
-    if getattr(tokenizer, "library", None) in ("sentencepiece", "tiktoken"):
-        return tokenizer.tokenize
-    inner = layers_of(tokenizer)[-1]
-    if hasattr(inner, "encode") and not isinstance(inner, str):
-        return partial(inner.encode, add_special_tokens=False) if _adds_special_tokens(inner.encode) else inner.encode
-    if hasattr(inner, "text_to_ids"):
-        return inner.text_to_ids
-    if callable(inner):
-        return partial(_call, inner)
-    if hasattr(tokenizer, "tokenize"):
-        return tokenizer.tokenize
-    raise OptionError(f"Expected a tokenizer, a processor or a MegatronTokenizer, got a {type(tokenizer).__name__}.")
-
-
-def _call(tokenizer: Any, text: str) -> Any:
-    return tokenizer(text, add_special_tokens=False)["input_ids"]
-
-
-def _adds_special_tokens(encode: Callable[..., Any]) -> bool:
-    parameters = inspect.signature(encode).parameters
-    return "add_special_tokens" in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())

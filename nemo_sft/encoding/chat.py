@@ -1,4 +1,4 @@
-"""Conversations to drafts: which turns are trained, and how history is rendered."""
+"""Conversations to drafts: who wrote which text, and how history is rendered."""
 
 import json
 from collections import Counter
@@ -11,15 +11,17 @@ from nemo_sft.core.conversation import Conversation, Message
 from nemo_sft.core.errors import OptionError, RowError
 from nemo_sft.core.options import Options
 from nemo_sft.encoding.control_tokens import TypedTokens, control_tokens
-from nemo_sft.encoding.drafts import Draft
+from nemo_sft.encoding.drafts import CONTEXT, Author, Draft
+from nemo_sft.encoding.weights import Weigher, flagged, is_lesson
 from nemo_sft.templates.boundaries import ScaffoldMatcher
 from nemo_sft.templates.fast.scaffolds import Scaffolds
 from nemo_sft.templates.rendering import ChatTemplate, Templates
 from nemo_sft.templates.turns import Rendered, TurnFinder
-from nemo_sft.tokenization.interface import MarkedText, Span, Vocabulary
+from nemo_sft.tokenization.interface import MarkedText, Vocabulary
 
 _MOST_FINDERS = 64
 _ANSWERING = ("assistant", "tool")
+_AuthoredSpan = tuple[Author, int, int]
 
 
 def exchange_starts(messages: Sequence[Message]) -> list[int]:
@@ -42,6 +44,7 @@ class ChatDrafter:
         self, vocabulary: Vocabulary, templates: Templates, options: Options, date: datetime, paths: Counter[str]
     ) -> None:
         self._paths = paths
+        self._weigher = Weigher(options.loss_on)
         self.fast_path_failed = False
         self._templates = templates
         self._options = options
@@ -52,28 +55,34 @@ class ChatDrafter:
         self._finders: dict[tuple[bool, str], tuple[TurnFinder, Scaffolds | None]] = {}
 
     def drafts(self, conversation: Conversation) -> list[Draft]:
-        full = self._options.loss_on == "full"
-        if self._options.loss_on == "last_turn":
-            replies = [index for index, message in enumerate(conversation.messages) if message.role == "assistant"]
-            conversation = _flagged(
-                conversation, {i: False for i in replies[:-1] if not conversation.messages[i].train}
-            )
+        conversation = self._weigher.settle(conversation)
         if self._options.history == "split":
-            return [self.draft(part, full and not extra) for extra, part in enumerate(self._split(conversation))][::-1]
-        return [self.draft(conversation, full)]
+            return [self.draft(part, number > 0) for number, part in enumerate(self._split(conversation))][::-1]
+        return [self.draft(conversation, False)]
 
-    def draft(self, conversation: Conversation, full: bool) -> Draft:
+    def draft(self, conversation: Conversation, repeats_context: bool, *, every_author: bool = False) -> Draft:
+        """Unless `every_author` is set, messages that weigh what the context does may be taken for context."""
         hidden, typed = self._hide_typed_tokens(conversation)
-        notes = ["escaped_control_token"] if typed else []
+        rounds = [(0, hidden)]
         if self._options.history == "rounds":
             edges = [0, *exchange_starts(hidden.messages)[1:], len(hidden.messages)]
-            rounds = [replace(hidden, messages=hidden.messages[start:end]) for start, end in pairwise(edges)]
-            texts = [self._mark(round_, full, notes) for round_ in rounds]
-        else:
-            texts = [self._mark(hidden, full, notes)]
-        if typed:
-            texts = [self._typed.restore(text) for text in texts]
-        return Draft(texts, conversation, True, full, self._options.loss_on == "full", notes)
+            rounds = [(start, replace(hidden, messages=hidden.messages[start:end])) for start, end in pairwise(edges)]
+        texts: list[MarkedText] = []
+        authors: list[Author] = []
+        notes: list[tuple[Author | None, str]] = [(None, "escaped_control_token")] if typed else []
+        for first, round_ in rounds:
+            replies_only = not every_author and self._weigher.only_replies_differ(round_.messages, repeats_context)
+            text, spans, left_out = self._render(round_, replies_only)
+            if left_out:
+                notes += [(None if index is None else first + index, note) for index, note in left_out]
+            if first:
+                spans = [(first + index, start, end) for index, start, end in spans]
+            if self._weigher.chat_context(repeats_context):
+                spans = _with_context(spans, len(text))
+            authors += [author for author, start, end in spans if start < end]
+            marked = MarkedText(text, [(start, end) for _, start, end in spans if start < end])
+            texts.append(self._typed.restore(marked) if typed else marked)
+        return Draft(texts, authors, conversation, True, notes, repeats_context)
 
     def _hide_typed_tokens(self, conversation: Conversation) -> tuple[Conversation, list[str]]:
         if self._options.special_tokens_in_text == "keep":
@@ -110,25 +119,21 @@ class ChatDrafter:
         self.fast_path_failed |= bool(scaffolds and scaffolds.disagreed)
         return finder.find(conversation.messages, conversation.tools)
 
-    def _mark(self, conversation: Conversation, full: bool, notes: list[str]) -> MarkedText:
-        """Render, and choose the spans to train. Adds to `notes` what the template left out of them."""
+    def _render(
+        self, conversation: Conversation, replies_only: bool
+    ) -> tuple[str, Sequence[_AuthoredSpan], Sequence[tuple[int | None, str]]]:
+        """The text, the messages' spans, and what the template left out."""
         messages = conversation.messages
         marker = self._options.start_of_turn_token
-        trains = [(full or m.role == "assistant") if m.train is None else m.train for m in messages]
-        replies_only = not marker and all(m.train in (None, full) or m.role == "assistant" for m in messages)
-        rendered = self._find(conversation, replies_only=replies_only)
+        rendered = self._find(conversation, replies_only=replies_only and not marker)
         text, spans, left_out, appended = rendered
-        if left_out:
-            notes += [note for index, note in left_out if index is None or trains[index]]
         if spans and (marker or self._options.history == "rounds"):
             # NeMo and MaxText train everything up to the end of the render, and append nothing.
             text = text[: len(text) - appended]
             spans = _spans_from_markers(rendered, messages, marker) if marker else list(spans)
             if spans[-1][0] == len(messages) - 1 and messages[-1].role == "assistant":
                 spans[-1] = (*spans[-1][:2], len(text))
-        if full:
-            return MarkedText(text, _outside([(s, e) for index, s, e in spans if not trains[index]], len(text)))
-        return MarkedText(text, [(start, end) for index, start, end in spans if trains[index] and start < end])
+        return text, spans, left_out
 
     def _split(self, conversation: Conversation) -> Iterator[Conversation]:
         """The conversation, then ever shorter prefixes, until each reply is trained as it stood when written."""
@@ -137,13 +142,15 @@ class ChatDrafter:
             i for i, message in enumerate(messages) if message.role == "assistant" and message.train is not False
         ]
         intact = self._written_as_is(conversation, waiting)
-        trains_others = self._options.loss_on == "full" or any(m.train and m.role != "assistant" for m in messages)
+        trains_others = self._weigher.chat_context(False) or any(
+            is_lesson(m) for m in messages if m.role != "assistant"
+        )
         if intact or not waiting or trains_others:
-            yield _flagged(conversation, {index: False for index in waiting if index not in intact})
+            yield flagged(conversation, {index: False for index in waiting if index not in intact})
         while waiting := [index for index in waiting if index not in intact]:
             prefix = replace(conversation, messages=messages[: waiting[-1] + 1])
             intact = self._written_as_is(prefix, waiting)
-            yield _flagged(prefix, {index: index in intact for index in range(len(prefix.messages))})
+            yield flagged(prefix, {index: index in intact for index in range(len(prefix.messages))})
 
     def _written_as_is(self, conversation: Conversation, replies: list[int]) -> set[int]:
         """The replies whose text and context are the same here as when each was the last message."""
@@ -179,19 +186,18 @@ class ChatDrafter:
         return intact
 
 
-def _flagged(conversation: Conversation, flags: dict[int, bool]) -> Conversation:
-    messages = [replace(m, train=flags[i]) if i in flags else m for i, m in enumerate(conversation.messages)]
-    return replace(conversation, messages=messages)
+def _with_context(spans: Sequence[_AuthoredSpan], length: int) -> list[_AuthoredSpan]:
+    """With a span for the context in each gap."""
+    filled, done = [], 0
+    for span in spans:
+        filled += [(CONTEXT, done, span[1]), span]
+        done = max(done, span[2])
+    return [*filled, (CONTEXT, done, length)]
 
 
-def _outside(spans: Sequence[Span], length: int) -> list[Span]:
-    edges = [0, *(edge for span in spans for edge in span), length]
-    return [(start, end) for start, end in zip(edges[::2], edges[1::2], strict=True) if start < end]
-
-
-def _spans_from_markers(rendered: Rendered, messages: Sequence[Message], marker: str) -> list[tuple[int, int, int]]:
+def _spans_from_markers(rendered: Rendered, messages: Sequence[Message], marker: str) -> list[_AuthoredSpan]:
     """Start each reply at the marker that opens its turn."""
-    spans: list[tuple[int, int, int]] = []
+    spans: list[_AuthoredSpan] = []
     for index, start, end in rendered.spans:
         if messages[index].role == "assistant":
             start = rendered.text.rfind(marker, spans[-1][2] if spans else 0, start)

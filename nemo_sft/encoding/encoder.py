@@ -1,4 +1,4 @@
-"""The one road from a conversation to examples: draft, tokenise, fit, check."""
+"""The one road from a conversation to examples: draft, tokenise, weigh, fit, check."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -11,12 +11,14 @@ from nemo_sft.core.conversation import Conversation
 from nemo_sft.core.errors import RowError
 from nemo_sft.core.examples import Example
 from nemo_sft.core.options import Options
+from nemo_sft.encoding.assembly import tokenize
 from nemo_sft.encoding.chat import ChatDrafter
-from nemo_sft.encoding.drafts import Draft
-from nemo_sft.encoding.plain import draft_plain, frame
-from nemo_sft.encoding.truncation import truncate
+from nemo_sft.encoding.drafts import Authored, Draft
+from nemo_sft.encoding.plain import draft_plain
+from nemo_sft.encoding.truncation import Removed, is_kept, truncate
+from nemo_sft.encoding.weights import Weigher
 from nemo_sft.templates.rendering import Templates
-from nemo_sft.tokenization.interface import Encoded, Tokenizer
+from nemo_sft.tokenization.interface import Tokenizer
 
 
 class Candidate(NamedTuple):
@@ -24,14 +26,34 @@ class Candidate(NamedTuple):
 
     example: Example
     notes: Sequence[str] = ()
-    may_be_empty: bool = False
-    draft: Draft | None = None
+    # None for a row that came as tokens.
+    authored: Authored | None = None
+
+
+class Cut(NamedTuple):
+    whole: Candidate
+    # The same, or drafted again without some messages or context. The example is this less the removed tokens.
+    shorter: Candidate
+    removed: Sequence[Removed]
+
+
+class Fitted(NamedTuple):
+    """What became of a candidate."""
+
+    example: Example
+    # What the example would be with no `seq_length`.
+    uncut: Example
+    notes: Sequence[str]
+    cut: Cut | None = None
+    # Why it cannot be trained on, if it cannot.
+    error: RowError | None = None
 
 
 class Encoder:
     def __init__(self, tokenizer: Tokenizer, templates: Templates, options: Options, date: datetime) -> None:
         self._tokenizer = tokenizer
         self._options = options
+        self._weigher = Weigher(options.loss_on, options.skipped_tokens)
         self._literal_plain = tokenizer.vocabulary.names_are_text and options.special_tokens_in_text != "keep"
         self.paths: Counter[str] = Counter()
         self._chat = ChatDrafter(tokenizer.vocabulary, templates, options, date, self.paths) if templates else None
@@ -52,72 +74,78 @@ class Encoder:
                 + ("Leave out chat=False." if self._chat else "The tokenizer has none: pass chat_template."),
                 "no_chat_template",
             )
-        return [draft_plain(conversation, conversation.plain, self._options.loss_on == "full", self._literal_plain)]
+        return [draft_plain(conversation, conversation.plain, self._literal_plain)]
 
-    def tokenize(self, drafts: Sequence[Draft]) -> list[Candidate]:
-        texts = [text for draft in drafts for text in draft.texts]
-        encoded = iter(self._tokenizer.encode(texts))
-        self.paths["reference tokenizer"] += len(texts)
-        return [self._assemble(draft, [next(encoded) for _ in draft.texts]) for draft in drafts]
+    def tokenize(self, drafts: Sequence[Draft]) -> list[Authored]:
+        authored = tokenize(drafts, self._tokenizer)
+        self.paths["reference tokenizer"] += sum(len(draft.texts) for draft in drafts)
+        return authored
 
-    def _assemble(self, draft: Draft, parts: list[Encoded]) -> Candidate:
-        example, straddles = parts[0]
-        if len(parts) > 1:
-            example = Example(*map(np.concatenate, zip(*(part.example for part in parts), strict=True)))
-            straddles = sum(part.straddles for part in parts)
-        if not draft.chat:
-            example = frame(example, self._tokenizer.vocabulary)
-        else:
-            example = self._tokenizer.vocabulary.frame_chat(example)
-        notes = [*draft.notes, "straddling_token"] if straddles and not draft.full else draft.notes
-        return Candidate(example, notes, draft.may_be_empty, draft)
+    def with_every_author(self, draft: Draft) -> Authored:
+        """A draft's tokens, with every message told apart from the context."""
+        if self._chat and draft.chat:
+            draft = self._chat.draft(draft.conversation, draft.repeats_context, every_author=True)
+        return self.tokenize([draft])[0]
 
-    def finish(self, candidate: Candidate) -> tuple[Example, Sequence[str]]:
-        """Apply `overflow` and `skipped_tokens`, and refuse an example that is left with no target."""
-        example, notes, may_be_empty, draft = candidate
-        options = self._options
-        length = len(example.ids)
-        if options.seq_length and length > options.seq_length and options.overflow != "keep":
-            example, notes = self._fit(candidate, options.seq_length)
-        fitted = example
-        if draft and draft.full and not draft.chat:
-            example = Example(example.ids, np.ones(len(example.ids), bool))
-        if options.skipped_tokens:
-            example = Example(example.ids, example.trained & ~np.isin(example.ids, options.skipped_tokens))
-        if np.count_nonzero(example.trained[1:]):
-            return example, notes
-        if may_be_empty or (draft and _replies_are_empty(draft.conversation)):
-            raise RowError("it is empty, so there is nothing to train.", "empty")
-        if fitted.trained[1:].any():
+    def weigh(self, authored: Authored) -> Candidate:
+        return Candidate(*self._weigher.weigh(authored), authored)
+
+    def fit(self, candidate: Candidate) -> Fitted:
+        """Apply `overflow` and `skipped_tokens`, and find whether a target is left."""
+        example, notes, authored = candidate
+        options, cut = self._options, None
+        trained = uncut = self._weigher.skip(example)
+        if options.seq_length and len(example.ids) > options.seq_length and options.overflow != "keep":
+            try:
+                example, notes, cut = self._cut(candidate, options.seq_length)
+            except RowError as error:
+                return Fitted(uncut, uncut, notes, None, error.with_traceback(None))
+            trained = self._weigher.skip(example)
+        if has_target(trained):
+            return Fitted(trained, uncut, notes, cut)
+        if authored and self._weigher.may_be_empty(authored.draft):
+            return Fitted(trained, uncut, notes, cut, RowError("it is empty, so there is nothing to train.", "empty"))
+        if has_target(example):
             cause = "every target is in skipped_tokens. Skip fewer tokens"
-        elif "truncated" in notes:
+        elif cut:
             cause = f"no target is left when it is cut to seq_length={options.seq_length}. Raise seq_length"
         else:
             cause = "nothing after its first token is marked for training. Give it a reply to train"
-        raise RowError(f'it has no supervised token: {cause}, or pass on_unsupervised="drop".', "no_supervision")
+        detail = f'it has no supervised token: {cause}, or pass on_unsupervised="drop".'
+        return Fitted(trained, uncut, notes, cut, RowError(detail, "no_supervision"))
 
-    def _fit(self, candidate: Candidate, limit: int) -> tuple[Example, Sequence[str]]:
-        example, notes, _, draft = candidate
+    def _cut(self, whole: Candidate, limit: int) -> tuple[Example, Sequence[str], Cut]:
         if self._options.overflow in ("drop", "error"):
             raise RowError(
-                f"it has {len(example.ids)} tokens, more than seq_length={limit}. "
+                f"it has {len(whole.example.ids)} tokens, more than seq_length={limit}. "
                 'Raise seq_length, or pass overflow="truncate".',
                 "too_long",
             )
-        if self._options.overflow == "truncate" and draft:
-            tried: list[Candidate] = []
+        shorter, removed = self._truncate(whole, limit)
+        (ids, weights), notes, authored = shorter
+        (left,) = is_kept(len(ids), removed).nonzero()
+        notes = [*notes, "truncated"]
+        if len(left) > limit:
+            removed.append(Removed("tokens", int(left[limit]), len(ids)))
+            around = left[limit - 1 : limit + 1]
+            # A plain prompt is no answer, even where it is trained.
+            plain = authored is not None and not authored.draft.chat and not authored.draft.pairing
+            if weights[around].all() and not (authored and plain and around[0] < authored.completion_start):
+                notes.append("cut_inside_answer")
+        return Example(ids[left[:limit]], weights[left[:limit]]), notes, Cut(whole, shorter, removed)
 
-            def encode(conversation: Conversation) -> Example:
-                shorter = [self._chat.draft(conversation, draft.full)] if self._chat and draft.chat else None
-                tried.extend(self.tokenize(shorter or self.draft(conversation)))
-                return tried[-1].example
+    def _truncate(self, whole: Candidate, limit: int) -> tuple[Candidate, list[Removed]]:
+        if self._options.overflow != "truncate" or whole.authored is None:
+            return whole, []
+        draft = whole.authored.draft
 
-            example = truncate(draft, example, limit, encode, len(self._tokenizer.vocabulary.prefix_ids))
-            notes = next((other.notes for other in tried if other.example is example), notes)
-        cut_short = example.trained[limit - 1 : limit + 1].sum() == 2
-        return example.cut(limit), [*notes, "truncated", *(["cut_inside_answer"] if cut_short else [])]
+        def encode(conversation: Conversation) -> Authored:
+            chat = [self._chat.draft(conversation, draft.repeats_context)] if self._chat and draft.chat else None
+            return self.tokenize(chat or self.draft(conversation))[-1]
+
+        shorter, removed = truncate(whole.authored, limit, encode, len(self._tokenizer.vocabulary.prefix_ids))
+        return (whole if shorter is whole.authored else self.weigh(shorter)), removed
 
 
-def _replies_are_empty(conversation: Conversation) -> bool:
-    replies = [m for m in conversation.messages if (m.role == "assistant" if m.train is None else m.train)]
-    return bool(replies) and not any(m.content.strip() or m.reasoning or m.tool_calls for m in replies)
+def has_target(example: Example) -> bool:
+    return bool(np.count_nonzero(example.weights[1:]))

@@ -1,47 +1,86 @@
-"""Making an example fit while keeping its answer."""
+"""Making an example fit while keeping its answer, and saying what that removed."""
 
 import re
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from nemo_sft.core.conversation import Conversation, Passage
-from nemo_sft.core.examples import Example
+from nemo_sft.core.errors import OptionError
 from nemo_sft.encoding.chat import exchange_starts
-from nemo_sft.encoding.drafts import Draft
+from nemo_sft.encoding.drafts import Authored, Pairing
+from nemo_sft.encoding.weights import is_lesson
 
 # Up to the next space, in scripts that have spaces: those before the CJK blocks.
 _REST_OF_WORD = re.compile("[!-\u2e7f]{0,24} ")
 # A window this close to filling the row is not worth another try.
 _ROOM_SPARED = 0.03
 # Encodes a shortened conversation the way that its draft was encoded.
-Encode = Callable[[Conversation], Example]
+Encode = Callable[[Conversation], Authored]
 
 
-def truncate(draft: Draft, example: Example, limit: int, encode: Encode, prefix_length: int) -> Example:
-    """Shorten an example as far as its structure allows. The caller cuts off whatever is still over."""
-    conversation = draft.conversation
-    if conversation.passage:
-        return _window(conversation.passage, conversation, example, limit, encode)
+class Removed(NamedTuple):
+    """A stretch of the row's messages, of its passage's context, or of the tokens that are left without those."""
+
+    unit: Literal["messages", "context", "tokens"]
+    start: int
+    end: int
+
+
+def truncate(whole: Authored, limit: int, encode: Encode, prefix_length: int) -> tuple[Authored, list[Removed]]:
+    """Shorten an example as far as its structure allows. The caller cuts off whatever is still over.
+
+    Gives the example, drafted again if it lost messages or context; the tokens to remove are still in it.
+    """
+    draft = whole.draft
+    if draft.pairing:
+        return whole, cut_pair(whole, draft.pairing, limit)
+    if passage := draft.conversation.passage:
+        return _window(passage, whole, limit, encode)
     if draft.chat:
-        return _whole_exchanges(draft, example, limit, encode)
-    return _cut_prompt(example, limit, prefix_length)
+        return _whole_exchanges(whole, limit, encode)
+    return whole, _cut_prompt(whole, limit, prefix_length)
 
 
-def _cut_prompt(example: Example, limit: int, prefix_length: int) -> Example:
+def is_kept(length: int, removed: Sequence[Removed]) -> np.ndarray:
+    """For each token."""
+    kept = np.ones(length, bool)
+    for unit, start, end in removed:
+        if unit == "tokens":
+            kept[start:end] = False
+    return kept
+
+
+def cut_pair(whole: Authored, pairing: Pairing, limit: int, reserve: int = 0) -> list[Removed]:
+    """As Megatron-Bridge does: the prompt gives way first, to a completion of at least `reserve` tokens."""
+    fixed = len(pairing.head) + len(pairing.middle) + len(pairing.tail)
+    if limit < fixed:
+        raise OptionError(f"max_length={limit} is too short for the {fixed} prefix and special tokens alone.")
+    prompt = range(len(pairing.head), whole.completion_start - len(pairing.middle))
+    completion = range(whole.completion_start, len(whole.ids) - len(pairing.tail))
+    excess = len(prompt) + max(len(completion), reserve) - (limit - fixed)
+    counts = [(part, count) for part, count in ((prompt, excess), (completion, excess - len(prompt))) if count > 0]
+    cut = [part[:count] if pairing.cut_side == "left" else part[-count:] for part, count in counts]
+    return [Removed("tokens", part.start, part.stop) for part in cut if part]
+
+
+def _stretches(unit: Literal["messages", "context", "tokens"], *stretches: tuple[int, int]) -> list[Removed]:
+    return [Removed(unit, start, end) for start, end in stretches if start < end]
+
+
+def _cut_prompt(whole: Authored, limit: int, prefix_length: int) -> list[Removed]:
     """Keep BOS and the end of the prompt, which leads into the answer."""
-    answer_start = int(example.trained.argmax()) if example.trained.any() else len(example.ids)
-    prompt_length = answer_start - prefix_length
-    room = limit - (len(example.ids) - prompt_length)
+    prompt_length = whole.completion_start - prefix_length
+    room = limit - (len(whole.ids) - prompt_length)
     if room < 1:  # The answer must be cut anyway, so it need not crowd its prompt out.
         room = max(1, (limit - prefix_length) // 4)
-    cut = slice(prefix_length, prefix_length + max(0, prompt_length - room))
-    return Example(np.delete(example.ids, cut), np.delete(example.trained, cut))
+    return _stretches("tokens", (prefix_length, prefix_length + prompt_length - room))
 
 
-def _window(passage: Passage, conversation: Conversation, example: Example, limit: int, encode: Encode) -> Example:
+def _window(passage: Passage, whole: Authored, limit: int, encode: Encode) -> tuple[Authored, list[Removed]]:
     """A window of the context around the answer. Each width tried is estimated from the token counts so far."""
     context, _, answer, start = passage
     if start is None or not context.startswith(answer, start):
@@ -50,12 +89,15 @@ def _window(passage: Passage, conversation: Conversation, example: Example, limi
     end = min(len(context), start + len(answer)) if answer else 0
     start = min(start, end)
 
-    def with_context(text: str) -> Example:
-        shorter = Conversation.from_passage(passage._replace(context=text))
-        return encode(replace(conversation, messages=shorter.messages, plain=shorter.plain))
+    def with_context(left: int, right: int) -> tuple[Authored, list[Removed]]:
+        shorter = Conversation.from_passage(passage._replace(context=context[left:right]))
+        encoded = encode(replace(whole.draft.conversation, messages=shorter.messages, plain=shorter.plain))
+        left, right = (left, right) if left < right else (0, 0)
+        return encoded, _stretches("context", (0, left), (right, len(context)))
 
-    # The widest window known to fit and the narrowest known not to, as (characters, example).
-    fits, overflows = (0, with_context("")), (len(context), example)
+    # The widest window known to fit and the narrowest known not to, as (characters, example, what it lacks).
+    fits = (0, *with_context(0, 0))
+    overflows: tuple[int, Authored, list[Removed]] = (len(context), whole, [])
     while len(fits[1].ids) < limit and overflows[0] - fits[0] > 1:
         holds_answer = fits[0] >= end - start
         if holds_answer and limit - len(fits[1].ids) <= limit * _ROOM_SPARED:
@@ -65,35 +107,35 @@ def _window(passage: Passage, conversation: Conversation, example: Example, limi
         if not holds_answer and overflows[0] > end - start:  # Try the answer alone before cutting into it.
             width = max(width, end - start)
         left = min(max(0, start - max(0, width - (end - start)) // 2), len(context) - width)
-        tried = (width, with_context(_whole_words(context, left, left + width, start, end)))
+        tried = (width, *with_context(*_whole_words(context, left, left + width, start, end)))
         fits, overflows = (tried, overflows) if len(tried[1].ids) <= limit else (fits, tried)
-    return fits[1]
+    return fits[1:]
 
 
-def _whole_words(text: str, left: int, right: int, keep_start: int, keep_end: int) -> str:
-    """`text[left:right]` less any word cut at either end."""
+def _whole_words(text: str, left: int, right: int, keep_start: int, keep_end: int) -> tuple[int, int]:
+    """The bounds of `text[left:right]` less any word cut at either end."""
     if left and (rest := _REST_OF_WORD.match(text, left - 1, max(left, keep_start))):
         left = rest.end()
     if right < len(text) and (rest := _REST_OF_WORD.match(text[max(keep_end, left) : right + 1][::-1])):
         right -= rest.end() - 1
-    return text[left:right]
+    return left, right
 
 
-def _whole_exchanges(draft: Draft, example: Example, limit: int, encode: Encode) -> Example:
+def _whole_exchanges(whole: Authored, limit: int, encode: Encode) -> tuple[Authored, list[Removed]]:
     """Keep the system message and the earliest exchanges that fit, skipping some only to reach a trained one."""
-    messages = draft.conversation.messages
+    messages = whole.draft.conversation.messages
     edges = [*exchange_starts(messages), len(messages)]
     count = len(edges) - 1
-    tried = {(0, count): example}
+    tried = {(0, count): whole}
 
-    def kept(first: int, last: int) -> Example:
+    def kept(first: int, last: int) -> Authored:
         if (first, last) not in tried:
             some = [*messages[: edges[0]], *messages[edges[first] : edges[last]]]
-            tried[first, last] = encode(replace(draft.conversation, messages=some))
+            tried[first, last] = encode(replace(whole.draft.conversation, messages=some))
         return tried[first, last]
 
-    trained = (i for i, m in enumerate(messages) if (m.role == "assistant" if m.train is None else m.train))
+    trained = (i for i, m in enumerate(messages) if is_lesson(m))
     needed = max(1, bisect_left(edges, next(trained, 0) + 1))
     first = bisect_left(range(needed - 1), True, key=lambda first: len(kept(first, needed).ids) <= limit)
     last = bisect_left(range(count), True, needed, key=lambda last: len(kept(first, last + 1).ids) > limit)
-    return kept(first, last)
+    return kept(first, last), _stretches("messages", (edges[0], edges[first]), (edges[last], len(messages)))

@@ -1,9 +1,9 @@
-"""The one pipeline: a chunk of raw rows in, checked examples and their report out."""
+"""The one pipeline: raw rows in; each row's outcome, or the checked examples and their report, out."""
 
 import copy
 import gc
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import fields, replace
 from datetime import date, datetime
@@ -14,18 +14,20 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import xxhash
 
+from nemo_sft.core.paths import local_path
+from nemo_sft.encoding.control_tokens import control_tokens
 from nemo_sft.core.conversation import Conversation
-from nemo_sft.core.errors import OptionError, Origin, Problem, RowError, error_for
+from nemo_sft.core.errors import OptionError, Problem, RowError, error_for
 from nemo_sft.core.examples import Example, Examples
 from nemo_sft.core.options import Options
-from nemo_sft.core.origins import Origins
-from nemo_sft.encoding.bridge import encode_with_config
+from nemo_sft.encoding.bridge import PairDrafter, check_preprocessing, own_config
+from nemo_sft.encoding.cuts import Restored, restore_cuts
 from nemo_sft.encoding.drafts import Draft
-from nemo_sft.encoding.encoder import Candidate, Encoder
+from nemo_sft.encoding.encoder import Candidate, Encoder, Fitted
 from nemo_sft.encoding.importer import settle_shift
 from nemo_sft.encoding.pretokenized import labelled_rows, read_examples
-from nemo_sft.pipeline.drops import Drops
 from nemo_sft.pipeline.kept_columns import check_kept_names, kept_columns
+from nemo_sft.pipeline.outcomes import Outcome, Row, SourceRow, gather, judge
 from nemo_sft.pipeline.report import Report
 from nemo_sft.reading.formats import read_conversation
 from nemo_sft.reading.sources import Chunk, Source
@@ -36,7 +38,6 @@ from nemo_sft.tokenization.huggingface import RustTokenizer
 from nemo_sft.tokenization.interface import Tokenizer
 from nemo_sft.tokenization.loading import TokenizerLike, load_tokenizer
 
-Row = Mapping[str, Any]
 # `chat_template` counts by its text instead.
 _NOT_IN_FINGERPRINT = {"cache_dir", "num_proc", "ray", "progress", "streaming", "chat_template"}
 # These choose rows, which the source's fingerprint covers, or add columns that no batch holds.
@@ -61,6 +62,9 @@ class Pipeline:
         options: Options,
         read: Callable[[Row, Options], Conversation] = read_conversation,
     ) -> None:
+        check_preprocessing(options)
+        if options.cache_dir and not options.streaming:
+            local_path("cache_dir", options.cache_dir)
         tokenizer = load_tokenizer(tokenizer)
         self.tokenizer = adapt(tokenizer)
         self.tokenizer_name = getattr(tokenizer, "name_or_path", None) or type(tokenizer).__name__
@@ -104,6 +108,11 @@ class Pipeline:
         identity = (tokenizer, self._templates, self.options.chat_template is None, options, self._read.__name__)
         return xxhash.xxh3_128_hexdigest(ascii(identity).encode())
 
+    @cached_property
+    def control_ids(self) -> set[int]:
+        added = self.tokenizer.vocabulary.added_tokens
+        return {added[text].id for text in control_tokens(added, self._templates.values())}
+
     @property
     def fast_path_failed(self) -> bool:
         tokenizer = self._running_tokenizer
@@ -119,26 +128,50 @@ class Pipeline:
         pinned = datetime.fromisoformat(self.date) if self.date else datetime.now()
         return Encoder(self._running_tokenizer, self._templates, self.options, pinned)
 
+    @cached_property
+    def _pairs(self) -> PairDrafter:
+        literal = self.tokenizer.vocabulary.names_are_text
+        return PairDrafter(own_config(self.options.preprocessing), self.tokenizer, literal=literal)
+
     def encode_chunk(self, chunk: Chunk) -> EncodedChunk:
         return self.encode_rows(chunk.rows())
 
-    def encode_rows(self, rows: Iterable[tuple[Origin, Row | RowError]]) -> EncodedChunk:
+    def encode_rows(self, rows: Iterable[SourceRow]) -> EncodedChunk:
         """Raises for bad rows, listing them all, unless the options say to drop them."""
         before = self._paths()
         with _collection_paused():
-            origins, started, held = [], [], {}
-            for origin, row in rows:
-                origins.append(origin)
-                started.append(self._start(row))
-                if self.options.keep_columns and not isinstance(row, RowError):
-                    held[origin] = row
-            encoded = self._collect(origins, self._tokenize(started))
-            del started  # Before the collector wakes and walks it.
+            outcomes = self.outcomes(rows)
+            if refused := [outcome.problems[0] for outcome in outcomes if outcome.fate == "refused"]:
+                raise refusal(refused)
+            encoded = self.collect(outcomes)
+            del outcomes  # Before the collector wakes and walks them.
         encoded.report.paths = dict(self._paths() - before)
-        if names := self.options.keep_columns:
-            sources = [(origin, held[origin]) for origin in encoded.examples.origins or ()]
-            return encoded._replace(columns=kept_columns(names, sources))
         return encoded
+
+    def outcomes(self, rows: Iterable[SourceRow]) -> list[Outcome]:
+        """What becomes of each row. Only a wrong call raises."""
+        with _collection_paused():
+            rows = list(rows)
+            candidates = self._tokenize([self._start(row) for _, row in rows])
+            fit, options = self._encoder.fit, self.options
+            return [
+                judge(row, found if isinstance(found, RowError) else list(map(fit, found)), options)
+                for row, found in zip(rows, candidates, strict=True)
+            ]
+
+    def collect(self, outcomes: Sequence[Outcome]) -> EncodedChunk:
+        """The examples of the kept rows, and the report."""
+        examples, report = gather(outcomes)
+        report.template_date = self.date
+        if not (names := self.options.keep_columns):
+            return EncodedChunk(examples, report)
+        sources = [
+            (each.origin, each.row) for each in outcomes if not isinstance(each.row, RowError) for _ in each.kept
+        ]
+        return EncodedChunk(examples, report, kept_columns(names, sources))
+
+    def restore_cuts(self, fitted: Fitted) -> Restored:
+        return restore_cuts(fitted, self._encoder)
 
     def _paths(self) -> Counter[str]:
         paths = Counter(self._encoder.paths)
@@ -157,9 +190,7 @@ class Pipeline:
                 notes = ["ambiguous_labels"] if doubtful and not options.mask_alignment else []
                 return [Candidate(example, notes) for example in self._in_vocabulary(examples)]
             if options.preprocessing is not None:
-                limit = options.seq_length if options.overflow == "truncate" else None
-                example, truncated, exempt = encode_with_config(row, self.tokenizer, options.preprocessing, limit, None)
-                return [Candidate(example, ["truncated"] if truncated else [], exempt)]
+                return [self._pairs.draft(row)]
             return self._encoder.draft(self._read(row, options))
         except RowError as error:
             return error.with_traceback(None)
@@ -179,54 +210,11 @@ class Pipeline:
         drafted = [not isinstance(row, RowError) and bool(row) and isinstance(row[0], Draft) for row in rows]
         drafts = [draft for row, has_drafts in zip(rows, drafted, strict=True) if has_drafts for draft in row]
         try:
-            done = iter(self._encoder.tokenize(drafts))
+            done = map(self._encoder.weigh, self._encoder.tokenize(drafts))
         except RowError as error:
             half = len(rows) // 2
             return self._tokenize(rows[:half]) + self._tokenize(rows[half:]) if half else [error]
         return [[next(done) for _ in row] if has else row for row, has in zip(rows, drafted, strict=True)]
-
-    def _collect(self, origins: list[Origin], rows: list[list[Candidate] | RowError]) -> EncodedChunk:
-        report = Report(rows_read=len(rows), template_date=self.date)
-        examples: list[Example] = []
-        example_origins: list[Origin] = []
-        refused: list[Problem] = []
-        dropped: list[Problem] = []
-        for origin, row in zip(origins, rows, strict=True):
-            errors = [row] if isinstance(row, RowError) else []
-            notes: list[str] = []
-            before = len(examples)
-            for candidate in () if isinstance(row, RowError) else row:
-                try:
-                    example, its_notes = self._encoder.finish(candidate)
-                except RowError as error:
-                    errors.append(error)
-                else:
-                    examples.append(example)
-                    example_origins.append(origin)
-                    notes += its_notes
-            kept = len(examples) > before
-            report.rows_kept += kept
-            if errors:
-                problems = [Problem(origin, error.reason, str(error)) for error in errors]
-                refused += [problem for problem in problems if not self._may_drop(problem.reason)][:1]
-                if kept:
-                    report.noted.append(problems[0]._replace(reason="example_dropped"))
-                else:
-                    dropped.append(problems[0])
-            if notes:
-                report.noted += [Problem(origin, note) for note in dict.fromkeys(notes)]
-        if refused:
-            raise refusal(refused)
-        joined = Examples.join(examples, Origins.of(example_origins))
-        report.drops = Drops.of(dropped)
-        report.notes = dict(Counter(problem.reason for problem in report.noted))
-        report.examples, report.tokens = len(joined), len(joined.ids)
-        report.supervised_tokens = int(joined.trained.sum())
-        return EncodedChunk(joined, report)
-
-    def _may_drop(self, reason: str) -> bool:
-        policies = {"empty": "drop", "no_supervision": self.options.on_unsupervised, "too_long": self.options.overflow}
-        return policies.get(reason, self.options.on_invalid) == "drop"
 
 
 def refusal(problems: list[Problem]) -> Exception:

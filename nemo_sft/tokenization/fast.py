@@ -8,15 +8,15 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import orjson
 
 from nemo_sft.core.arrays import offsets_of
-from nemo_sft.core.examples import Example
 from nemo_sft.tokenization.huggingface import RustTokenizer
-from nemo_sft.tokenization.interface import Encoded, MarkedText, Tokenizer
+from nemo_sft.tokenization.interface import Encoded, MarkedText, Tokenizer, in_bytes
 
 # Below this much text, loading the encoder takes longer than it saves.
 _WORTH_LOADING = 1_000_000
@@ -86,9 +86,7 @@ class FastTokenizer(Tokenizer):
 
 
 def _agrees(quick: Encoded | None, exact: Encoded) -> bool:
-    return quick is None or (
-        quick.straddles == exact.straddles and all(map(np.array_equal, quick.example, exact.example))
-    )
+    return quick is None or (list(quick.ranges) == list(exact.ranges) and np.array_equal(quick.ids, exact.ids))
 
 
 def _steps(component: dict[str, Any] | None) -> list[dict[str, Any]]:
@@ -138,31 +136,30 @@ class _Engine:
 
         usable: list[bool] = []
         span_edges: list[int] = []
-        owners: list[int] = []
+        span_counts: list[int] = []
         for index, (text, spans, literal) in enumerate(texts):
             origin = text_edges[index]
             edges = [edge for span in spans for edge in span]
             size = len(text)
             if not text.isascii():
-                *edges, size = _in_bytes(text, [*edges, size])
+                *edges, size = in_bytes(text, [*edges, size])
                 size = size if self._spelled_as_is(text) else -1
             usable.append(not literal and size == text_edges[index + 1] - origin)
+            span_counts.append(len(spans) * usable[-1])
             if usable[-1]:
                 span_edges += [origin + edge for edge in edges]
-                owners += [index] * len(spans)
 
         starts, ends = np.array(span_edges, np.int64).reshape(-1, 2).T
         # A space that SentencePiece adds has no length, and belongs to the character after it.
         firsts = np.minimum(token_edges.searchsorted(starts, "left"), token_edges.searchsorted(starts, "right") - 1)
         lasts = token_edges.searchsorted(ends, "left")
-        trained = np.zeros(len(ids), bool)
-        for first, last in zip(firsts.tolist(), lasts.tolist(), strict=True):
-            trained[first:last] = True
-        straddles = np.bincount(np.array(owners, np.int64)[token_edges[firsts] < starts], minlength=len(texts))
-        bounds = offsets.tolist()
+        text_starts = offsets[:-1].repeat(span_counts)
+        columns = (firsts - text_starts, lasts - text_starts, token_edges[firsts] < starts)
+        ranges = list(zip(*(column.tolist() for column in columns), strict=True))
+        bounds, owned = pairwise(offsets.tolist()), pairwise(offsets_of(span_counts).tolist())
         return [
-            Encoded(Example(ids[start:end], trained[start:end]), count) if ok else None
-            for ok, start, end, count in zip(usable, bounds, bounds[1:], straddles.tolist(), strict=False)
+            Encoded(ids[start:end], ranges[first:last]) if ok else None
+            for ok, (start, end), (first, last) in zip(usable, bounds, owned, strict=True)
         ]
 
     def _lengths_in_text(self, ids: np.ndarray, offsets: np.ndarray) -> np.ndarray:
@@ -180,12 +177,3 @@ class _Engine:
 
 def _sentencepiece_length(token: str) -> int:
     return 1 if _BYTE_TOKEN.fullmatch(token) else len(token.replace("▁", " ").encode())
-
-
-def _in_bytes(text: str, positions: list[int]) -> list[int]:
-    converted, previous, size = [], 0, 0
-    for position in positions:
-        size += len(text[previous:position].encode())
-        converted.append(size)
-        previous = position
-    return converted

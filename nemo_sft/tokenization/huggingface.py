@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,7 @@ import tokenizers
 import xxhash
 
 from nemo_sft.core.errors import OptionError, RowError
-from nemo_sft.core.examples import Example
-from nemo_sft.tokenization.interface import AddedToken, Encoded, MarkedText, Tokenizer, Vocabulary, mark_tokens
+from nemo_sft.tokenization.interface import AddedToken, Encoded, MarkedText, Tokenizer, Vocabulary, place_spans
 
 _PROBE = "The café costs 1,250 ¥,\n  doesn't it? 你好"
 _PART_OF_A_CHARACTER = "\ufffd"
@@ -30,7 +30,7 @@ def snapshot(tokenizer: Any, pad_id: int) -> Tokenizer:
         rust = RustTokenizer(backend.to_str(), _vocabulary(tokenizer, pad_id, ids, body))
         # A class from outside transformers may rewrite text before its backend sees it.
         stock = type(tokenizer).__module__.startswith("transformers.")
-        if stock or rust.encode([MarkedText(_PROBE)])[0].example.ids.tolist() == _ids(copy.deepcopy(tokenizer), _PROBE):
+        if stock or rust.encode([MarkedText(_PROBE)])[0].ids.tolist() == _ids(copy.deepcopy(tokenizer), _PROBE):
             return rust
     private = copy.deepcopy(tokenizer)
     return PythonTokenizer(private, _vocabulary(private, pad_id, private.encode("a"), _ids(private, "a")))
@@ -91,8 +91,8 @@ class RustTokenizer(Tokenizer):
 
     def _mark(self, encoding: tokenizers.Encoding, text: MarkedText, ids: np.ndarray | None = None) -> Encoded:
         ids = np.array(encoding.ids, np.int32) if ids is None else ids
-        if not text.trained or not len(ids):
-            return Encoded(Example(ids, np.zeros(len(ids), bool)))
+        if not text.spans or not len(ids):
+            return Encoded(ids, [(0, 0, False)] * len(text.spans))
         starts, ends = np.array(encoding.offsets).T
         if self._stripping_ids:
             # Whitespace that a header token swallows must not make it part of the reply.
@@ -101,7 +101,7 @@ class RustTokenizer(Tokenizer):
                 if matched.strip():
                     starts[index] += len(matched) - len(matched.lstrip())
                     ends[index] -= len(matched) - len(matched.rstrip())
-        return mark_tokens(ids, starts, ends, text.trained)
+        return place_spans(ids, starts, ends, text.spans)
 
     @cached_property
     def _twin(self) -> "_RenamedTokenizer":
@@ -191,14 +191,9 @@ class PythonTokenizer(Tokenizer):
                 "control_token",
             )
         ids = np.array(_ids(self._tokenizer, text.text), np.int32)
-        trained = np.zeros(len(ids), bool)
-        straddles = 0
-        for start, end in text.trained:
-            first, merged_start = self._boundary(ids, text.text[:start])
-            last, merged_end = self._boundary(ids, text.text[:end])
-            trained[first : last + merged_end] = True
-            straddles += merged_start
-        return Encoded(Example(ids, trained), straddles)
+        boundaries = {edge: self._boundary(ids, text.text[:edge]) for edge in set(chain.from_iterable(text.spans))}
+        edges = ((*boundaries[start], *boundaries[end]) for start, end in text.spans)
+        return Encoded(ids, [(first, last + reaches, straddles) for first, straddles, last, reaches in edges])
 
     def _boundary(self, ids: np.ndarray, prefix: str) -> tuple[int, bool]:
         """How many tokens lie wholly inside `prefix`, and whether the next one reaches into it."""

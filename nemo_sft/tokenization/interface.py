@@ -8,21 +8,22 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nemo_sft.core.examples import Example
-
 Span = tuple[int, int]
+# The tokens that hold any character of a span, as (first, past the last, whether the first holds earlier text too).
+TokenRange = tuple[int, int, bool]
 
 
 class MarkedText(NamedTuple):
-    """Text with sorted, disjoint, non-empty character spans."""
+    """Text with sorted, non-empty character spans."""
 
     text: str
-    trained: Sequence[Span] = ()
+    # The stretches whose tokens are to be found.
+    spans: Sequence[Span] = ()
     # Control tokens inside these spans are encoded as ordinary text.
     literal: Sequence[Span] = ()
 
     def replace(self, edits: Sequence[tuple[int, int, str]]) -> "MarkedText":
-        """Put new text in place of each sorted (start, end), which becomes a literal span; trained spans follow."""
+        """Put new text in place of each sorted (start, end), which becomes a literal span; `spans` follow."""
         pieces, literal, old_ends, growth = [], [], [0], [0]
         for start, end, new in edits:
             pieces += [self.text[old_ends[-1] : start], new]
@@ -34,15 +35,13 @@ class MarkedText(NamedTuple):
             return position + growth[bisect_right(old_ends, position) - 1]
 
         text = "".join([*pieces, self.text[old_ends[-1] :]])
-        return MarkedText(text, [(moved(start), moved(end)) for start, end in self.trained], literal)
+        return MarkedText(text, [(moved(start), moved(end)) for start, end in self.spans], literal)
 
 
 class Encoded(NamedTuple):
-    """A token is trained when any of its characters is."""
-
-    example: Example
-    # Trained spans whose first token also holds text from before the span.
-    straddles: int = 0
+    ids: np.ndarray
+    # One for each of the text's spans.
+    ranges: Sequence[TokenRange] = ()
 
 
 class AddedToken(NamedTuple):
@@ -70,43 +69,71 @@ class Vocabulary:
     # `bos_token`, `eos_token` and the like, as a chat template sees them.
     template_variables: Mapping[str, object] = field(default_factory=dict)
 
-    def frame_chat(self, rendered: Example) -> Example:
-        """A rendered chat's tokens as `apply_chat_template` returns them. A tokenizer's adds nothing."""
-        return rendered
+    def chat_frame(self, rendered: np.ndarray) -> tuple[Sequence[int], Sequence[int]]:
+        """What `apply_chat_template` puts before and after a rendered chat's tokens. A tokenizer's adds nothing."""
+        return (), ()
 
 
 class FramingVocabulary(Vocabulary):
     """That of a processor, which puts the tokenizer's usual tokens around a chat that does not open with BOS."""
 
-    def frame_chat(self, rendered: Example) -> Example:
-        if rendered.ids[:1].tolist() == [self.bos_id]:
-            return rendered
-        ids = np.concatenate([self.prefix_ids, rendered.ids, self.suffix_ids]).astype(np.int32)
-        return Example(ids, np.pad(rendered.trained, (len(self.prefix_ids), len(self.suffix_ids))))
+    def chat_frame(self, rendered: np.ndarray) -> tuple[Sequence[int], Sequence[int]]:
+        return ((), ()) if rendered[:1].tolist() == [self.bos_id] else (self.prefix_ids, self.suffix_ids)
 
 
-class Tokenizer(ABC):
-    """A private, picklable snapshot of the caller's tokenizer."""
-
-    vocabulary: Vocabulary
-    # Changes whenever some text would get other ids.
-    fingerprint: str
+class TextEncoder(ABC):
+    """All that is needed of a tokenizer where no chat template is used and no span is marked."""
 
     @abstractmethod
     def encode(self, texts: Sequence[MarkedText]) -> list[Encoded]:
         """Encode each text whole, adding no token. Added tokens outside `literal` spans get their own ids."""
 
     @abstractmethod
+    def special_id(self, role: str) -> int | None:
+        """The id of the "bos", "sep" or "eos" token, if there is one."""
+
+    @property
+    @abstractmethod
+    def space_sensitive(self) -> bool | None:
+        """Megatron-Bridge's attribute of this name, where the tokenizer declares it."""
+
+
+class Tokenizer(TextEncoder):
+    """A private, picklable snapshot of the caller's tokenizer."""
+
+    vocabulary: Vocabulary
+    # Changes whenever some text would get other ids.
+    fingerprint: str
+
+    def special_id(self, role: str) -> int | None:
+        return getattr(self.vocabulary, f"{role}_id")
+
+    @property
+    def space_sensitive(self) -> bool | None:
+        return self.vocabulary.space_sensitive
+
+    @abstractmethod
     def decode(self, ids: Sequence[int]) -> str:
         """The text of `ids`, control tokens included."""
 
 
-def mark_tokens(ids: np.ndarray, starts: np.ndarray, ends: np.ndarray, spans: Sequence[Span]) -> Encoded:
+def place_spans(ids: np.ndarray, starts: np.ndarray, ends: np.ndarray, spans: Sequence[Span]) -> Encoded:
     """Carry spans over to tokens, given where each token starts and ends in the spans' own unit."""
-    trained = np.zeros(len(ids), bool)
-    straddles = 0
+    ranges = []
     for start, end in spans:
-        first, last = ends.searchsorted(start, "right"), starts.searchsorted(end, "left")
-        trained[first:last] = True
-        straddles += int(first < last and starts[first] < start)
-    return Encoded(Example(ids, trained), straddles)
+        first, last = int(ends.searchsorted(start, "right")), int(starts.searchsorted(end, "left"))
+        ranges.append((first, last, bool(first < last and starts[first] < start)))
+    return Encoded(ids, ranges)
+
+
+def in_bytes(text: str, positions: Sequence[int]) -> list[int]:
+    """Character positions as positions in UTF-8."""
+    converted, previous, size = [], 0, 0
+    for position in positions:
+        if position < previous:
+            previous = size = 0
+        # A lone surrogate takes three bytes, as does the character that tiktoken puts in its place.
+        size += len(text[previous:position].encode(errors="surrogatepass"))
+        converted.append(size)
+        previous = position
+    return converted

@@ -14,7 +14,7 @@ import xxhash
 
 from nemo_sft.core.arrays import offsets_of
 from nemo_sft.core.errors import RowError
-from nemo_sft.tokenization.interface import AddedToken, Encoded, MarkedText, Tokenizer, Vocabulary, mark_tokens
+from nemo_sft.tokenization.interface import AddedToken, Encoded, MarkedText, Tokenizer, Vocabulary, place_spans
 from nemo_sft.tokenization.tiktoken_tokenizer import TiktokenTokenizer
 
 
@@ -84,5 +84,5 @@ class _SentencePiece(Tokenizer):
             raise RowError(
                 "tokenising changes this text. Load the model's tokenizer.json with PreTrainedTokenizerFast."
             )
-        spans = [(len(text[:start].encode()), len(text[:end].encode())) for start, end in marked.trained]
-        return mark_tokens(ids, edges[:-1], np.maximum(edges[1:], 1), spans)
+        spans = [(len(text[:start].encode()), len(text[:end].encode())) for start, end in marked.spans]
+        return place_spans(ids, edges[:-1], np.maximum(edges[1:], 1), spans)

@@ -6,7 +6,7 @@ import re
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from itertools import accumulate, chain, pairwise
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,16 @@ import xxhash
 from nemo_sft.core.arrays import offsets_of
 from nemo_sft.core.errors import OptionError, RowError, SFTDataError, import_extra
 from nemo_sft.core.options import require_count
-from nemo_sft.tokenization.interface import AddedToken, Encoded, MarkedText, Span, Tokenizer, Vocabulary, mark_tokens
+from nemo_sft.tokenization.interface import (
+    AddedToken,
+    Encoded,
+    MarkedText,
+    Span,
+    Tokenizer,
+    Vocabulary,
+    in_bytes,
+    place_spans,
+)
 from nemo_sft.tokenization.tiktoken_vocabulary import REQUIRED_SPECIAL_TOKENS, read_vocabulary
 
 
@@ -181,10 +190,10 @@ class _Snapshot(Tokenizer):
             done = match.end()
         ids = np.concatenate([*pieces, self._codec.encode_text(text[done:])])
         offsets = offsets_of(self._codec.sizes[ids])
-        *edges, size = _in_bytes(text, [*chain.from_iterable(marked.trained), len(text)])
+        *edges, size = in_bytes(text, [*chain.from_iterable(marked.spans), len(text)])
         if offsets[-1] != size:
             raise RowError("Tokenising loses part of this text. Use a pattern that matches every character.")
-        return mark_tokens(ids, offsets[:-1], offsets[1:], list(zip(edges[::2], edges[1::2], strict=True)))
+        return place_spans(ids, offsets[:-1], offsets[1:], list(zip(edges[::2], edges[1::2], strict=True)))
 
     def _control_tokens(self, marked: MarkedText) -> Iterator[re.Match[str]]:
         for match in self._special.finditer(marked.text):
@@ -195,11 +204,3 @@ class _Snapshot(Tokenizer):
 def _touches(spans: Sequence[Span], start: int, end: int) -> bool:
     index = bisect_right(spans, start, key=lambda span: span[1])
     return index < len(spans) and spans[index][0] < end
-
-
-def _in_bytes(text: str, positions: list[int]) -> list[int]:
-    if text.isascii():
-        return positions
-    # A lone surrogate takes three bytes, as does the character that tiktoken puts in its place.
-    pieces = (text[start:end].encode(errors="surrogatepass") for start, end in pairwise([0, *positions]))
-    return list(accumulate(map(len, pieces)))

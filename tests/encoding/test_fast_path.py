@@ -54,9 +54,7 @@ def test_the_engine_agrees_even_unchecked(name, pieces):
     marked = [MarkedText(f"<s>{a}{b}{c}", [(3 + len(a), 3 + len(a + b))] if b else []) for a, b, c in pieces]
     for quick, exact in zip(engine(name).encode(marked), reference(name).encode(marked), strict=True):
         if quick is not None:
-            assert quick.example.ids.tolist() == exact.example.ids.tolist()
-            assert quick.example.trained.tolist() == exact.example.trained.tolist()
-            assert quick.straddles == exact.straddles
+            assert (quick.ids.tolist(), quick.ranges) == (exact.ids.tolist(), exact.ranges)
 
 
 @pytest.mark.filterwarnings("ignore:In .* rows, the chat template")
@@ -94,8 +92,7 @@ def test_a_late_disagreement_discards_everything_that_the_fast_encoder_made(monk
         for index, text in enumerate(batch):
             number = text.text.partition("question ")[2].partition("<")[0]
             if number and (number == "7" or int(number) >= 2000):
-                example = encoded[index].example
-                encoded[index] = encoded[index]._replace(example=example._replace(ids=example.ids + 1))
+                encoded[index] = encoded[index]._replace(ids=encoded[index].ids + 1)
         return encoded
 
     monkeypatch.setattr(fast._Engine, "encode", faulty)

@@ -37,10 +37,9 @@ def test_spans_are_placed_as_offsets_would(name):
     for prompt, reply, after in product(PROMPTS, [*REPLIES, "yes\n\n"], ["", "Q:"]):
         text, start, end = prompt + reply + after, len(prompt), len(prompt + reply)
         offsets = fast.backend_tokenizer.encode(text, add_special_tokens=False).offsets
-        trained = [first < end and last > start for first, last in offsets]
-        straddles = offsets[trained.index(True)][0] < start
+        held = [index for index, (first, last) in enumerate(offsets) if first < end and last > start]
         [found] = slow.encode([MarkedText(text, [(start, end)])])
-        assert (found.example.trained.tolist(), found.straddles) == (trained, straddles), (prompt, reply, after)
+        assert found.ranges == [(held[0], held[-1] + 1, offsets[held[0]][0] < start)], (prompt, reply, after)
 
 
 def test_a_blank_line_that_ends_the_prompt_is_not_trained():

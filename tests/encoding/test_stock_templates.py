@@ -141,7 +141,7 @@ def test_stock_template(name, tagged):
         text += "<|user|>" if name.startswith("glm") else ""
         assert row["input_ids"] == tokenizer.encode(text)
 
-        spans = draft(snapshot, template, messages, tools).trained
+        spans = draft(snapshot, template, messages, tools).spans
         check_turns(name, messages, text, spans)
         offsets = tokenizer(text, return_offsets_mapping=True)["offset_mapping"]
         overlapping = [any(left < end and start < right for start, end in spans) for left, right in offsets]
@@ -169,7 +169,7 @@ def test_agrees_with_trl_twin(name, tagged):
         if not stock or not twin:
             continue
         ours = draft(tagged[1], source(f"{name}_training"), messages, tools)
-        mine = {i for start, end in ours.trained for i in range(start, min(end, len(twin[0])))}
+        mine = {i for start, end in ours.spans for i in range(start, min(end, len(twin[0])))}
         theirs = {i for start, end in twin[1] for i in range(start, end)}
         only_mine, only_theirs = (
             "".join(ours.text[i] for i in sorted(each)) for each in (mine - theirs, theirs - mine)
@@ -186,9 +186,12 @@ def test_agrees_with_trl_twin(name, tagged):
 
 
 def draft(snapshot, template, messages, tools=None, **options):
+    """The text, with the spans that the assistant wrote."""
     options = Options(**options)
     drafter = ChatDrafter(snapshot.vocabulary, {"default": template}, options, datetime.now(), Counter())
-    return drafter.drafts(read_conversation({"messages": messages, "tools": tools}, options))[0].texts[0]
+    [drafted] = drafter.drafts(read_conversation({"messages": messages, "tools": tools}, options))
+    [text], roles = drafted.texts, [drafted.conversation.messages[author].role for author in drafted.authors]
+    return text._replace(spans=[span for span, role in zip(text.spans, roles, strict=True) if role == "assistant"])
 
 
 @pytest.mark.parametrize("name", STOCK)
@@ -234,5 +237,5 @@ def test_random_conversations(tagged, name, conversation):
     assume(expected and not (tools and name.startswith("deepseek") and "v4_1" not in name))
     marked = draft(tagged[1], source(name), messages, tools, fast=False)
     assert marked.text == expected[0] + ("<|user|>" if name.startswith("glm") else "")
-    check_turns(name, messages, marked.text, marked.trained)
+    check_turns(name, messages, marked.text, marked.spans)
     assert draft(tagged[1], source(name), messages, tools, fast=True) == marked

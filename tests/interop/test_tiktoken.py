@@ -164,7 +164,7 @@ def test_a_tekken_file_brings_its_own_settings(write):
     tokenizer = TiktokenTokenizer(write({"config": CONFIG, "vocab": entries(), "special_tokens": names}))
     assert len(tokenizer) == 262
     (encoded,) = adapt(tokenizer).encode([MarkedText("[THINK]Hello<SPECIAL_4>")])
-    assert encoded.example.ids.tolist() == [3, 261, 4]
+    assert encoded.ids.tolist() == [3, 261, 4]
 
 
 @pytest.mark.parametrize("language", ["en", "zh"])
@@ -193,13 +193,14 @@ def test_control_tokens_have_mistrals_ids(tekken, mistral):
 
 
 @given(st.lists(st.text("aé你🙂 \n", min_size=1), min_size=3, max_size=3))
-def test_a_token_is_trained_when_any_of_its_bytes_is(tekken, mistral, parts):
+def test_a_token_is_in_a_span_when_any_of_its_bytes_is(tekken, mistral, parts):
     before, reply, _ = parts
     text = "".join(parts)
     (encoded,) = adapt(tekken).encode([MarkedText(text, [(len(before), len(before + reply))])])
     owner = [index for index, each in enumerate(tekken.encode(text)) for _ in mistral.id_to_byte_piece(each)]
     expected = set(owner[len(before.encode()) : len((before + reply).encode())])
-    assert set(np.flatnonzero(encoded.example.trained)) == expected
+    [(first, last, _)] = encoded.ranges
+    assert set(range(first, last)) == expected
 
 
 def test_text_that_tiktoken_cannot_take_whole(write, small):

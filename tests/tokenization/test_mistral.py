@@ -64,9 +64,11 @@ def test_it_serves_everywhere(mistral, tmp_path):
 @given(*[st.lists(st.text() | st.sampled_from(["<s>", "[INST]", " ", "\n", "the"])).map("".join)] * 2)
 def test_any_text_gets_its_ids_and_the_tokens_of_a_span_spell_it(mistral, in_a_worker, start, end):
     text = f"a{start}. word{end}"
-    ((example, _),) = in_a_worker.encode([MarkedText(text, [(len(start) + 2, len(text))], [(0, len(text))])])
-    assert example.ids.tolist() == bare(mistral, text)
-    assert example.ids[~example.trained].tolist() == bare(mistral, f"a{start}.")
+    [(ids, [(first, last, _)])] = in_a_worker.encode(
+        [MarkedText(text, [(len(start) + 2, len(text))], [(0, len(text))])]
+    )
+    assert ids.tolist() == bare(mistral, text)
+    assert (ids[:first].tolist(), last) == (bare(mistral, f"a{start}."), len(ids))
 
 
 def test_squad(mistral):

@@ -4,8 +4,9 @@ import json
 from collections.abc import Iterator
 from typing import IO, TYPE_CHECKING, Any
 
+# Not at run time, so that `--help` loads no NumPy.
 if TYPE_CHECKING:
-    from nemo_sft.audit.inspection import InspectedRow
+    from nemo_sft.audit.inspected import InspectedRow
     from nemo_sft.audit.lengths import Distribution
     from nemo_sft.audit.result import CheckReport, Counts
 

@@ -6,14 +6,12 @@ from typing import TYPE_CHECKING, Any
 import jinja2
 from markupsafe import Markup
 
-from nemo_sft import __version__
+from nemo_sft.core.version import __version__
 from nemo_sft.audit.pieces import runs_of
 from nemo_sft.audit.render import tables
 from nemo_sft.audit.render.terminal import visible
-
-if TYPE_CHECKING:
-    from nemo_sft.audit.lengths import Packing
-    from nemo_sft.audit.result import CheckReport
+from nemo_sft.audit.lengths import Packing
+from nemo_sft.audit.result import CheckReport
 
 ROWS_LISTED = 100
 
@@ -43,7 +41,7 @@ def _spelled_out(value: Any) -> Any:
     return visible(value) if isinstance(value, str) and not isinstance(value, Markup) else value
 
 
-def _packing_to_draw(report: "CheckReport") -> "Packing":
+def _packing_to_draw(report: CheckReport) -> Packing:
     """At the user's `seq_length`, else at the shortest that cuts at most one row in a hundred."""
     own = (packing for packing in report.packings if packing.seq_length == report.seq_length)
     roomy = (packing for packing in report.packings if packing.rows_cut * 100 <= report.totals.rows_kept)

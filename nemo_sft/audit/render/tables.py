@@ -1,9 +1,7 @@
 """A report's tables as text, for the terminal and the page alike."""
 
 from typing import TYPE_CHECKING, NamedTuple
-
-if TYPE_CHECKING:
-    from nemo_sft.audit.result import CheckReport
+from nemo_sft.audit.result import CheckReport
 
 
 class TextTable(NamedTuple):
@@ -24,7 +22,7 @@ def percent(share: float) -> str:
     return "<0.1%" if share < 0.001 else f"{min(share, 0.999):.1%}"
 
 
-def sources_table(report: "CheckReport") -> TextTable:
+def sources_table(report: CheckReport) -> TextTable:
     rows = [
         [
             source.name + ("" if source.role == "train" else " [validation]"),
@@ -40,13 +38,13 @@ def sources_table(report: "CheckReport") -> TextTable:
     return TextTable(["source", "rows", "bad", "cut", "tokens", "supervised", "of loss"], rows)
 
 
-def lengths_table(report: "CheckReport") -> TextTable:
+def lengths_table(report: CheckReport) -> TextTable:
     found = {"tokens": report.lengths, "supervised": report.supervised_lengths}
     rows = [[name, *(f"{value:,}" for value in each.percentiles.values())] for name, each in found.items() if each]
     return TextTable(["", *(report.lengths.percentiles if report.lengths else ())], rows)
 
 
-def packing_table(report: "CheckReport") -> TextTable:
+def packing_table(report: CheckReport) -> TextTable:
     rows = [
         [
             f"{packing.seq_length:,}" + " (yours)" * (packing.seq_length == report.seq_length),

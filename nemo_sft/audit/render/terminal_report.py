@@ -11,15 +11,13 @@ from rich.text import Text
 from nemo_sft.audit.findings import Finding
 from nemo_sft.audit.render.tables import TextTable, amount, lengths_table, packing_table, percent, sources_table
 from nemo_sft.audit.render.terminal import SEVERITY_STYLES, one_line, print_indented, visible
-
-if TYPE_CHECKING:
-    from nemo_sft.audit.result import CheckReport
+from nemo_sft.audit.result import CheckReport
 
 ROWS_LISTED = 5
 
 
 def print_report(
-    console: Console, report: "CheckReport", rows_listed: int | None = ROWS_LISTED, word: Callable[[str], str] = str
+    console: Console, report: CheckReport, rows_listed: int | None = ROWS_LISTED, word: Callable[[str], str] = str
 ) -> None:
     """The problems and the verdict come last, where they stay on screen. `word` rewords the pipeline's advice."""
     totals = report.totals

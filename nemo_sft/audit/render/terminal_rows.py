@@ -10,9 +10,7 @@ from rich.text import Text
 from nemo_sft.audit.findings import severity_of
 from nemo_sft.audit.pieces import Piece, Run, runs_of
 from nemo_sft.audit.render.terminal import SEVERITY_STYLES, one_line, print_indented, visible
-
-if TYPE_CHECKING:
-    from nemo_sft.audit.inspection import InspectedRow
+from nemo_sft.audit.inspected import InspectedRow
 
 _MARGINS = {"trained": ("TRAINED", "┃", "bold green"), "ignored": ("ignored", "│", "dim"), "cut": ("cut", "┆", "red")}
 # Two shades tell neighbouring tokens apart. Each sets both colours, to suit light and dark terminals alike.
@@ -39,7 +37,7 @@ def print_legend(console: Console) -> None:
 
 
 def print_row(
-    console: Console, row: "InspectedRow", *, table: bool = False, full: bool = False, word: Callable[[str], str] = str
+    console: Console, row: InspectedRow, *, table: bool = False, full: bool = False, word: Callable[[str], str] = str
 ) -> None:
     """`word` rewords the pipeline's advice."""
     summary_style = {"refused": SEVERITY_STYLES["error"], "dropped": SEVERITY_STYLES["warning"], "kept": "dim"}[

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import torch
 
+from nemo_sft.tokenization.loading import LoadedTokenizer
 from nemo_sft.batching.placement import Placement
 from nemo_sft.core.arrays import round_up
 from nemo_sft.core.errors import OptionError
@@ -50,7 +51,7 @@ class Layout(ABC):
             object.__setattr__(self, "pad_to_multiple_of", require_count("pad_to_multiple_of", self.pad_to_multiple_of))
 
     @classmethod
-    def for_tokenizer(cls, tokenizer: object, pad_to_multiple_of: int | None = None) -> Self:
+    def for_tokenizer(cls, tokenizer: LoadedTokenizer, pad_to_multiple_of: int | None = None) -> Self:
         return cls(cls._pad_id_of(tokenizer), pad_to_multiple_of)
 
     @classmethod
@@ -121,7 +122,7 @@ class Layout(ABC):
         return self._planned_batch(self.filler(), [0, 1], rules)
 
     @staticmethod
-    def _pad_id_of(tokenizer: object) -> int:
+    def _pad_id_of(tokenizer: LoadedTokenizer) -> int:
         return pad_id_of(tokenizer)
 
     def _rows(self, examples: Examples) -> Rows:

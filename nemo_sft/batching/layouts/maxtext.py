@@ -9,6 +9,7 @@ from nemo_sft.core.examples import Examples
 from nemo_sft.core.labels import IGNORE, Rows, next_labels
 from nemo_sft.packing.schedule import PackingRules
 from nemo_sft.tokenization.adapters import pad_id_of
+from nemo_sft.tokenization.loading import LoadedTokenizer
 from nemo_sft.tokenization.wrappers import special_id
 
 
@@ -27,7 +28,7 @@ class MaxTextLayout(Layout):
         return super().count_targets(batch)
 
     @staticmethod
-    def _pad_id_of(tokenizer: object) -> int:
+    def _pad_id_of(tokenizer: LoadedTokenizer) -> int:
         """With no pad token, MaxText takes the unknown token before EOS."""
         for role in ("pad", "unk"):
             if (pad_id := special_id(tokenizer, role)) is not None:

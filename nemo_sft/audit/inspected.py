@@ -1,0 +1,63 @@
+"""One row's outcome, token by token."""
+
+import json
+from dataclasses import dataclass
+
+import numpy as np
+
+from nemo_sft.audit.findings import describe_note
+from nemo_sft.audit.pieces import Piece, State, pieces_of
+from nemo_sft.core.errors import Origin, Problem, RowError
+from nemo_sft.encoding.cuts import Restored
+from nemo_sft.encoding.encoder import has_target
+from nemo_sft.pipeline.outcomes import Fate, Row, SourceRow
+from nemo_sft.pipeline.pipeline import Pipeline
+
+_EXCERPT_LENGTH = 240
+
+
+@dataclass
+class InspectedRow:
+    origin: Origin
+    outcome: Fate
+    # One list for each example that the row gives.
+    examples: list[list[Piece]]
+    problems: list[Problem]
+    # The start of the row as it was read, for when it gives no tokens to show.
+    excerpt: str
+
+    def count(self, *states: State) -> int:
+        return sum(len(piece.ids) for pieces in self.examples for piece in pieces if piece.state in states)
+
+    @property
+    def summary(self) -> str:
+        if self.outcome != "kept":
+            return self.outcome
+        tokens, trained, cut = self.count("trained", "ignored"), self.count("trained"), self.count("cut")
+        return f"{tokens:,} tokens, {trained:,} trained ({trained / tokens:.0%})" + (f", {cut:,} cut" if cut else "")
+
+
+def inspect(pipeline: Pipeline, row: SourceRow) -> InspectedRow:
+    """`pipeline` is settled for the row's source."""
+    [outcome] = pipeline.outcomes([row])
+    shown = [pipeline.restore_cuts(fitted) for fitted in outcome.fitted if fitted.error is None]
+    if not shown:  # What `seq_length` cost the row, if that is why it has no example.
+        lost = [fitted.uncut for fitted in outcome.fitted if has_target(fitted.uncut)]
+        shown = [Restored(example.ids, example.trained, np.ones(len(example.ids), bool)) for example in lost]
+    return InspectedRow(
+        origin=outcome.origin,
+        outcome=outcome.fate,
+        examples=[pieces_of(example, pipeline.tokenizer, pipeline.control_ids) for example in shown],
+        problems=[each._replace(detail=each.detail or describe_note(each.reason)) for each in outcome.problems],
+        excerpt=excerpt(outcome.row),
+    )
+
+
+def excerpt(row: Row | RowError) -> str:
+    if isinstance(row, RowError):
+        return ""
+    try:
+        text = json.dumps(dict(row), ensure_ascii=False, default=repr, skipkeys=True)
+    except (ValueError, RecursionError):  # A row that holds itself, or is nested too deeply.
+        return ""
+    return text if len(text) <= _EXCERPT_LENGTH else text[:_EXCERPT_LENGTH] + "…"

@@ -1,0 +1,62 @@
+"""Drafts to tokens: their texts are tokenised in one batch, joined, and given the tokens that go around them."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from nemo_sft.encoding.drafts import COMPLETION, Authored, Draft, Pairing, shifted
+from nemo_sft.tokenization.interface import Encoded, Tokenizer, TokenRange, Vocabulary
+
+
+def tokenize(drafts: Sequence[Draft], tokenizer: Tokenizer) -> list[Authored]:
+    encoded = iter(tokenizer.encode([text for draft in drafts for text in draft.texts]))
+    return [_assemble(draft, [next(encoded) for _ in draft.texts], tokenizer.vocabulary) for draft in drafts]
+
+
+def join_pair(draft: Draft, pairing: Pairing, prompt: Encoded, completion: Encoded) -> Authored:
+    before = [*pairing.head, *prompt.ids.tolist(), *pairing.middle]
+    ids = np.array([*before, *completion.ids.tolist(), *pairing.tail], np.int32)
+    return Authored(draft, ids, [COMPLETION], [(len(before), len(ids), False)])
+
+
+def _assemble(draft: Draft, parts: list[Encoded], vocabulary: Vocabulary) -> Authored:
+    if draft.pairing:
+        return join_pair(draft, draft.pairing, *parts)
+    ids, ranges = parts[0] if len(parts) == 1 else _joined(parts)
+    if not draft.chat:
+        return _framed_plain(Authored(draft, ids, draft.authors, ranges), vocabulary)
+    prefix, suffix = vocabulary.chat_frame(ids)
+    if prefix or suffix:
+        ids, ranges = _between(prefix, ids, suffix), shifted(ranges, len(prefix))
+    return Authored(draft, ids, draft.authors, ranges)
+
+
+def _joined(parts: list[Encoded]) -> Encoded:
+    ranges: list[TokenRange] = []
+    length = 0
+    for part in parts:
+        ranges += shifted(part.ranges, length)
+        length += len(part.ids)
+    return Encoded(np.concatenate([part.ids for part in parts]), ranges)
+
+
+def _framed_plain(body: Authored, vocabulary: Vocabulary) -> Authored:
+    """Add the tokenizer's usual BOS and one EOS, unless the text has its own."""
+    draft, ids, authors, ranges = body
+    prefix, suffix = vocabulary.prefix_ids, vocabulary.suffix_ids
+    if prefix and tuple(ids[: len(prefix)].tolist()) == prefix:
+        prefix = ()
+    if vocabulary.eos_id is not None:
+        if len(ids) and ids[-1] == vocabulary.eos_id and body.completion_start < len(ids):
+            suffix = ()
+        elif vocabulary.eos_id not in suffix:
+            suffix = (*suffix, vocabulary.eos_id)
+    ranges = shifted([*ranges, (len(ids), len(ids) + len(suffix), False)], len(prefix))
+    return Authored(draft, _between(prefix, ids, suffix), [*authors, COMPLETION], ranges)
+
+
+def _between(prefix: Sequence[int], body: np.ndarray, suffix: Sequence[int]) -> np.ndarray:
+    start, end = len(prefix), len(prefix) + len(body)
+    ids = np.empty(end + len(suffix), np.int32)
+    ids[:start], ids[start:end], ids[end:] = prefix, body, suffix
+    return ids

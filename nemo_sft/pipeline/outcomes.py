@@ -1,0 +1,76 @@
+"""What becomes of each row: kept, cut, dropped or refused, and why. Reports and audits only present this."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+from nemo_sft.core.errors import Origin, Problem, RowError
+from nemo_sft.core.examples import Example, Examples
+from nemo_sft.core.options import Options
+from nemo_sft.core.origins import Origins
+from nemo_sft.encoding.encoder import Fitted
+from nemo_sft.pipeline.drops import Drops
+from nemo_sft.pipeline.report import Report
+
+Row = Mapping[str, Any]
+SourceRow = tuple[Origin, Row | RowError]
+# Preparation stops with an error at a refused row, and counts a dropped one.
+Fate = Literal["kept", "dropped", "refused"]
+
+
+class Outcome(NamedTuple):
+    origin: Origin
+    row: Row | RowError
+    fate: Fate
+    # Every example that the row gave, also those that cannot be trained on.
+    fitted: Sequence[Fitted]
+    # The examples that go to training.
+    kept: Sequence[Example]
+    # The notes on a kept row, or the one reason why it is not kept.
+    problems: Sequence[Problem]
+
+
+def judge(source_row: SourceRow, fitted: Sequence[Fitted] | RowError, options: Options) -> Outcome:
+    origin, row = source_row
+    errors: list[RowError] = []
+    if isinstance(fitted, RowError):
+        errors, fitted = [fitted], ()
+    kept: list[Example] = []
+    notes: list[str] = []
+    for each in fitted:
+        if each.error is None:
+            kept.append(each.example)
+            notes += each.notes
+        else:
+            errors.append(each.error)
+    problems = [Problem(origin, note) for note in dict.fromkeys(notes)] if notes else []
+    if not errors:
+        return Outcome(origin, row, "kept", fitted, kept, problems)
+    faults = [Problem(origin, error.reason, str(error)) for error in errors]
+    if refusals := [fault for fault in faults if not _may_drop(fault.reason, options)]:
+        return Outcome(origin, row, "refused", fitted, (), refusals[:1])
+    if not kept:
+        return Outcome(origin, row, "dropped", fitted, (), faults[:1])
+    return Outcome(origin, row, "kept", fitted, kept, [faults[0]._replace(reason="example_dropped"), *problems])
+
+
+def _may_drop(reason: str, options: Options) -> bool:
+    policies = {"empty": "drop", "no_supervision": options.on_unsupervised, "too_long": options.overflow}
+    return policies.get(reason, options.on_invalid) == "drop"
+
+
+def gather(outcomes: Sequence[Outcome]) -> tuple[Examples, Report]:
+    kept = [outcome for outcome in outcomes if outcome.kept]
+    origins = Origins.of([outcome.origin for outcome in kept for _ in outcome.kept])
+    examples = Examples.join([example for outcome in kept for example in outcome.kept], origins)
+    noted = [problem for outcome in kept for problem in outcome.problems]
+    return examples, Report(
+        rows_read=len(outcomes),
+        rows_kept=len(kept),
+        examples=len(examples),
+        tokens=len(examples.ids),
+        supervised_tokens=int(examples.trained.sum()),
+        drops=Drops.of([outcome.problems[0] for outcome in outcomes if outcome.fate == "dropped"]),
+        notes=dict(Counter(problem.reason for problem in noted)),
+        noted=noted,
+    )

@@ -7,18 +7,18 @@ from typing import Any, Literal
 
 import numpy as np
 
-from nemo_sft.pipeline.kept_columns import require_filled
+from nemo_sft.audit.displays import DisplayedReport
 from nemo_sft.audit.findings import SEVERITIES, Finding, severity_of
 from nemo_sft.audit.inspected import excerpt, inspect
 from nemo_sft.audit.lengths import candidate_lengths, distribution, packings
 from nemo_sft.audit.model import examine
-from nemo_sft.audit.displays import DisplayedReport
-from nemo_sft.core.origins import Origins
-from nemo_sft.pipeline.outcomes import SourceRow
-from nemo_sft.audit.result import CheckReport, Counts
+from nemo_sft.audit.result import Counts
 from nemo_sft.audit.scan import Tally, scan
 from nemo_sft.core.errors import OptionError, SFTDataError, SourceNotFoundError
 from nemo_sft.core.options import Options, require_count
+from nemo_sft.core.origins import Origins
+from nemo_sft.pipeline.kept_columns import require_filled
+from nemo_sft.pipeline.outcomes import SourceRow
 from nemo_sft.pipeline.pipeline import Pipeline
 from nemo_sft.reading.sources import Source, open_source
 from nemo_sft.tokenization.loading import TokenizerLike, load_tokenizer
@@ -212,7 +212,9 @@ def _first_match(values: np.ndarray, among: np.ndarray) -> np.ndarray:
 def _samples(entries: list[_Entry]) -> list[tuple[Pipeline, SourceRow]]:
     """The first rows of each source, and the first with each note."""
     read = [(entry.pipeline, entry.tally) for entry in entries if entry.pipeline]
-    ordinary = [(pipeline, row) for pipeline, tally in read for row in tally.specimens[: 1 if len(entries) > 2 else None]]
+    ordinary = [
+        (pipeline, row) for pipeline, tally in read for row in tally.specimens[: 1 if len(entries) > 2 else None]
+    ]
     noted: dict[str, tuple[Pipeline, SourceRow]] = {}
     for pipeline, tally in read:
         for (fate, kind), group in tally.groups.items():

@@ -5,8 +5,6 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Literal
 
-import numpy as np
-
 from nemo_sft.core.errors import Origin, Problem
 from nemo_sft.core.origins import Origins
 from nemo_sft.pipeline.outcomes import Fate

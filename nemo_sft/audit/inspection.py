@@ -6,15 +6,11 @@ from typing import Any
 
 from nemo_sft.audit.displays import DisplayedRow
 from nemo_sft.audit.inspected import inspect
-from nemo_sft.pipeline.outcomes import SourceRow
-from nemo_sft.tokenization.loading import TokenizerLike
-from nemo_sft.core.errors import OptionError, Origin, Problem, RowError
-from nemo_sft.core.examples import Example, Examples
+from nemo_sft.core.errors import OptionError, Origin
 from nemo_sft.core.options import Options, require_count
-from nemo_sft.encoding.control_tokens import control_tokens
+from nemo_sft.pipeline.outcomes import SourceRow
 from nemo_sft.pipeline.pipeline import Pipeline
 from nemo_sft.reading.sources import Chunk, Source, open_source
-from nemo_sft.templates.rendering import choose_templates
 from nemo_sft.tokenization.loading import TokenizerLike
 
 

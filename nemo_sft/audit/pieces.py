@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from nemo_sft.core.examples import UNKNOWN_TOKEN, Example
+from nemo_sft.core.examples import UNKNOWN_TOKEN
 from nemo_sft.encoding.cuts import Restored
 from nemo_sft.tokenization.interface import Tokenizer
 

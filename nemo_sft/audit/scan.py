@@ -5,20 +5,19 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import xxhash
 
+from nemo_sft.core.examples import Example, Examples
+from nemo_sft.core.labels import from_rows, to_rows
 from nemo_sft.core.origins import Origins
 from nemo_sft.encoding.encoder import has_target
 from nemo_sft.pipeline.outcomes import Fate, Outcome, SourceRow
-from nemo_sft.pipeline.pipeline import Pipeline
-from nemo_sft.core.errors import Origin, Problem
-from nemo_sft.core.examples import Example, Examples
-from nemo_sft.core.labels import from_rows, to_rows
 from nemo_sft.pipeline.parallel import map_chunks
+from nemo_sft.pipeline.pipeline import Pipeline
 from nemo_sft.reading.sources import Chunk, Source
 
 # `slots` are the cells that an example takes in a pack.
@@ -111,7 +110,9 @@ class _ChunkTask:
             uncut=[self._measure(uncut)],
             rows=[np.array(rows, ROW)],
             row_origins=[Origins.of(outcome.origin for outcome, _ in wholes)],
-            filled_columns={each.name for each in (() if columns is None else columns.schema) if each.type != pa.null()},
+            filled_columns={
+                each.name for each in (() if columns is None else columns.schema) if each.type != pa.null()
+            },
             groups=_groups(outcomes),
             specimens=list(islice(((each.origin, each.row) for each in outcomes if each.kept), _SPECIMENS)),
         )

@@ -1,11 +1,6 @@
 """`nemo-sft check`."""
 
-import os
 import sys
-import warnings
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, redirect_stdout
-from pathlib import Path
 from typing import Any
 
 import click
@@ -13,7 +8,6 @@ import click
 from nemo_sft.cli.exits import NOT_FIT, explained
 from nemo_sft.cli.flags import NUMBERS, chosen_options, data_command, in_flags
 from nemo_sft.cli.outputs import OUTPUT, make_room
-from nemo_sft.core.errors import OptionError, SFTDataError, SourceNotFoundError, printable
 from nemo_sft.core.options import Options
 
 
@@ -76,5 +70,3 @@ def check(
         if path:
             console.print(f"  The page is at {terminal.one_line(path)}", soft_wrap=True)
     sys.exit(0 if report.ok else NOT_FIT)
-
-

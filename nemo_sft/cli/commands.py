@@ -1,13 +1,7 @@
 """The `nemo-sft` command. Each command imports what it needs when it runs, so that `--help` is instant."""
 
 import io
-import os
 import sys
-import warnings
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, redirect_stdout
-from pathlib import Path
-from typing import Any
 
 import click
 

@@ -1,18 +1,14 @@
 """Mistakes as messages and exit codes."""
 
-import os
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
-from pathlib import Path
-from typing import Any
 
 import click
 
-from nemo_sft.cli.flags import NUMBERS, chosen_options, data_command, in_flags
+from nemo_sft.cli.flags import in_flags
 from nemo_sft.core.errors import OptionError, SFTDataError, SourceNotFoundError, printable
-from nemo_sft.core.options import Options
 
 NOT_FIT, _WRONG_CALL, _INTERRUPTED = 1, 2, 130
 

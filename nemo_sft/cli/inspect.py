@@ -1,19 +1,12 @@
 """`nemo-sft inspect`."""
 
-import os
 import sys
-import warnings
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, redirect_stdout
-from pathlib import Path
 from typing import Any
 
 import click
 
 from nemo_sft.cli.exits import NOT_FIT, explained
 from nemo_sft.cli.flags import NUMBERS, chosen_options, data_command, in_flags
-from nemo_sft.cli.outputs import OUTPUT, make_room
-from nemo_sft.core.errors import OptionError, SFTDataError, SourceNotFoundError, printable
 from nemo_sft.core.options import Options
 
 _ROWS_INSPECTED = 3
@@ -50,7 +43,9 @@ def inspect(
     with explained(as_json, flags["token"]):
         options = Options.parse(**chosen_options(flags))
         opened = [open_source(name, options) for name in sources]
-        chosen = [find_rows(each, rows, lines) if rows or lines else first_rows(each, _ROWS_INSPECTED) for each in opened]
+        chosen = [
+            find_rows(each, rows, lines) if rows or lines else first_rows(each, _ROWS_INSPECTED) for each in opened
+        ]
         pipeline = Pipeline(load_tokenizer(tokenizer, trust_remote_code=trust_remote_code), options)
         settled = zip(map(pipeline.for_source, opened), chosen, strict=True)
         inspected = [inspect_one(own, row) for own, found in settled for row in found]
@@ -64,5 +59,3 @@ def inspect(
             console.print()
         terminal_rows.print_legend(console)
     sys.exit(0 if ok else NOT_FIT)
-
-

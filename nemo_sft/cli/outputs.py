@@ -1,20 +1,13 @@
 """Files that a command writes."""
 
 import os
-import sys
-import warnings
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, redirect_stdout
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import click
 
-from nemo_sft.cli.exits import NOT_FIT, explained
-from nemo_sft.cli.flags import NUMBERS, chosen_options, data_command, in_flags
+from nemo_sft.core.errors import OptionError
 from nemo_sft.core.paths import local_path
-from nemo_sft.core.errors import OptionError, SFTDataError, SourceNotFoundError, printable
-from nemo_sft.core.options import Options
 
 # Text, since a `Path` would change a URL before it is refused.
 OUTPUT = click.Path(dir_okay=False, writable=True)
@@ -31,5 +24,3 @@ def make_room(flag: str, given: str | None, sources: Iterable[str]) -> Path | No
     if not output.exists() and not os.access(output.parent, os.W_OK):
         raise OptionError(f"Cannot write to the folder {output.parent}.")
     return output
-
-

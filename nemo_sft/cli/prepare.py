@@ -1,20 +1,14 @@
 """`nemo-sft prepare`."""
 
-import os
 import sys
-import warnings
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, redirect_stdout
-from pathlib import Path
 from typing import Any
 
 import click
 
-from nemo_sft.cli.exits import NOT_FIT, explained
-from nemo_sft.cli.flags import NUMBERS, chosen_options, data_command, in_flags
+from nemo_sft.cli.exits import explained
+from nemo_sft.cli.flags import chosen_options, data_command
 from nemo_sft.cli.outputs import OUTPUT, make_room
-from nemo_sft.core.errors import OptionError, SFTDataError, SourceNotFoundError, printable
-from nemo_sft.core.options import Options
+from nemo_sft.core.errors import OptionError
 
 
 @data_command
@@ -58,5 +52,3 @@ def prepare(
         write_json(sys.stdout, {"ok": True, "sources": prepared, "export": packs})
     else:
         preparation.print_prepared(terminal.open_console(sys.stdout), prepared, packs)
-
-

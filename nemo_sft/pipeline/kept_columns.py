@@ -1,6 +1,6 @@
 """Source columns that are carried beside the examples, for `keep_columns`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -20,6 +20,11 @@ def check_kept_names(names: Sequence[str]) -> None:
             f"keep_columns cannot carry {taken[0]!r}: in prepared rows, that name describes the tokens. "
             "Rename the column in the source."
         )
+
+
+def require_filled(names: Sequence[str], filled: Collection[str], source: str) -> None:
+    if absent := [name for name in names if name not in filled]:
+        raise OptionError(f"keep_columns names {absent[0]!r}, but no row of {source} has a value there.")
 
 
 def kept_columns(names: Sequence[str], rows: Sequence[tuple[Origin, Mapping[str, Any]]]) -> pa.Table:

@@ -11,7 +11,8 @@ from datasets.table import ConcatenationTable, MemoryMappedTable
 from loky import cpu_count
 
 from nemo_sft.core.arrays import offsets_of
-from nemo_sft.core.errors import OptionError, SFTDataError
+from nemo_sft.core.errors import SFTDataError
+from nemo_sft.pipeline.kept_columns import require_filled
 from nemo_sft.store.build import write_rows
 from nemo_sft.store.cache import cache_key
 from nemo_sft.store.double_shift import ShiftedDataset
@@ -96,8 +97,8 @@ def _kept_types(table: StoredTable, shards: list[int]) -> pa.Schema | None:
                 f"From {table.origins_of(table.shard_starts[[number]])[0]} on, a column of keep_columns has another "
                 f"type than above ({error}). Give it one type in every row, such as text, or leave it out."
             ) from None
-    if absent := [column.name for column in schema or () if column.type == pa.null()]:
-        raise OptionError(f"keep_columns names {absent[0]!r}, but no row of {table.names[0]} has a value there.")
+    if schema is not None:
+        require_filled(schema.names, [each.name for each in schema if each.type != pa.null()], table.names[0])
     return schema
 
 

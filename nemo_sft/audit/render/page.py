@@ -1,17 +1,17 @@
 """Reports and inspected rows as HTML, with no script and nothing to fetch."""
 
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jinja2
 from markupsafe import Markup
 
-from nemo_sft.core.version import __version__
+from nemo_sft.audit.lengths import Packing
 from nemo_sft.audit.pieces import runs_of
 from nemo_sft.audit.render import tables
 from nemo_sft.audit.render.terminal import visible
-from nemo_sft.audit.lengths import Packing
 from nemo_sft.audit.result import CheckReport
+from nemo_sft.core.version import __version__
 
 ROWS_LISTED = 100
 

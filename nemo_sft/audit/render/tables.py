@@ -1,6 +1,7 @@
 """A report's tables as text, for the terminal and the page alike."""
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
+
 from nemo_sft.audit.result import CheckReport
 
 

@@ -1,7 +1,6 @@
 """A check's report in a terminal."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from rich.console import Console
 from rich.padding import Padding

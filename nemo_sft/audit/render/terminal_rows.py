@@ -1,16 +1,15 @@
 """Inspected rows in a terminal. Colour only repeats what the margin and the brackets say."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING
 
 from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
 from nemo_sft.audit.findings import severity_of
+from nemo_sft.audit.inspected import InspectedRow
 from nemo_sft.audit.pieces import Piece, Run, runs_of
 from nemo_sft.audit.render.terminal import SEVERITY_STYLES, one_line, print_indented, visible
-from nemo_sft.audit.inspected import InspectedRow
 
 _MARGINS = {"trained": ("TRAINED", "┃", "bold green"), "ignored": ("ignored", "│", "dim"), "cut": ("cut", "┆", "red")}
 # Two shades tell neighbouring tokens apart. Each sets both colours, to suit light and dark terminals alike.

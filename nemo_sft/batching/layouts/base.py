@@ -9,7 +9,6 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import torch
 
-from nemo_sft.tokenization.loading import LoadedTokenizer
 from nemo_sft.batching.placement import Placement
 from nemo_sft.core.arrays import round_up
 from nemo_sft.core.errors import OptionError
@@ -18,6 +17,7 @@ from nemo_sft.core.labels import IGNORE, Rows, to_rows
 from nemo_sft.core.options import require_count
 from nemo_sft.packing.schedule import PackingRules
 from nemo_sft.tokenization.adapters import pad_id_of
+from nemo_sft.tokenization.loading import LoadedTokenizer
 
 # A model's keyword arguments: tensors, and a few plain values. Always a plain dict, which every framework can move.
 Batch = dict[str, Any]

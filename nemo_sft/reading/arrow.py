@@ -20,7 +20,7 @@ def table_blocks(table: pa.Table | pa.RecordBatch, scale: int) -> Iterator[Block
     step = rows_per_block(table.num_rows, byte_size(table), scale)
     for start in range(0, table.num_rows, step):
         piece = table.slice(start, step)
-        yield Block(piece.num_rows, piece.num_rows, partial(_serialised_rows, serialise(piece)))
+        yield Block(piece.num_rows, piece.num_rows, partial(serialised_rows, serialise(piece)))
 
 
 def byte_size(table: pa.Table | pa.RecordBatch) -> int:
@@ -45,7 +45,7 @@ def serialise(table: pa.Table | pa.RecordBatch) -> bytes:
     return sink.getvalue().to_pybytes()
 
 
-def _serialised_rows(data: bytes) -> NumberedRows:
+def serialised_rows(data: bytes) -> NumberedRows:
     return table_rows(pa.ipc.open_stream(data).read_all())
 
 

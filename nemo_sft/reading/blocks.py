@@ -20,8 +20,10 @@ class Block(NamedTuple):
 
 class Part(Protocol):
     name: str
-    # Bytes for a file, else rows; the blocks' sizes add up to it.
-    size: int | None
+
+    @property
+    def size(self) -> int | None:
+        """Bytes for a file, else rows; the blocks' sizes add up to it."""
 
     def digest(self) -> str: ...
 

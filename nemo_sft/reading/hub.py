@@ -2,10 +2,16 @@
 
 import os
 import re
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
-from nemo_sft.core.errors import SourceNotFoundError
+from nemo_sft.core.errors import OptionError, SourceNotFoundError
+from nemo_sft.core.options import Options
 from nemo_sft.reading.files.locate import has_data_suffix
+from nemo_sft.reading.urls import without_secrets
+
+if TYPE_CHECKING:
+    from datasets import Dataset, DatasetDict, IterableDataset, IterableDatasetDict
 
 _NAME = re.compile(r"(?P<repository>(?:(?P<owner>\w[\w.-]*)/)?\w[\w.-]*)(?::(?P<config>[\w.-]+))?", re.ASCII)
 _RENAMED = {"squad": "rajpurkar/squad", "squad_v2": "rajpurkar/squad_v2"}
@@ -23,20 +29,53 @@ def full_name(source: str) -> str:
     return _RENAMED.get(source, source)
 
 
-def load_from_hub(source: str, split: str | None, streaming: bool) -> Any:
+def load_from_hub(
+    source: str, split: str | None, options: Options
+) -> "Dataset | DatasetDict | IterableDataset | IterableDatasetDict":
     """One split, or all of them. No loading script is run, though `datasets` 3 would offer to."""
     from datasets import load_dataset
+    from datasets.packaged_modules import _PACKAGED_DATASETS_MODULES
 
     repository, _, config = source.partition(":")
+    # Given no files, such a reader loads the working folder. Of the others, `pandas` unpickles.
+    if repository in _PACKAGED_DATASETS_MODULES and not (source == "text" and options.data_files):
+        raise OptionError(
+            f"{source!r} names a reader of `datasets`, not a data set. Pass the path of your files as the source, "
+            "or pass 'json', 'csv', 'parquet', 'arrow' or 'text' with data_files=."
+        )
     try:
         return load_dataset(
-            full_name(repository), config or None, split=split, streaming=streaming, trust_remote_code=False
+            full_name(repository),
+            config or None,
+            split=split,
+            streaming=options.streaming,
+            revision=options.revision,
+            token=options.token,
+            data_files=data_files_by_split(options) or None,
+            trust_remote_code=False,
         )
-    except Exception as error:  # The client's errors have no common base.
+    except Exception as error:  # The client's errors have no common base. They may quote secrets, so none is chained.
+        detail = without_secrets(f"{type(error).__name__}: {error}", options.token)
+        if repository in _PACKAGED_DATASETS_MODULES:
+            raise SourceNotFoundError(f"The data_files cannot be read as text.\n{detail}") from None
         raise SourceNotFoundError(
             f"There is no file or folder {source!r} in {os.getcwd()}, and loading {full_name(source)!r} from the "
-            f"Hugging Face Hub failed.{_remedy(str(error), repository)}\n{type(error).__name__}: {error}"
-        ) from error
+            f"Hugging Face Hub failed.{_remedy(detail, repository)}\n{detail}"
+        ) from None
+
+
+def data_files_by_split(options: Options) -> dict[str, list[str]]:
+    """As in `datasets`, files given without a split's name are training data."""
+    if options.data_files is None:
+        return {}
+    given = options.data_files if isinstance(options.data_files, Mapping) else {"train": options.data_files}
+    lists = {str(split): [files] if isinstance(files, str | os.PathLike) else files for split, files in given.items()}
+    for files in lists.values() or [[]]:
+        if not (isinstance(files, Sequence) and files and all(isinstance(each, str | os.PathLike) for each in files)):
+            raise OptionError(
+                "data_files must be a path or pattern, a list of one or more, or a dict of them by split."
+            )
+    return {split: list(map(os.fspath, files)) for split, files in lists.items()}
 
 
 def _remedy(message: str, repository: str) -> str:
@@ -47,4 +86,6 @@ def _remedy(message: str, repository: str) -> str:
             " A newer release of `datasets` wrote it (the type List needs 4.0). Upgrade `datasets`, "
             "or download the files and pass their folder."
         )
+    if re.search(r"gated|authenticat|cannot be accessed|Unauthorized|\b40[13]\b", message):
+        return " If it is private or gated, pass token= or run `hf auth login`."
     return f" Name a configuration as '{repository}:NAME'." if "config" in message.lower() else ""

@@ -4,13 +4,16 @@ import json
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import xxhash
 
 from nemo_sft.reading.arrow import serialise, table_blocks
 from nemo_sft.reading.blocks import BLOCK_ROWS, Block, unnumbered
 from nemo_sft.reading.values import Struct, within_nesting
+
+if TYPE_CHECKING:
+    from datasets import Dataset, IterableDataset
 
 
 class ListPart:
@@ -32,7 +35,8 @@ class ListPart:
 class DatasetPart:
     """A `datasets.Dataset`, read as Arrow so that no image is decoded and no JSON column is rounded."""
 
-    def __init__(self, dataset: Any, name: str) -> None:
+    def __init__(self, dataset: "Dataset", name: str, stamp: str | None = None) -> None:
+        self._stamp = stamp
         self._dataset = dataset.with_format("arrow")
         self.name = name
         self.size: int | None = len(dataset)
@@ -44,7 +48,7 @@ class DatasetPart:
         return hasher.hexdigest()
 
     def stamp(self) -> str | None:
-        return None
+        return self._stamp
 
     def blocks(self, scale: int) -> Iterator[Block]:
         for table in self._dataset.iter(BLOCK_ROWS * scale):
@@ -56,7 +60,7 @@ class StreamPart:
 
     size: int | None = None
 
-    def __init__(self, dataset: Any, name: str, rows_hashed: int | None) -> None:
+    def __init__(self, dataset: "Dataset | IterableDataset", name: str, rows_hashed: int | None) -> None:
         self._dataset = dataset
         self._rows_hashed = rows_hashed
         self.name = name

@@ -1,40 +1,27 @@
 """Any source of rows, as chunks that workers can read on their own."""
 
-import os
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any
 
 import xxhash
 
-from nemo_sft.core.errors import OptionError, Origin, RowError, SFTDataError
+from nemo_sft.core.errors import Origin, RowError, SFTDataError
 from nemo_sft.core.options import Options
 from nemo_sft.reading.blocks import BLOCK_BYTES, BLOCK_ROWS, Block, Part
-from nemo_sft.reading.files.data_file import DataFile
-from nemo_sft.reading.files.kinds import FileOptions, FilePart
-from nemo_sft.reading.files.locate import find_files
+from nemo_sft.reading.files.kinds import FilePart
 from nemo_sft.reading.formats.detection import check_columns
-from nemo_sft.reading.hub import full_name, is_hub_name, load_from_hub
-from nemo_sft.reading.memory import DatasetPart, ListPart, StreamPart
-from nemo_sft.reading.splits import SplitSlice, choose_split, parse_splits
+from nemo_sft.reading.opening import PartOpener, SourceInput
+from nemo_sft.reading.splits import SplitSlice, parse_splits
 from nemo_sft.reading.values import describe
 
-if TYPE_CHECKING:
-    from datasets import Dataset, DatasetDict, IterableDataset, IterableDatasetDict
-
-# A path, URL, glob, folder or hub name; several paths or URLs; rows; or a `datasets` object.
-SourceInput: TypeAlias = (
-    "str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | Iterable[Mapping[str, Any]]"
-    " | Dataset | DatasetDict | IterableDataset | IterableDatasetDict"
-)
+__all__ = ["Chunk", "Source", "SourceInput", "open_source"]
 
 # Blocks grow with the source so that there are no more than this many, until memory sets the limit.
 _MOST_CHUNKS = 4096
 _LARGEST_SCALE = 32
-# A stream may be endless, or larger than the disk, so it is known by its start.
-_STREAM_ROWS_HASHED = 1000
 
 
 @dataclass(frozen=True)
@@ -82,8 +69,12 @@ class Source:
         self._is_whole = limit is None and not any(selection.split.is_sliced for selection in selections)
         self._fingerprint: str | None = None
         self.names = [part.name for part in self._parts]
+
+    @property
+    def size(self) -> int | None:
+        """What the chunks' sizes add up to, if that is known."""
         sizes = [part.size for part in self._parts]
-        self.size = sum(filter(None, sizes)) if self._is_whole and None not in sizes else None
+        return sum(filter(None, sizes)) if self._is_whole and None not in sizes else None
 
     def fingerprint(self) -> str:
         """A hash of the content and of the choice of rows; not of paths or times."""
@@ -136,40 +127,9 @@ class Source:
 
 
 def open_source(source: SourceInput, options: Options) -> Source:
-    """Open a path, glob, folder, list of these, hub name, `datasets` object or list of rows."""
+    """Find the source's parts. Unless it is to be streamed, no data file is opened yet."""
     if options.columns:
         check_columns(options.columns)
     splits = parse_splits(options.split)
-    if isinstance(source, Iterator):
-        source = list(source)
-    return Source([_Selection(_parts(source, split.name, options), split) for split in splits], options.limit)
-
-
-def _parts(source: Any, split: str | None, options: Options, name: str = "dataset") -> list[Part]:
-    if isinstance(source, str) and is_hub_name(source):
-        return _parts(load_from_hub(source, split, options.streaming), split, options, full_name(source))
-    if isinstance(source, str | os.PathLike):
-        return _file_parts([source], split, options)
-    # Whoever holds one of its objects has imported `datasets`; others are spared the wait.
-    if datasets := sys.modules.get("datasets"):
-        if isinstance(source, datasets.DatasetDict | datasets.IterableDatasetDict):
-            chosen = choose_split(split, [str(key) for key in source], name)
-            return _parts(source[chosen], None, options, name)
-        if isinstance(source, datasets.Dataset) and source.format["type"] != "custom":
-            return [DatasetPart(source, name)]
-        if isinstance(source, datasets.Dataset | datasets.IterableDataset):
-            return [StreamPart(source, name, _STREAM_ROWS_HASHED if options.streaming else None)]
-    if isinstance(source, Mapping | bytes) or hasattr(source, "columns") or not isinstance(source, Iterable):
-        raise OptionError(
-            "A source is a path, glob, folder or hub name, a list of paths, a datasets.Dataset or a list of dicts, "
-            f"not {type(source).__name__}. Put a single row in a list; convert a table to a datasets.Dataset."
-        )
-    items = list(source)
-    if items and all(isinstance(item, str | os.PathLike) for item in items):
-        return _file_parts(items, split, options)
-    return [ListPart(items)]
-
-
-def _file_parts(locations: Iterable[str | os.PathLike], split: str | None, options: Options) -> list[Part]:
-    reading = FileOptions.of(options)
-    return [FilePart(DataFile(path), reading) for each in locations for path in find_files(os.fspath(each), split)]
+    opener = PartOpener(source, options)
+    return Source([_Selection(opener.parts(split.name), split) for split in splits], options.limit)

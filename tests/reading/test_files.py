@@ -1,3 +1,4 @@
+import bz2
 import csv
 import gzip
 import io
@@ -65,6 +66,9 @@ SAVINGS = {
     "utf16 unmarked": lambda text: text.encode("utf-16-be"),
     "blank lines": lambda text: f"\n \n{text}\n\n".encode(),
     "gzip": lambda text: gzip.compress(text.encode()[:9]) + gzip.compress(text.encode()[9:]),
+    "bzip2": lambda text: bz2.compress(text.encode(), 1),
+    "utf32": lambda text: text.encode("utf-32"),
+    "utf32 unmarked": lambda text: text.encode("utf-32-le"),
     "zstd": lambda text: pa.compress(text.encode(), "zstd", asbytes=True),
 }
 
@@ -209,6 +213,27 @@ def test_windows_1252_is_read_and_other_code_pages_are_not_guessed(tmp_path):
     assert rows_of(path, encoding="cp1251") == russian
 
 
+CELLS = st.text(
+    st.characters(exclude_categories=["Cs", "Cc", "Z"], exclude_characters="\ufeff"), min_size=1, max_size=8
+)
+PAIRS = st.lists(st.fixed_dictionaries({"prompt": CELLS, "completion": CELLS}), min_size=1, max_size=3)
+UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"]
+
+
+@settings(max_examples=150)
+@given(PAIRS, st.sampled_from(UNICODE), st.sampled_from(["a.csv", "a.jsonl", "a.json"]))
+def test_any_small_unicode_file_is_read_exactly(tmp_path, rows, encoding, name):
+    assert rows_of(write(tmp_path / name, TEXTS[name](rows).encode(encoding))) == rows
+
+
+@settings(max_examples=50)
+@given(PAIRS, st.integers(0x80, 0xFF))
+def test_one_bad_byte_in_utf8_costs_only_its_row(tmp_path, rows, byte):
+    rows = [{"prompt": "Café", "completion": "Oui"}, *rows]
+    *good, bad = rows_of(write(tmp_path / "a.csv", table(rows).encode() + b"caf%c,x\n" % byte))
+    assert (good, bad.reason) == (rows, "bad_encoding")
+
+
 def test_ragged_rows_long_cells_and_unquoted_tsv(tmp_path):
     rows = rows_of(write(tmp_path / "a.csv", f"prompt,completion\na,1,50\nb\nc,{'x' * 200_000}\n"))
     assert [getattr(row, "reason", row) for row in rows] == [
@@ -242,6 +267,12 @@ def test_ragged_rows_long_cells_and_unquoted_tsv(tmp_path):
 def test_unreadable_files_name_the_cause(tmp_path, name, content, message):
     with pytest.raises(SFTDataError, match=message):
         read(write(tmp_path / name, content))
+
+
+def test_a_stream_refuses_an_unreadable_file_before_it_starts(tmp_path):
+    files = [write(tmp_path / "a.jsonl", jsonl(ROWS)), write(tmp_path / "b.jsonl", b"PK\x03\x04")]
+    with pytest.raises(SFTDataError, match=r"b\.jsonl is a zip archive"):
+        open_source(files, Options(streaming=True))
 
 
 def test_packs_are_unpickled_only_when_allowed(tmp_path):

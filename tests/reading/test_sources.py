@@ -11,7 +11,7 @@ import pytest
 
 from nemo_sft.core.errors import OptionError, RowError, SFTDataError, SourceNotFoundError
 from nemo_sft.core.options import Options
-from nemo_sft.reading import sources
+from nemo_sft.reading import opening
 from nemo_sft.reading.formats import read_conversation
 from nemo_sft.reading.hub import is_hub_name
 from nemo_sft.reading.sources import open_source
@@ -175,7 +175,7 @@ def test_an_unreachable_hub_set_names_both_readings():
 def test_the_hub_loader_on_a_local_repository(tmp_path, monkeypatch, streaming):
     write(tmp_path / "org/set/train.jsonl", jsonl(ROWS))
     write(tmp_path / "org/set/validation.jsonl", jsonl(ROWS[:3]))
-    monkeypatch.setattr(sources, "is_hub_name", lambda name: True)
+    monkeypatch.setattr(opening, "is_hub_name", lambda name: True)
     assert rows_of("org/set", streaming=streaming) == ROWS
     assert read("org/set", split="validation[2:]", streaming=streaming) == [(("org/set", 2, None), ROWS[2])]
     assert (open_source("org/set", Options(streaming=streaming)).size is None) == streaming
@@ -183,7 +183,7 @@ def test_the_hub_loader_on_a_local_repository(tmp_path, monkeypatch, streaming):
 
 def test_a_loading_script_is_never_run(tmp_path, monkeypatch):
     write(tmp_path / "org/set/set.py", "open('ran', 'w').close()")
-    monkeypatch.setattr(sources, "is_hub_name", lambda name: True)
+    monkeypatch.setattr(opening, "is_hub_name", lambda name: True)
     # The consent that datasets 3 would otherwise ask for.
     monkeypatch.setattr(datasets.config, "HF_DATASETS_TRUST_REMOTE_CODE", True, raising=False)
     monkeypatch.setattr(datasets.config, "HF_MODULES_CACHE", tmp_path / "modules")
@@ -197,9 +197,35 @@ def test_a_set_written_by_a_newer_datasets_is_read_from_its_files(tmp_path, monk
     (tmp_path / "org/set").mkdir(parents=True)
     pq.write_table(pa.Table.from_pylist(ROWS, metadata=metadata), "org/set/train.parquet")
     assert rows_of("org/set") == ROWS
-    monkeypatch.setattr(sources, "is_hub_name", lambda name: True)
+    monkeypatch.setattr(opening, "is_hub_name", lambda name: True)
     with pytest.raises(SourceNotFoundError, match=r"newer release of `datasets`.*pass their folder"):
         read("org/set")
+
+
+@pytest.mark.parametrize("name", ["json", "csv", "parquet", "text", "imagefolder", "pandas", "json:default"])
+def test_the_name_of_a_reader_does_not_load_the_working_folder(tmp_path, name):
+    write(tmp_path / "train.jsonl", jsonl(ROWS))
+    with pytest.raises(OptionError, match=r"names a reader.*data_files="):
+        read(name)
+
+
+def test_data_files_choose_for_a_reader_or_in_a_folder(tmp_path):
+    for index, name in enumerate(["set/a.jsonl", "set/b.jsonl", "set/c.jsonl", "other.jsonl"]):
+        write(tmp_path / name, jsonl([ROWS[index]]))
+    write(tmp_path / "lines.txt", "one\ntwo\n")
+    assert rows_of("json", data_files="set/[ab].jsonl") == ROWS[:2]
+    assert rows_of("json", data_files={"train": "other.jsonl", "test": ["set/c.jsonl"]}, split="test") == [ROWS[2]]
+    assert rows_of("set", data_files=["c.jsonl", "a*"]) == [ROWS[2], ROWS[0]]
+    assert rows_of("text", data_files="lines.txt") == [{"text": "one"}, {"text": "two"}]
+    with pytest.raises(SourceNotFoundError, match="data_files has no split 'validation'"):
+        read("json", data_files="other.jsonl", split="validation")
+    with pytest.raises(OptionError, match=r"other\.jsonl is a file"):
+        read("other.jsonl", data_files="a.jsonl")
+
+
+def test_a_token_that_has_no_use_is_announced_and_does_no_harm(tmp_path):
+    with pytest.warns(UserWarning, match="token is not used"):
+        assert rows_of(write(tmp_path / "a.jsonl", jsonl(ROWS)), token="hf_secret") == ROWS
 
 
 @pytest.mark.parametrize(
@@ -209,6 +235,12 @@ def test_a_set_written_by_a_newer_datasets_is_read_from_its_files(tmp_path, monk
         (ROWS, {"split": "train[50:]"}, SFTDataError, "no rows in the chosen split"),
         (ROWS, {"split": "train[5]"}, OptionError, "split must look like"),
         (ROWS, {"split": "train[:101%]"}, OptionError, "percentage"),
+        (ROWS, {"revision": "v1"}, OptionError, "revision applies only to a hub name"),
+        ("a.jsonl", {"revision": "v1"}, OptionError, "revision applies only to a hub name"),
+        (ROWS, {"data_files": "a.jsonl"}, OptionError, "data_files applies only"),
+        ("org/set", {"data_files": []}, OptionError, "data_files must be"),
+        ("org/set", {"data_files": {"train": 3}}, OptionError, "data_files must be"),
+        ("pandas", {"data_files": "a.pkl"}, OptionError, "names a reader"),
         (ROWS[0], {}, OptionError, "not dict"),
         (None, {}, OptionError, "not NoneType"),
     ],
@@ -219,6 +251,6 @@ def test_bad_calls(source, options, error, message):
 
 
 def test_reading_loads_no_heavy_library():
-    heavy = "{'torch', 'transformers', 'datasets', 'pandas'}"
+    heavy = "{'torch', 'transformers', 'datasets', 'pandas', 'fsspec', 'aiohttp'}"
     code = f"import sys, nemo_sft.reading.sources; print({heavy} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

@@ -7,7 +7,7 @@ from functools import partial
 import pyarrow as pa
 
 from nemo_sft.core.errors import SFTDataError
-from nemo_sft.reading.arrow import byte_size, table_blocks, table_rows
+from nemo_sft.reading.arrow import byte_size, serialise, serialised_rows, table_blocks, table_rows
 from nemo_sft.reading.blocks import Block, NumberedRows, rows_per_block, unnumbered
 from nemo_sft.reading.files.data_file import DataFile
 
@@ -19,7 +19,7 @@ def parquet_blocks(file: DataFile, scale: int) -> Iterator[Block]:
     import pyarrow.parquet as pq
 
     with file.open() as (content, _):
-        source = pa.BufferReader(content.read()) if file.compression else file.path
+        source = pa.BufferReader(content.read()) if file.compression else content
         with pq.ParquetFile(source, buffer_size=1 << 20, pre_buffer=False) as parquet:
             groups = [parquet.metadata.row_group(index) for index in range(parquet.num_row_groups)]
             total = parquet.metadata.num_rows
@@ -28,13 +28,17 @@ def parquet_blocks(file: DataFile, scale: int) -> Iterator[Block]:
             def blocks() -> Iterator[Block]:
                 for run in _runs([group.num_rows for group in groups], step):
                     rows = sum(groups[index].num_rows for index in run)
-                    if rows <= _BLOCKS_IN_A_GROUP * step and not file.compression:
-                        yield Block(rows, rows, partial(_read_groups, file, run))
-                    else:
+                    if rows > _BLOCKS_IN_A_GROUP * step or file.compression:
                         for batch in parquet.iter_batches(step, run, use_threads=False):
                             yield from table_blocks(batch, scale)
+                    elif file.is_local:
+                        yield Block(rows, rows, partial(_read_groups, file, run))
+                    else:
+                        # Cut as a local copy is, since the two share a cache entry.
+                        table = parquet.read_row_groups(run, use_threads=False)
+                        yield Block(rows, rows, partial(serialised_rows, serialise(table)))
 
-            yield from _sized_in_bytes(blocks(), total, file.size)
+            yield from _sized_in_bytes(blocks(), total, file.stored_size())
 
 
 def _runs(sizes: list[int], least: int) -> Iterator[list[int]]:
@@ -96,10 +100,10 @@ def numpy_blocks(file: DataFile, scale: int) -> Iterator[Block]:
             raise SFTDataError(f"{file.name} cannot be loaded; it may be damaged or cut short: {error}") from error
     if packs.dtype != object or packs.ndim != 1:
         raise SFTDataError(f"{file.name} holds {packs.dtype} of shape {packs.shape}, not a list of packs (dicts).")
-    step = rows_per_block(len(packs), file.size, scale)
+    step = rows_per_block(len(packs), file.stored_size(), scale)
     pieces = (list(packs[start : start + step]) for start in range(0, len(packs), step))
     blocks = (Block(len(piece), len(piece), partial(unnumbered, piece)) for piece in pieces)
-    yield from _sized_in_bytes(blocks, len(packs), file.size)
+    yield from _sized_in_bytes(blocks, len(packs), file.stored_size())
 
 
 def _sized_in_bytes(blocks: Iterable[Block], rows: int, size: int) -> Iterator[Block]:

@@ -8,11 +8,9 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import IO, Any, NamedTuple
 
-import charset_normalizer
-
 from nemo_sft.core.errors import RowError, SFTDataError
 from nemo_sft.core.options import Options
-from nemo_sft.reading.files.data_file import HEAD_BYTES, undecodable
+from nemo_sft.reading.files.text import undecodable
 from nemo_sft.reading.formats.detection import KNOWN_COLUMNS, detect
 from nemo_sft.reading.values import MAX_ROW_SIZE, fold_name, too_large
 
@@ -27,17 +25,6 @@ class Header(NamedTuple):
     delimiter: str
     # The writer put a space after each delimiter.
     spaced: bool
-
-
-def spreadsheet_encoding(head: bytes, name: str) -> str:
-    """UTF-8, unless the file has no UTF-8 beyond ASCII and reads as sensible text in Excel's Windows-1252."""
-    # The head may end in the middle of a character.
-    sample = head.rpartition(b"\n")[0] if len(head) == HEAD_BYTES else head
-    no_utf8 = not sample.isascii() and sample.decode(errors="ignore").isascii()
-    if no_utf8 and charset_normalizer.from_bytes(sample, cp_isolation=["cp1252"]):
-        warnings.warn(f"{name} is not UTF-8 and is read as Windows-1252. Pass encoding= to choose.", stacklevel=2)
-        return "cp1252"
-    return "utf-8"
 
 
 class HeaderHints(NamedTuple):

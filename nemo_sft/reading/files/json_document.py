@@ -6,7 +6,8 @@ from collections.abc import Iterator, Mapping
 from typing import IO, Any
 
 from nemo_sft.core.errors import RowError, SFTDataError
-from nemo_sft.reading.files.data_file import DataFile, undecodable
+from nemo_sft.reading.files.data_file import DataFile
+from nemo_sft.reading.files.text import undecodable
 from nemo_sft.reading.values import MAX_NESTING, MAX_ROW_SIZE, fold_keys, fold_name, too_deep, too_large, within_nesting
 
 _WRAPPERS = ("data", "rows", "records", "examples", "instances", "items")

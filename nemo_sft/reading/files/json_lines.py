@@ -8,7 +8,8 @@ import orjson
 
 from nemo_sft.core.errors import RowError
 from nemo_sft.reading.blocks import BLOCK_BYTES, BLOCK_ROWS, Block, NumberedRows
-from nemo_sft.reading.files.data_file import DataFile, undecodable
+from nemo_sft.reading.files.data_file import DataFile
+from nemo_sft.reading.files.text import undecodable
 from nemo_sft.reading.values import MAX_ROW_SIZE, parse_json, too_large
 
 _BOM = "\ufeff".encode()
@@ -20,12 +21,13 @@ _LONG_NUMBER = b"0" * 19
 
 
 def line_blocks(file: DataFile, head: bytes, encoding: str, scale: int) -> Iterator[Block]:
-    """Plain UTF-8 is left in the file for the worker to read; anything else is decoded here and carried."""
+    """Plain UTF-8 in a local file is left there for the worker to read; anything else is carried."""
     line_size = len(head) / max(head.count(b"\n"), 1)
     size = scale * min(BLOCK_BYTES, int(BLOCK_ROWS * line_size) + 1)
-    in_place = encoding in ("utf-8", "utf-8-sig") and not file.compression and (b"\n" in head or b"\r" not in head)
+    is_plain = encoding in ("utf-8", "utf-8-sig") and not file.compression and (b"\n" in head or b"\r" not in head)
+    in_place = is_plain and file.is_local
     line, start = 1, 0
-    with file.open(None if in_place else encoding) as (content, raw):
+    with file.open(None if is_plain else encoding) as (content, raw):
         while data := _read_whole_lines(content, size):
             lines, rows = _count(data)
             read = partial(_read_range, file, start, len(data), line) if in_place else partial(_parse_lines, data, line)

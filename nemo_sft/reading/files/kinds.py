@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import IO, Any, NamedTuple
 
@@ -10,11 +11,12 @@ from nemo_sft.core.errors import SFTDataError
 from nemo_sft.core.options import Options
 from nemo_sft.reading.blocks import BLOCK_BYTES, BLOCK_ROWS, Block
 from nemo_sft.reading.files import columnar
-from nemo_sft.reading.files.data_file import DataFile, text_encoding
-from nemo_sft.reading.files.delimited import Header, HeaderHints, find_header, spreadsheet_encoding, table_rows
+from nemo_sft.reading.files.data_file import DataFile
+from nemo_sft.reading.files.delimited import Header, HeaderHints, find_header, table_rows
 from nemo_sft.reading.files.json_document import document_rows
 from nemo_sft.reading.files.json_lines import line_blocks
 from nemo_sft.reading.files.locate import data_suffix
+from nemo_sft.reading.files.text import text_encoding
 
 _BINARY_KINDS = {b"PAR1": "parquet", b"ARROW1": "arrow", b"\xff\xff\xff\xff": "arrow", b"\x93NUMPY": "numpy"}
 _UNREADABLE = {
@@ -28,7 +30,8 @@ _TABLE_DELIMITERS = {".csv": ",", ".tsv": "\t", ".tab": "\t", ".txt": "\t"}
 _NONBLANK_LINE = re.compile(r"\S[^\r\n]*")
 
 
-class FileOptions(NamedTuple):
+@dataclass(frozen=True)
+class FileOptions:
     """The only options that bear on how a file is read. They are part of its stamp."""
 
     encoding: str | None
@@ -38,6 +41,10 @@ class FileOptions(NamedTuple):
     @classmethod
     def of(cls, options: Options) -> "FileOptions":
         return cls(options.encoding, options.allow_pickle, HeaderHints.of(options))
+
+    @cached_property
+    def spelling(self) -> str:
+        return repr(self)
 
 
 class _Identity(NamedTuple):
@@ -53,11 +60,18 @@ class FilePart:
         self._file = file
         self._options = options
         self.name = file.name
-        self.size: int | None = file.size
+        self._identity: _Identity | None = None
 
-    @cached_property
-    def _identity(self) -> _Identity:
-        head = self._file.head()
+    @property
+    def size(self) -> int | None:
+        return self._file.size
+
+    def identify(self) -> _Identity:
+        if self._identity is None:
+            self._identity = self._identify(self._file.head())
+        return self._identity
+
+    def _identify(self, head: bytes) -> _Identity:
         for magic, what in _UNREADABLE.items():
             if head.startswith(magic):
                 raise SFTDataError(f"{self.name} is {what}.")
@@ -71,7 +85,7 @@ class FilePart:
 
     def _identify_text(self, head: bytes) -> _Identity:
         suffix = data_suffix(self.name)
-        encoding = text_encoding(head, self._options.encoding)
+        encoding = text_encoding(head, self._options.encoding, self.name)
         text = head.decode(encoding, errors="replace").lstrip("\ufeff")
         if not text.strip():
             return _Identity("lines", encoding)
@@ -81,18 +95,19 @@ class FilePart:
             raise SFTDataError(
                 f"{self.name} is not a JSON, Parquet or Arrow file (or is damaged), and is not named .csv or .tsv."
             )
-        if encoding == "utf-8" and self._options.encoding is None:
-            encoding = spreadsheet_encoding(head, self.name)
-            text = head.decode(encoding, errors="replace")
+        encoding = text_encoding(head, self._options.encoding, self.name, is_table=True)
+        text = head.decode(encoding, errors="replace").lstrip("\ufeff")
         header = find_header(text, self.name, _TABLE_DELIMITERS[suffix], self._options.header)
         return _Identity("table", encoding, header)
 
     def digest(self) -> str:
-        return repr((*self._identity, self._file.digest()))
+        if version := self._file.stream_digest():
+            return repr((version, data_suffix(self.name), self._options.encoding))
+        return repr((*self.identify(), self._file.digest()))
 
     def stamp(self) -> str | None:
         stamp = self._file.stamp()
-        return stamp and f"{stamp} {self._options}"
+        return stamp and stamp + self._options.spelling
 
     def blocks(self, scale: int) -> Iterator[Block]:
         self._file.require_unchanged()
@@ -102,7 +117,7 @@ class FilePart:
         self._file.require_unchanged()
 
     def _blocks(self, scale: int) -> Iterator[Block]:
-        file, (kind, encoding, header) = self._file, self._identity
+        file, (kind, encoding, header) = self._file, self.identify()
         match kind:
             case "parquet":
                 yield from columnar.parquet_blocks(file, scale)

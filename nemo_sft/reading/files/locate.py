@@ -1,19 +1,49 @@
-"""The files that a path, glob or folder stands for."""
+"""The files that a path, URL, glob or folder stands for."""
 
 import difflib
-import glob
 import json
 import os
 import re
-from pathlib import Path
+from collections.abc import Sequence
+from typing import Protocol
+from urllib.parse import unquote
 
-from nemo_sft.core.errors import SFTDataError, SourceNotFoundError
+from nemo_sft.core.errors import OptionError, SFTDataError, SourceNotFoundError
+from nemo_sft.reading.files.data_file import DataFile
+from nemo_sft.reading.files.local import LocalStorage
+from nemo_sft.reading.files.remote import Downloads, RemoteStorage
 from nemo_sft.reading.splits import choose_split, standard_name
+from nemo_sft.reading.urls import scheme_of, shown_name
 
 _COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd|bz2)$")
 _DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".pq", ".arrow", ".feather", ".npy")
 _OTHER_SUFFIXES = (".txt", ".xlsx", ".xls", ".zip")
 _METADATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
+_HIDDEN = re.compile(r"(^|/)(\.|__[^/]*/)")
+_WORDS = re.compile("[A-Za-z]+")
+_NUMBERS = re.compile(r"(\d+)")
+
+
+class Storage(Protocol):
+    """Where files are kept. Paths are in the storage's own spelling; `name` gives the one to show."""
+
+    def name(self, path: str) -> str: ...
+
+    def exists(self, path: str) -> bool: ...
+
+    def is_folder(self, path: str) -> bool: ...
+
+    def glob(self, pattern: str) -> list[str]: ...
+
+    def prefix(self, folder: str) -> str:
+        """What goes before a relative path to place it in the folder."""
+
+    def walk(self, folder: str) -> list[str]:
+        """The relative paths of the files below a folder."""
+
+    def file(self, path: str) -> DataFile: ...
+
+    def not_found(self, path: str) -> str: ...
 
 
 def data_suffix(path: str) -> str:
@@ -26,72 +56,98 @@ def has_data_suffix(path: str) -> bool:
     return bool(difflib.get_close_matches(data_suffix(path), _DATA_SUFFIXES + _OTHER_SUFFIXES, cutoff=0.75))
 
 
-def find_files(source: str, split: str | None) -> list[str]:
-    """A split's name chooses among a folder's files. A file or glob is taken as it is."""
-    path = os.path.expanduser(source)
-    if os.path.isdir(path):
-        return _folder_files(Path(path), split)
-    if os.path.exists(path):
-        return [path]
-    matches = sorted(glob.glob(path, recursive=True), key=_natural_order)
-    if files := [match for match in matches if os.path.isfile(match) and _is_wanted(match, path)]:
+class FileFinder:
+    """Finds the files of one source."""
+
+    def __init__(self, token: str | bool | None, streaming: bool) -> None:
+        self._token = token
+        self._downloads = Downloads(streaming)
+        # A file that two slices share is fetched once.
+        self._files: dict[tuple[str, str], DataFile] = {}
+
+    def find(self, location: str, split: str | None) -> list[DataFile]:
+        """A split's name chooses among a folder's files. A file or glob is taken as it is."""
+        storage, path = self._storage(location)
+        return self._files_at(location, storage, _paths(storage, path, split))
+
+    def find_within(self, folder: str, patterns: Sequence[str], split: str | None) -> list[DataFile]:
+        storage, path = self._storage(folder)
+        if not storage.exists(path):
+            raise SourceNotFoundError(storage.not_found(path))
+        if not storage.is_folder(path):
+            raise OptionError(f"data_files chooses files in a folder or hub data set; {shown_name(folder)} is a file.")
+        prefix = storage.prefix(path)
+        return self._files_at(
+            folder, storage, [at for each in patterns for at in _paths(storage, prefix + each, split)]
+        )
+
+    def _files_at(self, location: str, storage: Storage, paths: list[str]) -> list[DataFile]:
+        return [self._files.setdefault((location, path), storage.file(path)) for path in paths]
+
+    def _storage(self, location: str) -> tuple[Storage, str]:
+        match scheme_of(location):
+            case None:
+                return LocalStorage(), os.path.expanduser(location)
+            case "file":
+                return LocalStorage("file://"), unquote(location.partition("://")[2].removeprefix("localhost"))
+        storage = RemoteStorage(location, self._token, self._downloads)
+        return storage, storage.root
+
+
+def _paths(storage: Storage, path: str, split: str | None) -> list[str]:
+    if storage.exists(path):
+        return _folder_paths(storage, path, split) if storage.is_folder(path) else [path]
+    matches = sorted(storage.glob(path), key=_natural_order)
+    # `data/*` means the data files there, not the README too.
+    wanted = filter(_is_data, matches) if path.endswith("*") else matches
+    if files := [match for match in wanted if not storage.is_folder(match)]:
         return files
-    if folders := [match for match in matches if os.path.isdir(match)]:
-        return [file for folder in folders for file in _folder_files(Path(folder), split)]
-    raise SourceNotFoundError(_not_found(path))
+    if folders := [match for match in matches if storage.is_folder(match)]:
+        return [file for folder in folders for file in _folder_paths(storage, folder, split)]
+    raise SourceNotFoundError(storage.not_found(path))
 
 
-def _is_wanted(match: str, pattern: str) -> bool:
-    """`data/*` means the data files there, not the README too."""
-    return not pattern.endswith("*") or _is_data(Path(match))
+def _is_data(path: str) -> bool:
+    name = os.path.basename(path)
+    return data_suffix(name) in _DATA_SUFFIXES and name not in _METADATA
 
 
-def _is_data(path: Path) -> bool:
-    return data_suffix(path.name) in _DATA_SUFFIXES and path.name not in _METADATA
-
-
-def _folder_files(folder: Path, split: str | None) -> list[str]:
-    if (folder / "dataset_dict.json").is_file():
-        names = _saved_field(folder / "dataset_dict.json", "splits")
-        return _folder_files(folder / choose_split(split, names, str(folder)), None)
-    if (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file():
-        return [str(folder / entry["filename"]) for entry in _saved_field(folder / "state.json", "_data_files")]
+def _folder_paths(storage: Storage, folder: str, split: str | None) -> list[str]:
+    prefix, name, within = storage.prefix(folder), storage.name(folder), storage.walk(folder)
+    if "dataset_dict.json" in within:
+        splits = _saved_field(storage.file(prefix + "dataset_dict.json"), "splits")
+        return _folder_paths(storage, prefix + choose_split(split, splits, name), None)
+    if "state.json" in within and "dataset_info.json" in within:
+        entries = _saved_field(storage.file(prefix + "state.json"), "_data_files")
+        return [prefix + entry["filename"] for entry in entries]
     by_split: dict[str, list[str]] = {}
-    for root, folders, names in os.walk(folder, followlinks=True):
-        folders[:] = [name for name in folders if not name.startswith((".", "__"))]
-        for path in (Path(root, name) for name in names if not name.startswith(".")):
-            if _is_data(path):
-                by_split.setdefault(_split_of(path.relative_to(folder), split), []).append(str(path))
+    for path in within:
+        if _is_data(path) and not _HIDDEN.search(path):
+            by_split.setdefault(_split_of(path, split), []).append(prefix + path)
     if not by_split:
-        raise SourceNotFoundError(f"The folder {folder} has no data files ({', '.join(_DATA_SUFFIXES)}).")
-    return sorted(by_split[choose_split(split, by_split, f"The folder {folder}")], key=_natural_order)
+        raise SourceNotFoundError(f"The folder {name} has no data files ({', '.join(_DATA_SUFFIXES)}).")
+    return sorted(by_split[choose_split(split, by_split, f"The folder {name}")], key=_natural_order)
 
 
-def _split_of(path: Path, wanted: str | None) -> str:
+def _split_of(path: str, wanted: str | None) -> str:
     """The first split named in a file's path. Files that name none are training data."""
-    if wanted and not standard_name(wanted) and re.search(rf"(^|/){re.escape(wanted)}[-./]", path.as_posix()):
+    if wanted and not standard_name(wanted) and re.search(rf"(^|/){re.escape(wanted)}[-./]", path):
         return wanted
-    return next(filter(None, map(standard_name, re.findall("[A-Za-z]+", str(path)))), "train")
+    return next(filter(None, map(standard_name, _WORDS.findall(path))), "train")
 
 
-def _saved_field(path: Path, name: str) -> list:
+def _saved_field(file: DataFile, name: str) -> list:
+    with file.open() as (content, _):
+        text = content.read()
     try:
-        return json.loads(path.read_bytes())[name]
+        return json.loads(text)[name]
     except (ValueError, KeyError, TypeError) as error:
-        raise SFTDataError(f"{path} is not as save_to_disk writes it ({error!r}). Save the data set again.") from None
+        message = f"{file.name} is not as save_to_disk writes it ({error!r}). Save the data set again."
+        raise SFTDataError(message) from None
 
 
-def _natural_order(path: str) -> tuple[list[str | int], str]:
+def _natural_order(path: str) -> tuple[list, str]:
     """part-2 comes before part-10."""
-    return [int(piece) if index % 2 else piece for index, piece in enumerate(re.split(r"(\d+)", path))], path
-
-
-def _not_found(path: str) -> str:
-    if "://" in path:
-        return f"{path} is a URL. Download it first, or pass a datasets.Dataset loaded from it."
-    if re.search(r"[*?\[]", path) and len(path) < 500:
-        return f"No data file matches {path!r} (working folder: {os.getcwd()})."
-    folder, name = os.path.split(path)
-    close = difflib.get_close_matches(name, os.listdir(folder or "."), n=1) if os.path.isdir(folder or ".") else []
-    hint = f" Did you mean {os.path.join(folder, close[0])!r}?" if close else ""
-    return f"No such file or folder: {path[:500]!r} (working folder: {os.getcwd()}).{hint}"
+    pieces: list = _NUMBERS.split(path)
+    pieces[1::2] = map(int, pieces[1::2])
+    return pieces, path

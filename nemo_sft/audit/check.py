@@ -21,6 +21,7 @@ from nemo_sft.pipeline.kept_columns import require_filled
 from nemo_sft.pipeline.outcomes import SourceRow
 from nemo_sft.pipeline.pipeline import Pipeline
 from nemo_sft.reading.sources import Source, open_source
+from nemo_sft.reading.urls import shown_name
 from nemo_sft.tokenization.loading import TokenizerLike, load_tokenizer
 
 _MOST_SAMPLES = 12
@@ -122,7 +123,7 @@ class _Entry:
         except SFTDataError as error:
             self._record(error)
         names = self._source.names if self._source else ["source"]
-        name = os.fspath(source) if isinstance(source, str | os.PathLike) else ", ".join(names[:3])
+        name = shown_name(os.fspath(source)) if isinstance(source, str | os.PathLike) else ", ".join(names[:3])
         self.name = f"{name} ({options.split})" if options.split else name
 
     def read(self, pipeline: Pipeline) -> None:

@@ -12,6 +12,7 @@ from nemo_sft.audit.render.terminal import one_line, print_indented
 from nemo_sft.core.options import Options
 from nemo_sft.factories import make_sft_dataset
 from nemo_sft.reading.sources import open_source
+from nemo_sft.reading.urls import shown_name
 from nemo_sft.store.reports import read_report
 from nemo_sft.tokenization.loading import load_tokenizer
 
@@ -31,7 +32,7 @@ def prepare_sources(sources: Sequence[str], tokenizer: str, trust_remote_code: b
 def describe_prepared(source: str, dataset: Any) -> dict[str, Any]:
     report = read_report(dataset)
     return {
-        "name": source,
+        "name": shown_name(source),
         "cache": str(Path(dataset.cache_files[0]["filename"]).parent),
         **{name: getattr(report, name) for name in _COUNTS},
         "dropped": report.reasons,

@@ -9,8 +9,10 @@ import datasets
 import fsspec
 import numpy as np
 import pytest
+from click.testing import CliRunner
 
 from nemo_sft import make_sft_dataset
+from nemo_sft.cli import main
 from nemo_sft.core.errors import SFTDataError, SourceNotFoundError
 from nemo_sft.core.options import Options
 from nemo_sft.reading.sources import open_source
@@ -175,6 +177,16 @@ def test_origins_hold_no_secret(folder, server):
 )
 def test_shown_names(url, shown):
     assert shown_name(url) == shown
+
+
+def test_the_commands_print_no_secret(folder, server, gpt2):
+    write(folder / "private.jsonl", jsonl(ROWS))
+    for command in ("check", "inspect", "prepare"):
+        url = f"{server.url}/private.jsonl"
+        printed = CliRunner().invoke(main, [command, f"{url}?key=secret", "--tokenizer", gpt2.name_or_path, "--json"])
+        assert printed.exit_code == 0
+        assert f'"{url}"' in printed.output
+        assert "secret" not in printed.output.replace(str(folder.parent), "")
 
 
 def test_failures_name_their_cause_and_no_secret(folder, server):

@@ -1,12 +1,14 @@
 """Files behind URLs, through fsspec. Each is fetched whole, in one request, and then read as a local one is."""
 
 import io
+import os
 import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime
 from email.utils import parsedate_to_datetime
+from functools import cache
 from typing import IO, TYPE_CHECKING, Any
 
 import pyarrow as pa
@@ -64,6 +66,7 @@ class RemoteStorage:
         """Asked for at each use: fsspec keeps one for each process, and they do not survive a fork."""
         import fsspec
 
+        _prepare_for_forks()
         settings: dict[str, Any] = {"token": self._token} if self._scheme == "hf" else {}
         if self._is_http:
             import aiohttp
@@ -155,6 +158,14 @@ class RemoteStorage:
             with pa.memory_map(f"{folder}/download") as mapped:
                 content = mapped.read_buffer()
         return content, self._current_details(path)
+
+
+@cache
+def _prepare_for_forks() -> None:
+    """In a forked worker, fsspec 2025.3 would wait for ever on its parent's thread."""
+    from fsspec.asyn import reset_lock
+
+    os.register_at_fork(after_in_child=reset_lock)
 
 
 def _require_driver(scheme: str, name: str) -> None:

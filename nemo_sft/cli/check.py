@@ -42,12 +42,14 @@ def check(
     from nemo_sft.audit.check import check_sources
     from nemo_sft.audit.render import page, terminal, terminal_report
     from nemo_sft.audit.render.json_output import report_document, write_json
+    from nemo_sft.pipeline.pipeline import check_options
 
     def listed(default: int | None) -> int | None:
         return None if show_all else default if show is None else show
 
     with explained(as_json, flags["token"]):
         options = Options.parse(**chosen_options(flags))
+        check_options(options)
         path = make_room("--html", html, [*sources, *val])
         report = check_sources(
             sources,

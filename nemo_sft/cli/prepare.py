@@ -9,6 +9,7 @@ from nemo_sft.cli.exits import explained
 from nemo_sft.cli.flags import chosen_options, data_command
 from nemo_sft.cli.outputs import OUTPUT, make_room
 from nemo_sft.core.errors import OptionError
+from nemo_sft.core.options import Options
 
 
 @data_command
@@ -37,6 +38,7 @@ def prepare(
     from nemo_sft.audit.render import terminal
     from nemo_sft.audit.render.json_output import write_json
     from nemo_sft.cli import preparation
+    from nemo_sft.pipeline.pipeline import check_options
 
     with explained(as_json, flags["token"]):
         options = chosen_options(flags)
@@ -44,6 +46,7 @@ def prepare(
             raise OptionError("A stream is never cached, so there is nothing to prepare. Leave out --streaming.")
         if export and "seq_length" not in options:
             raise OptionError("--export needs --seq-length, the width of a pack.")
+        check_options(Options.parse(**options))
         path = make_room("--export", export, sources)
         datasets = preparation.prepare_sources(sources, tokenizer, trust_remote_code, options)
         prepared = list(map(preparation.describe_prepared, sources, datasets))

@@ -62,9 +62,7 @@ class Pipeline:
         options: Options,
         read: Callable[[Row, Options], Conversation] = read_conversation,
     ) -> None:
-        check_preprocessing(options)
-        if options.cache_dir and not options.streaming:
-            local_path("cache_dir", options.cache_dir)
+        check_options(options)
         tokenizer = load_tokenizer(tokenizer)
         self.tokenizer = adapt(tokenizer)
         self.tokenizer_name = getattr(tokenizer, "name_or_path", None) or type(tokenizer).__name__
@@ -76,7 +74,6 @@ class Pipeline:
         prints_date = any("strftime_now" in source for source in self._templates.values())
         # Fixed here, so that all rows and workers agree. May be set until the first row is encoded.
         self.date = (options.template_date or date.today().isoformat()) if prints_date else None
-        check_kept_names(options.keep_columns or ())
         # The label convention of the source's token rows.
         self._shifted_labels = options.mask_alignment == "shifted"
 
@@ -215,6 +212,14 @@ class Pipeline:
             half = len(rows) // 2
             return self._tokenize(rows[:half]) + self._tokenize(rows[half:]) if half else [error]
         return [[next(done) for _ in row] if has else row for row, has in zip(rows, drafted, strict=True)]
+
+
+def check_options(options: Options) -> None:
+    """Refuse the settings that are wrong for any tokenizer and any rows."""
+    check_preprocessing(options)
+    check_kept_names(options.keep_columns or ())
+    if options.cache_dir and not options.streaming:
+        local_path("cache_dir", options.cache_dir)
 
 
 def refusal(problems: list[Problem]) -> Exception:

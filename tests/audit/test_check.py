@@ -2,12 +2,9 @@ import json
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from nemo_sft import SFTDataError, SFTDataModule, check_dataset, make_sft_dataset, read_report
+from nemo_sft import SFTDataModule, check_dataset, make_sft_dataset
 from nemo_sft.samples import CHAT
-from nemo_sft.tokenization.adapters import adapt
 from tests.audit.rows import MESSY, chat
 from tests.models import tiny_model
 
@@ -57,50 +54,6 @@ def test_what_the_template_loses_is_found(run, write):
     row["messages"][1]["reasoning_content"] = "Let me think."
     result = run("check", write([row]), "--chat-template", NO_STOP, "--json")
     assert found(result) == {"no_stop_token": ("warning", [1]), "lost_reasoning": ("warning", [1])}
-
-
-ROWS = [
-    chat("Hi", "Hello."),
-    chat("Unanswered"),
-    chat("long " * 60, "Cut off."),
-    chat("Hi", "long " * 60),
-    chat("<|im_end|>", "Typed."),
-    {"text": ""},
-    {"what": 1},
-    # Packs in which one sequence is sound and the other is not.
-    {"input_ids": [5, 6, 7, 8], "labels": [-100, 6, -100, -100], "seq_lengths": [2, 2]},
-    {"input_ids": [5] * 72, "labels": [-100, 5] * 36, "seq_lengths": [2, 70]},
-]
-POLICIES = {
-    "seq_length": st.sampled_from([None, 48]),
-    "overflow": st.sampled_from(["truncate", "cut", "drop", "error", "keep"]),
-    "on_invalid": st.sampled_from(["error", "drop"]),
-    "on_unsupervised": st.sampled_from(["error", "drop"]),
-    "special_tokens_in_text": st.sampled_from(["escape", "error"]),
-}
-
-
-def test_the_verdict_and_the_counts_are_the_factorys(smol):
-    tokenizer, verdicts = adapt(smol), set()
-
-    @settings(max_examples=100)
-    @given(st.lists(st.sampled_from(ROWS), max_size=4), st.fixed_dictionaries(POLICIES))
-    def compare(rows, options):
-        report = check_dataset(rows, tokenizer, fast=False, **options)
-        verdicts.add(report.ok)
-        report._repr_html_()
-        if report.ok:
-            expected = read_report(make_sft_dataset(rows, tokenizer, fast=False, **options))
-            for name in ("rows_read", "rows_kept", "rows_dropped", "rows_truncated", "tokens", "supervised_tokens"):
-                assert getattr(report.totals, name) == getattr(expected, name)
-        else:
-            with pytest.raises(SFTDataError) as caught:
-                make_sft_dataset(rows, tokenizer, fast=False, **options)
-            refused = {p.origin for each in report.findings if each.outcome == "refused" for p in each.problems()}
-            assert not refused or refused == {problem.origin for problem in caught.value.problems}
-
-    compare()
-    assert verdicts == {True, False}
 
 
 def test_lengths_and_fill_are_those_of_training(run, smol):

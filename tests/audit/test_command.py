@@ -79,6 +79,28 @@ def test_a_wrong_tokenizer_is_reported_in_json_too(run, write, tokenizer):
     assert (result.exit_code, document["ok"], set(document)) == (2, False, {"format_version", "ok", "error"})
 
 
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "check --html memory://reports/page.html",
+        "prepare --seq-length 64 --export s3://bucket/packs.parquet",
+        "check --html out/page.html --cache-dir memory://cache",
+        "prepare --seq-length 64 --export out/packs.parquet --cache-dir memory://cache",
+    ],
+)
+def test_a_url_is_no_output_and_leaves_nothing_behind(run, write, arguments):
+    result = run(*arguments.split(), write([chat("a", "b")]))
+    assert (result.exit_code, os.listdir()) == (2, ["train.jsonl"])
+    assert "must be a path on this machine" in result.stderr
+
+
+@pytest.mark.parametrize("command", ["inspect", "check", "prepare"])
+def test_a_message_never_repeats_the_token(run, write, command):
+    result = run(command, write([chat("a", "b")]), "--token", "made-up-word\n", "--encoding", "made-up-word", "--json")
+    assert (result.exit_code, "***" in result.stderr, "***" in result.stdout) == (2, True, True)
+    assert "made-up-word" not in result.stdout + result.stderr
+
+
 def test_without_ray_the_message_names_the_extra(run, write, monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
     result = run("prepare", write([chat("no", "ray")]), "--ray")

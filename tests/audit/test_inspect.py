@@ -6,15 +6,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from rich.cells import cell_len
 
-from nemo_sft import inspect_row, make_sft_dataset
+from nemo_sft import PromptCompletionSFTPreprocessingConfig, inspect_row, make_sft_dataset
 from nemo_sft.audit.inspection import find_rows
+from nemo_sft.audit.pieces import runs_of
 from nemo_sft.core.errors import OptionError
 from nemo_sft.core.options import Options
 from nemo_sft.reading.sources import open_source
 from nemo_sft.samples import SQUAD
 from nemo_sft.tokenization.adapters import adapt
 from tests import resources
-from tests.audit.rows import HOSTILE, MESSY, chat
+from tests.audit.rows import HOSTILE, MESSY, chat, labelled
 
 LONG_CHAT = chat("Hi", "Hello there.", "Tell me more about " + "boats and " * 20, "They float.", "And?", "They sink.")
 SYMBOLS = "渡轮几点开？🧑‍🚀 ñ ꙮ"
@@ -22,11 +23,6 @@ SYMBOLS = "渡轮几点开？🧑‍🚀 ñ ꙮ"
 
 def text_of(row, *states):
     return "".join(piece.text for pieces in row.examples for piece in pieces if piece.state in states)
-
-
-def labelled(pieces):
-    kept = [(id_, piece.state) for piece in pieces if piece.state != "cut" for id_ in piece.ids]
-    return [id_ for id_, _ in kept], [id_ if state == "trained" else -100 for id_, state in kept]
 
 
 @pytest.mark.parametrize(
@@ -75,6 +71,24 @@ def test_a_rerendered_chat_loses_just_its_later_exchanges(qwen3):
     assert text_of(shown, "trained") == "<think>\n\n</think>\n\nHello there.<|im_end|>"
     assert text_of(shown, "cut").startswith("<|im_start|>user\nTell me more")
     assert text_of(shown, "cut").endswith("They sink.<|im_end|>\n")
+
+
+@pytest.mark.parametrize(("name", "limit"), [("smol", 50), ("llama2-chat", 30)])
+def test_a_chat_loses_exchanges_on_both_sides_of_the_trained_one(name, limit):
+    tokenizer, row = resources.tokenizer(name), chat("early " * 20, "No.", "Ask", "Yes.", "late " * 20, "No.")
+    row["messages"][1]["train"] = False
+    shown = inspect_row([row], tokenizer, limit, fast=False)
+    [pieces] = shown.examples
+    whole = tokenizer.apply_chat_template(row["messages"], return_dict=False)
+    assert [id_ for piece in pieces for id_ in piece.ids] == whole
+    early, late = ("".join(piece.text for piece in run.head) for run in runs_of(pieces) if run.state == "cut")
+    assert [text.count(word) for text in (early, late) for word in ("early", "Ask", "late")] == [20, 0, 0, 0, 0, 20]
+
+
+def test_a_pair_loses_the_start_of_its_prompt_and_then_of_its_completion(gpt2):
+    config = PromptCompletionSFTPreprocessingConfig(separator=" ", add_bos=True, truncation_method="left")
+    shown = inspect_row([{"prompt": "one two", "completion": "three four five"}], gpt2, 4, preprocessing=config)
+    assert [text_of(shown, state) for state in ("cut", "trained")] == ["one two three", " four five<|endoftext|>"]
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama2-chat"])

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nemo_sft import make_sft_dataset, read_report
+from nemo_sft import PromptCompletionSFTPreprocessingConfig, make_sft_dataset, read_report
 from nemo_sft.core.conversation import Message
 from nemo_sft.templates.boundaries import ScaffoldMatcher
 from nemo_sft.templates.fast.scaffolds import Scaffolds
@@ -81,6 +81,14 @@ def test_whole_datasets_are_equal(name):
     assert sum(count for path, count in ours.paths.items() if path.startswith("scaffold")) > 250
     assert set(theirs.paths) == {"reference search", "reference tokenizer"}
     assert (ours.notes, ours.dropped) == (theirs.notes, theirs.dropped)
+
+
+def test_bridges_pairs_take_the_fast_encoder(gpt2):
+    rows = [{"prompt": f"question {n}", "completion": f"answer {n}"} for n in range(20)]
+    config = PromptCompletionSFTPreprocessingConfig(separator=" ")
+    dataset = make_sft_dataset(rows, reference("gpt2"), preprocessing=config)
+    assert read_report(dataset).paths == {"fastokens": 39, "reference tokenizer": 1}
+    assert list(dataset["input_ids"]) == [gpt2.encode(f"question {n} answer {n}") for n in range(20)]
 
 
 def test_a_late_disagreement_discards_everything_that_the_fast_encoder_made(monkeypatch):

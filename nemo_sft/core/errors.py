@@ -67,6 +67,10 @@ class RowError(SFTDataError):
         self.reason = reason
 
 
+class WorkerDiedError(ChildProcessError, RuntimeError):
+    """A process that was encoding rows was killed."""
+
+
 class PackingLeakError(RuntimeError):
     """Sequences packed together affect each other in this model."""
 

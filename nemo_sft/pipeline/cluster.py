@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from typing import Any, TypeVar
 
-from nemo_sft.core.errors import OptionError, import_extra
+from nemo_sft.core.errors import OptionError, WorkerDiedError, import_extra
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -36,6 +36,11 @@ def run_on_ray(
                 yield ray.get(pending.popleft())
         while pending:
             yield ray.get(pending.popleft())
+    except (ray.exceptions.WorkerCrashedError, ray.exceptions.OutOfMemoryError) as error:
+        raise WorkerDiedError(
+            f"A Ray worker was killed {_RETRIES + 1} times on the same rows, most likely for lack of memory. "
+            "Lower `ray start --num-cpus` on the nodes, and look for a very long row."
+        ) from error
     finally:
         for reference in pending:
             ray.cancel(reference)

@@ -8,7 +8,10 @@ import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future
+from concurrent.futures.process import BrokenProcessPool
 from typing import Any, TypeVar
+
+from nemo_sft.core.errors import WorkerDiedError
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -58,6 +61,11 @@ def run_locally(task: Callable[[Item], Result], items: Iterable[Item], processes
                 yield results.popleft().result()
         while results:
             yield results.popleft().result()
+    except BrokenProcessPool as error:
+        raise WorkerDiedError(
+            f"One of the {processes} processes that encode rows was killed, most likely for lack of memory. "
+            f"Pass num_proc={processes // 2} or lower, and look for a very long row."
+        ) from error
     finally:
         pool.shutdown(kill_workers=True)
 

@@ -1,5 +1,6 @@
 """From a source to its stored examples, building only the shards that the cache lacks."""
 
+import os
 import warnings
 from collections.abc import Iterator
 from contextlib import closing, suppress
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from nemo_sft.core.errors import NoSupervisionError, Problem, SFTDataError
+from nemo_sft.core.errors import NoSupervisionError, Problem, SFTDataError, WorkerDiedError
 from nemo_sft.pipeline.parallel import map_chunks
 from nemo_sft.pipeline.pipeline import Pipeline, refusal
 from nemo_sft.pipeline.report import NOTES, Report
@@ -129,7 +130,10 @@ def _build(source: Source, pipeline: Pipeline, entry: Entry, rows: RowFormat | N
     entry.write_record("about", about)
     # The first run's date stays, so that a job resumed tomorrow finds the same data.
     pipeline.date = about["date"]
-    shards = _build_shards(_ShardTask(pipeline.for_source(source), entry, rows), source)
+    try:
+        shards = _build_shards(_ShardTask(pipeline.for_source(source), entry, rows), source)
+    except WorkerDiedError as error:
+        raise WorkerDiedError(f"{error} The finished shards are kept, so a rerun resumes where this one stopped.") from error.__cause__
     if shards and not (entry.path / shard_name(len(shards) - 1)).exists():
         raise SFTDataError(f"Workers wrote to {entry.path}, but not here. Use a cache_dir that every node shares.")
     filled = [number for number, shard in enumerate(shards) if shard.report.examples]
@@ -147,7 +151,7 @@ def _build(source: Source, pipeline: Pipeline, entry: Entry, rows: RowFormat | N
 
 def _about(source: Source, pipeline: Pipeline) -> dict[str, Any]:
     return {
-        "source": source.names[0],
+        "source": os.path.abspath(first) if os.path.exists(first := source.names[0]) else first,
         "files": len(source.names),
         "content": source.fingerprint(),
         "tokenizer": pipeline.tokenizer_name,

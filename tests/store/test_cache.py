@@ -13,6 +13,7 @@ from datetime import date
 from pathlib import Path
 
 import datasets
+import psutil
 import pytest
 from tokenizers import pre_tokenizers
 
@@ -58,10 +59,10 @@ def shards(cache):
     return {path.name: (path.stat().st_ino, path.stat().st_mtime_ns) for path in sorted(cache.rglob("*.arrow"))}
 
 
-def start(tmp_path, parts, path="fast"):
+def start(tmp_path, parts, path="fast", **more):
     (tmp_path / "script.py").write_text(SCRIPT)
     arguments = [tmp_path / "script.py", resources.HUB_TOKENIZERS["smol"], parts, tmp_path / "cache", path]
-    return subprocess.Popen([sys.executable, *arguments], stdout=subprocess.PIPE, text=True, start_new_session=True)
+    return subprocess.Popen([sys.executable, *arguments], stdout=subprocess.PIPE, text=True, start_new_session=True, **more)
 
 
 def test_the_key_covers_content_tokenizer_template_and_options(smol, tmp_path):
@@ -98,20 +99,19 @@ def test_the_key_covers_how_the_tokenizer_splits_text(smol, tmp_path):
     assert found == [["a", "Ċ", "Ċ", "1"], ["a", "ĊĊ", "1"]]
 
 
-@pytest.mark.parametrize("damage", ["flip", "truncate", "delete", "record"])
-def test_only_a_damaged_shard_is_rebuilt(parts, tokenizer, expected, tmp_path, damage):
+@pytest.mark.parametrize("damage", ["flip", "truncate", "delete"])
+@pytest.mark.parametrize("name", ["000003.arrow", "000003.shifted.arrow"])
+def test_only_a_damaged_shard_is_rebuilt(parts, tokenizer, expected, tmp_path, name, damage):
     victim = Path(make_sft_dataset(parts, tokenizer, cache_dir=tmp_path, num_proc=1).cache_files[3]["filename"])
+    victim = victim.with_name(name)
     before, content = shards(tmp_path), victim.read_bytes()
     victim.unlink()
     if damage != "delete":
         flipped = content[:5000] + bytes([content[5000] ^ 1]) + content[5001:]
-        victim.write_bytes({"flip": flipped, "truncate": content[:5000], "record": content}[damage])
-    if damage == "record":
-        record = victim.with_suffix(".record")
-        record.write_text(record.read_text().replace("150", "151"))
+        victim.write_bytes({"flip": flipped, "truncate": content[:5000]}[damage])
     dataset = make_sft_dataset(parts, tokenizer, cache_dir=tmp_path, num_proc=1)
     assert (dataset.to_dict(), read_report(dataset).rows_read) == (expected, 1800)
-    assert [name for name, stamp in shards(tmp_path).items() if stamp != before[name]] == [victim.name]
+    assert [file for file, stamp in shards(tmp_path).items() if stamp != before[file]] == sorted({name, "000003.shifted.arrow"})
 
 
 def test_a_full_disk_keeps_finished_shards(parts, tokenizer, expected, tmp_path):
@@ -124,7 +124,7 @@ def test_a_full_disk_keeps_finished_shards(parts, tokenizer, expected, tmp_path)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     kept = shards(tmp_path)
-    assert len(kept) == 10
+    assert len([name for name in kept if 'shifted' in name]) == 10
     assert make_sft_dataset(parts, tokenizer, cache_dir=tmp_path, num_proc=1).to_dict() == expected
     assert kept.items() <= shards(tmp_path).items()
 
@@ -132,15 +132,32 @@ def test_a_full_disk_keeps_finished_shards(parts, tokenizer, expected, tmp_path)
 def test_a_killed_run_is_continued(parts, tokenizer, expected, tmp_path):
     cache = tmp_path / "cache"
     process = start(tmp_path, parts, "reference")
-    while len(list(cache.rglob("0*.record"))) < 2 and process.poll() is None:
+    while len(list(cache.rglob("*[0-9].arrow.record"))) < 2 and process.poll() is None:
         time.sleep(0.005)
     os.killpg(process.pid, signal.SIGKILL)
     process.communicate()
-    finished = {name: stamp for name, stamp in shards(cache).items() if list(cache.rglob(name[:-5] + "record"))}
-    assert 2 <= len(finished) < 12
+    finished = {name: stamp for name, stamp in shards(cache).items() if list(cache.rglob(f"{name}.record"))}
+    assert 2 <= len([name for name in finished if 'shifted' not in name]) < 12
     assert make_sft_dataset(parts, tokenizer, cache_dir=cache, fast=False, num_proc=1).to_dict() == expected
     assert finished.items() <= shards(cache).items()
     assert not list(cache.rglob("*.partial"))
+
+
+def test_a_killed_worker_says_what_to_do_and_a_rerun_resumes(parts, tokenizer, expected, tmp_path):
+    cache = tmp_path / "cache"
+    process = start(tmp_path, parts, "reference", stderr=subprocess.PIPE)
+    while not list(cache.rglob("*.arrow.record")) and process.poll() is None:
+        time.sleep(0.005)
+    for child in psutil.Process(process.pid).children():
+        if "popen_loky" in " ".join(child.cmdline()):
+            child.kill()
+    message = process.communicate()[1].splitlines()[-1]
+    assert "was killed" in message
+    assert "num_proc=1" in message
+    assert "a rerun resumes" in message
+    kept = shards(cache)
+    assert make_sft_dataset(parts, tokenizer, cache_dir=cache, fast=False, num_proc=1).to_dict() == expected
+    assert len(kept.items() & shards(cache).items()) >= 2
 
 
 def test_two_scripts_at_once_and_then_a_hit_from_this_process(parts, tokenizer, expected, tmp_path):
@@ -170,7 +187,7 @@ def test_tomorrow_s_run_keeps_the_first_date(smol, tmp_path, monkeypatch):
     options = {"chat_template": "{{ strftime_now('%Y') }}" + smol.chat_template, "cache_dir": tmp_path}
     first = make_sft_dataset(rows, smol, **options).to_dict()
     monkeypatch.setattr(pipeline, "date", Tomorrow)
-    next(tmp_path.rglob("*.arrow")).unlink()
+    next(tmp_path.rglob("000000.arrow")).unlink()
     assert make_sft_dataset(rows, smol, **options).to_dict() == first
 
 

@@ -1,0 +1,127 @@
+"""What the cache holds: listing, verifying and removing its entries."""
+
+import os
+import re
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from filelock import BaseFileLock
+
+from nemo_sft.store.cache import FORMAT_VERSION, Entry, known_sources
+from nemo_sft.store.sealed import Seal
+from nemo_sft.store.stored import EXAMPLES_LISTING
+
+# A cache_dir may be shared with other programs, so nothing else in it is ever touched.
+_ENTRY = re.compile(r"v\d+/[0-9a-f]{32}")
+_BEING_REMOVED = ".removed"
+
+
+class EntryFacts(NamedTuple):
+    key: str
+    path: str
+    # The first of its `files`.
+    source: str | None
+    files: int | None
+    tokenizer: str | None
+    seq_length: int | None
+    examples: int | None
+    bytes: int
+    # Seconds since 1970.
+    last_used: float
+    state: Literal["finished", "unfinished", "other release"]
+    # None for another release's entry, whose users cannot be seen.
+    in_use: bool | None
+
+
+def list_entries(root: Path) -> list[EntryFacts]:
+    """The most recently used first."""
+    found = []
+    for path in root.glob("v*/*"):
+        if _ENTRY.fullmatch(path.relative_to(root).as_posix()) and path.is_dir() and not path.is_symlink():
+            with suppress(FileNotFoundError):  # Pruned meanwhile.
+                found.append(_facts(Entry(path)))
+    return sorted(found, key=lambda facts: -facts.last_used)
+
+
+def _facts(entry: Entry) -> EntryFacts:
+    ours = entry.path.parent.name == f"v{FORMAT_VERSION}"
+    about, listing = (entry.read_record(name) if ours else None for name in ("about", EXAMPLES_LISTING))
+    size = 0
+    for file in os.scandir(entry.path):
+        with suppress(FileNotFoundError):  # A build renames its files.
+            size += file.stat(follow_symlinks=False).st_size
+    last_used = (entry.path / "about.record" if about else entry.path).stat().st_mtime
+    in_use = None
+    if ours:
+        with _claimed(entry) as free:
+            in_use = not free
+    return EntryFacts(
+        key=entry.key,
+        path=str(entry.path),
+        **{name: (about or {}).get(name) for name in ("source", "files", "tokenizer", "seq_length")},
+        examples=sum(listing["shard_sizes"]) if listing else None,
+        bytes=size,
+        last_used=last_used,
+        state="other release" if not ours else "finished" if listing else "unfinished",
+        in_use=in_use,
+    )
+
+
+def damaged_files(facts: EntryFacts) -> list[str]:
+    """Read every file in full. Each damaged one is touched, so that its next user checks it and builds it again."""
+    entry, damaged = Entry(Path(facts.path)), []
+    seals: dict[str, list] = {}
+    for path in sorted(entry.path.glob("*.record")):
+        if (record := entry.read_record(path.stem)) is None:
+            damaged.append(path.name)
+        else:
+            seals |= record.get("seals") or ({path.stem: record["seal"]} if "seal" in record else {})
+    for name, seal in seals.items():
+        if entry.intact(name, Seal(*seal), trust_stamp=False) is None:
+            damaged.append(name)
+            with suppress(OSError):
+                os.utime(entry.path / name)
+    return sorted(damaged)
+
+
+def remove_entry(facts: EntryFacts) -> bool:
+    """False, with nothing removed, if it is being built or used."""
+    entry = Entry(Path(facts.path))
+    # In one step, so that a job that starts now finds all of it or none.
+    leaving = entry.path.with_name(uuid.uuid4().hex + _BEING_REMOVED)
+    with _claimed(entry) as free:
+        if free:
+            entry.path.rename(leaving)
+    if free:
+        shutil.rmtree(leaving, ignore_errors=True)
+    return free
+
+
+def sweep(root: Path) -> None:
+    """Remove what an interrupted removal left, and what is known of sources that have no entry."""
+    for path in root.glob(f"v*/{'[0-9a-f]' * 32}{_BEING_REMOVED}"):
+        shutil.rmtree(path)
+    abouts = (Entry(path.parent).read_record("about") for path in root.glob(f"v{FORMAT_VERSION}/*/about.record"))
+    contents, sources = {about["content"] for about in abouts if about}, known_sources(root)
+    for path in sources.path.glob("*.record"):
+        if (sources.read_record(path.stem) or {}).get("content") not in contents:
+            path.unlink(missing_ok=True)
+
+
+@contextmanager
+def _claimed(entry: Entry) -> Iterator[bool]:
+    """Whether nobody builds or uses the entry. If so, nobody can start to until the block ends."""
+    with ExitStack() as held:
+
+        def take(lock: BaseFileLock) -> bool:
+            try:
+                held.enter_context(lock.acquire(blocking=False))
+            except (OSError, NotImplementedError):  # Held, or another user's, or there are no locks to tell by.
+                return False
+            return True
+
+        yield take(entry.build_lock()) and all(map(take, entry.user_locks()))

@@ -1,46 +1,53 @@
 """The dataset factories: thin presets over the one pipeline."""
 
 import warnings
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 from nemo_sft.core.errors import OptionError
+from nemo_sft.core.option_hints import FactoryOptions, SquadOptions, lists_options
 from nemo_sft.core.options import Options, require_choice, require_count
 from nemo_sft.pipeline.pipeline import Pipeline
 from nemo_sft.pipeline.stream import Stream
 from nemo_sft.reading.formats import read_passage
-from nemo_sft.reading.sources import open_source
+from nemo_sft.reading.sources import SourceInput, open_source
 from nemo_sft.store.build import store_examples
 from nemo_sft.store.public_rows import RowFormat
 from nemo_sft.store.stored import StoredTable
 from nemo_sft.store.stream_view import stream_dataset
+from nemo_sft.tokenization.loading import TokenizerLike
 
 if TYPE_CHECKING:
     from datasets import Dataset
 
 
-def make_sft_dataset(source: Any, tokenizer: Any, seq_length: int | None = None, **options: Any) -> "Dataset":
+@lists_options
+def make_sft_dataset(
+    source: SourceInput, tokenizer: TokenizerLike, seq_length: int | None = None, **options: Unpack[FactoryOptions]
+) -> "Dataset":
     """Prepare conversations, prompt/completion pairs, text or token ids for training.
 
-    `source` is a path, glob or folder, a hub name, a `datasets.Dataset` or a list of dicts. Rows hold `input_ids`,
-    `labels`, `attention_mask` and `___PAD_TOKEN_IDS___`, with `labels[i]` the target of `input_ids[i]` unless
-    `shift_labels=False`. `seq_length` bounds an example's tokens before that shift. docs/api.md lists the options.
+    `source` is a path, URL, glob or folder, a hub name, a `datasets.Dataset` or a list of dicts. `tokenizer` may be a
+    name or folder to load. Rows hold `input_ids`, `labels`, `attention_mask` and `___PAD_TOKEN_IDS___`,
+    with `labels[i]` the target of `input_ids[i]` unless `shift_labels=False`. `seq_length` bounds an example's tokens
+    before that shift.
     """
     pipeline = Pipeline(tokenizer, Options.parse(seq_length=seq_length, **options))
     return _prepare(source, pipeline, "shift_labels" in options)
 
 
+@lists_options
 def make_squad_dataset(
-    tokenizer: Any,
+    tokenizer: TokenizerLike,
     seq_length: int | None = None,
     limit_dataset_samples: int | None = None,
     start_of_turn_token: str | None = None,
     fp8: bool = False,
     split: str = "train",
-    dataset_name: Any = "squad",
+    dataset_name: SourceInput = "squad",
     *,
     padding: bool | str | None = None,
     truncation: bool | str | None = None,
-    **options: Any,
+    **options: Unpack[SquadOptions],
 ) -> "Dataset":
     """Prepare SQuAD with NeMo's prompts, training the answer only.
 
@@ -69,14 +76,14 @@ def make_squad_dataset(
     return _prepare(dataset_name, pipeline, "shift_labels" in options)
 
 
-def prepare_examples(source: Any, tokenizer: Any, **options: Any) -> StoredTable | Stream:
+def prepare_examples(source: SourceInput, tokenizer: TokenizerLike, **options: Any) -> StoredTable | Stream:
     """As `make_sft_dataset`, for a trainer, which needs the examples and not their rows."""
     pipeline = Pipeline(tokenizer, Options.parse(**options))
     opened = open_source(source, pipeline.options)
     return Stream(opened, pipeline) if pipeline.options.streaming else store_examples(opened, pipeline)
 
 
-def _prepare(source: Any, pipeline: Pipeline, shift_was_stated: bool) -> "Dataset":
+def _prepare(source: SourceInput, pipeline: Pipeline, shift_was_stated: bool) -> "Dataset":
     from nemo_sft.store.dataset_view import open_dataset
 
     opened = open_source(source, pipeline.options)

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any, Literal, Unpack
 
 import numpy as np
 
@@ -15,12 +15,13 @@ from nemo_sft.audit.model import examine
 from nemo_sft.audit.result import Counts
 from nemo_sft.audit.scan import Tally, scan
 from nemo_sft.core.errors import OptionError, SFTDataError, SourceNotFoundError
+from nemo_sft.core.option_hints import FactoryOptions
 from nemo_sft.core.options import Options, require_count
 from nemo_sft.core.origins import Origins
 from nemo_sft.pipeline.kept_columns import require_filled
 from nemo_sft.pipeline.outcomes import SourceRow
 from nemo_sft.pipeline.pipeline import Pipeline
-from nemo_sft.reading.sources import Source, open_source
+from nemo_sft.reading.sources import Source, SourceInput, open_source
 from nemo_sft.reading.urls import shown_name
 from nemo_sft.tokenization.loading import TokenizerLike, load_tokenizer
 
@@ -28,16 +29,16 @@ _MOST_SAMPLES = 12
 
 
 def check_dataset(
-    source: Any,
+    source: SourceInput,
     tokenizer: TokenizerLike,
     seq_length: int | None = None,
     *,
-    val: Any = None,
+    val: SourceInput | None = None,
     val_split: str | None = None,
     model: Any = None,
     candidates: Sequence[int] = (),
     strict: bool = False,
-    **options: Any,
+    **options: Unpack[FactoryOptions],
 ) -> DisplayedReport:
     """Go through every row as `make_sft_dataset` would, and report every problem instead of raising.
 
@@ -58,11 +59,11 @@ def check_dataset(
 
 
 def check_sources(
-    sources: Sequence[Any],
+    sources: Sequence[SourceInput],
     tokenizer: TokenizerLike,
     options: Options,
     *,
-    val: Sequence[Any],
+    val: Sequence[SourceInput],
     val_split: str | None,
     model: Any,
     candidates: Sequence[int],
@@ -112,7 +113,7 @@ def check_sources(
 class _Entry:
     """One source. A fault in its content is a finding; a wrong call is raised."""
 
-    def __init__(self, source: Any, role: Literal["train", "validation"], options: Options) -> None:
+    def __init__(self, source: SourceInput, role: Literal["train", "validation"], options: Options) -> None:
         self.role = role
         self.tally = Tally()
         self.fault: str | None = None

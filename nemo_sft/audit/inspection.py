@@ -2,20 +2,26 @@
 
 from collections.abc import Collection, Iterator
 from itertools import chain, islice, pairwise
-from typing import Any
+from typing import Unpack
 
 from nemo_sft.audit.displays import DisplayedRow
 from nemo_sft.audit.inspected import inspect
 from nemo_sft.core.errors import OptionError, Origin
+from nemo_sft.core.option_hints import FactoryOptions
 from nemo_sft.core.options import Options, require_count
 from nemo_sft.pipeline.outcomes import SourceRow
 from nemo_sft.pipeline.pipeline import Pipeline
-from nemo_sft.reading.sources import Chunk, Source, open_source
+from nemo_sft.reading.sources import Chunk, Source, SourceInput, open_source
 from nemo_sft.tokenization.loading import TokenizerLike
 
 
 def inspect_row(
-    source: Any, tokenizer: TokenizerLike, seq_length: int | None = None, *, row: int = 0, **options: Any
+    source: SourceInput,
+    tokenizer: TokenizerLike,
+    seq_length: int | None = None,
+    *,
+    row: int = 0,
+    **options: Unpack[FactoryOptions],
 ) -> DisplayedRow:
     """Show which tokens of one row are trained, ignored and cut. The result displays as HTML in a notebook.
 

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from nemo_sft.audit.render.json_output import write_json
 from nemo_sft.cli.exits import NOT_FIT, explained
 from nemo_sft.core.errors import OptionError
 
@@ -46,7 +45,7 @@ def list_command(cache_dir: str | None, as_json: bool) -> None:
     with explained(as_json):
         root, entries = _entries(cache_dir)
     if as_json:
-        write_json(sys.stdout, {"ok": True, "cache": str(root), "entries": list(map(_document, entries))})
+        _say_json({"ok": True, "cache": str(root), "entries": list(map(_document, entries))})
         return
     for entry in entries:
         state = entry.state + ", in use" * bool(entry.in_use)
@@ -75,7 +74,7 @@ def verify(keys: tuple[str, ...], cache_dir: str | None, as_json: bool) -> None:
     damaged = [entry for entry in entries if found[entry]]
     if as_json:
         documents = [_document(entry) | {"damaged": files} for entry, files in found.items()]
-        write_json(sys.stdout, {"ok": not damaged, "entries": documents})
+        _say_json({"ok": not damaged, "entries": documents})
     else:
         for entry in damaged:
             _say(f"{_title(entry)}: damaged or missing: {', '.join(found[entry])}")
@@ -123,7 +122,7 @@ def prune(
             sweep(root)
     if as_json:
         left = [_document(entry) | {"reason": reason} for entry, reason in kept.items()]
-        write_json(sys.stdout, {"ok": True, "dry_run": dry_run, "removed": list(map(_document, removed)), "kept": left})
+        _say_json({"ok": True, "dry_run": dry_run, "removed": list(map(_document, removed)), "kept": left})
         return
     done = "Would remove" if dry_run else "Removed"
     for entry in removed:
@@ -165,6 +164,12 @@ def _size(entries: Sequence["EntryFacts"]) -> str:
     from rich.filesize import decimal
 
     return decimal(sum(entry.bytes for entry in entries))
+
+
+def _say_json(document: dict[str, Any]) -> None:
+    from nemo_sft.audit.render.json_output import write_json
+
+    write_json(sys.stdout, document)
 
 
 def _say(line: str) -> None:

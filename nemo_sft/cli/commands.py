@@ -5,6 +5,7 @@ import sys
 
 import click
 
+from nemo_sft.cli.cache import cache
 from nemo_sft.cli.check import check
 from nemo_sft.cli.inspect import inspect
 from nemo_sft.cli.prepare import prepare
@@ -30,3 +31,4 @@ def main() -> None:
 main.add_command(inspect)
 main.add_command(check)
 main.add_command(prepare)
+main.add_command(cache)

@@ -25,7 +25,7 @@ _HELP = {
         "allow_late_system": "Accept a system message after the first turn.",
         "revision": "The branch, tag or commit of a hub data set.",
         "token": "The token for a private hub data set. By default, the one that you logged in with.",
-        "data_files": "Read only these files of a hub data set, as a name or a pattern.",
+        "data_files": "Read only these files of a hub data set or folder, as a name or a pattern.",
         "streaming": "Read a hub data set without downloading it first.",
     },
     "Encoding": {

@@ -7,11 +7,15 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from itertools import pairwise
-from typing import Literal, TypedDict, TypeVar
-
-from nemo_sft.core.options import PreprocessingConfig
+from typing import Literal, Protocol, TypedDict, TypeVar
 
 Documented = TypeVar("Documented", bound=Callable)
+
+
+class PreprocessingConfig(Protocol):
+    """A `PromptCompletionSFTPreprocessingConfig`: this package's, or Megatron-Bridge's own."""
+
+    def validate(self) -> None: ...
 
 
 class SquadOptions(TypedDict, total=False):
@@ -36,7 +40,7 @@ class SquadOptions(TypedDict, total=False):
     token: str | bool | None
     """The token for a private hub data set. By default, the one that you logged in with."""
     data_files: str | Sequence[str] | Mapping[str, str | Sequence[str]] | None
-    """Read only these files of a hub data set."""
+    """Read only these files of a hub data set or folder."""
     chat: bool | None
     """Whether to use the chat template. By default the format decides."""
     chat_template: str | os.PathLike | None

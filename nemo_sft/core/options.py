@@ -25,7 +25,7 @@ def require_choice(name: str, value: Any, choices: Sequence[Any]) -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """docs/api.md describes each field."""
+    """option_hints.py says what each field means. LightningCLI parses a configuration by these annotations."""
 
     # Reading
     split: str | None = None

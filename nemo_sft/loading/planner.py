@@ -4,7 +4,7 @@ import logging
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sized
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 from datasets import Dataset
 from torch.utils.data import Dataset as TorchDataset
@@ -20,14 +20,18 @@ from nemo_sft.loading.prepared import PreparedSource
 from nemo_sft.loading.stream_plan import StreamPlan
 from nemo_sft.packing.schedule import PackingRules
 from nemo_sft.pipeline.stream import Stream
+from nemo_sft.reading.sources import SourceInput
 from nemo_sft.store.dataset_view import indexed_table, table_of
 from nemo_sft.store.imported import ImportedTable
 from nemo_sft.store.stored import StoredTable
 from nemo_sft.store.stream_view import stream_of
+from nemo_sft.tokenization.loading import LoadedTokenizer
 
 _log = logging.getLogger("nemo_sft")
 
 BUFFER_SIZE = 20_000
+# What a trainer takes as a split. A mapping is a source with options of its own.
+SplitInput: TypeAlias = SourceInput | Mixture | Ingredient | Mapping[str, object] | TorchDataset
 # With any of these, even prepared rows go through the pipeline, which applies them.
 _OPTIONS_TO_APPLY = {
     "split",
@@ -50,7 +54,7 @@ class SplitPlanner:
 
     def __init__(
         self,
-        tokenizer: Any,
+        tokenizer: LoadedTokenizer | None,
         *,
         seq_length: int | None,
         packing: bool | Literal["first_fit"],
@@ -81,7 +85,7 @@ class SplitPlanner:
         self.tokenizer, self._layout, self._options = tokenizer, layout, options
         self._adapt, self._cut_token_rows = adapt, cut_token_rows
 
-    def prepare(self, split: Any, name: str, *, quiet: bool = False) -> dict[str, PreparedSource]:
+    def prepare(self, split: SplitInput, name: str, *, quiet: bool = False) -> dict[str, PreparedSource]:
         """Each source's examples, by name. Only this step writes, and it writes only what the cache lacks."""
         parts = split.parts if isinstance(split, Mixture) else {name: as_ingredient(split)}
         if not isinstance(split, Mixture) and parts[name].weight is not None:
@@ -91,7 +95,7 @@ class SplitPlanner:
 
     def plan(
         self,
-        split: Any,
+        split: SplitInput,
         sources: Mapping[str, PreparedSource],
         batch_size: int,
         *,
@@ -160,6 +164,6 @@ def _from_torch(source: Any) -> Any:
     return source
 
 
-def _holds_token_ids(source: Any) -> bool:
+def _holds_token_ids(source: object) -> bool:
     first = source[0] if isinstance(source, Dataset | list | tuple) and len(source) else None
     return isinstance(first, Mapping) and "input_ids" in first

@@ -96,11 +96,12 @@ def _plan_block(
         rng.shuffle(pattern_of)
     sizes = pattern_sizes[pattern_of]
     jumps = np.cumsum(pattern_sizes)[pattern_of] - np.cumsum(sizes)
-    slots = pattern_slots[np.repeat(jumps, sizes) + np.arange(len(lengths))]
+    slots = pattern_slots[np.repeat(jumps.astype(np.int32), sizes) + np.arange(len(lengths), dtype=np.int32)]
 
     # The k-th slot of a length goes to the k-th example of that length.
-    order = np.empty(len(lengths), np.int64)
-    order[np.argsort(slots, kind="stable")] = np.argsort(lengths, kind="stable")
+    places = np.argsort(slots, kind="stable").astype(np.int32)
+    order = np.empty_like(places)
+    order[places] = np.argsort(lengths, kind="stable")
     return (order, sizes) if rng is not None else _in_arrival_order(order, sizes)
 
 

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 import xxhash
 
+from nemo_sft.core.arrays import sum_by_row
 from nemo_sft.packing.packer import Packs, first_fit, plan_packs
 
 # Padded rows are sorted within this many steps: wide enough to pad little, narrow enough to stay shuffled.
@@ -101,13 +102,14 @@ def select_rows(packs: Packs, rows: np.ndarray) -> Packs:
     starts = packs.offsets[rows]
     sizes = packs.offsets[rows + 1] - starts
     offsets = np.concatenate([[0], np.cumsum(sizes)])
-    return Packs(packs.members[np.repeat(starts - offsets[:-1], sizes) + np.arange(offsets[-1])], offsets)
+    places = np.repeat((starts - offsets[:-1]).astype(packs.members.dtype), sizes)
+    places += np.arange(offsets[-1], dtype=places.dtype)
+    return Packs(packs.members[places], offsets)
 
 
 def row_sums(packs: Packs, values: np.ndarray) -> np.ndarray:
     """For each row, the sum of its members' values."""
-    running = np.concatenate([[0], np.cumsum(values[packs.members], dtype=np.int64)])
-    return np.diff(running[packs.offsets])
+    return sum_by_row(values[packs.members], packs.offsets)
 
 
 def deal(packs: Packs, lengths: np.ndarray, rules: PackingRules, geometry: Geometry, skip: int = 0) -> np.ndarray:
@@ -127,7 +129,7 @@ def deal(packs: Packs, lengths: np.ndarray, rules: PackingRules, geometry: Geome
     if world_size == 1 or rules.packing == "first_fit":
         return places.reshape(-1, world_size, batch_size)[:batches, rank]
     # Dearest row first, dealt back and forth, so that ranks finish each batch and each step together.
-    cost = np.append(row_sums(packs, lengths.astype(np.int64) ** 2), -1)
+    cost = np.append(sum_by_row(np.square(lengths[packs.members], dtype=np.int64), packs.offsets), -1)
     steps = places.reshape(-1, step_rows)
     rounds = np.take_along_axis(steps, np.argsort(-cost[steps], axis=1, kind="stable"), axis=1).reshape(-1, world_size)
     seats = np.where(np.arange(len(rounds)) % 2, world_size - 1 - rank, rank)

@@ -22,10 +22,7 @@ if TYPE_CHECKING:
     from datasets import Dataset, DatasetDict, IterableDataset, IterableDatasetDict
 
 # A path, URL, glob, folder or hub name; several paths or URLs; rows; or a `datasets` object.
-SourceInput: TypeAlias = (
-    "str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | Iterable[Mapping[str, Any]]"
-    " | Dataset | DatasetDict | IterableDataset | IterableDatasetDict"
-)
+SourceInput: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | Iterable[Mapping[str, Any]]
 
 # A stream may be endless, or larger than the disk, so it is known by its start.
 _STREAM_ROWS_HASHED = 1000

@@ -133,7 +133,9 @@ def _build(source: Source, pipeline: Pipeline, entry: Entry, rows: RowFormat | N
     try:
         shards = _build_shards(_ShardTask(pipeline.for_source(source), entry, rows), source)
     except WorkerDiedError as error:
-        raise WorkerDiedError(f"{error} The finished shards are kept, so a rerun resumes where this one stopped.") from error.__cause__
+        raise WorkerDiedError(
+            f"{error} The finished shards are kept, so a rerun resumes where this one stopped."
+        ) from error.__cause__
     if shards and not (entry.path / shard_name(len(shards) - 1)).exists():
         raise SFTDataError(f"Workers wrote to {entry.path}, but not here. Use a cache_dir that every node shares.")
     filled = [number for number, shard in enumerate(shards) if shard.report.examples]

@@ -19,7 +19,7 @@ from nemo_sft.core.paths import local_path
 from nemo_sft.packing.packer import plan_packs, require_fit
 from nemo_sft.store.dataset_view import table_of
 from nemo_sft.store.tables import ExampleTable
-from nemo_sft.tokenization.loading import load_tokenizer
+from nemo_sft.tokenization.loading import LoadedTokenizer, TokenizerLike, load_tokenizer
 from nemo_sft.tokenization.wrappers import special_id
 
 _SCHEMA = pa.schema(
@@ -39,7 +39,7 @@ def write_packed_parquet(
     mask_alignment: Literal["shifted", "aligned"] = "shifted",
     seed: int = 0,
     pad_to_multiple_of: int | None = None,
-    tokenizer: Any = None,
+    tokenizer: TokenizerLike | None = None,
 ) -> int:
     """Pack a prepared dataset into one Parquet file, a pack a row, and return the number of packs.
 
@@ -59,7 +59,7 @@ def write_packed_parquet(
         raise OptionError(f"Expected a datasets.Dataset, as make_sft_dataset returns, not a {type(dataset).__name__}.")
     table = table_of(dataset)
     slots = round_up(table.known_lengths - 1, multiple)
-    pad_id = 0 if multiple == 1 else _eos_id(table, load_tokenizer(tokenizer))
+    pad_id = 0 if multiple == 1 else _eos_id(table, None if tokenizer is None else load_tokenizer(tokenizer))
     require_fit(slots, seq_length, lambda row: Origin("dataset", row))
     members, offsets = plan_packs(slots, seq_length, np.random.default_rng(require_count("seed", seed, 0)))
 
@@ -80,7 +80,7 @@ def write_packed_parquet(
     return len(offsets) - 1
 
 
-def _eos_id(table: ExampleTable, tokenizer: Any) -> int:
+def _eos_id(table: ExampleTable, tokenizer: LoadedTokenizer | None) -> int:
     if tokenizer is None:
         sample = table.take(np.arange(0, len(table), -(-len(table) // _SAMPLED_FOR_EOS)))
         return Counter(int(ids[weights > 0][-1]) for ids, weights in sample).most_common(1)[0][0]

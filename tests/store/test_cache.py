@@ -62,7 +62,9 @@ def shards(cache):
 def start(tmp_path, parts, path="fast", **more):
     (tmp_path / "script.py").write_text(SCRIPT)
     arguments = [tmp_path / "script.py", resources.HUB_TOKENIZERS["smol"], parts, tmp_path / "cache", path]
-    return subprocess.Popen([sys.executable, *arguments], stdout=subprocess.PIPE, text=True, start_new_session=True, **more)
+    return subprocess.Popen(
+        [sys.executable, *arguments], stdout=subprocess.PIPE, text=True, start_new_session=True, **more
+    )
 
 
 def test_the_key_covers_content_tokenizer_template_and_options(smol, tmp_path):
@@ -111,7 +113,9 @@ def test_only_a_damaged_shard_is_rebuilt(parts, tokenizer, expected, tmp_path, n
         victim.write_bytes({"flip": flipped, "truncate": content[:5000]}[damage])
     dataset = make_sft_dataset(parts, tokenizer, cache_dir=tmp_path, num_proc=1)
     assert (dataset.to_dict(), read_report(dataset).rows_read) == (expected, 1800)
-    assert [file for file, stamp in shards(tmp_path).items() if stamp != before[file]] == sorted({name, "000003.shifted.arrow"})
+    assert [file for file, stamp in shards(tmp_path).items() if stamp != before[file]] == sorted(
+        {name, "000003.shifted.arrow"}
+    )
 
 
 def test_a_full_disk_keeps_finished_shards(parts, tokenizer, expected, tmp_path):
@@ -124,7 +128,7 @@ def test_a_full_disk_keeps_finished_shards(parts, tokenizer, expected, tmp_path)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     kept = shards(tmp_path)
-    assert len([name for name in kept if 'shifted' in name]) == 10
+    assert len([name for name in kept if "shifted" in name]) == 10
     assert make_sft_dataset(parts, tokenizer, cache_dir=tmp_path, num_proc=1).to_dict() == expected
     assert kept.items() <= shards(tmp_path).items()
 
@@ -137,7 +141,7 @@ def test_a_killed_run_is_continued(parts, tokenizer, expected, tmp_path):
     os.killpg(process.pid, signal.SIGKILL)
     process.communicate()
     finished = {name: stamp for name, stamp in shards(cache).items() if list(cache.rglob(f"{name}.record"))}
-    assert 2 <= len([name for name in finished if 'shifted' not in name]) < 12
+    assert 2 <= len([name for name in finished if "shifted" not in name]) < 12
     assert make_sft_dataset(parts, tokenizer, cache_dir=cache, fast=False, num_proc=1).to_dict() == expected
     assert finished.items() <= shards(cache).items()
     assert not list(cache.rglob("*.partial"))

@@ -5,6 +5,7 @@ import os
 import pickle
 import shutil
 import time
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -57,7 +58,10 @@ def test_a_shard_keeps_weights_and_its_index_describes_them(tmp_path_factory, dr
     assert [(each.ids.tolist(), each.weights.tolist()) for each in stored] == list(zip(ids, weights, strict=True))
     assert index["weight"].tolist() == list(map(sum, weights))
     assert index["targets"].tolist() == [np.count_nonzero(each) for each in weights]
-    assert index["shared"].tolist() == [0, *(len(os.path.commonprefix(ids[n : n + 2])) for n in range(len(ids) - 1))]
+    assert index["shared"].tolist() == [
+        0,
+        *(max(n for n in range(len(a) + 1) if a[:n] == b[:n]) for a, b in pairwise(ids)),
+    ]
     assert index["line"].tolist() == places[:, 2].tolist()
     # A digest is the example's own, whatever its neighbours, and tells apart all that train differently.
     assert index["digest"].tolist() == [digests_of(Examples.join([each]))[0] for each in alone]
@@ -138,7 +142,9 @@ def test_a_warm_start_reads_neither_the_source_nor_a_shard(tmp_path, monkeypatch
     warm = toy.data(source, cache_dir=tmp_path / "cache").train_dataloader()
     assert (warm.state_dict(), len(warm)) == (cold.state_dict(), len(cold))
     assert bytes_read() - before < source.stat().st_size / 10
-    assert "000000.arrow" not in [line[-12:] for line in Path("/proc/self/maps").read_text().splitlines() if str(tmp_path) in line]
+    assert "000000.arrow" not in [
+        line[-12:] for line in Path("/proc/self/maps").read_text().splitlines() if str(tmp_path) in line
+    ]
 
     times = source.stat()
     source.write_text(source.read_text().replace("[100,", "[299,", 1))

@@ -200,6 +200,17 @@ def test_a_batch_that_lost_its_layouts_keys_is_still_known_to_be_shifted(layout)
         runs.lightning(max_steps=1).fit(Rebuilding(), datamodule=toy.data(whole, layout=layout))
 
 
+def test_a_batch_that_a_program_turned_into_aligned_labels_is_trained():
+    class Converting(OwnModule):
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            return {"input_ids": batch["input_ids"], "labels": batch["labels"].roll(1, dims=1)}
+
+    module, data = Converting(), toy.data(DATASET, layout="megatron", packing=False)
+    steps = runs.fit(module, data, max_steps=2).steps
+    expected, _ = toy.descend(toy.model(), DATASET.to_list(), steps, runs.LR)
+    toy.assert_same_weights(toy.weights(module.model), expected)
+
+
 def test_a_leaking_model_is_refused_packed_and_trained_padded():
     module = runs.sgd_module(toy.model("bloom"))
     with pytest.raises(PackingLeakError):

@@ -8,6 +8,7 @@ from nemo_sft.batching.layouts.maxtext import MaxTextLayout
 from nemo_sft.batching.layouts.megatron import MegatronLayout
 from nemo_sft.batching.layouts.nemo import NemoLayout
 from nemo_sft.core.errors import OptionError
+from nemo_sft.core.labels import IGNORE
 from nemo_sft.core.options import require_choice
 
 __all__ = [
@@ -41,8 +42,18 @@ def _layout_of(batch: BatchView, planned: Layout | None) -> type[Layout]:
 
     A program may rebuild a batch, so marks that it has still count; but one that has lost them is as it was planned.
     """
-    unmarked = HuggingFaceLayout if planned is None else type(planned)
-    return next((kind for kind in reversed(_TYPES) if any(key in batch for key in kind.marks)), unmarked)
+    marked = next((kind for kind in reversed(_TYPES) if any(key in batch for key in kind.marks)), None)
+    return marked or (type(planned) if planned and _still_shifted(batch, planned) else HuggingFaceLayout)
+
+
+def _still_shifted(batch: BatchView, planned: Layout) -> bool:
+    """False for a batch that a program has turned into Hugging Face's token-aligned labels."""
+    if isinstance(planned, HuggingFaceLayout):
+        return False
+    labels, input_ids = batch.get("labels"), batch.get("input_ids")
+    if labels is None or input_ids is None or labels.shape != input_ids.shape:
+        return True
+    return bool(((labels != IGNORE) & (labels != input_ids)).any())
 
 
 def count_targets(batch: BatchView, planned: Layout | None = None) -> Tensor:
@@ -54,7 +65,7 @@ def require_hf_layout(batch: BatchView, planned: Layout | None = None) -> None:
     """Refuse labels that a Hugging Face model would shift a second time."""
     if found := sorted(key for kind in _TYPES for key in kind.marks | kind.hints if key in batch):
         cause = f"has the keys {found} of another layout"
-    elif planned is not None and not isinstance(planned, HuggingFaceLayout):
+    elif planned is not None and _still_shifted(batch, planned):
         cause = f'was made with layout="{planned.name}"'
     else:
         return

@@ -20,7 +20,7 @@ from nemo_sft.core.errors import OptionError, Origin
 from nemo_sft.core.options import Options
 from nemo_sft.loading.loader import BatchLoader
 from nemo_sft.loading.mixture import SourceShare, as_ingredient
-from nemo_sft.loading.planner import BUFFER_SIZE, MissingTokenizerError, SplitPlanner
+from nemo_sft.loading.planner import BUFFER_SIZE, MissingTokenizerError, SplitInput, SplitPlanner
 from nemo_sft.loading.plans import TablePlan
 from nemo_sft.loading.prepared import PreparedSource
 from nemo_sft.loading.provenance import loader_of_run, step_origins
@@ -34,7 +34,7 @@ from nemo_sft.modeling.summed_loss import term_losses
 from nemo_sft.modeling.terms import terms_of
 from nemo_sft.modeling.transfer import move_batch
 from nemo_sft.packing.schedule import Geometry
-from nemo_sft.tokenization.loading import load_tokenizer
+from nemo_sft.tokenization.loading import LoadedTokenizer, TokenizerLike, load_tokenizer
 from nemo_sft.trainers.huggingface.sft_config import SFTSettings
 from nemo_sft.trainers.huggingface.trainer_loop import ScheduledTrainer, read_state, require_undivided
 
@@ -67,9 +67,9 @@ class PackedTrainer(ScheduledTrainer):
         model: str | os.PathLike | nn.Module | None = None,
         args: TrainingArguments | None = None,
         data_collator: PackingCollator | PaddingCollator | None = None,
-        train_dataset: Any = None,
-        eval_dataset: Any = None,
-        processing_class: Any = None,
+        train_dataset: SplitInput | None = None,
+        eval_dataset: SplitInput | None = None,
+        processing_class: TokenizerLike | None = None,
         *,
         seq_length: int | None = None,
         packing: bool | Literal["first_fit"] | None = None,
@@ -139,6 +139,8 @@ class PackedTrainer(ScheduledTrainer):
 
     def shares(self, epoch: int = 0) -> list[SourceShare]:
         """What each training source gives to an epoch."""
+        if self.train_dataset is None:
+            raise OptionError("shares needs a train_dataset.")
         return self._plan("train", self.train_dataset, self._train_batch_size).shares(epoch)
 
     def origins(self, step: int, *, checkpoint: str | os.PathLike | None = None) -> list[Origin]:
@@ -180,10 +182,10 @@ class PackedTrainer(ScheduledTrainer):
         plan = self._plan(name, split, self.args.eval_batch_size, training=False)
         return self._loader(plan, training=False) if self.compute_metrics is None else self._unpacked(plan)
 
-    def get_test_dataloader(self, test_dataset: Any) -> DataLoader:
+    def get_test_dataloader(self, test_dataset: SplitInput) -> DataLoader:
         return self._unpacked(self._plan("test", test_dataset, self.args.eval_batch_size, training=False))
 
-    def _plan(self, name: str, split: Any, batch_size: int, *, training: bool = True) -> TablePlan | StreamPlan:
+    def _plan(self, name: str, split: SplitInput, batch_size: int, *, training: bool = True) -> TablePlan | StreamPlan:
         key = name if training else f"evaluated {name}"
         planned, plan = self._plans.get(key, (None, None))
         if plan is None or planned is not split or plan.rules.batch_size != batch_size:
@@ -202,7 +204,7 @@ class PackedTrainer(ScheduledTrainer):
             self._plans[key] = split, plan
         return plan
 
-    def _prepare(self, split: Any, name: str, quiet: bool) -> dict[str, PreparedSource]:
+    def _prepare(self, split: SplitInput, name: str, quiet: bool) -> dict[str, PreparedSource]:
         """A model's own tokenizer is loaded only if some data needs it."""
         try:
             return self._planner.prepare(split, name, quiet=quiet)
@@ -304,7 +306,7 @@ class PackedTrainer(ScheduledTrainer):
         return plan.size if isinstance(plan, TablePlan) else super().num_examples(dataloader)
 
 
-def _layout_of(collator: Any, tokenizer: Any, pad_to_multiple_of: int | None) -> Layout:
+def _layout_of(collator: object, tokenizer: LoadedTokenizer | None, pad_to_multiple_of: int | None) -> Layout:
     if collator is None:
         # Nothing reads this layout's padding, so prepared data needs no tokenizer.
         padding = HuggingFaceLayout(0) if tokenizer is None else HuggingFaceLayout.for_tokenizer(tokenizer)

@@ -30,7 +30,8 @@ from nemo_sft.tokenization.loading import load_tokenizer
 from nemo_sft.trainers.lightning.deepspeed import uses_deepspeed
 from nemo_sft.trainers.lightning.loader_sync import LoaderSync, PendingState
 
-SplitInput: TypeAlias = str | Mixture | list[Any] | dict[str, Any] | Dataset | IterableDataset | os.PathLike
+# LightningCLI parses a configuration by these annotations, so they hold only types that YAML can spell.
+_Split: TypeAlias = str | Mixture | list[Any] | dict[str, Any] | Dataset | IterableDataset | os.PathLike
 
 _SPLITS_OF_STAGE = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ()}
 
@@ -59,9 +60,9 @@ class SFTDataModule(LightningDataModule):
 
     def __init__(
         self,
-        train: SplitInput | None,
-        val: SplitInput | None = None,
-        test: SplitInput | None = None,
+        train: _Split | None,
+        val: _Split | None = None,
+        test: _Split | None = None,
         *,
         tokenizer: Any,
         seq_length: int | None,

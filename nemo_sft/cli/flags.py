@@ -17,6 +17,11 @@ _HELP = {
         "split": "A split and its slice, such as 'train[:1000]'.",
         "limit": "Read only the first N rows of each source.",
         "columns": "Name a column, as in prompt=q,completion=a.",
+        "roles": "Name a role, as in gardener=assistant.",
+        "ignore": "Columns and message keys that are unused on purpose, as in score,rank.",
+        "transform": "A function to apply to each raw row, as in mend.py:function or module:function.",
+        "system": "The system message of rows that have none.",
+        "dedupe": "Leave out exact repeats, counted.",
         "preference": "Train on this side of preference pairs.",
         "encoding": "The files' text encoding, if it is not UTF-8.",
         "mask_alignment": "How a tokenised row's loss_mask lies.",
@@ -58,7 +63,7 @@ _HELP = {
 }
 _SECTION_OF = {name: section for section, names in _HELP.items() for name in names}
 _NAMES = [field.name for field in fields(Options)]
-_MAPPINGS = ("columns", "chat_template_kwargs", "preprocessing")
+_MAPPINGS = ("columns", "roles", "chat_template_kwargs", "preprocessing")
 _MOST_NUMBERS = 100_000
 # An option as a message spells it, unless it is quoted or part of a path.
 _KEYWORD = re.compile(
@@ -163,7 +168,7 @@ def _flag(field: Field[Any]) -> Callable[[Callable[..., Any]], Callable[..., Any
         settings = {"multiple": True, "callback": _mapping, "metavar": "NAME=VALUE"}
     elif field.name == "data_files":
         settings = {"multiple": True, "callback": lambda ctx, param, given: list(given), "metavar": "PATTERN"}
-    elif field.name == "keep_columns":
+    elif field.name in ("keep_columns", "ignore"):
         settings = {"multiple": True, "callback": _names, "metavar": "NAMES"}
     elif field.name == "skipped_tokens":
         settings = {"multiple": True, "callback": joined, "type": Numbers(), "metavar": "IDS"}
@@ -192,7 +197,7 @@ def _mapping(ctx: click.Context, param: click.Parameter, given: tuple[str, ...])
             name, equals, value = pair.partition("=")
             if not (name and equals):
                 raise click.BadParameter(f"expected NAME=VALUE or a JSON object, not {pair!r}.")
-            mapping[name] = value if param.name == "columns" else _typed(value)
+            mapping[name] = value if param.name in ("columns", "roles") else _typed(value)
     return mapping if given else None
 
 

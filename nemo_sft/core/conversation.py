@@ -11,6 +11,14 @@ class ToolCall(NamedTuple):
     id: str | None = None
 
 
+class FlaggedSpan(NamedTuple):
+    """Characters of a text whose own flag overrides that of the whole. Spans are sorted and do not overlap."""
+
+    start: int
+    end: int
+    train: bool
+
+
 @dataclass(slots=True)
 class Message:
     """`role` is system, developer, user, assistant or tool. `train` overrides `loss_on` unless it is None."""
@@ -22,6 +30,8 @@ class Message:
     train: bool | None = None
     # Fields handed to the template untouched, such as `name` and `tool_call_id`.
     extra: Mapping[str, Any] | None = None
+    # Within `content`.
+    flagged_spans: Sequence[FlaggedSpan] = ()
 
 
 class PlainText(NamedTuple):
@@ -52,6 +62,11 @@ class Conversation:
     # Whether the chat template, if there is one, is used when the `chat` option is not given.
     prefers_chat: bool = True
     passage: Passage | None = None
+    # Within the text of `plain`, prompt and completion joined.
+    flagged_spans: Sequence[FlaggedSpan] = ()
+    # The name of the format that the row was read in, and the fields with a value that its reader had no use for.
+    format: str = ""
+    unused: Mapping[str, Any] | None = None
 
     @classmethod
     def from_passage(cls, passage: Passage) -> "Conversation":

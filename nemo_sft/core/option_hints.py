@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from itertools import pairwise
-from typing import Literal, Protocol, TypedDict, TypeVar
+from typing import Any, Literal, Protocol, TypedDict, TypeVar
 
 Documented = TypeVar("Documented", bound=Callable)
 
@@ -22,9 +22,19 @@ class SquadOptions(TypedDict, total=False):
     limit: int | None
     """The most rows to read."""
     columns: Mapping[str, str] | None
-    """Other names for columns, as {ours: yours}, such as {"prompt": "q", "completion": "a"}."""
+    """Other names for columns, as {ours: yours}, such as {"prompt": "q", "completion": "reply.text"}."""
+    roles: Mapping[str, str] | None
+    """Other names for roles, as {yours: ours}, such as {"gardener": "assistant"}."""
+    ignore: Sequence[str] | None
+    """Columns and message keys that are left unused on purpose."""
+    transform: Callable[[Any], Any] | None
+    """A function from a raw row to a row, a list of rows, or None to drop it."""
+    system: str | None
+    """The system message of rows that have none."""
+    dedupe: bool
+    """Leave out rows that give the same tokens and mask as an earlier one, counted."""
     preference: Literal["chosen", None]
-    """With "chosen", the chosen side of preference data is trained."""
+    """With "chosen", the chosen side of preference pairs is trained, or the rows labelled desirable."""
     encoding: str | None
     """The files' text encoding. By default it is detected."""
     mask_alignment: Literal["shifted", "aligned", None]

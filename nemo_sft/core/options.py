@@ -3,7 +3,7 @@
 import datetime
 import difflib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence, Set
 from dataclasses import dataclass, field, fields
 from numbers import Integral
 from typing import Any, Literal, get_args, get_origin
@@ -31,6 +31,11 @@ class Options:
     split: str | None = None
     limit: int | None = None
     columns: Mapping[str, str] | None = None
+    roles: Mapping[str, str] | None = None
+    ignore: Sequence[str] | None = None
+    transform: Callable[[Any], Any] | None = None
+    system: str | None = None
+    dedupe: bool = False
     preference: Literal["chosen", None] = None
     encoding: str | None = None
     mask_alignment: Literal["shifted", "aligned", None] = None
@@ -91,16 +96,19 @@ class Options:
                 object.__setattr__(self, each.name, require_count(each.name, value))
             elif kind == str | None and not isinstance(value, kind):
                 raise OptionError(f"{each.name} must be a string, not {value!r}.")
-        for name in ("columns", "chat_template_kwargs"):
+        for name in ("columns", "roles", "chat_template_kwargs"):
             if not isinstance(getattr(self, name), Mapping | None):
                 raise OptionError(f"{name} must be a mapping, not {getattr(self, name)!r}.")
         if self.skipped_tokens is not None:
             object.__setattr__(self, "skipped_tokens", tuple(sorted(map(int, self.skipped_tokens))))
-        if self.keep_columns is not None:
-            names = [self.keep_columns] if isinstance(self.keep_columns, str) else self.keep_columns
-            if not isinstance(names, Sequence) or not all(isinstance(name, str) for name in names):
-                raise OptionError(f"keep_columns must be a list of column names, not {names!r}.")
-            object.__setattr__(self, "keep_columns", tuple(dict.fromkeys(names)))
+        for name in ("keep_columns", "ignore"):
+            if (given := getattr(self, name)) is not None:
+                names = [given] if isinstance(given, str) else given
+                if not isinstance(names, Collection) or not all(isinstance(each, str) for each in names):
+                    raise OptionError(f"{name} must be a list of column names, not {names!r}.")
+                object.__setattr__(self, name, tuple(sorted(names) if isinstance(names, Set) else dict.fromkeys(names)))
+        if not (self.transform is None or callable(self.transform)):
+            raise OptionError(f"transform must be a function of one row, not {self.transform!r:.60}.")
         if self.template_date is not None:
             try:
                 datetime.datetime.fromisoformat(self.template_date)

@@ -42,6 +42,8 @@ from nemo_sft.tokenization.loading import TokenizerLike, load_tokenizer
 _NOT_IN_FINGERPRINT = {"cache_dir", "num_proc", "ray", "progress", "streaming", "chat_template"}
 # These choose rows, which the source's fingerprint covers, or add columns that no batch holds.
 _NOT_IN_FINGERPRINT |= {"revision", "token", "data_files", "keep_columns"}
+# Newer than the first release, whose stream checkpoints hold a fingerprint without them.
+_IN_FINGERPRINT_IF_SET = ("roles", "ignore", "transform", "system", "dedupe")
 
 
 # A shifted source shows itself within a few rows, and a token-aligned stream may never do so, or end.
@@ -101,6 +103,7 @@ class Pipeline:
         options = {f.name: getattr(self.options, f.name) for f in fields(Options) if f.name not in _NOT_IN_FINGERPRINT}
         for name in ("columns", "chat_template_kwargs"):
             options[name] = sorted((options[name] or {}).items())
+        options = {name: value for name, value in options.items() if value or name not in _IN_FINGERPRINT_IF_SET}
         tokenizer = (self.tokenizer.fingerprint, self.tokenizer.vocabulary)
         identity = (tokenizer, self._templates, self.options.chat_template is None, options, self._read.__name__)
         return xxhash.xxh3_128_hexdigest(ascii(identity).encode())

@@ -1,8 +1,10 @@
 """JSON values exactly as written, and the limits on them."""
 
+import ast
 import json
+import re
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from typing import Any
 
 from nemo_sft.core.errors import RowError
@@ -10,6 +12,13 @@ from nemo_sft.core.errors import RowError
 # Bytes in a file, characters once read. A million tokens of English are about 4 MB.
 MAX_ROW_SIZE = 64 << 20
 MAX_NESTING = 100
+# Characters. Python's parser needs some hundred times the size of its input.
+_MAX_REPR_SIZE = 1 << 20
+_LIKE_REPR = re.compile(r"""\s*[\[{][^"']*'""")
+_QUOTED = re.compile(r""""[^"\\]*(?:\\.[^"\\]*)*(?:"|\\?\Z)|'[^'\\]*(?:\\.[^'\\]*)*(?:'|\\?\Z)""", re.DOTALL)
+_SCALAR = re.compile(r"(?:S|None|True|False|-?\d+(?:\.\d+)?(?:e[+-]?\d+)?)?")
+# numpy writes `array(`, and puts no comma between items. Python would silently join two such strings.
+_LIKE_NUMPY = re.compile(r"[\w\]})]\s*[\[{(]|S\s+S")
 
 
 class Struct(dict):
@@ -55,6 +64,53 @@ def parse_json(text: str, what: str) -> Any:
         raise RowError(f"{what} cannot be read as JSON: {error}.", "bad_json") from None
 
 
+def parse_cell(text: str, what: str) -> Any:
+    """A list or an object that is held as text: JSON, perhaps encoded twice, or Python's repr, as pandas writes it."""
+    try:
+        value = parse_json(text, what)
+    except RowError as error:
+        if error.reason == "bad_json" and _LIKE_REPR.match(text):
+            return _parse_repr(text, what)
+        raise
+    return parse_cell(value, what) if isinstance(value, str) and value.lstrip()[:1] in ("[", "{") else value
+
+
+def _parse_repr(text: str, what: str) -> Any:
+    remedy = "Save the table with to_json or to_parquet, or write each cell with json.dumps."
+    if len(text) > _MAX_REPR_SIZE:
+        raise RowError(f"{what} is Python's repr, which is read only up to 1 MiB. {remedy}", "too_large")
+    skeleton = _QUOTED.sub("S", text)
+    if _LIKE_NUMPY.search(skeleton):
+        raise RowError(f"{what} is the repr of a numpy array or other object, which is not read. {remedy}", "bad_json")
+    # With only brackets and scalars left, nothing but nesting, which the parser limits, can make its tree deep.
+    if all(_SCALAR.fullmatch(piece.strip()) for piece in re.split(r"[\[\]{}(),:]", skeleton)):
+        try:
+            return copy_json(ast.literal_eval(text.strip()), what)
+        except (SyntaxError, TypeError, UnicodeError, MemoryError, RecursionError):
+            pass
+        except ValueError as error:
+            if isinstance(error, RowError):
+                raise
+    raise RowError(f"{what} is not valid JSON, nor the repr of plain lists and dicts. {remedy}", "bad_json")
+
+
+def parsed_if_possible(value: Any) -> Any:
+    """The list or object that a cell holds as text or as an array. Any other value as it is."""
+    if not isinstance(value, str):
+        return value.tolist() if hasattr(value, "tolist") else value
+    try:
+        return parse_cell(value, "") if value.lstrip()[:1] in ("[", "{") else value
+    except RowError:
+        return value
+
+
+def has_value(value: Any) -> bool:
+    """Not null, and not an empty string, list or object."""
+    if isinstance(value, Sized) and getattr(value, "ndim", 1):
+        return len(value) > 0
+    return not is_missing(value)
+
+
 def is_missing(value: Any) -> bool:
     """Null, or the NaN that pandas writes in its place."""
     return value is None or (isinstance(value, float) and value != value)
@@ -78,7 +134,7 @@ def require_text(value: Any, what: str) -> str:
 def require_list(value: Any, what: str) -> list[Any] | tuple[Any, ...]:
     """A list, which a table's cell holds as JSON text and a data frame's as an array."""
     if isinstance(value, str):
-        value = parse_json(value, what)
+        value = parse_cell(value, what)
     elif hasattr(value, "tolist"):
         value = value.tolist()
     if not isinstance(value, list | tuple):
@@ -89,7 +145,7 @@ def require_list(value: Any, what: str) -> list[Any] | tuple[Any, ...]:
 def require_mapping(value: Any, what: str) -> Mapping[str, Any]:
     """A mapping, or JSON text that holds one."""
     if isinstance(value, str):
-        value = parse_json(value, what)
+        value = parse_cell(value, what)
     if not isinstance(value, Mapping):
         raise RowError(f"{what} must be a JSON object, not {describe(value)}.", "wrong_type")
     return value

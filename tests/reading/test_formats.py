@@ -1,5 +1,6 @@
 import copy
 import json
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
@@ -25,7 +26,7 @@ def convert(row, **options):
     before = copy.deepcopy(row)
     conversation = read_conversation(row, Options(**options))
     assert repr(row) == repr(before)
-    return conversation
+    return replace(conversation, format="", unused=None)
 
 
 def calling(arguments, **fields):
@@ -220,7 +221,9 @@ def test_row_template_kwargs_and_late_system():
 def test_squad_answers(answers, answer, start):
     row = {"context": "b a b", "question": "Q", "answers": answers}
     assert (
-        read_passage(row, Options()) == convert(row) == Conversation.from_passage(Passage("b a b", "Q", answer, start))
+        replace(read_passage(row, Options()), format="")
+        == convert(row)
+        == Conversation.from_passage(Passage("b a b", "Q", answer, start))
     )
 
 

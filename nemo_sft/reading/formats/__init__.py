@@ -7,6 +7,7 @@ from nemo_sft.core.conversation import Conversation
 from nemo_sft.core.errors import RowError
 from nemo_sft.core.options import Options
 from nemo_sft.reading.formats.detection import detect, list_formats, nearest_missing
+from nemo_sft.reading.formats.fields import Fields
 from nemo_sft.reading.formats.messages import MEDIA_KEYS, refuse_media
 from nemo_sft.reading.formats.readers import openai
 from nemo_sft.reading.values import MAX_ROW_SIZE, copy_json, fold_keys, fold_name, require_mapping, too_large
@@ -15,8 +16,10 @@ from nemo_sft.reading.values import MAX_ROW_SIZE, copy_json, fold_keys, fold_nam
 def read_conversation(row: Mapping[str, Any], options: Options) -> Conversation:
     """Detect the row's format and read it, or raise `RowError`."""
     # The commonest row leaves nothing to detect.
-    if len(row) == 1 and type(row.get("messages")) is list and not options.columns:
-        return _within_size(openai(row, options))
+    if len(row) == 1 and type(row.get("messages")) is list and not (options.columns or options.ignore):
+        conversation = openai(Fields(row, options), options)
+        conversation.format = "OpenAI messages"
+        return _within_size(conversation)
     return _read(row, options, passages_only=False)
 
 
@@ -35,33 +38,21 @@ def _within_size(conversation: Conversation) -> Conversation:
 
 
 def _read(row: Mapping[str, Any], options: Options, passages_only: bool) -> Conversation:
-    present = _renamed(row, options.columns) if options.columns else fold_keys(row)
+    fields = Fields(row, options)
+    present = fields.values
     if not MEDIA_KEYS.isdisjoint(present):
         refuse_media(present, "The row")
     match = detect(tuple(present), tuple(options.columns or ()), passages_only)
     if match is None:
         raise _unrecognised(row, present, passages_only)
-    fields = {ours: present[theirs] for ours, theirs in match.names}
+    fields.bind(dict(match.names))
     conversation = match.format.read(fields, options)
-    if kwargs := fields.get("chat_template_kwargs"):
+    if conversation.messages and (kwargs := fields.take("chat_template_kwargs")):
         what = "'chat_template_kwargs'"
         given = {name: value for name, value in require_mapping(kwargs, what).items() if value is not None}
         conversation.template_kwargs = copy_json(given, what) or None
+    conversation.format, conversation.unused = match.format.name, fields.unused()
     return _within_size(conversation)
-
-
-def _renamed(row: Mapping[str, Any], columns: Mapping[str, str]) -> dict[str, Any]:
-    mapped = {}
-    for ours, theirs in columns.items():
-        keys = [theirs] if theirs in row else [key for key in row if fold_name(key) == fold_name(theirs)]
-        if len(keys) != 1:
-            raise RowError(
-                f"The column {theirs!r}, which `columns` names for {ours!r}, is missing. The row has {list(row)}.",
-                "missing_column",
-            )
-        mapped[ours] = row[keys[0]]
-    taken = {*columns, *map(fold_name, columns.values())}
-    return fold_keys({key: value for key, value in row.items() if fold_name(key) not in taken} | mapped)
 
 
 def _unrecognised(row: Mapping[str, Any], present: Mapping[str, Any], passages_only: bool) -> RowError:

@@ -8,6 +8,7 @@ from nemo_sft.core.conversation import Conversation
 from nemo_sft.core.errors import OptionError
 from nemo_sft.core.options import Options
 from nemo_sft.reading.formats import readers
+from nemo_sft.reading.formats.fields import Fields
 
 _COMMON = ("system", "tools", "chat_template_kwargs")
 # Other names that a column goes by.
@@ -22,7 +23,8 @@ _ALIASES = {
 
 
 class Format(NamedTuple):
-    read: Callable[[readers.Fields, Options], Conversation]
+    name: str
+    read: Callable[[Fields, Options], Conversation]
     needs: tuple[str, ...]
     optional: tuple[str, ...] = _COMMON
     aliases: Mapping[str, tuple[str, ...]] = _ALIASES
@@ -35,28 +37,31 @@ class Match(NamedTuple):
 
 
 PASSAGES = (
-    Format(readers.squad, ("context", "question", "answers")),
-    Format(readers.passage_answer, ("context", "question", "answer")),
+    Format("SQuAD", readers.squad, ("context", "question", "answers")),
+    Format("SQuAD", readers.passage_answer, ("context", "question", "answer")),
 )
 _CONTEXTS = ("conversations", "messages", "prompt", "question", "instruction", "input", "history")
 # The first that fits is taken, so a format comes before any whose columns it may also have.
 _FORMATS = (
-    Format(readers.preference, ("chosen",), (*_CONTEXTS, *_COMMON)),
-    Format(readers.openai, ("messages",)),
-    Format(readers.sharegpt, ("conversations",)),
-    Format(readers.prompt_completion, ("prompt", "completion"), ("label", *_COMMON)),
+    Format("preference", readers.preference, ("chosen",), (*_CONTEXTS, *_COMMON)),
+    Format("OpenAI messages", readers.openai, ("messages",)),
+    Format("ShareGPT", readers.sharegpt, ("conversations",)),
+    Format("prompt and completion", readers.prompt_completion, ("prompt", "completion"), ("label", *_COMMON)),
     Format(
+        "Alpaca",
         readers.alpaca,
         ("instruction", "output"),
         ("input", "history", *_COMMON),
         {**_ALIASES, "input": ("context",)},
     ),
     *PASSAGES,
-    Format(readers.xlam, ("query", "tools", "answers")),
-    Format(readers.alpaca, ("instruction", "input", "output"), aliases={**_ALIASES, "instruction": ("prompt",)}),
-    Format(readers.input_output, ("input", "output"), aliases={**_ALIASES, "output": ()}),
-    Format(readers.question_answer, ("question", "answer"), ("history", *_COMMON)),
-    Format(readers.running_text, ("text",), ()),
+    Format("xLAM", readers.xlam, ("query", "tools", "answers")),
+    Format(
+        "Alpaca", readers.alpaca, ("instruction", "input", "output"), aliases={**_ALIASES, "instruction": ("prompt",)}
+    ),
+    Format("input and output", readers.input_output, ("input", "output"), aliases={**_ALIASES, "output": ()}),
+    Format("question and answer", readers.question_answer, ("question", "answer"), ("history", *_COMMON)),
+    Format("running text", readers.running_text, ("text",), ()),
 )
 _NEEDED = frozenset(name for format in _FORMATS for name in format.needs)
 _NAMES = _NEEDED.union(*(format.optional for format in _FORMATS))

@@ -68,6 +68,9 @@ def _read_message(item: Any, where: str, options: Options) -> Message:
     if not isinstance(item, Mapping):
         raise RowError(f"{where} must be an object with a role and content, not {describe(item)}.", "wrong_type")
     fields = fold_keys(item)
+    for name in options.ignore or ():
+        if (key := fold_name(name).removeprefix("messages.")) not in _ROLE_KEYS + _CONTENT_KEYS:
+            fields.pop(key, None)
     refuse_media(fields, where)
     message = Message(_read_role(_take(fields, _ROLE_KEYS), item, where), "", train=_read_flag(fields, where))
     content = _take(fields, _CONTENT_KEYS)

@@ -7,31 +7,32 @@ from typing import Any
 from nemo_sft.core.conversation import Conversation, Message, Passage, PlainText
 from nemo_sft.core.errors import RowError
 from nemo_sft.core.options import Options
+from nemo_sft.reading.formats.fields import Fields
 from nemo_sft.reading.formats.messages import read_messages
 from nemo_sft.reading.formats.tools import read_calls, read_tools
 from nemo_sft.reading.values import describe, fold_keys, parse_json, require_list, require_text
 
-Fields = Mapping[str, Any]
-
 
 def openai(fields: Fields, options: Options) -> Conversation:
-    return _chat(read_messages(fields["messages"], "messages", options), fields, options)
+    return _chat(read_messages(fields.take("messages"), "messages", options), fields, options)
 
 
 def sharegpt(fields: Fields, options: Options) -> Conversation:
-    return _chat(read_messages(fields["conversations"], "conversations", options), fields, options, wrap_tools=True)
+    return _chat(
+        read_messages(fields.take("conversations"), "conversations", options), fields, options, wrap_tools=True
+    )
 
 
 def xlam(fields: Fields, options: Options) -> Conversation:
-    calls = read_calls(fields["answers"], "'answers'", options)
+    calls = read_calls(fields.take("answers"), "'answers'", options)
     messages = [Message("user", _text(fields, "query")), Message("assistant", "", tool_calls=calls)]
     return _chat(messages, fields, options, wrap_tools=True)
 
 
 def prompt_completion(fields: Fields, options: Options) -> Conversation:
-    if fields.get("label") is False:
+    if fields.peek("label") is False:
         raise RowError("'label' is false, which marks a completion as one not to imitate.", "preference")
-    prompt, completion = fields["prompt"], fields["completion"]
+    prompt, completion = fields.take("prompt"), fields.take("completion")
     if not (isinstance(prompt, str) and isinstance(completion, str)):
         return _context_and_reply(fields, "prompt", "completion", options)
     prompt, completion = _text(fields, "prompt"), _text(fields, "completion")
@@ -39,14 +40,14 @@ def prompt_completion(fields: Fields, options: Options) -> Conversation:
 
 
 def input_output(fields: Fields, options: Options) -> Conversation:
-    if not isinstance(fields["input"], str):
+    if not isinstance(fields.take("input"), str):
         return _context_and_reply(fields, "input", "output", options)
     prompt, output = _text(fields, "input"), _text(fields, "output")
     return _exchanges([(prompt, output)], PlainText(prompt, _spaced(output)), fields, options, prefers_chat=False)
 
 
 def question_answer(fields: Fields, options: Options) -> Conversation:
-    if not isinstance(fields["question"], str):
+    if not isinstance(fields.take("question"), str):
         return _context_and_reply(fields, "question", "answer", options)
     history, question, answer = _history(fields), _text(fields, "question"), _text(fields, "answer")
     prompt = "".join(f"Question: {asked}\nAnswer: {said}\n" for asked, said in history)
@@ -69,7 +70,7 @@ def running_text(fields: Fields, options: Options) -> Conversation:
 
 def squad(fields: Fields, options: Options) -> Conversation:
     context = _text(fields, "context")
-    written, start = _first_answer(fields["answers"])
+    written, start = _first_answer(fields.take("answers"))
     answer = require_text(written, "The answer").strip()
     start = int(start) + len(written) - len(written.lstrip()) if isinstance(start, Integral) else -1
     if start < 0 or not context.startswith(answer, start):
@@ -85,7 +86,8 @@ def squad(fields: Fields, options: Options) -> Conversation:
 def passage_answer(fields: Fields, options: Options) -> Conversation:
     if not _text(fields, "context"):
         return question_answer(fields, options)
-    return squad({**fields, "answers": [fields["answer"]]}, options)
+    fields.values["answers"] = [fields.take("answer")]
+    return squad(fields, options)
 
 
 def preference(fields: Fields, options: Options) -> Conversation:
@@ -95,19 +97,23 @@ def preference(fields: Fields, options: Options) -> Conversation:
             'Pass preference="chosen" to train on the chosen side.',
             "preference",
         )
-    chosen = fields["chosen"]
+    chosen = fields.take("chosen")
+    fields.take("rejected")
     context = next(
         (name for name in ("conversations", "prompt", "messages", "question", "input") if name in fields), None
     )
     if isinstance(chosen, str):
         if "instruction" in fields:
-            return alpaca({**fields, "output": chosen}, options)
+            fields.bind({"output": "chosen"})
+            return alpaca(fields, options)
         if context is None:
             raise RowError("'chosen' is a string, and no 'prompt' says where its reply starts.", "missing_column")
-        if isinstance(fields[context], str):
+        if isinstance(fields.take(context), str):
             if context == "prompt":
-                return prompt_completion({**fields, "completion": chosen}, options)
-            return question_answer({**fields, "question": fields[context], "answer": chosen}, options)
+                fields.bind({"completion": "chosen"})
+                return prompt_completion(fields, options)
+            fields.bind({"question": fields.column(context), "answer": "chosen"})
+            return question_answer(fields, options)
     reply = _turns(fields, "chosen", "assistant", options)
     if any(message.role == "user" for message in reply) and reply[0].role != "assistant":
         # The chosen side repeats its prompt: only what follows the last user turn was chosen.
@@ -138,7 +144,7 @@ def _context_and_reply(fields: Fields, context_column: str, reply_column: str, o
 
 
 def _turns(fields: Fields, column: str, role: str, options: Options) -> list[Message]:
-    value = fields[column]
+    value = fields.take(column)
     if isinstance(value, str):
         return [Message(role, _text(fields, column))]
     if not isinstance(value, Mapping | list | tuple) and getattr(value, "ndim", 0) != 1:
@@ -183,11 +189,13 @@ def _chat(messages: list[Message], fields: Fields, options: Options, wrap_tools:
                     "Pass allow_late_system=True if the chat template renders it there.",
                     "late_system",
                 )
-    return Conversation(messages, read_tools(fields["tools"], options, wrap=wrap_tools) if "tools" in fields else None)
+    return Conversation(
+        messages, read_tools(fields.take("tools"), options, wrap=wrap_tools) if "tools" in fields else None
+    )
 
 
 def _text(fields: Fields, name: str) -> str:
-    return require_text(fields.get(name, ""), repr(name))
+    return require_text(fields.take(name, ""), repr(name))
 
 
 def _spaced(completion: str) -> str:
@@ -195,7 +203,7 @@ def _spaced(completion: str) -> str:
 
 
 def _history(fields: Fields) -> list[tuple[str, str]]:
-    history = fields.get("history", "")
+    history = fields.take("history", "")
     pairs = []
     for index, item in enumerate(
         () if isinstance(history, str) and not history else require_list(history, "'history'")

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from nemo_sft.core.errors import OptionError, SourceNotFoundError
 from nemo_sft.core.options import Options
-from nemo_sft.reading.files.locate import has_data_suffix
+from nemo_sft.reading.files.file_names import has_data_suffix
 from nemo_sft.reading.urls import without_secrets
 
 if TYPE_CHECKING:

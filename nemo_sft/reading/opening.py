@@ -15,7 +15,8 @@ from nemo_sft.reading.files.local import LocalFile
 from nemo_sft.reading.files.locate import FileFinder
 from nemo_sft.reading.hub import data_files_by_split, full_name, is_hub_name, load_from_hub
 from nemo_sft.reading.memory import DatasetPart, ListPart, StreamPart
-from nemo_sft.reading.splits import choose_split
+from nemo_sft.reading.notices import Ledger
+from nemo_sft.reading.splits import choose_split, standard_name
 from nemo_sft.reading.urls import scheme_of
 
 if TYPE_CHECKING:
@@ -34,7 +35,8 @@ class PartOpener:
     def __init__(self, source: SourceInput, options: Options) -> None:
         self._options = options
         self._data_files = data_files_by_split(options)
-        self._finder = FileFinder(options.token, options.streaming)
+        self.ledger = Ledger()
+        self._finder = FileFinder(options.token, options.streaming, self.ledger)
         self._is_reader = isinstance(source, str) and source in _FILE_READERS and bool(self._data_files)
         self._is_hub = isinstance(source, str) and not self._is_reader and is_hub_name(source)
         self._source: Any = source
@@ -69,7 +71,10 @@ class PartOpener:
         if self._locations:
             return self._file_parts(split)
         if isinstance(self._source, list):
+            self.ledger.split_unused("list", split)
             return [ListPart(self._source)]
+        if split and not isinstance(self._source, dict) and not _is_of_split(self._source, split):
+            self.ledger.split_unused("dataset", split)
         return [self._dataset_part(self._source, split, "dataset")]
 
     def _file_parts(self, split: str | None) -> list[Part]:
@@ -78,7 +83,7 @@ class PartOpener:
         else:
             patterns = self._data_files[choose_split(split, self._data_files, "data_files")]
             if self._is_reader:
-                found = [self._finder.find(pattern, split) for pattern in patterns]
+                found = [self._finder.find(pattern, split, is_split_settled=True) for pattern in patterns]
             else:
                 found = [self._finder.find_within(folder, patterns, split) for folder in self._locations]
         options = FileOptions.of(self._options)
@@ -101,6 +106,11 @@ class PartOpener:
             # A caller's Dataset may be a view of its files, or be mapped from files that have since been replaced.
             return DatasetPart(dataset, name, _fresh_stamp(dataset) if self._is_hub else None)
         return StreamPart(dataset, name, _STREAM_ROWS_HASHED if self._options.streaming else None)
+
+
+def _is_of_split(dataset: "Dataset | IterableDataset", split: str) -> bool:
+    own = str(dataset.split).partition("[")[0]
+    return (standard_name(own) or own) == (standard_name(split) or split)
 
 
 def _fresh_stamp(dataset: "Dataset") -> str | None:

@@ -8,11 +8,12 @@ from typing import Any
 
 import xxhash
 
-from nemo_sft.core.errors import Origin, RowError, SFTDataError
+from nemo_sft.core.errors import Origin, Problem, RowError, SFTDataError
 from nemo_sft.core.options import Options
 from nemo_sft.reading.blocks import BLOCK_BYTES, BLOCK_ROWS, Block, Part
 from nemo_sft.reading.files.kinds import FilePart
 from nemo_sft.reading.formats.detection import check_columns
+from nemo_sft.reading.notices import Ledger
 from nemo_sft.reading.opening import PartOpener, SourceInput
 from nemo_sft.reading.splits import SplitSlice, parse_splits
 from nemo_sft.reading.values import describe
@@ -62,13 +63,16 @@ class _Selection:
 
 
 class Source:
-    def __init__(self, selections: list[_Selection], limit: int | None) -> None:
+    def __init__(self, selections: list[_Selection], limit: int | None, ledger: Ledger) -> None:
         self._selections = selections
         self._limit = limit
         self._parts = [part for selection in selections for part in selection.parts]
         self._is_whole = limit is None and not any(selection.split.is_sliced for selection in selections)
         self._fingerprint: str | None = None
         self.names = [part.name for part in self._parts]
+        # Both come from names alone, so a source that is already prepared has them too.
+        self.left_out: list[tuple[str, str]] = ledger.left_out(set(self.names))
+        self.notices: list[Problem] = ledger.notices(set(self.names))
 
     @property
     def size(self) -> int | None:
@@ -132,4 +136,4 @@ def open_source(source: SourceInput, options: Options) -> Source:
         check_columns(options.columns)
     splits = parse_splits(options.split)
     opener = PartOpener(source, options)
-    return Source([_Selection(opener.parts(split.name), split) for split in splits], options.limit)
+    return Source([_Selection(opener.parts(split.name), split) for split in splits], options.limit, opener.ledger)

@@ -8,7 +8,7 @@ from nemo_sft.core.errors import OptionError, SourceNotFoundError
 
 _BOUND = r"\s*(-?\d[\d_]*%?)?\s*"
 _TERM = re.compile(rf"\s*([\w.-]*)(?:\[{_BOUND}:{_BOUND}\])?\s*")
-_SPELLINGS = {
+SPELLINGS = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
     **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
@@ -51,7 +51,7 @@ def parse_splits(text: str | None) -> list[SplitSlice]:
 
 def standard_name(word: str) -> str | None:
     """train, validation or test, if the word is a usual spelling of one of them."""
-    return _SPELLINGS.get(word.lower())
+    return SPELLINGS.get(word.lower())
 
 
 def choose_split(wanted: str | None, available: Collection[str], source: str) -> str:

@@ -13,9 +13,9 @@ from nemo_sft.reading.blocks import BLOCK_BYTES, BLOCK_ROWS, Block
 from nemo_sft.reading.files import columnar
 from nemo_sft.reading.files.data_file import DataFile
 from nemo_sft.reading.files.delimited import Header, HeaderHints, find_header, table_rows
+from nemo_sft.reading.files.file_names import data_suffix
 from nemo_sft.reading.files.json_document import document_rows
 from nemo_sft.reading.files.json_lines import line_blocks
-from nemo_sft.reading.files.locate import data_suffix
 from nemo_sft.reading.files.text import text_encoding
 
 _BINARY_KINDS = {b"PAR1": "parquet", b"ARROW1": "arrow", b"\xff\xff\xff\xff": "arrow", b"\x93NUMPY": "numpy"}

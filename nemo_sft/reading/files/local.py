@@ -101,9 +101,10 @@ class LocalStorage:
     def walk(self, folder: str) -> list[str]:
         found = []
         for root, folders, names in os.walk(folder, followlinks=True):
-            folders[:] = [name for name in folders if not name.startswith((".", "__"))]
+            hidden = [name for name in folders if name.startswith((".", "__"))]
+            folders[:] = [name for name in folders if name not in hidden]
             within = self.prefix(os.path.relpath(root, folder))
-            found += [within + name for name in names]
+            found += [within + name for name in names] + [f"{within}{name}/" for name in hidden]
         return found
 
     def file(self, path: str) -> LocalFile:

@@ -10,7 +10,7 @@ from nemo_sft.core.conversation import Conversation, PlainText
 from nemo_sft.core.errors import NoSupervisionError, OptionError, RowError
 from nemo_sft.core.options import Options, require_choice, require_count
 from nemo_sft.encoding.assembly import join_pair
-from nemo_sft.encoding.drafts import Draft, Pairing
+from nemo_sft.encoding.drafts import COMPLETION, Draft, Pairing
 from nemo_sft.encoding.truncation import cut_pair, is_kept
 from nemo_sft.encoding.weights import Weigher
 from nemo_sft.reading.values import require_text
@@ -98,7 +98,8 @@ class PairDrafter:
         prompt, completion = _texts(row, self._config)
         texts = (self._config.prompt_template.format(prompt=prompt), self._separator + completion)
         marked = [MarkedText(text, literal=[(0, len(text))] if self._literal else ()) for text in texts]
-        return Draft(marked, (), Conversation(plain=PlainText(prompt, completion)), chat=False, pairing=self.pairing)
+        notes = [] if completion.strip() else [(COMPLETION, "empty_reply")]
+        return Draft(marked, (), Conversation(plain=PlainText(prompt, completion)), False, notes, pairing=self.pairing)
 
 
 def tokenize_prompt_completion_example(

@@ -17,7 +17,7 @@ from nemo_sft.templates.boundaries import ScaffoldMatcher
 from nemo_sft.templates.fast.scaffolds import Scaffolds
 from nemo_sft.templates.rendering import ChatTemplate, Templates
 from nemo_sft.templates.turns import Rendered, TurnFinder
-from nemo_sft.tokenization.interface import MarkedText, Vocabulary
+from nemo_sft.tokenization.interface import MarkedText, Vocabulary, touches
 
 _MOST_FINDERS = 64
 _ANSWERING = ("assistant", "tool")
@@ -70,6 +70,10 @@ class ChatDrafter:
         texts: list[MarkedText] = []
         authors: list[Author] = []
         notes: list[tuple[Author | None, str]] = [(None, "escaped_control_token")] if typed else []
+        if not conversation.passage:  # A question that has no answer is meant to get none.
+            for index, message in enumerate(conversation.messages):
+                if message.role == "assistant" and not message.tool_calls and not message.content.strip():
+                    notes.append((index, "empty_reply"))
         for first, round_ in rounds:
             replies_only = not every_author and self._weigher.only_replies_differ(round_.messages, repeats_context)
             text, spans, left_out = self._render(round_, replies_only)
@@ -82,7 +86,13 @@ class ChatDrafter:
             authors += [author for author, start, end in spans if start < end]
             marked = MarkedText(text, [(start, end) for _, start, end in spans if start < end])
             texts.append(self._typed.restore(marked) if typed else marked)
-        return Draft(texts, authors, conversation, True, notes, repeats_context)
+        spelt = (touches(text.literal, *span) for text in texts for span in text.spans)
+        escaped = [number for number, found in enumerate(spelt) if found] if typed else ()
+        return Draft(texts, authors, conversation, True, notes, repeats_context, None, escaped)
+
+    def reads(self, conversation: Conversation, index: int, key: str) -> bool:
+        finder, _ = self._finder(conversation)
+        return finder.template.reads(finder.dialect.express(conversation.messages), conversation.tools, index, key)
 
     def _hide_typed_tokens(self, conversation: Conversation) -> tuple[Conversation, list[str]]:
         if self._options.special_tokens_in_text == "keep":

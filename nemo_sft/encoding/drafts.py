@@ -1,6 +1,6 @@
 """One example and who wrote each stretch of it: first as text, then as tokens. Neither says what is trained."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -40,6 +40,8 @@ class Draft(NamedTuple):
     # Another example of the same row has this one's context too.
     repeats_context: bool = False
     pairing: Pairing | None = None
+    # The spans, by their place in `authors`, in which a control token is spelt out.
+    escaped: Collection[int] = ()
 
 
 class Authored(NamedTuple):

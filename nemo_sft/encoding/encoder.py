@@ -17,7 +17,7 @@ from nemo_sft.encoding.drafts import Authored, Draft
 from nemo_sft.encoding.plain import draft_plain
 from nemo_sft.encoding.truncation import Removed, is_kept, truncate
 from nemo_sft.encoding.weights import Weigher
-from nemo_sft.templates.rendering import Templates
+from nemo_sft.templates.rendering import Templates, variables_of
 from nemo_sft.tokenization.interface import Tokenizer
 
 
@@ -52,6 +52,7 @@ class Fitted(NamedTuple):
 class Encoder:
     def __init__(self, tokenizer: Tokenizer, templates: Templates, options: Options, date: datetime) -> None:
         self._tokenizer = tokenizer
+        self._templates = templates
         self._options = options
         self._weigher = Weigher(options.loss_on, options.skipped_tokens)
         self._literal_plain = tokenizer.vocabulary.names_are_text and options.special_tokens_in_text != "keep"
@@ -61,6 +62,13 @@ class Encoder:
     @property
     def fast_path_failed(self) -> bool:
         return self._chat is not None and self._chat.fast_path_failed
+
+    def template_reads(self, conversation: Conversation, index: int, key: str) -> bool:
+        """Whether the chat template reads this key of `conversation.messages[index].extra`."""
+        return self._chat is not None and self._chat.reads(conversation, index, key)
+
+    def template_has_variable(self, name: str) -> bool:
+        return any(name in variables_of(source) for source in self._templates.values())
 
     def draft(self, conversation: Conversation) -> list[Draft]:
         wanted = self._options.chat

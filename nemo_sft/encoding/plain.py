@@ -11,4 +11,5 @@ def draft_plain(conversation: Conversation, plain: PlainText, literal: bool) -> 
     text = (prompt or "") + completion
     spans = [(len(prompt or ""), len(text))] if completion else []
     marked = MarkedText(text, spans, [(0, len(text))] if literal else ())
-    return Draft([marked], [COMPLETION] * len(spans), conversation, chat=False)
+    notes = [] if completion.strip() or conversation.passage else [(COMPLETION, "empty_reply")]
+    return Draft([marked], [COMPLETION] * len(spans), conversation, False, notes)

@@ -53,6 +53,8 @@ class Weigher:
                 weights[first:last] = weight
                 straddled = straddled or straddles
         notes = [note for author, note in draft.notes if author is None or _weight(author, draft, context)]
+        if draft.escaped and any(_weight(authors[span], draft, context) for span in draft.escaped):
+            notes.append("escaped_in_reply")
         if straddled and not context:
             notes.append("straddling_token")
         return Example(ids, weights), notes

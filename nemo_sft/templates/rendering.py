@@ -10,6 +10,7 @@ from typing import Any
 
 import jinja2
 import jinja2.ext
+import jinja2.meta
 import jinja2.parser
 import jinja2.sandbox
 
@@ -98,6 +99,12 @@ def _compile(source: str) -> jinja2.Template:
         raise OptionError(f"The chat template is not valid Jinja, at line {error.lineno}: {error.message}") from None
 
 
+@lru_cache(maxsize=16)
+def variables_of(source: str) -> frozenset[str]:
+    """The names that a template takes from its caller."""
+    return frozenset(jinja2.meta.find_undeclared_variables(_compile(source).environment.parse(source)))
+
+
 class ChatTemplate:
     """One template with its variables."""
 
@@ -117,3 +124,28 @@ class ChatTemplate:
                 f"the chat template refuses this conversation ({error}). Mend the row, or pass another chat_template.",
                 "template_error",
             ) from error
+
+    def reads(self, messages: list[dict[str, Any]], tools: Any, index: int, key: str) -> bool:
+        """Whether rendering asks a message for this key, or prints it along with all the others."""
+        asked: set[object] = set()
+
+        class Watched(dict[str, Any]):
+            def __getitem__(self, name: str) -> Any:
+                asked.add(name)
+                return super().__getitem__(name)
+
+            def __contains__(self, name: object) -> bool:
+                asked.add(name)
+                return super().__contains__(name)
+
+            def get(self, name: str, default: Any = None) -> Any:
+                return self[name] if name in self else default  # noqa: SIM401
+
+        def shown(message: dict[str, Any]) -> str | None:
+            try:
+                return self.render([*messages[:index], message, *messages[index + 1 :]], tools)
+            except RowError:
+                return None
+
+        text = shown(Watched(messages[index]))
+        return key in asked or text != shown({name: value for name, value in messages[index].items() if name != key})

@@ -21,7 +21,7 @@ class Rendered(NamedTuple):
     text: str
     # (message, start, end), in text order. An assistant's span runs from its generation prompt through its stop token.
     spans: Sequence[tuple[int, int, int]]
-    # (message or None, note): what the template left out.
+    # (message or None, note): what the template left out or added.
     notes: Sequence[tuple[int | None, str]] = ()
     # The length of a stop token appended because the template leaves it to the next turn.
     appended: int = 0
@@ -100,6 +100,16 @@ class TurnFinder:
         """What asking for a generation prompt adds after a user's message."""
         return self.implied_header or self._prompt[self.matcher.agree(self._prompt, self._after("48201", "48201"))[0] :]
 
+    @cached_property
+    def reasoning_end(self) -> str:
+        """What the template writes between a reply's reasoning and its answer."""
+        probe = [Message("user", "48201"), Message("assistant", "48203", reasoning="48202")]
+        try:
+            between, answer, _ = self.render(probe, self._probe_tools).partition("48202")[2].partition("48203")
+        except RowError:
+            return "</think>"
+        return (between.strip() if answer else "") or "</think>"
+
     def opens_turn(self, text: str) -> bool:
         opening = self.matcher.first(self.header)
         return bool(opening) and "think" not in opening.lower() and self.matcher.first(text) == opening
@@ -147,6 +157,9 @@ class _Search:
                 continues = follows_displaced and self._messages[runs[at - 1][0]].role == "assistant"
                 start = self._start(index, previous, limits[at], continues)
                 end = self._end(index, anchors[-1] if anchors else None, previous, start, limits[at + 1])
+                lead = self._text[start : min(end, limits[at])]
+                if lead and self._finder.reasoning_end in lead and "</think>" not in self._messages[index].content:
+                    self._notes.append((index, "empty_reasoning"))
             self._spans.append((index, start, end))
             previous = anchors[-1] if anchors else previous
             latest = max(latest, index)

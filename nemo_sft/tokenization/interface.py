@@ -126,6 +126,11 @@ def place_spans(ids: np.ndarray, starts: np.ndarray, ends: np.ndarray, spans: Se
     return Encoded(ids, ranges)
 
 
+def touches(spans: Sequence[Span], start: int, end: int) -> bool:
+    index = bisect_right(spans, start, key=lambda span: span[1])
+    return index < len(spans) and spans[index][0] < end
+
+
 def in_bytes(text: str, positions: Sequence[int]) -> list[int]:
     """Character positions as positions in UTF-8."""
     converted, previous, size = [], 0, 0

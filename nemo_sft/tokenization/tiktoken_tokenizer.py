@@ -3,7 +3,6 @@
 import json
 import os
 import re
-from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import chain, pairwise
@@ -19,11 +18,11 @@ from nemo_sft.tokenization.interface import (
     AddedToken,
     Encoded,
     MarkedText,
-    Span,
     Tokenizer,
     Vocabulary,
     in_bytes,
     place_spans,
+    touches,
 )
 from nemo_sft.tokenization.tiktoken_vocabulary import REQUIRED_SPECIAL_TOKENS, read_vocabulary
 
@@ -197,10 +196,5 @@ class _Snapshot(Tokenizer):
 
     def _control_tokens(self, marked: MarkedText) -> Iterator[re.Match[str]]:
         for match in self._special.finditer(marked.text):
-            if not _touches(marked.literal, *match.span()):
+            if not touches(marked.literal, *match.span()):
                 yield match
-
-
-def _touches(spans: Sequence[Span], start: int, end: int) -> bool:
-    index = bisect_right(spans, start, key=lambda span: span[1])
-    return index < len(spans) and spans[index][0] < end

@@ -165,7 +165,7 @@ def test_reasoning_tags_mentioned_in_a_reply_stay_text(qwen3):
     reply = "Use <think> and </think> tags"
     dataset = chat(qwen3, user("one"), assistant(reply), chat_template_kwargs={"enable_thinking": False})
     assert trained_texts(qwen3, dataset[0]) == [reply + END]
-    assert read_report(dataset).notes == {"escaped_control_token": 1}
+    assert read_report(dataset).notes == {"escaped_control_token": 1, "escaped_in_reply": 1}
 
 
 def test_split_keeps_flagged_requests_when_every_reply_is_rewritten(qwen3):

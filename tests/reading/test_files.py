@@ -3,6 +3,7 @@ import csv
 import gzip
 import io
 import json
+import lzma
 import os
 
 import numpy as np
@@ -14,7 +15,7 @@ from hypothesis import strategies as st
 
 from nemo_sft.core.errors import RowError, SFTDataError
 from nemo_sft.core.options import Options
-from nemo_sft.reading.files import json_document
+from nemo_sft.reading.files import json_scanner
 from nemo_sft.reading.sources import open_source
 from tests.reading.rows import jsonl, numbered, read, rows_of, write
 from tests.reading.test_formats import JSON
@@ -51,6 +52,7 @@ TEXTS = {
     "a.csv": table,
     "semicolons.csv": lambda rows: table(rows, ";"),
     "a.tsv": lambda rows: table(rows, "\t"),
+    "table.txt": lambda rows: table(rows, "\t"),
 }
 BINARIES = {
     "a.parquet": lambda rows: arrow_bytes(rows, pq.ParquetWriter),
@@ -67,6 +69,7 @@ SAVINGS = {
     "blank lines": lambda text: f"\n \n{text}\n\n".encode(),
     "gzip": lambda text: gzip.compress(text.encode()[:9]) + gzip.compress(text.encode()[9:]),
     "bzip2": lambda text: bz2.compress(text.encode(), 1),
+    "xz": lambda text: lzma.compress(text.encode(), preset=0),
     "utf32": lambda text: text.encode("utf-32"),
     "utf32 unmarked": lambda text: text.encode("utf-32-le"),
     "zstd": lambda text: pa.compress(text.encode(), "zstd", asbytes=True),
@@ -97,7 +100,7 @@ def test_rows_keep_their_order_and_numbers_across_chunks(tmp_path, name, compres
 @settings(max_examples=50)
 @given(st.lists(st.dictionaries(st.sampled_from("abc"), JSON), min_size=1, max_size=4), st.sampled_from([None, 1]))
 def test_json_values_are_exact_wherever_a_buffer_ends(tmp_path, monkeypatch, rows, indent):
-    monkeypatch.setattr(json_document, "_READ_SIZE", 3)
+    monkeypatch.setattr(json_scanner, "_READ_SIZE", 3)
     assert repr(rows_of(write(tmp_path / "a.jsonl", jsonl(rows)))) == repr(rows)
     assert repr(rows_of(write(tmp_path / "a.json", json.dumps(rows, indent=indent)))) == repr(rows)
 
@@ -258,6 +261,7 @@ def test_ragged_rows_long_cells_and_unquoted_tsv(tmp_path):
         ("a.csv", "prompt,completion,prompt\na,b,c\n", "'prompt' appears twice"),
         ("a.jsonl.gz", gzip.compress(jsonl(ROWS).encode(), mtime=0)[:-20], "cut short"),
         ("a.jsonl.zst", SAVINGS["zstd"](jsonl(ROWS))[:-9], "cut short"),
+        ("a.jsonl.xz", SAVINGS["xz"](jsonl(ROWS))[:-30], "cut short"),
         ("a.parquet", BINARIES["a.parquet"](ROWS)[:-9], "cut short"),
         ("a.parquet", "version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
         ("a.xlsx", b"PK\x03\x04", "as CSV"),

@@ -135,15 +135,17 @@ class FileChooser:
         if not ranks:
             raise SourceNotFoundError(f"The folder {name} has no data files ({', '.join(DATA_SUFFIXES)}, .xlsx, .txt).")
         splits, best = named_splits(ranks, wanted), min(ranks.values())
-        # The rank that is read in each split. `test.txt` can be a split beside `train.jsonl`; `notes.txt` cannot.
-        read: dict[str, int] = {}
-        for path, (split, doubt) in splits.items():
-            if ranks[path] == best or (not doubt and is_plainly_named(path) and (wanted or split == "train")):
-                read[split] = min(ranks[path], read.get(split, ranks[path]))
-        chosen = choose_split(wanted, read, f"The folder {name}")
+        # `test.txt` can be a split beside `train.jsonl`; `notes.txt` cannot.
+        may_name = {path for path, each in splits.items() if not each.doubt and (wanted or each.split == "train")}
+        eligible = {path for path in ranks if ranks[path] == best or (path in may_name and is_plainly_named(path))}
+        chosen = choose_split(wanted, sorted({splits[path].split for path in eligible}), f"The folder {name}")
+        best = min(ranks[path] for path in eligible if splits[path].split == chosen)
+        passed_over = {
+            path for path in ranks if splits[path].split == chosen and (ranks[path] != best or path not in eligible)
+        }
         paths = []
         for path in within:
-            if path not in splits or (splits[path].split == chosen and ranks[path] != read[chosen]):
+            if path not in splits or path in passed_over:
                 self._leave_out_kind(prefix + path, path)
                 continue
             (split, doubt), shown = splits[path], self._storage.name(prefix + path)

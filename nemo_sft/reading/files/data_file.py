@@ -1,6 +1,7 @@
 """One file, wherever it is kept: its bytes, decompressed, and its text."""
 
 import io
+import lzma
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,7 +16,10 @@ import xxhash
 from nemo_sft.core.errors import SFTDataError
 
 HEAD_BYTES = 1 << 20
-_CODECS = {filetype.get_type(ext=suffix): codec for suffix, codec in [("gz", "gzip"), ("zst", "zstd"), ("bz2", "bz2")]}
+_CODECS = {
+    filetype.get_type(ext=suffix): codec
+    for suffix, codec in [("gz", "gzip"), ("zst", "zstd"), ("bz2", "bz2"), ("xz", "xz")]
+}
 
 
 def is_recent(written_ns: int) -> bool:
@@ -69,7 +73,7 @@ class DataFile(ABC):
             raise
         except UnicodeError as error:
             raise SFTDataError(f"{self.name} cannot be decoded ({error}). Pass the right encoding=.") from error
-        except (OSError, pa.ArrowException) as error:
+        except (OSError, EOFError, lzma.LZMAError, pa.ArrowException) as error:
             raise self._unreadable(error) from error
 
     @cached_property
@@ -89,7 +93,9 @@ class DataFile(ABC):
         """
         with self._reporting(), self._open_stored() as raw:
             content: IO[Any] = raw
-            if self.compression:
+            if self.compression == "xz":
+                content = lzma.LZMAFile(raw)  # noqa: SIM115 (`raw` is closed)
+            elif self.compression:
                 content = io.BufferedReader(pa.CompressedInputStream(raw, self.compression))
             if encoding:
                 content = io.TextIOWrapper(content, encoding, errors="surrogateescape")

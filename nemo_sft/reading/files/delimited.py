@@ -5,47 +5,43 @@ import io
 import re
 import warnings
 from collections.abc import Iterator
+from functools import partial
 from itertools import islice
 from typing import IO, Any, NamedTuple
 
 from nemo_sft.core.errors import RowError, SFTDataError
-from nemo_sft.core.options import Options
-from nemo_sft.reading.files.text import undecodable
-from nemo_sft.reading.formats.detection import KNOWN_COLUMNS, detect
-from nemo_sft.reading.values import MAX_ROW_SIZE, fold_name, too_large
+from nemo_sft.reading.blocks import BLOCK_BYTES
+from nemo_sft.reading.files.hints import ColumnHints
+from nemo_sft.reading.files.text import BLANK_RUN, Lines, undecodable
+from nemo_sft.reading.values import MAX_ROW_SIZE, too_large
 
+HEADER_WITHIN = 30
 _DELIMITERS = ",;\t|"
-_HEADER_WITHIN = 30
+_WITHIN_QUOTES = re.compile(r'(?:[^"]++|"")*+')
 _QUOTING = 'Put a cell that holds the delimiter, a quote or a line break in quotes, and double its own quotes ("").'
 
 
 class Header(NamedTuple):
     line: int
     names: list[str]
-    delimiter: str
+    delimiter: str = ""
     # The writer put a space after each delimiter.
-    spaced: bool
+    spaced: bool = False
 
 
-class HeaderHints(NamedTuple):
-    """All that the options say about a header."""
-
-    mapped: tuple[str, ...]
-    wanted: tuple[str, ...]
-
-    @classmethod
-    def of(cls, options: Options) -> "HeaderHints":
-        mapped = tuple(map(fold_name, (options.columns or {}).values()))
-        if mapped or options.preprocessing is None:
-            return cls(mapped, mapped)
-        names = (getattr(options.preprocessing, name, None) for name in ("prompt_column", "completion_column"))
-        return cls(mapped, tuple(map(fold_name, names)))
+def find_header(head: str, blank_lines: int, name: str, usual_delimiter: str, hints: ColumnHints) -> Header | None:
+    """`head` is the text that follows the file's first `blank_lines` lines."""
+    if not (candidates := _candidates(head, blank_lines, usual_delimiter)):
+        return None
+    header = choose_header(candidates, name, hints)
+    if not re.match(r'"?sep=', head):
+        warn_of_title(header, candidates[0].line, name)
+    return header
 
 
-def find_header(head: str, name: str, usual_delimiter: str, hints: HeaderHints) -> Header | None:
-    """The first line that names a format's columns; failing that, the first with the most cells."""
+def _candidates(head: str, blank_lines: int, usual_delimiter: str) -> list[Header]:
     candidates = []
-    for number, line in enumerate(islice(io.StringIO(head, newline=None), _HEADER_WITHIN), 1):
+    for number, line in enumerate(islice(io.StringIO(head, newline=None), HEADER_WITHIN), blank_lines + 1):
         for delimiter in dict.fromkeys(usual_delimiter + _DELIMITERS):
             names = [
                 cell.strip() for cell in next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True))
@@ -53,47 +49,74 @@ def find_header(head: str, name: str, usual_delimiter: str, hints: HeaderHints) 
             if any(names):
                 spaced = delimiter != "\t" and 0 < line.count(delimiter) == line.count(f"{delimiter} ")
                 candidates.append(Header(number, names, delimiter, spaced))
-    if not candidates:
-        return None
-    known = [header for header in candidates if _names_a_format(header.names, hints.wanted)]
-    first = min(header.line for header in known or candidates)
-    header = max((each for each in known or candidates if each.line == first), key=lambda each: len(each.names))
-    used = KNOWN_COLUMNS.union(hints.mapped)
+    return candidates
+
+
+def _likeliest(candidates: list[Header], hints: ColumnHints) -> Header:
+    """The first line that names a format's columns; failing that, the first, split into the most cells."""
+    known = [header for header in candidates if hints.make_a_row(header.names)] or candidates
+    return max((each for each in known if each.line == known[0].line), key=lambda each: len(each.names))
+
+
+def choose_header(candidates: list[Header], name: str, hints: ColumnHints) -> Header:
+    header = _likeliest(candidates, hints)
     for column in header.names:
-        if header.names.count(column) > 1 and fold_name(column) in used:
+        if header.names.count(column) > 1 and hints.is_used(column):
             raise SFTDataError(f"{name}, line {header.line}: the column {column!r} appears twice. Rename one.")
-    if header.line > candidates[0].line and not re.match(r'"?sep=', head):
-        warnings.warn(f"{name}: the header is on line {header.line}; the lines above it are not read.", stacklevel=2)
     return header
 
 
-def _names_a_format(names: list[str], wanted: tuple[str, ...]) -> bool:
-    folded = tuple(map(fold_name, names))
-    return all(column in folded for column in wanted) if wanted else detect(folded) is not None
+def warn_of_title(header: Header, first_line: int, name: str) -> None:
+    if header.line > first_line:
+        warnings.warn(f"{name}: the header is on line {header.line}; the lines above it are not read.", stacklevel=2)
+
+
+def is_table(head: str, hints: ColumnHints) -> bool:
+    """Whether a .txt file is a table and not prose: it has a header, and the lines below have as many cells."""
+    if not (candidates := _candidates(head, 0, "\t")):
+        return False
+    header = _likeliest(candidates, hints)
+    is_known, is_first = hints.make_a_row(header.names), header.line == candidates[0].line
+    if sum(map(bool, header.names)) == 1:
+        return is_known and is_first
+    # Prose has a space after each comma, and few lines that are only names.
+    if is_known and not header.spaced:
+        return True
+    is_terse = not header.spaced and not any(" " in name for name in header.names)
+    if not (is_known or is_terse or header.delimiter == "\t"):
+        return False
+    below = islice(io.StringIO(head[:100_000], newline=None), header.line, None)
+    rows = islice(filter(None, csv.reader(below, delimiter=header.delimiter, skipinitialspace=header.spaced)), 20)
+    fits = [len(row) == len(header.names) for row in rows]
+    return 2 * sum(fits) > len(fits) if is_known else bool(fits) and all(fits) and all(header.names[1:])
 
 
 def table_rows(content: IO[str], name: str, header: Header) -> Iterator[tuple[int, Any, int]]:
     """Each row with its line and its size."""
     # The limit is the process's, and by default too low for a long document.
     csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_ROW_SIZE))
-    for _ in range(header.line):
-        content.readline()
+    source = Lines(content)
+    for _ in range(header.line - source.skip(BLANK_RUN)):
+        source.readline()
+    empty_rows = re.compile(rf"\n*[\n \t\xa0\x1a{header.delimiter}]*")
     line = header.line + 1
     record: list[str] = []
 
     def lines() -> Iterator[str]:
         size = 0
-        while text := content.readline(MAX_ROW_SIZE + 1):
+        # The reader asks for more of a record only within quotes, where it can take many lines at once.
+        while text := (record and source.read_run(_WITHIN_QUOTES)) or source.readline():
             size = size + len(text) if record else len(text)
             if size > MAX_ROW_SIZE:
                 raise SFTDataError(f"{name}, line {line}: {too_large()} Or is a quote left open?")
             record.append(text)
             yield text
 
-    reader = csv.reader(lines(), delimiter=header.delimiter, skipinitialspace=header.spaced, strict=True)
+    new_reader = partial(csv.reader, lines(), delimiter=header.delimiter, skipinitialspace=header.spaced, strict=True)
+    reader = new_reader()
     while True:
         try:
-            row = _row(next(reader), header)
+            row = named_row(next(reader), header.names)
         except StopIteration:
             return
         except csv.Error as error:
@@ -103,24 +126,38 @@ def table_rows(content: IO[str], name: str, header: Header) -> Iterator[tuple[in
                 raise SFTDataError(f"{name}, line {line}: {detail}") from None
             # Many TSV writers never quote, and a cell may then begin with a quotation.
             unquoted = header.delimiter == "\t"
-            row = _row(record[0].removesuffix("\n").split("\t"), header) if unquoted else RowError(detail, "bad_csv")
-        if row is not None:
-            text = "".join(record)
-            yield line, undecodable(text) or row, len(text)
-        line += len(record)
+            cells = record[0].removesuffix("\n").split("\t")
+            row = named_row(cells, header.names) if unquoted else RowError(detail, "bad_csv")
+        size = sum(map(len, record))
+        if size > BLOCK_BYTES:
+            # A reader keeps four bytes for each character of its longest cell.
+            reader = new_reader()
+        text = "".join(record)
         record.clear()
+        if row is None:
+            line += source.skip(empty_rows)
+        else:
+            yield line, undecodable(text) or row, size
+        line += text.count("\n")
 
 
-def _row(cells: list[str], header: Header) -> dict[str, str] | RowError | None:
+def named_row(cells: list[str], names: list[str]) -> dict[str, str] | RowError | None:
     """None for a blank row, and for the header repeated where two files were joined."""
     if not any(cell.strip(" \t\xa0\x1a") for cell in cells):
         return None
-    if [cell.lstrip("\ufeff").strip() for cell in cells] == header.names:
+    if [cell.lstrip("\ufeff").strip() for cell in cells] == names:
         return None
-    width = max(index for index, name in enumerate(header.names, 1) if name)
-    if len(cells) < width or any(cell.strip() for cell in cells[width:]):
+    width = max(index for index, name in enumerate(names, 1) if name)
+    if len(cells) < width or (len(cells) != len(names) and any(cell.strip() for cell in cells[width:])):
         start = repr(cells[0][:30])
         return RowError(
             f"The header has {width} cells, but the row that starts {start} has {len(cells)}. {_QUOTING}", "bad_csv"
         )
-    return {name: cell for name, cell in zip(header.names, cells, strict=False) if name}
+    row = {name: cell for name, cell in zip(names, cells, strict=False) if name}
+    if len(row) < len(names):
+        for index, (name, cell) in enumerate(zip(names, cells, strict=False)):
+            # pandas and R write their row numbers first, under no name.
+            is_row_number = index == 0 and not name and cell.isdigit()
+            if cell.strip() and not is_row_number and (not name or name in names[index + 1 :]):
+                row.setdefault(f"column {index + 1}", cell)
+    return row

@@ -1,152 +1,169 @@
-"""JSON that is not one row a line: an array, an object that wraps one, SQuAD's nesting, or indented objects."""
+"""JSON that is not one row a line: an array, an object that wraps one, a frame, or indented objects."""
 
-import json
 import re
-from collections.abc import Iterator, Mapping
-from typing import IO, Any
+import warnings
+from collections.abc import Iterator
+from typing import IO, Any, NamedTuple
 
-from nemo_sft.core.errors import RowError, SFTDataError
+from nemo_sft.core.errors import RowError
 from nemo_sft.reading.files.data_file import DataFile
+from nemo_sft.reading.files.hints import ColumnHints
+from nemo_sft.reading.files.json_layouts import article_questions, frame_rows, is_article, named_cells
+from nemo_sft.reading.files.json_scanner import Scanner
 from nemo_sft.reading.files.text import undecodable
-from nemo_sft.reading.values import MAX_NESTING, MAX_ROW_SIZE, fold_keys, fold_name, too_deep, too_large, within_nesting
+from nemo_sft.reading.splits import standard_name
+from nemo_sft.reading.values import MAX_NESTING, MAX_ROW_SIZE, fold_name, too_large, within_nesting
 
 _WRAPPERS = ("data", "rows", "records", "examples", "instances", "items")
-_READ_SIZE = 1 << 18
-# A value that stops this near the end of the buffer may only have been cut off by it.
-_MARGIN = 32
-_SPACE = re.compile("[ \t\n\ufeff\x1a]*")
-_DECODER = json.JSONDecoder()
+# An object whose list is longer than this is taken for a wrapper without a look at what follows the list.
+_SURVEYED = 4 << 20
+
+# A row or its RowError, with its line and its size.
+_Sized = tuple[int, Any, int]
 
 
-class _Scanner:
-    """Steps through JSON text of any size, holding one value at a time."""
+class _Member(NamedTuple):
+    key: str
+    # Of a list, only the first element is kept, except under `columns`.
+    value: Any
 
-    def __init__(self, content: IO[str], name: str) -> None:
-        self._content, self._name = content, name
-        self._text, self._position = "", 0
-        self.line = 1
-
-    def peek(self) -> str:
-        """The next character that is not white space; empty at the end."""
-        while True:
-            space = _SPACE.match(self._text, self._position)
-            self._advance(space.end() if space else self._position)
-            if self._position < len(self._text) or not self._read_more():
-                return self._text[self._position : self._position + 1]
-
-    def accept(self, character: str) -> bool:
-        found = self.peek() == character
-        self._position += found
-        return found
-
-    def expect(self, character: str) -> None:
-        if not self.accept(character):
-            found = repr(self.peek()) if self.peek() else "the end of the file"
-            raise self._broken(f"This is not valid JSON: expected {character!r}, found {found}.")
-
-    def value(self) -> tuple[Any, str]:
-        """The next value, and its text."""
-        self.peek()
-        while True:
-            try:
-                value, end = _DECODER.raw_decode(self._text, self._position)
-            except json.JSONDecodeError as error:
-                cut_off = error.pos + _MARGIN > len(self._text) or error.msg.startswith("Unterminated string")
-                if cut_off and self._read_more():
-                    continue
-                near = self._text[max(error.pos - 20, 0) : error.pos + 20]
-                self._advance(error.pos)
-                cause = error.msg.removesuffix(" at")
-                raise self._broken(f"This is not valid JSON: {cause} near {near!r}.") from None
-            except RecursionError:
-                raise self._broken(str(too_deep("The row"))) from None
-            except ValueError as error:
-                raise self._broken(f"This cannot be read as JSON: {error}.") from None
-            if end + _MARGIN <= len(self._text) or not self._read_more():
-                text = self._text[self._position : end]
-                self._advance(end)
-                return value, text
-
-    def members(self, closer: str) -> Iterator[None]:
-        """Stops before each member of the array or object that has just been opened."""
-        while not self.accept(closer):
-            yield
-            if not self.accept(","):
-                self.expect(closer)
-                return
-
-    def _advance(self, position: int) -> None:
-        self.line += self._text.count("\n", self._position, position)
-        self._position = position
-
-    def _read_more(self) -> bool:
-        held = len(self._text) - self._position
-        if held > MAX_ROW_SIZE:
-            raise self._broken(str(too_large()))
-        # Doubling keeps the time spent on a long value linear.
-        more = self._content.read(min(max(held, _READ_SIZE), MAX_ROW_SIZE + 1 - held))
-        if more:
-            self._text, self._position = self._text[self._position :] + more, 0
-        return bool(more)
-
-    def _broken(self, detail: str) -> SFTDataError:
-        """Never a RowError: what follows cannot be told apart into rows, so it cannot be dropped and counted."""
-        return SFTDataError(f"{self._name}, line {self.line}: {detail}")
+    @property
+    def holds_rows(self) -> bool:
+        return isinstance(self.value, list) and any(isinstance(each, dict | list) for each in self.value)
 
 
-def document_rows(file: DataFile, content: IO[str], encoding: str) -> Iterator[tuple[int, Any, int]]:
-    """Each row with its line and its size."""
-    wrapped = _is_wrapped(file, encoding)
-    scanner = _Scanner(content, file.name)
+def document_rows(file: DataFile, content: IO[str], encoding: str, hints: ColumnHints) -> Iterator[_Sized]:
+    scanner = Scanner(content, file.name)
+    wrapped = scanner.peek() == "{" and _is_wrapped(file, encoding, hints)
     while scanner.peek():
         if scanner.accept("["):
-            yield from _elements(scanner)
+            yield from _elements(scanner, hints)
         elif wrapped:
-            scanner.expect("{")
-            for _ in scanner.members("}"):
-                if _enter_rows(scanner):
-                    yield from _elements(scanner)
+            yield from _wrapped_rows(scanner, hints)
         else:
-            yield from _rows(scanner)
+            for line, row, size in _rows(scanner):
+                rows = frame_rows(row, hints) or [row]
+                yield from ((line, each, size // len(rows)) for each in rows)
             scanner.accept(",")
 
 
-def _is_wrapped(file: DataFile, encoding: str) -> bool:
+def _is_wrapped(file: DataFile, encoding: str, hints: ColumnHints) -> bool:
     """Whether the file's first object holds the rows, as in {"version": 1, "data": [...]}, or is itself a row."""
+    members: list[_Member] = []
+    found = False
     with file.open(encoding) as (content, _):
-        scanner = _Scanner(content, file.name)
-        if not scanner.accept("{"):
-            return False
-        return any(_enter_rows(scanner) for _ in scanner.members("}")) and scanner.peek() in ("{", "]")
+        scanner = Scanner(content, file.name)
+        scanner.expect("{")
+        for key in _keys(scanner):
+            if not _enters_rows(scanner, key, members):
+                continue
+            found, size = True, 0
+            for _ in scanner.members("]"):
+                value, text = scanner.value()
+                if not size:
+                    members.append(_Member(key, [value]))
+                if (size := size + len(text)) > _SURVEYED:
+                    return not _is_row(members, hints)
+    return found and not _is_row(members, hints)
 
 
-def _enter_rows(scanner: _Scanner) -> bool:
-    """Step into an object's next member if it is the array of rows, else over it."""
-    key, _ = scanner.value()
-    scanner.expect(":")
-    if fold_name(key) in _WRAPPERS and scanner.accept("["):
+def _is_row(members: list[_Member], hints: ColumnHints) -> bool:
+    own = [member for member in members if member.value is not None]
+    rows = [each.value[0] for each in own if fold_name(each.key) in _WRAPPERS and each.holds_rows]
+    if any(isinstance(row, dict) and hints.make_a_row(row) for row in rows):
+        # Beside real rows, a lone `text` describes them.
+        own = [member for member in own if fold_name(member.key) != "text"]
+    return hints.make_a_row(member.key for member in own)
+
+
+def _keys(scanner: Scanner) -> Iterator[str]:
+    for _ in scanner.members("}"):
+        key, _ = scanner.value()
+        scanner.expect(":")
+        yield str(key)
+
+
+def _enters_rows(scanner: Scanner, key: str, passed: list[_Member]) -> bool:
+    """Step into a member's value if it is the array of rows; else over it, and note it."""
+    if key == "columns" or not scanner.accept("["):
+        passed.append(_Member(key, scanner.value()[0]))
+        return False
+    if fold_name(key) in _WRAPPERS and scanner.peek() in ("{", "[", "]"):
         return True
-    scanner.value()
+    first: list[Any] = []
+    for _ in scanner.members("]"):
+        value, _ = scanner.value()
+        first = first or [value]
+    passed.append(_Member(key, first))
     return False
 
 
-def _elements(scanner: _Scanner) -> Iterator[tuple[int, Any, int]]:
-    for _ in scanner.members("]"):
-        yield from _rows(scanner)
+def _wrapped_rows(scanner: Scanner, hints: ColumnHints) -> Iterator[_Sized]:
+    scanner.expect("{")
+    others: list[_Member] = []
+    read, found = None, False
+    for key in _keys(scanner):
+        if not _enters_rows(scanner, key, others):
+            continue
+        found = True
+        if scanner.accept("]"):
+            continue
+        if read:
+            raise scanner.broken(f"Both {read!r} and {key!r} hold rows. Save each list that you want as its own file.")
+        read = key
+        columns = next((each.value for each in others if each.key == "columns" and isinstance(each.value, list)), [])
+        for line, row, size in _elements(scanner, hints):
+            yield line, named_cells(row, list(map(str, columns))) if columns else row, size
+    if not found or _is_row([member for member in others if fold_name(member.key) != "text"], hints):
+        raise scanner.broken(
+            "This object is a row, but the file was taken for lists of rows under a key such as 'data'. "
+            "Put the rows in one array, or one on each line."
+        )
+    if unread := ", ".join(repr(member.key) for member in others if _may_matter(member, hints)):
+        warnings.warn(
+            f"{scanner.name}: only the rows under {read!r} are read, not {unread}. To use that too, move it into the "
+            "rows or to a file of its own.",
+            stacklevel=2,
+        )
 
 
-def _rows(scanner: _Scanner) -> Iterator[tuple[int, Any, int]]:
+def _may_matter(member: _Member, hints: ColumnHints) -> bool:
+    """Unlike a version, a licence or a list of tags."""
+    is_collection = isinstance(member.value, list | dict)
+    is_named_as_data = is_collection and (standard_name(member.key) or fold_name(member.key) in _WRAPPERS)
+    return bool(member.value) and bool(member.holds_rows or is_named_as_data or hints.is_used(member.key))
+
+
+def _elements(scanner: Scanner, hints: ColumnHints) -> Iterator[_Sized]:
+    """The rows of the array that has just been opened. An array of messages is one row."""
+    start = scanner.line
+    rows = (row for _ in scanner.members("]") for row in _rows(scanner))
+    if not (first := next(rows, None)):
+        return
+    if not hints.is_message(first[1]):
+        yield first
+        yield from rows
+        return
+    messages, total = [first[1]], first[2]
+    for _, message, size in rows:
+        messages.append(message)
+        if (total := total + size) > MAX_ROW_SIZE:
+            raise scanner.broken(str(too_large()))
+    yield start, next((each for each in messages if isinstance(each, RowError)), messages), total
+
+
+def _rows(scanner: Scanner) -> Iterator[_Sized]:
     scanner.peek()
     line = scanner.line
     value, text = scanner.value()
     error = undecodable(text)
     if text.count("[") + text.count("{") > MAX_NESTING:
         value = within_nesting(value)
-    if not (isinstance(value, dict) and _is_article(value)):
+    if not (isinstance(value, dict) and is_article(value)):
         yield line, error or value, len(text)
         return
     try:
-        questions = list(_questions(value))
+        questions = list(article_questions(value))
     except RowError as malformed:
         yield line, malformed, len(text)
         return
@@ -157,27 +174,3 @@ def _rows(scanner: _Scanner) -> Iterator[tuple[int, Any, int]]:
     for question, start in zip(questions, starts, strict=True):
         line, previous = line + text.count("\n", previous, start), start
         yield line, error or question, len(text) // len(questions)
-
-
-def _is_article(value: Mapping[str, Any]) -> bool:
-    """Other formats have a `paragraphs` column too, but no `qas` in it."""
-    for key, paragraphs in value.items():
-        if fold_name(key) == "paragraphs" and isinstance(paragraphs, list):
-            names = (name for paragraph in paragraphs if isinstance(paragraph, dict) for name in paragraph)
-            return "qas" in map(fold_name, names) or (not paragraphs and len(value) <= 2)
-    return False
-
-
-def _questions(article: Mapping[str, Any]) -> Iterator[Any]:
-    """One flat row for each question of a SQuAD article."""
-    for item in fold_keys(article)["paragraphs"]:
-        paragraph = fold_keys(item) if isinstance(item, dict) else {}
-        if not isinstance(paragraph.get("qas"), list):
-            yield RowError("A SQuAD paragraph needs a list of questions under 'qas'.", "missing_column")
-            continue
-        for question in paragraph["qas"]:
-            if isinstance(question, dict):
-                question = {"context": paragraph.get("context"), **fold_keys(question)}
-                if question.get("is_impossible") is True:
-                    question["answers"] = []
-            yield question

@@ -1,5 +1,6 @@
 """JSON Lines."""
 
+import re
 from collections.abc import Iterator
 from functools import partial
 from typing import IO, Any
@@ -14,7 +15,9 @@ from nemo_sft.reading.values import MAX_ROW_SIZE, parse_json, too_large
 
 _BOM = "\ufeff".encode()
 # Also the mark of a file that was appended to this one, and DOS's end of file.
-_BLANK = b" \t\r\x0b\x0c\x1a" + _BOM
+_BLANK_RUN = re.compile(rb"\n*[\s\x1a%b]*" % _BOM)
+# orjson sets aside over ten times a line's size, so a longer line goes to the standard parser.
+_LONG_LINE = 1 << 20
 # orjson reads an integer beyond 64 bits as a float, so rows that may hold one go to the standard parser.
 _DIGITS_AS_ZERO = bytes.maketrans(b"123456789", b"000000000")
 _LONG_NUMBER = b"0" * 19
@@ -23,16 +26,17 @@ _LONG_NUMBER = b"0" * 19
 def line_blocks(file: DataFile, head: bytes, encoding: str, scale: int) -> Iterator[Block]:
     """Plain UTF-8 in a local file is left there for the worker to read; anything else is carried."""
     line_size = len(head) / max(head.count(b"\n"), 1)
-    size = scale * min(BLOCK_BYTES, int(BLOCK_ROWS * line_size) + 1)
+    # Lines too short to be rows are blank, and say nothing of the rows' size.
+    size = scale * (BLOCK_BYTES if line_size < 3 else min(BLOCK_BYTES, int(BLOCK_ROWS * line_size) + 1))
     is_plain = encoding in ("utf-8", "utf-8-sig") and not file.compression and (b"\n" in head or b"\r" not in head)
     in_place = is_plain and file.is_local
     line, start = 1, 0
     with file.open(None if is_plain else encoding) as (content, raw):
         while data := _read_whole_lines(content, size):
-            lines, rows = _count(data)
+            rows = sum(1 for _ in _filled_lines(data))
             read = partial(_read_range, file, start, len(data), line) if in_place else partial(_parse_lines, data, line)
             yield Block(raw.tell() - start, rows, read)
-            line, start = line + lines, raw.tell()
+            line, start = line + data.count(b"\n") + (not data.endswith(b"\n")), raw.tell()
 
 
 def _read_whole_lines(content: IO[Any], size: int) -> bytes:
@@ -43,14 +47,18 @@ def _read_whole_lines(content: IO[Any], size: int) -> bytes:
     return data if isinstance(data, bytes) else data.encode(errors="surrogateescape")
 
 
-def _count(data: bytes) -> tuple[int, int]:
-    """Lines, and those of them that are not blank."""
-    lines = rows = start = 0
-    while start < len(data):
-        end = data.find(b"\n", start) + 1 or len(data)
-        rows += data[start] == 0x7B or bool(data[start:end].strip(_BLANK + b"\n"))
-        lines, start = lines + 1, end
-    return lines, rows
+def _filled_lines(data: bytes) -> Iterator[tuple[int, int]]:
+    """Where each line that is not blank starts and ends. A run of blank lines is passed in one step."""
+    start, size = 0, len(data)
+    while start < size:
+        if data[start] != 0x7B and (blank := _BLANK_RUN.match(data, start)):
+            if blank.end() == size:
+                return
+            start = data.rfind(b"\n", start, blank.end()) + 1 or start
+        end = data.find(b"\n", start)
+        end = size if end < 0 else end
+        yield start, end
+        start = end + 1
 
 
 def _read_range(file: DataFile, start: int, size: int, first_line: int) -> NumberedRows:
@@ -63,21 +71,25 @@ def _read_range(file: DataFile, start: int, size: int, first_line: int) -> Numbe
 
 def _parse_lines(data: bytes, first_line: int) -> NumberedRows:
     check_numbers = _LONG_NUMBER in data.translate(_DIGITS_AS_ZERO)
-    for number, line in enumerate(data.split(b"\n"), first_line):
-        if len(line) > MAX_ROW_SIZE:
-            yield number, too_large()
-        elif check_numbers and _LONG_NUMBER in line.translate(_DIGITS_AS_ZERO):
-            yield number, _parse_exactly(line)
-        elif line.startswith(b"{") or line.strip(_BLANK):
+    number, expected = first_line, 0
+    for start, end in _filled_lines(data):
+        if start != expected:
+            number += data.count(b"\n", expected, start)
+        if end - start > MAX_ROW_SIZE:
+            row: Any = too_large()
+        elif end - start > _LONG_LINE or (check_numbers and _LONG_NUMBER in data[start:end].translate(_DIGITS_AS_ZERO)):
+            row = _parse_exactly(memoryview(data)[start:end])
+        else:
             try:
-                row = orjson.loads(line)
+                row = orjson.loads(data[start:end])
             except orjson.JSONDecodeError:
-                row = _parse_exactly(line)
-            yield number, row
+                row = _parse_exactly(memoryview(data)[start:end])
+        yield number, row
+        number, expected = number + 1, end + 1
 
 
-def _parse_exactly(line: bytes) -> Any:
-    text = line.removeprefix(_BOM).rstrip(b"\r\x1a").decode(errors="surrogateescape")
+def _parse_exactly(line: memoryview) -> Any:
+    text = str(line, "utf-8-sig", "surrogateescape").rstrip("\r\x1a")
     try:
         return undecodable(text) or parse_json(text, "The line")
     except RowError as error:

@@ -11,22 +11,26 @@ from nemo_sft.core.errors import SFTDataError
 from nemo_sft.core.options import Options
 from nemo_sft.reading.blocks import BLOCK_BYTES, BLOCK_ROWS, Block
 from nemo_sft.reading.files import columnar
-from nemo_sft.reading.files.data_file import DataFile
-from nemo_sft.reading.files.delimited import Header, HeaderHints, find_header, table_rows
+from nemo_sft.reading.files.data_file import HEAD_BYTES, DataFile
+from nemo_sft.reading.files.delimited import Header, find_header, is_table, table_rows
 from nemo_sft.reading.files.file_names import data_suffix
+from nemo_sft.reading.files.hints import ColumnHints
 from nemo_sft.reading.files.json_document import document_rows
 from nemo_sft.reading.files.json_lines import line_blocks
-from nemo_sft.reading.files.text import text_encoding
+from nemo_sft.reading.files.text import BLANK_RUN, first_lines, text_encoding, text_rows
+from nemo_sft.reading.files.workbook import workbook_rows
 
 _BINARY_KINDS = {b"PAR1": "parquet", b"ARROW1": "arrow", b"\xff\xff\xff\xff": "arrow", b"\x93NUMPY": "numpy"}
+_ZIP = b"PK\x03\x04"
 _UNREADABLE = {
-    b"PK\x03\x04": "a zip archive or an Excel workbook. Unpack it, or save the sheet as CSV",
-    b"\xd0\xcf\x11\xe0": "an Excel workbook. Save the sheet as CSV",
-    b"\xfd7zXZ": "compressed with xz. Unpack it, or use gzip or zstd",
+    _ZIP: "a zip archive. Unpack it, or if it is a spreadsheet, save it as .xlsx or as CSV",
+    b"\xd0\xcf\x11\xe0": "an old or password-protected Excel workbook. Save it as plain .xlsx, or as CSV",
     b"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull`",
 }
 _LINE_SUFFIXES = (".jsonl", ".ndjson")
 _TABLE_DELIMITERS = {".csv": ",", ".tsv": "\t", ".tab": "\t", ".txt": "\t"}
+# How a file of one line starts if it holds many rows: an array, a wrapper, or one of pandas' layouts.
+_MANY_ROWS = re.compile(r'\[|\{\s*"data"\s*:\s*\[|\{"(columns":\[|schema":\{"fields"|\d+":\{|[^"]*":\{"\d+":)')
 _NONBLANK_LINE = re.compile(r"\S[^\r\n]*")
 
 
@@ -36,11 +40,11 @@ class FileOptions:
 
     encoding: str | None
     allow_pickle: bool
-    header: HeaderHints
+    hints: ColumnHints
 
     @classmethod
     def of(cls, options: Options) -> "FileOptions":
-        return cls(options.encoding, options.allow_pickle, HeaderHints.of(options))
+        return cls(options.encoding, options.allow_pickle, ColumnHints.of(options))
 
     @cached_property
     def spelling(self) -> str:
@@ -72,6 +76,8 @@ class FilePart:
         return self._identity
 
     def _identify(self, head: bytes) -> _Identity:
+        if head.startswith(_ZIP) and (data_suffix(self.name) in (".xlsx", ".xlsm") or b"xl/workbook.xml" in head):
+            return _Identity("workbook")
         for magic, what in _UNREADABLE.items():
             if head.startswith(magic):
                 raise SFTDataError(f"{self.name} is {what}.")
@@ -84,21 +90,33 @@ class FilePart:
         return _Identity(kind) if kind else self._identify_text(head)
 
     def _identify_text(self, head: bytes) -> _Identity:
-        suffix = data_suffix(self.name)
+        suffix, hints = data_suffix(self.name), self._options.hints
         encoding = text_encoding(head, self._options.encoding, self.name)
-        text = head.decode(encoding, errors="replace").lstrip("\ufeff")
+        blank_lines, text = self._start(head, encoding, suffix)
         if not text.strip():
             return _Identity("lines", encoding)
-        if suffix in (".json", *_LINE_SUFFIXES) or re.match(r'\s*(\[\s*)?\{\s*"', text):
-            return _Identity("lines" if _is_json_lines(text, suffix) else "document", encoding)
+        if suffix in (".json", *_LINE_SUFFIXES) or re.match(r'\s*(\[\s*){0,2}\{\s*"', text):
+            return _Identity("lines" if _is_json_lines(text, suffix, hints) else "document", encoding)
         if suffix not in _TABLE_DELIMITERS:
             raise SFTDataError(
-                f"{self.name} is not a JSON, Parquet or Arrow file (or is damaged), and is not named .csv or .tsv."
+                f"{self.name} is not a JSON, Parquet, Arrow or Excel file (or is damaged), "
+                "and is not named .csv, .tsv or .txt."
             )
+        if suffix == ".txt" and not is_table(text, hints):
+            return _Identity("text", encoding)
         encoding = text_encoding(head, self._options.encoding, self.name, is_table=True)
-        text = head.decode(encoding, errors="replace").lstrip("\ufeff")
-        header = find_header(text, self.name, _TABLE_DELIMITERS[suffix], self._options.header)
-        return _Identity("table", encoding, header)
+        blank_lines, text = self._start(head, encoding, suffix)
+        return _Identity("table", encoding, find_header(text, blank_lines, self.name, _TABLE_DELIMITERS[suffix], hints))
+
+    def _start(self, head: bytes, encoding: str, suffix: str) -> tuple[int, str]:
+        """How many blank lines come first, and the text after them."""
+        text = head.decode(encoding, errors="replace")
+        if len(head) == HEAD_BYTES and suffix not in _LINE_SUFFIXES and BLANK_RUN.fullmatch(text):
+            with self._file.open(encoding) as (content, _):
+                return first_lines(content)
+        blank = BLANK_RUN.match(text)
+        start = max(text.rfind(end, 0, blank.end() if blank else 0) for end in "\r\n") + 1
+        return text[:start].replace("\r\n", "\n").replace("\r", "\n").count("\n"), text[start:].lstrip("\ufeff")
 
     def digest(self) -> str:
         if version := self._file.stream_digest():
@@ -129,20 +147,28 @@ class FilePart:
                 yield from line_blocks(file, file.head(), encoding, scale)
             case "document":
                 with file.open(encoding) as (content, raw):
-                    yield from _gathered(document_rows(file, content, encoding), raw, scale)
+                    yield from _gathered(document_rows(file, content, encoding, self._options.hints), raw, scale)
+            case "text":
+                with file.open(encoding) as (content, raw):
+                    yield from _gathered(text_rows(content), raw, scale)
+            case "workbook":
+                with file.open() as (content, raw):
+                    yield from _gathered(workbook_rows(content, self.name, self._options.hints), raw, scale)
             case "table" if header:
                 with file.open(encoding) as (content, raw):
                     yield from _gathered(table_rows(content, self.name, header), raw, scale)
 
 
-def _is_json_lines(head: str, suffix: str) -> bool:
+def _is_json_lines(head: str, suffix: str, hints: ColumnHints) -> bool:
     """Either kind is often saved under the other's name. One broken line must not change the answer."""
     matches = _NONBLANK_LINE.finditer(head)
     first, second = (match[0].rstrip() if (match := next(matches, None)) else "" for _ in range(2))
     if re.search(r'(?<!\\)"qas"\s*:', first):
         return False
     if not second:
-        return suffix in _LINE_SUFFIXES and not re.match(r'\[|\{\s*"data"\s*:\s*\[', first)
+        return suffix in _LINE_SUFFIXES and not _MANY_ROWS.match(first)
+    if re.match(r"\[\s*\{", first) and (_is_conversation(first, hints) or _is_conversation(second, hints)):
+        return True
     try:
         json.loads(first)
     except (ValueError, RecursionError):
@@ -152,6 +178,13 @@ def _is_json_lines(head: str, suffix: str) -> bool:
             return True
         return second.startswith("{") and (second.endswith("}") or suffix in _LINE_SUFFIXES)
     return not (first.startswith("[") and second.startswith("["))
+
+
+def _is_conversation(line: str, hints: ColumnHints) -> bool:
+    try:
+        return hints.is_message(json.loads(line)[0])
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return False
 
 
 def _gathered(rows: Iterable[tuple[int, Any, int]], raw: IO[bytes], scale: int) -> Iterator[Block]:

@@ -1,13 +1,23 @@
-"""Bytes to text."""
+"""Bytes to text, and text to lines."""
 
 import codecs
 import json
+import re
 import warnings
+from collections.abc import Iterator
+from functools import partial
+from typing import IO
 
 import charset_normalizer
 
 from nemo_sft.core.errors import OptionError, RowError
 from nemo_sft.reading.files.data_file import HEAD_BYTES
+from nemo_sft.reading.values import MAX_ROW_SIZE, too_large
+
+# A run of one character is matched several times as fast as a run of a class.
+BLANK_RUN = re.compile(r"\n*[\s\ufeff\x1a]*")
+_ANYTHING = re.compile(".*", re.DOTALL)
+_READ_AHEAD = 1 << 16
 
 
 def text_encoding(head: bytes, given: str | None, name: str, *, is_table: bool = False) -> str:
@@ -34,7 +44,8 @@ def text_encoding(head: bytes, given: str | None, name: str, *, is_table: bool =
 def undecodable(text: str) -> RowError | None:
     """The error for text that `DataFile.open` could not decode."""
     try:
-        text.encode()
+        if not text.isascii():
+            text.encode()
     except UnicodeEncodeError as error:
         byte, near = ord(text[error.start]) & 0xFF, text[max(error.start - 20, 0) : error.start]
         return RowError(
@@ -43,3 +54,57 @@ def undecodable(text: str) -> RowError | None:
             "bad_encoding",
         )
     return None
+
+
+class Lines:
+    """A text's lines, where a long run of them that needs no attention costs no work for each."""
+
+    def __init__(self, content: IO[str]) -> None:
+        self._content = content
+        # Whole lines that were read ahead.
+        self._held, self._position = "", 0
+
+    def readline(self) -> str:
+        """Longer than the limit on a row only if it is cut off there."""
+        if self._position == len(self._held):
+            return self._content.readline(MAX_ROW_SIZE + 1)
+        return self._take(self._held.find("\n", self._position) + 1 or len(self._held))
+
+    def read_run(self, run: re.Pattern[str]) -> str:
+        """Some of the next whole lines, as far as the pattern matches; empty once it does not cover a line."""
+        if self._position == len(self._held):
+            self._held, self._position = self._content.read(_READ_AHEAD) + self._content.readline(MAX_ROW_SIZE + 1), 0
+        match = run.match(self._held, self._position)
+        return self._take(self._held.rfind("\n", self._position, match.end() if match else 0) + 1 or self._position)
+
+    def skip(self, run: re.Pattern[str]) -> int:
+        """Pass over all such lines, and count them."""
+        return sum(text.count("\n") for text in iter(partial(self.read_run, run), ""))
+
+    def _take(self, end: int) -> str:
+        text, self._position = self._held[self._position : end], end
+        if end == len(self._held):
+            self._held, self._position = "", 0
+        return text
+
+
+def first_lines(content: IO[str]) -> tuple[int, str]:
+    """How many blank lines a text begins with, and its head after them."""
+    lines = Lines(content)
+    return lines.skip(BLANK_RUN), lines.read_run(_ANYTHING) or lines.readline()[:HEAD_BYTES]
+
+
+def text_rows(content: IO[str]) -> Iterator[tuple[int, dict[str, str] | RowError, int]]:
+    """Running text: each line that is not blank is a row. Each comes with its line and its size."""
+    lines, number = Lines(content), 0
+    while text := lines.readline():
+        number += 1
+        if len(text) > MAX_ROW_SIZE:
+            yield number, too_large(), 0
+            while text and not text.endswith("\n"):
+                text = lines.readline()
+        elif BLANK_RUN.fullmatch(text):
+            number += lines.skip(BLANK_RUN)
+        else:
+            text = text.removesuffix("\n").lstrip("\ufeff")
+            yield number, undecodable(text) or {"text": text}, len(text)

@@ -1,0 +1,49 @@
+"""Telling the names of a row's columns from other names."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from nemo_sft.core.options import Options
+from nemo_sft.reading.formats.detection import KNOWN_COLUMNS, detect
+from nemo_sft.reading.values import fold_name
+
+_MESSAGE_KEYS = ({"role", "content"}, {"role", "parts"}, {"role", "tool_calls"}, {"from", "value"})
+_CONVERSATION_IDS = {
+    f"{word}{joint}id"
+    for word in ("conversation", "conv", "chat", "thread", "session", "dialog", "dialogue", "message_tree")
+    for joint in ("", "_")
+}
+
+
+class ColumnHints(NamedTuple):
+    """All that the options say about columns."""
+
+    mapped: tuple[str, ...]
+    wanted: tuple[str, ...]
+    has_transform: bool
+
+    @classmethod
+    def of(cls, options: Options) -> "ColumnHints":
+        wanted = mapped = tuple(map(fold_name, (options.columns or {}).values()))
+        if not mapped and options.preprocessing is not None:
+            names = (getattr(options.preprocessing, name, None) for name in ("prompt_column", "completion_column"))
+            wanted = tuple(map(fold_name, names))
+        return cls(mapped, wanted, options.transform is not None)
+
+    def make_a_row(self, names: Iterable[str]) -> bool:
+        """Whether these are the columns that the caller asked for, or else those of a format."""
+        folded = tuple(map(fold_name, names))
+        if self.wanted:
+            return all(column in folded or column.partition(".")[0] in folded for column in self.wanted)
+        return detect(folded) is not None
+
+    def is_used(self, name: str) -> bool:
+        return fold_name(name) in KNOWN_COLUMNS or fold_name(name) in self.mapped
+
+    def is_message(self, value: Any) -> bool:
+        """Not so a row of a table of many conversations' messages, which must not be run together."""
+        if not isinstance(value, Mapping):
+            return False
+        keys = set(map(fold_name, value))
+        is_shaped = any(needed <= keys for needed in _MESSAGE_KEYS)
+        return is_shaped and keys.isdisjoint(_CONVERSATION_IDS) and not self.make_a_row(value)

@@ -1,6 +1,7 @@
 """Drafts to tokens: their texts are tokenised in one batch, joined, and given the tokens that go around them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import repeat
 
 import numpy as np
 
@@ -8,9 +9,10 @@ from nemo_sft.encoding.drafts import COMPLETION, Authored, Draft, Pairing, shift
 from nemo_sft.tokenization.interface import Encoded, Tokenizer, TokenRange, Vocabulary
 
 
-def tokenize(drafts: Sequence[Draft], tokenizer: Tokenizer) -> list[Authored]:
+def tokenize(drafts: Sequence[Draft], tokenizer: Tokenizer) -> Iterator[Authored]:
+    """Each is assembled only when it is asked for, so that few are in memory at a time."""
     encoded = iter(tokenizer.encode([text for draft in drafts for text in draft.texts]))
-    return [_assemble(draft, [next(encoded) for _ in draft.texts], tokenizer.vocabulary) for draft in drafts]
+    return map(_assemble, drafts, repeat(encoded), repeat(tokenizer.vocabulary))
 
 
 def join_pair(draft: Draft, pairing: Pairing, prompt: Encoded, completion: Encoded) -> Authored:
@@ -19,10 +21,11 @@ def join_pair(draft: Draft, pairing: Pairing, prompt: Encoded, completion: Encod
     return Authored(draft, ids, [COMPLETION], [(len(before), len(ids), False)])
 
 
-def _assemble(draft: Draft, parts: list[Encoded], vocabulary: Vocabulary) -> Authored:
+def _assemble(draft: Draft, encoded: Iterator[Encoded], vocabulary: Vocabulary) -> Authored:
+    """Takes the draft's own texts from `encoded`."""
     if draft.pairing:
-        return join_pair(draft, draft.pairing, *parts)
-    ids, ranges = parts[0] if len(parts) == 1 else _joined(parts)
+        return join_pair(draft, draft.pairing, next(encoded), next(encoded))
+    ids, ranges = next(encoded) if len(draft.texts) == 1 else _joined([next(encoded) for _ in draft.texts])
     if not draft.chat:
         return _framed_plain(Authored(draft, ids, draft.authors, ranges), vocabulary)
     prefix, suffix = vocabulary.chat_frame(ids)

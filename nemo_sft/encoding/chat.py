@@ -70,17 +70,20 @@ class ChatDrafter:
         texts: list[MarkedText] = []
         authors: list[Author] = []
         notes: list[tuple[Author | None, str]] = [(None, "escaped_control_token")] if typed else []
+        marks_context = self._weigher.chat_context(repeats_context)
         for first, round_ in rounds:
             replies_only = not every_author and self._weigher.only_replies_differ(round_.messages, repeats_context)
-            text, spans, left_out = self._render(round_, replies_only)
+            text, found, left_out = self._render(round_, replies_only)
             if left_out:
                 notes += [(None if index is None else first + index, note) for index, note in left_out]
             if first:
-                spans = [(first + index, start, end) for index, start, end in spans]
-            if self._weigher.chat_context(repeats_context):
-                spans = _with_context(spans, len(text))
-            authors += [author for author, start, end in spans if start < end]
-            marked = MarkedText(text, [(start, end) for _, start, end in spans if start < end])
+                found = [(first + index, start, end) for index, start, end in found]
+            spans = []
+            for author, start, end in _with_context(found, len(text)) if marks_context else found:
+                if start < end:
+                    authors.append(author)
+                    spans.append((start, end))
+            marked = MarkedText(text, spans)
             texts.append(self._typed.restore(marked) if typed else marked)
         return Draft(texts, authors, conversation, True, notes, repeats_context)
 

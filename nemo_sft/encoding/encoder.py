@@ -1,7 +1,7 @@
 """The one road from a conversation to examples: draft, tokenise, weigh, fit, check."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import datetime
 from typing import NamedTuple
 
@@ -76,7 +76,7 @@ class Encoder:
             )
         return [draft_plain(conversation, conversation.plain, self._literal_plain)]
 
-    def tokenize(self, drafts: Sequence[Draft]) -> list[Authored]:
+    def tokenize(self, drafts: Sequence[Draft]) -> Iterator[Authored]:
         authored = tokenize(drafts, self._tokenizer)
         self.paths["reference tokenizer"] += sum(len(draft.texts) for draft in drafts)
         return authored
@@ -85,10 +85,11 @@ class Encoder:
         """A draft's tokens, with every message told apart from the context."""
         if self._chat and draft.chat:
             draft = self._chat.draft(draft.conversation, draft.repeats_context, every_author=True)
-        return self.tokenize([draft])[0]
+        return next(self.tokenize([draft]))
 
     def weigh(self, authored: Authored) -> Candidate:
-        return Candidate(*self._weigher.weigh(authored), authored)
+        example, notes = self._weigher.weigh(authored)
+        return Candidate(example, notes, authored)
 
     def fit(self, candidate: Candidate) -> Fitted:
         """Apply `overflow` and `skipped_tokens`, and find whether a target is left."""
@@ -141,7 +142,7 @@ class Encoder:
 
         def encode(conversation: Conversation) -> Authored:
             chat = [self._chat.draft(conversation, draft.repeats_context)] if self._chat and draft.chat else None
-            return self.tokenize(chat or self.draft(conversation))[-1]
+            return next(self.tokenize(chat or self.draft(conversation)))
 
         shorter, removed = truncate(whole.authored, limit, encode, len(self._tokenizer.vocabulary.prefix_ids))
         return (whole if shorter is whole.authored else self.weigh(shorter)), removed

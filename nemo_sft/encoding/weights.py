@@ -39,7 +39,10 @@ class Weigher:
     def only_replies_differ(self, messages: Sequence[Message], repeats_context: bool) -> bool:
         """Whether every other message weighs what the context does, and so need not be found."""
         context = self.chat_context(repeats_context)
-        return all(m.train in (None, context) or m.role == "assistant" for m in messages)
+        for message in messages:
+            if message.train is not None and message.train != context and message.role != "assistant":
+                return False
+        return True
 
     def weigh(self, authored: Authored) -> tuple[Example, Sequence[str]]:
         """The example, in which a shared token weighs as its heaviest author; and the notes on what is trained."""
@@ -47,14 +50,14 @@ class Weigher:
         context = self._context(draft)
         # A chat's spans cover all of its text that has weight. Elsewhere the context is whatever is left.
         weights = np.ones(len(ids), bool) if context and not draft.chat else np.zeros(len(ids), bool)
-        straddled = False
-        for author, (first, last, straddles) in zip(authors, ranges, strict=True):
-            if weight := _weight(author, draft, context):
+        notes: list[str] = []
+        if draft.notes:
+            notes += [note for author, note in draft.notes if author is None or _weight(author, draft, context)]
+        for index, (first, last, straddles) in enumerate(ranges):
+            if weight := _weight(authors[index], draft, context):
                 weights[first:last] = weight
-                straddled = straddled or straddles
-        notes = [note for author, note in draft.notes if author is None or _weight(author, draft, context)]
-        if straddled and not context:
-            notes.append("straddling_token")
+                if straddles and not context:
+                    notes.append("straddling_token")
         return Example(ids, weights), notes
 
     def skip(self, example: Example) -> Example:

@@ -38,6 +38,8 @@ from nemo_sft.tokenization.huggingface import RustTokenizer
 from nemo_sft.tokenization.interface import Tokenizer
 from nemo_sft.tokenization.loading import TokenizerLike, load_tokenizer
 
+# A row's drafts; or its examples, if it came as tokens; or why it has neither.
+_Started = list[Draft] | tuple[Candidate, ...] | RowError
 # `chat_template` counts by its text instead.
 _NOT_IN_FINGERPRINT = {"cache_dir", "num_proc", "ray", "progress", "streaming", "chat_template"}
 # These choose rows, which the source's fingerprint covers, or add columns that no batch holds.
@@ -149,12 +151,7 @@ class Pipeline:
         """What becomes of each row. Only a wrong call raises."""
         with _collection_paused():
             rows = list(rows)
-            candidates = self._tokenize([self._start(row) for _, row in rows])
-            fit, options = self._encoder.fit, self.options
-            return [
-                judge(row, found if isinstance(found, RowError) else list(map(fit, found)), options)
-                for row, found in zip(rows, candidates, strict=True)
-            ]
+            return self._finish(rows, [self._start(row) for _, row in rows])
 
     def collect(self, outcomes: Sequence[Outcome]) -> EncodedChunk:
         """The examples of the kept rows, and the report."""
@@ -177,7 +174,7 @@ class Pipeline:
             paths["reference tokenizer"] -= paths["fastokens"]
         return paths
 
-    def _start(self, row: Row | RowError) -> list[Draft] | list[Candidate] | RowError:
+    def _start(self, row: Row | RowError) -> _Started:
         if isinstance(row, RowError):
             return row
         options = self.options
@@ -185,7 +182,7 @@ class Pipeline:
             if row.get("input_ids") is not None:
                 examples, doubtful = read_examples(row, options, shifted=self._shifted_labels)
                 notes = ["ambiguous_labels"] if doubtful and not options.mask_alignment else []
-                return [Candidate(example, notes) for example in self._in_vocabulary(examples)]
+                return tuple(Candidate(example, notes) for example in self._in_vocabulary(examples))
             if options.preprocessing is not None:
                 return [self._pairs.draft(row)]
             return self._encoder.draft(self._read(row, options))
@@ -202,16 +199,23 @@ class Pipeline:
                 )
         return examples
 
-    def _tokenize(self, rows: list[Any]) -> list[list[Candidate] | RowError]:
-        """Turn every draft into a candidate, in one batch unless some row makes that fail."""
-        drafted = [not isinstance(row, RowError) and bool(row) and isinstance(row[0], Draft) for row in rows]
-        drafts = [draft for row, has_drafts in zip(rows, drafted, strict=True) if has_drafts for draft in row]
+    def _finish(self, rows: list[SourceRow], started: list[_Started]) -> list[Outcome]:
+        """Tokenises all drafts in one batch, unless some row makes that fail."""
+        encoder, options = self._encoder, self.options
         try:
-            done = map(self._encoder.weigh, self._encoder.tokenize(drafts))
+            authored = encoder.tokenize([draft for row in started if isinstance(row, list) for draft in row])
         except RowError as error:
-            half = len(rows) // 2
-            return self._tokenize(rows[:half]) + self._tokenize(rows[half:]) if half else [error]
-        return [[next(done) for _ in row] if has else row for row, has in zip(rows, drafted, strict=True)]
+            if not (half := len(rows) // 2):
+                return [judge(rows[0], error, options)]
+            return self._finish(rows[:half], started[:half]) + self._finish(rows[half:], started[half:])
+        candidates, outcomes = map(encoder.weigh, authored), []
+        for row, found in zip(rows, started, strict=True):
+            if isinstance(found, RowError):
+                outcomes.append(judge(row, found, options))
+            else:
+                own = islice(candidates, len(found)) if isinstance(found, list) else found
+                outcomes.append(judge(row, list(map(encoder.fit, own)), options))
+        return outcomes
 
 
 def check_options(options: Options) -> None:

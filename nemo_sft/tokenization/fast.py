@@ -8,7 +8,7 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from functools import cached_property
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -16,11 +16,13 @@ import orjson
 
 from nemo_sft.core.arrays import offsets_of
 from nemo_sft.tokenization.huggingface import RustTokenizer
-from nemo_sft.tokenization.interface import Encoded, MarkedText, Tokenizer, in_bytes
+from nemo_sft.tokenization.interface import Encoded, MarkedText, Span, Tokenizer, in_bytes
 
 # Below this much text, loading the encoder takes longer than it saves.
 _WORTH_LOADING = 1_000_000
 _CHECK_EVERY = 512
+# The arrays for this many texts stay in the processor's cache.
+_BATCH = 256
 _BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")
 _PREPEND_SPACE = {"type": "Prepend", "prepend": "▁"}
 _MARK_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
@@ -50,7 +52,8 @@ class FastTokenizer(Tokenizer):
             self._characters_seen += sum(len(text.text) for text in texts)
         if self.disagreed or self._characters_seen < _WORTH_LOADING or self._engine is None:
             return self.reference.encode(texts)
-        quick = self._engine.encode(texts)
+        batches = (texts[first : first + _BATCH] for first in range(0, len(texts), _BATCH))
+        quick = list(chain.from_iterable(map(self._engine.encode, batches)))
         checked = self._to_check(texts)
         rest = [index for index, encoded in enumerate(quick) if encoded is None or index in checked]
         for index, exact in zip(rest, self.reference.encode([texts[index] for index in rest]), strict=True):
@@ -135,26 +138,27 @@ class _Engine:
         text_edges = token_edges[offsets].tolist()
 
         usable: list[bool] = []
-        span_edges: list[int] = []
+        byte_spans: list[Span] = []
         span_counts: list[int] = []
         for index, (text, spans, literal) in enumerate(texts):
-            origin = text_edges[index]
-            edges = [edge for span in spans for edge in span]
             size = len(text)
             if not text.isascii():
-                *edges, size = in_bytes(text, [*edges, size])
+                *edges, size = in_bytes(text, [*chain.from_iterable(spans), size])
+                spans = list(zip(edges[::2], edges[1::2], strict=True))
                 size = size if self._spelled_as_is(text) else -1
-            usable.append(not literal and size == text_edges[index + 1] - origin)
-            span_counts.append(len(spans) * usable[-1])
+            usable.append(not literal and size == text_edges[index + 1] - text_edges[index])
+            span_counts.append(len(spans) if usable[-1] else 0)
             if usable[-1]:
-                span_edges += [origin + edge for edge in edges]
+                byte_spans += spans
 
-        starts, ends = np.array(span_edges, np.int64).reshape(-1, 2).T
-        # A space that SentencePiece adds has no length, and belongs to the character after it.
-        firsts = np.minimum(token_edges.searchsorted(starts, "left"), token_edges.searchsorted(starts, "right") - 1)
-        lasts = token_edges.searchsorted(ends, "left")
         text_starts = offsets[:-1].repeat(span_counts)
-        columns = (firsts - text_starts, lasts - text_starts, token_edges[firsts] < starts)
+        in_texts = np.fromiter(chain.from_iterable(byte_spans), np.int64, 2 * len(byte_spans))
+        starts, ends = in_texts.reshape(-1, 2).T + token_edges[text_starts]
+        # A space that SentencePiece adds has no length, and belongs to the character after it.
+        firsts = token_edges.searchsorted(starts, "left")
+        straddles = token_edges[firsts] > starts
+        lasts = token_edges.searchsorted(ends, "left")
+        columns = (firsts - straddles - text_starts, lasts - text_starts, straddles)
         ranges = list(zip(*(column.tolist() for column in columns), strict=True))
         bounds, owned = pairwise(offsets.tolist()), pairwise(offsets_of(span_counts).tolist())
         return [

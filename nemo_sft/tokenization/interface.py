@@ -133,7 +133,7 @@ def in_bytes(text: str, positions: Sequence[int]) -> list[int]:
         if position < previous:
             previous = size = 0
         # A lone surrogate takes three bytes, as does the character that tiktoken puts in its place.
-        size += len(text[previous:position].encode(errors="surrogatepass"))
+        size += len(text[previous:position].encode("utf-8", "surrogatepass"))
         converted.append(size)
         previous = position
     return converted

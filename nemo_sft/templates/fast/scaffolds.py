@@ -54,7 +54,7 @@ class Scaffolds:
         fields: list[str] = []
         for message in messages:
             content = message.content
-            if message.tool_calls or message.extra or "</think>" in content:
+            if message.tool_calls or message.extra or ("<" in content and "</think>" in content):
                 return None
             core = content.strip()
             fields.append(core)
@@ -79,7 +79,10 @@ class Scaffolds:
         traced = scaffold.sought is not None and not self.disagreed
         if scaffold.sought:
             written = "\0".join(fields)
-            traced = traced and not any(map(written.__contains__, scaffold.sought))
+            for word in scaffold.sought:
+                # One character is found many times quicker than a word, and most text lacks it.
+                if word[:1] in written and word in written:
+                    traced = False
         check = not traced or self._rows_seen % _CHECK_EVERY == 0
         self._rows_seen += 1
         if check and not self._is_render(text[: len(text) - appended], messages):

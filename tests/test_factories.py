@@ -173,7 +173,7 @@ def test_the_dataset_and_its_report_survive_ordinary_use(gpt2, tmp_path):
         ({"dataset_name": "./missing.json"}, "missing.json"),
         ({"dataset_name": []}, "empty"),
         ({"dataset_name": [ROW, {"context": "c", "answers": ROW["answers"]}]}, "row 1.*question"),
-        ({"tokenizer": "gpt2"}, "Expected a tokenizer"),
+        ({"tokenizer": object()}, "Expected a tokenizer"),
     ],
 )
 def test_bad_input(gpt2, arguments, message):

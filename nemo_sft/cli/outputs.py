@@ -18,7 +18,8 @@ def make_room(flag: str, given: str | None, sources: Iterable[str]) -> Path | No
     if given is None:
         return None
     output = local_path(flag, given)
-    if output.exists() and any(os.path.exists(source) and output.samefile(source) for source in sources):
+    paths = (os.path.expanduser(source.removeprefix("file://")) for source in sources)
+    if output.exists() and any(os.path.exists(path) and output.samefile(path) for path in paths):
         raise OptionError(f"{output} is a source, and would be overwritten. Choose another name.")
     output.parent.mkdir(parents=True, exist_ok=True)
     if not output.exists() and not os.access(output.parent, os.W_OK):

@@ -235,7 +235,12 @@ class BatchLoader:
                 position = Position(start.epoch + 1)
             else:
                 position = Position(
-                    start.epoch, stretch.first_row + end, start.group, stretch.chunk, stretch.rows_before_chunk
+                    start.epoch,
+                    stretch.first_row + end,
+                    start.group,
+                    stretch.chunk,
+                    stretch.rows_before_chunk,
+                    stretch.buffer,
                 )
             edges = stretch.first_row + bounds[index], stretch.first_row + end
             taken = RowRange(start.epoch, start.group, step_rows, *edges, position.epoch > start.epoch)

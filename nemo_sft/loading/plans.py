@@ -45,6 +45,7 @@ class Stretch(NamedTuple):
     # As in `Position`, for the steps that follow those of this stretch.
     chunk: int = 0
     rows_before_chunk: int = 0
+    buffer: int = 0
 
 
 class Plan(Protocol):

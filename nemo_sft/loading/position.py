@@ -8,6 +8,8 @@ from nemo_sft.core.errors import SFTDataError
 # Version 1 has no history, and knows prepared data by a hash of every token, not of the index.
 STATE_VERSION = 2
 ORDER = "order"
+# In place of the digest, which version 1 lacks.
+UNRECORDED_BUFFER = -1
 
 
 class Position(NamedTuple):
@@ -21,6 +23,8 @@ class Position(NamedTuple):
     # Streams only: the first chunk of the buffer that holds the next row, and the rows before that buffer.
     chunk: int = 0
     rows_before_chunk: int = 0
+    # A digest of that buffer's sizes, on which the order of its rows depends; 0 where there is none to compare.
+    buffer: int = 0
 
 
 def dump_state(
@@ -68,11 +72,12 @@ def parse_state(
         raise SFTDataError(
             "Cannot resume exactly, because the data or its settings differ from the checkpoint's:\n  "
             + "\n  ".join(differences)
-            + "\nRestore them, or start a new run from the checkpoint's weights."
+            + "\nRestore them. If nothing has changed but nemo_sft, which now reads some of these rows differently, "
+            "use the release that wrote the checkpoint. Or start a new run from its weights."
         )
     if saved[ORDER] != current[ORDER]:
         raise SFTDataError(
             "Cannot resume exactly: the data and settings are unchanged, but these releases of nemo_sft and NumPy "
             "put the examples in another order. Resume with the releases that wrote the checkpoint."
         )
-    return Position(**state["position"])
+    return Position(**{"buffer": UNRECORDED_BUFFER} | state["position"])

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from nemo_sft.core.errors import OptionError, Origin
+from nemo_sft.core.errors import OptionError, Origin, SFTDataError
 from nemo_sft.core.options import require_count
 from nemo_sft.loading.history import RowRange
 from nemo_sft.loading.loader import BatchLoader
@@ -25,7 +25,10 @@ def loader_of_run(plan_for: Callable[[int], Plan], state: Mapping[str, Any]) -> 
     """A loader with a checkpoint's history and size of step, wherever it is opened. `plan_for` takes a batch size."""
     shape = state["step"]
     loader = BatchLoader(plan_for(shape["batch_size"]), Geometry(0, shape["world_size"], shape["accumulation"]))
-    loader.load_state_dict(state)
+    try:
+        loader.load_state_dict(state)
+    except SFTDataError as error:
+        raise SFTDataError(f"origins needs what the checkpoint would resume with. {error}") from None
     return loader
 
 

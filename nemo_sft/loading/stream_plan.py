@@ -10,14 +10,15 @@ from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from nemo_sft.batching.layouts import Layout
-from nemo_sft.core.errors import OptionError
+from nemo_sft.core.errors import OptionError, SFTDataError
 from nemo_sft.core.examples import Examples
 from nemo_sft.loading.mixture import SourceShare
 from nemo_sft.loading.plans import Stretch, fitted_slots
-from nemo_sft.loading.position import ORDER, Position
+from nemo_sft.loading.position import ORDER, UNRECORDED_BUFFER, Position
 from nemo_sft.packing.packer import Packs
 from nemo_sft.packing.schedule import PackingRules, Schedule, arrange, select_rows
 from nemo_sft.packing.units import Units
@@ -61,7 +62,10 @@ class StreamPlan:
         # last step is known to be the last.
         waiting, offsets = Examples.join([]), np.zeros(1, np.int64)
         first_row, rows_before = start.rows, start.rows_before_chunk
-        for chunk, buffer, slots in self._buffers(start.chunk):
+        for chunk, buffer, slots, reread in self._buffers(start.chunk):
+            digest = xxhash.xxh32_intdigest(slots.astype("<i8").data) + 1
+            if chunk == start.chunk and start.rows > rows_before:
+                _require_same_buffer(start.buffer, digest, reread)
             rng = self.rules.rng(start.epoch, chunk)
             packs = arrange(slots, self.rules, rng, start.group, head=-rows_before % start.group)
             rows = len(packs.offsets) - 1
@@ -73,26 +77,29 @@ class StreamPlan:
             )
             ready = max((rows_before + rows - 1) // step_rows * step_rows - first_row, 0)
             if ready:
-                yield Stretch(examples, select_rows(packs, np.arange(ready)), first_row, False, chunk, rows_before)
+                yield Stretch(
+                    examples, select_rows(packs, np.arange(ready)), first_row, False, chunk, rows_before, digest
+                )
             members, offsets = select_rows(packs, np.arange(ready, len(packs.offsets) - 1))
             waiting = examples.take(members)
             first_row, rows_before = first_row + ready, rows_before + rows
         yield Stretch(waiting, Packs(np.arange(len(waiting)), offsets), first_row)
 
-    def _buffers(self, start: int) -> Iterator[tuple[int, Examples, np.ndarray]]:
-        """Each buffer's first chunk, its examples, and the cells that they take."""
+    def _buffers(self, start: int) -> Iterator[tuple[int, Examples, np.ndarray, bool]]:
+        """Each buffer's first chunk, its examples, their cells, and whether any had ambiguous labels."""
         parts: list[Examples] = []
         slots: list[np.ndarray] = []
+        reread = False
         for index, chunk in enumerate(self.stream.watched(self._chunks(start), quiet=self._quiet), start):
-            examples = chunk.examples
+            examples, reread = chunk.examples, reread or "ambiguous_labels" in chunk.report.notes
             if len(examples):
                 slots.append(fitted_slots(examples, Units(len(examples)), self.rules, self.layout))
                 parts.append(examples)
             if sum(map(len, parts)) >= self._buffer_size:
-                yield start, Examples.concatenate(parts), np.concatenate(slots)
-                parts, slots, start = [], [], index + 1
+                yield start, Examples.concatenate(parts), np.concatenate(slots), reread
+                parts, slots, start, reread = [], [], index + 1, False
         if parts:
-            yield start, Examples.concatenate(parts), np.concatenate(slots)
+            yield start, Examples.concatenate(parts), np.concatenate(slots), reread
 
     def _chunks(self, start: int) -> Iterable[EncodedChunk]:
         if not self._num_workers:
@@ -104,6 +111,16 @@ class StreamPlan:
             collate_fn=_unchanged,
             num_workers=self._num_workers,
             generator=torch.Generator(),
+        )
+
+
+def _require_same_buffer(saved: int, digest: int, reread: bool) -> None:
+    """A stream is known by its source, so a corrected reading of some row shows only here."""
+    if reread if saved == UNRECORDED_BUFFER else saved not in (0, digest):
+        raise SFTDataError(
+            "Cannot resume exactly: the rows around the checkpoint's place in the stream now give other tokens, so "
+            "some would be skipped and others repeated. Resume with the data and the release of nemo_sft that wrote "
+            "the checkpoint, or start a new run from its weights."
         )
 
 

@@ -14,6 +14,7 @@ def load_model(name: str | os.PathLike, **settings: Any) -> nn.Module:
     # In the half precision that most checkpoints are saved in, small updates round to nothing.
     if "torch_dtype" not in settings:
         settings.setdefault("dtype", torch.float32)
+    settings.setdefault("trust_remote_code", False)  # Left unset, transformers offers to run it.
     return AutoModelForCausalLM.from_pretrained(name, **settings)
 
 

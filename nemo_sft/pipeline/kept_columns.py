@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
+from uuid import UUID
 
 import pyarrow as pa
 
@@ -41,8 +42,9 @@ def _column(name: str, rows: Sequence[tuple[Origin, Mapping[str, Any]]]) -> pa.A
         while failing - fitting > 1:
             middle = (fitting + failing) // 2
             fitting, failing = (middle, failing) if _fits(values[:middle]) else (fitting, middle)
-    detail = f"keep_columns cannot store its {name!r}, {describe(values[fitting])}, in one column with the rows above."
-    remedy = "Give the column one type in every row, such as text, or leave it out of keep_columns."
+    why = "in one column with the rows above" if _fits([values[fitting]]) else "as an Arrow value"
+    detail = f"keep_columns cannot store its {name!r}, {describe(values[fitting])}, {why}."
+    remedy = "Make the column text in every row, or leave it out of keep_columns."
     raise SFTDataError(f"{rows[fitting][0]}: {detail} {remedy}")
 
 
@@ -56,4 +58,4 @@ def _fits(values: list[Any]) -> bool:
 
 def _value(row: Mapping[str, Any], name: str) -> Any:
     value = row[name] if name in row else next((row[key] for key in row if fold_name(key) == fold_name(name)), None)
-    return None if is_missing(value) else value
+    return None if is_missing(value) else str(value) if isinstance(value, UUID) else value

@@ -1,5 +1,6 @@
 """The cache: an entry for each source, tokenizer and options, with who is building it and who is using it."""
 
+import atexit
 import os
 import uuid
 import weakref
@@ -19,8 +20,8 @@ FORMAT_VERSION = 2
 # What a read-only cache raises, and a file system with no locks.
 _NO_LOCK = (OSError, NotImplementedError)
 _leases: weakref.WeakValueDictionary[tuple[int, Path], "Lease"] = weakref.WeakValueDictionary()
-# Older releases of filelock let a forked worker release its parent's lock, by collecting its copy.
-_held: set[BaseFileLock] = set()
+# Each with its process. Under older releases of filelock, a forked worker that collects its copy would release it.
+_held: dict[BaseFileLock, int] = {}
 
 
 def cache_root(cache_dir: str | os.PathLike | None) -> Path:
@@ -120,17 +121,29 @@ class Lease:
         with suppress(*_NO_LOCK):
             lock = FileLock(self.path, thread_local=False)
             lock.acquire()
-            _held.add(lock)
-            weakref.finalize(self, _end_lease, lock, os.getpid())
+            _held[lock] = os.getpid()
+            weakref.finalize(self, _end_lease, lock).atexit = False
 
 
-def _end_lease(lock: BaseFileLock, owner: int) -> None:
-    if os.getpid() == owner:
-        _held.discard(lock)
-        with suppress(OSError):
-            lock.release()
-            Path(lock.lock_file).unlink(missing_ok=True)
-        _mark_used(Path(lock.lock_file).parent)
+def _end_lease(lock: BaseFileLock) -> None:
+    # `map` writes its result here, and that dataset holds no lease. It may live as long as the process does.
+    if _held.get(lock) == os.getpid() and not any(Path(lock.lock_file).parent.glob("cache-*.arrow")):
+        _release(lock)
+
+
+@atexit.register
+def _release_all() -> None:
+    for lock, owner in list(_held.items()):
+        if owner == os.getpid():
+            _release(lock)
+
+
+def _release(lock: BaseFileLock) -> None:
+    _held.pop(lock, None)
+    with suppress(OSError):
+        lock.release()
+        Path(lock.lock_file).unlink(missing_ok=True)
+    _mark_used(Path(lock.lock_file).parent)
 
 
 def _mark_used(folder: Path) -> None:

@@ -23,7 +23,6 @@ from nemo_sft.store.sealed import Seal
 from nemo_sft.store.stored import StoredTable
 from nemo_sft.store.tables import ExampleTable, Selection, joined
 
-_TOKEN_COLUMNS = {"input_ids", "labels", "attention_mask"}
 # What `datasets` may have done to a file's table without changing any value that is left in it.
 _HARMLESS_REPLAYS = {"slice", "replace_schema_metadata", "drop", "remove_column", "select"}
 
@@ -36,6 +35,8 @@ class _Shown(tuple):
 
     table: StoredTable
     first: int
+    # The columns without which the rows would show other examples.
+    columns: set[str]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_Shown":
         return self
@@ -61,6 +62,7 @@ def open_dataset(table: StoredTable, rows: RowFormat, *, watch_shift: bool = Fal
         first, end = table.shard_starts[number : number + 2].tolist()
         shown = _Shown(("slice", (0, end - first), {}))
         shown.table, shown.first = table, first
+        shown.columns = {"input_ids", "labels"} | ({"attention_mask"} if rows.width else set())
         blocks.append([MemoryMappedTable.from_file(str(entry.path / rows.file_name(number)), [shown])])
     info = DatasetInfo(description=table.report.to_json(cache_key(entry.key, rows.name, ascii(table.names))))
     kind = ShiftedDataset if watch_shift else Dataset
@@ -130,7 +132,7 @@ def runs_of(dataset: Dataset) -> Iterator[Run]:
         block = next((each for each in side_by_side if "input_ids" in each.column_names), side_by_side[0])
         shown, *replays = getattr(block, "replays", None) or [("", (), {})]
         unchanged = all(replay[0] in _HARMLESS_REPLAYS for replay in replays)
-        if isinstance(shown, _Shown) and unchanged and _TOKEN_COLUMNS.issubset(block.column_names):
+        if isinstance(shown, _Shown) and unchanged and shown.columns.issubset(block.column_names):
             skipped = sum(arguments[0] for action, arguments, _ in replays if action == "slice")
             yield Run(shown.table, shown.first + skipped, len(block))
         elif len(block):

@@ -1,7 +1,6 @@
 """The index: what planning needs to know of each example, so that opening a dataset reads no tokens."""
 
 from collections.abc import Iterable, Mapping
-from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -54,17 +53,22 @@ def index_of(examples: Examples, places: np.ndarray) -> Index:
 
 def digests_of(examples: Examples) -> np.ndarray:
     """Of each example's needed ids and its weights: the same whether or not it has been through a shifted row."""
-    ids, trained = examples.ids.data, examples.trained.data
-    bounds = examples.offsets.tolist()
-    digests = [
-        xxh3_64_intdigest(ids[start:needed]) ^ xxh3_64_intdigest(trained[start:end])
-        for start, needed, end in zip(bounds, _needed_ends(examples).tolist(), bounds[1:], strict=False)
-    ]
+    ids, trained, bounds = examples.ids.data, examples.trained.data, examples.offsets.tolist()
+    digests = plain_digests(
+        map(ids.__getitem__, map(slice, bounds, _needed_ends(examples).tolist())),
+        map(trained.__getitem__, map(slice, bounds, bounds[1:])),
+    )
     if examples.weights.dtype != bool:
         for number, example in enumerate(examples):
             if (example.weights != example.trained).any():
-                digests[number] ^= xxh3_64_intdigest(example.weights.data)
-    return np.array(digests, np.uint64)
+                digests[number] ^= np.uint64(xxh3_64_intdigest(example.weights.data))
+    return digests
+
+
+def plain_digests(needed_ids: Iterable[memoryview | bytes], trained: Iterable[memoryview]) -> np.ndarray:
+    """`digests_of` for examples whose weights are all 0 or 1, and that are in pieces already."""
+    first, second = (np.fromiter(map(xxh3_64_intdigest, pieces), np.uint64) for pieces in (needed_ids, trained))
+    return first ^ second
 
 
 def write_index(file: SealingWriter, shards: Iterable[Index]) -> None:
@@ -89,9 +93,15 @@ def _needed_ends(examples: Examples) -> np.ndarray:
 
 
 def _shared_lengths(examples: Examples) -> np.ndarray:
-    ids, shared = examples.ids, [0] * min(len(examples), 1)
-    for (before, start), (_, end) in pairwise(pairwise(examples.offsets.tolist())):
-        size = min(start - before, end - start)
-        first = (ids[before : before + size] != ids[start : start + size]).tobytes().find(1)
-        shared.append(size if first < 0 else first)
-    return np.array(shared)
+    """Most neighbours part early, so all are compared over one short stretch, and only the rest over the next."""
+    ids, starts, lengths = examples.ids, examples.offsets[:-1], examples.lengths
+    shared, most = np.zeros(len(lengths), np.int64), np.minimum(lengths, np.roll(lengths, 1))
+    undecided, width = np.arange(1, len(lengths)), 32
+    while len(undecided):
+        steps = shared[undecided, None] + np.arange(width)
+        own, before = (ids.take(starts[undecided - back, None] + steps, mode="clip") for back in (0, 1))
+        equal = (own == before) & (steps < most[undecided, None])
+        whole = equal.all(axis=1)
+        shared[undecided] += np.where(whole, width, equal.argmin(axis=1))
+        undecided, width = undecided[whole], min(2 * width, 1024)
+    return shared

@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from filelock import BaseFileLock
+from filelock import Timeout
 
 from nemo_sft.store.cache import FORMAT_VERSION, Entry, known_sources
 from nemo_sft.store.sealed import Seal
@@ -58,7 +58,7 @@ def _facts(entry: Entry) -> EntryFacts:
     in_use = None
     if ours:
         with _claimed(entry) as free:
-            in_use = not free
+            in_use = free is False
     return EntryFacts(
         key=entry.key,
         path=str(entry.path),
@@ -85,7 +85,13 @@ def damaged_files(facts: EntryFacts) -> list[str]:
             damaged.append(name)
             with suppress(OSError):
                 os.utime(entry.path / name)
-    return sorted(damaged)
+    if any(name.endswith(".record") for name in damaged):
+        # Without its listings, the next run goes through the entry's records, and writes again those that it lacks.
+        for path in entry.path.glob("*.record"):
+            if "seals" in (entry.read_record(path.stem) or {"seals": None}):
+                with suppress(OSError):
+                    path.unlink()
+    return sorted(damaged) if entry.path.exists() else []
 
 
 def remove_entry(facts: EntryFacts) -> bool:
@@ -98,7 +104,7 @@ def remove_entry(facts: EntryFacts) -> bool:
             entry.path.rename(leaving)
     if free:
         shutil.rmtree(leaving, ignore_errors=True)
-    return free
+    return bool(free)
 
 
 def sweep(root: Path) -> None:
@@ -113,15 +119,19 @@ def sweep(root: Path) -> None:
 
 
 @contextmanager
-def _claimed(entry: Entry) -> Iterator[bool]:
-    """Whether nobody builds or uses the entry. If so, nobody can start to until the block ends."""
+def _claimed(entry: Entry) -> Iterator[bool | None]:
+    """Whether nobody builds or uses the entry. If so, nobody can start to until the block ends.
+
+    None where that cannot be told: the cache is read-only or another user's, or has no locks.
+    """
     with ExitStack() as held:
-
-        def take(lock: BaseFileLock) -> bool:
-            try:
+        free: bool | None = True
+        try:
+            held.enter_context(entry.build_lock().acquire(blocking=False))
+            for lock in entry.user_locks():
                 held.enter_context(lock.acquire(blocking=False))
-            except (OSError, NotImplementedError):  # Held, or another user's, or there are no locks to tell by.
-                return False
-            return True
-
-        yield take(entry.build_lock()) and all(map(take, entry.user_locks()))
+        except Timeout:
+            free = False
+        except (OSError, NotImplementedError):
+            free = None
+        yield free

@@ -34,11 +34,12 @@ def read_report(dataset: "Dataset") -> Report:
             f"{others:,} of this dataset's rows were added or changed since it was prepared, so no report can "
             f"be sure to cover them. {_READ_EACH}"
         )
-    if counted and all(rows % report.examples == 0 for report, rows in counted):
-        return Report.merge(report for report, rows in counted for _ in range(rows // report.examples))
     total = Report.merge(reports)
+    joins_a_copy = dataset.data.num_rows > total.examples
+    if counted and joins_a_copy and all(rows % report.examples == 0 for report, rows in counted):
+        return Report.merge(report for report, rows in counted for _ in range(rows // report.examples))
     repeats = any(rows > report.examples for report, rows in counted) or len(dataset) > total.examples
-    if repeats and dataset.data.num_rows > total.examples:
+    if repeats and joins_a_copy:
         raise SFTDataError(
             f"This dataset has {len(dataset):,} rows, but its report covers {total.examples:,} examples: some were "
             f"repeated or added. {_READ_EACH}"

@@ -15,13 +15,14 @@ from nemo_sft.core.examples import UNKNOWN_TOKEN, Examples
 from nemo_sft.core.origins import Origins
 from nemo_sft.pipeline.report import Report
 from nemo_sft.store.cache import Entry, Lease
-from nemo_sft.store.index import Index, digests_of, read_index
+from nemo_sft.store.index import Index, digests_of, plain_digests, read_index
 from nemo_sft.store.sealed import mapped
 from nemo_sft.store.shards import Shard, shard_name
 from nemo_sft.store.tables import ExampleTable
 
 EXAMPLES_LISTING = "examples"
 INDEX_FILE = "index"
+_UNKNOWN = np.int32(UNKNOWN_TOKEN).tobytes()
 
 
 class StoredTable(ExampleTable):
@@ -63,30 +64,31 @@ class StoredTable(ExampleTable):
     def take(self, indices: np.ndarray) -> Examples:
         if not len(indices):
             return Examples.join([])
-        shards, lengths = self.shard_starts.searchsorted(indices, "right") - 1, self._index["length"][indices]
-        starts, tokens = self._index["start"][indices], self._tokens
+        index, tokens = self._index, self._tokens
+        shards, starts = self.shard_starts.searchsorted(indices, "right") - 1, index["start"][indices]
+        needed, known, lengths = index["needed_length"][indices], self.known_lengths[indices], self.lengths[indices]
+        edges = np.column_stack([shards, starts, starts + needed, starts + known, starts + index["length"][indices]])
         # Slicing and joining memoryviews costs half of what arrays do, and this runs for every batch.
-        id_parts, weight_parts = [], []
-        for shard, start, end in zip(shards.tolist(), starts.tolist(), (starts + lengths).tolist(), strict=True):
+        id_parts: list[memoryview | bytes] = []
+        weight_parts = []
+        for shard, start, needed_end, known_end, end in edges.tolist():
             ids, weights = tokens.get(shard) or self._map(shard)
-            id_parts.append(ids[start:end])
+            last = b"" if needed_end == end else _UNKNOWN if known_end < end else ids[needed_end:end]
+            id_parts += (ids[start:needed_end], last)
             weight_parts.append(weights[start:end])
         examples = Examples(
             np.frombuffer(bytearray().join(id_parts), np.int32),
             np.concatenate(weight_parts) if self._weighted else np.frombuffer(bytearray().join(weight_parts), bool),
-            offsets_of(lengths),
+            offsets_of(index["length"][indices]),
         )
-        if len(examples.ids) != examples.offsets[-1]:
-            raise self.damaged(*shards.tolist())
         # A failing disk, or a power cut, damages a file without changing its size or times.
-        if (wrong := digests_of(examples) != self._index["digest"][indices]).any():
+        digests = digests_of(examples) if self._weighted else plain_digests(id_parts[::2], weight_parts)
+        if (wrong := digests != index["digest"][indices]).any():
             raise self.damaged(*shards[wrong].tolist())
-        unrecorded = examples.offsets[1:][self.known_lengths[indices] < lengths] - 1
-        if len(unrecorded) and not self._shifted:
-            recorded = np.delete(np.arange(len(examples.ids)), unrecorded)
-            return Examples(examples.ids[recorded], examples.weights[recorded], offsets_of(self.lengths[indices]))
-        examples.ids[unrecorded] = UNKNOWN_TOKEN
-        return examples
+        if lengths.sum() == len(examples.ids):
+            return examples
+        recorded = examples.ids != UNKNOWN_TOKEN
+        return Examples(examples.ids[recorded], examples.weights[recorded], offsets_of(lengths))
 
     def origins_of(self, indices: np.ndarray) -> Origins:
         return Origins(self.names, np.column_stack([self._index[name][indices] for name in ("part", "row", "line")]))

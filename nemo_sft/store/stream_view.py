@@ -1,6 +1,8 @@
 """A stream of examples as an IterableDataset of public rows."""
 
+import warnings
 from collections.abc import Iterator
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 from nemo_sft.pipeline.stream import Stream
@@ -33,7 +35,14 @@ def _public_rows(stream: Stream, watch_shift: bool) -> Iterator[tuple[int, dict[
 
     row_format = RowFormat.of(stream.pipeline)
     chunks = stream.watched(stream.encode())
-    tables = (row_format.table(chunk.examples, chunk.columns) for chunk in chunks if len(chunk.examples))
+    tables: Iterator = (row_format.table(chunk.examples, chunk.columns) for chunk in chunks if len(chunk.examples))
+    first = next(tables)
+    for name in stream.pipeline.options.keep_columns or ():
+        if first[name].null_count == len(first):
+            warnings.warn(
+                f"keep_columns names {name!r}, but the stream's first rows have no value there.", stacklevel=2
+            )
+    tables = chain([first], tables)
     for number, row in enumerate(row for table in tables for rows in table.to_batches(256) for row in rows.to_pylist()):
         if watch_shift and not number:
             warn_if_shifted_again(stream.pipeline.fingerprint, row.copy)

@@ -159,7 +159,7 @@ def test_a_row_longer_than_a_pack_is_refused_but_its_padding_does_not_count(layo
         ({"pad_to_multiple_of": -8}, "pad_to_multiple_of must be a positive"),
         ({"seq_length": 50, "pad_to_multiple_of": 8}, "must be a multiple"),
         ({"shifted": "no"}, "True or False"),
-        ({"tokenizer": "gpt2"}, "Expected a tokenizer"),
+        ({"tokenizer": object()}, "Expected a tokenizer"),
     ],
 )
 def test_wrong_arguments(arguments, cause):

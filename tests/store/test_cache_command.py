@@ -95,6 +95,23 @@ def test_an_entry_stays_while_a_subset_or_a_trainer_holds_it(cache):
     assert left(cache) == []
 
 
+def test_an_entry_that_holds_the_result_of_a_map_stays(cache):
+    mapped = prepare(cache, "old").map(dict)
+    run(cache, "prune", "--all")
+    assert left(cache) == ["old"]
+    assert Path(mapped.cache_files[0]["filename"]).exists()
+
+
+@pytest.mark.parametrize("name", ["about", "000000.arrow", "000000.shifted.arrow"])
+def test_a_damaged_record_is_written_again(cache, name):
+    record = Path(prepare(cache, "new").cache_files[0]["filename"]).with_name(f"{name}.record")
+    record.write_bytes(record.read_bytes().replace(b"{", b"["))
+    assert record.name in run(cache, "verify", code=1)
+    prepare(cache, "new")
+    run(cache, "verify")
+    assert record.exists()
+
+
 def test_an_entry_stays_until_another_process_is_killed(cache):
     entry = run(cache, "--json")["entries"][-1]
     with subprocess.Popen([sys.executable, "-c", JOB, entry["path"]], stdin=-1, stdout=-1) as job:

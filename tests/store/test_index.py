@@ -69,6 +69,13 @@ def test_a_shard_keeps_weights_and_its_index_describes_them(tmp_path_factory, dr
     assert len(set(lessons)) == len(set(index["digest"].tolist()))
 
 
+@pytest.mark.parametrize("shared", [31, 32, 33, 96, 3000])
+def test_long_shared_starts(shared):
+    sequences = [[1] * shared + [2], [1] * shared + [3, 3], [1] * shared, [1] * shared, [4, 4]]
+    examples = Examples.join([Example(np.array(ids), np.ones(len(ids), bool)) for ids in sequences])
+    assert index_of(examples, np.zeros((5, 3)))["shared"].tolist() == [0, shared, shared, shared, 0]
+
+
 @pytest.fixture(scope="module")
 def mixed_endings(tmp_path_factory):
     """Some examples end in a token that is not trained, and some came as shifted rows that do not record it."""

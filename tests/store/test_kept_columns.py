@@ -1,5 +1,8 @@
 """`keep_columns`: each prepared row carries the values of the source row that gave it."""
 
+import json
+from uuid import UUID
+
 import pytest
 
 from nemo_sft import PackingCollator, SFTDataError, make_sft_dataset, make_squad_dataset, samples
@@ -26,12 +29,17 @@ def test_values_follow_rows_that_are_dropped_or_give_several_examples(streaming)
 
 
 def test_squad_ids_and_the_rows_without_them(smol):
-    import json
-
     paragraphs = [each for article in json.loads(samples.SQUAD.read_text())["data"] for each in article["paragraphs"]]
     kept = make_squad_dataset(smol, dataset_name=samples.SQUAD, keep_columns="id")
     assert kept["id"][:] == [question["id"] for paragraph in paragraphs for question in paragraph["qas"]]
     assert kept.remove_columns("id").to_dict() == make_squad_dataset(smol, dataset_name=samples.SQUAD).to_dict()
+
+
+def test_a_uuid_is_kept_as_text_and_a_stream_warns_of_a_column_that_it_lacks():
+    rows = with_values([UUID(int=5)])
+    assert make_sft_dataset(rows, toy.tokenizer(), keep_columns=["id"])[0]["id"] == str(UUID(int=5))
+    with pytest.warns(UserWarning, match="names 'idd'"):
+        list(make_sft_dataset(rows, toy.tokenizer(), keep_columns=["idd"], streaming=True))
 
 
 def test_shards_agree_on_one_type(tmp_path):
@@ -45,6 +53,7 @@ def test_shards_agree_on_one_type(tmp_path):
     [
         ([1, "b", 3, 4], ["id"], r"00\.jsonl, row 1, line 2: keep_columns cannot store its 'id', str 'b'"),
         ([1, 2, "c", "d"], ["id"], r"01\.jsonl, row 0, line 1 on, a column of keep_columns has another type"),
+        ([2**63, 2, 3, 4], ["id"], "row 0, line 1: .* as an Arrow value"),
         ([1, 2, 3, 4], ["idd"], "names 'idd', but no row"),
         ([1, 2, 3, 4], ["labels"], "cannot carry 'labels'"),
         ([1, 2, 3, 4], [1], "list of column names"),

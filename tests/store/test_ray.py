@@ -24,7 +24,7 @@ def test_a_killed_worker_changes_nothing(ray_cluster, smol, tmp_path):
     def kill_a_busy_worker():
         while not killed and not finished.wait(0.01):
             with suppress(psutil.NoSuchProcess):
-                children = psutil.Process().children(recursive=True) if any(cache.rglob("*.arrow")) else []
+                children = psutil.Process().children(recursive=True) if any(cache.rglob("*.shifted.arrow")) else []
                 for child in [child for child in children if "_run_in_worker" in " ".join(child.cmdline())][:1]:
                     child.kill()
                     killed.append(child.pid)
@@ -44,7 +44,7 @@ def test_a_killed_worker_changes_nothing(ray_cluster, smol, tmp_path):
 def test_the_command_joins_a_running_cluster(ray_cluster, smol, tmp_path):
     flags = ["--tokenizer", resources.HUB_TOKENIZERS["smol"], "--cache-dir", tmp_path, "--ray-address", ray_cluster]
     subprocess.run([sys.executable, "-m", "nemo_sft", "prepare", samples.CHAT, *flags], check=True)
-    built = [{"filename": str(path)} for path in tmp_path.rglob("*.arrow")]
+    built = [{"filename": str(path)} for path in tmp_path.rglob("*.shifted.arrow")]
     assert make_sft_dataset(samples.CHAT, smol, cache_dir=tmp_path).cache_files == built
 
 

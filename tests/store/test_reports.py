@@ -70,7 +70,7 @@ def test_joined_datasets_add_up_even_when_their_reports_are_alike(tmp_path):
 
 def test_a_subset_has_the_whole_preparation_s_report():
     one = prepared(5)
-    assert counts(one.select([3, 1])) == counts(one.select([0] * 9)) == counts(one.map(dict)) == (6, 5, 1)
+    assert counts(one.select([3, 1])) == counts(one.select([0] * 10)) == counts(one.map(dict)) == (6, 5, 1)
     with pytest.warns(UserWarning, match="holds 7 rows.* 2 preparations whole, with 11 examples"):
         assert counts(concatenate_datasets([one.select([0]), prepared(6)])) == (13, 11, 2)
 

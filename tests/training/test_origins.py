@@ -113,6 +113,7 @@ def test_a_checkpoint_of_format_1_tells_its_steps():
         lambda rows: rows.filter(lambda row: len(row["input_ids"]) % 2).with_format("torch"),
         lambda rows: concatenate_datasets([rows.select(range(20, 30)), rows.select([3, 1])]),
         lambda rows: rows.remove_columns("___PAD_TOKEN_IDS___").add_column("note", range(len(rows))),
+        lambda rows: rows.select_columns(["input_ids", "labels"]),
         lambda rows: Subset(rows, [29, 4, 11]),
         lambda rows: {"source": rows.select([20, 9, 3, 12]), "overflow": "cut", "split": "train[1:]"},
     ],

@@ -119,3 +119,22 @@ def test_a_stock_trainer_keeps_a_streams_boundaries_when_it_does_not_dispatch(tm
     trainer = Trainer(toy.model(), runs.training_arguments(tmp_path, **changes), collator, stream)
     (batch,) = trainer.get_train_dataloader()
     assert batch["cu_seq_lens_q"].diff().tolist() == [len(row["input_ids"]) for row in toy.rows(3)]
+
+
+@pytest.mark.filterwarnings("ignore:.*(both conventions|stream ended)")
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_place_among_rows_that_are_now_read_differently_is_refused(version):
+    rows = [{"input_ids": each["input_ids"][:-1], "labels": each["labels"][1:]} for each in toy.rows(20)]
+    rows.append({"input_ids": [120, 7], "labels": [-100, 7]})
+    loader = toy.data(rows, streaming=True).train_dataloader()
+    next(batches := iter(loader))
+    state = loader.state_dict()
+    resumed = toy.data(rows, streaming=True).train_dataloader()
+    resumed.load_state_dict(state)
+    assert list(map(toy.numbers, resumed)) == list(map(toy.numbers, batches))
+    # Version 1 read the last row as token-aligned.
+    digest = state["position"].pop("buffer")
+    state["position"] |= {} if version == 1 else {"buffer": digest + 1}
+    resumed.load_state_dict(state | {"version": version})
+    with pytest.raises(SFTDataError, match="now give other tokens"):
+        list(resumed)

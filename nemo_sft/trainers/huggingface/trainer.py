@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from transformers import Trainer, TrainingArguments
+from transformers.trainer_utils import get_last_checkpoint
 
 from nemo_sft.batching.collators import PackingCollator, PaddingCollator
 from nemo_sft.batching.layouts import HuggingFaceLayout, Layout, count_targets
@@ -148,13 +149,14 @@ class PackedTrainer(ScheduledTrainer):
 
         Args:
             step: Counted from 0 over the whole run. Trainer logs a step's loss under the next number.
-            checkpoint: Any checkpoint folder of the run, if this trainer did not train it.
+            checkpoint: Any checkpoint of the run, or its output folder, if this trainer did not train it.
         """
         if self.train_dataset is None:
             raise OptionError("origins needs the run's train_dataset.")
         plan_for = partial(self._plan, "train", self.train_dataset)
         if checkpoint is not None:
-            return step_origins(loader_of_run(plan_for, read_state(Path(checkpoint))["loader"]), step)
+            folder = get_last_checkpoint(checkpoint) if os.path.isdir(checkpoint) else None
+            return step_origins(loader_of_run(plan_for, read_state(Path(folder or checkpoint))["loader"]), step)
         loader = self._loader(plan_for(self._train_batch_size), training=True)
         loader.history = self._history
         return step_origins(loader, step)

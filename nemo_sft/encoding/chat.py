@@ -74,17 +74,20 @@ class ChatDrafter:
             for index, message in enumerate(conversation.messages):
                 if message.role == "assistant" and not message.tool_calls and not message.content.strip():
                     notes.append((index, "empty_reply"))
+        marks_context = self._weigher.chat_context(repeats_context)
         for first, round_ in rounds:
             replies_only = not every_author and self._weigher.only_replies_differ(round_.messages, repeats_context)
-            text, spans, left_out = self._render(round_, replies_only)
+            text, found, left_out = self._render(round_, replies_only)
             if left_out:
                 notes += [(None if index is None else first + index, note) for index, note in left_out]
             if first:
-                spans = [(first + index, start, end) for index, start, end in spans]
-            if self._weigher.chat_context(repeats_context):
-                spans = _with_context(spans, len(text))
-            authors += [author for author, start, end in spans if start < end]
-            marked = MarkedText(text, [(start, end) for _, start, end in spans if start < end])
+                found = [(first + index, start, end) for index, start, end in found]
+            spans = []
+            for author, start, end in _with_context(found, len(text)) if marks_context else found:
+                if start < end:
+                    authors.append(author)
+                    spans.append((start, end))
+            marked = MarkedText(text, spans)
             texts.append(self._typed.restore(marked) if typed else marked)
         spelt = (touches(text.literal, *span) for text in texts for span in text.spans)
         escaped = [number for number, found in enumerate(spelt) if found] if typed else ()

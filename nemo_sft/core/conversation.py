@@ -49,6 +49,7 @@ class Passage(NamedTuple):
     question: str
     answer: str
     answer_start: int | None
+    system: str = ""
 
 
 @dataclass(slots=True)
@@ -71,9 +72,11 @@ class Conversation:
     @classmethod
     def from_passage(cls, passage: Passage) -> "Conversation":
         """NeMo's SQuAD prompts."""
-        context, question, answer, _ = passage
+        context, question, answer, _, system = passage
+        messages = [Message("user", f"{context} {question}"), Message("assistant", answer)]
+        prompt = f"Context: {context}\nQuestion: {question}\nAnswer:"
         return cls(
-            messages=[Message("user", f"{context} {question}"), Message("assistant", answer)],
-            plain=PlainText(f"Context: {context}\nQuestion: {question}\nAnswer:", f" {answer}"),
+            messages=[Message("system", system), *messages] if system else messages,
+            plain=PlainText(f"{system}\n\n{prompt}" if system else prompt, f" {answer}"),
             passage=passage,
         )

@@ -82,7 +82,7 @@ def _cut_prompt(whole: Authored, limit: int, prefix_length: int) -> list[Removed
 
 def _window(passage: Passage, whole: Authored, limit: int, encode: Encode) -> tuple[Authored, list[Removed]]:
     """A window of the context around the answer. Each width tried is estimated from the token counts so far."""
-    context, _, answer, start = passage
+    context, answer, start = passage.context, passage.answer, passage.answer_start
     if start is None or not context.startswith(answer, start):
         near = context.find(answer, max(0, (start or 0) - len(answer) - 8))
         start = near if near >= 0 else max(0, context.find(answer))

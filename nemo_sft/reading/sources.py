@@ -13,6 +13,7 @@ from nemo_sft.core.options import Options
 from nemo_sft.reading.blocks import BLOCK_BYTES, BLOCK_ROWS, Block, Part
 from nemo_sft.reading.files.kinds import FilePart
 from nemo_sft.reading.formats.detection import check_columns
+from nemo_sft.reading.formats.roles import check_roles
 from nemo_sft.reading.notices import Ledger
 from nemo_sft.reading.opening import PartOpener, SourceInput
 from nemo_sft.reading.splits import SplitSlice, parse_splits
@@ -43,7 +44,9 @@ class Chunk:
     def rows(self) -> Iterator[tuple[Origin, Mapping[str, Any] | RowError]]:
         rows = enumerate(self._block.read(), self._first_row)
         for index, (line, row) in islice(rows, self._wanted.start, self._wanted.stop):
-            if not isinstance(row, dict | RowError | Mapping):
+            if isinstance(row, list) and row and isinstance(row[0], Mapping):
+                row = {"messages": row}
+            elif not isinstance(row, dict | RowError | Mapping):
                 row = RowError(f"A row must be an object with named columns, not {describe(row)}.", "wrong_type")
             yield Origin(self.name, index, line), row
 
@@ -134,6 +137,7 @@ def open_source(source: SourceInput, options: Options) -> Source:
     """Find the source's parts. Unless it is to be streamed, no data file is opened yet."""
     if options.columns:
         check_columns(options.columns)
+    check_roles(options.roles or {})
     splits = parse_splits(options.split)
     opener = PartOpener(source, options)
     return Source([_Selection(opener.parts(split.name), split) for split in splits], options.limit, opener.ledger)

@@ -4,7 +4,8 @@ import ast
 import json
 import re
 import reprlib
-from collections.abc import Mapping, Sized
+from collections.abc import Iterable, Mapping, Sized
+from numbers import Integral
 from typing import Any
 
 from nemo_sft.core.errors import RowError
@@ -106,7 +107,7 @@ def parsed_if_possible(value: Any) -> Any:
 
 def has_value(value: Any) -> bool:
     """Not null, and not an empty string, list or object."""
-    if isinstance(value, Sized) and getattr(value, "ndim", 1):
+    if isinstance(value, Sized) and getattr(value, "ndim", None) != 0:
         return len(value) > 0
     return not is_missing(value)
 
@@ -129,6 +130,20 @@ def require_text(value: Any, what: str) -> str:
                 "bad_encoding",
             ) from None
     return value
+
+
+def require_answer(value: Any, what: str) -> str:
+    """Text, or a whole number, which has only one spelling. pandas and Arrow make it a float if a neighbour is one."""
+    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+        value = int(value)
+    if isinstance(value, Integral) and not isinstance(value, bool) and int(value).bit_length() < 2000:
+        return str(int(value))
+    if not isinstance(value, str):
+        raise RowError(
+            f"{what} must be a string or a whole number, not {describe(value)}. Write it as text with `transform`.",
+            "wrong_type",
+        )
+    return require_text(value, what)
 
 
 def require_list(value: Any, what: str) -> list[Any] | tuple[Any, ...]:
@@ -178,6 +193,14 @@ def fold_keys(mapping: Mapping[Any, Any]) -> dict[str, Any]:
                 raise RowError(f"Two keys are both {name!r} but for letter case or spaces. Rename one.", "ambiguous")
             folded[name] = value
     return folded
+
+
+def take_first(keys: dict[str, Any], names: Iterable[str], default: Any = None) -> Any:
+    """Remove and give the value of the first name that is there."""
+    for name in names:
+        if name in keys:
+            return keys.pop(name)
+    return default
 
 
 def fold_name(name: Any) -> str:

@@ -265,10 +265,10 @@ def nested(depth):
         (calling("[" * 100_000), "nested more than 100"),
         ({"prompt": [U, U, U], "completion": [A, A]}, "cannot be paired"),
         ({"prompt": "Q", "completion": None}, "Missing or null: 'completion'"),
-        ({"prompt": "Q", "text": "T"}, "Missing or null: 'completion'"),
+        ({"prompt": "Q", "text": "T"}, "not read as running text, because 'prompt'"),
         ({"prompt": "Q", "completion": "A", "label": False}, "not to imitate"),
-        ({"question": "Q", "answer": 4}, "must be a string"),
-        ({"q": "Q", "a": "A"}, r"\['q', 'a'\].*columns="),
+        ({"question": "Q", "answer": 4.5}, "must be a string or a whole number"),
+        ({"q": "Q", "a": "A"}, r"\{'q': str, 'a': str\}.*columns="),
     ],
 )
 def test_refusals(row, message):

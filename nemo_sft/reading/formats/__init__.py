@@ -4,22 +4,33 @@ from collections.abc import Mapping
 from typing import Any
 
 from nemo_sft.core.conversation import Conversation
-from nemo_sft.core.errors import RowError
 from nemo_sft.core.options import Options
-from nemo_sft.reading.formats.detection import detect, list_formats, nearest_missing
+from nemo_sft.reading.formats.detection import OPENAI, PREFERENCE, REJECTED, RUNNING_TEXT, detect, own_nulls
 from nemo_sft.reading.formats.fields import Fields
-from nemo_sft.reading.formats.messages import MEDIA_KEYS, refuse_media
-from nemo_sft.reading.formats.readers import openai
-from nemo_sft.reading.values import MAX_ROW_SIZE, copy_json, fold_keys, fold_name, require_mapping, too_large
+from nemo_sft.reading.formats.flags import check_verdict
+from nemo_sft.reading.formats.media import refuse_media
+from nemo_sft.reading.formats.messages import plain_messages
+from nemo_sft.reading.formats.refusals import unrecognised
+from nemo_sft.reading.formats.settings import add_reasoning, add_template_kwargs
+from nemo_sft.reading.values import MAX_ROW_SIZE, has_value, too_large
+
+_TEMPLATE_COLUMNS = frozenset({"chat_template_kwargs", "documents", "enable_thinking"})
 
 
-def read_conversation(row: Mapping[str, Any], options: Options) -> Conversation:
-    """Detect the row's format and read it, or raise `RowError`."""
-    # The commonest row leaves nothing to detect.
-    if len(row) == 1 and type(row.get("messages")) is list and not (options.columns or options.ignore):
-        conversation = openai(Fields(row, options), options)
-        conversation.format = "OpenAI messages"
-        return _within_size(conversation)
+def read_conversation(row: Mapping[str, Any] | list[Any], options: Options) -> Conversation:
+    """Detect the row's format and read it, or raise `RowError`. A list is a row of messages."""
+    if isinstance(row, list):
+        row = {"messages": row}
+    # The commonest row leaves nothing to detect, and nothing unused.
+    is_bare = len(row) == 1 and not (options.columns or options.roles or options.ignore or options.system)
+    if is_bare and type(items := row.get("messages")) is list and (messages := plain_messages(items)):
+        size = 0
+        for message in messages:
+            size += len(message.content)
+            if size > MAX_ROW_SIZE or (message.role == "system" and message is not messages[0]):
+                break
+        else:
+            return Conversation(messages, format=OPENAI.name)
     return _read(row, options, passages_only=False)
 
 
@@ -28,39 +39,43 @@ def read_passage(row: Mapping[str, Any], options: Options) -> Conversation:
     return _read(row, options, passages_only=True)
 
 
-def _within_size(conversation: Conversation) -> Conversation:
-    size = 0 if conversation.messages or not conversation.plain else len(conversation.plain.completion)
+def _read(row: Mapping[str, Any], options: Options, passages_only: bool) -> Conversation:
+    fields = Fields(row, options)
+    refuse_media(fields.values, "The row")
+    mapped = tuple(options.columns or ())
+    if fields.nulls:
+        if "chosen" in fields.nulls and has_value(fields.peek("rejected")):
+            raise fields.null_error("chosen")
+        fields.nulls = own_nulls(fields.nulls)
+    match = detect(tuple(fields.values), mapped, passages_only, fields.nulls)
+    if match is None:
+        raise unrecognised(row, fields, passages_only)
+    if match.lacks:
+        raise fields.null_error(match.lacks)
+    fields.bind(match.names)
+    if match.format is not PREFERENCE and match.format is not RUNNING_TEXT:
+        check_verdict(fields)
+    # Beside a verdict, a reasoning column may be the judge's.
+    is_judged = match.format is PREFERENCE or fields.is_taken("label") or fields.is_taken("kto_tag")
+    if (conversation := match.format.read(fields)) is None:
+        raise unrecognised(row, fields, passages_only)
+    if conversation.messages:
+        if "reasoning" in fields and (not is_judged or "reasoning" in mapped):
+            add_reasoning(conversation, fields)
+        if not _TEMPLATE_COLUMNS.isdisjoint(fields.values):
+            add_template_kwargs(conversation, fields)
+    if options.preference == "chosen":
+        for name in REJECTED:
+            fields.take(name)
+    _check_size(conversation)
+    conversation.format, conversation.unused = fields.format or match.format.name, fields.unused()
+    return conversation
+
+
+def _check_size(conversation: Conversation) -> None:
+    plain = conversation.plain
+    size = len(plain.prompt or "") + len(plain.completion) if plain and not conversation.messages else 0
     for message in conversation.messages:
         size += len(message.content) + len(message.reasoning or "")
     if size > MAX_ROW_SIZE:
         raise too_large()
-    return conversation
-
-
-def _read(row: Mapping[str, Any], options: Options, passages_only: bool) -> Conversation:
-    fields = Fields(row, options)
-    present = fields.values
-    if not MEDIA_KEYS.isdisjoint(present):
-        refuse_media(present, "The row")
-    match = detect(tuple(present), tuple(options.columns or ()), passages_only)
-    if match is None:
-        raise _unrecognised(row, present, passages_only)
-    fields.bind(dict(match.names))
-    conversation = match.format.read(fields, options)
-    if conversation.messages and (kwargs := fields.take("chat_template_kwargs")):
-        what = "'chat_template_kwargs'"
-        given = {name: value for name, value in require_mapping(kwargs, what).items() if value is not None}
-        conversation.template_kwargs = copy_json(given, what) or None
-    conversation.format, conversation.unused = match.format.name, fields.unused()
-    return _within_size(conversation)
-
-
-def _unrecognised(row: Mapping[str, Any], present: Mapping[str, Any], passages_only: bool) -> RowError:
-    found = f"The row has the columns {[str(key)[:40] for key in row][:20]}."
-    missing = " and ".join(map(repr, nearest_missing(present, passages_only)))
-    cause = f"Missing or null: {missing}." if missing else "The format is not recognised."
-    if passages_only:
-        remedy = "SQuAD rows have context, question and answers; make_sft_dataset reads other formats."
-    else:
-        remedy = f'{list_formats()} Name others with, say, columns={{"prompt": "q", "completion": "a"}}.'
-    return RowError(f"{cause} {found} {remedy}", "missing_column")

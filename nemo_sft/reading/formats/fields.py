@@ -8,19 +8,27 @@ from nemo_sft.core.errors import RowError
 from nemo_sft.core.options import Options
 from nemo_sft.reading.formats.paths import Path, follow, siblings, without
 from nemo_sft.reading.formats.shapes import outline
-from nemo_sft.reading.values import fold_keys, fold_name, has_value, require_text
+from nemo_sft.reading.values import (
+    describe,
+    fold_keys,
+    fold_name,
+    has_value,
+    parsed_if_possible,
+    require_answer,
+    require_text,
+)
 
 
 class Fields:
     """The columns that are neither null nor ignored, under lower-case names. One is used once it is taken."""
-
-    __slots__ = ("_bound", "_ignored", "_left", "_spellings", "_taken", "format", "nulls", "options", "values")
 
     def __init__(self, row: Mapping[Any, Any], options: Options) -> None:
         self.options = options
         # A reader that meets the marks of a narrower format than was detected puts its name here.
         self.format = ""
         self._ignored = _folded(options.ignore) if options.ignore else ()
+        # The keys of messages, and of their parts, that are to be passed over.
+        self.ignored_keys = _message_keys(row, self._ignored) if self._ignored else frozenset[str]()
         self._bound: Mapping[str, str] = {}
         self._taken: set[str] = set()
         self._left: dict[str, Any] = {}
@@ -41,7 +49,8 @@ class Fields:
         for ours, theirs in columns.items():
             if (found := follow(row, theirs)) is None:
                 raise RowError(
-                    f"The column {theirs!r}, which `columns` names for {ours!r}, is missing. The row is {outline(row)}.",
+                    f"The column {theirs!r}, which `columns` names for {ours!r}, is missing. "
+                    f"The row is {outline(row)}.",
                     "missing_column",
                 )
             path, mapped[ours] = found
@@ -86,6 +95,29 @@ class Fields:
         self._taken.add(column)
         return self.values.get(column, default)
 
+    def is_taken(self, name: str) -> bool:
+        return self._bound.get(name, name) in self._taken
+
+    def answer(self, name: str) -> str:
+        value = self.take(name)
+        if isinstance(value, str):
+            return self.text(name)
+        if choices := self.first(("choices", "options")):
+            raise RowError(
+                f"{self.spelling(name)!r} is {describe(value)}, which may be a place in {self.spelling(choices)!r}. "
+                "Write the question with its choices, and the answer as text, with `transform`.",
+                "wrong_type",
+            )
+        return require_answer(value, repr(self.spelling(name)))
+
+    def null_error(self, name: str) -> RowError:
+        column = self.spelling(name)
+        return RowError(
+            f"Missing or null: {column!r}, which a row of this format needs. Fill it in with `transform`. If the "
+            f"other columns make a whole example, pass ignore=[{column!r}] to read every row without it.",
+            "missing_column",
+        )
+
     def text(self, name: str) -> str:
         value = self.take(name, "")
         return value if type(value) is str and value.isascii() else require_text(value, repr(self.spelling(name)))
@@ -101,17 +133,10 @@ class Fields:
             elif inner not in known:
                 self._leave([(path, value)])
 
-    def hidden_keys(self, column: str) -> Collection[str]:
-        """The ignored keys of the messages in a column."""
-        if not self._ignored:
-            return ()
-        prefixes = ("", "messages", fold_name(self.spelling(column)))
-        return {key for prefix, _, key in (name.rpartition(".") for name in self._ignored) if prefix in prefixes}
-
     def leave(self, item: Mapping[Any, Any], names: Collection[str], within: str = "messages") -> None:
         """Note the keys of an object inside a column that go unread. `names` has them in lower case."""
         if names:
-            left = (key for key in item if fold_name(key) in names and fold_name(key) not in self._ignored)
+            left = (key for key in item if fold_name(key) in names and fold_name(key) not in self.ignored_keys)
             self._leave((f"{within}.{key}", item[key]) for key in left)
 
     def _leave(self, items: Iterable[tuple[str, Any]]) -> None:
@@ -128,6 +153,16 @@ class Fields:
             if name not in self._taken and has_value(value):
                 left[self.spelling(name)] = value
         return left or None
+
+
+def _message_keys(row: Mapping[Any, Any], ignored: Collection[str]) -> frozenset[str]:
+    """The names that stand alone, or after that of a column of messages."""
+
+    def is_list(path: str) -> bool:
+        return (found := follow(row, path)) is not None and isinstance(parsed_if_possible(found[1]), list)
+
+    names = (name.rpartition(".") for name in ignored)
+    return frozenset(key for column, _, key in names if column in ("", "messages") or is_list(column))
 
 
 @lru_cache(maxsize=16)

@@ -1,187 +1,249 @@
-"""Lists of messages, in OpenAI's spelling or ShareGPT's."""
+"""Lists of messages, in any spelling."""
 
 from collections.abc import Mapping
-from numbers import Real
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
-from nemo_sft.core.conversation import Message, ToolCall
+from nemo_sft.core.conversation import FlaggedSpan, Message, ToolCall
 from nemo_sft.core.errors import RowError
-from nemo_sft.core.options import Options
+from nemo_sft.reading.formats.entries import as_messages
+from nemo_sft.reading.formats.fields import Fields
+from nemo_sft.reading.formats.flags import read_train_detail, spans_of, take_flag, truth
+from nemo_sft.reading.formats.media import refuse_media
+from nemo_sft.reading.formats.parts import REASONING_KEYS, TEXT_KEYS, Keys, Part, read_parts
+from nemo_sft.reading.formats.roles import CALL, ROLE_KEYS, ROLES, require_role
+from nemo_sft.reading.formats.shapes import outline
+from nemo_sft.reading.formats.tags import remove_repeated_calls, split_tagged, split_reasoning
 from nemo_sft.reading.formats.tools import read_calls
 from nemo_sft.reading.values import (
     copy_json,
     describe,
     fold_keys,
     fold_name,
+    has_value,
+    parsed_if_possible,
     require_list,
-    require_mapping,
     require_text,
+    take_first,
 )
 
-# A turn whose whole content is a tool call.
-_CALL = "function_call"
-_ROLES = {
-    "system": "system",
-    "developer": "developer",
-    **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "model", "bot", "ai", "chatgpt"), "assistant"),
-    **dict.fromkeys(("tool", "observation", "function", "function_response", "tool_response", "ipython"), "tool"),
-    **dict.fromkeys(("function_call", "tool_call"), _CALL),
-}
-_PLAIN_ROLES = {name: role for name, role in _ROLES.items() if role != _CALL}
-_ROLE_KEYS = ("role", "from", "speaker")
-_CONTENT_KEYS = ("content", "value", "text", "refusal")
-_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
-_FLAG_KEYS = ("train", "weight", "loss_weight", "training", "loss")
-_FLAG_WORDS = {"0": 0, "0.0": 0, "false": 0, "1": 1, "1.0": 1, "true": 1}
-MEDIA_KEYS = frozenset({"image", "images", "image_url", "audio", "audios", "video", "videos"})
-_MEDIA_PARTS = MEDIA_KEYS | {"input_image", "input_audio", "audio_url", "video_url", "file", "input_file", "document"}
+_PLAIN_ROLES = {name: role for name, role in ROLES.items() if role != CALL}
+_CONTENT_KEYS = (*TEXT_KEYS, "parts")
+# Some templates read these themselves, as text. They are taken for calls only if they hold JSON calls.
+_OTHER_CALL_KEYS = ("function_calls", "functioncall", "functioncalls", "tool_call", "toolcalls", "tool_uses", "calls")
 
 
-def read_messages(value: Any, column: str, options: Options) -> list[Message]:
+class _Entry(NamedTuple):
+    message: Message
+    # Whether it is written as a call alone, which belongs to the assistant's turn before it.
+    is_call: bool = False
+    # Whether the next entry goes on with its turn.
+    is_open: bool = False
+
+
+def plain_messages(items: list[Any] | tuple[Any, ...]) -> list[Message] | None:
+    """The messages, if each is just a known role and a string. Nearly all are, so nothing else is asked of them."""
     messages: list[Message] = []
-    for index, item in enumerate(value if type(value) is list else require_list(value, repr(column))):
-        # Nearly every message is just a role and a string; it is worth not asking it for anything else.
-        if isinstance(item, dict) and len(item) == 2:
-            role, content = item.get("role"), item.get("content")
-            if type(content) is str and type(role) is str and role in _PLAIN_ROLES:
-                if not content.isascii():
-                    require_text(content, f"Message {index}: the content")
-                messages.append(Message(_PLAIN_ROLES[role], content))
-                continue
-        message = _read_message(item, f"Message {index}", options)
-        if message.role == _CALL:
-            message.role = "assistant"
-            if messages and _takes_calls(messages[-1], message):
-                messages[-1].tool_calls = [*messages[-1].tool_calls, *message.tool_calls]
-                continue
-        messages.append(message)
+    for item in items:
+        if not isinstance(item, dict) or len(item) != 2:
+            return None
+        role, content = item.get("role"), item.get("content")
+        if role is None:
+            role, content = item.get("from"), item.get("value")
+        if type(content) is not str or type(role) is not str or role not in _PLAIN_ROLES:
+            return None
+        if not content.isascii():
+            require_text(content, f"Message {len(messages)}: the content")
+        messages.append(Message(_PLAIN_ROLES[role], content))
     return messages
 
 
-def _takes_calls(previous: Message, calls: Message) -> bool:
-    """ShareGPT spreads one assistant turn, its text and then its calls, over several entries."""
-    return previous.role == "assistant" and previous.train == calls.train and not (calls.reasoning or calls.extra)
+def read_messages(value: Any, column: str, fields: Fields) -> list[Message]:
+    items = value if type(value) is list else require_list(value, repr(fields.spelling(column)))
+    if not fields.options.roles and (messages := plain_messages(items)) is not None:
+        return messages
+    entries: list[_Entry] = []
+    for index, item in enumerate(items):
+        for entry in _read_item(item, f"Message {index}", fields):
+            if entries and (joined := _joined(entries[-1], entry)):
+                entries[-1] = entry._replace(message=joined)
+            else:
+                entries.append(entry)
+    for message, _, is_open in entries:
+        if is_open and message.content and not message.tool_calls:
+            fields.leave({"eot": False}, ["eot"])
+    return [entry.message for entry in entries]
 
 
-def _read_message(item: Any, where: str, options: Options) -> Message:
-    if not isinstance(item, Mapping):
-        raise RowError(f"{where} must be an object with a role and content, not {describe(item)}.", "wrong_type")
-    fields = fold_keys(item)
-    for name in options.ignore or ():
-        if (key := fold_name(name).removeprefix("messages.")) not in _ROLE_KEYS + _CONTENT_KEYS:
-            fields.pop(key, None)
-    refuse_media(fields, where)
-    message = Message(_read_role(_take(fields, _ROLE_KEYS), item, where), "", train=_read_flag(fields, where))
-    content = _take(fields, _CONTENT_KEYS)
-    # Some exports repeat the reasoning under a second name, or leave one of the names empty.
-    thoughts = [require_text(fields.pop(key), f"{where}: {key}") for key in _REASONING_KEYS if key in fields]
-    if len(set(thoughts) - {""}) > 1:
-        raise RowError(f"{where} has two different reasoning fields. Keep one.", "ambiguous")
-    message.reasoning = max(thoughts, default="") or None
-    calls = [fields.pop(key) for key in ("tool_calls", "function_call") if key in fields]
-    if message.role == _CALL and content is not None:
-        calls, content = [*calls, content], None
-    message.tool_calls = [call for group in calls for call in _read_call_field(group, where, options)] or ()
-
-    if isinstance(content, str):
-        message.content = require_text(content, f"{where}: the content")
-    elif content is not None:
-        _read_parts(content, message, where, options)
-    elif not (message.tool_calls or message.reasoning or any(fold_name(key) in _CONTENT_KEYS for key in item)):
-        raise RowError(f"{where} has no 'content'. Its keys are {list(item)}.", "missing_column")
-    if (message.tool_calls or message.reasoning) and message.role not in ("assistant", _CALL):
-        raise RowError(f"{where}: only an assistant has tool calls or reasoning, not a {message.role}.", "bad_role")
-    if "train_detail" in fields:
-        raise _partial_flag(where)
-    message.extra = copy_json(fields, where) or None
-    if message.extra and message.extra.get("tool_responses"):
-        raise RowError(
-            f"{where} holds 'tool_responses', which would be trained as part of it. "
-            "Give each result its own message, with the role 'tool'.",
-            "bad_role",
-        )
-    return message
-
-
-def _take(fields: dict[str, Any], names: tuple[str, ...]) -> Any:
-    for name in names:
-        if name in fields:
-            return fields.pop(name)
-    return None
-
-
-def _read_call_field(value: Any, where: str, options: Options) -> list[ToolCall]:
-    """A table leaves an empty string where a message makes no call."""
-    return [] if isinstance(value, str) and value in ("", "null") else read_calls(value, where, options)
-
-
-def _read_role(role: Any, item: Mapping[str, Any], where: str) -> str:
-    if role is None:
-        raise RowError(f"{where} has no 'role'. Its keys are {list(item)}.", "bad_role")
-    if not isinstance(role, str) or fold_name(role) not in _ROLES:
-        shown = repr(role[:50]) if isinstance(role, str) else describe(role)
-        raise RowError(
-            f"{where} has the unknown role {shown}. Use system, developer, user, assistant or tool.", "bad_role"
-        )
-    return _ROLES[fold_name(role)]
-
-
-def _read_flag(fields: dict[str, Any], where: str) -> bool | None:
-    flags = {key: copy_json(fields.pop(key), where) for key in _FLAG_KEYS if key in fields}
-    flags |= {key: _FLAG_WORDS.get(fold_name(value), value) for key, value in flags.items() if isinstance(value, str)}
-    for key, value in flags.items():
-        if not isinstance(value, Real) or value not in (0, 1):
-            raise RowError(
-                f"{where}: {key} must be 0 or 1 (false or true), not {describe(value)}. "
-                "A message is trained or it is not; fractional weights are not supported.",
-                "bad_flag",
-            )
-    if len(set(flags.values())) > 1:
-        raise RowError(f"{where} has flags that disagree: {flags}.", "bad_flag")
-    return any(flags.values()) if flags else None
-
-
-def _read_parts(content: Any, message: Message, where: str, options: Options) -> None:
-    """Typed content parts: text, reasoning and tool calls."""
-    if message.role == "tool" and isinstance(content, Mapping) and "type" not in content:
-        raise RowError(f"{where}: a tool's result must be a string. Write the object as JSON text.", "wrong_type")
-    if not isinstance(content, Mapping | list | tuple) and getattr(content, "ndim", 0) != 1:
-        raise RowError(f"{where}: the content must be a string or a list, not {describe(content)}.", "wrong_type")
-    texts, thoughts, calls = [], [message.reasoning or ""], list(message.tool_calls)
-    for index, item in enumerate([content] if isinstance(content, Mapping) else content):
-        what = f"{where}, part {index}"
-        part = {"text": item} if isinstance(item, str) else fold_keys(require_mapping(item, what))
-        refuse_media(part, what)
-        if _read_flag(part, what) not in (None, message.train):
-            raise _partial_flag(what)
-        kind = fold_name(part.pop("type", "text"))
-        if kind in ("text", "input_text", "output_text", "refusal"):
-            texts.append(require_text(_take(part, _CONTENT_KEYS), f"{what}: the text"))
-        elif kind in _REASONING_KEYS:
-            thoughts.append(require_text(_take(part, _REASONING_KEYS + _CONTENT_KEYS), f"{what}: the reasoning"))
-        elif kind in ("tool_call", "tool_use", "function_call"):
-            calls += read_calls(part.get("value", part.get(kind, part)), what, options)
-        elif kind in _MEDIA_PARTS:
-            raise _media(what, kind)
-        else:
-            raise RowError(f"{what} has the type {kind[:50]!r}. Use text, reasoning or tool_call.", "wrong_type")
-    message.content, message.reasoning, message.tool_calls = "".join(texts), "".join(thoughts) or None, calls or ()
-
-
-def refuse_media(fields: Mapping[str, Any], where: str) -> None:
-    for key in sorted(MEDIA_KEYS.intersection(fields)):
-        if not hasattr(fields[key], "__len__") or len(fields[key]):
-            raise _media(where, key)
-
-
-def _media(where: str, kind: str) -> RowError:
-    return RowError(
-        f"{where} holds {kind!r} content. Only text is supported, not images, audio or video; "
-        "remove it to train on the text alone.",
-        "media",
+def continued(first: Message, second: Message) -> Message | None:
+    """One reply from its start and its continuation, if their reasoning, text and calls stay in that order."""
+    if first.role != "assistant" or second.role != "assistant" or first.tool_calls:
+        return None
+    if (first.content and second.reasoning) or (first.reasoning and first.train not in (None, second.train)):
+        return None
+    start = list(first.flagged_spans)
+    if first.content and not start and first.train != second.train:
+        start = [FlaggedSpan(0, len(first.content), first.train is not False)]
+    shift = len(first.content)
+    return replace(
+        second,
+        content=first.content + second.content,
+        reasoning="\n\n".join(filter(None, (first.reasoning, second.reasoning))) or None,
+        extra={**(first.extra or {}), **(second.extra or {})} or None,
+        flagged_spans=start + [FlaggedSpan(a + shift, b + shift, flag) for a, b, flag in second.flagged_spans] or (),
     )
 
 
-def _partial_flag(where: str) -> RowError:
-    return RowError(f"{where} flags part of a message for training. Flag the whole message instead.", "bad_flag")
+def _joined(before: _Entry, entry: _Entry) -> Message | None:
+    """The one turn that two entries make, if they do."""
+    previous, message = before.message, entry.message
+    if previous.role != "assistant" or message.role != "assistant":
+        return None
+    # ms-swift flags only the first of several calls.
+    same_flag = previous.train == message.train or (before.is_call and message.train is None)
+    if entry.is_call and same_flag and not (message.content or message.reasoning or message.extra):
+        previous.tool_calls = [*previous.tool_calls, *message.tool_calls]
+        return previous
+    extra = dict(previous.extra or {})
+    if truth(take_first(extra, ("prefix", "partial"))):
+        return continued(replace(previous, extra=extra, train=bool(previous.train)), message)
+    return continued(previous, message) if before.is_open else None
+
+
+def _read_item(item: Any, where: str, fields: Fields) -> list[_Entry]:
+    if not isinstance(item, Mapping):
+        raise RowError(
+            f"{where} must be an object with a role and content, not {describe(item)}. Make it one with `transform`.",
+            "wrong_type",
+        )
+    entries = []
+    for keys in as_messages(fold_keys(item), item, where, fields):
+        role = require_role(take_first(keys, ROLE_KEYS), where, fields.options)
+        content = take_first(keys, _CONTENT_KEYS)
+        for key in fields.ignored_keys:
+            keys.pop(key, None)
+        found = _read_message(role, content, keys, where, fields)
+        message = found[-1].message
+        is_bare = content is None and not (message.tool_calls or message.reasoning)
+        if is_bare and not any(fold_name(key) in _CONTENT_KEYS for key in item):
+            raise RowError(
+                f"{where} has no 'content'. It is {outline(item)}; rename its keys with `transform`.", "missing_column"
+            )
+        entries += found
+    return entries
+
+
+def _read_message(role: str, content: Any, keys: Keys, where: str, fields: Fields) -> list[_Entry]:
+    """The message, after any tool results that it carries."""
+    refuse_media(keys, where)
+    is_call, is_reply = role == CALL, role in (CALL, "assistant")
+    message = Message("assistant" if is_call else role, "", train=take_flag(keys, where, is_reply))
+    is_open = False
+    if (ends_turn := truth(keys.get("eot"))) is not None:
+        del keys["eot"]
+        is_open = not ends_turn and role != "tool"
+    if (runs_tool := truth(keys.get("ipython"))) is False or (runs_tool and role == "tool"):
+        del keys["ipython"]
+    elif runs_tool and is_reply and _are_calls(content):
+        is_call = bool(keys.pop("ipython"))
+
+    parts = _take_reasoning(keys, where, fields)
+    if calls := _take_calls(keys, is_reply, where, fields):
+        parts.append(Part("calls", calls=calls))
+    if is_call and content is not None:
+        parts += _written_calls(content, where, fields)
+    elif isinstance(content, str):
+        parts.append(Part("text", require_text(content, f"{where}: the content")))
+    elif role == "tool" and isinstance(content, Mapping) and "type" not in content:
+        raise RowError(f"{where}: a tool's result must be a string. Write the object as JSON text.", "wrong_type")
+    elif content is not None:
+        parts += read_parts(content, where, fields, is_reply)
+    own = [part for part in parts if not part.result]
+    _fill(message, own, keys.pop("train_detail", None), where)
+    if (message.tool_calls or message.reasoning) and not is_reply:
+        raise RowError(f"{where}: only an assistant has tool calls or reasoning, not a {role}.", "bad_role")
+    message.extra = copy_json(keys, where) or None
+    if (message.extra and message.extra.get("tool_responses")) or (is_reply and 0 < len(own) < len(parts)):
+        raise RowError(
+            f"{where} holds 'tool_responses' or other results, which would be trained as part of it. "
+            "Give each result its own message, with the role 'tool'.",
+            "bad_role",
+        )
+    results = [_Entry(_result_within(message, part.result, part.train)) for part in parts if part.result]
+    return results if results and not message.content else [*results, _Entry(message, is_call, is_open)]
+
+
+def _result_within(message: Message, result: Message, flag: bool | None) -> Message:
+    extra = {**(message.extra or {}), **(result.extra or {})}
+    return replace(result, train=message.train if flag is None else flag, extra=extra or None)
+
+
+def _fill(message: Message, parts: list[Part], train_detail: Any, where: str) -> None:
+    message.content = "".join(part.text for part in parts if part.kind == "text")
+    message.reasoning = "".join(part.text for part in parts if part.kind == "reasoning") or None
+    message.tool_calls = [call for part in parts for call in part.calls] or ()
+    flags = {part.train for part in parts}
+    if len(flags) == 1 and None not in flags:
+        message.train = flags.pop()
+    elif flags - {None, message.train}:
+        if any(part.kind != "text" and part.train is (message.train is False) for part in parts):
+            raise RowError(
+                f"{where} flags its reasoning or a tool call apart from the rest, which only text can be. "
+                "Flag the whole message, or put the call in a message of its own.",
+                "bad_flag",
+            )
+        message.flagged_spans = spans_of((part.text, part.train) for part in parts if part.kind == "text")
+    if has_value(train_detail) and message.train is not False:
+        if message.flagged_spans:
+            raise RowError(f"{where} has both train_detail and flags on its parts. Keep one.", "bad_flag")
+        message.flagged_spans = read_train_detail(train_detail, message.content, where)
+        if not (any(span.train for span in message.flagged_spans) or message.reasoning or message.tool_calls):
+            message.train, message.flagged_spans = False, ()
+    if message.tool_calls and "<tool_call>" in message.content:
+        remove_repeated_calls(message)
+
+
+def _take_reasoning(keys: Keys, where: str, fields: Fields) -> list[Part]:
+    # Some exports repeat the reasoning under a second name, or leave one of the names empty.
+    thoughts = {}
+    for key in REASONING_KEYS:
+        if has_value(value := keys.pop(key, None)):
+            what = f"{where}: {key}"
+            is_list = isinstance(value, list | tuple)
+            parts = read_parts(value, what, fields, True) if is_list else [Part("text", require_text(value, what))]
+            if not all(part.kind in ("text", "reasoning") for part in parts):
+                raise RowError(f"{what} can hold only text.", "wrong_type")
+            thoughts["".join(part.text for part in parts)] = [part._replace(kind="reasoning") for part in parts]
+    if len(thoughts) > 1:
+        raise RowError(f"{where} has two different reasoning fields. Keep one.", "ambiguous")
+    return next(iter(thoughts.values()), [])
+
+
+def _take_calls(keys: Keys, is_reply: bool, where: str, fields: Fields) -> tuple[ToolCall, ...]:
+    groups = [keys.pop(key) for key in ("tool_calls", "function_call") if key in keys]
+    # A table leaves an empty string where a message makes no call.
+    groups = [group for group in groups if has_value(group) and not (isinstance(group, str) and group == "null")]
+    if is_reply and keys and not groups:
+        groups = [keys.pop(key) for key in _OTHER_CALL_KEYS if key in keys and _are_calls(keys[key])]
+    return tuple(call for group in groups for call in read_calls(group, where, fields))
+
+
+def _are_calls(value: Any) -> bool:
+    value = parsed_if_possible(value)
+    calls = value if isinstance(value, list | tuple) else [value]
+    return bool(calls) and all(isinstance(call, Mapping) and ("name" in call or "function" in call) for call in calls)
+
+
+def _written_calls(content: Any, where: str, fields: Fields) -> list[Part]:
+    """The content of a call's entry: JSON, perhaps between tags, and perhaps after a reasoning block."""
+    groups, parts = [content], []
+    if isinstance(content, str):
+        if content in ("", "null"):
+            return []
+        reasoning, rest = split_reasoning(require_text(content, where))
+        parts = [Part("reasoning", reasoning)] if reasoning else []
+        groups = [rest]
+        if not rest.lstrip().startswith(("{", "[", '"')) and (tagged := split_tagged("tool_call", rest))[0]:
+            groups, text = tagged
+            parts.append(Part("text", text))
+    return [*parts, Part("calls", calls=tuple(call for group in groups for call in read_calls(group, where, fields)))]

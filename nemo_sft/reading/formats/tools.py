@@ -1,64 +1,127 @@
 """Tool calls and tool definitions."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from nemo_sft.core.conversation import ToolCall
 from nemo_sft.core.errors import RowError
 from nemo_sft.core.options import Options
+from nemo_sft.reading.formats.fields import Fields
 from nemo_sft.reading.values import (
     Struct,
     copy_json,
     describe,
     fold_keys,
-    parse_json,
+    parse_cell,
     require_list,
     require_mapping,
     require_text,
+    take_first,
 )
 
+_ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
+_ID_KEYS = ("call_id", "tooluseid", "id")
+# Defined by the APIs, and no part of what a model reads or writes.
+_CALL_STRUCTURE = {*_ID_KEYS, "type", "index", "status", "cache_control", "caller", "thought_signature"}
+_SCHEMA_KEYS = ("input_schema", "inputSchema", "parametersJsonSchema", "parameters_json_schema")
 
-def read_calls(value: Any, where: str, options: Options) -> list[ToolCall]:
+
+def read_calls(value: Any, where: str, fields: Fields) -> list[ToolCall]:
     """One call or a list of them, in OpenAI's shape or bare, perhaps as JSON text."""
     if isinstance(value, str):
-        value = parse_json(value, f"{where}: the tool call")
+        value = parse_cell(value, f"{where}: the tool call")
     calls = [value] if isinstance(value, Mapping) else require_list(value, f"{where}: tool_calls")
-    return [_read_call(call, f"{where}, tool call {index}", options) for index, call in enumerate(calls)]
+    return [_read_call(call, f"{where}, tool call {index}", fields) for index, call in enumerate(calls)]
 
 
-def _read_call(call: Any, where: str, options: Options) -> ToolCall:
-    outer = fold_keys(require_mapping(call, where))
-    function = fold_keys(require_mapping(outer["function"], where)) if "function" in outer else outer
-    name = require_text(function.get("name"), f"{where}: the name")
+def _read_call(call: Any, where: str, fields: Fields) -> ToolCall:
+    call = inner = require_mapping(call, where)
+    outer = function = fold_keys(call)
+    if "function" in outer:
+        inner = require_mapping(outer.pop("function"), where)
+        function = fold_keys(inner)
+    name = require_text(function.pop("name", None), f"{where}: the name")
     if not name:
         raise RowError(f"{where} has an empty name.", "bad_tool_call")
-    key = next((key for key in ("arguments", "parameters", "args", "input") if key in function), None)
-    if key is None and (unknown := function.keys() - {"name", "id", "type", "index"}):
+    written = take_first(function, _ARGUMENT_KEYS)
+    unknown = function.keys() - _CALL_STRUCTURE
+    if written is None and unknown - fields.ignored_keys:
         raise RowError(f"{where} ({name}) has no 'arguments', but has {sorted(unknown)}.", "bad_tool_call")
+    fields.leave(inner, unknown)
+    if outer is not function:
+        fields.leave(call, outer.keys() - _CALL_STRUCTURE)
     what = f"{where} ({name}): arguments"
-    written = {} if key is None else function[key]
     # OpenAI sends an empty string for a call that takes no arguments.
-    arguments = require_mapping({} if isinstance(written, str) and not written.strip() else written, what)
-    call_id = outer.get("id")
-    if call_id is not None:
-        call_id = require_text(str(call_id), f"{where}: the id")
-    return ToolCall(name, _as_written(arguments, what, options), call_id)
+    is_empty = written is None or (isinstance(written, str) and written.strip() in ("", '""'))
+    arguments = as_written({} if is_empty else require_mapping(written, what), what, fields.options)
+    call_id = take_first(outer, _ID_KEYS)
+    return ToolCall(name, arguments, None if call_id is None else require_text(str(call_id), f"{where}: the id"))
 
 
-def read_tools(value: Any, options: Options, *, wrap: bool) -> list[Any] | None:
-    """Tool definitions as written. With `wrap`, a bare function schema gets OpenAI's envelope."""
+def read_tools(value: Any, fields: Fields, *, wrap: bool) -> list[Any] | None:
+    """Tool definitions, those of other APIs in OpenAI's shape. With `wrap`, a bare function schema gets it too."""
     if isinstance(value, str):
-        value = parse_json(value, "'tools'") if value.strip() else None
+        value = parse_cell(value, "'tools'") if value.strip() else None
     if value is None:
         return None
-    tools = []
+    tools: list[Any] = []
     for index, item in enumerate([value] if isinstance(value, Mapping) else require_list(value, "'tools'")):
-        tool = _as_written(require_mapping(item, f"Tool {index}"), f"Tool {index}", options)
-        tools.append({"type": "function", "function": tool} if wrap and "function" not in tool else tool)
+        what = f"Tool {index}"
+        tool = as_written(require_mapping(item, what), what, fields.options)
+        functions = _functions(tool, what, fields, wrap)
+        tools += [tool] if functions is None else [{"type": "function", "function": each} for each in functions]
     return tools or None
 
 
-def _as_written(value: Mapping[str, Any], what: str, options: Options) -> dict[str, Any]:
+def _functions(tool: dict[str, Any], what: str, fields: Fields, wrap: bool) -> list[dict[str, Any]] | None:
+    """The function schemas in a definition, or None if it is to be kept as written."""
+    if "function" in tool:
+        return None
+    if (declared := take_first(tool, ("functionDeclarations", "function_declarations"))) is not None:
+        fields.leave(tool, fold_keys(tool), "tools")
+        return list(_declarations(declared, what))
+    if "toolSpec" in tool:
+        return [_with_parameters(require_mapping(tool["toolSpec"], what))]
+    if tool.keys() == {"cachePoint"}:
+        return []
+    if not tool.keys().isdisjoint(_SCHEMA_KEYS):
+        return [_with_parameters(tool)]
+    if tool.get("type") == "function" and "name" in tool and (wrap or fields.format):
+        return [_with_parameters(tool)]
+    return [tool] if wrap else None
+
+
+def _with_parameters(tool: Mapping[str, Any]) -> dict[str, Any]:
+    function = {}
+    for key, value in tool.items():
+        if key in _SCHEMA_KEYS:
+            function["parameters"] = value["json"] if isinstance(value, dict) and value.keys() == {"json"} else value
+        elif key not in ("type", "cache_control"):
+            function[key] = value
+    return function
+
+
+def _declarations(declared: Any, what: str) -> Iterator[dict[str, Any]]:
+    for item in require_list(declared, what):
+        function = _with_parameters(require_mapping(item, what))
+        yield {key: _json_schema(value) if key == "parameters" else value for key, value in function.items()}
+
+
+def _json_schema(schema: Any) -> Any:
+    """Gemini writes the names of types in capitals, which templates do not know."""
+    if isinstance(schema, list):
+        return list(map(_json_schema, schema))
+    if not isinstance(schema, dict):
+        return schema
+    schema = {key: _json_schema(item) if key in ("items", "anyOf") else item for key, item in schema.items()}
+    if isinstance(schema.get("type"), str):
+        schema["type"] = schema["type"].lower()
+    if isinstance(schema.get("properties"), dict):
+        schema["properties"] = {name: _json_schema(item) for name, item in schema["properties"].items()}
+    return schema
+
+
+def as_written(value: Any, what: str, options: Options) -> Any:
     copy = copy_json(value, what)
     if not isinstance(value, Struct) or options.arrow_tools == "keep":
         return copy

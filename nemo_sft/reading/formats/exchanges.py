@@ -1,0 +1,161 @@
+"""Formats whose columns hold strings. Each function takes a row's fields under our own names."""
+
+from collections.abc import Mapping
+from numbers import Integral
+from typing import Any
+
+from nemo_sft.core.conversation import Conversation, Message, Passage, PlainText
+from nemo_sft.core.errors import RowError
+from nemo_sft.reading.formats.chats import context_and_reply, holds_messages, holds_objects
+from nemo_sft.reading.formats.fields import Fields
+from nemo_sft.reading.formats.flags import require_flag, spans_of
+from nemo_sft.reading.formats.settings import chat
+from nemo_sft.reading.values import (
+    describe,
+    fold_keys,
+    parse_cell,
+    require_answer,
+    require_list,
+    require_mapping,
+    require_text,
+)
+
+
+def prompt_completion(fields: Fields) -> Conversation:
+    if holds_messages(fields, "prompt") or _is_structured(fields, "completion"):
+        return context_and_reply(fields, "prompt", "completion")
+    prompt, completion = fields.text("prompt"), fields.answer("completion")
+    return _exchanges([(prompt, completion)], PlainText(prompt, completion), fields, prefers_chat=False)
+
+
+def input_output(fields: Fields) -> Conversation:
+    is_written_out = holds_messages(fields, "input") and holds_messages(fields, "output")
+    if is_written_out or _is_structured(fields, "input") or _is_structured(fields, "output"):
+        return context_and_reply(fields, "input", "output")
+    prompt, output = fields.text("input"), fields.answer("output")
+    return _exchanges([(prompt, output)], PlainText(prompt, _spaced(output)), fields, prefers_chat=False)
+
+
+def human_assistant(fields: Fields) -> Conversation:
+    fields.bind({"question": fields.column("human"), "answer": fields.column("assistant")})
+    return question_answer(fields)
+
+
+def question_answer(fields: Fields) -> Conversation:
+    mapped = fields.options.columns or ()
+    if fields.column("answer") == "answer" and "answer" not in mapped:
+        # Beside a worked solution, the answer is only its result.
+        if "solution" in fields.nulls or (isinstance(solution := fields.peek("solution"), str) and not solution):
+            raise fields.null_error("solution")
+        if isinstance(solution, str):
+            fields.bind({"answer": "solution"})
+    if _is_structured(fields, "question"):
+        return context_and_reply(fields, "question", "answer")
+    history, question, answer = _history(fields), fields.text("question"), fields.answer("answer")
+    has_input = isinstance(fields.peek("input"), str) and ("input" in mapped or "question" not in mapped)
+    if has_input and (detail := fields.text("input")) and detail != question:
+        question = f"{question}\n{detail}"
+    prompt = "".join(f"Question: {asked}\nAnswer: {said}\n" for asked, said in history)
+    plain = PlainText(f"{prompt}Question: {question}\nAnswer:", _spaced(answer))
+    return _exchanges([*history, (question, answer)], plain, fields)
+
+
+def alpaca(fields: Fields) -> Conversation:
+    history = _history(fields)
+    instruction, detail, output = fields.text("instruction"), fields.text("input"), fields.answer("output")
+    prompt = "".join(f"### Instruction:\n{asked}\n\n### Response:\n{said}\n\n" for asked, said in history)
+    prompt += f"### Instruction:\n{instruction}\n\n" + (f"### Input:\n{detail}\n\n" if detail else "")
+    request = "\n".join(filter(None, (instruction, detail)))
+    return _exchanges([*history, (request, output)], PlainText(f"{prompt}### Response:\n", output), fields)
+
+
+def running_text(fields: Fields) -> Conversation:
+    return Conversation(plain=PlainText(None, fields.text("text")), prefers_chat=False)
+
+
+def segments(fields: Fields) -> Conversation | None:
+    """Axolotl's pieces of one text, each with its flag."""
+    if not holds_objects(fields, "segments"):
+        return None
+    pieces = []
+    for index, item in enumerate(require_list(fields.take("segments"), "'segments'")):
+        what = f"Segment {index}"
+        keys = fold_keys(item := require_mapping(item, what))
+        text = require_text(keys.pop("text", None), f"{what}: the text")
+        pieces.append((text, require_flag(keys.pop("label", None), "label", what)))
+        fields.leave(item, keys, fields.spelling("segments"))
+    text, spans = "".join(text for text, _ in pieces), spans_of(pieces)
+    start = spans[0].end if spans and not spans[0].train else 0
+    return Conversation(plain=PlainText(text[:start] or None, text[start:]), prefers_chat=False, flagged_spans=spans)
+
+
+def squad(fields: Fields) -> Conversation:
+    written, start = _first_answer(fields.take("answers"))
+    return _passage(fields, require_answer(written, "The answer"), start)
+
+
+def passage_answer(fields: Fields) -> Conversation:
+    return _passage(fields, fields.answer("answer"), None) if fields.text("context") else question_answer(fields)
+
+
+def _passage(fields: Fields, written: str, start: Any) -> Conversation:
+    context, answer = fields.text("context"), written.strip()
+    start = int(start) + len(written) - len(written.lstrip()) if isinstance(start, Integral) else -1
+    if start < 0 or not context.startswith(answer, start):
+        start = context.find(answer)
+    setting = chat([Message("user", "")], fields, wrap_tools=True)
+    place = start if answer and start >= 0 else None
+    passage = Passage(context, fields.text("question"), answer, place, setting.messages[0].content)
+    conversation = Conversation.from_passage(passage)
+    conversation.tools = setting.tools
+    return conversation
+
+
+def _exchanges(
+    pairs: list[tuple[str, str]], plain: PlainText, fields: Fields, prefers_chat: bool = True
+) -> Conversation:
+    messages = [turn for asked, said in pairs for turn in (Message("user", asked), Message("assistant", said))]
+    conversation = chat(messages, fields, wrap_tools=True)
+    if messages[0].role == "system":
+        plain = plain._replace(prompt=f"{messages[0].content}\n\n{plain.prompt}")
+    conversation.plain, conversation.prefers_chat = plain, prefers_chat
+    return conversation
+
+
+def _is_structured(fields: Fields, column: str) -> bool:
+    return not isinstance(fields.peek(column), str) and holds_messages(fields, column)
+
+
+def _spaced(completion: str) -> str:
+    return f" {completion}" if completion else ""
+
+
+def _history(fields: Fields) -> list[tuple[str, str]]:
+    history = fields.take("history", "")
+    pairs = []
+    for index, item in enumerate(
+        () if isinstance(history, str) and not history else require_list(history, "'history'")
+    ):
+        what = f"'history' entry {index}"
+        if isinstance(item, str) or len(pair := require_list(item, what)) != 2:
+            raise RowError(f"{what} must be a pair [instruction, response], not {describe(item)}.", "wrong_type")
+        pairs.append((require_text(pair[0], what), require_text(pair[1], what)))
+    return pairs
+
+
+def _first_answer(answers: Any) -> tuple[Any, Any]:
+    """The text and offset of the first answer, from the hub's parallel lists or the original's list of objects."""
+    if isinstance(answers, str):
+        answers = parse_cell(answers, "'answers'")
+    if not isinstance(answers, Mapping):
+        answers = require_list(answers, "'answers'")
+        first = answers[0] if answers else ""
+        if not isinstance(first, Mapping):
+            return first, None
+        answers = first
+    answers = fold_keys(answers)
+    text, start = answers.get("text"), answers.get("answer_start", ())
+    if isinstance(text, str):
+        return text, start
+    texts, starts = require_list(text, "The 'text' of 'answers'"), require_list(start, "'answer_start'")
+    return texts[0] if texts else "", starts[0] if starts else None

@@ -12,6 +12,7 @@ from nemo_sft.core.errors import OptionError, RowError
 from nemo_sft.core.options import Options
 from nemo_sft.encoding.control_tokens import TypedTokens, control_tokens
 from nemo_sft.encoding.drafts import CONTEXT, Author, Draft
+from nemo_sft.encoding.tagged_results import RESULT_TAG, without_result_tags
 from nemo_sft.encoding.weights import Weigher, flagged, is_lesson
 from nemo_sft.templates.boundaries import ScaffoldMatcher
 from nemo_sft.templates.fast.scaffolds import Scaffolds
@@ -47,6 +48,7 @@ class ChatDrafter:
         self._weigher = Weigher(options.loss_on)
         self.fast_path_failed = False
         self._templates = templates
+        self._tags_results = any(RESULT_TAG in source for source in templates.values())
         self._options = options
         self._date = date
         self._variables = {**vocabulary.template_variables, **(options.chat_template_kwargs or {})}
@@ -55,6 +57,8 @@ class ChatDrafter:
         self._finders: dict[tuple[bool, str], tuple[TurnFinder, Scaffolds | None]] = {}
 
     def drafts(self, conversation: Conversation) -> list[Draft]:
+        if self._tags_results:
+            conversation = without_result_tags(conversation)
         conversation = self._weigher.settle(conversation)
         if self._options.history == "split":
             return [self.draft(part, number > 0) for number, part in enumerate(self._split(conversation))][::-1]

@@ -82,6 +82,12 @@ class Encoder:
                 + ("Leave out chat=False." if self._chat else "The tokenizer has none: pass chat_template."),
                 "no_chat_template",
             )
+        if conversation.messages and conversation.messages[-1].reasoning:
+            raise RowError(
+                "it has reasoning, which only a chat template can write, and the tokenizer has none. "
+                "Pass chat_template, or name the reasoning column in `ignore`.",
+                "no_chat_template",
+            )
         return [draft_plain(conversation, conversation.plain, self._literal_plain)]
 
     def tokenize(self, drafts: Sequence[Draft]) -> Iterator[Authored]:

@@ -13,7 +13,7 @@ from nemo_sft.reading.formats.media import refuse_media
 from nemo_sft.reading.formats.parts import REASONING_KEYS, TEXT_KEYS, Keys, Part, read_parts
 from nemo_sft.reading.formats.roles import CALL, ROLE_KEYS, ROLES, require_role
 from nemo_sft.reading.formats.shapes import outline
-from nemo_sft.reading.formats.tags import remove_repeated_calls, split_tagged, split_reasoning
+from nemo_sft.reading.formats.tags import remove_repeated_calls, split_reasoning, split_tagged
 from nemo_sft.reading.formats.tools import read_calls
 from nemo_sft.reading.values import (
     copy_json,

@@ -42,6 +42,7 @@ def rows_of(lines_of):
     [
         "Salt, flour, water.\nMix, rest, bake.\n",
         "Question, answer, and the rest\nare discussed below.\nAt length.\n",
+        "Contents\nPreface\n",
         "Chapter 1\nText\nIt began.\n",
         '\tIndented.\n\t"And quoted, she said\n',
         "[1] A note; see | below\n",
@@ -62,6 +63,7 @@ def test_text_keeps_its_line_numbers_and_a_bad_byte_costs_one_line(lines_of):
         ("prompt, completion\nx, y\n", {"prompt": "x", "completion": "y"}),
         ("my q\tmy a\nx\ty\n", {"my q": "x", "my a": "y"}),
         ("q,a\nx,y\n", {"q": "x", "a": "y"}),
+        ("text,label,my note\nx,1,y\n", {"text": "x", "label": "1", "my note": "y"}),
         ("text\nx\n", {"text": "x"}),
         (jsonl(ROWS[:1]), ROWS[0]),
         (json.dumps(CHATS[:1]), CHATS[0]),
@@ -69,6 +71,11 @@ def test_text_keeps_its_line_numbers_and_a_bad_byte_costs_one_line(lines_of):
 )
 def test_a_txt_file_may_be_a_table_or_json(rows_of, content, row):
     assert rows_of("a.txt", content) == [row]
+
+
+@pytest.mark.parametrize("content", [f"```json\n{jsonl(ROWS)}```", f"{ROWS[0]}\n{ROWS[1]}"])
+def test_broken_json_is_not_prose(rows_of, content):
+    assert rows_of("a.txt", content)[0].reason == "bad_json"
 
 
 @pytest.mark.parametrize("name", ["a.json", "a.jsonl"])
@@ -118,8 +125,17 @@ def test_columns_after_a_list_too_long_to_look_past_are_an_error(rows_of, monkey
 
 
 def test_a_wrappers_other_members_are_accounted_for(rows_of):
-    assert rows_of("a.json", json.dumps({"tags": ["a"], "items": [], "data": ROWS, "version": 2})) == ROWS
-    for other in ({"test": ROWS[:1]}, {"extra": CHATS}, {"system": "Be brief."}, {"text": "About these rows"}):
+    assert (
+        rows_of("a.json", json.dumps({"tags": ["a"], "about": {"rows": 1}, "items": [], "data": ROWS, "version": 2}))
+        == ROWS
+    )
+    for other in (
+        {"test": ROWS[:1]},
+        {"extra": CHATS},
+        {"system": "Be brief."},
+        {"input": "a.csv"},
+        {"text": "About these rows"},
+    ):
         with pytest.warns(UserWarning, match=f"under 'data' are read, not '{next(iter(other))}'"):
             assert rows_of("a.json", json.dumps({"data": ROWS} | other)) == ROWS
     with pytest.raises(SFTDataError, match="Both 'data' and 'examples'"):

@@ -8,6 +8,8 @@ from nemo_sft.reading.formats.detection import KNOWN_COLUMNS, detect
 from nemo_sft.reading.values import fold_name
 
 _MESSAGE_KEYS = ({"role", "content"}, {"role", "parts"}, {"role", "tool_calls"}, {"from", "value"})
+# Alone, these words are as likely a heading or a note as a column.
+_ONLY_AS_LISTS = (("input",), ("contents",), ("segments",))
 _CONVERSATION_IDS = {
     f"{word}{joint}id"
     for word in ("conversation", "conv", "chat", "thread", "session", "dialog", "dialogue", "message_tree")
@@ -30,12 +32,13 @@ class ColumnHints(NamedTuple):
             wanted = tuple(map(fold_name, names))
         return cls(mapped, wanted, options.transform is not None)
 
-    def make_a_row(self, names: Iterable[str]) -> bool:
+    def make_a_row(self, names: Iterable[str], *, are_lists: bool = False) -> bool:
         """Whether these are the columns that the caller asked for, or else those of a format."""
         folded = tuple(map(fold_name, names))
         if self.wanted:
             return all(column in folded or column.partition(".")[0] in folded for column in self.wanted)
-        return detect(folded) is not None
+        match = detect(folded)
+        return "text" in folded or (match is not None and (are_lists or match.format.needs not in _ONLY_AS_LISTS))
 
     def is_used(self, name: str) -> bool:
         return fold_name(name) in KNOWN_COLUMNS or fold_name(name) in self.mapped

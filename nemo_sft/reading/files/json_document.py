@@ -73,7 +73,8 @@ def _is_row(members: list[_Member], hints: ColumnHints) -> bool:
     if any(isinstance(row, dict) and hints.make_a_row(row) for row in rows):
         # Beside real rows, a lone `text` describes them.
         own = [member for member in own if fold_name(member.key) != "text"]
-    return hints.make_a_row(member.key for member in own)
+    lists = (member.key for member in own if member.holds_rows)
+    return hints.make_a_row(member.key for member in own) or hints.make_a_row(lists, are_lists=True)
 
 
 def _keys(scanner: Scanner) -> Iterator[str]:

@@ -31,6 +31,8 @@ _LINE_SUFFIXES = (".jsonl", ".ndjson")
 _TABLE_DELIMITERS = {".csv": ",", ".tsv": "\t", ".tab": "\t", ".txt": "\t"}
 # How a file of one line starts if it holds many rows: an array, a wrapper, or one of pandas' layouts.
 _MANY_ROWS = re.compile(r'\[|\{\s*"data"\s*:\s*\[|\{"(columns":\[|schema":\{"fields"|\d+":\{|[^"]*":\{"\d+":)')
+# Objects under a comment or a fence, or as Python prints them: rows to be refused, not prose to be trained on.
+_BROKEN_JSON = re.compile(r"""(?:[^\r\n]*+\s++)?(?:\[\s*+)?\{\s*+["']""")
 _NONBLANK_LINE = re.compile(r"\S[^\r\n]*")
 
 
@@ -103,7 +105,7 @@ class FilePart:
                 "and is not named .csv, .tsv or .txt."
             )
         if suffix == ".txt" and not is_table(text, hints):
-            return _Identity("text", encoding)
+            return _Identity("lines" if _BROKEN_JSON.match(text) else "text", encoding)
         encoding = text_encoding(head, self._options.encoding, self.name, is_table=True)
         blank_lines, text = self._start(head, encoding, suffix)
         return _Identity("table", encoding, find_header(text, blank_lines, self.name, _TABLE_DELIMITERS[suffix], hints))

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from nemo_sft.core.errors import SFTDataError
 from nemo_sft.core.options import Options
-from nemo_sft.reading.files import json_document, text
+from nemo_sft.reading.files import csv_records, json_document, text
 from nemo_sft.reading.sources import open_source
 from tests.reading.rows import jsonl, numbered, write
 
@@ -167,6 +167,21 @@ def test_cells_and_lines_are_exact_wherever_reading_ahead_ends(lines_of, monkeyp
     assert lines_of("a.csv", out.getvalue()) == expected
 
 
+@settings(max_examples=300)
+@given(st.text('a",\n ', max_size=16), st.booleans())
+def test_long_records_are_split_as_the_csv_module_splits_them(monkeypatch, content, spaced):
+    def outcome(rows):
+        try:
+            return [row or [""] for row in rows]
+        except csv.Error:
+            return "refused"
+
+    monkeypatch.setattr(csv_records, "_LONG_RECORD", 1)
+    records = csv_records.Records(text.Lines(io.StringIO(content)), ",", spaced)
+    expected = csv.reader(io.StringIO(content), skipinitialspace=spaced, strict=True)
+    assert outcome(iter(records.next_cells, None)) == outcome(expected)
+
+
 # What comes before a row's text, after it, and at the file's start and end.
 FRAMES = {
     "a.jsonl": ("", '{"text": "', '"}\n', ""),
@@ -210,5 +225,4 @@ def test_a_huge_row_takes_a_few_times_its_size(tmp_path, name):
     finally:
         tracemalloc.stop()
     assert row == {"text": long}
-    # The csv module holds a cell at four bytes a character.
-    assert peak < (8 if name == "a.csv" else 5) * len(long)
+    assert peak < 5.5 * len(long)

@@ -5,19 +5,16 @@ import io
 import re
 import warnings
 from collections.abc import Iterator
-from functools import partial
 from itertools import islice
 from typing import IO, Any, NamedTuple
 
 from nemo_sft.core.errors import RowError, SFTDataError
-from nemo_sft.reading.blocks import BLOCK_BYTES
+from nemo_sft.reading.files.csv_records import Records
 from nemo_sft.reading.files.hints import ColumnHints
 from nemo_sft.reading.files.text import BLANK_RUN, Lines, undecodable
-from nemo_sft.reading.values import MAX_ROW_SIZE, too_large
 
 HEADER_WITHIN = 30
 _DELIMITERS = ",;\t|"
-_WITHIN_QUOTES = re.compile(r'(?:[^"]++|"")*+')
 _QUOTING = 'Put a cell that holds the delimiter, a quote or a line break in quotes, and double its own quotes ("").'
 
 
@@ -93,51 +90,32 @@ def is_table(head: str, hints: ColumnHints) -> bool:
 
 def table_rows(content: IO[str], name: str, header: Header) -> Iterator[tuple[int, Any, int]]:
     """Each row with its line and its size."""
-    # The limit is the process's, and by default too low for a long document.
-    csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_ROW_SIZE))
     source = Lines(content)
     for _ in range(header.line - source.skip(BLANK_RUN)):
         source.readline()
     empty_rows = re.compile(rf"\n*[\n \t\xa0\x1a{header.delimiter}]*")
+    records = Records(source, header.delimiter, header.spaced)
     line = header.line + 1
-    record: list[str] = []
-
-    def lines() -> Iterator[str]:
-        size = 0
-        # The reader asks for more of a record only within quotes, where it can take many lines at once.
-        while text := (record and source.read_run(_WITHIN_QUOTES)) or source.readline():
-            size = size + len(text) if record else len(text)
-            if size > MAX_ROW_SIZE:
-                raise SFTDataError(f"{name}, line {line}: {too_large()} Or is a quote left open?")
-            record.append(text)
-            yield text
-
-    new_reader = partial(csv.reader, lines(), delimiter=header.delimiter, skipinitialspace=header.spaced, strict=True)
-    reader = new_reader()
     while True:
         try:
-            row = named_row(next(reader), header.names)
-        except StopIteration:
-            return
+            if (cells := records.next_cells()) is None:
+                return
+            row = named_row(cells, header.names)
+        except RowError as error:
+            raise SFTDataError(f"{name}, line {line}: {error} Or is a quote left open?") from None
         except csv.Error as error:
             detail = f"A quote is misplaced or never closed ({error}). {_QUOTING}"
-            if len(record) > 1:
+            if len(records.pieces) > 1:
                 # The rows that it swallowed cannot be counted, so this one cannot just be dropped.
                 raise SFTDataError(f"{name}, line {line}: {detail}") from None
             # Many TSV writers never quote, and a cell may then begin with a quotation.
-            unquoted = header.delimiter == "\t"
-            cells = record[0].removesuffix("\n").split("\t")
-            row = named_row(cells, header.names) if unquoted else RowError(detail, "bad_csv")
-        size = sum(map(len, record))
-        if size > BLOCK_BYTES:
-            # A reader keeps four bytes for each character of its longest cell.
-            reader = new_reader()
-        text = "".join(record)
-        record.clear()
+            cells = records.pieces[0].removesuffix("\n").split("\t")
+            row = named_row(cells, header.names) if header.delimiter == "\t" else RowError(detail, "bad_csv")
+        text = "".join(records.pieces)
         if row is None:
             line += source.skip(empty_rows)
         else:
-            yield line, undecodable(text) or row, size
+            yield line, undecodable(text) or row, len(text)
         line += text.count("\n")
 
 

@@ -26,6 +26,8 @@ def _assemble(draft: Draft, encoded: Iterator[Encoded], vocabulary: Vocabulary) 
     if draft.pairing:
         return join_pair(draft, draft.pairing, next(encoded), next(encoded))
     ids, ranges = next(encoded) if len(draft.texts) == 1 else _joined([next(encoded) for _ in draft.texts])
+    if not draft.framed:
+        return Authored(draft, ids, draft.authors, ranges)
     if not draft.chat:
         return _framed_plain(Authored(draft, ids, draft.authors, ranges), vocabulary)
     prefix, suffix = vocabulary.chat_frame(ids)
@@ -50,7 +52,7 @@ def _framed_plain(body: Authored, vocabulary: Vocabulary) -> Authored:
     if prefix and tuple(ids[: len(prefix)].tolist()) == prefix:
         prefix = ()
     if vocabulary.eos_id is not None:
-        if len(ids) and ids[-1] == vocabulary.eos_id and body.completion_start < len(ids):
+        if len(ids) and ids[-1] in (vocabulary.eos_id, draft.stop_id) and body.completion_start < len(ids):
             suffix = ()
         elif vocabulary.eos_id not in suffix:
             suffix = (*suffix, vocabulary.eos_id)

@@ -9,20 +9,21 @@ from itertools import pairwise
 
 from nemo_sft.core.conversation import Conversation, Message
 from nemo_sft.core.errors import OptionError, RowError
+from nemo_sft.core.marks import unused_mark
 from nemo_sft.core.options import Options
-from nemo_sft.encoding.control_tokens import TypedTokens, control_tokens
-from nemo_sft.encoding.drafts import CONTEXT, Author, Draft
+from nemo_sft.encoding.control_tokens import STAND_IN, TypedTokens, control_tokens, split_stop, user_tokens
+from nemo_sft.encoding.drafts import CONTEXT, Author, AuthoredSpan, Draft
+from nemo_sft.encoding.parts import clipped, divide
 from nemo_sft.encoding.tagged_results import RESULT_TAG, without_result_tags
-from nemo_sft.encoding.weights import Weigher, flagged, is_lesson
+from nemo_sft.encoding.weights import Weigher, is_lesson, untrained
 from nemo_sft.templates.boundaries import ScaffoldMatcher
 from nemo_sft.templates.fast.scaffolds import Scaffolds
-from nemo_sft.templates.rendering import ChatTemplate, Templates
+from nemo_sft.templates.rendering import ChatTemplate, Templates, choose_templates
 from nemo_sft.templates.turns import Rendered, TurnFinder
 from nemo_sft.tokenization.interface import MarkedText, Vocabulary, touches
 
 _MOST_FINDERS = 64
 _ANSWERING = ("assistant", "tool")
-_AuthoredSpan = tuple[Author, int, int]
 
 
 def exchange_starts(messages: Sequence[Message]) -> list[int]:
@@ -52,66 +53,113 @@ class ChatDrafter:
         self._options = options
         self._date = date
         self._variables = {**vocabulary.template_variables, **(options.chat_template_kwargs or {})}
-        self._typed = TypedTokens(vocabulary.added_tokens, templates.values())
-        self._matcher = ScaffoldMatcher(control_tokens(vocabulary.added_tokens, templates.values()))
+        control = control_tokens(vocabulary.added_tokens, templates.values())
+        self._matcher = ScaffoldMatcher(control)
+        self._token_ends = tuple({token[-1] for token in control})
+        self._eos = next((token for token in control if vocabulary.added_tokens[token].id == vocabulary.eos_id), "")
+        written = [ChatTemplate(source, self._variables, date).own_text for source in templates.values()]
+        written += [value for value in self._variables.values() if isinstance(value, str)]
+        own = "\n".join(choose_templates(vocabulary.chat_template, None).values())
+        escaped = set(control) - user_tokens(vocabulary, "\n".join(written), own)
+        self._typed = TypedTokens(filter(escaped.__contains__, control), vocabulary.added_tokens, self._eos)
         self._finders: dict[tuple[bool, str], tuple[TurnFinder, Scaffolds | None]] = {}
 
     def drafts(self, conversation: Conversation) -> list[Draft]:
         if self._tags_results:
             conversation = without_result_tags(conversation)
-        conversation = self._weigher.settle(conversation)
+        conversation = self._weigher.settle(self._for_template(conversation))
         if self._options.history == "split":
             return [self.draft(part, number > 0) for number, part in enumerate(self._split(conversation))][::-1]
         return [self.draft(conversation, False)]
 
     def draft(self, conversation: Conversation, repeats_context: bool, *, every_author: bool = False) -> Draft:
         """Unless `every_author` is set, messages that weigh what the context does may be taken for context."""
-        hidden, typed = self._hide_typed_tokens(conversation)
-        rounds = [(0, hidden)]
+        rounds = [(0, conversation)]
         if self._options.history == "rounds":
-            edges = [0, *exchange_starts(hidden.messages)[1:], len(hidden.messages)]
-            rounds = [(start, replace(hidden, messages=hidden.messages[start:end])) for start, end in pairwise(edges)]
+            messages = conversation.messages
+            edges = [0, *exchange_starts(messages)[1:], len(messages)]
+            rounds = [(start, replace(conversation, messages=messages[start:end])) for start, end in pairwise(edges)]
         texts: list[MarkedText] = []
         authors: list[Author] = []
-        notes: list[tuple[Author | None, str]] = [(None, "escaped_control_token")] if typed else []
-        if not conversation.passage:  # A question that has no answer is meant to get none.
-            for index, message in enumerate(conversation.messages):
-                if message.role == "assistant" and not message.tool_calls and not message.content.strip():
-                    notes.append((index, "empty_reply"))
+        notes: list[tuple[Author | None, str]] = []
+        escaped: list[int] = []
+        flags: dict[int, bool] = {}
+        has_parts = False
+        for index, message in enumerate(conversation.messages):
+            if message.flagged_spans:
+                has_parts = True
+            blank = message.role == "assistant" and not message.content.strip() and not message.tool_calls
+            if blank and not conversation.passage:  # A question that has no answer is meant to get none.
+                notes.append((index, "empty_reply"))
         marks_context = self._weigher.chat_context(repeats_context)
         for first, round_ in rounds:
+            round_, stand_in = self._hide_typed_tokens(round_)
             replies_only = not every_author and self._weigher.only_replies_differ(round_.messages, repeats_context)
-            text, found, left_out = self._render(round_, replies_only)
-            if left_out:
-                notes += [(None if index is None else first + index, note) for index, note in left_out]
-            if first:
-                found = [(first + index, start, end) for index, start, end in found]
-            spans = []
+            text, found, noted, flagged = self._render(round_, replies_only, has_parts)
+            if noted:
+                notes += [(None if index is None else first + index, note) for index, note in noted]
+            earlier, spans = len(authors), []
             for author, start, end in _with_context(found, len(text)) if marks_context else found:
                 if start < end:
-                    authors.append(author)
+                    if flagged and (author, start, end) in flagged:
+                        flags[len(authors)] = flagged[author, start, end]
+                    authors.append(author if author == CONTEXT else first + author)
                     spans.append((start, end))
             marked = MarkedText(text, spans)
-            texts.append(self._typed.restore(marked) if typed else marked)
-        spelt = (touches(text.literal, *span) for text in texts for span in text.spans)
-        escaped = [number for number, found in enumerate(spelt) if found] if typed else ()
-        return Draft(texts, authors, conversation, True, notes, repeats_context, None, escaped)
+            if stand_in:
+                marked = self._typed.restore(marked, stand_in)
+                notes.insert(0, (None, "escaped_control_token"))
+                escaped += [at for at, span in enumerate(marked.spans, earlier) if touches(marked.literal, *span)]
+            texts.append(marked)
+        return Draft(texts, authors, conversation, True, notes, repeats_context, None, escaped, flags)
 
     def reads(self, conversation: Conversation, index: int, key: str) -> bool:
         finder, _ = self._finder(conversation)
-        return finder.template.reads(finder.dialect.express(conversation.messages), conversation.tools, index, key)
+        messages = finder.dialect.express(self._for_template(conversation).messages)
+        return finder.template.reads(messages, conversation.tools, index, key)
 
-    def _hide_typed_tokens(self, conversation: Conversation) -> tuple[Conversation, list[str]]:
+    def stop_tokens(self) -> list[str]:
+        """Those of the default template, if it can write a plain exchange."""
+        try:
+            return self._finder(Conversation())[0].stop_tokens
+        except (RowError, OptionError):
+            return []
+
+    def _for_template(self, conversation: Conversation) -> Conversation:
+        """With roles that the template has, and without the stop tokens that it will write itself."""
+        for m in conversation.messages:
+            if m.role == "developer" or (m.role == "assistant" and m.content.rstrip().endswith(self._token_ends)):
+                finder, _ = self._finder(conversation)
+                return replace(
+                    conversation, messages=[self._fit_message(each, finder) for each in conversation.messages]
+                )
+        return conversation
+
+    def _fit_message(self, message: Message, finder: TurnFinder) -> Message:
+        if message.role == "developer" and not finder.has_developer_role:
+            return replace(message, role="system")
+        if message.role != "assistant":
+            return message
+        content, stop = split_stop(message.content, [*finder.stop_tokens, self._eos])
+        content += "" if finder.stop_tokens else stop
+        return replace(message, content=content, flagged_spans=clipped(message.flagged_spans, len(content)))
+
+    def _hide_typed_tokens(self, conversation: Conversation) -> tuple[Conversation, str]:
+        """With a stand-in for each typed token; and what those start with, or "" if there is none."""
         if self._options.special_tokens_in_text == "keep":
-            return conversation, []
-        hidden, typed = self._typed.hide(conversation)
-        if typed and self._options.special_tokens_in_text == "error":
+            return conversation, ""
+        blanked, typed = self._typed.hide(conversation, "0" * len(STAND_IN))
+        if not typed:
+            return conversation, ""
+        if self._options.special_tokens_in_text == "error":
             raise RowError(
                 f"a message holds the control token {typed[0]!r}. Remove it, or pass "
                 'special_tokens_in_text="escape" to keep it as text or "keep" to keep it as a token.',
                 "control_token",
             )
-        return hidden, typed
+        # Chosen from a render, since the template may join or rewrite fields into text that none of them holds.
+        prefix = unused_mark(STAND_IN, [self._finder(blanked)[0].render(blanked.messages, blanked.tools)])
+        return self._typed.hide(conversation, prefix)[0], prefix
 
     def _finder(self, conversation: Conversation) -> tuple[TurnFinder, Scaffolds | None]:
         own = conversation.template_kwargs
@@ -137,37 +185,42 @@ class ChatDrafter:
         return finder.find(conversation.messages, conversation.tools)
 
     def _render(
-        self, conversation: Conversation, replies_only: bool
-    ) -> tuple[str, Sequence[_AuthoredSpan], Sequence[tuple[int | None, str]]]:
-        """The text, the messages' spans, and what the template left out."""
+        self, conversation: Conversation, replies_only: bool, has_parts: bool
+    ) -> tuple[str, Sequence[AuthoredSpan], Sequence[tuple[int | None, str]], dict[AuthoredSpan, bool] | None]:
+        """The text, the messages' spans, the notes on what the template did, and the spans' own flags."""
         messages = conversation.messages
         marker = self._options.start_of_turn_token
         rendered = self._find(conversation, replies_only=replies_only and not marker)
-        text, spans, left_out, appended = rendered
+        text, spans, notes, appended = rendered
         if spans and (marker or self._options.history == "rounds"):
             # NeMo and MaxText train everything up to the end of the render, and append nothing.
             text = text[: len(text) - appended]
             spans = _spans_from_markers(rendered, messages, marker) if marker else list(spans)
             if spans[-1][0] == len(messages) - 1 and messages[-1].role == "assistant":
                 spans[-1] = (*spans[-1][:2], len(text))
-        return text, spans, left_out
+        if not has_parts:
+            return text, spans, notes, None
+        render = rendered.text[: len(rendered.text) - appended]
+        spans, flags = divide(spans, conversation, self._finder(conversation)[0], render)
+        # An empty reasoning block goes with a reply's first part.
+        firsts = {span[0]: span for span in reversed(spans)}
+        unopened = {index for index, span in firsts.items() if flags.get(span) is False}
+        return text, spans, [each for each in notes if each[1] != "empty_reasoning" or each[0] not in unopened], flags
 
     def _split(self, conversation: Conversation) -> Iterator[Conversation]:
         """The conversation, then ever shorter prefixes, until each reply is trained as it stood when written."""
         messages = conversation.messages
-        waiting = [
-            i for i, message in enumerate(messages) if message.role == "assistant" and message.train is not False
-        ]
+        waiting = [i for i, message in enumerate(messages) if message.role == "assistant" and is_lesson(message)]
         intact = self._written_as_is(conversation, waiting)
         trains_others = self._weigher.chat_context(False) or any(
             is_lesson(m) for m in messages if m.role != "assistant"
         )
         if intact or not waiting or trains_others:
-            yield flagged(conversation, {index: False for index in waiting if index not in intact})
+            yield untrained(conversation, set(waiting) - intact)
         while waiting := [index for index in waiting if index not in intact]:
             prefix = replace(conversation, messages=messages[: waiting[-1] + 1])
             intact = self._written_as_is(prefix, waiting)
-            yield flagged(prefix, {index: index in intact for index in range(len(prefix.messages))})
+            yield untrained(prefix, set(range(len(prefix.messages))) - intact)
 
     def _written_as_is(self, conversation: Conversation, replies: list[int]) -> set[int]:
         """The replies whose text and context are the same here as when each was the last message."""
@@ -203,7 +256,7 @@ class ChatDrafter:
         return intact
 
 
-def _with_context(spans: Sequence[_AuthoredSpan], length: int) -> list[_AuthoredSpan]:
+def _with_context(spans: Sequence[AuthoredSpan], length: int) -> list[AuthoredSpan]:
     """With a span for the context in each gap."""
     filled, done = [], 0
     for span in spans:
@@ -212,9 +265,9 @@ def _with_context(spans: Sequence[_AuthoredSpan], length: int) -> list[_Authored
     return [*filled, (CONTEXT, done, length)]
 
 
-def _spans_from_markers(rendered: Rendered, messages: Sequence[Message], marker: str) -> list[_AuthoredSpan]:
+def _spans_from_markers(rendered: Rendered, messages: Sequence[Message], marker: str) -> list[AuthoredSpan]:
     """Start each reply at the marker that opens its turn."""
-    spans: list[_AuthoredSpan] = []
+    spans: list[AuthoredSpan] = []
     for index, start, end in rendered.spans:
         if messages[index].role == "assistant":
             start = rendered.text.rfind(marker, spans[-1][2] if spans else 0, start)

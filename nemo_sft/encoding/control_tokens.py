@@ -1,16 +1,19 @@
 """Control tokens typed inside messages: hidden from the template, then put back as ordinary text."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from nemo_sft.core.conversation import Conversation, Message, ToolCall
-from nemo_sft.tokenization.interface import AddedToken, MarkedText
+from nemo_sft.core.conversation import Conversation, FlaggedSpan, Message, ToolCall
+from nemo_sft.core.errors import RowError
+from nemo_sft.tokenization.interface import AddedToken, MarkedText, Vocabulary
 
-# Digits, for the reasons that anchors are.
-_PREFIX = "80461739253905174629"
-_STAND_IN = re.compile(_PREFIX + r"(\d{6})")
+# What stand-ins start with: digits, for the reasons that anchors are.
+STAND_IN = "80461739253905174629"
+# Each costs some hundred bytes to keep track of.
+_MOST_TYPED = 100_000
+_ROLE_TAG = re.compile(r"\W*(system|developer|user|assistant|tool)\W*", re.IGNORECASE)
 # Reasoning that a reply carries inline, as reasoning models write it. Some leave the opening tag to the prompt.
 _INLINE_REASONING = re.compile(r"\A\s*(<think>)(?:.*?(</think>))?|\A.*?(?:\n(</think>)|(</think>)\n)", re.DOTALL)
 
@@ -25,9 +28,43 @@ def control_tokens(added_tokens: Mapping[str, AddedToken], templates: Iterable[s
     ]
 
 
+def user_tokens(vocabulary: Vocabulary, written: str, own_templates: str) -> set[str]:
+    """The tokens that were added to a stock tokenizer and that give a conversation no structure.
+
+    No file records who added a token. But a user's come last: after the learned vocabulary, and after every token of
+    the tokenizer's own templates. Those with a role such as EOS, and those `written` by a template, are left out.
+    """
+    named = {vocabulary.bos_id, vocabulary.eos_id, vocabulary.pad_id, vocabulary.sep_id}
+    stock = {text for text in control_tokens(vocabulary.added_tokens, [own_templates]) if text in own_templates}
+    found = set()
+    ordered = sorted(vocabulary.added_tokens.items(), key=lambda item: -item[1].id)
+    for count, (text, token) in enumerate(ordered):
+        if token.id < vocabulary.size - 1 - count or text in stock:
+            break
+        if not (token.id in named or text in written or _ROLE_TAG.fullmatch(text)):
+            found.add(text)
+    return found
+
+
+def split_stop(text: str, stops: Collection[str]) -> tuple[str, str]:
+    """`text` without the stop tokens that end it and the whitespace after them; and the first of those, or ""."""
+    end, first = len(text), ""
+    while True:
+        at = end
+        while at and text[at - 1].isspace():
+            at -= 1
+        stop = max((stop for stop in stops if text.endswith(stop, 0, at)), key=len, default="")
+        if not stop:
+            return text[:end], first
+        end, first = at - len(stop), stop
+
+
 class TypedTokens:
-    def __init__(self, added_tokens: Mapping[str, AddedToken], templates: Iterable[str]) -> None:
-        self._tokens = sorted(control_tokens(added_tokens, templates), key=len, reverse=True)
+    """`tokens` are those to escape. A reply's last word may be `eos`."""
+
+    def __init__(self, tokens: Iterable[str], added_tokens: Mapping[str, AddedToken], eos: str = "") -> None:
+        self._tokens = sorted(tokens, key=len, reverse=True)
+        self._eos = eos
         self._numbers = {text: number for number, text in enumerate(self._tokens)}
         self._pattern = re.compile("|".join(map(re.escape, self._tokens)) or "(?!)")
         self._openers = {text[0] for text in self._tokens}
@@ -36,21 +73,24 @@ class TypedTokens:
         unflagged = {text for text in self._tokens if not added_tokens[text].special} - {"<think>"}
         self._pairs = [(text, f"</{text[1:]}") for text in sorted(unflagged) if f"</{text[1:]}" in unflagged]
 
-    def hide(self, conversation: Conversation) -> tuple[Conversation, list[str]]:
-        """The conversation with a stand-in for each typed token, and those tokens."""
-        found: list[str] = []
+    def is_in(self, text: str) -> bool:
+        return any(opener in text for opener in self._openers) and bool(self._pattern.search(text))
+
+    def hide(self, conversation: Conversation, prefix: str) -> tuple[Conversation, list[str]]:
+        """The conversation with `prefix` and a number in place of each typed token, and those tokens."""
         if not self._may_hold_tokens(conversation):
-            return conversation, found
+            return conversation, []
+        hiding = _Hiding(self._pattern, self._numbers, prefix)
         hidden = replace(
             conversation,
-            messages=[self._hide_message(message, found) for message in conversation.messages],
-            tools=self._hide_value(conversation.tools, found),
-            template_kwargs=self._hide_value(conversation.template_kwargs, found),
+            messages=[hiding.message(message, self._own_tags(message)) for message in conversation.messages],
+            tools=hiding.value(conversation.tools),
+            template_kwargs=hiding.value(conversation.template_kwargs),
         )
-        return (hidden if found else conversation), found
+        return (hidden if hiding.found else conversation), hiding.found
 
-    def restore(self, text: MarkedText) -> MarkedText:
-        matches = _STAND_IN.finditer(text.text)
+    def restore(self, text: MarkedText, prefix: str) -> MarkedText:
+        matches = re.finditer(prefix + r"([0-9]{6})", text.text)
         return text.replace([(match.start(), match.end(), self._tokens[int(match[1])]) for match in matches])
 
     def _may_hold_tokens(self, conversation: Conversation) -> bool:
@@ -62,41 +102,60 @@ class TypedTokens:
                     return True
         return bool(conversation.tools or conversation.template_kwargs)
 
-    def _hide_message(self, message: Message, found: list[str]) -> Message:
-        own = self._own_tags(message.content) if message.role == "assistant" else set()
-        return replace(
-            message,
-            content=self._hide_text(message.content, found, own),
-            reasoning=self._hide_value(message.reasoning, found),
-            tool_calls=[ToolCall(*self._hide_value(list(call), found)) for call in message.tool_calls],
-            extra=self._hide_value(message.extra, found),
-        )
-
-    def _own_tags(self, reply: str) -> set[int]:
-        """Where the tags start that are part of the reply's own structure."""
-        starts = set()
+    def _own_tags(self, message: Message) -> set[int]:
+        """Where the tags start that are part of a reply's own structure."""
+        reply, starts = message.content, set[int]()
+        if message.role != "assistant":
+            return starts
         if "think>" in reply and (reasoning := _INLINE_REASONING.match(reply)):
             starts = {reasoning.start(group) for group in range(1, 5)}
         for opening, closing in self._pairs:
             end = 0
             while (start := reply.find(opening, end)) >= 0 and (end := reply.find(closing, start)) >= 0:
                 starts |= {reply.rfind(opening, start, end), end}
+        if self._eos and reply.endswith(self._eos) and not message.tool_calls:
+            starts.add(len(reply) - len(self._eos))  # It is still there only if the template writes no stop token.
         return starts
 
-    def _hide_value(self, value: Any, found: list[str]) -> Any:
+
+class _Hiding:
+    """Puts stand-ins into one conversation."""
+
+    def __init__(self, pattern: re.Pattern[str], numbers: Mapping[str, int], prefix: str) -> None:
+        self._pattern, self._numbers, self._prefix = pattern, numbers, prefix
+        self.found: list[str] = []
+
+    def message(self, message: Message, own: Collection[int]) -> Message:
+        flagged = message.flagged_spans
+        content, spans, _ = self._text(MarkedText(message.content, [span[:2] for span in flagged]), own)
+        return replace(
+            message,
+            content=content,
+            flagged_spans=[FlaggedSpan(*span, old.train) for span, old in zip(spans, flagged, strict=True)],
+            reasoning=self.value(message.reasoning),
+            tool_calls=[ToolCall(*self.value(list(call))) for call in message.tool_calls],
+            extra=self.value(message.extra),
+        )
+
+    def value(self, value: Any) -> Any:
         if isinstance(value, str):
-            return self._hide_text(value, found, set())
+            return self._text(MarkedText(value), ()).text if self._pattern.search(value) else value
         if isinstance(value, Mapping):
-            return {self._hide_value(key, found): self._hide_value(item, found) for key, item in value.items()}
+            return {self.value(key): self.value(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
-            return [self._hide_value(item, found) for item in value]
+            return [self.value(item) for item in value]
         return value
 
-    def _hide_text(self, text: str, found: list[str], own: set[int]) -> str:
-        def stand_in(match: re.Match[str]) -> str:
-            if match.start() in own:
-                return match[0]
-            found.append(match[0])
-            return f"{_PREFIX}{self._numbers[match[0]]:06d}"
-
-        return self._pattern.sub(stand_in, text)
+    def _text(self, text: MarkedText, own: Collection[int]) -> MarkedText:
+        edits = []
+        for match in self._pattern.finditer(text.text):
+            if match.start() not in own:
+                self.found.append(match[0])
+                edits.append((*match.span(), f"{self._prefix}{self._numbers[match[0]]:06d}"))
+                if len(self.found) > _MOST_TYPED:
+                    raise RowError(
+                        f"its messages hold over {_MOST_TYPED:,} control tokens such as {match[0]!r}, too many to keep "
+                        'as text. Split the row, or pass special_tokens_in_text="keep" to keep them as tokens.',
+                        "control_token",
+                    )
+        return text.replace(edits) if edits else text

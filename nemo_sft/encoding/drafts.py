@@ -1,6 +1,6 @@
 """One example and who wrote each stretch of it: first as text, then as tokens. Neither says what is trained."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ Author = int
 CONTEXT: Author = -1
 # What follows a plain prompt, with its stop token; or all of running text.
 COMPLETION: Author = -2
+AuthoredSpan = tuple[Author, int, int]
 
 
 class Pairing(NamedTuple):
@@ -42,6 +43,11 @@ class Draft(NamedTuple):
     pairing: Pairing | None = None
     # The spans, by their place in `authors`, in which a control token is spelt out.
     escaped: Collection[int] = ()
+    # The row's own flags on parts of its text, by the same places.
+    flags: Mapping[int, bool] | None = None
+    # Whether plain text gets BOS and EOS, and a token that does for EOS if the text ends in it.
+    framed: bool = True
+    stop_id: int | None = None
 
 
 class Authored(NamedTuple):

@@ -14,7 +14,7 @@ from nemo_sft.core.options import Options
 from nemo_sft.encoding.assembly import tokenize
 from nemo_sft.encoding.chat import ChatDrafter
 from nemo_sft.encoding.drafts import Authored, Draft
-from nemo_sft.encoding.plain import draft_plain
+from nemo_sft.encoding.plain import PlainDrafter
 from nemo_sft.encoding.truncation import Removed, is_kept, truncate
 from nemo_sft.encoding.weights import Weigher
 from nemo_sft.templates.rendering import Templates, variables_of
@@ -55,9 +55,10 @@ class Encoder:
         self._templates = templates
         self._options = options
         self._weigher = Weigher(options.loss_on, options.skipped_tokens)
-        self._literal_plain = tokenizer.vocabulary.names_are_text and options.special_tokens_in_text != "keep"
         self.paths: Counter[str] = Counter()
         self._chat = ChatDrafter(tokenizer.vocabulary, templates, options, date, self.paths) if templates else None
+        literal = tokenizer.vocabulary.names_are_text and options.special_tokens_in_text != "keep"
+        self._plain = PlainDrafter(tokenizer.vocabulary, literal, self._chat.stop_tokens if self._chat else tuple)
 
     @property
     def fast_path_failed(self) -> bool:
@@ -88,7 +89,7 @@ class Encoder:
                 "Pass chat_template, or name the reasoning column in `ignore`.",
                 "no_chat_template",
             )
-        return [draft_plain(conversation, conversation.plain, self._literal_plain)]
+        return [self._plain.draft(conversation, conversation.plain)]
 
     def tokenize(self, drafts: Sequence[Draft]) -> Iterator[Authored]:
         authored = tokenize(drafts, self._tokenizer)
@@ -158,7 +159,9 @@ class Encoder:
             chat = [self._chat.draft(conversation, draft.repeats_context)] if self._chat and draft.chat else None
             return next(self.tokenize(chat or self.draft(conversation)))
 
-        shorter, removed = truncate(whole.authored, limit, encode, len(self._tokenizer.vocabulary.prefix_ids))
+        prefix = self._tokenizer.vocabulary.prefix_ids
+        opens_with_it = tuple(whole.example.ids[: len(prefix)].tolist()) == prefix
+        shorter, removed = truncate(whole.authored, limit, encode, len(prefix) if opens_with_it else 0)
         return (whole if shorter is whole.authored else self.weigh(shorter)), removed
 
 

@@ -91,7 +91,9 @@ def _window(passage: Passage, whole: Authored, limit: int, encode: Encode) -> tu
 
     def with_context(left: int, right: int) -> tuple[Authored, list[Removed]]:
         shorter = Conversation.from_passage(passage._replace(context=context[left:right]))
-        encoded = encode(replace(whole.draft.conversation, messages=shorter.messages, plain=shorter.plain))
+        # The reply stays as it was drafted, without any stop token that was typed at its end.
+        messages = [*shorter.messages[:-1], whole.draft.conversation.messages[-1]]
+        encoded = encode(replace(whole.draft.conversation, messages=messages, plain=shorter.plain))
         left, right = (left, right) if left < right else (0, 0)
         return encoded, _stretches("context", (0, left), (right, len(context)))
 

@@ -1,6 +1,6 @@
 """What each author's tokens weigh. No other module decides what is trained."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -8,15 +8,24 @@ import numpy as np
 from nemo_sft.core.conversation import Conversation, Message
 from nemo_sft.core.examples import Example
 from nemo_sft.encoding.drafts import COMPLETION, CONTEXT, Author, Authored, Draft
+from nemo_sft.encoding.parts import parts_of
 
 
 def is_lesson(message: Message) -> bool:
     """Whether a message is trained for its own sake, not just along with everything else."""
-    return message.role == "assistant" if message.train is None else message.train
+    whole = message.role == "assistant" if message.train is None else message.train
+    if not message.flagged_spans:
+        return whole
+    parts = parts_of(message.flagged_spans, len(message.content))
+    rest = bool(message.reasoning or message.tool_calls)
+    return any(whole if part.train is None else part.train for part in parts) or (whole and rest)
 
 
-def flagged(conversation: Conversation, flags: Mapping[int, bool]) -> Conversation:
-    messages = [replace(m, train=flags[i]) if i in flags else m for i, m in enumerate(conversation.messages)]
+def untrained(conversation: Conversation, indices: Collection[int]) -> Conversation:
+    """With nothing of these messages trained, whatever flags they or their parts have."""
+    messages = list(conversation.messages)
+    for index in indices:
+        messages[index] = replace(messages[index], train=False, flagged_spans=())
     return replace(conversation, messages=messages)
 
 
@@ -29,8 +38,10 @@ class Weigher:
         """Turn what depends on a message's place into its flag, which holds when the conversation is split or cut."""
         if self._loss_on != "last_turn":
             return conversation
-        replies = [index for index, message in enumerate(conversation.messages) if message.role == "assistant"]
-        return flagged(conversation, {i: False for i in replies[:-1] if not conversation.messages[i].train})
+        messages = list(conversation.messages)
+        for index in [index for index, message in enumerate(messages) if message.role == "assistant"][:-1]:
+            messages[index] = replace(messages[index], train=bool(messages[index].train))
+        return replace(conversation, messages=messages)
 
     def chat_context(self, repeats_context: bool) -> bool:
         """What a chat's context weighs. Where that is nothing, its spans need not be marked."""
@@ -39,8 +50,8 @@ class Weigher:
     def only_replies_differ(self, messages: Sequence[Message], repeats_context: bool) -> bool:
         """Whether every other message weighs what the context does, and so need not be found."""
         context = self.chat_context(repeats_context)
-        for message in messages:
-            if message.train is not None and message.train != context and message.role != "assistant":
+        for m in messages:
+            if (m.flagged_spans or (m.train is not None and m.train != context)) and m.role != "assistant":
                 return False
         return True
 
@@ -48,18 +59,20 @@ class Weigher:
         """The example, in which a shared token weighs as its heaviest author; and the notes on what is trained."""
         draft, ids, authors, ranges = authored
         context = self._context(draft)
-        # A chat's spans cover all of its text that has weight. Elsewhere the context is whatever is left.
-        weights = np.ones(len(ids), bool) if context and not draft.chat else np.zeros(len(ids), bool)
+        # The spans of a chat or of segments cover all that has weight. Elsewhere the context is whatever is left.
+        flags = draft.flags
+        weights = np.ones(len(ids), bool) if context and not (draft.chat or flags) else np.zeros(len(ids), bool)
         notes: list[str] = []
         if draft.notes:
-            notes += [note for author, note in draft.notes if author is None or _weight(author, draft, context)]
-        for index, (first, last, straddles) in enumerate(ranges):
-            if weight := _weight(authors[index], draft, context):
-                weights[first:last] = weight
-                if straddles and not context:
+            partly = {authors[span] for span in flags if flags[span]} if flags else ()
+            notes += [note for by, note in draft.notes if by is None or by in partly or _weight(by, draft, context)]
+        for span, (first, last, straddles) in enumerate(ranges):
+            if weight := flags[span] if flags and span in flags else _weight(authors[span], draft, context):
+                if straddles and (flags or not context) and not weights[first]:
                     notes.append("straddling_token")
-        if draft.escaped and any(_weight(authors[span], draft, context) for span in draft.escaped):
-            notes.append("escaped_in_reply")
+                if span in draft.escaped:
+                    notes.append("escaped_in_reply")
+                weights[first:last] = weight
         return Example(ids, weights), notes
 
     def skip(self, example: Example) -> Example:
@@ -70,6 +83,8 @@ class Weigher:
 
     def may_be_empty(self, draft: Draft) -> bool:
         """Whether the row asks for nothing in particular to be trained, so that having no target is no fault."""
+        if draft.flags:
+            return False
         conversation = draft.conversation
         lessons = [message for message in conversation.messages if is_lesson(message)]
         if lessons and not any(m.content.strip() or m.reasoning or m.tool_calls for m in lessons):

@@ -10,13 +10,17 @@ from dataclasses import replace
 from typing import Literal, NamedTuple
 
 from nemo_sft.core.conversation import Message, ToolCall
+from nemo_sft.core.marks import unused_mark
 
-# Too long to turn up even in arithmetic data. Its first digit does not recur, so no neighbour can shift a match.
-_PREFIX = "70539182641958302461"
-_MARK = re.compile(_PREFIX + r"(\d{7})")
 # A mark here splits no keyword or tag.
 _WORD_END = re.compile(r"\S(?=\s)|\w(?=<)")
-_REASONING_TAG = re.compile("(</?think>)")
+REASONING_TAG = re.compile("(</?think>)")
+
+
+def anchor_prefix(render: str, messages: Sequence[Message]) -> str:
+    """One that is neither in the conversation's render, nor in text that a render of its first turns may show."""
+    fields = [text for message in messages for text in (message.content, message.reasoning) if text]
+    return unused_mark("70539182641958302461", [render, *fields])
 
 
 class Style(NamedTuple):
@@ -45,7 +49,8 @@ class Anchor(NamedTuple):
 
 
 class MarkedMessages:
-    def __init__(self, messages: Sequence[Message], style: Style, mark_ids: bool) -> None:
+    def __init__(self, messages: Sequence[Message], style: Style, mark_ids: bool, prefix: str) -> None:
+        self._prefix = prefix
         self.fields: list[Field] = []
         self._style = style
         self._mark_ids = mark_ids
@@ -54,7 +59,7 @@ class MarkedMessages:
 
     def read(self, rendered: str) -> tuple[str, list[Anchor]]:
         """The text without its marks, and where they stood."""
-        pieces = _MARK.split(rendered)
+        pieces = re.split(self._prefix + "([0-9]{7})", rendered)
         anchors = []
         calls_seen = set()
         position = 0
@@ -69,12 +74,12 @@ class MarkedMessages:
 
     def _new_mark(self, field: Field) -> str:
         self.fields.append(field)
-        return f"{_PREFIX}{len(self.fields) - 1:07d}"
+        return f"{self._prefix}{len(self.fields) - 1:07d}"
 
     def _mark_message(self, index: int, message: Message) -> Message:
         reasoning = message.reasoning and self._mark_text(message.reasoning, Field(index, "reasoning"))
         if message.role == "assistant" and "</think>" in message.content:
-            pieces = _REASONING_TAG.split(message.content)
+            pieces = REASONING_TAG.split(message.content)
             answer = len(pieces) - pieces[::-1].index("</think>")
             for at in range(0, len(pieces), 2):
                 field = Field(index, "content" if at >= answer else "reasoning", at + 1)

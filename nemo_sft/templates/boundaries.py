@@ -32,6 +32,9 @@ class ScaffoldMatcher:
         match = self._atom.search(text)
         return match[0] if match else ""
 
+    def control_tokens_in(self, text: str) -> list[str]:
+        return [atom for atom in self._atom.findall(text) if atom in self._control_tokens]
+
     def leading_tag(self, text: str) -> str:
         """The tag that opens `text`, with the whitespace before it."""
         match = self._leading_tag.match(text)

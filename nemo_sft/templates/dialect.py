@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import product
+from itertools import count, product
 from typing import Any
 
 from nemo_sft.core.conversation import Message, ToolCall
@@ -10,20 +10,13 @@ from nemo_sft.core.errors import RowError
 from nemo_sft.templates.rendering import ChatTemplate, to_json
 
 _ABSENT = object()
-PROBE_TOOLS = [
-    {
-        "type": "function",
-        "function": {
-            "name": "lookup",
-            "description": "Looks a word up.",
-            "parameters": {
-                "type": "object",
-                "properties": {"word": {"type": "string", "description": "The word."}},
-                "required": ["word"],
-            },
-        },
-    }
-]
+
+
+def probe_tools(name: str = "lookup") -> list[dict[str, Any]]:
+    word = {"type": "string", "description": "The word."}
+    parameters = {"type": "object", "properties": {"word": word}, "required": ["word"]}
+    function = {"name": name, "description": "Looks a word up.", "parameters": parameters}
+    return [{"type": "function", "function": function}]
 
 
 @dataclass(frozen=True)
@@ -42,31 +35,34 @@ class Dialect:
 
     @classmethod
     def learn(cls, template: ChatTemplate, tools: Any) -> "Dialect":
+        probe = template.probe_word("probe")
+
         def shown(dialect: Dialect, *messages: Message) -> str:
             try:
-                return template.render(dialect.express([Message("user", "probeask"), *messages]), tools).lower()
+                return template.render(dialect.express([Message("user", f"{probe}ask"), *messages]), tools).lower()
             except RowError:
                 return ""
 
         def shows_text(dialect: Dialect) -> bool:
-            text = shown(dialect, Message("assistant", "probereply"))
-            return "probeask" in text and "probereply" in text
+            text = shown(dialect, Message("assistant", f"{probe}reply"))
+            return f"{probe}ask" in text and f"{probe}reply" in text
 
         dialect = next(filter(shows_text, (cls(), cls(content_as_parts=True))), cls())
-        thought = Message("assistant", "probereply", reasoning="probethought")
+        thought = Message("assistant", f"{probe}reply", reasoning=f"{probe}thought")
         renamed = replace(dialect, reasoning_keys=(*dialect.reasoning_keys, "reasoning"))
-        if "probethought" not in shown(dialect, thought) and "probethought" in shown(renamed, thought):
+        if f"{probe}thought" not in shown(dialect, thought) and f"{probe}thought" in shown(renamed, thought):
             dialect = renamed
 
-        call = Message("assistant", "", tool_calls=[ToolCall("probecall", {"word": "probevalue"})])
+        call = Message("assistant", "", tool_calls=[ToolCall(f"{probe}call", {"word": f"{probe}value"})])
         for flat, links, as_text, empty in product((False, True), (False, True), (False, True), ("", None, _ABSENT)):
             candidate = replace(
                 dialect, flat_calls=flat, links_results=links, arguments_as_text=as_text, content_beside_calls=empty
             )
-            text = shown(candidate, call, Message("tool", "proberesult")) or (shown(candidate, call) if links else "")
+            result = Message("tool", f"{probe}result")
+            text = shown(candidate, call, result) or (shown(candidate, call) if links else "")
             # A template that prints a mapping as Python does wants JSON text.
-            if "probevalue" in text and "{'word':" not in text:
-                return replace(candidate, shows_only_ids="probecall" not in text)
+            if f"{probe}value" in text and f"{{'word': '{probe}" not in text:
+                return replace(candidate, shows_only_ids=f"{probe}call" not in text)
         return dialect
 
     def express(self, messages: Sequence[Message]) -> list[dict[str, Any]]:
@@ -100,15 +96,16 @@ class Dialect:
 
 def _link_results(messages: list[dict[str, Any]]) -> None:
     """Number the calls that have no id, and pair results with calls in order."""
-    count = 0
+    taken = {call.get("id") for message in messages for call in message.get("tool_calls", ())}
+    # Nine letters and digits suit the strictest templates.
+    free = (id_ for id_ in map("call{:05d}".format, count(1)) if id_ not in taken)
     calls: list[dict[str, Any]] = []
     answered = 0
     for message in messages:
         if "tool_calls" in message:
             calls, answered = message["tool_calls"], 0
             for call in calls:
-                count += 1
-                call.setdefault("id", f"call{count:05d}")  # Nine letters and digits suit the strictest templates.
+                call.setdefault("id", next(free))
         elif message["role"] == "tool" and answered < len(calls):
             message.setdefault("tool_call_id", calls[answered]["id"])
             call = next((call for call in calls if call["id"] == message["tool_call_id"]), calls[answered])

@@ -3,8 +3,9 @@
 import json
 import os
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from datetime import datetime
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ import jinja2.parser
 import jinja2.sandbox
 
 from nemo_sft.core.errors import OptionError, RowError
+from nemo_sft.core.marks import unused_mark
 
 Templates = Mapping[str, str]
 
@@ -105,6 +107,13 @@ def variables_of(source: str) -> frozenset[str]:
     return frozenset(jinja2.meta.find_undeclared_variables(_compile(source).environment.parse(source)))
 
 
+@lru_cache(maxsize=16)
+def names_string(source: str, text: str) -> bool:
+    """Whether a template's code, and not only a comment, has this string."""
+    constants = _compile(source).environment.parse(source).find_all(jinja2.nodes.Const)
+    return any(constant.value == text for constant in constants)
+
+
 class ChatTemplate:
     """One template with its variables."""
 
@@ -112,7 +121,21 @@ class ChatTemplate:
         self.source = source
         strftime_now: Callable[[str], str] = lambda pattern: date.strftime(pattern)  # noqa: E731
         self.variables = {"documents": None, "strftime_now": strftime_now, **variables}
+        self._given = variables
         self._compiled = _compile(source)
+
+    @cached_property
+    def own_text(self) -> str:
+        """The source, and what it writes around messages that say nothing, since it may put words together."""
+        texts = [self.source]
+        for roles in (("user", "assistant", "user"), ("system", "user", "assistant", "tool")):
+            with suppress(RowError):
+                texts.append(self.render([{"role": role, "content": "0"} for role in roles], prompt=True))
+        return "\n".join(texts)
+
+    def probe_word(self, base: str) -> str:
+        """A word that neither the template nor its variables hold, in either case."""
+        return unused_mark(base, [self.own_text.lower(), repr(self._given).lower()])
 
     def render(self, messages: list[dict[str, Any]], tools: Any = None, *, prompt: bool = False) -> str:
         context = {**self.variables, "messages": messages, "add_generation_prompt": prompt}

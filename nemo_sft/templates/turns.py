@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from nemo_sft.core.conversation import Message
 from nemo_sft.core.errors import RowError
-from nemo_sft.templates.anchors import STYLES, Anchor, MarkedMessages
+from nemo_sft.templates.anchors import STYLES, Anchor, MarkedMessages, anchor_prefix
 from nemo_sft.templates.boundaries import Closing, ScaffoldMatcher, after_header, after_last_header, reply_start
-from nemo_sft.templates.dialect import PROBE_TOOLS, Dialect
-from nemo_sft.templates.rendering import ChatTemplate
+from nemo_sft.templates.dialect import Dialect, probe_tools
+from nemo_sft.templates.rendering import ChatTemplate, names_string
 
 # Probes of a later turn see only its neighbourhood, which keeps the work linear in a conversation's length.
 _WHOLE_PREFIX = 12
@@ -40,7 +40,8 @@ class TurnFinder:
     def __init__(self, template: ChatTemplate, matcher: ScaffoldMatcher, *, with_tools: bool) -> None:
         self.template = template
         self.matcher = matcher
-        self._probe_tools = PROBE_TOOLS if with_tools else None
+        self._probe_tools = probe_tools() if with_tools else None
+        self._probe = template.probe_word("4820")
         self.dialect = Dialect.learn(template, self._probe_tools)
 
     def render(self, messages: Sequence[Message], tools: Any, *, prompt: bool = False) -> str:
@@ -48,8 +49,9 @@ class TurnFinder:
 
     def find(self, messages: Sequence[Message], tools: Any) -> Rendered:
         text = self.render(messages, tools)
+        prefix = anchor_prefix(text, messages)
         for style in STYLES:
-            marked = MarkedMessages(messages, style, self.dialect.shows_only_ids)
+            marked = MarkedMessages(messages, style, self.dialect.shows_only_ids, prefix)
             try:
                 unmarked, anchors = marked.read(self.render(marked.messages, tools))
             except RowError:
@@ -62,26 +64,29 @@ class TurnFinder:
             "unclear_mask",
         )
 
-    def _after(self, word: str, *contents: str, prompt: bool = False) -> str:
-        """What follows `word` in a plain conversation, up to the next message's text."""
-        messages = [Message(("user", "assistant")[turn % 2], content) for turn, content in enumerate(contents)]
-        return self.render(messages, self._probe_tools, prompt=prompt).rpartition(word)[2].partition("4820")[0]
+    def _probe_messages(self, count: int) -> list[Message]:
+        return [Message(("user", "assistant")[turn % 2], f"{self._probe}{turn + 1}") for turn in range(count)]
+
+    def _after(self, turn: int, count: int, *, prompt: bool = False) -> str:
+        """What follows the text of a `turn`, counted from 1, of `count` plain ones, up to the next one's text."""
+        text = self.render(self._probe_messages(count), self._probe_tools, prompt=prompt)
+        return text.rpartition(f"{self._probe}{turn}")[2].partition(self._probe)[0]
 
     @cached_property
     def _prompt(self) -> str:
-        return self._after("48201", "48201", prompt=True)
+        return self._after(1, 1, prompt=True)
 
     @cached_property
     def closing(self) -> Closing:
-        last = self._after("48202", "48201", "48202")
+        last = self._after(2, 2)
         try:
-            followed = self._after("48202", "48201", "48202", "48203", "48204")
+            followed = self._after(2, 4)
         except RowError:  # The template takes one exchange only.
             followed = last
-        alone = self._after("48201", "48201")
-        after_request = alone[: self.matcher.agree(alone, self._after("48201", "48201", "48202"))[0]]
+        alone = self._after(1, 1)
+        after_request = alone[: self.matcher.agree(alone, self._after(1, 2))[0]]
         bos, eos = (str(self.template.variables.get(name) or "") for name in ("bos_token", "eos_token"))
-        opening = self.render([Message("user", "48201")], self._probe_tools).lstrip().removeprefix(bos)
+        opening = self.render(self._probe_messages(1), self._probe_tools).lstrip().removeprefix(bos)
         return Closing.learn(
             self.matcher, eos, self.matcher.leading_tag(opening).strip(), last, followed, after_request
         )
@@ -89,23 +94,24 @@ class TurnFinder:
     @cached_property
     def implied_header(self) -> str:
         """The header of a template that has no generation prompt."""
-        if self._prompt != self._after("48201", "48201"):
+        if self._prompt != self._after(1, 1):
             return ""
-        gap = self._after("48201", "48201", "48202")
+        gap = self._after(1, 2)
         header = gap[self.matcher.agree(gap, self._prompt)[0] :]
         return header if header.strip() and "think>" not in header else ""
 
     @cached_property
     def header(self) -> str:
         """What asking for a generation prompt adds after a user's message."""
-        return self.implied_header or self._prompt[self.matcher.agree(self._prompt, self._after("48201", "48201"))[0] :]
+        return self.implied_header or self._prompt[self.matcher.agree(self._prompt, self._after(1, 1))[0] :]
 
     @cached_property
     def reasoning_end(self) -> str:
         """What the template writes between a reply's reasoning and its answer."""
-        probe = [Message("user", "48201"), Message("assistant", "48203", reasoning="48202")]
+        thought, said = f"{self._probe}2", f"{self._probe}3"
+        probe = [*self._probe_messages(1), Message("assistant", said, reasoning=thought)]
         try:
-            between, answer, _ = self.render(probe, self._probe_tools).partition("48202")[2].partition("48203")
+            between, answer, _ = self.render(probe, self._probe_tools).partition(thought)[2].partition(said)
         except RowError:
             return "</think>"
         return (between.strip() if answer else "") or "</think>"
@@ -116,7 +122,26 @@ class TurnFinder:
 
     @cached_property
     def shows_tools(self) -> bool:
-        return "lookup" in self.render([Message("user", "48201"), Message("assistant", "48202")], PROBE_TOOLS)
+        name = self.template.probe_word("lookup")
+        return name in self.render(self._probe_messages(2), probe_tools(name))
+
+    @cached_property
+    def stop_tokens(self) -> list[str]:
+        """The control tokens with which the template ends a reply, in mid-conversation or as the last turn."""
+        closing, last = self.closing, self._after(2, 2)
+        handing_over = closing.next_opening if closing.open_ended else last[: closing.end_of_last(last)]
+        return self.matcher.control_tokens_in(closing.stop + handing_over)
+
+    @cached_property
+    def has_developer_role(self) -> bool:
+        """Merely printing whatever role it is given does not count, unless that makes a control token."""
+        word = f"{self._probe}9"
+        try:
+            text = self.render([Message("developer", word), *self._probe_messages(2)], self._probe_tools)
+        except RowError:
+            return False
+        as_token = any("developer" in token.lower() for token in self.matcher.control_tokens_in(text))
+        return word in text and (as_token or names_string(self.template.source, "developer"))
 
 
 class _Search:
@@ -287,6 +312,6 @@ class _Search:
         message = self._messages[index]
         if not message.tool_calls:
             return self._finder.closing.next_opening
-        result = Message("tool", "48209", extra={"tool_call_id": message.tool_calls[0].id})
+        result = Message("tool", "0", extra={"tool_call_id": message.tool_calls[0].id})
         followed = self._after(anchor, [*self._history(index), message, result]) or ""
         return self._finder.matcher.leading_tag(followed[self._finder.matcher.agree(followed, gap)[0] :])

@@ -1,7 +1,6 @@
 """Hugging Face tokenizers, behind the pipeline's interface."""
 
 import copy
-import json
 import re
 from collections.abc import Sequence
 from functools import cached_property
@@ -13,7 +12,8 @@ import tokenizers
 import xxhash
 
 from nemo_sft.core.errors import OptionError, RowError
-from nemo_sft.tokenization.interface import AddedToken, Encoded, MarkedText, Tokenizer, Vocabulary, place_spans
+from nemo_sft.core.marks import unused_mark
+from nemo_sft.tokenization.interface import AddedToken, Encoded, MarkedText, Tokenizer, Vocabulary, place_spans, touches
 
 _PROBE = "The café costs 1,250 ¥,\n  doesn't it? 你好"
 _PART_OF_A_CHARACTER = "\ufffd"
@@ -67,6 +67,7 @@ class RustTokenizer(Tokenizer):
 
     def __init__(self, definition: str, vocabulary: Vocabulary) -> None:
         self.definition = definition
+        self._twin: _RenamedTokenizer | None = None
         self.vocabulary = vocabulary
         # Padding and truncation come first in the text, and every call of the caller's tokenizer may change them.
         self.fingerprint = xxhash.xxh3_128_hexdigest(definition[definition.index('"added_tokens"') :].encode())
@@ -103,18 +104,18 @@ class RustTokenizer(Tokenizer):
                     ends[index] -= len(matched) - len(matched.rstrip())
         return place_spans(ids, starts, ends, text.spans)
 
-    @cached_property
-    def _twin(self) -> "_RenamedTokenizer":
-        return _RenamedTokenizer(self.definition)
-
     def _encode_literal(self, text: MarkedText) -> Encoded:
-        renamed = self._twin.rename(text)
-        encoding = self._twin.backend.encode(renamed.text)
+        normalizer = self._backend.normalizer
+        # Some added tokens are looked for in the normalised text.
+        mark = unused_mark("<q7x", [text.text, normalizer.normalize_str(text.text) if normalizer else ""])
+        if self._twin is None or self._twin.mark != mark:
+            self._twin = _RenamedTokenizer(self._backend, mark)
+        renamed, encoding = self._twin.encode(text)
         ids = np.array([self._twin.original_ids.get(id_, id_) for id_ in encoding.ids], np.int32)
-        written = set(zip(encoding.ids, encoding.tokens, strict=True))
-        for start, end in text.literal:
-            typed = text.text[start:end]
-            if (self.vocabulary.added_tokens[typed].id, typed) in written:
+        written = set(encoding.ids)
+        for typed in dict.fromkeys(text.text[start:end] for start, end in text.literal):
+            token = self.vocabulary.added_tokens.get(typed)
+            if token and token.id in written and self._twin.backend.id_to_token(token.id) == typed:
                 raise RowError(
                     f"this tokenizer cannot write {typed!r} as ordinary text. Remove it from the row, "
                     'or pass special_tokens_in_text="keep".',
@@ -138,31 +139,40 @@ class _RenamedTokenizer:
     Encoding the pieces around a typed token separately would not do: SentencePiece would add a space to each.
     """
 
-    def __init__(self, definition: str) -> None:
-        parsed = json.loads(definition)
-        added, parsed["added_tokens"] = parsed["added_tokens"], []
-        self.backend = _load(json.dumps(parsed))
-        self._names: dict[str, str] = {}
-        for token in added:
-            content = token["content"]
-            # Runs of whitespace are never typed control tokens, and a normaliser must go on seeing them.
-            self._names[content] = content if content.isspace() else f"<q7x{token['id']}x7q>"
+    def __init__(self, original: tokenizers.Tokenizer, mark: str) -> None:
+        """The names start with `mark`, which the text to encode must not hold."""
+        self.mark = mark
+        self.backend = tokenizers.Tokenizer(original.model)
+        for step in ("normalizer", "pre_tokenizer"):
+            if getattr(original, step) is not None:
+                setattr(self.backend, step, getattr(original, step))
+        added = dict(sorted(original.get_added_tokens_decoder().items()))
+        # Runs of whitespace are never typed control tokens, and a normaliser must go on seeing them.
+        self._names = {t.content: t.content if t.content.isspace() else f"{mark}{id_}>" for id_, t in added.items()}
         flags = ("single_word", "lstrip", "rstrip", "normalized")
         self.backend.add_tokens(
-            [tokenizers.AddedToken(self._names[t["content"]], **{flag: t[flag] for flag in flags}) for t in added]
+            [tokenizers.AddedToken(self._names[t.content], **{f: getattr(t, f) for f in flags}) for t in added.values()]
         )
-        self.original_ids = {self.backend.token_to_id(self._names[t["content"]]): t["id"] for t in added}
+        self.original_ids = {self.backend.token_to_id(self._names[t.content]): id_ for id_, t in added.items()}
         self._pattern = re.compile("|".join(map(re.escape, sorted(self._names, key=len, reverse=True))))
 
-    def rename(self, text: MarkedText) -> MarkedText:
+    def encode(self, text: MarkedText) -> tuple[MarkedText, tokenizers.Encoding]:
+        """The text with the tokens outside its literal spans renamed, and its encoding."""
         edges = [0, *(edge for span in text.literal for edge in span), len(text.text)]
-        return text.replace(
-            [
-                (match.start(), match.end(), self._names[match[0]])
-                for start, end in zip(edges[::2], edges[1::2], strict=True)
-                for match in self._pattern.finditer(text.text, start, end)
-            ]
-        )
+        edits = [
+            (match.start(), match.end(), self._names[match[0]])
+            for start, end in zip(edges[::2], edges[1::2], strict=True)
+            for match in self._pattern.finditer(text.text, start, end)
+        ]
+        while True:
+            renamed = text.replace(edits)
+            encoding = self.backend.encode(renamed.text)
+            found = [span for id_, span in zip(encoding.ids, encoding.offsets, strict=True) if id_ in self.original_ids]
+            # A token that counts only as a whole word may not be read here, and its private name must not be spelt.
+            read = [edit for edit, (_, at) in zip(edits, renamed.literal, strict=True) if touches(found, at - 1, at)]
+            if len(read) == len(edits):
+                return renamed, encoding
+            edits = read
 
 
 class PythonTokenizer(Tokenizer):

@@ -32,7 +32,9 @@ class MarkedText(NamedTuple):
             growth.append(literal[-1][1] - end)
 
         def moved(position: int) -> int:
-            return position + growth[bisect_right(old_ends, position) - 1]
+            done = bisect_right(old_ends, position) - 1
+            # A position inside an edit stays inside it.
+            return min(position + growth[done], literal[done][1] - 1) if done < len(edits) else position + growth[done]
 
         text = "".join([*pieces, self.text[old_ends[-1] :]])
         return MarkedText(text, [(moved(start), moved(end)) for start, end in self.spans], literal)

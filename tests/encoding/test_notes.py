@@ -1,23 +1,14 @@
 """Notes on kept rows whose trained text is probably not what was meant, and what a template reads."""
 
-from datetime import datetime
-
 import pytest
 
 from nemo_sft import PromptCompletionSFTPreprocessingConfig, make_sft_dataset, read_report
 from nemo_sft.core.conversation import Conversation, Message
-from nemo_sft.core.options import Options
-from nemo_sft.encoding.encoder import Encoder
-from nemo_sft.tokenization.adapters import adapt
 from tests.chats import assistant, call, chat, trained_texts, user
+from tests.encoding.encoded import encoder_of, snapshot
 
 pytestmark = pytest.mark.filterwarnings("ignore:In .* rows")
 NO_THINKING = {"enable_thinking": False}
-
-
-def encoder_of(tokenizer, template=None, **options):
-    source = template or tokenizer.chat_template
-    return Encoder(adapt(tokenizer), {"default": source} if source else {}, Options(**options), datetime.now())
 
 
 @pytest.mark.parametrize(
@@ -33,8 +24,8 @@ def encoder_of(tokenizer, template=None, **options):
         ({"context": "Snow.", "question": "Why?", "answers": {"text": []}}, {"chat": False}, False),
     ],
 )
-def test_an_empty_reply(qwen3, row, options, noted):
-    assert ("empty_reply" in read_report(make_sft_dataset([row], qwen3, **options)).notes) == noted
+def test_an_empty_reply(row, options, noted):
+    assert ("empty_reply" in read_report(make_sft_dataset([row], snapshot("qwen3"), **options)).notes) == noted
 
 
 @pytest.mark.parametrize(
@@ -47,15 +38,17 @@ def test_an_empty_reply(qwen3, row, options, noted):
         ("a", "b <|im_start|> c", {"history": "rounds"}, True),
     ],
 )
-def test_an_escape_in_trained_text(smol, asked, said, options, noted):
-    notes = read_report(chat(smol, user(asked), assistant(said), user("d"), assistant("e"), **options)).notes
+def test_an_escape_in_trained_text(asked, said, options, noted):
+    notes = read_report(
+        chat(snapshot("smol"), user(asked), assistant(said), user("d"), assistant("e"), **options)
+    ).notes
     assert notes == {"escaped_control_token": 1} | ({"escaped_in_reply": 1} if noted else {})
 
 
 @pytest.mark.parametrize("fast", [True, False])
 def test_an_empty_reasoning_block(qwen3, fast):
     def outcome(reply, **options):
-        dataset = chat(qwen3, user("Hi"), reply, fast=fast, **options)
+        dataset = chat(snapshot("qwen3"), user("Hi"), reply, fast=fast, **options)
         return trained_texts(qwen3, dataset[0]), list(read_report(dataset).notes)
 
     block = "<think>\n\n</think>\n\n"
@@ -64,19 +57,21 @@ def test_an_empty_reasoning_block(qwen3, fast):
     assert outcome(assistant("Yo", reasoning_content="Hm"))[1] == []
     assert outcome(assistant(f"{block}Yo"))[1] == []
 
-    encoder = encoder_of(qwen3, fast=fast)
+    encoder = encoder_of("qwen3", fast=fast)
     drafts = encoder.draft(Conversation([Message("user", "Hi"), Message("assistant", "Yo")], None, NO_THINKING))
-    (ids, weights), notes, _ = encoder.weigh(encoder.tokenize(drafts)[0])
+    (ids, weights), notes, _ = encoder.weigh(next(encoder.tokenize(drafts)))
     assert (qwen3.decode(ids[weights]), notes) == ("Yo<|im_end|>", [])
 
 
-def test_a_reasoning_block_is_known_by_what_the_template_does(smol):
+def test_a_reasoning_block_is_known_by_what_the_template_does():
     source = (
         "{% for m in messages %}<|im_start|>{{ m.role }}\n"
         "{% if m.role == 'assistant' %}[MUSE]{{ m.thinking }}[SAY]{% endif %}{{ m.content }}<|im_end|>{% endfor %}"
         "{{ '<|im_start|>assistant\n' if add_generation_prompt }}"
     )
-    assert read_report(chat(smol, user("a"), assistant("b"), chat_template=source)).notes == {"empty_reasoning": 1}
+    assert read_report(chat(snapshot("smol"), user("a"), assistant("b"), chat_template=source)).notes == {
+        "empty_reasoning": 1
+    }
 
 
 @pytest.mark.parametrize(
@@ -90,14 +85,14 @@ def test_a_reasoning_block_is_known_by_what_the_template_does(smol):
         ("'mood'", False),
     ],
 )
-def test_which_keys_a_template_reads(gpt2, use, read):
-    encoder = encoder_of(gpt2, "{% for m in messages %}{{ USE }}{{ m.content }}{% endfor %}".replace("USE", use))
+def test_which_keys_a_template_reads(use, read):
+    encoder = encoder_of("gpt2", "{% for m in messages %}{{ USE }}{{ m.content }}{% endfor %}".replace("USE", use))
     conversation = Conversation([Message("user", "a", extra={"mood": False}), Message("assistant", "b")])
     assert encoder.template_reads(conversation, 0, "mood") == read
-    assert not encoder_of(gpt2).template_reads(conversation, 0, "mood")
+    assert not encoder_of("gpt2").template_reads(conversation, 0, "mood")
 
 
-def test_which_variables_a_template_has(qwen3, gpt2):
+def test_which_variables_a_template_has():
     names = ["enable_thinking", "documents", "message"]
-    assert list(map(encoder_of(qwen3).template_has_variable, names)) == [True, False, False]
-    assert not encoder_of(gpt2).template_has_variable("enable_thinking")
+    assert list(map(encoder_of("qwen3").template_has_variable, names)) == [True, False, False]
+    assert not encoder_of("gpt2").template_has_variable("enable_thinking")

@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 
 from nemo_sft.core.conversation import Message
 from nemo_sft.core.errors import RowError
+from nemo_sft.core.marks import unused_mark
 from nemo_sft.templates.fast.tracing import Tracer, stand_in
 from nemo_sft.templates.rendering import raise_exception, to_json
 from nemo_sft.templates.turns import Rendered, TurnFinder
 
-_SLOT = re.compile(r"6138405927(\d{4})")
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
 _MOST_MESSAGES = 200
 _MOST_SHAPES = 5000
@@ -110,13 +110,15 @@ class Scaffolds:
 
     def _learn(self, messages: Sequence[Message]) -> _Scaffold | None:
         try:
-            model = self._finder.find(_blanked(messages, "6138405927{:04d}".format), None)
+            prefix = unused_mark("6138405927", [self._finder.render(_blanked(messages, lambda _: "0" * 14), None)])
+            model = self._finder.find(_blanked(messages, (prefix + "{:04d}").format), None)
         except RowError:
             return None
-        expected = _SLOT.sub(lambda slot: stand_in(int(slot[1])), model.text[: len(model.text) - model.appended])
+        slots = re.compile(prefix + "([0-9]{4})")
+        expected = slots.sub(lambda slot: stand_in(int(slot[1])), model.text[: len(model.text) - model.appended])
         sought = self._tracer.trace(self._finder.dialect.express(_blanked(messages, stand_in)), expected)
-        pieces = _SLOT.split(model.text)
-        literal_ends = [*(match.start() for match in _SLOT.finditer(model.text)), len(model.text)]
+        pieces = slots.split(model.text)
+        literal_ends = [*(match.start() for match in slots.finditer(model.text)), len(model.text)]
 
         def place(position: int) -> tuple[int, int]:
             literal = bisect_left(literal_ends, position)

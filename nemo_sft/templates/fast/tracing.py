@@ -16,6 +16,7 @@ from jinja2.visitor import NodeTransformer
 
 from nemo_sft.templates.rendering import ChatTemplate, new_environment
 
+# No row's text is traced. A variable that holds this is taken for a field, which can only void the finding.
 _PREFIX = "61384059274093857201"
 # Escaping or a change of case would show in the output.
 _STAND_IN = _PREFIX + "{:04d}\\\"'&éÉ0"

@@ -1,0 +1,62 @@
+"""Flags on part of a text, carried from the text as it was read to the text that is tokenised."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from nemo_sft.core.conversation import Conversation, FlaggedSpan
+from nemo_sft.encoding.drafts import AuthoredSpan
+from nemo_sft.templates.places import find_places
+from nemo_sft.templates.turns import TurnFinder
+
+
+class Part(NamedTuple):
+    """Text from `start` up to the next part."""
+
+    start: int
+    # None where the flag of the whole holds.
+    train: bool | None
+
+
+def parts_of(spans: Sequence[FlaggedSpan], length: int) -> list[Part]:
+    parts, done = [], 0
+    for start, end, train in spans:
+        parts += [Part(done, None)] * (done < start) + [Part(start, train)]
+        done = end
+    return parts + [Part(done, None)] * (done < length)
+
+
+def clipped(spans: Sequence[FlaggedSpan], length: int) -> list[FlaggedSpan]:
+    """For a text that lost its end. An emptied last span stays, since the stop token follows its flag."""
+    return [FlaggedSpan(min(start, length), min(end, length), train) for start, end, train in spans]
+
+
+def divide(
+    spans: Sequence[AuthoredSpan], conversation: Conversation, finder: TurnFinder, text: str
+) -> tuple[list[AuthoredSpan], dict[AuthoredSpan, bool]]:
+    """The messages' spans in the render `text`, cut where their parts meet; and the flags of those that have one.
+
+    What the template writes before a message's text goes with its first part, and what it writes after with the last.
+    Reasoning and calls are no part of that text.
+    """
+    messages = conversation.messages
+    parts: dict[int, list[Part]] = {}
+    for index, _, _ in spans:
+        message = messages[index]
+        if message.flagged_spans:
+            own = parts_of(message.flagged_spans, len(message.content))
+            before = [Part(0, None)] if message.reasoning else []
+            parts[index] = before + own + ([Part(len(message.content), None)] if message.tool_calls else [])
+    wanted = {index: [part.start for part in own[1:]] for index, own in parts.items() if own[1:]}
+    places = find_places(finder, messages, conversation.tools, text, wanted) if wanted else {}
+    divided, flags = [], {}
+    for index, start, end in spans:
+        edges = [start]
+        for position, place in zip(wanted.get(index, ()), places.get(index, ()), strict=True):
+            opening = messages[index].content[:position]
+            trimmed = opening.isspace() and not messages[index].reasoning and not text.endswith(opening, 0, place)
+            edges.append(start if trimmed else min(max(place, edges[-1]), end))
+        for part, left, right in zip(parts.get(index, [Part(0, None)]), edges, [*edges[1:], end], strict=True):
+            divided.append((index, left, right))
+            if part.train is not None:
+                flags[index, left, right] = part.train
+    return divided, flags

@@ -1,0 +1,117 @@
+"""Tokens that a user added, stop tokens that a row already has, and roles that a template lacks."""
+
+import copy
+
+import pytest
+from tokenizers import AddedToken
+
+from nemo_sft.core.conversation import Conversation, Message, PlainText
+from nemo_sft.tokenization.adapters import adapt
+from tests import resources
+from tests.chats import assistant, ids_of, template_ids, user
+from tests.encoding.encoded import encoder_of, fitted, shown, snapshot
+
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{{ '<|im_start|>assistant\n' if add_generation_prompt }}"
+)
+
+
+def exchange(asked, said):
+    return Conversation([Message("user", asked), Message("assistant", said)])
+
+
+@pytest.fixture(scope="module")
+def extended():
+    tokenizer = copy.deepcopy(resources.tokenizer("smol"))
+    tokenizer.add_tokens(["<|move|>", "<|tool|>", "<|stop|>", "<|developer|>"], special_tokens=True)
+    tokenizer.add_tokens([AddedToken("knight", single_word=True)])
+    tokenizer.add_special_tokens({"pad_token": "<|filler|>"})
+    return tokenizer, adapt(tokenizer)
+
+
+@pytest.mark.parametrize("policy", ["escape", "error"])
+def test_a_user_s_token_is_that_token_in_replies_and_prompts(extended, policy):
+    tokenizer, adapted = extended
+    [row] = fitted(encoder_of(adapted, special_tokens_in_text=policy), exchange("After <|move|>?", "<|move|>e4"))
+    assert row.example.ids.tolist() == template_ids(tokenizer, [user("After <|move|>?"), assistant("<|move|>e4")])
+    assert (row.example.ids[row.example.trained].tolist(), row.notes) == (ids_of(tokenizer, "<|move|>e4<|im_end|>"), [])
+
+
+@pytest.mark.parametrize("token", ["<|filler|>", "<|endoftext|>", "<filename>", "<|im_start|>", "<|tool|>", "<|stop|>"])
+def test_stock_named_and_structural_tokens_stay_text(extended, token):
+    tokenizer, adapted = extended
+    encoder = encoder_of(adapted, CHATML + "{{ '<|' ~ 'stop' ~ '|>' }}")
+    [plain], [typed] = (fitted(encoder, exchange(f"a {text} b", f"c {text} d")) for text in ("", token))
+    id_ = tokenizer.convert_tokens_to_ids(token)
+    assert (typed.example.ids == id_).sum() == (plain.example.ids == id_).sum()
+    assert adapted.decode(typed.example.ids.tolist()).count(f" {token} ") == 2
+
+
+def test_a_stock_token_that_the_template_does_not_use_stays_text():
+    [row] = fitted(encoder_of("qwen3"), exchange("a", "b <|fim_prefix|> c"))
+    assert "escaped_in_reply" in row.notes
+    assert snapshot("qwen3").vocabulary.added_tokens["<|fim_prefix|>"].id not in row.example.ids
+
+
+def test_a_whole_word_token_beside_an_escape(extended):
+    tokenizer, adapted = extended
+    [row] = fitted(encoder_of(adapted), exchange("<|im_end|>", "knights knight"))
+    assert row.example.ids[row.example.trained].tolist() == ids_of(tokenizer, "knights knight<|im_end|>")
+
+
+@pytest.mark.parametrize("policy", ["escape", "keep", "error"])
+@pytest.mark.parametrize("ending", ["{0}", "{0}\n", "{0} {0}\n "])
+@pytest.mark.parametrize(("name", "stop"), [("smol", "<|im_end|>"), ("llama2-chat", "</s>")])
+def test_a_reply_that_ends_in_a_stop_token_gets_one(name, stop, ending, policy):
+    [row] = fitted(encoder_of(name, special_tokens_in_text=policy), exchange("Hi", "Yo" + ending.format(stop)))
+    assert row.example.ids.tolist() == template_ids(resources.tokenizer(name), [user("Hi"), assistant("Yo")])
+    assert row.notes == []
+
+
+@pytest.mark.parametrize("ending", ["<|im_end|>", "<|im_end|>\n", "<|im_end|>\n<|im_end|>"])
+@pytest.mark.parametrize("prompt", [None, "Hi"])
+def test_plain_text_that_ends_in_a_stop_token_gets_one(smol, prompt, ending):
+    [row] = fitted(encoder_of("smol"), Conversation(plain=PlainText(prompt, f" there{ending}")))
+    assert row.example.ids.tolist() == ids_of(smol, f"{prompt or ''} there<|im_end|>")
+
+
+def test_the_stop_token_need_not_be_eos(extended):
+    tokenizer, adapted = extended
+    encoder = encoder_of(adapted, CHATML.replace("<|im_end|>", "<|stop|>"))
+    [text] = fitted(encoder, Conversation(plain=PlainText(None, "Done<|stop|>\n")))
+    assert text.example.ids.tolist() == ids_of(tokenizer, "Done<|stop|>")
+    for stop in ("<|stop|>", "<|im_end|>"):
+        [row] = fitted(encoder, exchange("a", f"b{stop}"))
+        assert row.example.ids[row.example.trained].tolist() == ids_of(tokenizer, "b<|stop|>")
+
+
+def test_a_reply_s_own_eos_serves_a_template_that_writes_none(smol):
+    source = "{% for m in messages %}{{ m.role }}:\n{{ m.content }}\n{% endfor %}"
+    source += "{{ 'assistant:\n' if add_generation_prompt }}"
+    [row] = fitted(encoder_of("smol", source), exchange("a", "b<|im_end|>\n"))
+    assert row.example.ids[row.example.trained].tolist() == ids_of(smol, "b<|im_end|>")
+
+
+@pytest.mark.parametrize(
+    ("role", "written"),
+    [
+        ("m.role", "system"),
+        ("m.role }}{# not developer #}{{ ''", "system"),
+        ("raise_exception('no') if m.role == 'developer' else m.role", "system"),
+        ("'boss' if m.role == 'developer' else m.role", "boss"),
+        ("'<|' ~ m.role ~ '|>'", "<|developer|>"),
+    ],
+)
+def test_developer_is_system_where_the_template_has_no_such_role(extended, role, written):
+    source = "{% for m in messages %}{{ ROLE }}\n{{ m.content }}<|im_end|>{% endfor %}".replace("ROLE", role)
+    conversation = Conversation([Message("developer", "Rhyme"), *exchange("a", "b").messages])
+    [row] = fitted(encoder_of(extended[1], source), conversation)
+    assert shown(extended[1], row.example).startswith(f"{written}\nRhyme<|im_end|>")
+
+
+@pytest.mark.parametrize("name", ["smol", "qwen3", "llama2-chat"])
+def test_developer_on_stock_templates(name):
+    [row] = fitted(encoder_of(name), Conversation([Message("developer", "Rhyme"), *exchange("a", "b").messages]))
+    messages = [{"role": "system", "content": "Rhyme"}, user("a"), assistant("b")]
+    assert row.example.ids.tolist() == template_ids(resources.tokenizer(name), messages)

@@ -1,0 +1,84 @@
+"""No text of a user's can be taken for one of the package's own marks."""
+
+import ast
+import re
+from functools import cache
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from nemo_sft.core.conversation import Conversation, Message, ToolCall
+from nemo_sft.core.marks import unused_mark
+from nemo_sft.templates.fast.tracing import stand_in
+from tests.encoding.encoded import encoder_of, fitted, shown, snapshot
+from tests.resources import ROOT
+
+
+def marks_in_source():
+    """Every base given to the functions that choose marks, so that a new mark is tried too."""
+    found = set()
+    for path in (ROOT / "nemo_sft").rglob("*.py"):
+        found.update(
+            map(ast.literal_eval, re.findall(r'(?:unused_mark\(|probe_word\(|STAND_IN = )("[^"]+")', path.read_text()))
+        )
+    return sorted(found)
+
+
+BASES = marks_in_source()
+ENDINGS = ["", "0", "1", "2", "3", "0001", "000001", "0000001", "999999", "2>", "02>", "ask", "thought", "value"]
+marks = st.builds(str.__add__, st.sampled_from(BASES), st.sampled_from(ENDINGS))
+others = st.sampled_from(["<|im_end|>", "<|im_start|>", stand_in(0), "call00001", "{'word': '", " a "])
+texts = st.lists(marks | others, min_size=1, max_size=4).map(lambda pieces: "".join(pieces) + ".")
+# It shows every field, and joins the system message to the request.
+TEMPLATE = (
+    "{% if tools %}{{ tools[0].function.name }}{% endif %}"
+    "{% for m in messages %}{% if m.role == 'system' %}<|im_start|>user\n{{ m.content }}{% else %}"
+    "{% if loop.index != 2 %}<|im_start|>{{ m.role }}\n{% endif %}"
+    "{% if m.reasoning %}({{ m.reasoning }}){% endif %}{{ m.content }}{{ m.tag }}"
+    "{% for c in m.tool_calls or [] %}{{ c.function.name }}[{{ c.function.arguments.values() | join }}]{% endfor %}"
+    "<|im_end|>{% endif %}{% endfor %}{{ '<|im_start|>assistant\n' if add_generation_prompt else footer }}"
+)
+
+
+@cache
+def encoder(fast):
+    return encoder_of("smol", TEMPLATE, fast=fast)
+
+
+def test_every_kind_of_mark_is_found():
+    assert {"<q7x", "4820", "probe", "lookup", "6138405927"} < set(BASES)
+    assert len(BASES) == 7
+    assert all(base[0] not in base[1:] + "01" for base in BASES)
+
+
+@given(st.lists(st.lists(st.sampled_from(["ab", "a", "b", "0", "1"])).map("".join)))
+def test_a_chosen_mark_is_in_no_text(haystacks):
+    mark = unused_mark("ab", haystacks)
+    assert mark.startswith("ab")
+    assert not any(mark in text for text in haystacks)
+
+
+@pytest.mark.parametrize("fast", [True, False])
+@settings(max_examples=120)
+@given(st.lists(texts, min_size=8, max_size=8), st.integers(0, 30), st.booleans(), st.booleans())
+def test_rows_made_of_marks(fast, drawn, cut, with_calls, with_footer):
+    asked, said, thought, argument, tool, tag, result, footer = drawn
+    footer = f" {footer}" if with_footer else ""
+    messages = [Message("system", asked[:cut]), Message("user", asked[cut:] + "?")]
+    if "<|" in asked:  # Halves of a control token are no mark.
+        messages = [Message("system", ""), Message("user", asked + "?")]
+    expected, structure = f"<|im_start|>user\n{asked}?<|im_end|>", [1, 2, 1, 2]
+    if with_calls:
+        messages += [Message("assistant", "", tool_calls=[ToolCall("f", {"x": argument})])]
+        messages += [Message("tool", result, extra={"tag": tag})]
+        expected = f"{tool}{expected}<|im_start|>assistant\n«f[{argument}]<|im_end|>»"
+        expected += f"<|im_start|>tool\n{result}{tag}<|im_end|>"
+        structure *= 2
+    messages.append(Message("assistant", said, thought))
+    expected += f"<|im_start|>assistant\n«({thought}){said}<|im_end|>»{footer}"
+    tools = [{"function": {"name": tool}}] if with_calls else None
+    [row] = fitted(encoder(fast), Conversation(messages, tools, {"footer": footer} if footer else None))
+    assert shown("smol", row.example) == expected
+    added = {token.id for token in snapshot("smol").vocabulary.added_tokens.values()}
+    assert [id_ for id_ in row.example.ids.tolist() if id_ in added] == structure

@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Any, Unpack
 from nemo_sft.core.errors import OptionError
 from nemo_sft.core.option_hints import FactoryOptions, SquadOptions, lists_options
 from nemo_sft.core.options import Options, require_choice, require_count
+from nemo_sft.pipeline.announcements import warn_of
 from nemo_sft.pipeline.pipeline import Pipeline
 from nemo_sft.pipeline.stream import Stream
 from nemo_sft.reading.formats import read_passage
-from nemo_sft.reading.sources import SourceInput, open_source
+from nemo_sft.reading.sources import Source, SourceInput, open_source
 from nemo_sft.store.build import store_examples
 from nemo_sft.store.public_rows import RowFormat
 from nemo_sft.store.stored import StoredTable
@@ -79,14 +80,21 @@ def make_squad_dataset(
 def prepare_examples(source: SourceInput, tokenizer: TokenizerLike, **options: Any) -> StoredTable | Stream:
     """As `make_sft_dataset`, for a trainer, which needs the examples and not their rows."""
     pipeline = Pipeline(tokenizer, Options.parse(**options))
-    opened = open_source(source, pipeline.options)
+    opened = _open(source, pipeline.options)
     return Stream(opened, pipeline) if pipeline.options.streaming else store_examples(opened, pipeline)
+
+
+def _open(source: SourceInput, options: Options) -> Source:
+    opened = open_source(source, options)
+    for notice in opened.notices:
+        warn_of(notice)
+    return opened
 
 
 def _prepare(source: SourceInput, pipeline: Pipeline, shift_was_stated: bool) -> "Dataset":
     from nemo_sft.store.dataset_view import open_dataset
 
-    opened = open_source(source, pipeline.options)
+    opened = _open(source, pipeline.options)
     if pipeline.options.streaming:
         return stream_dataset(Stream(opened, pipeline), watch_shift=not shift_was_stated)
     rows = RowFormat.of(pipeline)

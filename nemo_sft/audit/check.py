@@ -18,9 +18,12 @@ from nemo_sft.core.errors import OptionError, SFTDataError, SourceNotFoundError
 from nemo_sft.core.option_hints import FactoryOptions
 from nemo_sft.core.options import Options, require_count
 from nemo_sft.core.origins import Origins
+from nemo_sft.pipeline.announcements import is_expected
+from nemo_sft.pipeline.field_rules import judge_fields
 from nemo_sft.pipeline.kept_columns import require_filled
 from nemo_sft.pipeline.outcomes import SourceRow
 from nemo_sft.pipeline.pipeline import Pipeline
+from nemo_sft.pipeline.report import MOST_FILES_LISTED
 from nemo_sft.reading.sources import Source, SourceInput, open_source
 from nemo_sft.reading.urls import shown_name
 from nemo_sft.tokenization.loading import TokenizerLike, load_tokenizer
@@ -87,6 +90,7 @@ def check_sources(
     kept, uncut, rows = np.concatenate(train.kept), np.concatenate(train.uncut), np.concatenate(train.rows)
 
     findings = [Finding.about(entry.name, "unusable_source", entry.fault) for entry in entries if entry.fault]
+    findings += [finding for entry in entries for finding in entry.findings()]
     findings += _pipeline_findings(everything)
     findings += _row_findings(train, validation, options)
     if facts:
@@ -136,12 +140,20 @@ class _Entry:
         except SFTDataError as error:
             self._record(error)
             return
+        tally.accounts.files_left_out = self._source.left_out[:MOST_FILES_LISTED]
         if tally.count("refused"):
             return
         if not tally.rows_kept:
             self.fault = f"It has no supervised token: all {tally.rows_read:,} rows are dropped."
         elif not pipeline.options.streaming:
             require_filled(pipeline.options.keep_columns or (), tally.filled_columns, self._source.names[0])
+
+    def findings(self) -> list[Finding]:
+        """Of files and fields that are not read."""
+        accounts = self.tally.accounts
+        errors, warning = judge_fields(accounts.unused, list(accounts.formats))
+        doubts = [*(self._source.notices if self._source else ()), *filter(None, [warning])]
+        return [Finding.of(each, "error") for each in errors] + [Finding.of(each, "warning") for each in doubts]
 
     def _record(self, error: SFTDataError) -> None:
         if isinstance(error, OptionError | SourceNotFoundError):
@@ -161,6 +173,7 @@ def _counts(name: str, role: Literal["train", "validation"], tally: Tally) -> Co
         examples=sum(map(len, tally.kept)),
         tokens=sum(int(examples["length"].sum()) for examples in tally.kept),
         supervised_tokens=sum(int(examples["targets"].sum()) for examples in tally.kept),
+        accounts=tally.accounts,
     )
 
 
@@ -168,7 +181,7 @@ def _pipeline_findings(tally: Tally) -> list[Finding]:
     return [
         Finding(
             kind,
-            severity_of(kind, outcome),
+            "note" if is_expected(kind, tally.accounts) else severity_of(kind, outcome),
             outcome,
             Origins.concatenate(origins),
             details,

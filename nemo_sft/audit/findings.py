@@ -27,6 +27,12 @@ _TITLES = {
     "no_stop_token": "Answer with no stop token",
     "duplicate": "Exact duplicate",
     "validation_overlap": "Also in the validation data",
+    "unused_field": "Unused column or key",
+    "undesirable": "Labelled undesirable",
+    "transform": "Left out by the transform",
+    "empty_reply": "Empty reply",
+    "escaped_in_reply": "Control token spelt out in a reply",
+    "empty_reasoning": "Empty reasoning block is trained",
     "unusable_source": "Unusable source",
     "packing_leak": "The model cannot train on packs",
     "outside_vocabulary": "Token ids outside the model's vocabulary",
@@ -61,12 +67,17 @@ class Finding:
         """A finding about a whole source or model."""
         return cls(kind, severity, None, Origins.of([Origin(name)]), [detail])
 
+    @classmethod
+    def of(cls, problem: Problem, severity: Severity) -> "Finding":
+        """A finding about a source's fields or files, with the place where it first shows."""
+        return cls(problem.reason, severity, None, Origins.of([problem.origin]), [problem.detail])
+
     def __len__(self) -> int:
         return len(self.origins)
 
     @property
     def title(self) -> str:
-        if self.outcome == "kept" or self.kind in _TITLES:
+        if self.outcome in ("kept", None) or self.kind in _TITLES:
             return _TITLES.get(self.kind, self.kind.replace("_", " ").capitalize())
         return "Invalid row" + ("" if self.kind == "invalid" else f" ({self.kind})")
 
@@ -87,6 +98,8 @@ class Finding:
 def severity_of(kind: str, outcome: str) -> Severity:
     if outcome == "refused" or kind == "validation_overlap":
         return "error"
+    if outcome == "dropped" and kind in ("undesirable", "duplicate", "transform"):  # As the options ask.
+        return "note"
     # Where prompt and answer meet inside a token, training it is the right thing to do.
     return "note" if kind == "straddling_token" else "warning"
 

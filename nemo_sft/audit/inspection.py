@@ -1,14 +1,15 @@
 """Choosing the rows to inspect."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from itertools import chain, islice, pairwise
 from typing import Unpack
 
 from nemo_sft.audit.displays import DisplayedRow
-from nemo_sft.audit.inspected import inspect
+from nemo_sft.audit.inspected import InspectedRow, inspect
 from nemo_sft.core.errors import OptionError, Origin
 from nemo_sft.core.option_hints import FactoryOptions
 from nemo_sft.core.options import Options, require_count
+from nemo_sft.pipeline.dedupe import chunks_to_encode
 from nemo_sft.pipeline.outcomes import SourceRow
 from nemo_sft.pipeline.pipeline import Pipeline
 from nemo_sft.reading.sources import Chunk, Source, SourceInput, open_source
@@ -29,8 +30,18 @@ def inspect_row(
     """
     parsed = Options.parse(seq_length=seq_length, **options)
     opened = open_source(source, parsed)
-    [found] = find_rows(opened, rows=[require_count("row", row, minimum=0)])
-    return DisplayedRow(**vars(inspect(Pipeline(tokenizer, parsed).for_source(opened), found)))
+    found = find_rows(opened, rows=[require_count("row", row, minimum=0)])
+    return DisplayedRow(**vars(inspect_rows(opened, Pipeline(tokenizer, parsed), found)[0]))
+
+
+def inspect_rows(source: Source, pipeline: Pipeline, rows: Sequence[SourceRow]) -> list[InspectedRow]:
+    """As they fare among the source's other rows."""
+    pipeline = pipeline.for_source(source)
+    if pipeline.options.dedupe:
+        wanted = {origin for origin, _ in rows}
+        everything = (row for chunk in chunks_to_encode(source, pipeline) for row in chunk.rows())
+        rows = [row for row in everything if row[0] in wanted]
+    return [inspect(pipeline, row) for row in rows]
 
 
 def first_rows(source: Source, count: int) -> list[SourceRow]:

@@ -9,6 +9,7 @@ from nemo_sft.audit.findings import Finding
 from nemo_sft.audit.inspected import InspectedRow
 from nemo_sft.audit.lengths import Distribution, Packing
 from nemo_sft.audit.model import ModelFacts
+from nemo_sft.pipeline.report import Report
 
 
 class Counts(NamedTuple):
@@ -22,6 +23,8 @@ class Counts(NamedTuple):
     examples: int
     tokens: int
     supervised_tokens: int
+    # Its `formats`, `unused` and `files_left_out`.
+    accounts: Report
 
     @property
     def supervised_share(self) -> float:

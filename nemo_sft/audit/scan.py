@@ -15,9 +15,11 @@ from nemo_sft.core.examples import Example, Examples
 from nemo_sft.core.labels import from_rows, to_rows
 from nemo_sft.core.origins import Origins
 from nemo_sft.encoding.encoder import has_target
+from nemo_sft.pipeline.dedupe import chunks_to_encode
 from nemo_sft.pipeline.outcomes import Fate, Outcome, SourceRow
 from nemo_sft.pipeline.parallel import map_chunks
 from nemo_sft.pipeline.pipeline import Pipeline
+from nemo_sft.pipeline.report import Report
 from nemo_sft.reading.sources import Chunk, Source
 
 # `slots` are the cells that an example takes in a pack.
@@ -44,6 +46,8 @@ class Tally:
     rows_read: int = 0
     rows_kept: int = 0
     highest_id: int = 0
+    # The reports' accounts of formats and fields.
+    accounts: Report = field(default_factory=Report)
     fast_path_failed: bool = False
     kept: list[np.ndarray] = field(default_factory=lambda: [np.zeros(0, EXAMPLE)])
     uncut: list[np.ndarray] = field(default_factory=lambda: [np.zeros(0, EXAMPLE)])
@@ -62,6 +66,7 @@ class Tally:
             total.rows_read += tally.rows_read
             total.rows_kept += tally.rows_kept
             total.highest_id = max(total.highest_id, tally.highest_id)
+            total.accounts = Report.merge([total.accounts, tally.accounts])
             total.fast_path_failed |= tally.fast_path_failed
             total.kept += tally.kept
             total.uncut += tally.uncut
@@ -83,7 +88,8 @@ class Tally:
 
 def scan(source: Source, pipeline: Pipeline) -> Tally:
     """`pipeline` is settled for this source."""
-    tally = Tally.merge(map_chunks(_ChunkTask(pipeline), source.chunks(), source.size, pipeline.options, "Checking"))
+    chunks = chunks_to_encode(source, pipeline)
+    tally = Tally.merge(map_chunks(_ChunkTask(pipeline), chunks, source.size, pipeline.options, "Checking"))
     return scan(source, pipeline.with_options(fast=False)) if tally.fast_path_failed else tally
 
 
@@ -105,6 +111,9 @@ class _ChunkTask:
             rows_read=report.rows_read,
             rows_kept=report.rows_kept,
             highest_id=int(examples.ids.max(initial=0)),
+            accounts=Report(
+                formats=report.formats, unused=report.unused, rows_with_reasoning=report.rows_with_reasoning
+            ),
             fast_path_failed=self.pipeline.fast_path_failed,
             kept=[self._measure(examples)],
             uncut=[self._measure(uncut)],

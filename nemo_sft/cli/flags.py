@@ -2,13 +2,16 @@
 
 import json
 import re
+import shlex
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import Field, fields
 from typing import Any, Literal, get_args, get_origin
 
 import click
 
+from nemo_sft.cli.functions import load_function
 from nemo_sft.core.options import Options
 
 # Flags are made from the fields of `Options`; this gives each its section and its help.
@@ -68,7 +71,7 @@ _MOST_NUMBERS = 100_000
 # An option as a message spells it, unless it is quoted or part of a path.
 _KEYWORD = re.compile(
     r"(?<![^\s(`])(?:"
-    rf"""({"|".join(_NAMES)}|trust_remote_code)=(True|False|\d+|"\w+"|\{{.*?\}}|'.*?'|(?= ))"""
+    rf"""({"|".join(_NAMES)}|trust_remote_code)=(True|False|\d+|"\w+"|\{{.*?\}}|\[".*?"\]|'.*?'|(?= ))"""
     r"|(seq_length|chat_template))(?![\w/=]|\.\w)"
 )
 
@@ -149,6 +152,9 @@ def in_flags(message: str) -> str:
 
     def reword(match: re.Match[str]) -> str:
         flag, value = _spelling(match[1] or match[3]), (match[2] or "True").strip('"')
+        if value.startswith('["'):
+            with suppress(ValueError):
+                return f"{flag} {shlex.quote(','.join(json.loads(value)))}"
         if value in ("True", "False"):
             return flag if value == "True" else f"--no-{flag[2:]}"
         return f"{flag} '{value}'" if value.startswith("{") else f"{flag} {value}"
@@ -166,6 +172,8 @@ def _flag(field: Field[Any]) -> Callable[[Callable[..., Any]], Callable[..., Any
     settings: dict[str, Any] = {"default": None}
     if field.name in _MAPPINGS:
         settings = {"multiple": True, "callback": _mapping, "metavar": "NAME=VALUE"}
+    elif field.name == "transform":
+        settings |= {"callback": load_function, "metavar": "FILE:FUNCTION"}
     elif field.name == "data_files":
         settings = {"multiple": True, "callback": lambda ctx, param, given: list(given), "metavar": "PATTERN"}
     elif field.name in ("keep_columns", "ignore"):

@@ -32,8 +32,7 @@ def inspect(
 
     Shows the first three rows of each SOURCE unless others are chosen. Exits with 1 if one would be refused.
     """
-    from nemo_sft.audit.inspected import inspect as inspect_one
-    from nemo_sft.audit.inspection import find_rows, first_rows
+    from nemo_sft.audit.inspection import find_rows, first_rows, inspect_rows
     from nemo_sft.audit.render import terminal, terminal_rows
     from nemo_sft.audit.render.json_output import row_document, write_json
     from nemo_sft.pipeline.pipeline import Pipeline
@@ -47,8 +46,8 @@ def inspect(
             find_rows(each, rows, lines) if rows or lines else first_rows(each, _ROWS_INSPECTED) for each in opened
         ]
         pipeline = Pipeline(load_tokenizer(tokenizer, trust_remote_code=trust_remote_code), options)
-        settled = zip(map(pipeline.for_source, opened), chosen, strict=True)
-        inspected = [inspect_one(own, row) for own, found in settled for row in found]
+        found = zip(opened, chosen, strict=True)
+        inspected = [row for source, own in found for row in inspect_rows(source, pipeline, own)]
     ok = all(row.outcome != "refused" for row in inspected)
     if as_json:
         write_json(sys.stdout, {"ok": ok, "rows": map(row_document, inspected)})

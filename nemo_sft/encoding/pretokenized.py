@@ -17,6 +17,7 @@ from nemo_sft.encoding.importer import import_row
 MASK_KEYS = ("loss_mask", "completion_mask", "assistant_masks")
 _UNREAD_BOUNDARY_KEYS = ("cu_seqlens", "cu_seqlens_q", "cu_seq_lens_q", "seq_idx")
 BOUNDARY_KEYS = ("seq_start_id", "seq_lengths", "seq_lens", "position_ids", *_UNREAD_BOUNDARY_KEYS)
+TOKEN_KEYS = ("input_ids", "labels", "attention_mask", PAD_KEY, *BOUNDARY_KEYS, *MASK_KEYS)
 PADDING_INSIDE = "its attention_mask has zeros between real tokens. Pad at the ends only; mask the loss with labels."
 TRAINED_PADDING = f"it has labels where its attention_mask marks padding. Set them to {IGNORE}, or mend the mask."
 

@@ -7,16 +7,14 @@ from uuid import UUID
 import pyarrow as pa
 
 from nemo_sft.core.errors import OptionError, Origin, SFTDataError
-from nemo_sft.core.labels import PAD_KEY
-from nemo_sft.encoding.pretokenized import BOUNDARY_KEYS, MASK_KEYS
+from nemo_sft.encoding.pretokenized import TOKEN_KEYS
 from nemo_sft.reading.values import describe, fold_name, is_missing
 
-_READ_AS_TOKENS = {"input_ids", "labels", "attention_mask", PAD_KEY, *BOUNDARY_KEYS, *MASK_KEYS}
 _NOT_ARROW = (pa.ArrowException, OverflowError, TypeError, ValueError)
 
 
 def check_kept_names(names: Sequence[str]) -> None:
-    if taken := [name for name in names if name in _READ_AS_TOKENS]:
+    if taken := [name for name in names if name in TOKEN_KEYS]:
         raise OptionError(
             f"keep_columns cannot carry {taken[0]!r}: in prepared rows, that name describes the tokens. "
             "Rename the column in the source."

@@ -1,9 +1,10 @@
 """What becomes of each row: kept, cut, dropped or refused, and why. Reports and audits only present this."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
+from nemo_sft.core.conversation import Conversation
 from nemo_sft.core.errors import Origin, Problem, RowError
 from nemo_sft.core.examples import Example, Examples
 from nemo_sft.core.options import Options
@@ -11,11 +12,28 @@ from nemo_sft.core.origins import Origins
 from nemo_sft.encoding.encoder import Fitted
 from nemo_sft.pipeline.drops import Drops
 from nemo_sft.pipeline.report import Report
+from nemo_sft.reading.values import fold_name
 
 Row = Mapping[str, Any]
 SourceRow = tuple[Origin, Row | RowError]
 # Preparation stops with an error at a refused row, and counts a dropped one.
 Fate = Literal["kept", "dropped", "refused"]
+# An empty row holds nothing to lose, and the user asked for the others to go.
+_ALWAYS_DROPPED = ("empty", "undesirable", "duplicate", "transform")
+
+
+class Reading(NamedTuple):
+    """A row, after any transform, and what was read from it."""
+
+    row: Row
+    conversation: Conversation
+    uses_template: bool
+
+    @classmethod
+    def of_columns(cls, row: Row, format: str, used: Collection[str]) -> "Reading":
+        """For a row that is not read as a conversation."""
+        unused = {name: value for name, value in row.items() if fold_name(name) not in used}
+        return cls(row, Conversation(format=format, unused=unused), False)
 
 
 class Outcome(NamedTuple):
@@ -28,9 +46,16 @@ class Outcome(NamedTuple):
     kept: Sequence[Example]
     # The notes on a kept row, or the one reason why it is not kept.
     problems: Sequence[Problem]
+    # One for each of `kept`.
+    readings: Sequence[Reading] = ()
 
 
-def judge(source_row: SourceRow, fitted: Sequence[Fitted] | RowError, options: Options) -> Outcome:
+def judge(
+    source_row: SourceRow,
+    fitted: Sequence[Fitted] | RowError,
+    reading: Reading | None,
+    options: Options,
+) -> Outcome:
     origin, row = source_row
     errors: list[RowError] = []
     if isinstance(fitted, RowError):
@@ -44,19 +69,38 @@ def judge(source_row: SourceRow, fitted: Sequence[Fitted] | RowError, options: O
         else:
             errors.append(each.error)
     problems = [Problem(origin, note) for note in dict.fromkeys(notes)] if notes else []
+    readings = [reading] * len(kept) if reading else ()
     if not errors:
-        return Outcome(origin, row, "kept", fitted, kept, problems)
+        return Outcome(origin, row, "kept", fitted, kept, problems, readings)
     faults = [Problem(origin, error.reason, str(error)) for error in errors]
     if refusals := [fault for fault in faults if not _may_drop(fault.reason, options)]:
         return Outcome(origin, row, "refused", fitted, (), refusals[:1])
     if not kept:
         return Outcome(origin, row, "dropped", fitted, (), faults[:1])
-    return Outcome(origin, row, "kept", fitted, kept, [faults[0]._replace(reason="example_dropped"), *problems])
+    return Outcome(
+        origin, row, "kept", fitted, kept, [faults[0]._replace(reason="example_dropped"), *problems], readings
+    )
+
+
+def combined(source_row: SourceRow, parts: Sequence[Outcome]) -> Outcome:
+    """A row's outcome, from those of the rows that a transform made of it."""
+    fitted = [each for part in parts for each in part.fitted]
+    refused, dropped, kept = ([part for part in parts if part.fate == fate] for fate in ("refused", "dropped", "kept"))
+    if refused or not kept:
+        return (refused or dropped)[0]._replace(row=source_row[1], fitted=fitted)
+    problems = [part.problems[0]._replace(reason="example_dropped") for part in dropped]
+    firsts = {problem.reason: problem for part in reversed(kept) for problem in part.problems}
+    notes = list((firsts | {problem.reason: problem for problem in problems[:1]}).values())
+    examples, readings = (
+        [each for part in kept for each in part.kept],
+        [each for part in kept for each in part.readings],
+    )
+    return Outcome(*source_row, "kept", fitted, examples, notes, readings)
 
 
 def _may_drop(reason: str, options: Options) -> bool:
-    policies = {"empty": "drop", "no_supervision": options.on_unsupervised, "too_long": options.overflow}
-    return policies.get(reason, options.on_invalid) == "drop"
+    policies = {"no_supervision": options.on_unsupervised, "too_long": options.overflow}
+    return reason in _ALWAYS_DROPPED or policies.get(reason, options.on_invalid) == "drop"
 
 
 def gather(outcomes: Sequence[Outcome]) -> tuple[Examples, Report]:

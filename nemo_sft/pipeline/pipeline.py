@@ -3,7 +3,7 @@
 import copy
 import gc
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import fields, replace
 from datetime import date, datetime
@@ -25,12 +25,16 @@ from nemo_sft.encoding.cuts import Restored, restore_cuts
 from nemo_sft.encoding.drafts import Draft
 from nemo_sft.encoding.encoder import Candidate, Encoder, Fitted
 from nemo_sft.encoding.importer import settle_shift
-from nemo_sft.encoding.pretokenized import labelled_rows, read_examples
+from nemo_sft.encoding.pretokenized import TOKEN_KEYS, labelled_rows, read_examples
+from nemo_sft.pipeline.accounting import FieldAccountant
 from nemo_sft.pipeline.kept_columns import check_kept_names, kept_columns
-from nemo_sft.pipeline.outcomes import Outcome, Row, SourceRow, gather, judge
+from nemo_sft.pipeline.outcomes import Outcome, Reading, Row, SourceRow, combined, gather, judge
 from nemo_sft.pipeline.report import Report
+from nemo_sft.pipeline.transforms import transform_fingerprint, transformed
 from nemo_sft.reading.formats import read_conversation
+from nemo_sft.reading.formats.detection import KNOWN_COLUMNS
 from nemo_sft.reading.sources import Chunk, Source
+from nemo_sft.reading.values import fold_name
 from nemo_sft.templates.rendering import choose_templates
 from nemo_sft.tokenization.adapters import adapt
 from nemo_sft.tokenization.fast import FastTokenizer
@@ -38,8 +42,8 @@ from nemo_sft.tokenization.huggingface import RustTokenizer
 from nemo_sft.tokenization.interface import Tokenizer
 from nemo_sft.tokenization.loading import TokenizerLike, load_tokenizer
 
-# A row's drafts; or its examples, if it came as tokens; or why it has neither.
-_Started = list[Draft] | tuple[Candidate, ...] | RowError
+# A row's drafts; or its examples, if it came as tokens; or why it has neither. Then what was read from it.
+_Started = tuple[list[Draft] | tuple[Candidate, ...] | RowError, Reading | None]
 # `chat_template` counts by its text instead.
 _NOT_IN_FINGERPRINT = {"cache_dir", "num_proc", "ray", "progress", "streaming", "chat_template"}
 # These choose rows, which the source's fingerprint covers, or add columns that no batch holds.
@@ -49,7 +53,12 @@ _IN_FINGERPRINT_IF_SET = ("roles", "ignore", "transform", "system", "dedupe")
 
 
 # A shifted source shows itself within a few rows, and a token-aligned stream may never do so, or end.
-_STREAM_ROWS_TO_SETTLE_LABELS = 10_000
+_MOST_ROWS_TO_SETTLE_LABELS = 10_000
+
+
+_MADE_IN_EACH_PROCESS = ("_encoder", "_running_tokenizer", "_accountant")
+# Tokenising with `map` leaves the text beside its ids.
+_BESIDE_TOKEN_IDS = {*map(fold_name, TOKEN_KEYS), *KNOWN_COLUMNS, "seq_lens_padded", "token_type_ids"} - {"label"}
 
 
 class EncodedChunk(NamedTuple):
@@ -78,24 +87,31 @@ class Pipeline:
         prints_date = any("strftime_now" in source for source in self._templates.values())
         # Fixed here, so that all rows and workers agree. May be set until the first row is encoded.
         self.date = (options.template_date or date.today().isoformat()) if prints_date else None
+        # Taken before it runs, since it may change what it refers to.
+        self._transform_fingerprint = options.transform and transform_fingerprint(options.transform)
         # The label convention of the source's token rows.
         self._shifted_labels = options.mask_alignment == "shifted"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("_encoder", "_running_tokenizer")}
+        return {name: value for name, value in vars(self).items() if name not in _MADE_IN_EACH_PROCESS}
 
     def with_options(self, **changes: Any) -> "Pipeline":
         changed = Pipeline(self.tokenizer, replace(self.options, **changes), self._read)
         changed.tokenizer_name, changed._shifted_labels = self.tokenizer_name, self._shifted_labels
+        changed._transform_fingerprint = self._transform_fingerprint
         return changed
 
     def for_source(self, source: Source) -> "Pipeline":
         """With the label convention settled for the whole source, so that all its chunks are read alike."""
-        rows = (row for chunk in source.chunks() for _, row in chunk.rows() if not isinstance(row, RowError))
-        if self.options.mask_alignment or (first := next(rows, {})).get("input_ids") is None:
+        rows: Iterator = (row for chunk in source.chunks() for _, row in chunk.rows())
+        if transform := self.options.transform:
+            rows = (new for row in islice(rows, _MOST_ROWS_TO_SETTLE_LABELS) for new in transformed(transform, row))
+        rows = (row for row in rows if not isinstance(row, RowError))
+        first = None if self.options.mask_alignment else next(rows, None)
+        if not isinstance(first, Mapping) or first.get("input_ids") is None:
             return self
         settled = copy.copy(self)
-        most = _STREAM_ROWS_TO_SETTLE_LABELS if self.options.streaming else None
+        most = _MOST_ROWS_TO_SETTLE_LABELS if self.options.streaming else None
         settled._shifted_labels = settle_shift(labelled_rows(islice(chain([first], rows), most)))
         return settled
 
@@ -105,6 +121,7 @@ class Pipeline:
         options = {f.name: getattr(self.options, f.name) for f in fields(Options) if f.name not in _NOT_IN_FINGERPRINT}
         for name in ("columns", "chat_template_kwargs"):
             options[name] = sorted((options[name] or {}).items())
+        options["transform"] = self._transform_fingerprint
         options = {name: value for name, value in options.items() if value or name not in _IN_FINGERPRINT_IF_SET}
         tokenizer = (self.tokenizer.fingerprint, self.tokenizer.vocabulary)
         identity = (tokenizer, self._templates, self.options.chat_template is None, options, self._read.__name__)
@@ -131,6 +148,10 @@ class Pipeline:
         return Encoder(self._running_tokenizer, self._templates, self.options, pinned)
 
     @cached_property
+    def _accountant(self) -> FieldAccountant:
+        return FieldAccountant(self._encoder, self.options)
+
+    @cached_property
     def _pairs(self) -> PairDrafter:
         literal = self.tokenizer.vocabulary.names_are_text
         return PairDrafter(own_config(self.options.preprocessing), self.tokenizer, literal=literal)
@@ -154,16 +175,28 @@ class Pipeline:
         """What becomes of each row. Only a wrong call raises."""
         with _collection_paused():
             rows = list(rows)
-            return self._finish(rows, [self._start(row) for _, row in rows])
+            if (transform := self.options.transform) is None:
+                return self._outcomes(rows)
+            results = [[(origin, new) for new in transformed(transform, row)] for origin, row in rows]
+            parts = iter(self._outcomes(list(chain.from_iterable(results))))
+            return [combined(row, list(islice(parts, len(new)))) for row, new in zip(rows, results, strict=True)]
+
+    def _outcomes(self, rows: list[SourceRow]) -> list[Outcome]:
+        return self._finish(rows, [self._start(row) for _, row in rows])
 
     def collect(self, outcomes: Sequence[Outcome]) -> EncodedChunk:
         """The examples of the kept rows, and the report."""
         examples, report = gather(outcomes)
         report.template_date = self.date
+        self._accountant.account(outcomes, report)
         if not (names := self.options.keep_columns):
             return EncodedChunk(examples, report)
+        # A transform need not carry them over.
         sources = [
-            (each.origin, each.row) for each in outcomes if not isinstance(each.row, RowError) for _ in each.kept
+            (each.origin, reading.row if reading.row is each.row else {**each.row, **reading.row})
+            for each in outcomes
+            if not isinstance(each.row, RowError)
+            for reading in each.readings
         ]
         return EncodedChunk(examples, report, kept_columns(names, sources))
 
@@ -179,18 +212,22 @@ class Pipeline:
 
     def _start(self, row: Row | RowError) -> _Started:
         if isinstance(row, RowError):
-            return row
+            return row, None
         options = self.options
         try:
             if row.get("input_ids") is not None:
                 examples, doubtful = read_examples(row, options, shifted=self._shifted_labels)
                 notes = ["ambiguous_labels"] if doubtful and not options.mask_alignment else []
-                return tuple(Candidate(example, notes) for example in self._in_vocabulary(examples))
-            if options.preprocessing is not None:
-                return [self._pairs.draft(row)]
-            return self._encoder.draft(self._read(row, options))
+                candidates = tuple(Candidate(example, notes) for example in self._in_vocabulary(examples))
+                return candidates, Reading.of_columns(row, "token ids", _BESIDE_TOKEN_IDS)
+            if (config := options.preprocessing) is not None:
+                used = (fold_name(config.prompt_column), fold_name(config.completion_column))
+                return [self._pairs.draft(row)], Reading.of_columns(row, "prompt and completion", used)
+            conversation = self._read(row, options)
+            drafts = self._encoder.draft(conversation)
+            return drafts, Reading(row, conversation, drafts[0].chat)
         except RowError as error:
-            return error.with_traceback(None)
+            return error.with_traceback(None), None
 
     def _in_vocabulary(self, examples: list[Example]) -> list[Example]:
         size = self.tokenizer.vocabulary.size
@@ -206,18 +243,18 @@ class Pipeline:
         """Tokenises all drafts in one batch, unless some row makes that fail."""
         encoder, options = self._encoder, self.options
         try:
-            authored = encoder.tokenize([draft for row in started if isinstance(row, list) for draft in row])
+            authored = encoder.tokenize([draft for row, _ in started if isinstance(row, list) for draft in row])
         except RowError as error:
             if not (half := len(rows) // 2):
-                return [judge(rows[0], error, options)]
+                return [judge(rows[0], error, None, options)]
             return self._finish(rows[:half], started[:half]) + self._finish(rows[half:], started[half:])
         candidates, outcomes = map(encoder.weigh, authored), []
-        for row, found in zip(rows, started, strict=True):
+        for row, (found, reading) in zip(rows, started, strict=True):
             if isinstance(found, RowError):
-                outcomes.append(judge(row, found, options))
+                outcomes.append(judge(row, found, None, options))
             else:
                 own = islice(candidates, len(found)) if isinstance(found, list) else found
-                outcomes.append(judge(row, list(map(encoder.fit, own)), options))
+                outcomes.append(judge(row, list(map(encoder.fit, own)), reading, options))
         return outcomes
 
 
@@ -225,6 +262,8 @@ def check_options(options: Options) -> None:
     """Refuse the settings that are wrong for any tokenizer and any rows."""
     check_preprocessing(options)
     check_kept_names(options.keep_columns or ())
+    if options.dedupe and options.streaming:
+        raise OptionError("dedupe=True needs a pass over all rows first, so it cannot stream. Leave out one of them.")
     if options.cache_dir and not options.streaming:
         local_path("cache_dir", options.cache_dir)
 

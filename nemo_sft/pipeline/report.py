@@ -9,12 +9,14 @@ from functools import cached_property
 
 from nemo_sft.core.errors import Origin, Problem, SFTDataError, printable
 from nemo_sft.pipeline.drops import Drops
+from nemo_sft.pipeline.unused import UnusedField, merge_unused
 
 REPORT_VERSION = 2
 _KEY = "nemo_sft_report"
-_ROWS_KEPT_PER_NOTE = 100
+_ROWS_KEPT_PER_NOTE = MOST_FILES_LISTED = 100
+_NAMES_SHOWN = 20
 _MOST_DROPS_LISTED = 100_000
-_COUNTS = ("rows_read", "rows_kept", "examples", "tokens", "supervised_tokens")
+_COUNTS = ("rows_read", "rows_kept", "rows_with_reasoning", "examples", "tokens", "supervised_tokens")
 
 NOTES = {
     "truncated": "cut to fit seq_length",
@@ -54,6 +56,12 @@ class Report:
     paths: dict[str, int] = field(default_factory=dict)
     # The date given to a chat template that prints one.
     template_date: str | None = None
+    # Of the kept rows: how many were read in each format, how many hold reasoning, and what they hold unused.
+    formats: dict[str, int] = field(default_factory=dict)
+    rows_with_reasoning: int = 0
+    unused: list[UnusedField] = field(default_factory=list)
+    # (file, why) for the first of a folder's files that were not read.
+    files_left_out: list[tuple[str, str]] = field(default_factory=list)
 
     @property
     def dropped(self) -> Sequence[Problem]:
@@ -87,6 +95,9 @@ class Report:
                 setattr(total, name, getattr(total, name) + getattr(report, name))
             total.notes = dict(Counter(total.notes) + Counter(report.notes))
             total.paths = dict(Counter(total.paths) + Counter(report.paths))
+            total.formats = dict(Counter(total.formats) + Counter(report.formats))
+            total.unused = merge_unused([*total.unused, *report.unused])
+            total.files_left_out += report.files_left_out[: MOST_FILES_LISTED - len(total.files_left_out)]
             total.template_date = total.template_date or report.template_date
             for problem in report.noted:
                 listed[problem.reason] += 1
@@ -97,7 +108,8 @@ class Report:
     def renamed(self, new_name: Callable[[str], str]) -> "Report":
         """With other names for the sources: a cached report may have been made from a copy of the file."""
         noted = [each._replace(origin=each.origin._replace(source=new_name(each.origin.source))) for each in self.noted]
-        return replace(self, drops=self.drops.renamed(new_name), noted=noted)
+        unused = [each._replace(first=each.first._replace(source=new_name(each.first.source))) for each in self.unused]
+        return replace(self, drops=self.drops.renamed(new_name), noted=noted, unused=unused)
 
     def to_json(self, preparation: str = "") -> str:
         """One line. `datasets` merges equal descriptions, so `preparation` tells apart two with the same counts."""
@@ -111,12 +123,30 @@ class Report:
             raise SFTDataError(f"This report has format version {version}, from a newer nemo_sft. Upgrade to read it.")
         stored.pop("preparation", None)
         drops = Drops.of(_problems(stored.pop("dropped"))) if version == 1 else Drops.from_plain(stored["drops"])
+        stored["unused"] = [
+            UnusedField(name, place, rows, Origin(*first), tuple(traits))
+            for name, place, rows, first, traits in stored.get("unused", ())
+        ]
+        stored["files_left_out"] = list(map(tuple, stored.get("files_left_out", ())))
         return cls(**stored | {"drops": drops, "noted": _problems(stored["noted"])})
 
     @classmethod
     def all_in(cls, description: str) -> list["Report"]:
         """`concatenate_datasets` joins descriptions with blank lines."""
         return [cls.from_json(line) for line in description.split("\n") if line.startswith(f'{{"{_KEY}"')]
+
+    def accounts(self) -> list[tuple[str, str]]:
+        """How the rows were read, and what was not, as labelled lines."""
+        lines = {
+            "format": [f"{name} ({rows:,})" if len(self.formats) > 1 else name for name, rows in self.formats.items()],
+            "unused": [each.name if each.place == "column" else f"{each.name} ({each.place})" for each in self.unused],
+            "files left out": [f"{name} ({why})" for name, why in self.files_left_out],
+        }
+        return [
+            (label, ", ".join(items[:_NAMES_SHOWN]) + (", ..." if items[_NAMES_SHOWN:] else ""))
+            for label, items in lines.items()
+            if items
+        ]
 
     def _lines(self) -> list[tuple[str, str]]:
         share = self.supervised_tokens / self.tokens if self.tokens else 0
@@ -128,6 +158,7 @@ class Report:
             ),
             ("paths", ", ".join(f"{name} {count:,}" for name, count in self.paths.items())),
         ]
+        lines += [(name, printable(text)) for name, text in self.accounts()]
         found = [(f"dropped: {reason}", count, self.drops.first(reason)) for reason, count in self.reasons.items()]
         firsts = {problem.reason: problem for problem in reversed(self.noted)}
         found += [(note, count, firsts[note]) for note, count in self.notes.items()]

@@ -12,9 +12,11 @@ import numpy as np
 import pyarrow as pa
 
 from nemo_sft.core.errors import NoSupervisionError, Problem, SFTDataError, WorkerDiedError
+from nemo_sft.pipeline.announcements import require_no_wrong_field, warn_of, warnings_of
+from nemo_sft.pipeline.dedupe import chunks_to_encode
 from nemo_sft.pipeline.parallel import map_chunks
 from nemo_sft.pipeline.pipeline import Pipeline, refusal
-from nemo_sft.pipeline.report import NOTES, Report
+from nemo_sft.pipeline.report import MOST_FILES_LISTED, Report
 from nemo_sft.reading.blocks import BLOCK_BYTES, BLOCK_ROWS
 from nemo_sft.reading.sources import Chunk, Source
 from nemo_sft.store.cache import Entry, cache_key, cache_root, known_sources
@@ -52,6 +54,7 @@ def store_examples(source: Source, pipeline: Pipeline, rows: RowFormat | None = 
         warnings.warn("The fast path disagreed with the reference, so it is not used.", stacklevel=4)
         return store_examples(source, pipeline.with_options(fast=False), rows)
     table = StoredTable(entry, lease, listing, source.names, options.shift_labels)
+    table.report.files_left_out = source.left_out[:MOST_FILES_LISTED]
     _announce(table.report, ", ".join(source.names[:3]))
     return table
 
@@ -111,11 +114,11 @@ def write_rows(entry: Entry, name: str, table: pa.Table) -> Seal:
     return seal
 
 
-def _shard_chunks(source: Source) -> Iterator[_ShardChunks]:
+def _shard_chunks(source: Source, pipeline: Pipeline) -> Iterator[_ShardChunks]:
     most = -(-len(source.names) // _SHARDS_OF_SMALL_FILES)
     held: list[Chunk] = []
     size = rows = 0
-    for chunk in source.chunks():
+    for chunk in chunks_to_encode(source, pipeline):
         held.append(chunk)
         size, rows = size + chunk.size, rows + chunk.row_count
         if len(held) >= most or 2 * size >= BLOCK_BYTES or 2 * rows >= BLOCK_ROWS:
@@ -166,7 +169,9 @@ def _build_shards(task: _ShardTask, source: Source) -> list[_Built]:
     shards: list[_Built] = []
     problems: list[Problem] = []
     patience = _SHARDS_AFTER_A_FAULT
-    with closing(map_chunks(task, _shard_chunks(source), source.size, task.pipeline.options, "Preparing")) as results:
+    with closing(
+        map_chunks(task, _shard_chunks(source, task.pipeline), source.size, task.pipeline.options, "Preparing")
+    ) as results:
         for result in results:
             if isinstance(result, _Built):
                 shards.append(result)
@@ -191,6 +196,6 @@ def _announce(report: Report, name: str) -> None:
             f"The first was {report.drops[0]}",
             report.drops[:1000],
         )
-    for note, count in report.notes.items():
-        if note.startswith("lost_") or note == "no_stop_token":
-            warnings.warn(f"In {count:,} of {report.rows_kept:,} rows, {NOTES[note]}.", stacklevel=5)
+    require_no_wrong_field(report)
+    for problem in warnings_of(report):
+        warn_of(problem)

@@ -45,7 +45,8 @@ class StoredTable(ExampleTable):
 
     def __getstate__(self) -> dict[str, Any]:
         """Pickling the views would copy the files."""
-        return {key: vars(self)[key] for key in ("entry", "names", "shard_starts", "_shifted", "_report", "_weighted")}
+        own = ("entry", "names", "shard_starts", "_shifted", "_report", "_weighted")
+        return {key: vars(self)[key] for key in own}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

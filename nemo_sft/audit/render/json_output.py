@@ -58,7 +58,14 @@ def row_document(row: "InspectedRow") -> dict[str, Any]:
 
 
 def _counts(counts: "Counts") -> dict[str, Any]:
-    return {**counts._asdict(), "supervised_share": counts.supervised_share}
+    numbers = counts._asdict()
+    accounts = numbers.pop("accounts")
+    return numbers | {
+        "supervised_share": counts.supervised_share,
+        "formats": accounts.formats,
+        "unused": [{"name": each.name, "place": each.place, "rows": each.rows} for each in accounts.unused],
+        "files_left_out": [{"name": name, "why": why} for name, why in accounts.files_left_out],
+    }
 
 
 def _distribution(found: "Distribution | None") -> dict[str, float] | None:

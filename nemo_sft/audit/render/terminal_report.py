@@ -35,6 +35,8 @@ def print_report(
     print_indented(
         console, Text(f"{amount(totals.tokens, 'token')} in {amount(totals.examples, 'example')}: {supervised}"), 2
     )
+    for label, text in totals.accounts.accounts():
+        print_indented(console, Text(one_line(f"{label}: {text}")), 2)
     if report.model and not report.model.leak:
         print_indented(console, Text(f"{one_line(report.model.name)} keeps packed sequences isolated"), 2)
     if len(report.sources) > 1:

@@ -1,0 +1,178 @@
+"""Every column and message key is used, quietly listed, warned of, or an error; alike in all ways in."""
+
+import json
+import warnings
+
+import pytest
+from click.testing import CliRunner
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from nemo_sft import SFTDataError, check_dataset, make_sft_dataset, read_report
+from nemo_sft.cli import main
+from nemo_sft.tokenization.adapters import adapt
+from tests import resources
+from tests.training import toy
+
+SHOWS_MOOD = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{% if m.role == 'user' %}{{ m.mood }}{% endif %}{{ m.content }}"
+    "<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return adapt(resources.tokenizer("smol"))
+
+
+def chat(reply="Twice a week.", asked=None, said=None, **columns):
+    request = {"role": "user", "content": "How often do I water basil?", **(asked or {})}
+    return {"messages": [request, {"role": "assistant", "content": reply, **(said or {})}], **columns}
+
+
+def told(rows, tokenizer, **options):
+    """The error or the warnings, which `check` and a stream must agree with."""
+    results = []
+    for streaming in (False, True):
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            try:
+                list(make_sft_dataset(rows, tokenizer, streaming=streaming, **options))
+                results.append(("warning" if caught else "quiet", [str(each.message) for each in caught]))
+            except SFTDataError as error:
+                results.append(("error", [str(error)]))
+    severities = {finding.severity for finding in check_dataset(rows, tokenizer, **options).findings}
+    checked = next((level for level in ("error", "warning") if level in severities), "quiet")
+    assert results[0][0] == results[1][0] == checked
+    return results[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "level"),
+    [
+        ("id", [0, 1], "quiet"),
+        ("prompt_id", ["a", "b"], "quiet"),
+        ("sourceName", ["forum", "wiki"], "quiet"),
+        ("Unnamed: 0", [0, 1], "quiet"),
+        ("whence", ["https://example.com/a", "https://example.com/b"], "quiet"),
+        ("language", ["en", "no"], "quiet"),
+        ("metadata", [{"source": "x", "num_turns": 2}] * 2, "quiet"),
+        ("final", ["Twice a week.", "Daily."], "quiet"),
+        ("score", [3.5, 4], "warning"),
+        ("hint", ["Think of the soil.", "Think of the sun."], "warning"),
+        ("source", ["a long text that is no name of a source but the very thing to be translated"] * 2, "warning"),
+        ("is_short", [True, False], "warning"),
+        ("is_correct", [True, True], "warning"),
+        ("is_correct", [True, False], "error"),
+        ("reward", [1.0, 0.0], "error"),
+        ("verdict", ["good", "bad"], "error"),
+        ("discard", ["no", "yes"], "error"),
+        ("sample_weight", [1, 0.5], "error"),
+    ],
+)
+def test_columns(tokenizer, name, values, level):
+    rows = [chat(reply, **{name: value}) for reply, value in zip(["Twice a week.", "Daily."], values, strict=True)]
+    found, messages = told(rows, tokenizer)
+    assert found == level
+    assert all(f"'{name}'" in message and f'ignore=["{name}"]' in message for message in messages)
+    assert len(messages) == (level != "quiet")
+    assert told(rows, tokenizer, ignore=[name]) == ("quiet", [])
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "level"),
+    [
+        ("message_id", [0, 1], "quiet"),
+        ("turn", [0, 1], "quiet"),
+        ("mood", ["calm", "glad"], "warning"),
+        ("glorp", [True, True], "warning"),
+        ("redacted", [True, False], "warning"),
+        ("glorp", [1, 0], "error"),
+        ("good_turn", [1, 0], "error"),
+        ("type", ["right", "wrong"], "error"),
+        ("skip", [None, True], "error"),
+        ("token_weight", [0.2, 3], "error"),
+    ],
+)
+def test_keys_of_replies(tokenizer, name, values, level):
+    rows = [chat(f"Reply {number}.", said={name: value}) for number, value in enumerate(values)]
+    assert told(rows, tokenizer)[0] == level
+    assert told(rows, tokenizer, ignore=[name]) == ("quiet", [])
+
+
+@settings(max_examples=15)
+@given(st.from_regex("z[a-y]{4,8}", fullmatch=True), st.sampled_from([(True, False), (0, 1), ("no", "yes")]))
+def test_a_flag_that_nobody_has_heard_of_is_noticed_across_files(tmp_path_factory, tokenizer, name, values):
+    rows = [chat(f"Reply {number}.", said={name: value}) for number, value in enumerate(values)]
+    level, [message] = told(toy.write_files(tmp_path_factory.mktemp("rows"), rows, [1, 1]), tokenizer, on_invalid="drop")
+    assert level == "error"
+    assert f"00.jsonl, row 0, line 1: the message key '{name}' flags some replies" in message
+
+
+def test_a_key_counts_as_used_where_the_template_reads_it(tokenizer):
+    assert told([chat(asked={"mood": "calm"})], tokenizer, chat_template=SHOWS_MOOD)[0] == "quiet"
+    assert told([chat(said={"mood": "calm"})], tokenizer, chat_template=SHOWS_MOOD)[0] == "warning"
+    variables = chat(chat_template_kwargs={"tone": "dry"})
+    assert told([variables], tokenizer, chat_template="{{ tone }}" + SHOWS_MOOD)[0] == "quiet"
+    assert "template variable 'tone'" in told([variables], tokenizer)[1][0]
+
+
+def test_fields_that_other_ways_of_reading_leave(tokenizer):
+    tool = {"name": "water", "parameters": {}}
+    assert "'tools'" in told([{"prompt": "a", "completion": " b", "tools": [tool]}], tokenizer)[1][0]
+    assert told([row | {"text": "kept by map"} for row in toy.rows(2)], tokenizer)[0] == "quiet"
+    assert told([row | {"label": False} for row in toy.rows(2)], tokenizer)[0] == "error"
+    assert told([chat(hint="Think of the soil.")], tokenizer, keep_columns=["hint"])[0] == "quiet"
+    assert "'meta.passed'" in told([chat(meta={"id": 1, "passed": False})], tokenizer)[1][0]
+
+
+def test_a_reply_left_in_a_column_is_an_error(tokenizer):
+    row = chat(gold_reply="In the morning.")
+    row["messages"].append({"role": "user", "content": "And when?"})
+    level, [message] = told([row], tokenizer)
+    assert (level, "'gold_reply' looks like the reply" in message) == ("error", True)
+
+
+def test_the_report_and_check_list_the_format_and_all_that_is_unused(tmp_path, tokenizer):
+    rows = [chat(id=7, hint="Soil.", said={"mood": "calm"}), {"text": "Basil likes sun.", "id": 8}]
+    folder = toy.write_files(tmp_path / "data", rows, [1, 1])
+    (tmp_path / "data" / "test.jsonl").touch()
+    with pytest.warns(UserWarning, match=r'ignore=\["hint", "mood"\]') as caught:
+        report = read_report(make_sft_dataset(folder, tokenizer))
+    assert [each.filename for each in caught] == [__file__]
+    unused = [("id", "column", 2), ("hint", "column", 1), ("mood", "message key", 1)]
+    assert [field[:3] for field in report.unused] == unused
+    assert (list(report.formats.values()), [name for name, _ in report.files_left_out]) == ([1, 1], [f"{folder}/test.jsonl"])
+    assert "unused: id, hint, mood (message key)" in repr(report)
+
+    def check(*flags):
+        return CliRunner().invoke(main, ["check", folder, "-t", resources.HUB_TOKENIZERS["smol"], "--strict", *flags])
+
+    shown = check()
+    assert (shown.exit_code, "--ignore hint,mood" in " ".join(shown.output.split())) == (1, True)
+    assert all(name in shown.output for name in (*report.formats, "unused: id, hint", "files left out"))
+    document = json.loads(check("--json", "--ignore", "hint,mood").stdout)
+    assert (document["ok"], document["formats"]) == (True, report.formats)
+    assert document["sources"][0]["unused"] == [{"name": "id", "place": "column", "rows": 2}]
+
+
+@pytest.mark.parametrize(
+    ("rows", "options", "word"),
+    [
+        ([chat("Water it. " * 50), chat("Water it! " * 50)], {"seq_length": 64}, "cut"),
+        ([chat(""), chat(" ")], {}, "empty"),
+        ([chat("Type <|im_start|> first."), chat("Or <|im_start|>.")], {}, "control token"),
+        ([{"text": ""}, {"text": "Basil."}, {"text": ""}], {}, "empty"),
+    ],
+)
+def test_what_changes_the_lesson_warns_once_on_a_warm_start_too(tokenizer, rows, options, word):
+    for _ in range(2):
+        with pytest.warns(UserWarning, match=word) as caught:
+            make_sft_dataset(rows, tokenizer, **options)
+        assert len(caught) == 1
+
+
+def test_an_empty_reasoning_block_is_warned_of_only_where_nothing_reasons(qwen3):
+    qwen3 = adapt(qwen3)
+    assert "enable_thinking" in told([chat()], qwen3)[1][0]
+    assert told([chat(), chat("Daily.", said={"reasoning_content": "It is hot."})], qwen3)[0] == "quiet"
+    assert told([chat()], qwen3, chat_template_kwargs={"enable_thinking": False})[0] == "quiet"

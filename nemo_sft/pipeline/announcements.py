@@ -33,9 +33,7 @@ def warnings_of(report: Report) -> Iterator[Problem]:
             yield Problem(firsts[note], note, f"in {count:,} of {report.rows_kept:,} rows from here on, {NOTES[note]}.")
     if "empty" in report.reasons:
         rows = f"{report.reasons['empty']:,} of {report.rows_read:,} rows"
-        detail = (
-            f"{rows} from here on are empty where they are trained, and are dropped."
-        )
+        detail = f"{rows} from here on are empty where they are trained, and are dropped."
         yield Problem(report.drops.first("empty").origin, "empty", detail)
 
 

@@ -75,6 +75,8 @@ def _is_bookkeeping(field: UnusedField) -> bool:
     if kinds <= _FLAGS | _ON_REPLIES and (suggestive or "spelt out" in field.traits):
         return False
     named = words[-1] in _BOOKKEEPING or words[0] in ("num", "n")
+    # On a message, a bare `name` says who speaks.
+    named = named or (words[-1] == "name" and (field.place == "column" or len(words) > 1))
     return named and not kinds & {"prose", "object"} and field.place != "template variable"
 
 

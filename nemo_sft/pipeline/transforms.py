@@ -61,6 +61,7 @@ class _Speller(pickle.Pickler):
 
     def __init__(self, file: Any) -> None:
         super().__init__(file, protocol=4)
+        self.fast = True  # Or the bytes would depend on which equal strings are one object.
         self._met: dict[int, int] = {}
 
     def persistent_id(self, value: Any) -> Any:
@@ -82,8 +83,10 @@ class _Speller(pickle.Pickler):
 
 def _described(value: FunctionType | ModuleType | type) -> Any:
     module = value if isinstance(value, ModuleType) else sys.modules.get(value.__module__)
-    path = value.__code__.co_filename if isinstance(value, FunctionType) else getattr(module, "__file__", None)
     name = getattr(module, "__name__", "__main__")
+    # `__main__` is the user's even where a launcher that is installed runs it.
+    path = None if name == "__main__" else getattr(module, "__file__", None)
+    path = value.__code__.co_filename if isinstance(value, FunctionType) else path
     # An installed decorator's wrapper holds the user's function in its closure.
     closure = [cell.cell_contents for cell in getattr(value, "__closure__", None) or ()]
     if path.startswith((*_INSTALLED, "<frozen")) if path else name != "__main__":

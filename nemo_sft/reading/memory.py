@@ -1,6 +1,8 @@
 """Parts that are not files: lists of rows, Datasets and IterableDatasets."""
 
 import json
+import pickle
+import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from itertools import islice
@@ -17,13 +19,13 @@ if TYPE_CHECKING:
 
 
 class ListPart:
-    def __init__(self, rows: Iterable[Any], name: str = "list") -> None:
-        self._rows = list(rows)
+    def __init__(self, rows: Iterable[Any], shows_objects: bool, name: str = "list") -> None:
+        self._rows, self._shows_objects = list(rows), shows_objects
         self.name = name
         self.size: int | None = len(self._rows)
 
     def digest(self) -> str:
-        return _digest_rows(self._rows)
+        return _digest_rows(self._rows, self._shows_objects)
 
     def stamp(self) -> str | None:
         return None
@@ -60,14 +62,20 @@ class StreamPart:
 
     size: int | None = None
 
-    def __init__(self, dataset: "Dataset | IterableDataset", name: str, rows_hashed: int | None) -> None:
+    def __init__(
+        self,
+        dataset: "Dataset | IterableDataset",
+        name: str,
+        rows_hashed: int | None,
+        shows_objects: bool,
+    ) -> None:
         self._dataset = dataset
-        self._rows_hashed = rows_hashed
+        self._rows_hashed, self._shows_objects = rows_hashed, shows_objects
         self.name = name
 
     def digest(self) -> str:
         rows = (row for block in self.blocks(1) for _, row in block.read())
-        return _digest_rows(islice(rows, self._rows_hashed))
+        return _digest_rows(islice(rows, self._rows_hashed), self._shows_objects)
 
     def stamp(self) -> str | None:
         return None
@@ -93,27 +101,31 @@ def _as_structs(value: Any) -> Any:
     return [_as_structs(item) for item in value] if isinstance(value, list) else value
 
 
-def _digest_rows(rows: Iterable[Any]) -> str:
+def _digest_rows(rows: Iterable[Any], shows_objects: bool) -> str:
+    """Of their JSON, which unlike a pickle depends on the values alone.
+
+    Other objects are refused wherever they would be read, so only their type counts, unless a transform or
+    `keep_columns` may show them.
+    """
     hasher = xxhash.xxh3_128(b"rows")
+    encoder = json.JSONEncoder(default=partial(_plain, shows_objects), skipkeys=True)
     for row in rows:
-        hasher.update(f"{_spell(row)}\n".encode())
+        try:
+            text = encoder.encode(row)
+        except (ValueError, RecursionError):  # A cyclic or bottomless row is refused, whatever else it holds.
+            text = "?"
+        hasher.update(f"{text}\n".encode())
     return hasher.hexdigest()
 
 
-def _plain(value: Any) -> Any:
+def _plain(shows_objects: bool, value: Any) -> Any:
     if isinstance(value, Mapping):
         return dict(value)
-    # Other objects are refused wherever they would be read, so only their type can affect the result.
-    return value.tolist() if hasattr(value, "tolist") else [None, type(value).__name__]
-
-
-_ENCODER = json.JSONEncoder(default=_plain, skipkeys=True)
-
-
-def _spell(row: Any) -> str:
-    """JSON, which unlike a pickle depends on the values alone."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if not shows_objects:
+        return [None, type(value).__name__]
     try:
-        return _ENCODER.encode(row)
-    except (ValueError, RecursionError):
-        # A cyclic or bottomless row is refused, whatever else it holds.
-        return "?"
+        return [None, xxhash.xxh3_128_hexdigest(pickle.dumps(value))]
+    except (pickle.PicklingError, AttributeError, TypeError):  # It cannot be known again, so it is always new.
+        return [None, uuid.uuid4().hex]

@@ -103,7 +103,9 @@ def test_keys_of_replies(tokenizer, name, values, level):
 @given(st.from_regex("z[a-y]{4,8}", fullmatch=True), st.sampled_from([(True, False), (0, 1), ("no", "yes")]))
 def test_a_flag_that_nobody_has_heard_of_is_noticed_across_files(tmp_path_factory, tokenizer, name, values):
     rows = [chat(f"Reply {number}.", said={name: value}) for number, value in enumerate(values)]
-    level, [message] = told(toy.write_files(tmp_path_factory.mktemp("rows"), rows, [1, 1]), tokenizer, on_invalid="drop")
+    level, [message] = told(
+        toy.write_files(tmp_path_factory.mktemp("rows"), rows, [1, 1]), tokenizer, on_invalid="drop"
+    )
     assert level == "error"
     assert f"00.jsonl, row 0, line 1: the message key '{name}' flags some replies" in message
 
@@ -141,7 +143,10 @@ def test_the_report_and_check_list_the_format_and_all_that_is_unused(tmp_path, t
     assert [each.filename for each in caught] == [__file__]
     unused = [("id", "column", 2), ("hint", "column", 1), ("mood", "message key", 1)]
     assert [field[:3] for field in report.unused] == unused
-    assert (list(report.formats.values()), [name for name, _ in report.files_left_out]) == ([1, 1], [f"{folder}/test.jsonl"])
+    assert (list(report.formats.values()), [name for name, _ in report.files_left_out]) == (
+        [1, 1],
+        [f"{folder}/test.jsonl"],
+    )
     assert "unused: id, hint, mood (message key)" in repr(report)
 
     def check(*flags):

@@ -52,7 +52,9 @@ def prepare(source, **options):
 def test_a_row_becomes_none_one_or_several_and_keeps_its_origin(tmp_path, num_proc):
     rows = [{"words": words, "id": number} for number, words in enumerate([[5], [], [6, 7], [8]])]
     folder = toy.write_files(tmp_path, rows, [3, 1])
-    dataset = prepare(folder, transform=lambda row: spread(row), keep_columns=["id"], num_proc=num_proc, limit=9 + num_proc)
+    dataset = prepare(
+        folder, transform=lambda row: spread(row), keep_columns=["id"], num_proc=num_proc, limit=9 + num_proc
+    )
     assert (texts(dataset), dataset["id"][:]) == (["w5 w9", "w6 w9", "w7 w9", "w8 w9"], [0, 2, 2, 3])
     report = read_report(dataset)
     assert (report.rows_read, report.rows_kept, report.examples) == (4, 3, 4)
@@ -103,7 +105,9 @@ def test_the_key_follows_all_that_the_function_refers_to(edit, tmp_path):
 
 def test_the_key_is_the_same_in_any_process(tmp_path):
     script = MODULE + "from nemo_sft.pipeline.transforms import *\nprint(transform_fingerprint(mend))"
-    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == fingerprint_of(MODULE, tmp_path)
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == fingerprint_of(
+        MODULE, tmp_path
+    )
 
 
 def test_closures_partials_and_objects_have_keys_of_their_own():

@@ -27,7 +27,9 @@ def runs_of(dataset, tokenizer):
     """Whole texts, and the texts of trained and of untrained stretches."""
     runs = {True: [], False: []}
     for row in dataset:
-        for trained, cells in groupby(zip(row["input_ids"], row["labels"], strict=True), lambda cell: cell[1] != -100):
+        # Nothing predicts a first token. In running text with no BOS, it counts with the text that follows.
+        labels = [row["labels"][1], *row["labels"][1:]]
+        for trained, cells in groupby(zip(row["input_ids"], labels, strict=True), lambda cell: cell[1] != -100):
             runs[trained].append(tokenizer.decode([token for token, _ in cells]))
     return [tokenizer.decode(row["input_ids"]) for row in dataset], runs[True], runs[False]
 

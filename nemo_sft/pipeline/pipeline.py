@@ -221,8 +221,9 @@ class Pipeline:
                 candidates = tuple(Candidate(example, notes) for example in self._in_vocabulary(examples))
                 return candidates, Reading.of_columns(row, "token ids", _BESIDE_TOKEN_IDS)
             if (config := options.preprocessing) is not None:
+                draft = self._pairs.draft(row)
                 used = (fold_name(config.prompt_column), fold_name(config.completion_column))
-                return [self._pairs.draft(row)], Reading.of_columns(row, "prompt and completion", used)
+                return [draft], Reading.of_columns(row, "prompt and completion", used)
             conversation = self._read(row, options)
             drafts = self._encoder.draft(conversation)
             return drafts, Reading(row, conversation, drafts[0].chat)

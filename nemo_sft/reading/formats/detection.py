@@ -151,7 +151,7 @@ def _bind(format: Format, columns: Collection[str], mapped: Collection[str] = ()
 @lru_cache(maxsize=256)
 def own_nulls(nulls: tuple[str, ...]) -> tuple[str, ...]:
     """The null columns, less those that a table has only because its other rows are of another format."""
-    foreign: set[str] = set()
+    foreign = {"labels"} if "input_ids" in nulls else set()
     for format in _SURE_FORMATS:
         names = _bind(format, nulls)
         if sum(name in names for name in format.needs) >= min(2, len(format.needs)):

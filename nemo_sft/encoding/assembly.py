@@ -7,12 +7,20 @@ import numpy as np
 
 from nemo_sft.encoding.drafts import COMPLETION, Authored, Draft, Pairing, shifted
 from nemo_sft.tokenization.interface import Encoded, Tokenizer, TokenRange, Vocabulary
+from nemo_sft.tokenization.windows import WIDTH, LongText
 
 
-def tokenize(drafts: Sequence[Draft], tokenizer: Tokenizer) -> Iterator[Authored]:
-    """Each is assembled only when it is asked for, so that few are in memory at a time."""
-    encoded = iter(tokenizer.encode([text for draft in drafts for text in draft.texts]))
-    return map(_assemble, drafts, repeat(encoded), repeat(tokenizer.vocabulary))
+def tokenize(drafts: Sequence[Draft], tokenizer: Tokenizer) -> tuple[Iterator[Authored], int]:
+    """The drafts' tokens, each assembled only when it is asked for; and how many texts the tokenizer was given."""
+    texts = [text for draft in drafts for text in draft.texts]
+    long = {}
+    if tokenizer.finds_spans_quickly:
+        long = {at: LongText(text, tokenizer) for at, text in enumerate(texts) if len(text.text) > 2 * WIDTH}
+    encoded = tokenizer.encode([text for at, text in enumerate(texts) if at not in long] if long else texts)
+    for at, text in long.items():
+        encoded.insert(at, text.encode())
+    given = len(texts) + sum(text.windows_read - 1 for text in long.values())
+    return map(_assemble, drafts, repeat(iter(encoded)), repeat(tokenizer.vocabulary)), given
 
 
 def join_pair(draft: Draft, pairing: Pairing, prompt: Encoded, completion: Encoded) -> Authored:

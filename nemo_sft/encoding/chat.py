@@ -23,6 +23,9 @@ from nemo_sft.templates.turns import Rendered, TurnFinder
 from nemo_sft.tokenization.interface import MarkedText, Vocabulary, touches
 
 _MOST_FINDERS = 64
+# These bound a row's memory where its size does not: a message costs a kilobyte, and splitting repeats history.
+_MOST_MESSAGES = 100_000
+_MOST_SPLIT_CHARACTERS = 1 << 26
 _ANSWERING = ("assistant", "tool")
 
 
@@ -65,12 +68,25 @@ class ChatDrafter:
         self._finders: dict[tuple[bool, str], tuple[TurnFinder, Scaffolds | None]] = {}
 
     def drafts(self, conversation: Conversation) -> list[Draft]:
+        if len(conversation.messages) > _MOST_MESSAGES:
+            raise RowError(f"it has over {_MOST_MESSAGES:,} messages. Divide it into several rows.", "too_large")
         if self._tags_results:
             conversation = without_result_tags(conversation)
         conversation = self._weigher.settle(self._for_template(conversation))
-        if self._options.history == "split":
-            return [self.draft(part, number > 0) for number, part in enumerate(self._split(conversation))][::-1]
-        return [self.draft(conversation, False)]
+        if self._options.history != "split":
+            return [self.draft(conversation, False)]
+        drafts: list[Draft] = []
+        size = 0
+        for part in self._split(conversation):
+            drafts.append(self.draft(part, bool(drafts)))
+            size += len(drafts[-1].texts[0].text)
+            if size > _MOST_SPLIT_CHARACTERS and len(drafts) > 1:
+                raise RowError(
+                    f'history="split" repeats its turns in over {_MOST_SPLIT_CHARACTERS:,} characters of examples. '
+                    'Divide it into several rows, or pass history="template".',
+                    "too_large",
+                )
+        return drafts[::-1]
 
     def draft(self, conversation: Conversation, repeats_context: bool, *, every_author: bool = False) -> Draft:
         """Unless `every_author` is set, messages that weigh what the context does may be taken for context."""

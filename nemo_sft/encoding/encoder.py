@@ -92,8 +92,8 @@ class Encoder:
         return [self._plain.draft(conversation, conversation.plain)]
 
     def tokenize(self, drafts: Sequence[Draft]) -> Iterator[Authored]:
-        authored = tokenize(drafts, self._tokenizer)
-        self.paths["reference tokenizer"] += sum(len(draft.texts) for draft in drafts)
+        authored, texts = tokenize(drafts, self._tokenizer)
+        self.paths["reference tokenizer"] += texts
         return authored
 
     def with_every_author(self, draft: Draft) -> Authored:
@@ -139,7 +139,8 @@ class Encoder:
             )
         shorter, removed = self._truncate(whole, limit)
         (ids, weights), notes, authored = shorter
-        (left,) = is_kept(len(ids), removed).nonzero()
+        reach = limit + 1 + sum(end - start for unit, start, end in removed if unit == "tokens")
+        (left,) = is_kept(min(len(ids), reach), removed).nonzero()
         notes = [*notes, "truncated"]
         if len(left) > limit:
             removed.append(Removed("tokens", int(left[limit]), len(ids)))

@@ -128,16 +128,19 @@ def _whole_exchanges(whole: Authored, limit: int, encode: Encode) -> tuple[Autho
     messages = whole.draft.conversation.messages
     edges = [*exchange_starts(messages), len(messages)]
     count = len(edges) - 1
+    trained = (i for i, m in enumerate(messages) if is_lesson(m))
+    needed = max(1, bisect_left(edges, next(trained, 0) + 1))
     tried = {(0, count): whole}
 
     def kept(first: int, last: int) -> Authored:
-        if (first, last) not in tried:
-            some = [*messages[: edges[0]], *messages[edges[first] : edges[last]]]
-            tried[first, last] = encode(replace(whole.draft.conversation, messages=some))
-        return tried[first, last]
+        if (first, last) in tried:
+            return tried[first, last]
+        some = [*messages[: edges[0]], *messages[edges[first] : edges[last]]]
+        found = encode(replace(whole.draft.conversation, messages=some))
+        if len(found.ids) <= limit:  # Each of the others may be nearly as large as the row.
+            tried[first, last] = found
+        return found
 
-    trained = (i for i, m in enumerate(messages) if is_lesson(m))
-    needed = max(1, bisect_left(edges, next(trained, 0) + 1))
     first = bisect_left(range(needed - 1), True, key=lambda first: len(kept(first, needed).ids) <= limit)
     last = bisect_left(range(count), True, needed, key=lambda last: len(kept(first, last + 1).ids) > limit)
     return kept(first, last), _stretches("messages", (edges[0], edges[first]), (edges[last], len(messages)))

@@ -13,10 +13,22 @@ import xxhash
 
 from nemo_sft.core.errors import OptionError, RowError
 from nemo_sft.core.marks import unused_mark
-from nemo_sft.tokenization.interface import AddedToken, Encoded, MarkedText, Tokenizer, Vocabulary, place_spans, touches
+from nemo_sft.tokenization.interface import (
+    AddedToken,
+    Encoded,
+    MarkedText,
+    Tokenizer,
+    Vocabulary,
+    batches,
+    place_spans,
+    touches,
+)
 
 _PROBE = "The café costs 1,250 ¥,\n  doesn't it? 你好"
 _PART_OF_A_CHARACTER = "\ufffd"
+# The library's encodings take over a hundred bytes a token, so few are held at once.
+_BATCH_CHARACTERS = 1 << 18
+_LONGEST_WITHOUT_OFFSETS = 1 << 21
 
 
 def snapshot(tokenizer: Any, pad_id: int) -> Tokenizer:
@@ -76,6 +88,9 @@ class RustTokenizer(Tokenizer):
         return RustTokenizer, (self.definition, self.vocabulary)
 
     def encode(self, texts: Sequence[MarkedText]) -> list[Encoded]:
+        return [encoded for batch in batches(texts, _BATCH_CHARACTERS) for encoded in self._encode_batch(batch)]
+
+    def _encode_batch(self, texts: Sequence[MarkedText]) -> list[Encoded]:
         encodings = iter(self._backend.encode_batch([text.text for text in texts if not text.literal]))
         return [self._encode_literal(text) if text.literal else self._mark(next(encodings), text) for text in texts]
 
@@ -178,6 +193,8 @@ class _RenamedTokenizer:
 class PythonTokenizer(Tokenizer):
     """A tokenizer that gives no offsets: a boundary is found by comparing a prefix's ids with the whole text's."""
 
+    finds_spans_quickly = False
+
     def __init__(self, tokenizer: Any, vocabulary: Vocabulary) -> None:
         self._tokenizer = tokenizer
         self.vocabulary = vocabulary
@@ -193,6 +210,12 @@ class PythonTokenizer(Tokenizer):
         return self._tokenizer.decode(list(ids))
 
     def _encode(self, text: MarkedText) -> Encoded:
+        if len(text.text) > _LONGEST_WITHOUT_OFFSETS:
+            raise RowError(
+                f"it has {len(text.text):,} characters, and a slow tokenizer can take {_LONGEST_WITHOUT_OFFSETS:,}. "
+                "Load the tokenizer's fast version, or split the row.",
+                "too_large",
+            )
         if text.literal:
             start, end = text.literal[0]
             raise RowError(

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -106,6 +106,8 @@ class Tokenizer(TextEncoder):
     vocabulary: Vocabulary
     # Changes whenever some text would get other ids.
     fingerprint: str
+    # False where each span costs as much as encoding the text.
+    finds_spans_quickly = True
 
     def special_id(self, role: str) -> int | None:
         return getattr(self.vocabulary, f"{role}_id")
@@ -117,6 +119,16 @@ class Tokenizer(TextEncoder):
     @abstractmethod
     def decode(self, ids: Sequence[int]) -> str:
         """The text of `ids`, control tokens included."""
+
+
+def batches(texts: Sequence[MarkedText], characters: int) -> Iterator[Sequence[MarkedText]]:
+    """Runs of texts, each ending once it has this many characters."""
+    start = size = 0
+    for end, text in enumerate(texts, 1):
+        size += len(text.text)
+        if size >= characters or end == len(texts):
+            yield texts[start:end]
+            start, size = end, 0
 
 
 def place_spans(ids: np.ndarray, starts: np.ndarray, ends: np.ndarray, spans: Sequence[Span]) -> Encoded:

@@ -1,0 +1,116 @@
+"""Long texts tokenised a window at a time, since a tokenizer takes over a hundred bytes for each character it holds.
+
+Neighbouring windows overlap and are joined at a seam in the middle of the overlap, far from where either was cut.
+A seam is accepted only if both windows have the same tokens at the same characters all around it.
+"""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from nemo_sft.core.errors import RowError
+from nemo_sft.tokenization.interface import Encoded, MarkedText, Tokenizer, TokenRange
+
+# All in characters. A window is widened only where it has no seam.
+WIDTH = 1 << 16
+_WIDEST = 1 << 20
+# A window reaches this far past its seams. Ids are compared over half of that, and positions over `_NEAR`.
+_MARGIN = 1024
+_NEAR = 64
+
+
+class _Window(NamedTuple):
+    ids: np.ndarray
+    # The tokens that hold each character that was asked about.
+    tokens_at: dict[int, TokenRange]
+
+    def around(self, seam: int) -> tuple[list[int], list[TokenRange]]:
+        origin = self.tokens_at[seam][0]
+        found = [self.tokens_at[at] for at in _around(seam)]
+        ranges = [(first - origin, last - origin, straddles) for first, last, straddles in found]
+        return self.ids[found[0][0] : found[-1][1]].tolist(), ranges
+
+
+def _around(seam: int) -> list[int]:
+    return [seam - _MARGIN // 2, *range(seam - _NEAR, seam + _NEAR), seam + _MARGIN // 2]
+
+
+def _starts(seam: int) -> range:
+    """Where the window after a seam may start."""
+    return range(seam - _MARGIN, seam - _MARGIN + 2 * _NEAR)
+
+
+class LongText:
+    def __init__(self, text: MarkedText, tokenizer: Tokenizer) -> None:
+        self._text, self._tokenizer = text, tokenizer
+        self._edges = sorted({edge for start, end in text.spans for edge in (start, end - 1)})
+        self.windows_read = 0
+
+    def encode(self) -> Encoded:
+        """What the tokenizer gives for the whole text."""
+        pieces, length = [], 0
+        tokens_at: dict[int, TokenRange] = {}
+        for window, left, right in self._windows():
+            first = window.tokens_at[left][0] if left else 0
+            pieces.append(window.ids[first : window.tokens_at[right][0] if right < len(self._text.text) else None])
+            for edge in self._edges_in(left, right):
+                start, end, straddles = window.tokens_at[edge]
+                tokens_at[edge] = (start - first + length, end - first + length, straddles)
+            length += len(pieces[-1])
+        ranges = [(tokens_at[start][0], tokens_at[end - 1][1], tokens_at[start][2]) for start, end in self._text.spans]
+        return Encoded(np.concatenate(pieces), ranges)
+
+    def _windows(self) -> Iterator[tuple[_Window, int, int]]:
+        """Each window, with the seams between which it counts."""
+        length, left, start = len(self._text.text), 0, 0
+        previous: _Window | None = None
+        while left < length:
+            width, following = WIDTH, None
+            while following is None:
+                if width > _WIDEST:
+                    raise _seamless(left)
+                right = left + width if left + width + _MARGIN < length else length
+                window = self._read(start, left, right)
+                if previous and window.around(left) != previous.around(left):
+                    raise _seamless(left)
+                following = self._next_start(window, right) if right < length else length
+                width *= 2
+            yield window, left, right
+            previous, left, start = window, right, following
+
+    def _next_start(self, window: _Window, seam: int) -> int | None:
+        """A start from which the text is tokenised alike at `seam`. In a repeating run, few are."""
+        text = self._text.text
+        # How a run of whitespace is split depends on how it ends, however far away that is.
+        if text[seam + _MARGIN // 2 : seam + _MARGIN].isspace():
+            return None
+        expected = window.around(seam)
+        between_tokens_first = sorted(_starts(seam), key=lambda start: window.tokens_at[start][2])
+        return next((at for at in between_tokens_first if self._read(at, seam, seam).around(seam) == expected), None)
+
+    def _read(self, start: int, left: int, right: int) -> _Window:
+        text, _, literal = self._text
+        end = min(right + _MARGIN, len(text))
+        asked = {*self._edges_in(left, right), *(_around(left) if left else ())}
+        if left < right < len(text):
+            asked |= {*_starts(right), *_around(right)}
+        places = sorted(asked)
+        inside = literal[bisect_right(literal, start, key=lambda span: span[1]) : bisect_left(literal, (end,))]
+        clipped = [(max(first, start) - start, min(last, end) - start) for first, last in inside]
+        piece = MarkedText(text[start:end], [(at - start, at - start + 1) for at in places], clipped)
+        [(ids, ranges)] = self._tokenizer.encode([piece])
+        self.windows_read += 1
+        return _Window(ids, dict(zip(places, ranges, strict=True)))
+
+    def _edges_in(self, left: int, right: int) -> Sequence[int]:
+        return self._edges[bisect_left(self._edges, left) : bisect_left(self._edges, right)]
+
+
+def _seamless(position: int) -> RowError:
+    return RowError(
+        f"its text is too long to tokenise at once, and from character {position:,} on it cannot be divided without "
+        "changing its tokens. Shorten its longest run of white space or of one repeated pattern.",
+        "too_large",
+    )

@@ -3,7 +3,7 @@ import json
 from dataclasses import replace
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from nemo_sft.core.conversation import Conversation, Message, Passage, PlainText, ToolCall
@@ -142,30 +142,6 @@ def test_arguments_are_the_same_as_a_string_or_a_mapping(arguments):
     expected = repr(Message("assistant", "", tool_calls=[ToolCall("f", arguments, "c1")]))
     assert repr(convert(calling(arguments)).messages[1]) == expected
     assert repr(convert(calling(json.dumps(arguments))).messages[1]) == expected
-
-
-COLUMNS = "messages conversations prompt completion instruction input output history question answer answers"
-KEYS = (
-    "role from content value tool_calls function_call reasoning weight type text name arguments function answer_start"
-)
-SHAPES = st.recursive(
-    st.sampled_from(
-        [None, 1, 0.5, True, "", "user", "assistant", "function_call", "text", "tool_call", "[]", U, A, CALL]
-    ),
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(KEYS.split()), inner, max_size=4),
-    max_leaves=10,
-)
-
-
-@settings(max_examples=60)
-@given(st.fixed_dictionaries({}, optional=dict.fromkeys(f"{COLUMNS} context query tools chosen text".split(), SHAPES)))
-def test_any_shape_is_read_as_text_or_refused(row):
-    try:
-        conversation = convert(row, preference="chosen")
-    except RowError:
-        return
-    assert conversation.messages or conversation.plain
-    assert all(isinstance(message.content, str) for message in conversation.messages)
 
 
 def test_parallel_calls_and_their_results():

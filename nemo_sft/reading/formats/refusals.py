@@ -9,10 +9,11 @@ from typing import Any
 from nemo_sft.core.errors import RowError
 from nemo_sft.reading.formats.detection import beside_text, list_formats, nearest_missing
 from nemo_sft.reading.formats.fields import Fields
-from nemo_sft.reading.formats.roles import ROLE_KEYS, ROLES
+from nemo_sft.reading.formats.roles import ROLE_KEYS, ROLES, role_of
 from nemo_sft.reading.formats.shapes import outline
 from nemo_sft.reading.values import fold_name, parsed_if_possible
 
+_ONE_MESSAGE = "If each row is one message, group them into 'messages' first; `columns` and `transform` see one row"
 _MOST_VALUES = 200
 _ASKS = re.compile(r"(\b|_)(q|question|prompt|instruction|query|ask|request|input|problem|src|text)$")
 _ANSWERS = re.compile(r"(\b|_)(a|answer|completion|response|reply|output|target|tgt|solution|best|result|summary)$")
@@ -29,6 +30,8 @@ def unrecognised(row: Mapping[str, Any], fields: Fields, passages_only: bool) ->
         names = list(map(fields.spelling, others))
         cause = f"'text' is not read as running text, because {names[0]!r} beside it looks like its other side or role."
         remedy = f"{_text_remedy(fields, others)}; to train on the whole text alone, pass ignore={_written(names)}."
+    elif any(role_of(fields.peek(key), fields.options) for key in ROLE_KEYS):
+        remedy = f"{_ONE_MESSAGE}."
     elif columns := _columns_for(row):
         remedy = f"If that is what they hold, pass columns={_written(columns)}; or rewrite rows with `transform`."
     else:
@@ -40,7 +43,7 @@ def unrecognised(row: Mapping[str, Any], fields: Fields, passages_only: bool) ->
 def _text_remedy(fields: Fields, others: list[str]) -> str:
     text, other = fields.spelling("text"), fields.spelling(others[0])
     if any(name.endswith("role") or name in ROLE_KEYS for name in others):
-        return "If each row is one message, group them into 'messages' first; `columns` cannot join rows"
+        return _ONE_MESSAGE
     is_request = _ASKS.search(others[0]) or others[0] in ("context", "human")
     pair = (other, text) if is_request else (text, other)
     return f"To train one on the other, pass columns={_written(dict(zip(('question', 'answer'), pair, strict=True)))}"

@@ -64,9 +64,9 @@ def _own_system(fields: Fields) -> str:
     if isinstance(parsed, Mapping) and "parts" in (keys := fold_keys(parsed)):
         fields.leave(parsed, keys.keys() - {"role", "parts"})
         return read_text(keys["parts"], what, fields)
-    if isinstance(parsed, list | tuple) and all(isinstance(block, Mapping) and "text" in block for block in parsed):
+    if isinstance(parsed, list | tuple) and any(isinstance(block, Mapping) and "text" in block for block in parsed):
         return read_text(parsed, what, fields)
-    return read_text(value, what, fields) if isinstance(value, list | Mapping) else require_text(value, what)
+    return read_text(value, what, fields) if isinstance(value, list | tuple | Mapping) else require_text(value, what)
 
 
 def add_reasoning(conversation: Conversation, fields: Fields) -> None:

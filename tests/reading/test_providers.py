@@ -1,0 +1,267 @@
+"""One tool conversation in every owner's spelling, and the flags that trainers put on messages."""
+
+import json
+
+import pytest
+
+from nemo_sft import make_sft_dataset
+from nemo_sft.core.conversation import Message, ToolCall
+from nemo_sft.core.errors import RowError, SFTDataError
+from nemo_sft.core.options import Options
+from nemo_sft.reading.formats import read_conversation
+from tests.reading.test_formats import CONTEXT_REPLY, REPLY, USER, A, U, convert
+
+PARAMETERS = {"type": "object", "properties": {"type": {"type": "string"}}}
+CAPITALS = {"type": "OBJECT", "properties": {"type": {"type": "STRING"}}}
+TOOL = {"type": "function", "function": {"name": "tide", "parameters": PARAMETERS}}
+ARGUMENTS, RESULT = {"type": "high"}, {"at": "6 Uhr früh"}
+CALL = {"name": "tide", "arguments": ARGUMENTS}
+RESULT_TEXT = '{"at": "6 Uhr früh"}'
+
+
+def said(role, *parts, key="content"):
+    return {"role": role, key: list(parts)}
+
+
+def gemini(call, response, system, declarations):
+    return {
+        system: {"role": "system", "parts": [{"text": "S"}]},
+        "tools": [{declarations: [{"name": "tide", "parameters": CAPITALS}]}],
+        "contents": [
+            said("user", {"text": "Q"}, key="parts"),
+            said(
+                "model",
+                {"text": "R", "thought": True},
+                {call: {"id": "c", "name": "tide", "args": ARGUMENTS}, "thoughtSignature": "x"},
+                key="parts",
+            ),
+            {"parts": [{response: {"id": "c", "response": RESULT}}]},
+            said("model", {"text": "A"}, key="parts"),
+        ],
+    }
+
+
+ANTHROPIC = {
+    "system": [{"type": "text", "text": "S", "cache_control": {"type": "ephemeral"}}],
+    "tools": [{"name": "tide", "input_schema": PARAMETERS}],
+    "messages": [
+        U,
+        said(
+            "assistant",
+            {"type": "thinking", "thinking": "R", "signature": "x"},
+            {"type": "tool_use", "id": "c", "name": "tide", "input": ARGUMENTS},
+        ),
+        said("user", {"type": "tool_result", "tool_use_id": "c", "content": RESULT_TEXT, "is_error": False}),
+        said("assistant", {"type": "text", "text": "A"}),
+    ],
+}
+BEDROCK = {
+    "schemaVersion": "bedrock-conversation-2024",
+    "system": [{"text": "S"}, {"cachePoint": {"type": "default"}}],
+    "toolConfig": {"tools": [{"toolSpec": {"name": "tide", "inputSchema": {"json": PARAMETERS}}}], "toolChoice": {}},
+    "messages": [
+        said("user", {"text": "Q"}),
+        said(
+            "assistant",
+            {"reasoningContent": {"reasoningText": {"text": "R", "signature": "x"}}},
+            {"toolUse": {"toolUseId": "c", "name": "tide", "input": ARGUMENTS}},
+        ),
+        said("user", {"toolResult": {"toolUseId": "c", "content": [{"json": RESULT}], "status": "success"}}),
+        said("assistant", {"text": "A"}),
+    ],
+}
+ITEMS = [
+    {"type": "reasoning", "id": "r", "summary": [{"type": "summary_text", "text": "R"}], "encrypted_content": "x"},
+    {"type": "function_call", "id": "f", "call_id": "c", "name": "tide", "arguments": json.dumps(ARGUMENTS)},
+    {"type": "function_call_output", "call_id": "c", "output": RESULT_TEXT},
+    {"type": "message", "status": "completed", **said("assistant", {"type": "output_text", "text": "A"})},
+]
+RESPONSES = {"instructions": "S", "tools": [{"type": "function", "name": "tide", "parameters": PARAMETERS}]}
+
+
+@pytest.mark.parametrize("as_cells", [False, True])
+@pytest.mark.parametrize(
+    ("name", "row"),
+    [
+        ("Anthropic messages", ANTHROPIC),
+        ("Bedrock Converse", BEDROCK),
+        ("Gemini contents", gemini("functionCall", "functionResponse", "systemInstruction", "functionDeclarations")),
+        (
+            "Gemini contents",
+            gemini("function_call", "function_response", "system_instruction", "function_declarations"),
+        ),
+        ("OpenAI Responses", {**RESPONSES, "input": [U], "output": ITEMS}),
+        ("OpenAI Responses", {**RESPONSES, "input": [U, *ITEMS]}),
+    ],
+)
+def test_one_conversation_in_each_spelling(name, row, as_cells):
+    cells = {key: str(value) for key, value in row.items()}
+    conversation = read_conversation(cells if as_cells else row, Options())
+    assert conversation.messages == [
+        Message("system", "S"),
+        USER,
+        Message("assistant", "", "R", [ToolCall("tide", ARGUMENTS, "c")]),
+        Message("tool", RESULT_TEXT, extra={"tool_call_id": "c"}),
+        REPLY,
+    ]
+    assert (conversation.tools, conversation.format, conversation.unused) == ([TOOL], name, None)
+
+
+def test_beside_a_string_input_items_must_be_a_list():
+    assert convert({"input": "Q", "output": ITEMS}) == convert({"input": [U], "output": ITEMS})
+    assert convert({"input": "Q", "output": json.dumps(ITEMS)}).plain == ("Q", f" {json.dumps(ITEMS)}")
+
+
+def test_results_come_before_the_text_beside_them():
+    results = [{"type": "tool_result", "tool_use_id": key, "content": key, "is_error": key == "b"} for key in "ab"]
+    conversation = read_conversation({"messages": [said("user", *results, {"type": "text", "text": "Q"})]}, Options())
+    assert conversation.messages == [*(Message("tool", key, extra={"tool_call_id": key}) for key in "ab"), USER]
+    assert conversation.unused == {"messages.is_error": True}
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"input": {"messages": [U, A, U], "parallel_tool_calls": True}, "preferred_output": [A], "rejected": [A]},
+        {"chosen": "\n\nHuman: Q\n\nAssistant: A\n\nHuman: Q\n\nAssistant: A", "non_preferred_output": "R"},
+        {"prompt": json.dumps([U, A, U]), "chosen": str([A]), "rejected": "R"},
+    ],
+)
+def test_only_the_chosen_reply_is_trained(row):
+    conversation = read_conversation(row, Options(preference="chosen"))
+    assert (conversation.messages, conversation.unused) == ([USER, CONTEXT_REPLY, USER, REPLY], None)
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        [U, A, U, A],
+        {"conversation": [{"human": "Q", "assistant": "A"}, {"system": "", "input": "Q", "output": "A"}]},
+        {"messages": [U, A, U], "completion": "A"},
+        {"conversations": [U, A, U], "response": [A]},
+        {"messages": [U, A, U, A], "mask": "User", "type": "VALUE_TO_TEXT"},
+        {"messages": [{**U, "step_loss_mask": 1, "loss_scale": 1}, {**A, "eot": True, "ipython": False}, U, A]},
+    ],
+)
+def test_two_plain_exchanges(row):
+    conversation = read_conversation(row, Options())
+    assert (conversation.messages, conversation.unused) == ([USER, REPLY] * 2, None)
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        {"from": "function_call", "value": f"<think>\nR\n</think>\n\n{json.dumps(CALL)}"},
+        {"from": "function_call", "value": f"<think>R</think><tool_call>\n{json.dumps(CALL)}\n</tool_call>"},
+        {
+            "role": "assistant",
+            "thinking": "R",
+            "tool_calls": [{**CALL, "arguments": json.dumps(json.dumps(ARGUMENTS))}],
+        },
+        {"role": "assistant", "thinking": "R", "content": None, "function_calls": json.dumps([CALL])},
+        {"role": "assistant", "thinking": "R", "content": json.dumps(CALL), "ipython": True, "eot": False},
+        {**A, "thinking": "R", "content": f"<tool_call>{json.dumps(CALL)}</tool_call>", "tool_calls": [CALL]},
+    ],
+)
+def test_spellings_of_a_call(reply):
+    assert convert([U, reply]).messages == [USER, Message("assistant", "", "R", [ToolCall("tide", ARGUMENTS)])]
+
+
+@pytest.mark.parametrize("key", ["loss", "loss_scale", "loss_mask", "step_loss_mask", "masked"])
+@pytest.mark.parametrize("value", [0, 1.0, "False", True])
+def test_message_flags(key, value):
+    train = (value in (1, True)) != (key == "masked")
+    assert convert([U, {**A, key: value}]).messages == [USER, Message("assistant", "A", train=train)]
+    assert convert([U, {**A, key: 0.5}], ignore=[key.upper()]).messages == [USER, REPLY]
+    with pytest.raises(RowError, match="fractional"):
+        convert([U, {**A, key: 0.5}])
+
+
+def test_a_flag_on_the_first_call_holds_for_the_rest():
+    call = {"role": "tool_call", "content": json.dumps(CALL)}
+    calls = [ToolCall("tide", ARGUMENTS)] * 2
+    assert convert([U, {**call, "loss": False}, call]).messages == [USER, Message("assistant", "", None, calls, False)]
+
+
+def test_nemo_trains_the_speaker_that_is_not_masked():
+    messages = convert({"conversations": [U, A, U], "mask": "Assistant"}).messages
+    assert messages == [USER, CONTEXT_REPLY, Message("user", "Q", train=True)]
+
+
+def part(text, **keys):
+    return {"type": "text", "text": text, **keys}
+
+
+def detail(*ranges):
+    return [{"begin_offset": first, "end_offset": last, "train": train} for first, last, train in ranges]
+
+
+@pytest.mark.parametrize(
+    ("row", "train", "spans"),
+    [
+        ([U, said("assistant", part("ab", train=False), part("cd"))], None, [(0, 2, False)]),
+        ([U, said("assistant", part("ab", weight=0), part("cd", weight=0))], False, ()),
+        ([U, {**said("assistant", part("ab"), part("cd", train=True)), "train": False}], False, [(2, 4, True)]),
+        (
+            [U, {**A, "content": "abcd", "train_detail": detail((1, 2, True))}],
+            None,
+            [(0, 1, False), (1, 3, True), (3, 4, False)],
+        ),
+        ({"prompt": [U, {**A, "content": "ab"}], "completion": "cd"}, None, [(0, 2, False)]),
+        ([U, {**A, "content": "ab", "prefix": True}, {**A, "content": "cd"}], None, [(0, 2, False)]),
+        ([U, {**A, "content": "ab", "eot": False}, {**A, "content": "cd"}], None, ()),
+    ],
+)
+def test_flags_on_part_of_a_reply(row, train, spans):
+    assert convert(row).messages == [USER, Message("assistant", "abcd", train=train, flagged_spans=spans)]
+
+
+def test_segments():
+    pieces = [("ab", False), ("c", True), ("d", 1), ("e", False)]
+    conversation = convert({"segments": [{"text": text, "label": label} for text, label in pieces]})
+    assert conversation.plain == ("ab", "cde")
+    assert conversation.flagged_spans == [(0, 2, False), (2, 4, True), (4, 5, False)]
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ([U, said("assistant", {"type": "reasoning", "text": "R", "train": False}, part("A"))], "apart from the rest"),
+        ([U, {**A, "train_detail": detail((0, 0, True), (0, 0, False))}], "overlaps"),
+        ([U, {**A, "train_detail": detail((0, 5, True))}], "not within the 1 characters"),
+        ({"conversations": [U, {**A, "label": "quality:4"}], "type": "TEXT_TO_VALUE"}, "trains each message's 'label'"),
+        ({"contents": [said("user", {"inlineData": {"data": "x"}}, key="parts")]}, "not images"),
+        ({"contents": [said("model", {"executableCode": {"code": "x"}}, key="parts")]}, "executablecode.*transform"),
+        ({"input": "Q", "output": [{"type": "web_search_call", "id": "w"}]}, "no known item"),
+        ({"input": "Q", "output": [{"question": "Q", "answer": "A"}]}, "must be a string or a list of messages"),
+        ({"segments": [{"text": "T"}]}, "Segment 0: label must be 0 or 1"),
+    ],
+)
+def test_refusals(row, message):
+    with pytest.raises(RowError, match=message):
+        convert(row)
+
+
+def test_hermes_tags_are_written_once(qwen3, smol):
+    system = {"role": "system", "content": f"Use <tools></tools>: <tools>{json.dumps([TOOL])}</tools>"}
+    calls = {"role": "assistant", "content": "\n".join([f"<tool_call>\n{json.dumps(CALL)}\n</tool_call>"] * 2)}
+    tagged = {"role": "tool", "content": "<tool_response>\n6\n</tool_response>\n<tool_response>\n7\n</tool_response>"}
+    bare = [{"role": "tool", "content": hour} for hour in "67"]
+    row = {"conversations": [system, U, calls, tagged, A], "tools": json.dumps([TOOL])}
+    for tokenizer, results in ((qwen3, bare), (smol, [tagged])):
+        text = tokenizer.apply_chat_template([system, U, calls, *results, A], tokenize=False)
+        ids = make_sft_dataset([row], tokenizer, shift_labels=False)[0]["input_ids"]
+        assert ids == tokenizer(text, add_special_tokens=False)["input_ids"]
+
+
+def test_reasoning_is_not_lost_for_want_of_a_template(gpt2):
+    with pytest.raises(SFTDataError, match="name the reasoning column in `ignore`"):
+        make_sft_dataset([{"question": "Q", "reasoning": "Because.", "answer": "A"}], gpt2)
+
+
+def test_a_passage_keeps_its_system_message_and_its_answer_when_cut(smol):
+    row = {"context": "Sand. " * 200 + "The pier is green. " + "Sand. " * 200, "question": "Hue?", "answers": ["green"]}
+    text = smol.decode(make_sft_dataset([row], smol, system="Be curt.", seq_length=48)[0]["input_ids"])
+    assert text.startswith("<|im_start|>system\nBe curt.<|im_end|>")
+    assert "The pier is green." in text
+    assert text.endswith("Hue?<|im_end|>\n<|im_start|>assistant\ngreen<|im_end|>")

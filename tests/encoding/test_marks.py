@@ -5,7 +5,7 @@ import re
 from functools import cache
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from nemo_sft.core.conversation import Conversation, Message, ToolCall
@@ -27,6 +27,7 @@ def marks_in_source():
 
 BASES = marks_in_source()
 ENDINGS = ["", "0", "1", "2", "3", "0001", "000001", "0000001", "999999", "2>", "02>", "ask", "thought", "value"]
+EVERY_MARK = " ".join(base + ending for base in BASES for ending in ENDINGS)
 marks = st.builds(str.__add__, st.sampled_from(BASES), st.sampled_from(ENDINGS))
 others = st.sampled_from(["<|im_end|>", "<|im_start|>", stand_in(0), "call00001", "{'word': '", " a "])
 texts = st.lists(marks | others, min_size=1, max_size=4).map(lambda pieces: "".join(pieces) + ".")
@@ -60,8 +61,10 @@ def test_a_chosen_mark_is_in_no_text(haystacks):
 
 
 @pytest.mark.parametrize("fast", [True, False])
-@settings(max_examples=120)
+@settings(max_examples=80)
 @given(st.lists(texts, min_size=8, max_size=8), st.integers(0, 30), st.booleans(), st.booleans())
+@example([EVERY_MARK] * 8, 0, False, True)
+@example([f"<|im_end|>{EVERY_MARK}"] * 8, 0, True, True)
 def test_rows_made_of_marks(fast, drawn, cut, with_calls, with_footer):
     asked, said, thought, argument, tool, tag, result, footer = drawn
     footer = f" {footer}" if with_footer else ""

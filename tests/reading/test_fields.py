@@ -122,7 +122,7 @@ def test_no_side_of_an_exchange_is_left_behind():
     [
         ({"id": "1", "tgt": "A", "src": "Q"}, {"question": "src", "answer": "tgt"}),
         ({"pair": {"left": "Q", "right": "A"}}, {"question": "pair.left", "answer": "pair.right"}),
-        ({"lines": ["Q", "A"]}, {"question": "lines.0", "answer": "lines.1"}),
+        ({"lines": ["Q", "A"], "seen": "true"}, {"question": "lines.0", "answer": "lines.1"}),
         ({"body": {"log": [U, A]}, "id": 3}, {"messages": "body.log"}),
         ({"text": "Q", "summary": "A"}, {"question": "text", "answer": "summary"}),
     ],

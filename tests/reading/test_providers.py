@@ -242,6 +242,7 @@ def test_refusals(row, message):
         convert(row)
 
 
+@pytest.mark.filterwarnings("ignore:.*empty reasoning block")
 def test_hermes_tags_are_written_once(qwen3, smol):
     system = {"role": "system", "content": f"Use <tools></tools>: <tools>{json.dumps([TOOL])}</tools>"}
     calls = {"role": "assistant", "content": "\n".join([f"<tool_call>\n{json.dumps(CALL)}\n</tool_call>"] * 2)}

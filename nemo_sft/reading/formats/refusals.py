@@ -9,6 +9,7 @@ from typing import Any
 from nemo_sft.core.errors import RowError
 from nemo_sft.reading.formats.detection import beside_text, list_formats, nearest_missing
 from nemo_sft.reading.formats.fields import Fields
+from nemo_sft.reading.formats.flags import truth
 from nemo_sft.reading.formats.roles import ROLE_KEYS, ROLES, role_of
 from nemo_sft.reading.formats.shapes import outline
 from nemo_sft.reading.values import fold_name, parsed_if_possible
@@ -67,10 +68,10 @@ def _columns_for(row: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _values(value: Any, path: str, depth: int) -> Iterator[tuple[str, Any]]:
-    """Each string and each list of messages, by its dotted path."""
+    """Each text and each list of messages, by its dotted path."""
     value = parsed_if_possible(value)
     if isinstance(value, str):
-        if value:
+        if value and truth(value) is None:
             yield path, value
     elif isinstance(value, list | tuple) and value and _is_message(value[0]):
         yield path, list(value)

@@ -47,6 +47,7 @@ def read(row, **options):
         ([U, {**A, "eot": False}], {}, {"messages.eot": False}),
         ({"input": {"messages": [U], "n": 2}, "preferred_output": [A]}, {"preference": "chosen"}, {"input.n": 2}),
         ({**QA, "reasoning": "R"}, {"chat": False}, {"reasoning": "R"}),
+        ({"problem": "Q", "solution": "S", "Answer": "7"}, {}, {"Answer": "7"}),
         ({**QA, "reasoning": "on"}, {}, {"reasoning": "on"}),
         ({**QA, "rationale": "R", "label": True}, {}, {"rationale": "R"}),
         ({"messages": [U, A, U, A], "reasoning": "R"}, {}, {"reasoning": "R"}),

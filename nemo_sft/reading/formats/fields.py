@@ -74,7 +74,9 @@ class Fields:
 
     def spelling(self, name: str) -> str:
         """What the user calls a column."""
-        column = self.column(name)
+        return self._spelling(self.column(name))
+
+    def _spelling(self, column: str) -> str:
         if self.options.columns and column in self.options.columns:
             return self.options.columns[column]
         if column in self._spellings:
@@ -151,7 +153,7 @@ class Fields:
         left = self._left
         for name, value in self.values.items():
             if name not in self._taken and has_value(value):
-                left[self.spelling(name)] = value
+                left[self._spelling(name)] = value
         return left or None
 
 

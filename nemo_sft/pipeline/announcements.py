@@ -23,21 +23,20 @@ def is_expected(note: str, report: Report) -> bool:
     return note == "empty_reasoning" and report.rows_with_reasoning > 0
 
 
-def warnings_of(report: Report) -> Iterator[Problem]:
+def warnings_of(report: Report) -> Iterator[str]:
     """At most one of each kind."""
     if unused := judge_fields(report.unused, list(report.formats)).warning:
-        yield unused
+        yield str(unused)
     firsts = {problem.reason: problem.origin for problem in reversed(report.noted)}
     for note, count in report.notes.items():
         if note not in _UNANNOUNCED and not is_expected(note, report):
-            yield Problem(firsts[note], note, f"in {count:,} of {report.rows_kept:,} rows from here on, {NOTES[note]}.")
+            yield f"In {count:,} of {report.rows_kept:,} rows, {NOTES[note]}. The first is {firsts[note]}."
     if "empty" in report.reasons:
-        rows = f"{report.reasons['empty']:,} of {report.rows_read:,} rows"
-        detail = f"{rows} from here on are empty where they are trained, and are dropped."
-        yield Problem(report.drops.first("empty").origin, "empty", detail)
+        rows, first = f"{report.reasons['empty']:,} of {report.rows_read:,} rows", report.drops.first("empty").origin
+        yield f"In {rows}, what would be trained is empty, so the row is dropped. The first is {first}."
 
 
-def warn_of(problem: Problem) -> None:
+def warn_of(problem: Problem | str) -> None:
     warnings.warn(printable(str(problem)), stacklevel=_callers_level())
 
 

@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Generic, Protocol, TypeVar
 
-from tqdm.auto import tqdm
-
 from nemo_sft.core.options import Options
 from nemo_sft.pipeline.cluster import run_on_ray
 from nemo_sft.pipeline.workers import process_count, run_locally
@@ -34,6 +32,8 @@ def map_chunks(
     task: Callable[[int, Item], Result], items: Iterable[Item], total: int | None, options: Options, label: str
 ) -> Generator[Result, None, None]:
     """Yield `task(number, item)` for each item, in order. The task must pickle. The items' sizes add up to `total`."""
+    from tqdm.auto import tqdm  # Workers load this module too, and show no bar.
+
     rest = iter(items)
     head = list(islice(rest, 2))
     chunks = enumerate(chain(head, rest))

@@ -23,7 +23,7 @@ from nemo_sft.tokenization.adapters import adapt
 from tests import resources
 from tests.chats import assistant, user
 
-SAVED_V1 = Path(__file__).parent / "saved_v1"
+SAVED = [Path(__file__).parent / f"saved_v{version}" for version in (1, 2)]
 # No main guard, as in a user's first script.
 SCRIPT = """
 import sys, xxhash
@@ -195,18 +195,20 @@ def test_tomorrow_s_run_keeps_the_first_date(smol, tmp_path, monkeypatch):
     assert make_sft_dataset(rows, smol, **options).to_dict() == first
 
 
-def test_a_dataset_saved_in_format_1_is_a_source(gpt2):
-    [row] = make_sft_dataset(SAVED_V1, gpt2)
+@pytest.mark.parametrize("saved", SAVED)
+def test_a_dataset_saved_in_each_format_is_a_source(gpt2, saved):
+    [row] = make_sft_dataset(saved, gpt2)
     assert (row["input_ids"], row["labels"]) == ([64, 275], [275, 50256])
 
 
 @pytest.mark.skipif(
     not hasattr(datasets, "List"), reason="load_from_disk needs datasets 4.0 for what 4.0 or later saved"
 )
-def test_a_dataset_saved_in_format_1_opens(gpt2):
+@pytest.mark.parametrize("saved", SAVED)
+def test_a_dataset_saved_in_each_format_opens(gpt2, saved):
     from nemo_sft import PaddingCollator
 
-    dataset = datasets.load_from_disk(SAVED_V1)
+    dataset = datasets.load_from_disk(saved)
     assert PaddingCollator(gpt2)([dataset[0]])["labels"].tolist() == [[-100, 275, 50256]]
     report = read_report(dataset)
     assert (report.rows_read, report.rows_kept, report.reasons, report.dropped[0].origin.row) == (2, 1, {"empty": 1}, 1)

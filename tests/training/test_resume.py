@@ -166,7 +166,7 @@ def test_the_state_does_not_depend_on_paths_or_the_cache(tmp_path):
     assert list(map(toy.numbers, moved.train_dataloader())) == whole[2:]
 
 
-# Never change these: if a release orders examples differently, it must still resume, or refuse, a version 1 state.
+# Never change these: if a release orders examples differently, it must still resume, or refuse, these states.
 VERSION_1 = {
     "version": 1,
     "position": {"epoch": 1, "rows": 4, "group": 1, "chunk": 0, "rows_before_chunk": 0},
@@ -184,14 +184,22 @@ VERSION_1 = {
     },
     "step": {"world_size": 1, "batch_size": 1, "accumulation": 1},
 }
+VERSION_2 = VERSION_1 | {
+    "version": 2,
+    "position": VERSION_1["position"] | {"buffer": 0},
+    "settings": VERSION_1["settings"] | {"data fingerprint": ["8e9fce93c9bab88bc043730ac3866cc6"]},
+    "history": [[0, 0, 1, 1, 0, 9, 1], [9, 1, 1, 1, 0, 4, 0]],
+}
 VERSION_1_REST = [[7, 11], [2, 16], [13, 15, 17], [19, 8, 5], [14, 4]]
 
 
-def test_a_state_of_version_1_resumes():
+@pytest.mark.parametrize("state", [VERSION_1, VERSION_2])
+def test_a_state_of_each_version_resumes(state):
     lengths = [3 + number * 7 % 17 for number in range(24)]
     rows = [{"input_ids": [100 + number] + [5] * length} for number, length in enumerate(lengths)]
     data = toy.data(Dataset.from_list([row | {"labels": row["input_ids"]} for row in rows]))
-    data.load_state_dict(VERSION_1)
+    data.load_state_dict(state)
+    assert [origin.row for origin in data.origins(13)] == VERSION_1_REST[0]
     assert list(map(toy.numbers, data.train_dataloader())) == VERSION_1_REST
     with pytest.raises(SFTDataError, match="format version 3"):
         data.load_state_dict(VERSION_1 | {"version": 3})

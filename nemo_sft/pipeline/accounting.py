@@ -50,24 +50,25 @@ class FieldAccountant:
 
     def account(self, outcomes: Iterable[Outcome], report: Report) -> None:
         """Give the report the kept rows' formats and unused fields, and how many of them hold reasoning."""
-        formats: Counter[str] = Counter()
-        suspects = []
+        formats, suspects = [], []
         for outcome in outcomes:
-            if not outcome.readings:
+            if not (readings := outcome.readings):
                 continue
-            first = outcome.readings[0]
-            formats[first.conversation.format] += 1
+            formats.append(readings[0].conversation.format)
             reasons = has_more = False
-            for _, conversation, uses_template in _distinct(outcome.readings):
-                if conversation.unused or conversation.template_kwargs or not uses_template:
+            for _, conversation, uses_template in readings if len(readings) == 1 else _distinct(readings):
+                if conversation.unused or conversation.template_kwargs or (conversation.tools and not uses_template):
                     has_more = True
                 for message in conversation.messages:
-                    has_more = has_more or bool(message.extra)
-                    reasons = reasons or bool(message.reasoning) or _reasons_inline(message)
-            report.rows_with_reasoning += reasons
+                    if message.extra:
+                        has_more = True
+                    if message.role == "assistant" and (message.reasoning or "<" in message.content):
+                        reasons = reasons or _reasons(message)
+            if reasons:
+                report.rows_with_reasoning += 1
             if has_more:
                 suspects.append(outcome)
-        report.formats, report.unused = dict(formats), self._unused(suspects)
+        report.formats, report.unused = dict(Counter(formats)), self._unused(suspects)
 
     def _unused(self, outcomes: Iterable[Outcome]) -> list[UnusedField]:
         rows: Counter[tuple[str, Place]] = Counter()
@@ -124,13 +125,12 @@ class FieldAccountant:
 
 
 def _distinct(readings: Sequence[Reading]) -> Iterable[Reading]:
-    return readings if len(readings) == 1 else {id(reading): reading for reading in readings}.values()
+    return {id(reading): reading for reading in readings}.values()
 
 
-def _reasons_inline(message: Message) -> bool:
-    if message.role != "assistant" or "</think>" not in message.content:
-        return False
-    return bool(message.content.partition("</think>")[0].replace("<think>", "").strip())
+def _reasons(reply: Message) -> bool:
+    inline, closed, _ = reply.content.partition("</think>")
+    return bool(reply.reasoning or (closed and inline.replace("<think>", "").strip()))
 
 
 def _traits(value: object, conversation: Conversation, on_reply: bool, known: set[str]) -> Iterator[str]:

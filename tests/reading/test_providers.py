@@ -58,7 +58,10 @@ ANTHROPIC = {
 BEDROCK = {
     "schemaVersion": "bedrock-conversation-2024",
     "system": [{"text": "S"}, {"cachePoint": {"type": "default"}}],
-    "toolConfig": {"tools": [{"toolSpec": {"name": "tide", "inputSchema": {"json": PARAMETERS}}}], "toolChoice": {}},
+    "toolConfig": {
+        "tools": [{"toolSpec": {"name": "tide", "inputSchema": {"json": PARAMETERS}}}],
+        "toolChoice": {"auto": {}},
+    },
     "messages": [
         said("user", {"text": "Q"}),
         said(
@@ -107,6 +110,52 @@ def test_one_conversation_in_each_spelling(name, row, as_cells):
     assert (conversation.tools, conversation.format, conversation.unused) == ([TOOL], name, None)
 
 
+ASKED = {"contents": [said("user", {"text": "Q"}, key="parts")]}
+THOUGHT, CALL_ITEM, _, REPLY_ITEM = ITEMS
+PROGRAM = {"type": "program", "caller_id": "p"}
+
+
+@pytest.mark.parametrize(
+    ("row", "unused"),
+    [
+        ([U, {**REPLY_ITEM, "status": "incomplete"}], {"messages.status": "incomplete"}),
+        ([U, {**CALL_ITEM, "status": "in_progress"}], {"messages.status": "in_progress"}),
+        ([U, {**CALL_ITEM, "caller": PROGRAM}], {"messages.caller": PROGRAM}),
+        ([U, {**CALL_ITEM, "caller": {"type": "direct"}}], None),
+        ([U, {**THOUGHT, "summary": []}, A], {"messages.encrypted_content": "x"}),
+        ([U, {**THOUGHT, "content": [{"text": "Long"}]}, A], {"messages.summary": THOUGHT["summary"]}),
+        ([said("user", {"type": "tool_result", "status": "failed"})], {"messages.status": "failed"}),
+        ([said("user", {"type": "tool_result", "status": "completed"})], None),
+        ([said("user", {"type": "input_text", "text": "Q", "prompt_cache_breakpoint": {"mode": "explicit"}})], None),
+        ([U, {**A, "eot": False}, A], {"messages.eot": False}),
+        ({"messages": [U], "toolConfig": {"toolChoice": {"any": {}}}}, {"toolConfig.toolChoice": {"any": {}}}),
+        ({"messages": [U], "tools": [{"systemTool": {"name": "web"}}]}, {"tools.systemTool": {"name": "web"}}),
+        ({**ASKED, "toolConfig": {"functionCallingConfig": {"mode": "AUTO"}}}, None),
+        ({**ASKED, "tools": [{"googleSearch": {}, "retrieval": None}]}, {"tools.googleSearch": True}),
+        ({**ASKED, "tools": [{"functionDeclarations": [], "urlContext": {}}]}, {"tools.urlContext": True}),
+    ],
+)
+def test_what_has_no_place_is_unused(row, unused):
+    conversation = read_conversation(row, Options())
+    assert (conversation.unused, conversation.tools) == (unused, None)
+
+
+def test_calls_in_a_namespace_stay_one_turn():
+    conversation = read_conversation([U, *[{**CALL_ITEM, "namespace": "sea"}] * 2], Options())
+    assert conversation.messages == [USER, Message("assistant", "", None, [ToolCall("tide", ARGUMENTS, "c")] * 2)]
+    assert conversation.unused == {"messages.namespace": "sea"}
+
+
+def test_a_schema_as_the_gemini_sdk_dumps_it():
+    either = {"any_of": [{"type": "ARRAY", "min_items": 1, "items": {"ref": "#/defs/a_port"}}], "type": None}
+    dumped = {"type": "OBJECT", "properties": {"port_list": either}, "defs": {"a_port": {"type": "STRING"}}}
+    declared = {"name": "tide", "description": None, "parameters": dumped, "parameters_json_schema": None}
+    either = {"anyOf": [{"type": "array", "minItems": 1, "items": {"$ref": "#/$defs/a_port"}}]}
+    schema = {"type": "object", "properties": {"port_list": either}, "$defs": {"a_port": {"type": "string"}}}
+    tools = convert({**ASKED, "tools": [{"function_declarations": [declared]}]}).tools
+    assert tools == [{"type": "function", "function": {"name": "tide", "parameters": schema}}]
+
+
 def test_beside_a_string_input_items_must_be_a_list():
     assert convert({"input": "Q", "output": ITEMS}) == convert({"input": [U], "output": ITEMS})
     assert convert({"input": "Q", "output": json.dumps(ITEMS)}).plain == ("Q", f" {json.dumps(ITEMS)}")
@@ -140,7 +189,14 @@ def test_only_the_chosen_reply_is_trained(row):
         {"messages": [U, A, U], "completion": "A"},
         {"conversations": [U, A, U], "response": [A]},
         {"messages": [U, A, U, A], "mask": "User", "type": "VALUE_TO_TEXT"},
-        {"messages": [{**U, "step_loss_mask": 1, "loss_scale": 1}, {**A, "eot": True, "ipython": False}, U, A]},
+        {
+            "messages": [
+                {**U, "step_loss_mask": 1, "loss_scale": 1, "loss": True},
+                {**A, "eot": True, "ipython": False},
+                U,
+                A,
+            ]
+        },
     ],
 )
 def test_two_plain_exchanges(row):
@@ -201,7 +257,10 @@ def detail(*ranges):
     [
         ([U, said("assistant", part("ab", train=False), part("cd"))], None, [(0, 2, False)]),
         ([U, said("assistant", part("ab", weight=0), part("cd", weight=0))], False, ()),
-        ([U, {**said("assistant", part("ab"), part("cd", train=True)), "train": False}], False, [(2, 4, True)]),
+        ([U, {**said("assistant", part("ab"), part("cd", train=True)), "train": False}], False, ()),
+        ([U, {**A, "content": "abcd", "train_detail": []}], False, ()),
+        ([U, {**A, "content": "abcd", "train_detail": [], "train": True}], True, ()),
+        ([U, {**A, "content": "abcd", "training_detail": detail((0, 1, True))}], None, [(0, 2, True), (2, 4, False)]),
         (
             [U, {**A, "content": "abcd", "train_detail": detail((1, 2, True))}],
             None,
@@ -209,7 +268,9 @@ def detail(*ranges):
         ),
         ({"prompt": [U, {**A, "content": "ab"}], "completion": "cd"}, None, [(0, 2, False)]),
         ([U, {**A, "content": "ab", "prefix": True}, {**A, "content": "cd"}], None, [(0, 2, False)]),
-        ([U, {**A, "content": "ab", "eot": False}, {**A, "content": "cd"}], None, ()),
+        ([U, {**A, "content": "ab", "partial": True}, {**A, "content": "cd"}], None, [(0, 2, False)]),
+        ([U, {**A, "content": "ab", "prefix": True}, {**A, "content": "abcd", "prefix": False}], None, [(0, 2, False)]),
+        ({"prompt": [U, {**A, "content": "ab", "prefix": True}], "completion": "abcd"}, None, [(0, 2, False)]),
     ],
 )
 def test_flags_on_part_of_a_reply(row, train, spans):
@@ -234,6 +295,9 @@ def test_segments():
         ({"contents": [said("model", {"executableCode": {"code": "x"}}, key="parts")]}, "executablecode.*transform"),
         ({"input": "Q", "output": [{"type": "web_search_call", "id": "w"}]}, "no known item"),
         ({"input": "Q", "output": [{"question": "Q", "answer": "A"}]}, "must be a string or a list of messages"),
+        ([U, {**A, "thinking": "R", "train_detail": detail((0, 0, True))}], "leaves out its reasoning"),
+        ([said("user", {"functionResponse": {"response": {}, "parts": [{"fileData": {}}]}})], "not images"),
+        ({"system": json.dumps([{"guardContent": {"text": {"text": "S"}}}]), "messages": [U, A]}, "has no 'text'"),
         ({"segments": [{"text": "T"}]}, "Segment 0: label must be 0 or 1"),
     ],
 )

@@ -12,7 +12,7 @@ from nemo_sft.reading.formats.messages import continued, read_messages
 from nemo_sft.reading.formats.roles import ROLE_KEYS, role_of
 from nemo_sft.reading.formats.settings import chat
 from nemo_sft.reading.formats.shapes import outline
-from nemo_sft.reading.formats.tools import read_calls
+from nemo_sft.reading.formats.tools import GEMINI, read_calls
 from nemo_sft.reading.values import fold_name, parsed_if_possible
 
 _REPLY_COLUMNS = ("completion", "response", "output", "solution", "answer", "target", "reply")
@@ -30,7 +30,7 @@ def sharegpt(fields: Fields) -> Conversation:
 def gemini(fields: Fields) -> Conversation | None:
     if not holds_objects(fields, "contents"):
         return None
-    fields.format = "Gemini contents"
+    fields.format = GEMINI
     return chat(_whole(fields, "contents"), fields)
 
 

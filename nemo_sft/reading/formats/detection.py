@@ -30,7 +30,7 @@ _ALIASES = {
 }
 _GEMINI = {**_ALIASES, "system": ("systeminstruction", "system_instruction")}
 _RESPONSES = {**_ALIASES, "system": ("system_prompt", "instructions"), "output": ()}
-REJECTED = ("rejected", "non_preferred_output", "rejected_response")
+REJECTED = ("rejected", "non_preferred_output", "rejected_response", "rejected_messages")
 
 
 class Format(NamedTuple):

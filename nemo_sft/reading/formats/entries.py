@@ -11,6 +11,7 @@ from nemo_sft.reading.formats.shapes import outline
 from nemo_sft.reading.values import fold_name, has_value
 
 RESPONSES = "OpenAI Responses"
+_CALL_KEYS = ("call_id", "name", "arguments", "namespace", "caller", "async", "async_")
 _PAIR_KEYS = {
     **dict.fromkeys(("input", "question", "prompt", "instruction", "query"), "user"),
     **dict.fromkeys(("output", "answer", "response", "completion"), "assistant"),
@@ -23,6 +24,8 @@ def as_messages(keys: Keys, item: Mapping[str, Any], where: str, fields: Fields)
     has_role = not keys.keys().isdisjoint(ROLE_KEYS)
     if kind in _ITEMS and has_role == (kind == "message"):
         fields.format = fields.format or RESPONSES
+        if str(keys.get("status")) != "completed":
+            fields.leave(item, keys.keys() & {"status"})
         rest = {key: value for key, value in keys.items() if key not in ("type", "id", "status")}
         return _ITEMS[kind](rest, where, fields)
     if has_role:
@@ -41,14 +44,15 @@ def as_messages(keys: Keys, item: Mapping[str, Any], where: str, fields: Fields)
 
 
 def _reasoning(keys: Keys, where: str, fields: Fields) -> list[Keys]:
-    keys.pop("encrypted_content", None)
-    whole, summary = keys.pop("content", ""), keys.pop("summary", "")
-    text = read_text(whole if has_value(whole) else summary, f"{where}: the reasoning", fields, "\n\n")
-    return [{**keys, "role": "assistant", "reasoning": text, "eot": False}] if text else []
+    whole = keys.pop("content", "")
+    text = read_text(whole if has_value(whole) else keys.pop("summary", ""), f"{where}: the reasoning", fields, "\n\n")
+    fields.leave(keys, {"summary"} if text else keys)
+    rest = {key: value for key, value in keys.items() if key not in ("summary", "encrypted_content")}
+    return [{**rest, "role": "assistant", "reasoning": text, "eot": False}] if text else []
 
 
 def _call(keys: Keys, where: str, fields: Fields) -> list[Keys]:
-    call = {key: keys.pop(key) for key in ("call_id", "name", "arguments") if key in keys}
+    call = {key: keys.pop(key) for key in _CALL_KEYS if key in keys}
     return [{**keys, "role": CALL, "content": call}]
 
 

@@ -9,6 +9,7 @@ from nemo_sft.core.options import Options
 from nemo_sft.reading.formats.paths import Path, follow, siblings, without
 from nemo_sft.reading.formats.shapes import outline
 from nemo_sft.reading.values import (
+    copy_json,
     describe,
     fold_keys,
     fold_name,
@@ -17,6 +18,14 @@ from nemo_sft.reading.values import (
     require_answer,
     require_text,
 )
+
+# The settings that leave the use of tools to the model, as a chat template does.
+_FREE_CHOICE = {
+    "parallel_tool_calls": True,
+    "tool_choice": "auto",
+    "toolchoice": {"auto": {}},
+    "functioncallingconfig": {"mode": "AUTO"},
+}
 
 
 class Fields:
@@ -124,15 +133,15 @@ class Fields:
         value = self.take(name, "")
         return value if type(value) is str and value.isascii() else require_text(value, repr(self.spelling(name)))
 
-    def unwrap(self, name: str, wrapper: Mapping[Any, Any], wanted: Collection[str], known: Collection[str]) -> None:
-        """Put the `wanted` keys of a column's object in the column's place. The `known` ones say nothing to train."""
+    def unwrap(self, name: str, wrapper: Mapping[Any, Any], wanted: Collection[str]) -> None:
+        """Put the `wanted` keys of a column's object in the column's place."""
         self.take(name)
         for key, value in wrapper.items():
             inner, path = fold_name(key), f"{self.spelling(name)}.{key}"
             if inner in wanted and has_value(value) and inner not in self and not self._ignores(path):
                 self.values[path] = value
                 self.bind({inner: path})
-            elif inner not in known:
+            elif inner not in _FREE_CHOICE or copy_json(value, path) != _FREE_CHOICE[inner]:
                 self._leave([(path, value)])
 
     def leave(self, item: Mapping[Any, Any], names: Collection[str], within: str = "messages") -> None:

@@ -11,8 +11,8 @@ from nemo_sft.reading.values import describe, fold_keys, fold_name, require_list
 
 _WORDS = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
 # ms-swift and slime apply these to replies only, so a 1 on a request does not train it.
-_REPLY_FLAGS = ("loss_scale", "step_loss_mask")
-_FLAGS = ("train", "weight", "loss_weight", "training", "loss", "loss_mask", "masked", *_REPLY_FLAGS)
+_REPLY_FLAGS = ("loss", "loss_scale", "step_loss_mask")
+_FLAGS = ("train", "weight", "loss_weight", "training", "loss_mask", "masked", *_REPLY_FLAGS)
 
 
 def truth(value: Any) -> bool | None:

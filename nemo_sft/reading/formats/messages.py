@@ -28,6 +28,7 @@ from nemo_sft.reading.values import (
 )
 
 _PLAIN_ROLES = {name: role for name, role in ROLES.items() if role != CALL}
+_PREFILL_KEYS = ("prefix", "partial")
 _CONTENT_KEYS = (*TEXT_KEYS, "parts")
 # Some templates read these themselves, as text. They are taken for calls only if they hold JSON calls.
 _OTHER_CALL_KEYS = ("function_calls", "functioncall", "functioncalls", "tool_call", "toolcalls", "tool_uses", "calls")
@@ -81,6 +82,11 @@ def continued(first: Message, second: Message) -> Message | None:
         return None
     if (first.content and second.reasoning) or (first.reasoning and first.train not in (None, second.train)):
         return None
+    extra = dict(first.extra or {})
+    marks = [key for key in _PREFILL_KEYS if truth(extra.get(key)) and extra.pop(key)]
+    if "prefix" in marks and not second.flagged_spans:
+        # Mistral's reply repeats its prefix.
+        second = replace(second, content=second.content.removeprefix(first.content))
     start = list(first.flagged_spans)
     if first.content and not start and first.train != second.train:
         start = [FlaggedSpan(0, len(first.content), first.train is not False)]
@@ -89,7 +95,7 @@ def continued(first: Message, second: Message) -> Message | None:
         second,
         content=first.content + second.content,
         reasoning="\n\n".join(filter(None, (first.reasoning, second.reasoning))) or None,
-        extra={**(first.extra or {}), **(second.extra or {})} or None,
+        extra={**extra, **(second.extra or {})} or None,
         flagged_spans=start + [FlaggedSpan(a + shift, b + shift, flag) for a, b, flag in second.flagged_spans] or (),
     )
 
@@ -104,10 +110,10 @@ def _joined(before: _Entry, entry: _Entry) -> Message | None:
     if entry.is_call and same_flag and not (message.content or message.reasoning or message.extra):
         previous.tool_calls = [*previous.tool_calls, *message.tool_calls]
         return previous
-    extra = dict(previous.extra or {})
-    if truth(take_first(extra, ("prefix", "partial"))):
-        return continued(replace(previous, extra=extra, train=bool(previous.train)), message)
-    return continued(previous, message) if before.is_open else None
+    if previous.extra and any(truth(previous.extra.get(key)) for key in _PREFILL_KEYS):
+        return continued(replace(previous, train=bool(previous.train)), message)
+    # torchtune keeps two texts of one turn as two messages, so they have no space between them to be joined by.
+    return continued(previous, message) if before.is_open and not (previous.content and message.content) else None
 
 
 def _read_item(item: Any, where: str, fields: Fields) -> list[_Entry]:
@@ -138,6 +144,9 @@ def _read_message(role: str, content: Any, keys: Keys, where: str, fields: Field
     refuse_media(keys, where)
     is_call, is_reply = role == CALL, role in (CALL, "assistant")
     message = Message("assistant" if is_call else role, "", train=take_flag(keys, where, is_reply))
+    for key in _PREFILL_KEYS:
+        if key in keys and truth(keys[key]) is False:
+            del keys[key]
     is_open = False
     if (ends_turn := truth(keys.get("eot"))) is not None:
         del keys["eot"]
@@ -159,7 +168,7 @@ def _read_message(role: str, content: Any, keys: Keys, where: str, fields: Field
     elif content is not None:
         parts += read_parts(content, where, fields, is_reply)
     own = [part for part in parts if not part.result]
-    _fill(message, own, keys.pop("train_detail", None), where)
+    _fill(message, own, take_first(keys, ("train_detail", "training_detail")), where)
     if (message.tool_calls or message.reasoning) and not is_reply:
         raise RowError(f"{where}: only an assistant has tool calls or reasoning, not a {role}.", "bad_role")
     message.extra = copy_json(keys, where) or None
@@ -182,23 +191,32 @@ def _fill(message: Message, parts: list[Part], train_detail: Any, where: str) ->
     message.content = "".join(part.text for part in parts if part.kind == "text")
     message.reasoning = "".join(part.text for part in parts if part.kind == "reasoning") or None
     message.tool_calls = [call for part in parts for call in part.calls] or ()
-    flags = {part.train for part in parts}
+    # As in Axolotl, no part of a message that is flagged 0 is trained.
+    flags = set() if message.train is False else {part.train for part in parts}
     if len(flags) == 1 and None not in flags:
         message.train = flags.pop()
     elif flags - {None, message.train}:
-        if any(part.kind != "text" and part.train is (message.train is False) for part in parts):
+        if any(part.kind != "text" and part.train is False for part in parts):
             raise RowError(
                 f"{where} flags its reasoning or a tool call apart from the rest, which only text can be. "
                 "Flag the whole message, or put the call in a message of its own.",
                 "bad_flag",
             )
         message.flagged_spans = spans_of((part.text, part.train) for part in parts if part.kind == "text")
-    if has_value(train_detail) and message.train is not False:
+    if isinstance(train_detail, list | tuple) and not train_detail:
+        message.train = bool(message.train)
+    elif has_value(train_detail) and message.train is not False:
         if message.flagged_spans:
             raise RowError(f"{where} has both train_detail and flags on its parts. Keep one.", "bad_flag")
         message.flagged_spans = read_train_detail(train_detail, message.content, where)
-        if not (any(span.train for span in message.flagged_spans) or message.reasoning or message.tool_calls):
+        if not any(span.train for span in message.flagged_spans):
             message.train, message.flagged_spans = False, ()
+        elif message.reasoning or message.tool_calls:
+            raise RowError(
+                f"{where} has train_detail, which leaves out its reasoning and tool calls, and only text can be left "
+                "out. To train them, put the flags on parts of its content, or pass ignore=['train_detail'].",
+                "bad_flag",
+            )
     if message.tool_calls and "<tool_call>" in message.content:
         remove_repeated_calls(message)
 

@@ -11,7 +11,16 @@ from nemo_sft.reading.formats.flags import take_flag, truth
 from nemo_sft.reading.formats.media import MEDIA_PARTS, media_error, refuse_media
 from nemo_sft.reading.formats.shapes import outline
 from nemo_sft.reading.formats.tools import as_written, read_calls
-from nemo_sft.reading.values import copy_json, describe, fold_keys, fold_name, require_mapping, require_text, take_first
+from nemo_sft.reading.values import (
+    copy_json,
+    describe,
+    fold_keys,
+    fold_name,
+    has_value,
+    require_mapping,
+    require_text,
+    take_first,
+)
 
 TEXT_KEYS = ("content", "value", "text", "refusal")
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
@@ -19,7 +28,7 @@ ANTHROPIC, BEDROCK = "Anthropic messages", "Bedrock Converse"
 # Defined by the APIs, and no part of what a model reads or writes.
 _STRUCTURE = frozenset(
     {"signature", "thoughtsignature", "thought_signature", "annotations", "citations", "logprobs", "cache_control"}
-    | {"index", "id", "type", "cachepoint"}
+    | {"index", "id", "type", "cachepoint", "prompt_cache_breakpoint"}
 )
 Keys = dict[str, Any]
 
@@ -104,12 +113,15 @@ def _result(keys: Keys, kind: str, what: str, fields: Fields) -> Part:
     written = require_mapping(keys.pop(kind), what) if kind in keys else None
     inner = keys if written is None else fold_keys(written)
     links = {"tool_call_id": take_first(inner, ("tool_use_id", "tooluseid", "id")), "name": inner.pop("name", None)}
+    if has_value(inner.get("parts")):
+        # Gemini attaches media to a result here, and reading them refuses them.
+        read_parts(inner["parts"], what, fields)
     if "response" in inner:
         content = _json_text(inner.pop("response"), what, fields)
     else:
         content = read_text(take_first(inner, TEXT_KEYS, ""), what, fields)
     # No template has a place for the mark of a failed call, so only that stays behind.
-    if truth(inner.get("is_error")) is False or str(inner.get("status")) == "success":
+    if truth(inner.get("is_error")) is False or str(inner.get("status")) in ("success", "completed"):
         take_first(inner, ("is_error", "status"))
     if written is not None:
         fields.leave(written, inner.keys() - _STRUCTURE)

@@ -23,7 +23,7 @@ def preference(fields: Fields) -> Conversation:
         )
     request = parsed_if_possible(fields.peek("input"))
     if isinstance(request, Mapping) and "messages" in fold_keys(request):
-        fields.unwrap("input", request, ("messages", "tools"), ("parallel_tool_calls", "tool_choice"))
+        fields.unwrap("input", request, ("messages", "tools"))
         fields.format = "OpenAI preference"
     context = fields.first(("conversations", "prompt", "messages", "question", "input"))
     if holds_messages(fields, "chosen"):

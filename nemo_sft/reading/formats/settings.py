@@ -22,6 +22,7 @@ from nemo_sft.reading.values import (
 
 # A reasoning column that holds one of these is a switch or a level.
 _NOT_REASONING = {"on", "off", "true", "false", "yes", "no", "none", "minimal", "low", "medium", "high", "0", "1"}
+_BLOCK_KEYS = {"text", "guardContent"}
 
 
 def chat(messages: list[Message], fields: Fields, wrap_tools: bool = False) -> Conversation:
@@ -48,7 +49,7 @@ def chat(messages: list[Message], fields: Fields, wrap_tools: bool = False) -> C
                     "late_system",
                 )
     if "toolconfig" in fields and isinstance(config := parsed_if_possible(fields.peek("toolconfig")), Mapping):
-        fields.unwrap("toolconfig", config, ("tools",), ("toolchoice", "functioncallingconfig"))
+        fields.unwrap("toolconfig", config, ("tools",))
     if "schemaversion" in fields and str(fields.peek("schemaversion")).startswith("bedrock-conversation"):
         fields.take("schemaversion")
         fields.format = BEDROCK
@@ -64,7 +65,9 @@ def _own_system(fields: Fields) -> str:
     if isinstance(parsed, Mapping) and "parts" in (keys := fold_keys(parsed)):
         fields.leave(parsed, keys.keys() - {"role", "parts"})
         return read_text(keys["parts"], what, fields)
-    if isinstance(parsed, list | tuple) and any(isinstance(block, Mapping) and "text" in block for block in parsed):
+    if isinstance(parsed, list | tuple) and any(
+        isinstance(each, Mapping) and _BLOCK_KEYS & set(each) for each in parsed
+    ):
         return read_text(parsed, what, fields)
     return read_text(value, what, fields) if isinstance(value, list | tuple | Mapping) else require_text(value, what)
 

@@ -1,5 +1,6 @@
 """Tool calls and tool definitions."""
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -19,10 +20,15 @@ from nemo_sft.reading.values import (
     take_first,
 )
 
+GEMINI = "Gemini contents"
 _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 _ID_KEYS = ("call_id", "tooluseid", "id")
 # Defined by the APIs, and no part of what a model reads or writes.
 _CALL_STRUCTURE = {*_ID_KEYS, "type", "index", "status", "cache_control", "caller", "thought_signature"}
+# Any other value says that the call was cut short, or that a program made it and not the model.
+_USUAL_CALL = {"status": "completed", "caller": {"type": "direct"}}
+# Gemini's names for JSON Schema's keywords, where they differ by more than snake case.
+_KEYWORDS = {"defs": "$defs", "ref": "$ref"}
 _SCHEMA_KEYS = ("input_schema", "inputSchema", "parametersJsonSchema", "parameters_json_schema")
 
 
@@ -48,6 +54,9 @@ def _read_call(call: Any, where: str, fields: Fields) -> ToolCall:
     if written is None and unknown - fields.ignored_keys:
         raise RowError(f"{where} ({name}) has no 'arguments', but has {sorted(unknown)}.", "bad_tool_call")
     fields.leave(inner, unknown)
+    for key, usual in _USUAL_CALL.items():
+        if key in outer and copy_json(outer[key], where) != usual:
+            fields.leave(call, [key])
     if outer is not function:
         fields.leave(call, outer.keys() - _CALL_STRUCTURE)
     what = f"{where} ({name}): arguments"
@@ -77,9 +86,12 @@ def _functions(tool: dict[str, Any], what: str, fields: Fields, wrap: bool) -> l
     """The function schemas in a definition, or None if it is to be kept as written."""
     if "function" in tool:
         return None
-    if (declared := take_first(tool, ("functionDeclarations", "function_declarations"))) is not None:
-        fields.leave(tool, fold_keys(tool), "tools")
-        return list(_declarations(declared, what))
+    declared = take_first(tool, ("functionDeclarations", "function_declarations"))
+    is_built_in = "systemTool" in tool or (fields.format == GEMINI and "name" not in tool)
+    if declared is not None or is_built_in:
+        # An empty object is enough to switch on a tool that the provider runs.
+        fields.leave({key: value or value == {} or None for key, value in tool.items()}, fold_keys(tool), "tools")
+        return list(_declarations(declared or [], what))
     if "toolSpec" in tool:
         return [_with_parameters(require_mapping(tool["toolSpec"], what))]
     if tool.keys() == {"cachePoint"}:
@@ -103,22 +115,30 @@ def _with_parameters(tool: Mapping[str, Any]) -> dict[str, Any]:
 
 def _declarations(declared: Any, what: str) -> Iterator[dict[str, Any]]:
     for item in require_list(declared, what):
-        function = _with_parameters(require_mapping(item, what))
-        yield {key: _json_schema(value) if key == "parameters" else value for key, value in function.items()}
+        given = {key: value for key, value in require_mapping(item, what).items() if value is not None}
+        yield _with_parameters(
+            {key: _json_schema(value) if key in ("parameters", "response") else value for key, value in given.items()}
+        )
 
 
 def _json_schema(schema: Any) -> Any:
-    """Gemini writes the names of types in capitals, which templates do not know."""
+    """Gemini writes types in capitals, and its SDK keywords in snake case and unset ones as null."""
     if isinstance(schema, list):
         return list(map(_json_schema, schema))
     if not isinstance(schema, dict):
         return schema
-    schema = {key: _json_schema(item) if key in ("items", "anyOf") else item for key, item in schema.items()}
-    if isinstance(schema.get("type"), str):
-        schema["type"] = schema["type"].lower()
-    if isinstance(schema.get("properties"), dict):
-        schema["properties"] = {name: _json_schema(item) for name, item in schema["properties"].items()}
-    return schema
+    converted = {}
+    for key, item in schema.items():
+        keyword = _KEYWORDS.get(key) or re.sub("_([a-z])", lambda match: match[1].upper(), str(key))
+        if keyword in ("items", "anyOf", "additionalProperties"):
+            converted[keyword] = _json_schema(item)
+        elif keyword in ("properties", "$defs") and isinstance(item, dict):
+            converted[keyword] = {name: _json_schema(each) for name, each in item.items()}
+        elif keyword == "$ref" and isinstance(item, str):
+            converted[keyword] = item.replace("#/defs/", "#/$defs/")
+        else:
+            converted[keyword] = item.lower() if keyword == "type" and isinstance(item, str) else item
+    return {keyword: item for keyword, item in converted.items() if item is not None}
 
 
 def as_written(value: Any, what: str, options: Options) -> Any:

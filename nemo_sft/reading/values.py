@@ -4,7 +4,7 @@ import ast
 import json
 import re
 import reprlib
-from collections.abc import Iterable, Mapping, Sized
+from collections.abc import Iterable, Mapping
 from numbers import Integral
 from typing import Any
 
@@ -107,7 +107,7 @@ def parsed_if_possible(value: Any) -> Any:
 
 def has_value(value: Any) -> bool:
     """Not null, and not an empty string, list or object."""
-    if isinstance(value, Sized) and getattr(value, "ndim", None) != 0:
+    if hasattr(value, "__len__") and getattr(value, "ndim", None) != 0:
         return len(value) > 0
     return not is_missing(value)
 
@@ -134,16 +134,16 @@ def require_text(value: Any, what: str) -> str:
 
 def require_answer(value: Any, what: str) -> str:
     """Text, or a whole number, which has only one spelling. pandas and Arrow make it a float if a neighbour is one."""
+    if isinstance(value, str):
+        return require_text(value, what)
     if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
         value = int(value)
     if isinstance(value, Integral) and not isinstance(value, bool) and int(value).bit_length() < 2000:
         return str(int(value))
-    if not isinstance(value, str):
-        raise RowError(
-            f"{what} must be a string or a whole number, not {describe(value)}. Write it as text with `transform`.",
-            "wrong_type",
-        )
-    return require_text(value, what)
+    raise RowError(
+        f"{what} must be a string or a whole number, not {describe(value)}. Write it as text with `transform`.",
+        "wrong_type",
+    )
 
 
 def require_list(value: Any, what: str) -> list[Any] | tuple[Any, ...]:
@@ -187,8 +187,9 @@ def fold_keys(mapping: Mapping[Any, Any]) -> dict[str, Any]:
     """The fields that are present, under lower-case names."""
     folded: dict[str, Any] = {}
     for key, value in mapping.items():
-        if not is_missing(value):
-            name = fold_name(key)
+        # `is_missing` and `fold_name`, written out: this runs for every key of every row.
+        if value is not None and not (isinstance(value, float) and value != value):
+            name = str(key).strip().lower()
             if name in folded and folded[name] != value:
                 raise RowError(f"Two keys are both {name!r} but for letter case or spaces. Rename one.", "ambiguous")
             folded[name] = value

@@ -7,7 +7,7 @@ from nemo_sft.core.conversation import Conversation
 from nemo_sft.core.options import Options
 from nemo_sft.reading.formats.detection import OPENAI, PREFERENCE, REJECTED, RUNNING_TEXT, detect, own_nulls
 from nemo_sft.reading.formats.fields import Fields
-from nemo_sft.reading.formats.flags import check_verdict
+from nemo_sft.reading.formats.flags import VERDICTS, check_verdict
 from nemo_sft.reading.formats.media import refuse_media
 from nemo_sft.reading.formats.messages import plain_messages
 from nemo_sft.reading.formats.refusals import unrecognised
@@ -53,15 +53,16 @@ def _read(row: Mapping[str, Any], options: Options, passages_only: bool) -> Conv
     if match.lacks:
         raise fields.null_error(match.lacks)
     fields.bind(match.names)
-    if match.format is not PREFERENCE and match.format is not RUNNING_TEXT:
+    if not fields.values.keys().isdisjoint(VERDICTS) and match.format not in (PREFERENCE, RUNNING_TEXT):
         check_verdict(fields)
-    # Beside a verdict, a reasoning column may be the judge's.
-    is_judged = match.format is PREFERENCE or fields.is_taken("label") or fields.is_taken("kto_tag")
     if (conversation := match.format.read(fields)) is None:
         raise unrecognised(row, fields, passages_only)
     if conversation.messages:
-        if "reasoning" in fields and (not is_judged or "reasoning" in mapped):
-            add_reasoning(conversation, fields)
+        if "reasoning" in match.names:
+            # Beside a verdict, a reasoning column may be the judge's.
+            is_judged = match.format is PREFERENCE or any(map(fields.is_taken, VERDICTS))
+            if not is_judged or "reasoning" in mapped:
+                add_reasoning(conversation, fields)
         if not _TEMPLATE_COLUMNS.isdisjoint(fields.values):
             add_template_kwargs(conversation, fields)
     if options.preference == "chosen":

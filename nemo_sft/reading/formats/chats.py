@@ -71,7 +71,7 @@ def _are_messages(value: Any) -> bool:
 
 def _whole(fields: Fields, column: str) -> list[Message]:
     messages = read_messages(fields.take(column), column, fields)
-    if "mask" in fields or "type" in fields:
+    if "mask" in fields.values or "type" in fields.values:
         _apply_nemo_columns(messages, fields)
     if messages and messages[-1].role in ("user", "tool"):
         if reply := fields.first(_REPLY_COLUMNS):

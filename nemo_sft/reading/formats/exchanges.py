@@ -55,7 +55,7 @@ def question_answer(fields: Fields) -> Conversation:
     has_input = isinstance(fields.peek("input"), str) and ("input" in mapped or "question" not in mapped)
     if has_input and (detail := fields.text("input")) and detail != question:
         question = f"{question}\n{detail}"
-    prompt = "".join(f"Question: {asked}\nAnswer: {said}\n" for asked, said in history)
+    prompt = "".join(f"Question: {asked}\nAnswer: {said}\n" for asked, said in history) if history else ""
     plain = PlainText(f"{prompt}Question: {question}\nAnswer:", _spaced(answer))
     return _exchanges([*history, (question, answer)], plain, fields)
 
@@ -63,9 +63,11 @@ def question_answer(fields: Fields) -> Conversation:
 def alpaca(fields: Fields) -> Conversation:
     history = _history(fields)
     instruction, detail, output = fields.text("instruction"), fields.text("input"), fields.answer("output")
-    prompt = "".join(f"### Instruction:\n{asked}\n\n### Response:\n{said}\n\n" for asked, said in history)
+    prompt = ""
+    for asked, said in history:
+        prompt += f"### Instruction:\n{asked}\n\n### Response:\n{said}\n\n"
     prompt += f"### Instruction:\n{instruction}\n\n" + (f"### Input:\n{detail}\n\n" if detail else "")
-    request = "\n".join(filter(None, (instruction, detail)))
+    request = f"{instruction}\n{detail}" if instruction and detail else instruction or detail
     return _exchanges([*history, (request, output)], PlainText(f"{prompt}### Response:\n", output), fields)
 
 
@@ -114,7 +116,9 @@ def _passage(fields: Fields, written: str, start: Any) -> Conversation:
 def _exchanges(
     pairs: list[tuple[str, str]], plain: PlainText, fields: Fields, prefers_chat: bool = True
 ) -> Conversation:
-    messages = [turn for asked, said in pairs for turn in (Message("user", asked), Message("assistant", said))]
+    messages: list[Message] = []
+    for asked, said in pairs:
+        messages += Message("user", asked), Message("assistant", said)
     conversation = chat(messages, fields, wrap_tools=True)
     if messages[0].role == "system":
         plain = plain._replace(prompt=f"{messages[0].content}\n\n{plain.prompt}")
@@ -132,10 +136,10 @@ def _spaced(completion: str) -> str:
 
 def _history(fields: Fields) -> list[tuple[str, str]]:
     history = fields.take("history", "")
+    if isinstance(history, str) and not history:
+        return []
     pairs = []
-    for index, item in enumerate(
-        () if isinstance(history, str) and not history else require_list(history, "'history'")
-    ):
+    for index, item in enumerate(require_list(history, "'history'")):
         what = f"'history' entry {index}"
         if isinstance(item, str) or len(pair := require_list(item, what)) != 2:
             raise RowError(f"{what} must be a pair [instruction, response], not {describe(item)}.", "wrong_type")

@@ -27,6 +27,8 @@ _FREE_CHOICE = {
     "functioncallingconfig": {"mode": "AUTO"},
 }
 
+_NO_KEYS = frozenset[str]()
+
 
 class Fields:
     """The columns that are neither null nor ignored, under lower-case names. One is used once it is taken."""
@@ -37,7 +39,7 @@ class Fields:
         self.format = ""
         self._ignored = _folded(options.ignore) if options.ignore else ()
         # The keys of messages, and of their parts, that are to be passed over.
-        self.ignored_keys = _message_keys(row, self._ignored) if self._ignored else frozenset[str]()
+        self.ignored_keys = _message_keys(row, self._ignored) if self._ignored else _NO_KEYS
         self._bound: Mapping[str, str] = {}
         self._taken: set[str] = set()
         self._left: dict[str, Any] = {}
@@ -110,9 +112,9 @@ class Fields:
         return self._bound.get(name, name) in self._taken
 
     def answer(self, name: str) -> str:
-        value = self.take(name)
-        if isinstance(value, str):
+        if isinstance(self.peek(name), str):
             return self.text(name)
+        value = self.take(name)
         if choices := self.first(("choices", "options")):
             raise RowError(
                 f"{self.spelling(name)!r} is {describe(value)}, which may be a place in {self.spelling(choices)!r}. "

@@ -9,6 +9,7 @@ from nemo_sft.core.errors import RowError
 from nemo_sft.reading.formats.fields import Fields
 from nemo_sft.reading.values import describe, fold_keys, fold_name, require_list, require_mapping
 
+VERDICTS = ("label", "kto_tag")
 _WORDS = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
 # ms-swift and slime apply these to replies only, so a 1 on a request does not train it.
 _REPLY_FLAGS = ("loss", "loss_scale", "step_loss_mask")
@@ -84,7 +85,7 @@ def read_train_detail(value: Any, content: str, where: str) -> Sequence[FlaggedS
 
 def check_verdict(fields: Fields) -> None:
     """Raise for a KTO row that is marked undesirable."""
-    for name in ("label", "kto_tag"):
+    for name in VERDICTS:
         if name in fields and (desirable := truth(fields.peek(name))) is not None:
             column, value = fields.spelling(name), fields.take(name)
             if desirable:

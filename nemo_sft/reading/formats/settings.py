@@ -48,9 +48,10 @@ def chat(messages: list[Message], fields: Fields, wrap_tools: bool = False) -> C
                     "Pass allow_late_system=True if the chat template renders it there.",
                     "late_system",
                 )
-    if "toolconfig" in fields and isinstance(config := parsed_if_possible(fields.peek("toolconfig")), Mapping):
+    columns = fields.values
+    if "toolconfig" in columns and isinstance(config := parsed_if_possible(columns["toolconfig"]), Mapping):
         fields.unwrap("toolconfig", config, ("tools",))
-    if "schemaversion" in fields and str(fields.peek("schemaversion")).startswith("bedrock-conversation"):
+    if "schemaversion" in columns and str(columns["schemaversion"]).startswith("bedrock-conversation"):
         fields.take("schemaversion")
         fields.format = BEDROCK
     tools = read_tools(fields.take("tools"), fields, wrap=wrap_tools) if "tools" in fields else None

@@ -239,6 +239,15 @@ def test_a_flag_on_the_first_call_holds_for_the_rest():
     assert convert([U, {**call, "loss": False}, call]).messages == [USER, Message("assistant", "", None, calls, False)]
 
 
+@pytest.mark.parametrize(
+    ("on_text", "on_call", "train", "span"), [({"loss": False}, {}, None, False), ({}, {"loss_scale": 0}, False, True)]
+)
+def test_text_and_calls_that_ms_swift_flags_apart_are_one_turn(on_text, on_call, train, span):
+    call = {"role": "tool_call", "content": json.dumps(CALL)}
+    turn = Message("assistant", "A", None, [ToolCall("tide", ARGUMENTS)] * 2, train, flagged_spans=[(0, 1, span)])
+    assert convert([U, {**A, **on_text}, {**call, **on_call}, call]).messages == [USER, turn]
+
+
 def test_nemo_trains_the_speaker_that_is_not_masked():
     messages = convert({"conversations": [U, A, U], "mask": "Assistant"}).messages
     assert messages == [USER, CONTEXT_REPLY, Message("user", "Q", train=True)]
@@ -260,7 +269,7 @@ def detail(*ranges):
         ([U, {**said("assistant", part("ab"), part("cd", train=True)), "train": False}], False, ()),
         ([U, {**A, "content": "abcd", "train_detail": []}], False, ()),
         ([U, {**A, "content": "abcd", "train_detail": [], "train": True}], True, ()),
-        ([U, {**A, "content": "abcd", "training_detail": detail((0, 1, True))}], None, [(0, 2, True), (2, 4, False)]),
+        ([U, {**A, "content": "abcd", "train_detail": detail((0, 1, True))}], None, [(0, 2, True), (2, 4, False)]),
         (
             [U, {**A, "content": "abcd", "train_detail": detail((1, 2, True))}],
             None,

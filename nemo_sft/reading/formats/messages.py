@@ -40,6 +40,8 @@ class _Entry(NamedTuple):
     is_call: bool = False
     # Whether the next entry goes on with its turn.
     is_open: bool = False
+    # Whether it has one of ms-swift's flags, which may differ between a turn's text and its calls.
+    has_piece_flag: bool = False
 
 
 def plain_messages(items: list[Any] | tuple[Any, ...]) -> list[Message] | None:
@@ -70,7 +72,7 @@ def read_messages(value: Any, column: str, fields: Fields) -> list[Message]:
                 entries[-1] = entry._replace(message=joined)
             else:
                 entries.append(entry)
-    for message, _, is_open in entries:
+    for message, _, is_open, _ in entries:
         if is_open and message.content and not message.tool_calls:
             fields.leave({"eot": False}, ["eot"])
     return [entry.message for entry in entries]
@@ -110,6 +112,8 @@ def _joined(before: _Entry, entry: _Entry) -> Message | None:
     if entry.is_call and same_flag and not (message.content or message.reasoning or message.extra):
         previous.tool_calls = [*previous.tool_calls, *message.tool_calls]
         return previous
+    if entry.is_call and (before.has_piece_flag or entry.has_piece_flag):
+        return continued(previous, message)
     if previous.extra and any(truth(previous.extra.get(key)) for key in _PREFILL_KEYS):
         return continued(replace(previous, train=bool(previous.train)), message)
     # torchtune keeps two texts of one turn as two messages, so they have no space between them to be joined by.
@@ -143,6 +147,7 @@ def _read_message(role: str, content: Any, keys: Keys, where: str, fields: Field
     """The message, after any tool results that it carries."""
     refuse_media(keys, where)
     is_call, is_reply = role == CALL, role in (CALL, "assistant")
+    has_piece_flag = "loss" in keys or "loss_scale" in keys
     message = Message("assistant" if is_call else role, "", train=take_flag(keys, where, is_reply))
     for key in _PREFILL_KEYS:
         if key in keys and truth(keys[key]) is False:
@@ -168,7 +173,7 @@ def _read_message(role: str, content: Any, keys: Keys, where: str, fields: Field
     elif content is not None:
         parts += read_parts(content, where, fields, is_reply)
     own = [part for part in parts if not part.result]
-    _fill(message, own, take_first(keys, ("train_detail", "training_detail")), where)
+    _fill(message, own, keys.pop("train_detail", None), where)
     if (message.tool_calls or message.reasoning) and not is_reply:
         raise RowError(f"{where}: only an assistant has tool calls or reasoning, not a {role}.", "bad_role")
     message.extra = copy_json(keys, where) or None
@@ -179,7 +184,7 @@ def _read_message(role: str, content: Any, keys: Keys, where: str, fields: Field
             "bad_role",
         )
     results = [_Entry(_result_within(message, part.result, part.train)) for part in parts if part.result]
-    return results if results and not message.content else [*results, _Entry(message, is_call, is_open)]
+    return results if results and not message.content else [*results, _Entry(message, is_call, is_open, has_piece_flag)]
 
 
 def _result_within(message: Message, result: Message, flag: bool | None) -> Message:

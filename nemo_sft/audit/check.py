@@ -76,9 +76,9 @@ def check_sources(
     """Each source is judged as one call of the factory; lengths and duplicates are taken over them all."""
     candidates = [require_count("candidates", length) for length in candidates]
     # A mistyped path should not have to wait for a model to load.
-    entries = [_Entry(source, "train", options) for source in sources]
+    entries = [_CheckedSource(source, "train", options) for source in sources]
     held_out = val or (sources if val_split else [])
-    entries += [_Entry(source, "validation", replace(options, split=val_split)) for source in held_out]
+    entries += [_CheckedSource(source, "validation", replace(options, split=val_split)) for source in held_out]
     pipeline = Pipeline(load_tokenizer(tokenizer, trust_remote_code=trust_remote_code), options)
     facts = None if model is None else examine(model, trust_remote_code)
 
@@ -114,7 +114,7 @@ def check_sources(
     )
 
 
-class _Entry:
+class _CheckedSource:
     """One source. A fault in its content is a finding; a wrong call is raised."""
 
     def __init__(self, source: SourceInput, role: Literal["train", "validation"], options: Options) -> None:
@@ -224,7 +224,7 @@ def _first_match(values: np.ndarray, among: np.ndarray) -> np.ndarray:
     return np.where(distinct[nearest] == values, first[nearest], -1)
 
 
-def _samples(entries: list[_Entry]) -> list[tuple[Pipeline, SourceRow]]:
+def _samples(entries: list[_CheckedSource]) -> list[tuple[Pipeline, SourceRow]]:
     """The first rows of each source, and the first with each note."""
     read = [(entry.pipeline, entry.tally) for entry in entries if entry.pipeline]
     ordinary = [

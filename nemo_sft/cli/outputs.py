@@ -6,8 +6,8 @@ from pathlib import Path
 
 import click
 
+from nemo_sft.core.destinations import local_path
 from nemo_sft.core.errors import OptionError
-from nemo_sft.core.paths import local_path
 
 # Text, since a `Path` would change a URL before it is refused.
 OUTPUT = click.Path(dir_okay=False, writable=True)

@@ -7,8 +7,8 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
-from nemo_sft.audit.render.tables import amount, percent
 from nemo_sft.audit.render.terminal import one_line, print_indented
+from nemo_sft.audit.render.text_tables import amount, percent
 from nemo_sft.core.options import Options
 from nemo_sft.factories import make_sft_dataset
 from nemo_sft.reading.sources import open_source

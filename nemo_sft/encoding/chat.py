@@ -13,7 +13,7 @@ from nemo_sft.core.marks import unused_mark
 from nemo_sft.core.options import Options
 from nemo_sft.encoding.control_tokens import STAND_IN, TypedTokens, control_tokens, split_stop, user_tokens
 from nemo_sft.encoding.drafts import CONTEXT, Author, AuthoredSpan, Draft
-from nemo_sft.encoding.parts import clipped, divide
+from nemo_sft.encoding.flagged_text import clipped, divide
 from nemo_sft.encoding.tagged_results import RESULT_TAG, without_result_tags
 from nemo_sft.encoding.weights import Weigher, is_lesson, untrained
 from nemo_sft.templates.boundaries import ScaffoldMatcher

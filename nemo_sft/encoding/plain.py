@@ -6,7 +6,7 @@ from itertools import pairwise
 from nemo_sft.core.conversation import Conversation, PlainText
 from nemo_sft.encoding.control_tokens import TypedTokens, split_stop
 from nemo_sft.encoding.drafts import COMPLETION, CONTEXT, Draft
-from nemo_sft.encoding.parts import parts_of
+from nemo_sft.encoding.flagged_text import parts_of
 from nemo_sft.tokenization.interface import MarkedText, Vocabulary
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from nemo_sft.core.conversation import Conversation, Message
 from nemo_sft.core.examples import Example
 from nemo_sft.encoding.drafts import COMPLETION, CONTEXT, Author, Authored, Draft
-from nemo_sft.encoding.parts import parts_of
+from nemo_sft.encoding.flagged_text import parts_of
 
 
 def is_lesson(message: Message) -> bool:

@@ -15,10 +15,10 @@ import pyarrow as pa
 import xxhash
 
 from nemo_sft.core.conversation import Conversation
+from nemo_sft.core.destinations import local_path
 from nemo_sft.core.errors import OptionError, Problem, RowError, error_for
 from nemo_sft.core.examples import Example, Examples
 from nemo_sft.core.options import Options
-from nemo_sft.core.paths import local_path
 from nemo_sft.encoding.bridge import PairDrafter, check_preprocessing, own_config
 from nemo_sft.encoding.control_tokens import control_tokens
 from nemo_sft.encoding.cuts import Restored, restore_cuts

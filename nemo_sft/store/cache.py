@@ -13,7 +13,7 @@ from typing import Any
 import xxhash
 from filelock import BaseFileLock, FileLock
 
-from nemo_sft.core.paths import local_path
+from nemo_sft.core.destinations import local_path
 from nemo_sft.store.sealed import Seal, SealedFolder
 
 FORMAT_VERSION = 2

@@ -42,7 +42,7 @@ class _Shown(tuple):
         return self
 
 
-class Run(NamedTuple):
+class HeldRows(NamedTuple):
     """Consecutive rows of a Dataset's table: a stored table's examples from `first` on, or rows from elsewhere."""
 
     table: StoredTable | None
@@ -126,7 +126,7 @@ def indexed_table(dataset: Dataset) -> ExampleTable | None:
     return Selection(whole, examples if chosen is None else examples[chosen])
 
 
-def runs_of(dataset: Dataset) -> Iterator[Run]:
+def runs_of(dataset: Dataset) -> Iterator[HeldRows]:
     for side_by_side in getattr(dataset.data, "blocks", [[dataset.data]]):
         # `add_column` puts a second table beside ours.
         block = next((each for each in side_by_side if "input_ids" in each.column_names), side_by_side[0])
@@ -134,6 +134,6 @@ def runs_of(dataset: Dataset) -> Iterator[Run]:
         unchanged = all(replay[0] in _HARMLESS_REPLAYS for replay in replays)
         if isinstance(shown, _Shown) and unchanged and shown.columns.issubset(block.column_names):
             skipped = sum(arguments[0] for action, arguments, _ in replays if action == "slice")
-            yield Run(shown.table, shown.first + skipped, len(block))
+            yield HeldRows(shown.table, shown.first + skipped, len(block))
         elif len(block):
-            yield Run(None, 0, len(block))
+            yield HeldRows(None, 0, len(block))

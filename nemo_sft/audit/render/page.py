@@ -8,7 +8,7 @@ from markupsafe import Markup
 
 from nemo_sft.audit.lengths import Packing
 from nemo_sft.audit.pieces import runs_of
-from nemo_sft.audit.render import tables
+from nemo_sft.audit.render import text_tables
 from nemo_sft.audit.render.terminal import visible
 from nemo_sft.audit.result import CheckReport
 from nemo_sft.core.version import __version__
@@ -31,8 +31,10 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(amount=tables.amount, percent=tables.percent, number="{:,}".format)
-    environment.globals.update(version=__version__, tables=tables, runs_of=runs_of, packing_to_draw=_packing_to_draw)
+    environment.filters.update(amount=text_tables.amount, percent=text_tables.percent, number="{:,}".format)
+    environment.globals.update(
+        version=__version__, tables=text_tables, runs_of=runs_of, packing_to_draw=_packing_to_draw
+    )
     return environment
 
 

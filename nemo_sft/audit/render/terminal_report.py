@@ -8,8 +8,8 @@ from rich.table import Table
 from rich.text import Text
 
 from nemo_sft.audit.findings import Finding
-from nemo_sft.audit.render.tables import TextTable, amount, lengths_table, packing_table, percent, sources_table
 from nemo_sft.audit.render.terminal import SEVERITY_STYLES, one_line, print_indented, visible
+from nemo_sft.audit.render.text_tables import TextTable, amount, lengths_table, packing_table, percent, sources_table
 from nemo_sft.audit.result import CheckReport
 
 ROWS_LISTED = 5

@@ -9,7 +9,7 @@ from nemo_sft.templates.places import find_places
 from nemo_sft.templates.turns import TurnFinder
 
 
-class Part(NamedTuple):
+class FlaggedPiece(NamedTuple):
     """Text from `start` up to the next part."""
 
     start: int
@@ -17,12 +17,12 @@ class Part(NamedTuple):
     train: bool | None
 
 
-def parts_of(spans: Sequence[FlaggedSpan], length: int) -> list[Part]:
+def parts_of(spans: Sequence[FlaggedSpan], length: int) -> list[FlaggedPiece]:
     parts, done = [], 0
     for start, end, train in spans:
-        parts += [Part(done, None)] * (done < start) + [Part(start, train)]
+        parts += [FlaggedPiece(done, None)] * (done < start) + [FlaggedPiece(start, train)]
         done = end
-    return parts + [Part(done, None)] * (done < length)
+    return parts + [FlaggedPiece(done, None)] * (done < length)
 
 
 def clipped(spans: Sequence[FlaggedSpan], length: int) -> list[FlaggedSpan]:
@@ -39,13 +39,13 @@ def divide(
     Reasoning and calls are no part of that text.
     """
     messages = conversation.messages
-    parts: dict[int, list[Part]] = {}
+    parts: dict[int, list[FlaggedPiece]] = {}
     for index, _, _ in spans:
         message = messages[index]
         if message.flagged_spans:
             own = parts_of(message.flagged_spans, len(message.content))
-            before = [Part(0, None)] if message.reasoning else []
-            parts[index] = before + own + ([Part(len(message.content), None)] if message.tool_calls else [])
+            before = [FlaggedPiece(0, None)] if message.reasoning else []
+            parts[index] = before + own + ([FlaggedPiece(len(message.content), None)] if message.tool_calls else [])
     wanted = {index: [part.start for part in own[1:]] for index, own in parts.items() if own[1:]}
     places = find_places(finder, messages, conversation.tools, text, wanted) if wanted else {}
     divided, flags = [], {}
@@ -55,7 +55,7 @@ def divide(
             opening = messages[index].content[:position]
             trimmed = opening.isspace() and not messages[index].reasoning and not text.endswith(opening, 0, place)
             edges.append(start if trimmed else min(max(place, edges[-1]), end))
-        for part, left, right in zip(parts.get(index, [Part(0, None)]), edges, [*edges[1:], end], strict=True):
+        for part, left, right in zip(parts.get(index, [FlaggedPiece(0, None)]), edges, [*edges[1:], end], strict=True):
             divided.append((index, left, right))
             if part.train is not None:
                 flags[index, left, right] = part.train

@@ -1,0 +1,94 @@
+"""The Trainer's loss in training and evaluation: a mean over targets, however they fall into batches."""
+
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from nemo_sft.batching.layouts import count_targets
+from nemo_sft.loading.loader import BatchLoader
+from nemo_sft.modeling.cross_entropy import batch_loss, model_inputs
+from nemo_sft.modeling.isolation_guard import IsolationGuard
+from nemo_sft.modeling.summed_loss import term_losses
+from nemo_sft.modeling.terms import terms_of
+from nemo_sft.modeling.transfer import move_batch
+from nemo_sft.trainers.huggingface.trainer_loop import ScheduledTrainer, require_undivided
+
+_LOSS_HOOKS = ("compute_loss", "training_step")
+
+
+class ExactLossTrainer(ScheduledTrainer):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._guard = IsolationGuard()
+        self._scaling_checked = False
+        # Summed loss and targets of the evaluation in progress.
+        self._evaluated = torch.zeros(2, dtype=torch.float64)
+
+    def compute_loss(
+        self, model: nn.Module, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        """This batch's part of the mean over `num_items_in_batch` targets, which counts those of all ranks."""
+        self._guard(self.model, inputs)
+        ranks = 1 if num_items_in_batch is None else self.args.world_size
+        targets = count_targets(inputs).clamp(min=1) if num_items_in_batch is None else num_items_in_batch
+        if self.compute_loss_func is not None:
+            outputs = model(**model_inputs(inputs))
+            loss = self.compute_loss_func(outputs, inputs["labels"], num_items_in_batch=targets) * ranks
+        else:
+            smoothing = self.args.label_smoothing_factor
+            summed, auxiliary, outputs = batch_loss(model, inputs, smoothing, all_logits=return_outputs)
+            # A model spread over devices ends on the last, and Trainer wants the loss on the first.
+            loss = (summed + auxiliary if model.training else summed).to(inputs["labels"].device) * ranks / targets
+        if num_items_in_batch is not None and loss.requires_grad:
+            self._check_scaling(loss)
+        return (loss, outputs) if return_outputs else loss
+
+    def _check_scaling(self, loss: Tensor) -> None:
+        """Once. In float16 the loss is scaled on purpose, as it may be by a subclass or a caller."""
+        ours = all(getattr(type(self), name) is getattr(ExactLossTrainer, name) for name in _LOSS_HOOKS)
+        if ours and self.is_in_train and not self._scaling_checked and self.accelerator.mixed_precision != "fp16":
+            loss.register_hook(require_undivided)
+            self._scaling_checked = True
+
+    def evaluation_loop(
+        self,
+        dataloader: Any,
+        description: str,
+        prediction_loss_only: bool | None = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+    ) -> Any:
+        """Trainer averages its batches' losses. This gives the mean over all targets instead."""
+        self._evaluated, began = torch.zeros(2, dtype=torch.float64), time.perf_counter()
+        output = super().evaluation_loop(dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix)
+        output.metrics[f"{metric_key_prefix}_loss"] = float(self._evaluated[0] / self._evaluated[1])
+        self._throughput.exclude(time.perf_counter() - began)
+        return output
+
+    def prediction_step(
+        self, model: nn.Module, inputs: dict[str, Any], prediction_loss_only: bool, ignore_keys: Any = None
+    ) -> tuple[Any, Any, Any]:
+        inputs = move_batch(inputs, self.args.device)
+        packed_loader = isinstance(self.callback_handler.eval_dataloader, BatchLoader)
+        with torch.no_grad(), self.compute_loss_context_manager():
+            if packed_loader:
+                loss, logits, counts = self.compute_loss(model, inputs), None, count_targets(inputs)
+                sums = self.accelerator.gather(torch.stack([loss * counts, counts])[None])
+            else:
+                loss, outputs = self.compute_loss(model, inputs, return_outputs=True)
+                logits = outputs.logits
+                # By row, so that Accelerate can drop the rows that it repeats to even out the ranks.
+                sums = self.accelerator.gather_for_metrics(self._row_sums(logits, inputs, loss))
+        self._evaluated += sums.cpu().double().sum(dim=0)
+        return (loss, None, None) if prediction_loss_only or packed_loader else (loss, logits, inputs["labels"])
+
+    def _row_sums(self, logits: Tensor, inputs: Mapping[str, Any], mean: Tensor) -> Tensor:
+        terms, (rows, width) = terms_of(inputs), inputs["labels"].shape
+        counts = terms.count_by_row(rows, width).to(logits.device)
+        if self.compute_loss_func is not None:
+            return torch.stack([mean * counts, counts], dim=1)
+        losses = term_losses(logits[:, -width:].flatten(0, 1), terms, self.args.label_smoothing_factor)
+        return torch.stack([torch.stack([row.sum() for row in losses.split(counts.tolist())]), counts], dim=1)

@@ -68,6 +68,8 @@ def _name_words(field: UnusedField) -> list[str]:
 
 def _is_bookkeeping(field: UnusedField) -> bool:
     kinds, words = set(field.traits) - _BESIDE, _name_words(field)
+    if "previous" in words:  # It points to turns that the row lacks.
+        return False
     if kinds <= {"identifier", "repeated"}:
         return True
     # `turn` may count 0 and 1, but `bad_turn` is a flag, and so is a `type` that is "right" or "wrong".
@@ -84,7 +86,8 @@ def _fault(field: UnusedField) -> str | None:
     """What would be trained wrongly, and how to mend that."""
     traits, words = set(field.traits), set(_name_words(field))
     kinds = traits - _BESIDE
-    if field.place == "template variable" or _is_bookkeeping(field):
+    # A key within a message's part or call says nothing of the whole row.
+    if field.place == "template variable" or field.name.startswith("messages.") or _is_bookkeeping(field):
         return None
     if field.place == "message key":
         on_replies = kinds & _ON_REPLIES

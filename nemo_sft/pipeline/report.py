@@ -20,7 +20,8 @@ _COUNTS = ("rows_read", "rows_kept", "rows_with_reasoning", "examples", "tokens"
 
 NOTES = {
     "truncated": "cut to fit seq_length",
-    "cut_inside_answer": "cut inside an answer, which is left with no stop token",
+    "cut_inside_answer": "an answer is cut short, and left with no stop token "
+    '(raise seq_length, or pass overflow="drop")',
     "example_dropped": "gave several examples, of which some were dropped",
     "escaped_control_token": "a control token typed in a message was kept as text",
     "escaped_in_reply": "a control token in trained text was spelt out, so the model learns its letters "

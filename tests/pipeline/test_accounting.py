@@ -57,6 +57,7 @@ def told(rows, tokenizer, **options):
         ("language", ["en", "no"], "quiet"),
         ("metadata", [{"source": "x", "num_turns": 2}] * 2, "quiet"),
         ("final", ["Twice a week.", "Daily."], "quiet"),
+        ("previous_response_id", ["r1", "r2"], "warning"),
         ("score", [3.5, 4], "warning"),
         ("hint", ["Think of the soil.", "Think of the sun."], "warning"),
         ("source", ["a long text that is no name of a source but the very thing to be translated"] * 2, "warning"),
@@ -125,6 +126,15 @@ def test_fields_that_other_ways_of_reading_leave(tokenizer):
     assert told([row | {"label": False} for row in toy.rows(2)], tokenizer)[0] == "error"
     assert told([chat(hint="Think of the soil.")], tokenizer, keep_columns=["hint"])[0] == "quiet"
     assert "'meta.passed'" in told([chat(meta={"id": 1, "passed": False})], tokenizer)[1][0]
+
+
+def test_a_failed_tool_call_is_no_verdict_on_its_row(qwen3):
+    call = {"type": "tool_use", "id": "t", "name": "water", "input": {}}
+    result = {"type": "tool_result", "tool_use_id": "t", "content": "Dry tap.", "status": "failed"}
+    row = chat([call])
+    row["messages"] += [{"role": "user", "content": [result]}, {"role": "assistant", "content": "The tap is dry."}]
+    level, [message] = told([row], adapt(qwen3), chat_template_kwargs={"enable_thinking": False})
+    assert (level, "'messages.status'" in message) == ("warning", True)
 
 
 def test_a_reply_left_in_a_column_is_an_error(tokenizer):

@@ -7,11 +7,11 @@ from nemo_sft.core.conversation import Conversation
 from nemo_sft.core.options import Options
 from nemo_sft.reading.formats.detection import OPENAI, PREFERENCE, REJECTED, RUNNING_TEXT, detect, own_nulls
 from nemo_sft.reading.formats.fields import Fields
-from nemo_sft.reading.formats.flags import VERDICTS, check_verdict
 from nemo_sft.reading.formats.media import refuse_media
 from nemo_sft.reading.formats.messages import plain_messages
 from nemo_sft.reading.formats.refusals import unrecognised
 from nemo_sft.reading.formats.settings import add_reasoning, add_template_kwargs
+from nemo_sft.reading.formats.training_flags import VERDICTS, check_verdict
 from nemo_sft.reading.values import MAX_ROW_SIZE, has_value, too_large
 
 _TEMPLATE_COLUMNS = frozenset({"chat_template_kwargs", "documents", "enable_thinking"})

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from nemo_sft.core.errors import RowError
+from nemo_sft.reading.formats.content import Keys, read_text
 from nemo_sft.reading.formats.fields import Fields
-from nemo_sft.reading.formats.parts import Keys, read_text
 from nemo_sft.reading.formats.roles import CALL, ROLE_KEYS, role_of
 from nemo_sft.reading.formats.shapes import outline
 from nemo_sft.reading.values import fold_name, has_value

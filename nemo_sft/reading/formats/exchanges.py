@@ -8,8 +8,8 @@ from nemo_sft.core.conversation import Conversation, Message, Passage, PlainText
 from nemo_sft.core.errors import RowError
 from nemo_sft.reading.formats.chats import context_and_reply, holds_messages, holds_objects
 from nemo_sft.reading.formats.fields import Fields
-from nemo_sft.reading.formats.flags import require_flag, spans_of
 from nemo_sft.reading.formats.settings import chat
+from nemo_sft.reading.formats.training_flags import require_flag, spans_of
 from nemo_sft.reading.values import (
     describe,
     fold_keys,

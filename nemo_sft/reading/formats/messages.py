@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 
 from nemo_sft.core.conversation import FlaggedSpan, Message, ToolCall
 from nemo_sft.core.errors import RowError
+from nemo_sft.reading.formats.content import REASONING_KEYS, TEXT_KEYS, ContentPart, Keys, read_parts
 from nemo_sft.reading.formats.entries import as_messages
 from nemo_sft.reading.formats.fields import Fields
-from nemo_sft.reading.formats.flags import read_train_detail, spans_of, take_flag, truth
 from nemo_sft.reading.formats.media import refuse_media
-from nemo_sft.reading.formats.parts import REASONING_KEYS, TEXT_KEYS, Keys, Part, read_parts
 from nemo_sft.reading.formats.roles import CALL, ROLE_KEYS, ROLES, require_role
 from nemo_sft.reading.formats.shapes import outline
 from nemo_sft.reading.formats.tags import remove_repeated_calls, split_reasoning, split_tagged
 from nemo_sft.reading.formats.tools import read_calls
+from nemo_sft.reading.formats.training_flags import read_train_detail, spans_of, take_flag, truth
 from nemo_sft.reading.values import (
     copy_json,
     describe,
@@ -163,11 +163,11 @@ def _read_message(role: str, content: Any, keys: Keys, where: str, fields: Field
 
     parts = _take_reasoning(keys, where, fields)
     if calls := _take_calls(keys, is_reply, where, fields):
-        parts.append(Part("calls", calls=calls))
+        parts.append(ContentPart("calls", calls=calls))
     if is_call and content is not None:
         parts += _written_calls(content, where, fields)
     elif isinstance(content, str):
-        parts.append(Part("text", require_text(content, f"{where}: the content")))
+        parts.append(ContentPart("text", require_text(content, f"{where}: the content")))
     elif role == "tool" and isinstance(content, Mapping) and "type" not in content:
         raise RowError(f"{where}: a tool's result must be a string. Write the object as JSON text.", "wrong_type")
     elif content is not None:
@@ -192,7 +192,7 @@ def _result_within(message: Message, result: Message, flag: bool | None) -> Mess
     return replace(result, train=message.train if flag is None else flag, extra=extra or None)
 
 
-def _fill(message: Message, parts: list[Part], train_detail: Any, where: str) -> None:
+def _fill(message: Message, parts: list[ContentPart], train_detail: Any, where: str) -> None:
     message.content = "".join(part.text for part in parts if part.kind == "text")
     message.reasoning = "".join(part.text for part in parts if part.kind == "reasoning") or None
     message.tool_calls = [call for part in parts for call in part.calls] or ()
@@ -226,14 +226,16 @@ def _fill(message: Message, parts: list[Part], train_detail: Any, where: str) ->
         remove_repeated_calls(message)
 
 
-def _take_reasoning(keys: Keys, where: str, fields: Fields) -> list[Part]:
+def _take_reasoning(keys: Keys, where: str, fields: Fields) -> list[ContentPart]:
     # Some exports repeat the reasoning under a second name, or leave one of the names empty.
     thoughts = {}
     for key in REASONING_KEYS:
         if has_value(value := keys.pop(key, None)):
             what = f"{where}: {key}"
             is_list = isinstance(value, list | tuple)
-            parts = read_parts(value, what, fields, True) if is_list else [Part("text", require_text(value, what))]
+            parts = (
+                read_parts(value, what, fields, True) if is_list else [ContentPart("text", require_text(value, what))]
+            )
             if not all(part.kind in ("text", "reasoning") for part in parts):
                 raise RowError(f"{what} can hold only text.", "wrong_type")
             thoughts["".join(part.text for part in parts)] = [part._replace(kind="reasoning") for part in parts]
@@ -257,16 +259,19 @@ def _are_calls(value: Any) -> bool:
     return bool(calls) and all(isinstance(call, Mapping) and ("name" in call or "function" in call) for call in calls)
 
 
-def _written_calls(content: Any, where: str, fields: Fields) -> list[Part]:
+def _written_calls(content: Any, where: str, fields: Fields) -> list[ContentPart]:
     """The content of a call's entry: JSON, perhaps between tags, and perhaps after a reasoning block."""
     groups, parts = [content], []
     if isinstance(content, str):
         if content in ("", "null"):
             return []
         reasoning, rest = split_reasoning(require_text(content, where))
-        parts = [Part("reasoning", reasoning)] if reasoning else []
+        parts = [ContentPart("reasoning", reasoning)] if reasoning else []
         groups = [rest]
         if not rest.lstrip().startswith(("{", "[", '"')) and (tagged := split_tagged("tool_call", rest))[0]:
             groups, text = tagged
-            parts.append(Part("text", text))
-    return [*parts, Part("calls", calls=tuple(call for group in groups for call in read_calls(group, where, fields)))]
+            parts.append(ContentPart("text", text))
+    return [
+        *parts,
+        ContentPart("calls", calls=tuple(call for group in groups for call in read_calls(group, where, fields))),
+    ]

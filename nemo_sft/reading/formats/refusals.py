@@ -9,9 +9,9 @@ from typing import Any
 from nemo_sft.core.errors import RowError
 from nemo_sft.reading.formats.detection import beside_text, list_formats, nearest_missing
 from nemo_sft.reading.formats.fields import Fields
-from nemo_sft.reading.formats.flags import truth
 from nemo_sft.reading.formats.roles import ROLE_KEYS, ROLES, role_of
 from nemo_sft.reading.formats.shapes import outline
+from nemo_sft.reading.formats.training_flags import truth
 from nemo_sft.reading.values import fold_name, parsed_if_possible
 
 _ONE_MESSAGE = "If each row is one message, group them into 'messages' first; `columns` and `transform` see one row"

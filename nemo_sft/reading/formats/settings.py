@@ -5,11 +5,11 @@ from typing import Any
 
 from nemo_sft.core.conversation import Conversation, Message
 from nemo_sft.core.errors import RowError
+from nemo_sft.reading.formats.content import BEDROCK, read_text
 from nemo_sft.reading.formats.fields import Fields
-from nemo_sft.reading.formats.flags import truth
-from nemo_sft.reading.formats.parts import BEDROCK, read_text
 from nemo_sft.reading.formats.tags import lists_tools, split_reasoning
 from nemo_sft.reading.formats.tools import read_tools
+from nemo_sft.reading.formats.training_flags import truth
 from nemo_sft.reading.values import (
     copy_json,
     fold_keys,

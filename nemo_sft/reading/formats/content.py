@@ -7,10 +7,10 @@ from typing import Any, Literal, NamedTuple
 from nemo_sft.core.conversation import Message, ToolCall
 from nemo_sft.core.errors import RowError
 from nemo_sft.reading.formats.fields import Fields
-from nemo_sft.reading.formats.flags import take_flag, truth
 from nemo_sft.reading.formats.media import MEDIA_PARTS, media_error, refuse_media
 from nemo_sft.reading.formats.shapes import outline
 from nemo_sft.reading.formats.tools import as_written, read_calls
+from nemo_sft.reading.formats.training_flags import take_flag, truth
 from nemo_sft.reading.values import (
     copy_json,
     describe,
@@ -33,7 +33,7 @@ _STRUCTURE = frozenset(
 Keys = dict[str, Any]
 
 
-class Part(NamedTuple):
+class ContentPart(NamedTuple):
     kind: Literal["text", "reasoning", "calls", "result"]
     text: str = ""
     calls: tuple[ToolCall, ...] = ()
@@ -41,7 +41,7 @@ class Part(NamedTuple):
     train: bool | None = None
 
 
-def read_parts(content: Any, where: str, fields: Fields, is_reply: bool = False) -> list[Part]:
+def read_parts(content: Any, where: str, fields: Fields, is_reply: bool = False) -> list[ContentPart]:
     if not isinstance(content, Mapping | list | tuple) and getattr(content, "ndim", 0) != 1:
         raise RowError(f"{where}: the content must be a string or a list, not {describe(content)}.", "wrong_type")
     parts = []
@@ -79,37 +79,39 @@ def read_text(content: Any, where: str, fields: Fields, separator: str = "") -> 
     return separator.join(part.text for part in parts)
 
 
-def _text(keys: Keys, kind: str, what: str, fields: Fields) -> Part:
+def _text(keys: Keys, kind: str, what: str, fields: Fields) -> ContentPart:
     if keys.keys().isdisjoint(TEXT_KEYS) and "type" not in keys:
         raise RowError(f"{what} has no 'text'. It is {outline(keys)}; rewrite it with `transform`.", "wrong_type")
     text = require_text(take_first(keys, TEXT_KEYS), f"{what}: the text")
     is_thought = truth(keys.get("thought"))
     if is_thought is not None:
         del keys["thought"]
-    return Part("reasoning" if is_thought else "text", text)
+    return ContentPart("reasoning" if is_thought else "text", text)
 
 
-def _reasoning(keys: Keys, kind: str, what: str, fields: Fields) -> Part:
-    return Part("reasoning", read_text(take_first(keys, REASONING_KEYS + TEXT_KEYS), f"{what}: the reasoning", fields))
+def _reasoning(keys: Keys, kind: str, what: str, fields: Fields) -> ContentPart:
+    return ContentPart(
+        "reasoning", read_text(take_first(keys, REASONING_KEYS + TEXT_KEYS), f"{what}: the reasoning", fields)
+    )
 
 
-def _bedrock_reasoning(keys: Keys, kind: str, what: str, fields: Fields) -> Part | None:
+def _bedrock_reasoning(keys: Keys, kind: str, what: str, fields: Fields) -> ContentPart | None:
     written = require_mapping(keys.pop(kind, None), what)
     inner = fold_keys(written)
     thought = inner.pop("reasoningtext", None)
     fields.leave(written, inner)
-    return None if thought is None else Part("reasoning", read_text(thought, what, fields))
+    return None if thought is None else ContentPart("reasoning", read_text(thought, what, fields))
 
 
-def _call(keys: Keys, kind: str, what: str, fields: Fields) -> Part:
+def _call(keys: Keys, kind: str, what: str, fields: Fields) -> ContentPart:
     written = take_first(keys, ("value", kind))
     if written is None:
         written = dict(keys)
         keys.clear()
-    return Part("calls", calls=tuple(read_calls(written, what, fields)))
+    return ContentPart("calls", calls=tuple(read_calls(written, what, fields)))
 
 
-def _result(keys: Keys, kind: str, what: str, fields: Fields) -> Part:
+def _result(keys: Keys, kind: str, what: str, fields: Fields) -> ContentPart:
     written = require_mapping(keys.pop(kind), what) if kind in keys else None
     inner = keys if written is None else fold_keys(written)
     links = {"tool_call_id": take_first(inner, ("tool_use_id", "tooluseid", "id")), "name": inner.pop("name", None)}
@@ -126,11 +128,11 @@ def _result(keys: Keys, kind: str, what: str, fields: Fields) -> Part:
     if written is not None:
         fields.leave(written, inner.keys() - _STRUCTURE)
     extra = {key: copy_json(value, what) for key, value in links.items() if value is not None}
-    return Part("result", result=Message("tool", content, extra=extra or None))
+    return ContentPart("result", result=Message("tool", content, extra=extra or None))
 
 
-def _json(keys: Keys, kind: str, what: str, fields: Fields) -> Part:
-    return Part("text", _json_text(keys.pop(kind, None), what, fields))
+def _json(keys: Keys, kind: str, what: str, fields: Fields) -> ContentPart:
+    return ContentPart("text", _json_text(keys.pop(kind, None), what, fields))
 
 
 def _json_text(value: Any, what: str, fields: Fields) -> str:
@@ -144,7 +146,7 @@ def _nothing(keys: Keys, kind: str, what: str, fields: Fields) -> None:
 
 
 # Gemini and Bedrock name a part by its key, and the others by its `type`.
-_PARTS: dict[str, Callable[[Keys, str, str, Fields], Part | None]] = {
+_PARTS: dict[str, Callable[[Keys, str, str, Fields], ContentPart | None]] = {
     **dict.fromkeys(("text", "input_text", "output_text", "refusal", "summary_text", "reasoning_text"), _text),
     **dict.fromkeys(REASONING_KEYS, _reasoning),
     "reasoningcontent": _bedrock_reasoning,

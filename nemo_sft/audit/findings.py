@@ -30,6 +30,7 @@ _TITLES = {
     "unused_field": "Unused column or key",
     "undesirable": "Labelled undesirable",
     "transform": "Left out by the transform",
+    "blank_column": "Read without a blank column",
     "empty_reply": "Empty reply",
     "escaped_in_reply": "Control token spelt out in a reply",
     "empty_reasoning": "Empty reasoning block is trained",

@@ -68,6 +68,8 @@ class Conversation:
     # The name of the format that the row was read in, and the fields with a value that its reader had no use for.
     format: str = ""
     unused: Mapping[str, Any] | None = None
+    # Columns with no value, without which it was read although they may have been meant to hold some of it.
+    blanks: Sequence[str] = ()
 
     @classmethod
     def from_passage(cls, passage: Passage) -> "Conversation":

@@ -12,30 +12,16 @@ from nemo_sft.encoding.encoder import Encoder
 from nemo_sft.pipeline.outcomes import Outcome, Reading
 from nemo_sft.pipeline.report import Report
 from nemo_sft.pipeline.unused import MOST_FIELDS, Place, UnusedField
-from nemo_sft.reading.values import fold_name, is_missing
+from nemo_sft.reading.formats.roles import ROLES
+from nemo_sft.reading.values import fold_name, is_missing, parsed_if_possible
 
-_YES = ("true", "1", "1.0", "yes", "y", "good", "correct", "right", "pass", "passed", "ok", "success", "accepted", "up")
-_NO = (
-    "false",
-    "0",
-    "0.0",
-    "-1",
-    "no",
-    "n",
-    "bad",
-    "incorrect",
-    "wrong",
-    "fail",
-    "failed",
-    "failure",
-    "rejected",
-    "down",
-)
-_FLAG_WORDS = dict.fromkeys(_YES, "true") | dict.fromkeys(_NO, "false")
+_TURNED_DOWN = re.compile(r"(?<![a-z])(bad|incorrect|wrong|fail|failed|failure|rejected|invalid)(?![a-z])")
+_YES = re.compile(r"true|1(\.0)?|y|yes|good|correct|right|pass|passed|ok|success|accepted|chosen|valid|up")
+_NO = re.compile(rf"false|0(\.0)?|-1|n|no|down|{_TURNED_DOWN.pattern}")
 # A URL, a UUID or hash, a date.
 _IDENTIFIER = re.compile(r"[a-z][a-z0-9+]*://\S+|[0-9a-f-]{16,}|\d{4}-\d\d-\d\d[\d:.+tz -]*", re.IGNORECASE)
 _NUMBER = re.compile(r"-?\d+\.?\d*")
-_LONGEST_LABEL, _MOST_WORDS = 200, 10
+_LONGEST_LABEL, _MOST_WORDS, _FEW_CHARACTERS = 200, 10, 30
 _PROBES_OF_A_KEY = 4
 # Each of these objects is a bag of separate facts, which are judged one by one.
 _BAGS = {"meta", "metadata", "info", "extra", "extra_info", "extras", "annotations", "attributes", "labels"}
@@ -110,8 +96,8 @@ class FieldAccountant:
             name, folded = f"{prefix}{key}", f"{prefix}{key}".strip().lower()
             if folded in self._wanted or is_missing(value) or (isinstance(value, str | list | dict) and not value):
                 continue
-            if isinstance(value, Mapping) and folded in _BAGS:
-                yield from self._with_values(value, f"{name}.")
+            if folded in _BAGS and isinstance(bag := parsed_if_possible(value), Mapping):
+                yield from self._with_values(bag, f"{name}.")
             else:
                 yield name, value
 
@@ -134,32 +120,54 @@ def _reasons(reply: Message) -> bool:
 
 
 def _traits(value: object, conversation: Conversation, on_reply: bool, known: set[str]) -> Iterator[str]:
-    """One of true, false, number, identifier, label, prose and object; the first three apart for replies.
+    """Its kind, and whatever else field_rules.py goes by.
 
-    Text that the conversation holds anyway is "repeated". A row that ends with no reply adds "unanswered", and
-    a flag that is no digit adds "spelt out".
+    The kinds are true, false and number, each apart for replies; identifier, label, prose and object; and repeated,
+    for text that the conversation holds anyway.
     """
-    text = str(value).strip().lower() if isinstance(value, str | Real) or not hasattr(value, "__len__") else None
-    if text is None:
+    messages = conversation.messages
+    if messages and messages[-1].role != "assistant":
+        yield "unanswered"
+    if hasattr(value, "__len__") and not isinstance(value, str):
         items = value if isinstance(value, list | tuple) else [None]
-        yield (
-            "label"
-            if all(isinstance(item, str | Real) and len(str(item)) < _LONGEST_LABEL for item in items)
-            else "object"
-        )
-    elif flag := _FLAG_WORDS.get(text) or (_NUMBER.fullmatch(text) and "number"):
+        short = all(isinstance(item, str | Real) and len(str(item)) < _LONGEST_LABEL for item in items)
+        yield "label" if short else "object"
+        if short and _TURNED_DOWN.search(str(items).lower()):
+            yield "turns down"
+        return
+    written = str(value).strip()
+    if len(written) > _LONGEST_LABEL or written.count(" ") >= _MOST_WORDS:
+        yield "prose" if "prose" in known or not _is_repeated(written, conversation) else "repeated"
+        return
+    text = written.lower()
+    if (
+        flag := "true"
+        if _YES.fullmatch(text)
+        else "false"
+        if _NO.fullmatch(text)
+        else _NUMBER.fullmatch(text) and "number"
+    ):
         yield f"{flag} on a reply" if on_reply else flag
         if text.isalpha():
             yield "spelt out"
     elif _IDENTIFIER.fullmatch(text):
         yield "identifier"
     else:
-        kind = "prose" if len(text) > _LONGEST_LABEL or text.count(" ") >= _MOST_WORDS else "label"
-        yield kind if kind in known or not _is_repeated(str(value).strip(), conversation) else "repeated"
-    if conversation.messages and conversation.messages[-1].role != "assistant":
-        yield "unanswered"
+        yield "label" if "label" in known or not _is_repeated(written, conversation) else "repeated"
+    if " " not in text and _TURNED_DOWN.search(text):
+        yield "turns down"
+    if not messages and (role := ROLES.get(text)) in ("user", "assistant"):
+        yield f"names the {role}"
 
 
 def _is_repeated(text: str, conversation: Conversation) -> bool:
-    texts = [part for message in conversation.messages for part in (message.content, message.reasoning or "")]
-    return any(text in part for part in (*texts, *filter(None, conversation.plain or ())))
+    """A few words turn up in a request by chance, as an answer does among the choices. So they must be in a reply."""
+    messages, plain = conversation.messages, conversation.plain
+    if any(text == message.content.strip() for message in messages):
+        return True
+    if len(text) > _FEW_CHARACTERS:
+        texts = [part for message in messages for part in (message.content, message.reasoning or "")]
+        return any(text in part for part in (*texts, *filter(None, plain or ())))
+    if messages:
+        return messages[-1].role == "assistant" and text in messages[-1].content
+    return plain is not None and text in plain.completion

@@ -27,10 +27,11 @@ def warnings_of(report: Report) -> Iterator[str]:
     """At most one of each kind."""
     if unused := judge_fields(report.unused, list(report.formats)).warning:
         yield str(unused)
-    firsts = {problem.reason: problem.origin for problem in reversed(report.noted)}
+    firsts = {problem.reason: problem for problem in reversed(report.noted)}
     for note, count in report.notes.items():
         if note not in _UNANNOUNCED and not is_expected(note, report):
-            yield f"In {count:,} of {report.rows_kept:,} rows, {NOTES[note]}. The first is {firsts[note]}."
+            origin, _, detail = firsts[note]
+            yield f"In {count:,} of {report.rows_kept:,} rows, {NOTES[note]}. The first is {origin}. {detail}".rstrip()
     if "empty" in report.reasons:
         rows, first = f"{report.reasons['empty']:,} of {report.rows_read:,} rows", report.drops.first("empty").origin
         yield f"In {rows}, what would be trained is empty, so the row is dropped. The first is {first}."

@@ -24,7 +24,8 @@ _BOOKKEEPING = _words(
     "id ids uid uuid guid idx index key hash sha md checksum unnamed level url uri link path file filename source src "
     "origin dataset subset split config version license licence author annotator generator model provider created "
     "updated at date time timestamp lang language locale category topic domain subject tag tags task type title "
-    "count tokens len length turn turns step seed"
+    "count tokens len length turn turns step seed round iteration attempt attempts retries depth position order "
+    "dump fingerprint country state copyright"
 )
 _GOOD_IF_TRUE = _words(
     "label kto desirable correct correctness accepted accept approved passed pass passes success successful succeeded "
@@ -38,10 +39,18 @@ _BAD_IF_TRUE = _words(
 _ABOUT_LOSS = _words("loss weight mask masked train learn supervise supervised skip ignore exclude")
 # Public chat logs flag messages with these. They describe the text, and say nothing of training.
 _DESCRIPTIVE = _words("redacted toxic flagged cached streamed edited")
-_TARGETS = _words("completion response output answer solution target reply summary translation label gold reference")
+_TARGETS = _words(
+    "completion response output answer solution target reply summary translation label gold reference truth ideal "
+    "expected generated"
+)
+_MEDIA = _words("image images img audio video")
+# What comes before these does not matter: `train_split` is a split, and `reward_model` a model.
+_NAMING = _words("id model split source origin generator")
 _FLAGS = {"true", "false"}
 _ON_REPLIES = {"true on a reply", "false on a reply"}
-_BESIDE = {"unanswered", "spelt out"}
+_ROLES = {"names the user", "names the assistant"}
+# The traits that are no kind of value.
+_BESIDE = {"unanswered", "spelt out", "turns down", *_ROLES}
 _SHOWN = 12
 
 
@@ -68,15 +77,16 @@ def _name_words(field: UnusedField) -> list[str]:
 
 def _is_bookkeeping(field: UnusedField) -> bool:
     kinds, words = set(field.traits) - _BESIDE, _name_words(field)
-    if "previous" in words:  # It points to turns that the row lacks.
+    # These point to turns or pictures that the row lacks.
+    if "previous" in words or _MEDIA.intersection(words):
         return False
     if kinds <= {"identifier", "repeated"}:
         return True
     # `turn` may count 0 and 1, but `bad_turn` is a flag, and so is a `type` that is "right" or "wrong".
-    suggestive = words[-1] != "id" and set(words) & (_GOOD_IF_TRUE | _BAD_IF_TRUE | _ABOUT_LOSS)
-    if kinds <= _FLAGS | _ON_REPLIES and (suggestive or "spelt out" in field.traits):
+    suggestive = words[-1] not in _NAMING and set(words) & (_GOOD_IF_TRUE | _BAD_IF_TRUE | _ABOUT_LOSS)
+    if suggestive or "turns down" in field.traits or (kinds <= _FLAGS | _ON_REPLIES and "spelt out" in field.traits):
         return False
-    named = words[-1] in _BOOKKEEPING or words[0] in ("num", "n")
+    named = words[-1] in _BOOKKEEPING or words[0] in ("num", "n") or words[-2:] == ["language", "code"]
     # On a message, a bare `name` says who speaks.
     named = named or (words[-1] == "name" and (field.place == "column" or len(words) > 1))
     return named and not kinds & {"prose", "object"} and field.place != "template variable"
@@ -84,39 +94,58 @@ def _is_bookkeeping(field: UnusedField) -> bool:
 
 def _fault(field: UnusedField) -> str | None:
     """What would be trained wrongly, and how to mend that."""
-    traits, words = set(field.traits), set(_name_words(field))
-    kinds = traits - _BESIDE
-    # A key within a message's part or call says nothing of the whole row.
-    if field.place == "template variable" or field.name.startswith("messages.") or _is_bookkeeping(field):
-        return None
     if field.place == "message key":
-        on_replies = kinds & _ON_REPLIES
-        flag = on_replies == _ON_REPLIES and not kinds & {"number on a reply", "label"} and not words & _DESCRIPTIVE
-        weighs = words & _ABOUT_LOSS and ("number on a reply" in kinds or len(on_replies) > 1)
-        if flag or weighs or (on_replies and words & _BAD_IF_TRUE and "true on a reply" in kinds):
-            return (
-                "flags some replies, but nothing reads it, so all replies would be trained alike. To obey it, pass a "
-                "transform that sets each message's 'train' to true or false."
-            )
+        return None if _is_bookkeeping(field) else _fault_of_a_key(field)
+    # A key within a message's part or call says nothing of the whole row.
+    return _fault_of_a_column(field) if field.place == "column" and not field.name.startswith("messages.") else None
+
+
+def _fault_of_a_key(field: UnusedField) -> str | None:
+    kinds, words = set(field.traits) - _BESIDE, set(_name_words(field))
+    differs = kinds >= _ON_REPLIES
+    # Digits that go from 0 to 1 on the other messages too may be counting rounds.
+    counts = kinds & {"number on a reply", "label"} or (kinds >= _FLAGS and "spelt out" not in field.traits)
+    weighs = words & _ABOUT_LOSS and (differs or "number on a reply" in kinds)
+    excludes = words & _BAD_IF_TRUE and "true on a reply" in kinds
+    if (differs and not counts and not words & _DESCRIPTIVE) or weighs or excludes:
+        return (
+            "flags some replies, but nothing reads it, so all replies would be trained alike. To obey it, pass a "
+            "transform that removes it from each message and sets 'train' to true or false."
+        )
+    return None
+
+
+def _fault_of_a_column(field: UnusedField) -> str | None:
+    traits, last = set(field.traits), _name_words(field)[-1]
+    kinds, words = traits - _BESIDE, set(_name_words(field))
+    if words & _TARGETS and last not in _NAMING and "unanswered" in traits and kinds - {"repeated", "identifier"}:
+        return (
+            "looks like the reply to a conversation that ends without one, and would not be trained. Pass a transform "
+            "that moves it into the messages."
+        )
+    if traits >= _ROLES and last not in _NAMING:
+        return (
+            "says who wrote each text, and the user's texts would be trained too. Group the rows into 'messages' "
+            "first, or leave those out with a transform."
+        )
+    if _is_bookkeeping(field):
         return None
     bad = "true" if words & _BAD_IF_TRUE else "false" if words & _GOOD_IF_TRUE else None
-    if bad in kinds and kinds <= _FLAGS:
+    judges = bad in kinds and (kinds <= _FLAGS or (kinds <= {*_FLAGS, "label"} and "spelt out" in traits))
+    if judges or (kinds == _FLAGS and "turns down" in traits):
         return (
             "looks like a verdict on each row, and the rows that it turns down would be trained too. To leave them "
             "out, pass a transform that returns None for them."
         )
     if "weight" in words and kinds & {"number", "false"}:
         return "gives rows different weights, and all would be trained alike. Rows cannot be weighted."
-    if words & _TARGETS and "unanswered" in traits and kinds - {"repeated"}:
-        return (
-            "looks like the reply to a conversation that ends without one, and would not be trained. Pass a transform "
-            "that appends it as an assistant message."
-        )
     return None
 
 
 def _warning(fields: Sequence[UnusedField], formats: Sequence[str]) -> Problem:
-    listed = ", ".join(f"the {each.place} {each.name[:60]!r} ({each.rows:,} rows)" for each in fields[:_SHOWN])
+    listed = ", ".join(
+        f"the {each.place} {each.name[:60]!r} ({each.rows:,} row{'s' * (each.rows > 1)})" for each in fields[:_SHOWN]
+    )
     more = f", and {len(fields) - _SHOWN} more" if len(fields) > _SHOWN else ""
     names = json.dumps(list(dict.fromkeys(each.name for each in fields[:_SHOWN])), ensure_ascii=False)
     remedies = ["name it in columns", "move it with a transform"]

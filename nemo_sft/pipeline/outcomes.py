@@ -70,9 +70,11 @@ def judge(
             errors.append(each.error)
     problems = [Problem(origin, note) for note in dict.fromkeys(notes)] if notes else []
     readings = [reading] * len(kept) if reading else ()
+    if reading and (blanks := reading.conversation.blanks):
+        problems.append(Problem(origin, "blank_column", f"It is read without {blanks[0]!r}."))
     if not errors:
         return Outcome(origin, row, "kept", fitted, kept, problems, readings)
-    faults = [Problem(origin, error.reason, str(error)) for error in errors]
+    faults = [Problem(origin, error.reason, str(error) + _left_behind(error, reading)) for error in errors]
     if refusals := [fault for fault in faults if not _may_drop(fault.reason, options)]:
         return Outcome(origin, row, "refused", fitted, (), refusals[:1])
     if not kept:
@@ -80,6 +82,17 @@ def judge(
     return Outcome(
         origin, row, "kept", fitted, kept, [faults[0]._replace(reason="example_dropped"), *problems], readings
     )
+
+
+def _left_behind(error: RowError, reading: Reading | None) -> str:
+    """A row that ends with a request may have its reply in a column that no format knows."""
+    if error.reason != "no_supervision" or reading is None:
+        return ""
+    messages, unused = reading.conversation.messages, reading.conversation.unused or {}
+    texts = [name for name, value in unused.items() if isinstance(value, str)]
+    if not texts or not messages or messages[-1].role == "assistant":
+        return ""
+    return f" If its reply is in one of the unused columns {texts[:10]}, append it to the messages with a transform."
 
 
 def combined(source_row: SourceRow, parts: Sequence[Outcome]) -> Outcome:

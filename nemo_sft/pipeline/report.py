@@ -30,6 +30,8 @@ NOTES = {
     "(fill it in, or leave the row out)",
     "empty_reasoning": "the chat template adds an empty reasoning block, so the model learns to skip its reasoning "
     '(give the replies reasoning, or pass chat_template_kwargs={"enable_thinking": False} if the template reads that)',
+    "blank_column": "a column that may have been meant to hold part of the example is null or empty, and the row is "
+    "read without it (fill it in, or leave the row out, with a transform)",
     "straddling_token": "a trained token also holds the end of the prompt",
     "ambiguous_labels": "labels that fit both conventions were read as shifted, like those of the other rows",
     "no_stop_token": "the chat template gives a reply no stop token, or a row's segments hold none",

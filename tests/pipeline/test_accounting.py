@@ -63,6 +63,13 @@ def told(rows, tokenizer, **options):
         ("source", ["a long text that is no name of a source but the very thing to be translated"] * 2, "warning"),
         ("is_short", [True, False], "warning"),
         ("is_correct", [True, True], "warning"),
+        ("num_passed", [0, 5], "warning"),
+        ("error_type", ["wrong_answer", None], "warning"),
+        ("tags", [["rejected"], ["fine"]], "warning"),
+        ("image_path", ["coco/1.jpg", "coco/2.jpg"], "warning"),
+        ("herb", ["basil", "basil"], "warning"),
+        ("type", ["rejected", "chosen"], "error"),
+        ("solution_is_valid", ["No", "Incomplete"], "error"),
         ("is_correct", [True, False], "error"),
         ("reward", [1.0, 0.0], "error"),
         ("verdict", ["good", "bad"], "error"),
@@ -84,6 +91,7 @@ def test_columns(tokenizer, name, values, level):
     [
         ("message_id", [0, 1], "quiet"),
         ("turn", [0, 1], "quiet"),
+        ("round", [0, 1], "quiet"),
         ("mood", ["calm", "glad"], "warning"),
         ("glorp", [True, True], "warning"),
         ("redacted", [True, False], "warning"),
@@ -126,6 +134,7 @@ def test_fields_that_other_ways_of_reading_leave(tokenizer):
     assert told([row | {"label": False} for row in toy.rows(2)], tokenizer)[0] == "error"
     assert told([chat(hint="Think of the soil.")], tokenizer, keep_columns=["hint"])[0] == "quiet"
     assert "'meta.passed'" in told([chat(meta={"id": 1, "passed": False})], tokenizer)[1][0]
+    assert told([chat(meta='{"passed": false}')], tokenizer)[0] == "error"
 
 
 def test_a_failed_tool_call_is_no_verdict_on_its_row(qwen3):
@@ -137,11 +146,70 @@ def test_a_failed_tool_call_is_no_verdict_on_its_row(qwen3):
     assert (level, "'messages.status'" in message) == ("warning", True)
 
 
-def test_a_reply_left_in_a_column_is_an_error(tokenizer):
-    row = chat(gold_reply="In the morning.")
-    row["messages"].append({"role": "user", "content": "And when?"})
+@pytest.mark.parametrize("name", ["gold_reply", "ground_truth", "answer_key"])
+def test_a_reply_left_in_a_column_is_an_error(tokenizer, name):
+    row = chat(**{name: "Morning"})
+    row["messages"].append({"role": "user", "content": "Morning or evening?"})
     level, [message] = told([row], tokenizer)
-    assert (level, "'gold_reply' looks like the reply" in message) == ("error", True)
+    assert (level, f"'{name}' looks like the reply" in message) == ("error", True)
+    assert f"unused columns ['{name}']" in told([row | {"messages": row["messages"][:1]}], tokenizer)[1][0]
+
+
+def test_a_column_that_says_who_wrote_each_text(tokenizer):
+    rows = [{"author": "user", "text": "Where is my basil?"}, {"author": "assistant", "text": "On its way."}]
+    assert "'author' says who wrote each text" in told(rows, tokenizer)[1][0]
+    assert told([row | {"author": "Ann"} for row in rows], tokenizer)[0] == "quiet"
+
+
+def test_the_remedy_for_an_unknown_flag_works(tokenizer):
+    def obey(row):
+        for message in row["messages"]:
+            message["train"] = message.pop("zork", None)
+        return row
+
+    row = {"messages": [*chat("Never.", said={"zork": False})["messages"], *chat(said={"zork": True})["messages"]]}
+    assert told([row], tokenizer)[0] == "error"
+    assert told([row], tokenizer, transform=obey)[0] == "quiet"
+    [labels] = make_sft_dataset([row], tokenizer, transform=obey)["labels"]
+    assert tokenizer.decode([label for label in labels if label != -100]) == "Twice a week.<|im_end|>"
+
+
+@pytest.mark.parametrize(
+    ("row", "blank"),
+    [
+        ({"question": "Sun?", "answer": "Yes, some."}, {"context": None}),
+        ({"question": "Sun?", "answer": "Yes, some."}, {"solution": None}),
+        ({"question": "", "answer": "Yes, some."}, {"question": ""}),
+    ],
+)
+def test_a_row_is_read_without_a_blank_column_and_says_so(tokenizer, row, blank):
+    with pytest.warns(UserWarning, match=f"It is read without '{next(iter(blank))}'"):
+        [read] = make_sft_dataset([row | blank], tokenizer)
+    with warnings.catch_warnings(action="ignore"):
+        assert [read] == list(make_sft_dataset([row], tokenizer))
+
+
+@pytest.mark.parametrize(
+    ("extra", "unused"),
+    [
+        ({"solution": "KB-42"}, "solution"),
+        ({"reasoning": "multi-hop"}, "reasoning"),
+        ({"reasoning": "It is accurate, so I give it nine.", "score": 9}, "reasoning"),
+    ],
+)
+def test_a_column_that_only_shares_a_name_does_not_change_the_reply(tokenizer, extra, unused):
+    row = {"question": "Sun?", "answer": "Yes, six hours a day."}
+    with pytest.warns(UserWarning, match=f"unused the column '{unused}'"):
+        assert list(make_sft_dataset([row | extra], tokenizer)) == list(make_sft_dataset([row], tokenizer))
+
+
+@pytest.mark.parametrize("names", [("input", "output"), ("prompt", "response")])
+def test_messages_in_a_cell_are_read_as_the_list_is(tokenizer, names):
+    request = chat()["messages"][:1]
+    listed, *cells = (
+        [dict(zip(names, [each, "Daily."], strict=True))] for each in (request, repr(request), json.dumps(request))
+    )
+    assert all(list(make_sft_dataset(rows, tokenizer)) == list(make_sft_dataset(listed, tokenizer)) for rows in cells)
 
 
 def test_the_report_and_check_list_the_format_and_all_that_is_unused(tmp_path, tokenizer):

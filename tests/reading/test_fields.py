@@ -70,8 +70,6 @@ def test_ignored_keys_are_hidden_but_a_message_keeps_its_role_and_content():
     [
         ({"Instruction": None, "input": "Q", "output": "A"}, "Instruction"),
         ({"question": None, "input": "Q", "output": "A"}, "question"),
-        ({"context": None, **QA}, "context"),
-        ({"solution": None, **QA}, "solution"),
         ({"messages": [U, A, U], "completion": None}, "completion"),
         ({"messages": [U, A], "chosen": None, "rejected": [A]}, "chosen"),
         ({"text": "T", "response": None}, "response"),

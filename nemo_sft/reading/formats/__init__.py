@@ -5,7 +5,14 @@ from typing import Any
 
 from nemo_sft.core.conversation import Conversation
 from nemo_sft.core.options import Options
-from nemo_sft.reading.formats.detection import OPENAI, PREFERENCE, REJECTED, RUNNING_TEXT, detect, own_nulls
+from nemo_sft.reading.formats.detection import (
+    OPENAI,
+    PREFERENCE,
+    REJECTED,
+    RUNNING_TEXT,
+    detect,
+    own_nulls,
+)
 from nemo_sft.reading.formats.fields import Fields
 from nemo_sft.reading.formats.media import refuse_media
 from nemo_sft.reading.formats.messages import plain_messages
@@ -14,6 +21,7 @@ from nemo_sft.reading.formats.settings import add_reasoning, add_template_kwargs
 from nemo_sft.reading.formats.training_flags import VERDICTS, check_verdict
 from nemo_sft.reading.values import MAX_ROW_SIZE, has_value, too_large
 
+_MARKS = ("score", "rating", "grade", "verdict")
 _TEMPLATE_COLUMNS = frozenset({"chat_template_kwargs", "documents", "enable_thinking"})
 
 
@@ -48,6 +56,9 @@ def _read(row: Mapping[str, Any], options: Options, passages_only: bool) -> Conv
             raise fields.null_error("chosen")
         fields.nulls = own_nulls(fields.nulls)
     match = detect(tuple(fields.values), mapped, passages_only, fields.nulls)
+    if match and match.lacks == "context" and "answer" in match.names and not passages_only:
+        fields.do_without("context")  # Many sets of questions give only some of them one.
+        match = detect(tuple(fields.values), mapped, False, fields.nulls)
     if match is None:
         raise unrecognised(row, fields, passages_only)
     if match.lacks:
@@ -61,7 +72,7 @@ def _read(row: Mapping[str, Any], options: Options, passages_only: bool) -> Conv
         if "reasoning" in match.names:
             # Beside a verdict, a reasoning column may be the judge's.
             is_judged = match.format is PREFERENCE or any(map(fields.is_taken, VERDICTS))
-            if not is_judged or "reasoning" in mapped:
+            if not (is_judged or fields.first(_MARKS)) or "reasoning" in mapped:
                 add_reasoning(conversation, fields)
         if not _TEMPLATE_COLUMNS.isdisjoint(fields.values):
             add_template_kwargs(conversation, fields)
@@ -70,6 +81,7 @@ def _read(row: Mapping[str, Any], options: Options, passages_only: bool) -> Conv
             fields.take(name)
     _check_size(conversation)
     conversation.format, conversation.unused = fields.format or match.format.name, fields.unused()
+    conversation.blanks = fields.blanks
     return conversation
 
 

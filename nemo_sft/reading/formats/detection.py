@@ -25,7 +25,7 @@ _ALIASES = {
     "tools": ("functions",),
     "reasoning": (
         *("reasoning_content", "reasoning_trace", "thinking", "think", "thought", "thoughts"),
-        *("rationale", "chain_of_thought", "cot", "complex_cot"),
+        *("chain_of_thought", "cot", "complex_cot"),
     ),
 }
 _GEMINI = {**_ALIASES, "system": ("systeminstruction", "system_instruction")}

@@ -29,8 +29,7 @@ def prompt_completion(fields: Fields) -> Conversation:
 
 
 def input_output(fields: Fields) -> Conversation:
-    is_written_out = holds_messages(fields, "input") and holds_messages(fields, "output")
-    if is_written_out or _is_structured(fields, "input") or _is_structured(fields, "output"):
+    if holds_messages(fields, "input") or _is_structured(fields, "output"):
         return context_and_reply(fields, "input", "output")
     prompt, output = fields.text("input"), fields.answer("output")
     return _exchanges([(prompt, output)], PlainText(prompt, _spaced(output)), fields, prefers_chat=False)
@@ -44,17 +43,20 @@ def human_assistant(fields: Fields) -> Conversation:
 def question_answer(fields: Fields) -> Conversation:
     mapped = fields.options.columns or ()
     if fields.column("answer") == "answer" and "answer" not in mapped:
-        # Beside a worked solution, the answer is only its result.
-        if "solution" in fields.nulls or (isinstance(solution := fields.peek("solution"), str) and not solution):
-            raise fields.null_error("solution")
-        if isinstance(solution, str):
+        # Beside a worked solution, which is the longer, the answer is only its result.
+        solution = fields.peek("solution")
+        if "solution" in fields.nulls or (isinstance(solution, str) and not solution):
+            fields.do_without("solution")
+        elif isinstance(solution, str) and len(solution) >= len(str(fields.peek("answer"))):
             fields.bind({"answer": "solution"})
-    if _is_structured(fields, "question"):
+    if holds_messages(fields, "question"):
         return context_and_reply(fields, "question", "answer")
     history, question, answer = _history(fields), fields.text("question"), fields.answer("answer")
     has_input = isinstance(fields.peek("input"), str) and ("input" in mapped or "question" not in mapped)
     if has_input and (detail := fields.text("input")) and detail != question:
         question = f"{question}\n{detail}"
+    if not question:
+        fields.do_without("question")
     prompt = "".join(f"Question: {asked}\nAnswer: {said}\n" for asked, said in history) if history else ""
     plain = PlainText(f"{prompt}Question: {question}\nAnswer:", _spaced(answer))
     return _exchanges([*history, (question, answer)], plain, fields)
@@ -63,6 +65,8 @@ def question_answer(fields: Fields) -> Conversation:
 def alpaca(fields: Fields) -> Conversation:
     history = _history(fields)
     instruction, detail, output = fields.text("instruction"), fields.text("input"), fields.answer("output")
+    if not (instruction or detail):
+        fields.do_without("instruction")
     prompt = ""
     for asked, said in history:
         prompt += f"### Instruction:\n{asked}\n\n### Response:\n{said}\n\n"

@@ -49,6 +49,7 @@ class Fields:
         self.values = fold_keys(visible)
         self._spellings = visible
         self.nulls: tuple[str, ...] = ()
+        self.blanks: tuple[str, ...] = ()
         if len(self.values) < len(visible):
             self.nulls = tuple(name for name in map(fold_name, visible) if name not in self.values)
 
@@ -122,6 +123,11 @@ class Fields:
                 "wrong_type",
             )
         return require_answer(value, repr(self.spelling(name)))
+
+    def do_without(self, *names: str) -> None:
+        """Read on, on record, without columns that are null or empty."""
+        self.blanks += tuple(map(self.spelling, names))
+        self.nulls = tuple(name for name in self.nulls if name not in names)
 
     def null_error(self, name: str) -> RowError:
         column = self.spelling(name)

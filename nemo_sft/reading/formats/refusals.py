@@ -16,9 +16,9 @@ from nemo_sft.reading.values import fold_name, parsed_if_possible
 
 _ONE_MESSAGE = "If each row is one message, group them into 'messages' first; `columns` and `transform` see one row"
 _MOST_VALUES = 200
-_ASKS = re.compile(r"(\b|_)(q|question|prompt|instruction|query|ask|request|input|problem|src|text)$")
-_ANSWERS = re.compile(r"(\b|_)(a|answer|completion|response|reply|output|target|tgt|solution|best|result|summary)$")
-_BOOKKEEPING = re.compile(r"(\b|_)(id|uuid|url|source|lang|language|date|split)$")
+_ASKS = re.compile(r"(\b|_)(q|question|prompt|instruction|query|ask|request|input|problem|src|text)s?$")
+_ANSWERS = re.compile(r"(\b|_)(a|answer|completion|response|reply|output|target|tgt|solution|best|result|summary)s?$")
+_BOOKKEEPING = re.compile(r"(\b|_)(id|uuid|url|source|lang|language|date|split|name|type|system)$")
 
 
 def unrecognised(row: Mapping[str, Any], fields: Fields, passages_only: bool) -> RowError:

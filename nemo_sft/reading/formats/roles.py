@@ -1,5 +1,6 @@
 """The names that roles go by."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,6 +19,7 @@ ROLES = {
     **dict.fromkeys(("function_call", "tool_call"), CALL),
 }
 ROLE_KEYS = ("role", "from", "speaker")
+_GUESSES = {"tool": "env|tool|result|observ|output|exec", "user": "user|customer|client|patient|student|caller"}
 _CHOICES = "system, developer, user, assistant or tool"
 
 
@@ -37,8 +39,10 @@ def require_role(name: Any, where: str, options: Options) -> str:
     if not isinstance(name, str | int):
         raise RowError(f"{where} has the unknown role {describe(name)}. Use {_CHOICES}.", "bad_role")
     shown = repr(str(name)[:50])
+    guess = next((role for role, pattern in _GUESSES.items() if re.search(pattern, fold_name(name))), "assistant")
     raise RowError(
-        f"{where} has the unknown role {shown}. Say whether it is {_CHOICES}, as in roles={{{shown}: 'assistant'}}.",
+        f"{where} has the unknown role {shown}. Say whether it is {_CHOICES}, as in roles={{{shown}: {guess!r}}}. "
+        "Only an assistant is trained.",
         "bad_role",
     )
 

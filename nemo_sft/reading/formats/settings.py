@@ -1,5 +1,6 @@
 """The columns that any conversation may have beside its messages: system text, tools, reasoning, template variables."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -78,6 +79,8 @@ def add_reasoning(conversation: Conversation, fields: Fields) -> None:
     text, options = fields.peek("reasoning"), fields.options
     if not isinstance(text, str) or not text.strip() or fold_name(text) in _NOT_REASONING:
         return
+    if re.fullmatch("[a-z_-]{1,30}", text) and "reasoning" not in (options.columns or ()):
+        return  # One word names a kind of reasoning, such as "multi-hop".
     wants_chat = conversation.prefers_chat or options.chat_template is not None
     if not (wants_chat if options.chat is None else options.chat):
         return

@@ -94,7 +94,7 @@ def check_verdict(fields: Fields) -> None:
             if fields.options.preference == "chosen":
                 raise RowError(cause, "undesirable")
             raise RowError(
-                f'{cause} Pass preference="chosen" to train on the desirable rows only, or ignore=[{column!r}] if it '
-                "means something else.",
+                f'{cause} If it is such a verdict, pass preference="chosen" to train on the desirable rows only. If it '
+                f"is a class or anything else, pass ignore=[{column!r}].",
                 "preference",
             )

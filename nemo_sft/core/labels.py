@@ -34,11 +34,10 @@ def to_rows(examples: Examples, *, shifted: bool) -> Rows:
     if shifted:
         ids, labels = _without(ids, offsets[1:] - 1), _without(labels, offsets[:-1])
         return Rows(ids, labels, offsets - np.arange(len(offsets)))
-    known = ids != UNKNOWN_TOKEN
-    (unknown,) = (~known).nonzero()
-    if not len(unknown):
+    lasts = offsets[1:][offsets[1:] > offsets[:-1]] - 1
+    if not len(unknown := lasts[ids[lasts] == UNKNOWN_TOKEN]):
         return Rows(ids, labels, offsets)
-    return Rows(ids[known], labels[known], offsets - unknown.searchsorted(offsets))
+    return Rows(_without(ids, unknown), _without(labels, unknown), offsets - unknown.searchsorted(offsets))
 
 
 def from_rows(rows: Rows, *, shifted: bool) -> Examples:

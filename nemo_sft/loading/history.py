@@ -42,9 +42,18 @@ class History:
     """The steps of a run, as (number of the first, rows): one entry an epoch, and one more for each resume."""
 
     def __init__(self) -> None:
-        self._entries: list[tuple[int, RowRange]] = []
+        self._folded: list[tuple[int, RowRange]] = []
+        # The step that `record` took last. The last entry reaches to its end, once that is read.
+        self._latest: RowRange | None = None
         # Whether the entries were worked out for a checkpoint that has none, and a trainer has yet to confirm them.
         self._assumed = False
+
+    @property
+    def _entries(self) -> list[tuple[int, RowRange]]:
+        if self._latest is not None:
+            number, rows = self._folded[-1]
+            self._folded[-1], self._latest = (number, self._latest._replace(first=rows.first)), None
+        return self._folded
 
     def __bool__(self) -> bool:
         return bool(self._entries)
@@ -61,6 +70,11 @@ class History:
 
     def record(self, rows: RowRange, number: int | None = None) -> None:
         """Add one step. With no `number` from a trainer, going over the same rows again is taken for a look at them."""
+        # A loader that is only read makes a step every few microseconds.
+        latest = self._latest
+        if number is None and latest and rows.first == latest.end and rows[:3] == latest[:3]:
+            self._latest = rows
+            return
         expected, position = self.next_step
         if number is None:
             if rows.start[:2] < position[:2]:
@@ -72,10 +86,9 @@ class History:
         while self._entries and self.next_step[0] > number:
             self._forget_from(number)
         first, last = self._entries[-1] if self._entries else (0, None)
-        if last and last[:3] == rows[:3] and (first + last.steps, last.following) == (number, rows.start):
-            self._entries[-1] = first, rows._replace(first=last.first)
-        else:
+        if not (last and last[:3] == rows[:3] and (first + last.steps, last.following) == (number, rows.start)):
             self._entries.append((number, rows))
+        self._latest = rows
 
     def skip(self, number: int) -> None:
         """Leave a step without a record, so that it is not taken for one that is still to come."""
@@ -89,14 +102,14 @@ class History:
 
     def restore(self, plain: Sequence[Sequence[int]], position: Position) -> None:
         """A checkpoint may have been saved inside a step, which is then trained again."""
-        self._entries = [(first, RowRange._make([*rows, bool(ends)])) for first, *rows, ends in plain]
+        self._entries[:] = [(first, RowRange._make([*rows, bool(ends)])) for first, *rows, ends in plain]
         self._assumed = False
         while self._entries and self.next_step[1][:2] > position[:2]:
             self._forget_from(self.next_step[0] - 1)
 
     def assume(self, position: Position, epoch_rows: int | None, step_rows: int) -> None:
         """For a checkpoint with no history: whole epochs of equal steps, up to `position`."""
-        self._entries = []
+        self._entries.clear()
         if epoch_rows is None and position.epoch:
             return
         for epoch in range(position.epoch):

@@ -71,7 +71,7 @@ class ImportedTable(ExampleTable):
         """Pickling the views would copy the tokens, while a memory-mapped dataset pickles as its file names."""
         return {key: value for key, value in vars(self).items() if key not in ("_pieces", "_buffers")}
 
-    def take(self, indices: np.ndarray) -> Examples:
+    def take(self, indices: np.ndarray, *, known_only: bool = False) -> Examples:
         if not len(indices):
             return Examples.join([])
         # Slicing and joining memoryviews costs half of what arrays do, and this runs for every batch.

@@ -51,24 +51,22 @@ def index_of(examples: Examples, places: np.ndarray) -> Index:
     return {name: np.ascontiguousarray(columns[name], kind) for name, kind in COLUMNS.items()}
 
 
-def digests_of(examples: Examples) -> np.ndarray:
-    """Of each example's needed ids and its weights: the same whether or not it has been through a shifted row."""
-    ids, trained, bounds = examples.ids.data, examples.trained.data, examples.offsets.tolist()
-    digests = plain_digests(
-        map(ids.__getitem__, map(slice, bounds, _needed_ends(examples).tolist())),
-        map(trained.__getitem__, map(slice, bounds, bounds[1:])),
-    )
+def digests_of(examples: Examples, needed_lengths: np.ndarray | None = None) -> np.ndarray:
+    """Of each example's needed ids and weights: the same whether or not it has been through a shifted row."""
+    starts = examples.offsets[:-1]
+    ends = _needed_ends(examples) if needed_lengths is None else starts + needed_lengths
+    spans = list(map(slice, starts.tolist(), ends.tolist()))
+    digests = plain_digests(*(map(values.data.__getitem__, spans) for values in (examples.ids, examples.trained)))
     if examples.weights.dtype != bool:
-        for number, example in enumerate(examples):
-            if (example.weights != example.trained).any():
-                digests[number] ^= np.uint64(xxh3_64_intdigest(example.weights.data))
+        for number, weights in enumerate(map(examples.weights.__getitem__, spans)):
+            if (weights != weights.astype(bool)).any():
+                digests[number] ^= np.uint64(xxh3_64_intdigest(weights.data))
     return digests
 
 
-def plain_digests(needed_ids: Iterable[memoryview | bytes], trained: Iterable[memoryview]) -> np.ndarray:
-    """`digests_of` for examples whose weights are all 0 or 1, and that are in pieces already."""
-    first, second = (np.fromiter(map(xxh3_64_intdigest, pieces), np.uint64) for pieces in (needed_ids, trained))
-    return first ^ second
+def plain_digests(ids: Iterable[memoryview], trained: Iterable[memoryview]) -> np.ndarray:
+    """`digests_of` for examples whose weights are all 0 or 1, and whose needed parts are at hand."""
+    return np.fromiter(map(xxh3_64_intdigest, ids, map(xxh3_64_intdigest, trained)), np.uint64)
 
 
 def write_index(file: SealingWriter, shards: Iterable[Index]) -> None:

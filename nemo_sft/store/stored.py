@@ -22,7 +22,6 @@ from nemo_sft.store.tables import ExampleTable
 
 EXAMPLES_LISTING = "examples"
 INDEX_FILE = "index"
-_UNKNOWN = np.int32(UNKNOWN_TOKEN).tobytes()
 
 
 class StoredTable(ExampleTable):
@@ -62,34 +61,31 @@ class StoredTable(ExampleTable):
         except (OSError, KeyError, ValueError, StopIteration, pa.ArrowException) as error:
             raise self.damaged(number) from error
 
-    def take(self, indices: np.ndarray) -> Examples:
+    def take(self, indices: np.ndarray, *, known_only: bool = False) -> Examples:
         if not len(indices):
             return Examples.join([])
-        index, tokens = self._index, self._tokens
-        shards, starts = self.shard_starts.searchsorted(indices, "right") - 1, index["start"][indices]
-        needed, known, lengths = index["needed_length"][indices], self.known_lengths[indices], self.lengths[indices]
-        edges = np.column_stack([shards, starts, starts + needed, starts + known, starts + index["length"][indices]])
+        shards, starts = self.shard_starts.searchsorted(indices, "right") - 1, self._index["start"][indices]
+        needed, known = self._index["needed_length"][indices], self.known_lengths[indices]
+        lengths, tokens = known if known_only else self.lengths[indices], self._tokens
         # Slicing and joining memoryviews costs half of what arrays do, and this runs for every batch.
-        id_parts: list[memoryview | bytes] = []
-        weight_parts = []
-        for shard, start, needed_end, known_end, end in edges.tolist():
+        id_parts, weight_parts = [], []
+        for shard, span in zip(shards.tolist(), map(slice, starts.tolist(), (starts + lengths).tolist()), strict=True):
             ids, weights = tokens.get(shard) or self._map(shard)
-            last = b"" if needed_end == end else _UNKNOWN if known_end < end else ids[needed_end:end]
-            id_parts += (ids[start:needed_end], last)
-            weight_parts.append(weights[start:end])
+            id_parts.append(ids[span])
+            weight_parts.append(weights[span])
         examples = Examples(
             np.frombuffer(bytearray().join(id_parts), np.int32),
             np.concatenate(weight_parts) if self._weighted else np.frombuffer(bytearray().join(weight_parts), bool),
-            offsets_of(index["length"][indices]),
+            offsets_of(lengths),
         )
         # A failing disk, or a power cut, damages a file without changing its size or times.
-        digests = digests_of(examples) if self._weighted else plain_digests(id_parts[::2], weight_parts)
-        if (wrong := digests != index["digest"][indices]).any():
+        plain = not self._weighted and np.array_equal(lengths, needed)
+        digests = plain_digests(id_parts, weight_parts) if plain else digests_of(examples, needed)
+        if (wrong := digests != self._index["digest"][indices]).any():
             raise self.damaged(*shards[wrong].tolist())
-        if lengths.sum() == len(examples.ids):
-            return examples
-        recorded = examples.ids != UNKNOWN_TOKEN
-        return Examples(examples.ids[recorded], examples.weights[recorded], offsets_of(lengths))
+        if not known_only:
+            examples.ids[examples.offsets[1:][known < lengths] - 1] = UNKNOWN_TOKEN
+        return examples
 
     def origins_of(self, indices: np.ndarray) -> Origins:
         return Origins(self.names, np.column_stack([self._index[name][indices] for name in ("part", "row", "line")]))

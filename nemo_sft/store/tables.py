@@ -29,8 +29,8 @@ class ExampleTable(ABC):
         return Units(len(self))
 
     @abstractmethod
-    def take(self, indices: np.ndarray) -> Examples:
-        """Without their origins, which a batch does not need."""
+    def take(self, indices: np.ndarray, *, known_only: bool = False) -> Examples:
+        """Without their origins, which a batch does not need. With `known_only`, it may leave out unknown tokens."""
 
     @abstractmethod
     def origins_of(self, indices: np.ndarray) -> Origins: ...
@@ -41,7 +41,8 @@ class ExampleTable(ABC):
     @cached_property
     def fingerprint(self) -> str:
         """Of the examples in order, however they are sharded, padded or typed."""
-        digest = xxhash.xxh3_128(self.known_lengths.data)
+        digest = xxhash.xxh3_128(self.lengths.data)
+        digest.update(self.known_lengths.data)
         digest.update(self.digests().data)
         return digest.hexdigest()
 
@@ -65,8 +66,8 @@ class Selection(ExampleTable):
         self.lengths, self.known_lengths = table.lengths[chosen], table.known_lengths[chosen]
         self.target_counts = table.target_counts[chosen]
 
-    def take(self, indices: np.ndarray) -> Examples:
-        return self._table.take(self._chosen[indices])
+    def take(self, indices: np.ndarray, *, known_only: bool = False) -> Examples:
+        return self._table.take(self._chosen[indices], known_only=known_only)
 
     def origins_of(self, indices: np.ndarray) -> Origins:
         return self._table.origins_of(self._chosen[indices])
@@ -86,8 +87,8 @@ class Relabelled(ExampleTable):
     def units(self) -> Units:
         return self._table.units
 
-    def take(self, indices: np.ndarray) -> Examples:
-        return self._table.take(indices)
+    def take(self, indices: np.ndarray, *, known_only: bool = False) -> Examples:
+        return self._table.take(indices, known_only=known_only)
 
     def origins_of(self, indices: np.ndarray) -> Origins:
         return self._relabel(self._table.origins_of(indices))
@@ -110,11 +111,11 @@ class JoinedTables(ExampleTable):
     def units(self) -> Units:
         return Units.concatenate([table.units for table in self._tables])
 
-    def take(self, indices: np.ndarray) -> Examples:
+    def take(self, indices: np.ndarray, *, known_only: bool = False) -> Examples:
         if not len(indices):
             return Examples.join([])
         groups, order = self._grouped(indices)
-        return Examples.concatenate([table.take(own) for table, own in groups]).take(order)
+        return Examples.concatenate([table.take(own, known_only=known_only) for table, own in groups]).take(order)
 
     def origins_of(self, indices: np.ndarray) -> Origins:
         groups, order = self._grouped(indices)

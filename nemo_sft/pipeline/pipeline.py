@@ -56,6 +56,8 @@ _IN_FINGERPRINT_IF_SET = ("roles", "ignore", "transform", "system", "dedupe")
 _MOST_ROWS_TO_SETTLE_LABELS = 10_000
 
 
+# Few enough that their objects stay in the processor's cache from parsing to joining.
+_ROWS_AT_ONCE = 256
 _MADE_IN_EACH_PROCESS = ("_encoder", "_running_tokenizer", "_accountant")
 # Tokenising with `map` leaves the text beside its ids.
 _BESIDE_TOKEN_IDS = {*map(fold_name, TOKEN_KEYS), *KNOWN_COLUMNS, "seq_lens_padded", "token_type_ids"} - {"label"}
@@ -162,14 +164,21 @@ class Pipeline:
     def encode_rows(self, rows: Iterable[SourceRow]) -> EncodedChunk:
         """Raises for bad rows, listing them all, unless the options say to drop them."""
         before = self._paths()
+        # The fast encoder is loaded on seeing much text at once, and kept columns get one type a chunk.
+        step = _ROWS_AT_ONCE if before and not self.options.keep_columns else None
+        rows, parts, refused = iter(rows), [], []
         with _collection_paused():
-            outcomes = self.outcomes(rows)
-            if refused := [outcome.problems[0] for outcome in outcomes if outcome.fate == "refused"]:
-                raise refusal(refused)
-            encoded = self.collect(outcomes)
-            del outcomes  # Before the collector wakes and walks them.
-        encoded.report.paths = dict(self._paths() - before)
-        return encoded
+            while outcomes := self.outcomes(islice(rows, step)):
+                refused += [outcome.problems[0] for outcome in outcomes if outcome.fate == "refused"]
+                parts.append(self.collect(outcomes))
+                del outcomes  # Before the next are made, or the collector wakes and walks them.
+        if refused:
+            raise refusal(refused)
+        examples, report, columns = parts[0] if parts else self.collect([])
+        if len(parts) > 1:
+            examples, report = Examples.concatenate([p.examples for p in parts]), Report.merge(p.report for p in parts)
+        report.paths = dict(self._paths() - before)
+        return EncodedChunk(examples, report, columns)
 
     def outcomes(self, rows: Iterable[SourceRow]) -> list[Outcome]:
         """What becomes of each row. Only a wrong call raises."""

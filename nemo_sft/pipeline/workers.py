@@ -3,12 +3,14 @@
 import multiprocessing
 import os
 import pickle
+import tempfile
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future
 from concurrent.futures.process import BrokenProcessPool
+from pathlib import Path
 from typing import Any, TypeVar
 
 from nemo_sft.core.errors import WorkerDiedError
@@ -45,14 +47,16 @@ def run_locally(task: Callable[[Item], Result], items: Iterable[Item], processes
     from loky import ProcessPoolExecutor
     from loky.backend.reduction import dumps
 
+    # In a file: sent along, it would make this process wait for each helper to start.
+    folder = tempfile.TemporaryDirectory(prefix="nemo_sft-", ignore_cleanup_errors=True)
+    (path := Path(folder.name, "task")).write_bytes(dumps(task))
     one_thread = dict.fromkeys(_THREAD_LIMITS, "1")
-    # As bytes, or this process would wait for each helper to import what the task needs.
-    arguments = (bytes(dumps(task)), os.getpid())
-    pool = ProcessPoolExecutor(processes - 1, initializer=_start_helper, initargs=arguments, env=one_thread)
+    pool = ProcessPoolExecutor(processes - 1, initializer=_start_helper, initargs=(path, os.getpid()), env=one_thread)
     results: deque[Future[Result]] = deque()
     try:
-        for item in items:
-            if sum(not result.done() for result in results) < 2 * (processes - 1):
+        for item, is_near_end in _with_end_in_sight(items):
+            # Each helper has its next item waiting, except where this process would then be left idle.
+            if sum(not result.done() for result in results) < (1 if is_near_end else 2) * (processes - 1):
                 results.append(pool.submit(_run_in_helper, item))
             else:
                 results.append(Future())
@@ -68,11 +72,22 @@ def run_locally(task: Callable[[Item], Result], items: Iterable[Item], processes
         ) from error
     finally:
         pool.shutdown(kill_workers=True)
+        folder.cleanup()
 
 
-def _start_helper(task: bytes, parent: int) -> None:
+def _with_end_in_sight(items: Iterable[Item]) -> Iterator[tuple[Item, bool]]:
+    """Each item, and whether it is one of the last two."""
+    ahead: deque[Item] = deque()
+    for item in items:
+        ahead.append(item)
+        if len(ahead) > 2:
+            yield ahead.popleft(), False
+    yield from ((item, True) for item in ahead)
+
+
+def _start_helper(task: Path, parent: int) -> None:
     global _task
-    _task = pickle.loads(task)
+    _task = pickle.loads(task.read_bytes())
 
     def leave_with_parent() -> None:
         while os.getppid() == parent:

@@ -187,7 +187,7 @@ VERSION_1 = {
 VERSION_2 = VERSION_1 | {
     "version": 2,
     "position": VERSION_1["position"] | {"buffer": 0},
-    "settings": VERSION_1["settings"] | {"data fingerprint": ["8e9fce93c9bab88bc043730ac3866cc6"]},
+    "settings": VERSION_1["settings"] | {"data fingerprint": ["952a41b8c8553f74ed92d32234fd00ae"]},
     "history": [[0, 0, 1, 1, 0, 9, 1], [9, 1, 1, 1, 0, 4, 0]],
 }
 VERSION_1_REST = [[7, 11], [2, 16], [13, 15, 17], [19, 8, 5], [14, 4]]

@@ -33,10 +33,10 @@ def line_blocks(file: DataFile, head: bytes, encoding: str, scale: int) -> Itera
     line, start = 1, 0
     with file.open(None if is_plain else encoding) as (content, raw):
         while data := _read_whole_lines(content, size):
-            rows = sum(1 for _ in _filled_lines(data))
+            rows, lines = _count(data)
             read = partial(_read_range, file, start, len(data), line) if in_place else partial(_parse_lines, data, line)
             yield Block(raw.tell() - start, rows, read)
-            line, start = line + data.count(b"\n") + (not data.endswith(b"\n")), raw.tell()
+            line, start = line + lines, raw.tell()
 
 
 def _read_whole_lines(content: IO[Any], size: int) -> bytes:
@@ -45,6 +45,16 @@ def _read_whole_lines(content: IO[Any], size: int) -> bytes:
     while len(rest) > MAX_ROW_SIZE and rest[-1:] not in ("\n", b"\n"):
         rest = content.readline(MAX_ROW_SIZE + 1)
     return data if isinstance(data, bytes) else data.encode(errors="surrogateescape")
+
+
+def _count(data: bytes) -> tuple[int, int]:
+    """Rows, and lines."""
+    rows = blanks = expected = 0
+    for start, end in _filled_lines(data):
+        if start != expected:
+            blanks += data.count(b"\n", expected, start)
+        rows, expected = rows + 1, end + 1
+    return rows, rows + blanks + data.count(b"\n", expected)
 
 
 def _filled_lines(data: bytes) -> Iterator[tuple[int, int]]:
@@ -70,7 +80,7 @@ def _read_range(file: DataFile, start: int, size: int, first_line: int) -> Numbe
 
 
 def _parse_lines(data: bytes, first_line: int) -> NumberedRows:
-    check_numbers = _LONG_NUMBER in data.translate(_DIGITS_AS_ZERO)
+    check_numbers = _may_hold_long_number(data)
     number, expected = first_line, 0
     for start, end in _filled_lines(data):
         if start != expected:
@@ -86,6 +96,15 @@ def _parse_lines(data: bytes, first_line: int) -> NumberedRows:
                 row = _parse_exactly(memoryview(data)[start:end])
         yield number, row
         number, expected = number + 1, end + 1
+
+
+def _may_hold_long_number(data: bytes) -> bool:
+    """Such a number covers three of every sixth byte in a row, so most of the data need not be read."""
+    sample = data[::6].translate(_DIGITS_AS_ZERO)
+    at = sample.find(b"000")
+    while at >= 0 and not data[6 * at : 6 * at + 13].isdigit():
+        at = sample.find(b"000", at + 1)
+    return at >= 0
 
 
 def _parse_exactly(line: memoryview) -> Any:

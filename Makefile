@@ -44,6 +44,7 @@ gpu-check:
 benchmark: .venv/installed-dev outputs/corpus-100000.jsonl outputs/corpus-1000000.jsonl
 	$(BIN)/python benchmarks/preparation.py outputs/corpus-100000.jsonl --large outputs/corpus-1000000.jsonl \
 		--tokenizers HuggingFaceTB/SmolLM2-135M-Instruct $(SHARED)/tokenizers/qwen3
+	$(BIN)/python benchmarks/opening.py outputs/corpus-1000000.jsonl
 
 benchmark-training: .venv/installed-dev outputs/corpus-100000.jsonl
 	$(BIN)/python benchmarks/training.py outputs/corpus-100000.jsonl $(ARGS)

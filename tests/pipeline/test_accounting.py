@@ -161,6 +161,12 @@ def test_a_column_that_says_who_wrote_each_text(tokenizer):
     assert told([row | {"author": "Ann"} for row in rows], tokenizer)[0] == "quiet"
 
 
+def test_squad_v2_s_own_columns_are_quiet_while_they_agree_with_its_answers(tokenizer):
+    row = {"id": "a", "title": "Herbs", "context": "Basil likes sun.", "question": "And mint?", "is_impossible": True}
+    assert told([row | {"answers": [], "plausible_answers": [{"text": "sun"}]}], tokenizer)[0] == "quiet"
+    assert "'is_impossible'" in told([row | {"answers": ["sun"]}], tokenizer)[1][0]
+
+
 def test_the_remedy_for_an_unknown_flag_works(tokenizer):
     def obey(row):
         for message in row["messages"]:

@@ -9,7 +9,7 @@ from nemo_sft.core.errors import RowError
 from nemo_sft.reading.formats.chats import context_and_reply, holds_messages, holds_objects
 from nemo_sft.reading.formats.fields import Fields
 from nemo_sft.reading.formats.settings import chat
-from nemo_sft.reading.formats.training_flags import require_flag, spans_of
+from nemo_sft.reading.formats.training_flags import require_flag, spans_of, truth
 from nemo_sft.reading.values import (
     describe,
     fold_keys,
@@ -97,6 +97,10 @@ def segments(fields: Fields) -> Conversation | None:
 
 def squad(fields: Fields) -> Conversation:
     written, start = _first_answer(fields.take("answers"))
+    if "is_impossible" in fields and truth(fields.peek("is_impossible")) == (written == ""):
+        # SQuAD v2 says twice that there is no answer, and lists wrong ones that may tempt a model.
+        fields.take("is_impossible")
+        fields.take("plausible_answers")
     return _passage(fields, require_answer(written, "The answer"), start)
 
 

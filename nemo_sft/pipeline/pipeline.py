@@ -95,7 +95,9 @@ class Pipeline:
         self._shifted_labels = options.mask_alignment == "shifted"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in _MADE_IN_EACH_PROCESS}
+        state = {name: value for name, value in vars(self).items() if name not in _MADE_IN_EACH_PROCESS}
+        # Workers read it from a file, and only a source needs the token.
+        return state | {"options": replace(self.options, token=None)}
 
     def with_options(self, **changes: Any) -> "Pipeline":
         changed = Pipeline(self.tokenizer, replace(self.options, **changes), self._read)

@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+import pickle
 import resource
 import shutil
 import signal
@@ -18,6 +19,7 @@ import pytest
 from tokenizers import pre_tokenizers
 
 from nemo_sft import make_sft_dataset, read_report
+from nemo_sft.core.options import Options
 from nemo_sft.pipeline import pipeline
 from nemo_sft.tokenization.adapters import adapt
 from tests import resources
@@ -162,6 +164,12 @@ def test_a_killed_worker_says_what_to_do_and_a_rerun_resumes(parts, tokenizer, e
     kept = shards(cache)
     assert make_sft_dataset(parts, tokenizer, cache_dir=cache, fast=False, num_proc=1).to_dict() == expected
     assert len(kept.items() & shards(cache).items()) >= 2
+
+
+def test_what_workers_are_sent_holds_no_hub_token(tokenizer):
+    sent = pickle.dumps(pipeline.Pipeline(tokenizer, Options(token="hf_secret", seq_length=7)))
+    assert b"hf_secret" not in sent
+    assert pickle.loads(sent).options == Options(seq_length=7)
 
 
 def test_two_scripts_at_once_and_then_a_hit_from_this_process(parts, tokenizer, expected, tmp_path):

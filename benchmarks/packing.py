@@ -25,9 +25,9 @@ class Result(NamedTuple):
 def corpus_lengths(corpus: str, tokenizer: object, capacity: int = 2048) -> np.ndarray:
     """The cells that each prepared row of the corpus takes in a pack."""
     from nemo_sft import make_sft_dataset
-    from nemo_sft.store.imported import ExampleTable
+    from nemo_sft.store.dataset_view import table_of
 
-    return ExampleTable(make_sft_dataset(corpus, tokenizer, seq_length=capacity)).known_lengths
+    return table_of(make_sft_dataset(corpus, tokenizer, seq_length=capacity)).known_lengths
 
 
 def resample(lengths: np.ndarray, count: int = 1_000_000) -> np.ndarray:

@@ -7,6 +7,9 @@ QUICK := tests/training/test_trainer.py tests/training/test_logits.py tests/rele
 	tests/gpu/test_training.py tests/training/test_sft_config.py \
 	-m 'not gpu' -k 'not compiled and not mamba and not refused_by_name'
 
+# Packages are installed uncompiled, so without this every process would compile torch anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint test-releases test-oldest test-gpu gpu-check benchmark benchmark-training
 
 demo: .venv/installed

@@ -7,8 +7,8 @@ from typing import Literal
 
 from nemo_sft.core.errors import Origin, Problem
 from nemo_sft.core.origins import Origins
+from nemo_sft.pipeline.notes import NOTES
 from nemo_sft.pipeline.outcomes import Fate
-from nemo_sft.pipeline.report import NOTES
 
 Severity = Literal["error", "warning", "note"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")

@@ -3,11 +3,12 @@
 import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
 from itertools import pairwise
 
-from nemo_sft.core.conversation import Conversation, Message
+from nemo_sft.core.conversation import Conversation, Message, ToolCall
 from nemo_sft.core.errors import OptionError, RowError
 from nemo_sft.core.marks import unused_mark
 from nemo_sft.core.options import Options
@@ -17,6 +18,7 @@ from nemo_sft.encoding.flagged_text import clipped, divide
 from nemo_sft.encoding.tagged_results import RESULT_TAG, without_result_tags
 from nemo_sft.encoding.weights import Weigher, is_lesson, untrained
 from nemo_sft.templates.boundaries import ScaffoldMatcher
+from nemo_sft.templates.dialect import probe_tools
 from nemo_sft.templates.fast.scaffolds import Scaffolds
 from nemo_sft.templates.rendering import ChatTemplate, Templates, choose_templates
 from nemo_sft.templates.turns import Rendered, TurnFinder
@@ -128,6 +130,31 @@ class ChatDrafter:
                 escaped += [at for at, span in enumerate(marked.spans, earlier) if touches(marked.literal, *span)]
             texts.append(marked)
         return Draft(texts, authors, conversation, True, notes, repeats_context, None, escaped, flags)
+
+    def prompt(self, conversation: Conversation) -> Draft:
+        """The serving prompt that follows all of the messages."""
+        if self._tags_results:
+            conversation = without_result_tags(conversation)
+        conversation = self._for_template(conversation)
+        hidden, stand_in = self._hide_typed_tokens(conversation)
+        text = MarkedText(self._finder(hidden)[0].render(hidden.messages, hidden.tools, prompt=True))
+        if not stand_in:
+            return Draft([text], (), conversation, True)
+        return Draft([self._typed.restore(text, stand_in)], (), conversation, True, [(None, "escaped_control_token")])
+
+    def stop_texts(self) -> list[str]:
+        """The tags with which replies end: a plain one as the last turn and in history, and one that makes a call."""
+        ask, say, call = Message("user", "0"), Message("assistant", "1"), ToolCall("lookup", {"word": "2"})
+        calls = Message("assistant", "", tool_calls=[call])
+        probes = [([ask, say], None), ([ask, say, ask, say], None)]
+        probes += [([ask, calls], probe_tools()), ([ask, calls, Message("tool", "3"), say], probe_tools())]
+        found = []
+        for messages, tools in probes:
+            with suppress(RowError, OptionError):
+                text, spans, notes, _ = self._finder(Conversation(tools=tools))[0].find(messages, tools)
+                ends = [end for index, _, end in spans if index == 1 and (1, "no_stop_token") not in notes]
+                found += [self._matcher.last_tag(text[:end]) for end in ends[:1]]
+        return list(dict.fromkeys(filter(None, found)))
 
     def reads(self, conversation: Conversation, index: int, key: str) -> bool:
         finder, _ = self._finder(conversation)

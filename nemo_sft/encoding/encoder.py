@@ -91,6 +91,17 @@ class Encoder:
             )
         return [self._plain.draft(conversation, conversation.plain)]
 
+    def draft_prompt(self, conversation: Conversation) -> Draft:
+        """The chat template's serving prompt after all of the messages."""
+        if self._chat is None:
+            raise RowError(
+                "it is a conversation, and the tokenizer has no chat template: pass chat_template.", "no_chat_template"
+            )
+        return self._chat.prompt(conversation)
+
+    def stop_texts(self) -> list[str]:
+        return self._chat.stop_texts() if self._chat else []
+
     def tokenize(self, drafts: Sequence[Draft]) -> Iterator[Authored]:
         authored, texts = tokenize(drafts, self._tokenizer)
         self.paths["reference tokenizer"] += texts

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 
 from nemo_sft.core.errors import Problem, SFTDataError, printable
 from nemo_sft.pipeline.field_rules import judge_fields
-from nemo_sft.pipeline.report import NOTES, Report
+from nemo_sft.pipeline.notes import NOTES
+from nemo_sft.pipeline.report import Report
 
 # The user asked for these, or they are the right thing to do.
 _UNANNOUNCED = {"truncated", "example_dropped", "straddling_token", "escaped_control_token"}

@@ -136,6 +136,11 @@ class Pipeline:
         added = self.tokenizer.vocabulary.added_tokens
         return {added[text].id for text in control_tokens(added, self._templates.values())}
 
+    @cached_property
+    def stop_texts(self) -> list[str]:
+        """The tags with which the chat template ends a reply. Each should be one token."""
+        return self._encoder.stop_texts()
+
     @property
     def fast_path_failed(self) -> bool:
         tokenizer = self._running_tokenizer

@@ -11,8 +11,9 @@ from nemo_sft.core.errors import NoSupervisionError, printable
 from nemo_sft.pipeline.announcements import is_expected, require_no_wrong_field, warn_of
 from nemo_sft.pipeline.drops import Drops
 from nemo_sft.pipeline.field_rules import judge_fields
+from nemo_sft.pipeline.notes import NOTES
 from nemo_sft.pipeline.pipeline import EncodedChunk, Pipeline
-from nemo_sft.pipeline.report import NOTES, Report
+from nemo_sft.pipeline.report import Report
 from nemo_sft.reading.sources import Source
 
 _HARMLESS = {"straddling_token", "escaped_control_token"}

@@ -40,8 +40,12 @@ class ScaffoldMatcher:
         match = self._leading_tag.match(text)
         return match[0] if match else ""
 
+    def last_tag(self, text: str) -> str:
+        """The tag that ends `text`, whitespace aside."""
+        return next(filter(self.leading_tag, self._atom.findall(text)[-1:]), "")
+
     def ends_in_tag(self, text: str) -> bool:
-        return any(map(self.leading_tag, self._atom.findall(text)[-1:]))
+        return bool(self.last_tag(text))
 
     def through_stop(self, closing: str) -> str:
         """`closing`, cut after its first control token if words follow: those are the template's, not the model's."""

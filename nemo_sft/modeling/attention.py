@@ -31,12 +31,14 @@ def use_packed_attention(model: nn.Module) -> bool:
     Other batches, and generation, go through sdpa. The switch is tried on a few tokens first: a model that it would
     change, or that has flash or flex attention already, is left as it is. A kernel's error is raised.
     """
-    return _switch(model) is None
+    return switch_attention(model) is None
 
 
 def prefer_packed_attention(model: nn.Module) -> None:
     """As `use_packed_attention`, with a warning if the model is left with a dense mask."""
-    if (obstacle := _switch(model)) is not None and not any(kind in _current(model) for kind in ("flash", "flex")):
+    if (obstacle := switch_attention(model)) is not None and not any(
+        kind in _current(model) for kind in ("flash", "flex")
+    ):
         warnings.warn(
             f"packed_attention=True has no effect on this {type(model).__name__}: {obstacle}. It keeps the attention "
             "that it has, whose cost may grow with the square of a pack's length. Leave out packed_attention, or load "
@@ -45,23 +47,27 @@ def prefer_packed_attention(model: nn.Module) -> None:
         )
 
 
-def _pretrained(model: nn.Module) -> Any:
+def pretrained_part(model: nn.Module) -> Any:
     return next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)
 
 
 def _current(model: nn.Module) -> str:
-    target = _pretrained(model)
+    target = pretrained_part(model)
     return "" if target is None else target.config.get_text_config()._attn_implementation or ""
 
 
-def _switch(model: nn.Module) -> str | None:
-    """Returns why the model was left as it is, if it was."""
-    target, current = _pretrained(model), _current(model)
+def has_packed_attention(model: nn.Module) -> bool:
+    return _current(model) == _NAME
+
+
+def switch_attention(model: nn.Module, *, from_any: bool = False) -> str | None:
+    """Returns why the model was left as it is, if it was. Only `from_any` replaces flash or flex attention."""
+    target, current = pretrained_part(model), _current(model)
     if current == _NAME:
         return None
     if target is None:
         return "it is not a transformers model"
-    if current not in ("sdpa", "eager"):
+    if current not in ("sdpa", "eager") and not from_any:
         return f"it uses {current}"
     if not (target._supports_sdpa and target._can_set_attn_implementation()):
         return "its attention cannot be replaced by sdpa"
@@ -124,6 +130,8 @@ def packed_attention(
         query, key, value = (each.to(torch.get_autocast_dtype(device)) for each in (query, key, value))
     dropout, scale = kwargs.get("dropout", 0.0), kwargs.get("scaling")
     flat = [each.transpose(1, 2).flatten(0, 1) for each in (query, key, value)]
+    if attention_mask.key_cells is not None:
+        flat[1:] = (_gather(each, attention_mask.key_cells) for each in flat[1:])
     try:
         if not dropout and _flash_serves(query, key, value):
             output = _attend_varlen(flat[0], flat[1], flat[2], attention_mask, scale)
@@ -133,6 +141,12 @@ def packed_attention(
         error.add_note(KERNEL_FAULT)
         raise
     return output.unflatten(0, (query.shape[0], query.shape[2])), None
+
+
+def _gather(values: Tensor, cells: Tensor) -> Tensor:
+    """By way of float32, in which the backward pass then sums what a shared cell gets from its many branches."""
+    wide = values.to(torch.promote_types(values.dtype, torch.float32))
+    return wide.index_select(0, cells.to(values.device)).to(values.dtype)
 
 
 def _flash_serves(query: Tensor, key: Tensor, value: Tensor) -> bool:
@@ -146,18 +160,17 @@ def _attend_varlen(query: Tensor, key: Tensor, value: Tensor, segments: Segments
     if compat.varlen_kernel is None:
         warnings.warn(compat.NEWER_TORCH, stacklevel=1)
         return _attend_each(query, key, value, segments, scale, 0.0)
-    offsets = segments.offsets.to(query.device)
     key, value, grouping = compat.grouped_for_varlen(query, key, value)
-    # The kernel counts the tokens to the left, leaving out the query's own.
+    # The kernel counts the tokens to the left, leaving out the query's own. It aligns a run's last query and key.
     left = -1 if segments.window is None else segments.window - 1
     return compat.varlen_kernel(
         query.contiguous(),
         key.contiguous(),
         value.contiguous(),
-        offsets,
-        offsets,
+        segments.offsets.to(query.device),
+        segments.key_offsets.to(query.device),
         segments.longest,
-        segments.longest,
+        segments.most_keys,
         scale=scale,
         window_size=(left, 0),
         **grouping,
@@ -172,20 +185,21 @@ def _attend_each(
     if groups > 1 and query.device.type != "cpu":
         # Short of flash attention, a GPU's grouped kernel is the one that stores every score.
         key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
-    window, band = segments.window, None
-    if window is not None:
-        band = torch.ones(segments.longest, segments.longest, dtype=torch.bool, device=query.device)
-        band = band.tril_().triu_(1 - window)
-    outputs = []
     # `split` has one backward step for all its pieces; slices would each fill a tensor of the pack's size.
-    for pieces in zip(*(each.split(segments.lengths) for each in (query, key, value)), strict=True):
-        length = len(pieces[0])
-        mask = band[:length, :length] if band is not None and length > (window or 0) else None
-        queries, keys, values = (piece.transpose(0, 1)[None] for piece in pieces)
+    pieces = query.split(segments.lengths), key.split(segments.key_lengths), value.split(segments.key_lengths)
+    outputs = []
+    for piece in zip(*pieces, strict=True):
+        queries, keys, values = (each.transpose(0, 1)[None] for each in piece)
+        length, ancestors = len(piece[0]), len(piece[1]) - len(piece[0])
+        mask = segments.mask(length, length + ancestors, query)
+        if mask is None and ancestors:
+            # sdpa's causality counts from the first key, so the ancestors need queries too.
+            queries = nn.functional.pad(queries, (0, 0, ancestors, 0))
         output = nn.functional.scaled_dot_product_attention(
             queries, keys, values, mask, dropout, mask is None, scale=scale, enable_gqa=query.shape[1] != key.shape[1]
         )
-        outputs.append(output[0].transpose(0, 1))
+        output = output.squeeze(0).transpose(0, 1)
+        outputs.append(output if len(output) == length else output[ancestors:])
     return torch.cat(outputs)
 
 

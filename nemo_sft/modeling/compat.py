@@ -67,6 +67,12 @@ def mask_queries(request: Mapping[str, Any]) -> MaskQueries:
     return MaskQueries(len(positions), 0, positions.device)
 
 
+def rotary_settings(config: object) -> list[Mapping[str, Any]]:
+    """The settings of a model's rotary embeddings, of which each kind of layer may have its own."""
+    settings = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
+    return [each for each in (settings, *settings.values()) if isinstance(each, Mapping)]
+
+
 def enable_checkpointing(model: Any) -> None:
     """Never the reentrant kind, an old default under which adapters on frozen weights get no gradient."""
     enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable

@@ -6,12 +6,14 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from nemo_sft.batching.layouts import Batch, BatchView
+from nemo_sft.batching.layouts import Batch, BatchView, is_tree
 from nemo_sft.core.errors import OptionError
 from nemo_sft.modeling.logits import ModelOutputs, compute_logits, core_model, text_config
-from nemo_sft.modeling.segments import known_boundaries
+from nemo_sft.modeling.segments import known_boundaries, known_tree
 from nemo_sft.modeling.summed_loss import summed_cross_entropy
 from nemo_sft.modeling.terms import LossTerms, terms_of
+from nemo_sft.modeling.transfer import on_host
+from nemo_sft.modeling.tree_check import prepare_for_trees
 
 
 class BatchLoss(NamedTuple):
@@ -35,29 +37,39 @@ def batch_loss(
     terms: LossTerms | None = None,
     all_logits: bool = False,
 ) -> BatchLoss:
-    """Run the model for `terms`, by default those of the batch's labels.
+    """Run the model for `terms`, by default the batch's own.
 
     A batch with no terms gives 0, still tied to every weight, as DDP and FSDP require.
     """
     core, by_labels = core_model(model), terms is None
     terms = terms_of(batch) if terms is None else terms
-    with known_boundaries(batch):
-        if by_labels and not all_logits and _fuses_its_loss(core, label_smoothing):
+    if tree := is_tree(batch):
+        prepare_for_trees(model, batch["seq_length"])
+    with known_tree(on_host(batch["tree_depths"])) if tree else known_boundaries(batch):
+        if by_labels and not all_logits and _fuses_its_loss(core, label_smoothing, tree):
             return _fused_loss(model, batch, len(terms))
-        logits = compute_logits(model, model_inputs(batch), terms, every_cell=all_logits)
+        inputs = _tree_inputs(batch) if tree else model_inputs(batch)
+        logits = compute_logits(model, inputs, terms, every_cell=all_logits)
     total = summed_cross_entropy(logits.values, logits.terms, label_smoothing, logits.compact)
     balancing = _auxiliary_loss(core, logits.outputs)
     auxiliary = 0.0 if balancing is None else balancing.to(total.device) * terms.total_weight
     return BatchLoss(total, auxiliary, logits.outputs if all_logits else None)
 
 
-def _fuses_its_loss(model: nn.Module, label_smoothing: float) -> bool:
+def _tree_inputs(batch: BatchView) -> Batch:
+    """Outside `known_tree`, a model would take each branch for a sequence of its own."""
+    return {"input_ids": batch["tree_ids"], "position_ids": batch["tree_depths"], "use_cache": False}
+
+
+def _fuses_its_loss(model: nn.Module, label_smoothing: float, tree: bool) -> bool:
     """Whether Liger has replaced the model's `forward` with one that can compute this loss without any logits."""
     if "skip_logits" not in inspect.signature(model.forward).parameters:
         return False
     head = model.get_output_embeddings()  # type: ignore[operator]
     if not isinstance(head, nn.Linear) or head.bias is not None:
         cause = "it reads only the output layer's weight, and would miss this layer's adapter or bias"
+    elif tree:
+        cause = "it takes one target a token, and a shared token may have several"
     elif label_smoothing:
         cause = "some of Liger's releases drop label smoothing from it without a word"
     else:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from contextlib import ExitStack
+from itertools import accumulate
 
 import torch
 from torch import Tensor, nn
@@ -38,9 +39,7 @@ def check_isolation_with(model: nn.Module, batch_keys: Collection[str] | None) -
         if probe.device.type == "meta":
             raise OptionError("The model is on the meta device. Load its weights before checking isolation.")
         before, watched, after, other = (probe.tokens(length) for length in (6, 7, 3, 14))
-        alone = probe.alone(watched)
-        if not alone.amax(-1).isfinite().all():
-            raise ValueError("Isolation cannot be measured: the model's logits are not finite. Check its weights.")
+        alone = logits_alone(probe, watched)
         try:
             # With nothing before it, a sequence should differ from its solo run by rounding only.
             leading = probe.packed([[watched, before, after]])[0, : len(watched)]
@@ -58,6 +57,13 @@ def check_isolation_with(model: nn.Module, batch_keys: Collection[str] | None) -
             _check_rows(probe, rows, alone, noise)
 
 
+def logits_alone(probe: Probe, sequence: Tensor) -> Tensor:
+    logits = probe.alone(sequence)
+    if not logits.amax(-1).isfinite().all():
+        raise ValueError("Isolation cannot be measured: the model's logits are not finite. Check its weights.")
+    return logits
+
+
 def _accepts(probe: Probe, rows: Rows) -> bool:
     """A kernel that takes one row only says so itself when given more, so that is no silent fault."""
     try:
@@ -70,25 +76,33 @@ def _accepts(probe: Probe, rows: Rows) -> bool:
 
 
 def _check_rows(probe: Probe, rows: Rows, alone: Tensor, noise: float) -> None:
-    """Watch the second sequence of the last row."""
-    start = len(rows[-1][0])
-    watched = (-1, slice(start, start + len(alone)))
-    batch = "" if len(rows) == 1 else ", in batches of several rows"
-    leaks = _gradient_reaches_neighbours(probe, rows, watched)
-    if _neighbours_move_activations(probe, rows, watched) if leaks is None else leaks:
-        raise _refusal(probe, f"a sequence's logits depend on the other sequences in its pack{batch}")
+    if (fault := find_fault(probe, rows, alone, noise, watched=1)) is not None:
+        raise _refusal(probe, fault if len(rows) == 1 else f"{fault}, in batches of several rows")
+
+
+def find_fault(probe: Probe, rows: Rows, alone: Tensor, noise: float, watched: int, ancestors: int = 0) -> str | None:
+    """What is wrong with the last row's sequence number `watched`, which should see that row's first `ancestors`."""
+    starts = [0, *accumulate(map(len, rows[-1]))]
+    cells = (-1, slice(starts[watched], starts[watched + 1]))
+    leaks = _gradient_reaches_neighbours(probe, rows, cells, starts[ancestors])
+    if leaks is None:
+        others = [[probe.tokens(len(sequence)) for sequence in row] for row in rows]
+        for kept in (*range(ancestors), watched):
+            others[-1][kept] = rows[-1][kept]
+        leaks = _neighbours_move_activations(probe, rows, others, cells)
+    if leaks:
+        return "a sequence's logits depend on the other sequences in its pack"
     # Gradients do not show ignored positions, nor a path that cannot be differentiated.
-    error = relative_error(probe.packed(rows)[watched], alone)
+    error = relative_error(probe.packed(rows)[cells], alone)
     if probe.precise:
         moved, limit = error.max(), _FLOAT32_TOLERANCE
     else:
         # Rounding can send a token to another expert, so single tokens prove nothing.
         moved, limit = error.median(), _HALF_TOLERANCE + min(4 * noise, 2 * _HALF_TOLERANCE)
-    if not moved <= limit:
-        raise _refusal(probe, f"packing a sequence moves its logits by {moved:.1%}{batch}")
+    return None if moved <= limit else f"packing a sequence moves its logits by {moved:.1%}"
 
 
-def _gradient_reaches_neighbours(probe: Probe, rows: Rows, watched: tuple[int, slice]) -> bool | None:
+def _gradient_reaches_neighbours(probe: Probe, rows: Rows, watched: tuple[int, slice], shared: int) -> bool | None:
     """Whether any gradient flows from the watched logits to another sequence's embeddings; None if unmeasurable.
 
     Under isolation it is exactly zero in any precision, and a leak far too weak to move a bf16 logit still shows.
@@ -113,18 +127,16 @@ def _gradient_reaches_neighbours(probe: Probe, rows: Rows, watched: tuple[int, s
         except NotImplementedError:  # A kernel with no backward pass on this device.
             return None
     reached = torch.stack(gradients).abs().gt(0).any(0)
-    reached[watched] = False
+    reached[watched] = reached[-1, :shared] = False
     return bool(reached.any())
 
 
-def _neighbours_move_activations(probe: Probe, rows: Rows, watched: tuple[int, slice]) -> bool:
+def _neighbours_move_activations(probe: Probe, rows: Rows, others: Rows, watched: tuple[int, slice]) -> bool:
     """Whether other tokens in the other sequences change what the model computes for the watched one.
 
     The first activation that differs at all decides. A leak changes it outright, however little of that reaches the
     logits. Experts that get other batch sizes change only its rounding.
     """
-    others = [[probe.tokens(len(sequence)) for sequence in row] for row in rows]
-    others[-1][1] = rows[-1][1]
     for first, second in zip(_activations(probe, rows, watched), _activations(probe, others, watched), strict=False):
         if not torch.equal(first, second):
             rounding = 4 * torch.finfo(torch.float16 if probe.precise else torch.bfloat16).eps

@@ -3,13 +3,14 @@
 import torch
 from torch import nn
 
-from nemo_sft.batching.layouts import BatchView
+from nemo_sft.batching.layouts import BatchView, is_tree
 from nemo_sft.core.errors import PackingLeakError
 from nemo_sft.modeling import compat
 from nemo_sft.modeling.cross_entropy import model_inputs
 from nemo_sft.modeling.isolation import check_isolation_with
 from nemo_sft.modeling.logits import text_config
 from nemo_sft.modeling.transfer import on_host
+from nemo_sft.modeling.tree_check import prepare_for_trees
 
 
 class IsolationGuard:
@@ -19,7 +20,9 @@ class IsolationGuard:
         self._checked: int | None = None
 
     def __call__(self, model: nn.Module, batch: BatchView) -> None:
-        if self._checked != id(model) and _is_packed(batch):
+        if is_tree(batch):
+            prepare_for_trees(model, batch["seq_length"])
+        elif self._checked != id(model) and _is_packed(batch):
             _check_attention_chunks(model, batch["input_ids"].shape[1])
             check_isolation_with(model, [key for key, value in model_inputs(batch).items() if value is not None])
             # Autocast would go on using the weights that it cast while gradients were off.

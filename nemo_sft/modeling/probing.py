@@ -50,16 +50,16 @@ class Probe:
         return torch.randint(size // 4, size // 2 + 1, (length,), generator=self._generator, device="cpu")
 
     def alone(self, sequence: Tensor) -> Tensor:
-        return self._logits({"input_ids": sequence[None], "use_cache": False})[0]
+        return self.logits({"input_ids": sequence[None], "use_cache": False})[0]
 
     def packed(self, rows: Sequence[Sequence[Tensor]]) -> Tensor:
         batch = packed_inputs(rows)
         if self.batch_keys is not None:
             batch["attention_mask"] = torch.ones_like(batch["input_ids"])
             batch = {key: value for key, value in batch.items() if key in self.batch_keys}
-        return self._logits(batch)
+        return self.logits(batch)
 
-    def _logits(self, batch: Batch) -> Tensor:
+    def logits(self, batch: Batch) -> Tensor:
         output = self.model(**{key: _to(value, self.device) for key, value in batch.items()})
         logits = output.logits if hasattr(output, "logits") else output[0] if isinstance(output, tuple) else output
         # Prompt tuning puts its virtual tokens first.
@@ -85,9 +85,9 @@ def relative_error(logits: Tensor, reference: Tensor) -> Tensor:
 
 
 @contextmanager
-def probing(model: nn.Module) -> Iterator[Probe]:
+def probing(model: nn.Module, kind: type[Probe] = Probe) -> Iterator[Probe]:
     """Evaluation mode without gradients; modes, random state and sharding are put back afterwards."""
-    probe = Probe(_unwrapped(model))
+    probe = kind(_unwrapped(model))
     modes = {module: module.training for module in probe.model.modules()}
     devices = {weight.device for weight in model.parameters() if weight.device.type not in ("cpu", "meta")}
     device_type = next((device.type for device in devices), "cpu")

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from nemo_sft.batching.layouts import BatchView, require_hf_layout
+from nemo_sft.batching.layouts import BatchView, is_tree, require_hf_layout
 from nemo_sft.core.labels import IGNORE
 from nemo_sft.modeling.transfer import on_host
 
@@ -47,7 +47,10 @@ class LossTerms:
 
 @torch.compiler.disable  # Every batch has another number of terms.
 def terms_of(batch: BatchView) -> LossTerms:
-    """The labels of a batch in the "hf" layout: each is one term of weight 1, on the cell before its own."""
+    """A tree lists its terms. In the "hf" layout, each label is one term of weight 1, on the cell before its own."""
+    if is_tree(batch):
+        cells, targets, examples = (on_host(batch[key]) for key in ("term_cells", "term_targets", "term_examples"))
+        return LossTerms(cells, targets, None, examples)
     require_hf_layout(batch)
     labels = on_host(batch["labels"])
     targets = functional.pad(labels[:, 1:], (0, 1), value=IGNORE).flatten()

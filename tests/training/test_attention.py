@@ -206,14 +206,15 @@ def test_forcing_it_on_sinks_or_soft_capping_raises(name, feature):
 
 
 def flash_by_its_specification(query, key, value, cu_q, cu_k, max_q, max_k, dropout, causal, debug, **settings):
-    """Query i sees keys i - left to i + right, inclusive; -1 is no limit."""
+    """Query i of q sees keys i + k - q - left to i + k - q + right of k, inclusive; -1 is no limit."""
     assert query.dtype == key.dtype == value.dtype == torch.bfloat16
     assert cu_q.dtype == cu_k.dtype == torch.int32
-    assert max_q == max_k == cu_q.diff().max()
+    assert (max_q, max_k) == (cu_q.diff().max(), cu_k.diff().max())
+    assert (cu_q[-1], cu_k[-1], len(cu_q)) == (len(query), len(key), len(cu_k))
     left, right = settings["window_size_left"], settings["window_size_right"]
-    owner = torch.repeat_interleave(cu_q.diff())
-    back = torch.arange(len(query))[:, None] - torch.arange(len(query))
-    allowed = (owner[:, None] == owner) & ((back <= left) | (left < 0)) & ((-back <= right) | (right < 0))
+    owner, key_owner = torch.repeat_interleave(cu_q.diff()), torch.repeat_interleave(cu_k.diff())
+    back = (torch.arange(len(query)) + (cu_k - cu_q)[owner + 1])[:, None] - torch.arange(len(key))
+    allowed = (owner[:, None] == key_owner) & ((back <= left) | (left < 0)) & ((-back <= right) | (right < 0))
     key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], 1) for each in (key, value))
     scores = torch.einsum("qhd,khd->hqk", query, key).float().mul(settings["scale"]).masked_fill(~allowed, -torch.inf)
     output = torch.einsum("hqk,khd->qhd", scores.softmax(-1).to(value.dtype), value).contiguous()

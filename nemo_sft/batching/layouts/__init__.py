@@ -7,6 +7,7 @@ from nemo_sft.batching.layouts.huggingface import HuggingFaceLayout
 from nemo_sft.batching.layouts.maxtext import MaxTextLayout
 from nemo_sft.batching.layouts.megatron import MegatronLayout
 from nemo_sft.batching.layouts.nemo import NemoLayout
+from nemo_sft.batching.layouts.tree import TreeLayout, is_tree
 from nemo_sft.core.errors import OptionError
 from nemo_sft.core.labels import IGNORE
 from nemo_sft.core.options import require_choice
@@ -17,7 +18,9 @@ __all__ = [
     "BatchView",
     "HuggingFaceLayout",
     "Layout",
+    "TreeLayout",
     "count_targets",
+    "is_tree",
     "layout_named",
     "require_hf_layout",
 ]
@@ -42,6 +45,8 @@ def _layout_of(batch: BatchView, planned: Layout | None) -> type[Layout]:
 
     A program may rebuild a batch, so marks that it has still count; but one that has lost them is as it was planned.
     """
+    if is_tree(batch):
+        return TreeLayout
     marked = next((kind for kind in reversed(_TYPES) if any(key in batch for key in kind.marks)), None)
     return marked or (type(planned) if planned and _still_shifted(batch, planned) else HuggingFaceLayout)
 
@@ -63,6 +68,8 @@ def count_targets(batch: BatchView, planned: Layout | None = None) -> Tensor:
 
 def require_hf_layout(batch: BatchView, planned: Layout | None = None) -> None:
     """Refuse labels that a Hugging Face model would shift a second time."""
+    if is_tree(batch):
+        return
     if found := sorted(key for kind in _TYPES for key in kind.marks | kind.hints if key in batch):
         cause = f"has the keys {found} of another layout"
     elif planned is not None and _still_shifted(batch, planned):

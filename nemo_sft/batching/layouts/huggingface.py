@@ -13,7 +13,7 @@ from nemo_sft.core.labels import IGNORE
 from nemo_sft.packing.schedule import PackingRules
 
 # Learned position tables have at least this many entries, so padding may count this far on any model.
-_SAFE_POSITIONS = 512
+SAFE_POSITIONS = 512
 
 
 class HuggingFaceLayout(Layout):
@@ -41,8 +41,8 @@ class HuggingFaceLayout(Layout):
         for lengths, tail in zip(placement.lengths, placement.tails, strict=True):
             segments += lengths
             while tail > 0:
-                segments.append(min(tail, _SAFE_POSITIONS))
-                tail -= _SAFE_POSITIONS
+                segments.append(min(tail, SAFE_POSITIONS))
+                tail -= SAFE_POSITIONS
         boundaries, longest = np.array([0, *accumulate(segments)], np.int32), max(segments)
         return {
             "position_ids": placement.positions(segments),

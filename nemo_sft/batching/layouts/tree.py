@@ -1,0 +1,111 @@
+"""Batches for `share_prefixes=True`: each row is a tree of tokens, and the targets are listed beside it."""
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import NoReturn, Self
+
+import numpy as np
+import torch
+
+from nemo_sft.batching.layouts.base import Batch, BatchView, Layout
+from nemo_sft.batching.layouts.huggingface import SAFE_POSITIONS, HuggingFaceLayout
+from nemo_sft.batching.trie import build_trie
+from nemo_sft.core.arrays import round_up
+from nemo_sft.core.errors import OptionError
+from nemo_sft.core.examples import Examples
+from nemo_sft.packing.schedule import PackingRules
+
+
+class TreeLayout(HuggingFaceLayout):
+    """Packed batches hold the keys below. Padded ones are those of the "hf" layout.
+
+    `tree_ids` and `tree_depths` give each cell's token and position. Term i asks the cell `term_cells[i]` of the
+    flattened batch to predict `term_targets[i]`, for the batch's example `term_examples[i]`. No example is longer
+    than `seq_length`.
+    """
+
+    marks = frozenset({"tree_ids", "tree_depths", "term_cells", "term_targets", "term_examples"})
+
+    @classmethod
+    def of(cls, layout: Layout) -> Self:
+        if not isinstance(layout, HuggingFaceLayout):
+            raise OptionError(
+                f'share_prefixes=True needs layout="hf": layout="{layout.name}" has no way to describe a tree.'
+            )
+        return cls(layout.pad_id, layout.pad_to_multiple_of)
+
+    @classmethod
+    def count_targets(cls, batch: BatchView) -> torch.Tensor:
+        if not is_tree(batch):
+            return super().count_targets(batch)
+        return batch["term_targets"].new_full((), len(batch["term_targets"]))
+
+    def packed(self, examples: Examples, row_offsets: Sequence[int] | np.ndarray, width: int | None) -> Batch:
+        """Rows are as wide as the fullest, which `width` only limits."""
+        if examples.weights.dtype != bool:
+            self._refuse_fractions(examples.weights)
+        listed = list(examples)
+        tries = [build_trie(listed[first:end]) for first, end in pairwise(row_offsets)]
+        fullest = max(len(trie.ids) for trie in tries)
+        if width is not None and fullest > width:
+            raise ValueError(f"A pack needs {fullest:,} cells, but was planned to fit in {width:,}.")
+        shape = len(tries), round_up(fullest or 1, self._multiple)
+        ids, depths = np.full(shape, self.pad_id, np.int64), np.empty(shape, np.int64)
+        for row, trie in enumerate(tries):
+            used = len(trie.ids)
+            ids[row, :used], depths[row, :used] = trie.ids, trie.depths
+            depths[row, used:] = np.arange(shape[1] - used) % SAFE_POSITIONS
+        predicting = [cells + row * shape[1] for row, trie in enumerate(tries) for cells in trie.predicting]
+        cells = np.concatenate(predicting)
+        targets = np.concatenate([example.ids[1:][example.trained[1:]] for example in listed]).astype(np.int64)
+        owners = np.arange(len(listed)).repeat(list(map(len, predicting)))
+        order = cells.argsort(kind="stable")
+        return {
+            "tree_ids": torch.from_numpy(ids),
+            "tree_depths": torch.from_numpy(depths),
+            "term_cells": torch.from_numpy(cells[order]),
+            "term_targets": torch.from_numpy(targets[order]),
+            "term_examples": torch.from_numpy(owners[order]),
+            "seq_length": width or int(examples.known_lengths.max()),
+            "input_ids": _Withheld("input_ids", shape),
+            "labels": _Withheld("labels", shape),
+        }
+
+    def planned_batches(
+        self, examples: Examples, row_offsets: list[int], batch_offsets: list[int], rules: PackingRules
+    ) -> Iterator[Batch]:
+        return Layout.planned_batches(self, examples, row_offsets, batch_offsets, rules)
+
+
+def is_tree(batch: BatchView) -> bool:
+    return "tree_ids" in batch
+
+
+class _MisreadTreeError(OptionError, AttributeError):
+    """An AttributeError too, since frameworks use `hasattr` to ask what each value of a batch can do."""
+
+
+class _Withheld:
+    """Stands where a tensor would be read as a plain sequence, and says so. Trainers may count its cells."""
+
+    def __init__(self, key: str, shape: tuple[int, int]) -> None:
+        self._key, self.shape = key, torch.Size(shape)
+
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    def __repr__(self) -> str:
+        return f"<no {self._key}: this batch is a tree>"
+
+    @classmethod
+    def _refuse(cls, *_: object, **__: object) -> NoReturn:
+        raise _MisreadTreeError(
+            "This batch was made with share_prefixes=True. Its rows are trees, so it has no input_ids or labels that "
+            "a model or a loss could read as sequences. Train it with SFTModule, PackedTrainer or "
+            "token_mean_loss(module, model, batch), or leave out share_prefixes."
+        )
+
+    __torch_function__ = __getattr__ = __getitem__ = __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
+    __array__ = _refuse
+    __hash__ = object.__hash__

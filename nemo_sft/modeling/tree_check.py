@@ -1,6 +1,7 @@
 """Readies a model for tree batches, once, and refuses one that would not give each example its own logits."""
 
 from collections.abc import Iterator, Mapping
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -74,7 +75,7 @@ def _length_limits(config: object) -> Iterator[tuple[int, str]]:
             yield limit, "its rotary embedding changes with a batch's longest sequence"
 
 
-def _rescaled_beyond(config: object, rotary: Mapping[str, object]) -> int | None:
+def _rescaled_beyond(config: object, rotary: Mapping[str, Any]) -> int | None:
     kind, longest = str(rotary.get("rope_type", rotary.get("type"))), getattr(config, "max_position_embeddings", 0)
     if kind == "longrope":
         name = "original_max_position_embeddings"

@@ -23,10 +23,13 @@ from nemo_sft.modeling.isolation_guard import IsolationGuard
 from nemo_sft.modeling.models import load_model
 from nemo_sft.trainers.lightning.deepspeed import uses_deepspeed
 from nemo_sft.trainers.lightning.loss import planned_targets, sum_over_ranks, token_mean_loss
+from nemo_sft.trainers.lightning.reloading import ReloadableModule
 
 
-class SFTModule(LightningModule):
+class SFTModule(ReloadableModule):
     """Trains `model` with a token-exact loss, and logs `train_loss`, `val_loss` and `test_loss`.
+
+    Its checkpoints hold these arguments, so `load_from_checkpoint` needs none if the model was given by name.
 
     Args:
         model: A causal language model, or the name or folder to load one from, in float32.
@@ -62,6 +65,18 @@ class SFTModule(LightningModule):
                 raise OptionError(f"{name} must be a number of at least 0, not {value!r}.")
         if not 0 <= label_smoothing < 1:
             raise OptionError(f"label_smoothing must be at least 0 and below 1, not {label_smoothing!r}.")
+        self._remember(
+            model=model,
+            lr=lr,
+            weight_decay=weight_decay,
+            optimizer=optimizer,
+            schedule=schedule,
+            warmup_steps=warmup_steps,
+            label_smoothing=label_smoothing,
+            lora=lora,
+            gradient_checkpointing=gradient_checkpointing,
+            packed_attention=packed_attention,
+        )
         network: nn.Module = load_model(model) if isinstance(model, str | os.PathLike) else model
         if packed_attention:
             prefer_packed_attention(network)

@@ -1,0 +1,173 @@
+"""What a checkpoint records of its module, so that it loads without arguments and never into other adapters."""
+
+import inspect
+import warnings
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, Self
+
+import torch
+from lightning.fabric.utilities.cloud_io import _load
+from lightning.pytorch import LightningModule
+from torch import nn
+
+from nemo_sft.core.errors import OptionError, SFTDataError
+from nemo_sft.trainers.lightning.adapter_settings import adapters_of, require_same_adapters, require_same_lora_weights
+from nemo_sft.trainers.lightning.plain_values import plain_items
+
+# Not Lightning's "hyper_parameters": given a ckpt_path, LightningCLI would put those in place of the YAML's settings.
+_RECORD = "nemo_sft_module"
+_VERSION = 1
+
+
+class ReloadableModule(LightningModule):
+    model: nn.Module
+
+    def _remember(self, *, optimizer: Any, **arguments: Any) -> None:
+        """Takes the constructor's arguments. Those that are objects, such as a loaded model, are not saved."""
+        self._arguments, self._given_optimizer = plain_items(arguments), optimizer
+
+    @classmethod
+    def load_from_checkpoint(
+        cls,
+        checkpoint_path: Any,
+        map_location: Any = None,
+        hparams_file: Any = None,
+        strict: bool | None = None,
+        *more: Any,
+        **kwargs: Any,
+    ) -> Self:
+        """As Lightning's, with the saved arguments as defaults: `SFTModule.load_from_checkpoint("last.ckpt")`."""
+        if hparams_file is None and (accepted := _arguments_to_fill(cls, kwargs)):
+            checkpoint = _peek(checkpoint_path, more, kwargs)
+            # A subclass that saves hyperparameters of its own has the last word on those.
+            given = {**checkpoint.get(cls.CHECKPOINT_HYPER_PARAMS_KEY, {}), **kwargs}
+            kwargs = _saved_arguments(_record_in(checkpoint), given, accepted) | kwargs
+        return super().load_from_checkpoint(checkpoint_path, map_location, hparams_file, strict, *more, **kwargs)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        # Lightning's tuner, for one, changes `lr` after construction.
+        changed = plain_items({name: vars(self)[name] for name in self._arguments if name in vars(self)})
+        checkpoint[_RECORD] = {
+            "version": _VERSION,
+            "arguments": self._arguments | changed,
+            "optimizer": self._optimizer_record(),
+            "adapters": adapters_of(self.model),
+            "vocab_size": _vocab_size(self.model),
+        }
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if (record := _record_in(checkpoint)) is not None:
+            require_same_adapters(record["adapters"], self.model)
+            self._resize_embeddings(record["vocab_size"])
+        elif checkpoint.get("state_dict") and not self._is_wrapped:
+            require_same_lora_weights(checkpoint["state_dict"], self)
+
+    @property
+    def _is_wrapped(self) -> bool:
+        return self._trainer is not None and self._trainer.strategy.restore_checkpoint_after_setup
+
+    def _resize_embeddings(self, saved: int | None) -> None:
+        current = _vocab_size(self.model)
+        if saved is None or current in (None, saved):
+            return
+        refusal = OptionError(
+            f"The checkpoint's model has embeddings for {saved:,} tokens, and this one for {current:,}. If it is the "
+            f"same model, load it yourself, call its resize_token_embeddings({saved}), and pass it as model=."
+        )
+        if "model" not in self._arguments or self._is_wrapped:
+            raise refusal
+        try:
+            self.model.resize_token_embeddings(saved, mean_resizing=False)  # type: ignore[operator]
+        except TypeError as error:  # An adapter has wrapped the embeddings.
+            raise refusal from error
+
+    def _optimizer_record(self) -> dict[str, Any] | None:
+        """None for the default. Only torch's own classes are named, so loading imports nothing."""
+        if (given := self._given_optimizer) is None:
+            return None
+        if isinstance(given, type):
+            return {"name": given.__name__} if _torch_optimizer(given.__name__) is given else {}
+        # A function is known by what it made, if one call of a class makes the same.
+        made = self._trainer.optimizers if self._trainer else []
+        trainable = sum(parameter.requires_grad for parameter in self.parameters())
+        if [len(group["params"]) for each in made for group in each.param_groups] != [trainable]:
+            return {}
+        kind = type(made[0])
+        settings = {key: value for key, value in made[0].defaults.items() if key in inspect.signature(kind).parameters}
+        saved = plain_items(settings)
+        is_whole = _torch_optimizer(kind.__name__) is kind and saved.keys() == settings.keys()
+        return {"name": kind.__name__, "settings": saved} if is_whole else {}
+
+
+def _arguments_to_fill(cls: type, given: Mapping[str, Any]) -> set[str]:
+    """A subclass with a constructor of its own may fix any argument, so it is helped only where it lacks a model."""
+    base = next(each for each in cls.__mro__ if ReloadableModule in each.__bases__)
+    names = set(inspect.signature(base).parameters)
+    if inspect.getattr_static(cls, "__init__") is inspect.getattr_static(base, "__init__"):
+        return names
+    own = inspect.signature(cls).parameters
+    kinds = {parameter.kind for parameter in own.values()}
+    passes_keywords = inspect.Parameter.VAR_KEYWORD in kinds
+    if "model" in own:
+        needs_model = own["model"].default is inspect.Parameter.empty
+    else:
+        needs_model = passes_keywords and inspect.Parameter.VAR_POSITIONAL in kinds
+    if "model" in given or not needs_model:
+        return set()
+    return names if passes_keywords else names & own.keys()
+
+
+def _peek(path: Any, positional: tuple[Any, ...], keywords: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The checkpoint without its tensors' values, opened with the caller's `weights_only`."""
+    start = path.tell() if hasattr(path, "seek") else None
+    trust = {
+        key: keywords[key] for key in keywords.keys() & {"weights_only"} & inspect.signature(_load).parameters.keys()
+    }
+    checkpoint = _load(path, "meta", *positional, **trust)
+    if start is not None:
+        path.seek(start)
+    return checkpoint
+
+
+def _record_in(checkpoint: Mapping[str, Any]) -> Mapping[str, Any] | None:
+    record = checkpoint.get(_RECORD)
+    if record is not None and record["version"] > _VERSION:
+        raise SFTDataError("This checkpoint was written by a later release of nemo_sft. Upgrade to load it.")
+    return record
+
+
+def _saved_arguments(record: Mapping[str, Any] | None, given: Mapping[str, Any], accepted: set[str]) -> dict[str, Any]:
+    wanted = accepted - given.keys()
+    saved = {name: value for name, value in (record["arguments"] if record else {}).items() if name in wanted}
+    if "model" in wanted - saved.keys():
+        why = "its model was given as an object" if record else "it holds no arguments, so pass any lora= again too"
+        raise OptionError(
+            f"This checkpoint does not name its model: {why}. Call load_from_checkpoint(path, model=...) with a "
+            "model built as that one was, or with its name or folder. The weights come from the checkpoint."
+        )
+    if hasattr(given.get("model"), "peft_config"):
+        saved.pop("lora", None)
+    if record and record["optimizer"] is not None and "optimizer" in wanted:
+        if kind := _torch_optimizer(record["optimizer"].get("name", "")):
+            settings = record["optimizer"].get("settings")
+            saved["optimizer"] = kind if settings is None else partial(kind, **settings)
+        else:
+            warnings.warn(
+                "The checkpoint could not record how its optimiser was made, so more training would use AdamW. "
+                "Pass optimizer= to load_from_checkpoint; optimizer=None accepts AdamW.",
+                stacklevel=3,
+            )
+    return saved
+
+
+def _torch_optimizer(name: str) -> type | None:
+    kind = getattr(torch.optim, name, None)
+    return kind if isinstance(kind, type) and issubclass(kind, torch.optim.Optimizer) else None
+
+
+def _vocab_size(model: nn.Module) -> int | None:
+    """From the configuration, as a sharded embedding has another shape."""
+    text_config = getattr(getattr(model, "config", None), "get_text_config", None)
+    size = getattr(text_config(), "vocab_size", None) if text_config else None
+    return None if size is None else int(size)

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch.utils.data import BatchSampler, DataLoader, SequentialSampler
 
 from nemo_sft.core.options import require_count
+from nemo_sft.loading.by_source import interleaved, parts_of
 from nemo_sft.loading.history import History, RowRange
 from nemo_sft.loading.plans import Plan, Stretch
 from nemo_sft.loading.position import STATE_VERSION, Position, dump_state, parse_state
@@ -71,6 +72,8 @@ class BatchLoader:
         self.batch_limit: int | None = None
         # An engine that cannot step after fewer batches than usual sets this. Fillers then complete a short step.
         self.whole_steps = False
+        # Where sources are evaluated apart: the source of each batch that this pass has given.
+        self.sources_given: list[str] = []
         self._geometry = geometry
         self._batches_since_set_epoch = 0
         self._resume: Position | None = None
@@ -94,6 +97,8 @@ class BatchLoader:
     def __len__(self) -> int:
         if self.plan.rows is None:
             raise TypeError("A stream's length is not known.")
+        if loaders := self._source_loaders():
+            return sum(map(len, loaders.values()))
         batches = -(-self.plan.rows // (self.geometry.world_size * self.plan.rules.batch_size))
         return batches + -batches % self.geometry.accumulation if self.whole_steps else batches
 
@@ -109,6 +114,12 @@ class BatchLoader:
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         # A generator, because Lightning makes the iterator before it sets the epoch or restores the state.
+        if loaders := self._source_loaders():
+            self.sources_given.clear()
+            for name, batch in interleaved(loaders, sized=self.plan.rows is not None):
+                self.sources_given.append(name)
+                yield batch
+            return
         start = Position(self.epoch)
         self._warn_of_a_repeat()
         if self._resume is not None:
@@ -135,6 +146,15 @@ class BatchLoader:
                     self.history.record(step.rows)
                 self._batches_since_set_epoch += 1
                 yield batch
+
+    def _source_loaders(self) -> dict[str, "BatchLoader"]:
+        """They are all open at once, so they share the workers."""
+        parts = parts_of(self.plan)
+        settings: dict[str, Any] = {"pin_memory": self.pin_memory, "evaluation": True}
+        return {
+            name: BatchLoader(plan, self.geometry, num_workers=self.num_workers // len(parts), **settings)
+            for name, plan in parts.items()
+        }
 
     def _warn_of_a_repeat(self) -> None:
         trained = self.position.epoch > self.epoch or self._batches_since_set_epoch >= _BATCHES_OF_A_LOOK

@@ -39,7 +39,7 @@ class SourceShare(NamedTuple):
 
 
 class Mixture:
-    """Sources to train on together.
+    """Sources to train on together. As an evaluated split, each source gets a loss of its own.
 
     Args:
         sources: A list, or a mapping from names. Each is a source, a prepared dataset, or a mapping that holds

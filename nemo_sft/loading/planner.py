@@ -4,6 +4,7 @@ import logging
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sized
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal, TypeAlias
 
 from datasets import Dataset
@@ -14,6 +15,7 @@ from nemo_sft.batching.layouts import Layout
 from nemo_sft.core.errors import OptionError
 from nemo_sft.core.options import require_choice, require_count
 from nemo_sft.factories import prepare_examples
+from nemo_sft.loading.by_source import StreamsBySource, TablesBySource, names_sources
 from nemo_sft.loading.mixture import Ingredient, Mixture, as_ingredient
 from nemo_sft.loading.plans import TablePlan
 from nemo_sft.loading.prepared import PreparedSource
@@ -87,6 +89,11 @@ class SplitPlanner:
 
     def prepare(self, split: SplitInput, name: str, *, quiet: bool = False) -> dict[str, PreparedSource]:
         """Each source's examples, by name. Only this step writes, and it writes only what the cache lacks."""
+        if names_sources(split):
+            raise OptionError(
+                f"The {name} split is a mapping without 'source'. For several sources, pass Mixture({{name: source}}); "
+                "for columns, datasets.Dataset.from_dict(...); for a single row, a list that holds it."
+            )
         parts = split.parts if isinstance(split, Mixture) else {name: as_ingredient(split)}
         if not isinstance(split, Mixture) and parts[name].weight is not None:
             raise OptionError(f"The {name} split has a weight, which means something only in a Mixture.")
@@ -110,6 +117,10 @@ class SplitPlanner:
         rules = replace(rules, batch_size=batch_size, shuffle=rules.shuffle and (training or not rules.packing))
         layout, unbounded = self._layout, rules.packing and rules.capacity is None
         for stream in (source.content for source in sources.values() if isinstance(source.content, Stream)):
+            if isinstance(split, Mixture) and not training:
+                alone = partial(self.plan, training=False, num_workers=num_workers, quiet=quiet, packing=packing)
+                parts = {name: alone(split.parts[name], {name: each}, batch_size) for name, each in sources.items()}
+                return StreamsBySource(parts, rules, layout)
             if isinstance(split, Mixture):
                 raise OptionError("A Mixture needs its sources' sizes, so it cannot stream. Drop streaming=True.")
             if unbounded:
@@ -121,7 +132,9 @@ class SplitPlanner:
         if unbounded:
             longest = max(int(layout.slots(table.lengths, table.known_lengths).max()) for table in tables.values())
             rules = replace(rules, capacity=longest + -longest % (layout.pad_to_multiple_of or 1))
-        return TablePlan(tables, rules, layout, split if training and isinstance(split, Mixture) else None)
+        if not isinstance(split, Mixture):
+            return TablePlan(tables, rules, layout)
+        return TablePlan(tables, rules, layout, split) if training else TablesBySource(tables, rules, layout)
 
     def _prepared(self, name: str, part: Ingredient, quiet: bool) -> PreparedSource:
         source, options = _from_torch(part.source), {**self._options, **part.options}

@@ -67,6 +67,15 @@ def test_two_ranks_take_the_steps_of_one_rank_with_big_batches(ranks, folder, na
     assert global_steps(ranks, ("lightning", name)) == global_steps(ranks, ("hf", name)) == steps
 
 
+@pytest.mark.parametrize("run", ["lightning", "lightning stream", "hf", "hf predictions"])
+def test_two_ranks_give_each_source_the_loss_that_it_has_alone(ranks, run):
+    overall, each = ("eval_loss", "eval_{}_loss") if run.startswith("hf") else ("val_loss", "val_loss/{}")
+    sources = {each.format(name): rows for name, rows in two_ranks.NAMED.items()}
+    for key, rows in (sources | {overall: toy.flat(sources.values())}).items():
+        expected = pytest.approx(toy.token_mean(toy.model(), rows).item(), rel=1e-5)
+        assert [rank["named"][run][key] for rank in ranks] == [expected, expected]
+
+
 def test_a_killed_run_resumes_to_the_same_weights(ranks, folder):
     _, resumed = launch("after", folder)
     for before, after in zip(ranks, resumed, strict=True):

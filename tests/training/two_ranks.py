@@ -9,7 +9,7 @@ import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from nemo_sft import SFTModule
+from nemo_sft import Mixture, SFTModule
 from tests.training import runs, toy
 
 RANK = int(os.environ.get("RANK", 0))
@@ -25,6 +25,7 @@ SCENARIOS = {
     "one pack": (FIVE[:1], {}, 2),
     "stream": (EXAMPLES, {"streaming": True, "buffer_size": 8, "num_workers": 2}, 2),
 }
+NAMED = {"many": EXAMPLES[:17], "one": EXAMPLES[17:18], "five packs": FIVE}
 DDP = {"devices": 2, "strategy": "ddp", "num_sanity_val_steps": 0}
 KILLED_AFTER = 9
 
@@ -66,6 +67,15 @@ def hf_scenario(folder, name, steps):
     return outcome(trainer, trainer.model, val_loss=trainer.evaluate()["eval_loss"], losses=losses)
 
 
+def named_losses(folder):
+    results = {}
+    for name, options in {"lightning": {}, "lightning stream": {"streaming": True}}.items():
+        (results[name],) = runs.lightning(**DDP).validate(runs.sgd_module(), toy.data(None, NAMED, **options))
+    for name, options in {"hf": {}, "hf predictions": {"compute_metrics": lambda result: {}}}.items():
+        results[name] = runs.packed_trainer(folder / "hf", None, eval_dataset=Mixture(NAMED), **options).evaluate()
+    return results
+
+
 def long_run(*callbacks, **trainer):
     """With dropout, a schedule, workers and validation, so that a resume has everything to get right."""
     torch.manual_seed(RANK)
@@ -85,6 +95,7 @@ def hf_long_run(folder, checkpoint=None, **changes):
 def before_the_kill(folder):
     results = {("lightning", name): lightning_scenario(folder, name) for name in SCENARIOS}
     results |= {("hf", name): hf_scenario(folder, name, len(results["lightning", name]["steps"])) for name in SCENARIOS}
+    results["named"] = named_losses(folder)
     results["whole"] = long_run(**DDP)
     results["hf whole"] = hf_long_run(folder / "hf-two")
     results["from one rank"] = long_run(ckpt_path=folder / "one" / "3.ckpt", **DDP)

@@ -2,12 +2,14 @@
 
 import time
 from collections.abc import Mapping
+from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from nemo_sft.batching.layouts import count_targets
+from nemo_sft.loading.by_source import parts_of
 from nemo_sft.loading.loader import BatchLoader
 from nemo_sft.modeling.cross_entropy import batch_loss, model_inputs
 from nemo_sft.modeling.isolation_guard import IsolationGuard
@@ -24,8 +26,8 @@ class ExactLossTrainer(ScheduledTrainer):
         super().__init__(*args, **kwargs)
         self._guard = IsolationGuard()
         self._scaling_checked = False
-        # Summed loss and targets of the evaluation in progress.
-        self._evaluated = torch.zeros(2, dtype=torch.float64)
+        # Summed loss and targets of the evaluation in progress: for each batch, a row for each rank or example.
+        self._evaluated: list[Tensor] = []
 
     def compute_loss(
         self, model: nn.Module, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
@@ -41,7 +43,7 @@ class ExactLossTrainer(ScheduledTrainer):
             smoothing = self.args.label_smoothing_factor
             summed, auxiliary, outputs = batch_loss(model, inputs, smoothing, all_logits=return_outputs)
             # A model spread over devices ends on the last, and Trainer wants the loss on the first.
-            loss = (summed + auxiliary if model.training else summed).to(inputs["labels"].device) * ranks / targets
+            loss = (summed + auxiliary if model.training else summed).to(self.args.device) * ranks / targets
         if num_items_in_batch is not None and loss.requires_grad:
             self._check_scaling(loss)
         return (loss, outputs) if return_outputs else loss
@@ -61,10 +63,12 @@ class ExactLossTrainer(ScheduledTrainer):
         ignore_keys: list[str] | None = None,
         metric_key_prefix: str = "eval",
     ) -> Any:
-        """Trainer averages its batches' losses. This gives the mean over all targets instead."""
-        self._evaluated, began = torch.zeros(2, dtype=torch.float64), time.perf_counter()
+        """Trainer averages its batches' losses. This gives the mean over all targets, and over each source's."""
+        self._evaluated, began = [], time.perf_counter()
         output = super().evaluation_loop(dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix)
-        output.metrics[f"{metric_key_prefix}_loss"] = float(self._evaluated[0] / self._evaluated[1])
+        output.metrics[f"{metric_key_prefix}_loss"] = _mean(self._evaluated)
+        for name, sums in _by_source(dataloader, self._evaluated).items():
+            output.metrics[f"{metric_key_prefix}_{name}_loss"] = _mean(sums)
         self._throughput.exclude(time.perf_counter() - began)
         return output
 
@@ -82,7 +86,7 @@ class ExactLossTrainer(ScheduledTrainer):
                 logits = outputs.logits
                 # By row, so that Accelerate can drop the rows that it repeats to even out the ranks.
                 sums = self.accelerator.gather_for_metrics(self._row_sums(logits, inputs, loss))
-        self._evaluated += sums.cpu().double().sum(dim=0)
+        self._evaluated.append(sums.cpu().double())
         return (loss, None, None) if prediction_loss_only or packed_loader else (loss, logits, inputs["labels"])
 
     def _row_sums(self, logits: Tensor, inputs: Mapping[str, Any], mean: Tensor) -> Tensor:
@@ -92,3 +96,21 @@ class ExactLossTrainer(ScheduledTrainer):
             return torch.stack([mean * counts, counts], dim=1)
         losses = term_losses(logits[:, -width:].flatten(0, 1), terms, self.args.label_smoothing_factor)
         return torch.stack([torch.stack([row.sum() for row in losses.split(counts.tolist())]), counts], dim=1)
+
+
+def _by_source(loader: Any, sums: list[Tensor]) -> dict[str, list[Tensor]]:
+    if isinstance(loader, BatchLoader):
+        named = list(zip(loader.sources_given, sums, strict=False))
+        return {name: [each for source, each in named if source == name] for name in dict(named)}
+    # Predictions come a row an example, in the order of the plan that collates them.
+    parts = parts_of(getattr(getattr(loader, "collate_fn", None), "__self__", None))
+    if not (parts and sums):
+        return {}
+    # The last piece holds any rows that Accelerate repeated and did not drop.
+    pieces = torch.cat(sums).tensor_split(list(accumulate(plan.size for plan in parts.values())))
+    return {name: [piece] for name, piece in zip(parts, pieces, strict=False)}
+
+
+def _mean(sums: list[Tensor]) -> float:
+    total, targets = sum((each.sum(dim=0) for each in sums), torch.zeros(2, dtype=torch.float64))
+    return float(total / targets)

@@ -14,6 +14,7 @@ from lightning.pytorch.utilities import rank_zero_info, rank_zero_only
 from nemo_sft.batching.layouts import layout_named
 from nemo_sft.core.errors import OptionError, Origin, SFTDataError
 from nemo_sft.core.options import Options, require_count
+from nemo_sft.loading.by_source import as_evaluated
 from nemo_sft.loading.history import History
 from nemo_sft.loading.loader import BatchLoader
 from nemo_sft.loading.mixture import Mixture, SourceShare
@@ -41,7 +42,7 @@ class SFTDataModule(LightningDataModule):
 
     Args:
         train: A source, a prepared dataset, a `Mixture`, or `{"source": ..., **options}`.
-        val: The same, for validation.
+        val: The same, or a mapping from names to sources. Those, and a Mixture's, each get `val_loss/NAME` too.
         test: The same, for testing.
         tokenizer: A tokenizer, or the name or folder to load one from.
         seq_length: The width of a pack, and the most tokens that an example may have.
@@ -98,7 +99,7 @@ class SFTDataModule(LightningDataModule):
         self.batch_size = require_count("batch_size", batch_size)
         self.num_workers = require_count("num_workers", num_workers, minimum=0)
         self.pin_memory = pin_memory
-        given = {"train": train, "val": val, "test": test}
+        given = {"train": train, "val": as_evaluated(val, "val"), "test": as_evaluated(test, "test")}
         self._splits = {name: split for name, split in given.items() if split is not None}
         self._sources: dict[str, dict[str, PreparedSource]] = {}
         self._plans: dict[str, TablePlan | StreamPlan] = {}

@@ -1,5 +1,7 @@
 """Token-exact loss in Lightning: every target of a step weighs the same, however the step is split."""
 
+from typing import Any
+
 import torch
 import torch.distributed as dist
 from lightning.pytorch import LightningModule, Trainer
@@ -8,6 +10,7 @@ from torch import Tensor, nn
 from nemo_sft.batching.layouts import BatchView, Layout, count_targets, require_hf_layout
 from nemo_sft.core.errors import OptionError
 from nemo_sft.loading.loader import BatchLoader
+from nemo_sft.modeling.compat import unsupported_release
 from nemo_sft.modeling.cross_entropy import BatchLoss, batch_loss
 from nemo_sft.trainers.lightning.deepspeed import undo_second_division
 
@@ -19,7 +22,8 @@ def token_mean_loss(
 
     In training, it is scaled so that, after Lightning's averaging over ranks and accumulated batches, the gradient is
     that of the mean over all the step's targets. In validation and testing, it logs `val_loss` or `test_loss`, the
-    mean over all the split's targets, and returns the mean of this batch on all ranks.
+    mean over all the split's targets, and returns the mean of this batch on all ranks. If the split has named
+    sources, it logs `val_loss/NAME` or `test_loss/NAME` for each too.
 
     Args:
         module: The LightningModule whose step this is.
@@ -42,7 +46,7 @@ def token_mean_loss(
         return (loss.cross_entropy + loss.auxiliary) / count_targets(batch).clamp(min=1)
     if evaluating:
         name = "test_loss" if trainer.testing else "val_loss"
-        return _log_mean(module, name, loss.cross_entropy, count_targets(batch, layout))
+        return _log_mean(module, name, _source_in_hand(trainer), loss.cross_entropy, count_targets(batch, layout))
     targets: Tensor | int | None = planned_targets(trainer)
     if targets is None:
         if trainer.accumulate_grad_batches > 1:
@@ -64,15 +68,33 @@ def planned_targets(trainer: Trainer) -> int | None:
     return loader.in_flight[0].step.targets if loader.geometry.accumulation == trainer.accumulate_grad_batches else None
 
 
-def _planned_layout(trainer: Trainer) -> Layout | None:
-    """The layout of the batch in hand, if every loader that it may come from plans the same one."""
+def _running_loaders(trainer: Trainer) -> list[Any]:
     if trainer.training:
         given = trainer.train_dataloader
     elif trainer.evaluating or trainer.sanity_checking:
         given = trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders
     else:
+        return []
+    return list(given.values() if isinstance(given, dict) else given if isinstance(given, list | tuple) else [given])
+
+
+def _source_in_hand(trainer: Trainer) -> str | None:
+    """The name of the evaluated batch's source. A key in the batch would reach the model."""
+    loaders = _running_loaders(trainer)
+    if len(loaders) != 1 or not isinstance(loader := loaders[0], BatchLoader) or not loader.sources_given:
         return None
-    loaders = given.values() if isinstance(given, dict) else given if isinstance(given, list | tuple) else [given]
+    if loader.plan.rows is not None:
+        return loader.sources_given[-1]
+    try:  # Lightning reads ahead in a loader that has no length.
+        ahead = len(trainer._active_loop._data_fetcher.batches)  # type: ignore[union-attr]
+    except AttributeError as error:
+        raise unsupported_release("lightning", "it does not say how far it has read ahead in a stream") from error
+    return loader.sources_given[-1 - ahead]
+
+
+def _planned_layout(trainer: Trainer) -> Layout | None:
+    """The layout of the batch in hand, if every loader that it may come from plans the same one."""
+    loaders = _running_loaders(trainer)
     layouts = {loader.plan.layout if isinstance(loader, BatchLoader) else None for loader in loaders}
     return layouts.pop() if len(layouts) == 1 else None
 
@@ -84,9 +106,11 @@ def sum_over_ranks(values: Tensor) -> Tensor:
     return values
 
 
-def _log_mean(module: LightningModule, name: str, total: Tensor, targets: Tensor) -> Tensor:
+def _log_mean(module: LightningModule, name: str, source: str | None, total: Tensor, targets: Tensor) -> Tensor:
     # Summed here, because Lightning would average the ranks' counts as integers.
     total, targets = sum_over_ranks(torch.stack([total.float(), targets.to(total.device).float()]))
     mean = total / targets.clamp(min=1)
     module.log(name, mean, batch_size=int(targets), prog_bar=True, sync_dist=True)
+    if source is not None:
+        module.log(f"{name}/{source}", mean, batch_size=int(targets), sync_dist=True)
     return mean

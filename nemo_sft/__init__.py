@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from nemo_sft.audit.inspection import inspect_row as inspect_row
     from nemo_sft.batching.collators import PackingCollator as PackingCollator
     from nemo_sft.batching.collators import PaddingCollator as PaddingCollator
+    from nemo_sft.batching.prompts import PromptCollator as PromptCollator
     from nemo_sft.core.errors import NoSupervisionError as NoSupervisionError
     from nemo_sft.core.errors import PackingLeakError as PackingLeakError
     from nemo_sft.core.errors import SFTDataError as SFTDataError
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
         PromptCompletionSFTPreprocessingConfig as PromptCompletionSFTPreprocessingConfig,
     )
     from nemo_sft.encoding.bridge import tokenize_prompt_completion_example as tokenize_prompt_completion_example
+    from nemo_sft.factories import make_prompt_dataset as make_prompt_dataset
     from nemo_sft.factories import make_sft_dataset as make_sft_dataset
     from nemo_sft.factories import make_squad_dataset as make_squad_dataset
     from nemo_sft.loading.mixture import Mixture as Mixture
@@ -35,12 +37,14 @@ if TYPE_CHECKING:
 _MODULE_OF = {
     "make_squad_dataset": "factories",
     "make_sft_dataset": "factories",
+    "make_prompt_dataset": "factories",
     "read_report": "store.reports",
     "write_packed_parquet": "store.packed_files",
     "inspect_row": "audit.inspection",
     "check_dataset": "audit.check",
     "PackingCollator": "batching.collators",
     "PaddingCollator": "batching.collators",
+    "PromptCollator": "batching.prompts",
     "SFTDataModule": "trainers.lightning.datamodule",
     "SFTModule": "trainers.lightning.module",
     "PackedTrainer": "trainers.huggingface.trainer",

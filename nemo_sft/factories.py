@@ -8,10 +8,12 @@ from nemo_sft.core.option_hints import FactoryOptions, SquadOptions, lists_optio
 from nemo_sft.core.options import Options, require_choice, require_count
 from nemo_sft.pipeline.announcements import warn_of
 from nemo_sft.pipeline.pipeline import Pipeline
+from nemo_sft.pipeline.prompts import PromptPipeline, prompt_options, truncation_warning
 from nemo_sft.pipeline.stream import Stream
 from nemo_sft.reading.formats import read_passage
 from nemo_sft.reading.sources import Source, SourceInput, open_source
 from nemo_sft.store.build import store_examples
+from nemo_sft.store.prompt_rows import PromptFormat
 from nemo_sft.store.public_rows import RowFormat
 from nemo_sft.store.stored import StoredTable
 from nemo_sft.store.stream_view import stream_dataset
@@ -75,6 +77,28 @@ def make_squad_dataset(
     given = {"seq_length": seq_length, "start_of_turn_token": start_of_turn_token, "split": split}
     pipeline = Pipeline(tokenizer, Options.parse(**presets | given | options), read_passage)
     return _prepare(dataset_name, pipeline, "shift_labels" in options)
+
+
+@lists_options
+def make_prompt_dataset(
+    source: SourceInput, tokenizer: TokenizerLike, seq_length: int | None = None, **options: Unpack[FactoryOptions]
+) -> "Dataset":
+    """Prepare prompts for generation: one row of `input_ids`, `attention_mask` and `references` for each source row.
+
+    `input_ids` are what the model is served before the row's last reply. `references` lists the row's gold answers as
+    text, and is empty if it has none. `seq_length` bounds the prompt, which is cut without a look at the answer.
+    Sources and options are `make_sft_dataset`'s; those that only say what is trained, such as `loss_on`, do nothing.
+
+        prompts = make_prompt_dataset("test.jsonl", tokenizer, 1024)
+        model.generate(**PromptCollator(tokenizer)(prompts[:8]), max_new_tokens=64)
+    """
+    from nemo_sft.store.dataset_view import open_dataset
+
+    pipeline = PromptPipeline(tokenizer, prompt_options(Options.parse(seq_length=seq_length, **options)))
+    table = store_examples(_open(source, pipeline.options), pipeline)
+    if table.report.rows_truncated:
+        warn_of(truncation_warning(table.report, pipeline.options))
+    return open_dataset(table, PromptFormat.of(pipeline))
 
 
 def prepare_examples(source: SourceInput, tokenizer: TokenizerLike, **options: Any) -> StoredTable | Stream:

@@ -6,11 +6,11 @@ from typing import Unpack, get_type_hints
 
 import pytest
 
-from nemo_sft import make_sft_dataset, make_squad_dataset
+from nemo_sft import make_prompt_dataset, make_sft_dataset, make_squad_dataset
 from nemo_sft.core.options import Options
 
 
-@pytest.mark.parametrize("factory", [make_sft_dataset, make_squad_dataset])
+@pytest.mark.parametrize("factory", [make_sft_dataset, make_squad_dataset, make_prompt_dataset])
 def test_every_option_is_declared_with_its_type_and_meaning(factory):
     parameters = inspect.signature(factory).parameters
     assert parameters["options"].annotation.__origin__ is Unpack

@@ -1,7 +1,7 @@
 """The one shape that every data format is read into."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 
@@ -42,6 +42,10 @@ class PlainText(NamedTuple):
     completion: str
 
 
+# Writes a plain prompt from (request, reply) pairs. The last reply is no part of it.
+PromptWriter = Callable[[Sequence[tuple[str, str]]], str]
+
+
 class Passage(NamedTuple):
     """An extractive question, whose context may be cut to a window around the answer."""
 
@@ -70,6 +74,10 @@ class Conversation:
     unused: Mapping[str, Any] | None = None
     # Columns with no value, without which it was read although they may have been meant to hold some of it.
     blanks: Sequence[str] = ()
+    # What wrote `plain.prompt` after any system text, where the format has a wording of its own.
+    write_prompt: PromptWriter | None = field(default=None, compare=False)
+    # What a generated reply is to be compared with. Only a row that is read as a prompt has any.
+    references: Sequence[str] = ()
 
     @classmethod
     def from_passage(cls, passage: Passage) -> "Conversation":

@@ -47,6 +47,9 @@ class _Digests:
             digest = xxhash.xxh3_128()
             for ids, weights in (each.uncut for each in outcome.fitted):
                 digest.update(len(ids).to_bytes(8) + ids.tobytes() + weights[1:].tobytes())
+            for reading in outcome.readings:
+                if references := reading.conversation.references:
+                    digest.update(ascii(references).encode())
             digests += digest.digest()
         origins = Origins.of(outcome.origin for outcome in kept.values())
         return np.frombuffer(digests, "S16"), np.array(list(kept), np.int32), origins

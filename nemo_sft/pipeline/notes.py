@@ -4,6 +4,9 @@ NOTES = {
     "truncated": "cut to fit seq_length",
     "cut_inside_answer": "an answer is cut short, and left with no stop token "
     '(raise seq_length, or pass overflow="drop")',
+    "cut_question": "nothing else could give way, so the prompt's last request is cut (raise seq_length)",
+    "untrained_reply": "the last reply is flagged as not to be trained, so it is neither prompt nor reference "
+    "(remove the reply or its flag with a transform)",
     "example_dropped": "gave several examples, of which some were dropped",
     "escaped_control_token": "a control token typed in a message was kept as text",
     "escaped_in_reply": "a control token in trained text was spelt out, so the model learns its letters "

@@ -100,7 +100,7 @@ class Pipeline:
         return state | {"options": replace(self.options, token=None)}
 
     def with_options(self, **changes: Any) -> "Pipeline":
-        changed = Pipeline(self.tokenizer, replace(self.options, **changes), self._read)
+        changed = type(self)(self.tokenizer, replace(self.options, **changes), self._read)
         changed.tokenizer_name, changed._shifted_labels = self.tokenizer_name, self._shifted_labels
         changed._transform_fingerprint = self._transform_fingerprint
         return changed
@@ -184,6 +184,7 @@ class Pipeline:
         examples, report, columns = parts[0] if parts else self.collect([])
         if len(parts) > 1:
             examples, report = Examples.concatenate([p.examples for p in parts]), Report.merge(p.report for p in parts)
+            columns = None if columns is None else pa.concat_tables(part.columns for part in parts)
         report.paths = dict(self._paths() - before)
         return EncodedChunk(examples, report, columns)
 

@@ -48,7 +48,15 @@ def read_passage(row: Mapping[str, Any], options: Options) -> Conversation:
 
 
 def _read(row: Mapping[str, Any], options: Options, passages_only: bool) -> Conversation:
-    fields = Fields(row, options)
+    conversation = read_fields(row, Fields(row, options), passages_only)
+    if conversation.passage and conversation.messages[-1].reasoning:
+        # A passage is rebuilt from its own fields when it is cut, which would lose the reasoning.
+        conversation.passage = None
+    return conversation
+
+
+def read_fields(row: Mapping[str, Any], fields: Fields, passages_only: bool = False) -> Conversation:
+    options = fields.options
     refuse_media(fields.values, "The row")
     mapped = tuple(options.columns or ())
     if fields.nulls:

@@ -1,10 +1,11 @@
 """Formats whose columns hold strings. Each function takes a row's fields under our own names."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import partial
 from numbers import Integral
 from typing import Any
 
-from nemo_sft.core.conversation import Conversation, Message, Passage, PlainText
+from nemo_sft.core.conversation import Conversation, Message, Passage, PlainText, PromptWriter
 from nemo_sft.core.errors import RowError
 from nemo_sft.reading.formats.chats import context_and_reply, holds_messages, holds_objects
 from nemo_sft.reading.formats.fields import Fields
@@ -25,14 +26,14 @@ def prompt_completion(fields: Fields) -> Conversation:
     if holds_messages(fields, "prompt") or _is_structured(fields, "completion"):
         return context_and_reply(fields, "prompt", "completion")
     prompt, completion = fields.text("prompt"), fields.answer("completion")
-    return _exchanges([(prompt, completion)], PlainText(prompt, completion), fields, prefers_chat=False)
+    return _exchanges([(prompt, completion)], PlainText(prompt, completion), fields)
 
 
 def input_output(fields: Fields) -> Conversation:
     if holds_messages(fields, "input") or _is_structured(fields, "output"):
         return context_and_reply(fields, "input", "output")
     prompt, output = fields.text("input"), fields.answer("output")
-    return _exchanges([(prompt, output)], PlainText(prompt, _spaced(output)), fields, prefers_chat=False)
+    return _exchanges([(prompt, output)], PlainText(prompt, _spaced(output)), fields)
 
 
 def human_assistant(fields: Fields) -> Conversation:
@@ -57,9 +58,15 @@ def question_answer(fields: Fields) -> Conversation:
         question = f"{question}\n{detail}"
     if not question:
         fields.do_without("question")
-    prompt = "".join(f"Question: {asked}\nAnswer: {said}\n" for asked, said in history) if history else ""
-    plain = PlainText(f"{prompt}Question: {question}\nAnswer:", _spaced(answer))
-    return _exchanges([*history, (question, answer)], plain, fields)
+    pairs = [*history, (question, answer)]
+    return _exchanges(pairs, PlainText(_question_prompt(pairs), _spaced(answer)), fields, _question_prompt)
+
+
+def _question_prompt(pairs: Sequence[tuple[str, str]]) -> str:
+    prompt = ""
+    for asked, said in pairs[:-1]:
+        prompt += f"Question: {asked}\nAnswer: {said}\n"
+    return f"{prompt}Question: {pairs[-1][0]}\nAnswer:"
 
 
 def alpaca(fields: Fields) -> Conversation:
@@ -67,12 +74,20 @@ def alpaca(fields: Fields) -> Conversation:
     instruction, detail, output = fields.text("instruction"), fields.text("input"), fields.answer("output")
     if not (instruction or detail):
         fields.do_without("instruction")
-    prompt = ""
-    for asked, said in history:
-        prompt += f"### Instruction:\n{asked}\n\n### Response:\n{said}\n\n"
-    prompt += f"### Instruction:\n{instruction}\n\n" + (f"### Input:\n{detail}\n\n" if detail else "")
     request = f"{instruction}\n{detail}" if instruction and detail else instruction or detail
-    return _exchanges([*history, (request, output)], PlainText(f"{prompt}### Response:\n", output), fields)
+    pairs = [*history, (request, output)]
+    write = partial(_alpaca_prompt, before_input=instruction and f"{instruction}\n") if detail else _alpaca_prompt
+    return _exchanges(pairs, PlainText(write(pairs), output), fields, write)
+
+
+def _alpaca_prompt(pairs: Sequence[tuple[str, str]], before_input: str | None = None) -> str:
+    """What follows `before_input` in the last request is its input."""
+    prompt, request = "", pairs[-1][0]
+    for asked, said in pairs[:-1]:
+        prompt += f"### Instruction:\n{asked}\n\n### Response:\n{said}\n\n"
+    if before_input is not None and request.startswith(before_input):
+        request = f"{before_input[:-1]}\n\n### Input:\n{request[len(before_input) :]}"
+    return f"{prompt}### Instruction:\n{request}\n\n### Response:\n"
 
 
 def running_text(fields: Fields) -> Conversation:
@@ -122,15 +137,17 @@ def _passage(fields: Fields, written: str, start: Any) -> Conversation:
 
 
 def _exchanges(
-    pairs: list[tuple[str, str]], plain: PlainText, fields: Fields, prefers_chat: bool = True
+    pairs: list[tuple[str, str]], plain: PlainText, fields: Fields, write_prompt: PromptWriter | None = None
 ) -> Conversation:
+    """With no `write_prompt`, the row has worded its own prompt, and so prefers no template."""
     messages: list[Message] = []
     for asked, said in pairs:
         messages += Message("user", asked), Message("assistant", said)
     conversation = chat(messages, fields, wrap_tools=True)
     if messages[0].role == "system":
         plain = plain._replace(prompt=f"{messages[0].content}\n\n{plain.prompt}")
-    conversation.plain, conversation.prefers_chat = plain, prefers_chat
+    conversation.plain, conversation.prefers_chat = plain, write_prompt is not None
+    conversation.write_prompt = write_prompt
     return conversation
 
 

@@ -41,7 +41,7 @@ class Fields:
         # The keys of messages, and of their parts, that are to be passed over.
         self.ignored_keys = _message_keys(row, self._ignored) if self._ignored else _NO_KEYS
         self._bound: Mapping[str, str] = {}
-        self._taken: set[str] = set()
+        self.taken: set[str] = set()
         self._left: dict[str, Any] = {}
         visible = without(row, self._ignored) if self._ignored else row
         if options.columns:
@@ -106,11 +106,11 @@ class Fields:
 
     def take(self, name: str, default: Any = None) -> Any:
         column = self._bound.get(name, name)
-        self._taken.add(column)
+        self.taken.add(column)
         return self.values.get(column, default)
 
     def is_taken(self, name: str) -> bool:
-        return self._bound.get(name, name) in self._taken
+        return self._bound.get(name, name) in self.taken
 
     def answer(self, name: str) -> str:
         if isinstance(self.peek(name), str):
@@ -169,7 +169,7 @@ class Fields:
     def unused(self) -> dict[str, Any] | None:
         left = self._left
         for name, value in self.values.items():
-            if name not in self._taken and has_value(value):
+            if name not in self.taken and has_value(value):
                 left[self._spelling(name)] = value
         return left or None
 

@@ -91,8 +91,6 @@ def add_reasoning(conversation: Conversation, fields: Fields) -> None:
         return
     inside, rest = split_reasoning(fields.text("reasoning"))
     reply.reasoning = (text if rest.strip() else inside) or None
-    # A passage is rebuilt from its own fields when it is cut, which would lose the reasoning.
-    conversation.passage = None
 
 
 def add_template_kwargs(conversation: Conversation, fields: Fields) -> None:

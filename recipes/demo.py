@@ -1,4 +1,4 @@
-"""A tour in a few minutes on a CPU: see what a row trains, pack the rows, fine-tune, and ask a held-out question."""
+"""A tour in a few minutes on a CPU: see what a row trains, pack the rows, fine-tune, and ask held-out questions."""
 
 import argparse
 import logging
@@ -6,10 +6,21 @@ import warnings
 from itertools import groupby
 
 import torch
+from datasets import Dataset
 from lightning import Trainer, seed_everything
+from torch.utils.data import DataLoader
+from torchmetrics.functional.text import squad
 from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
-from nemo_sft import SFTDataModule, SFTModule, make_squad_dataset, read_report, samples
+from nemo_sft import (
+    PromptCollator,
+    SFTDataModule,
+    SFTModule,
+    make_prompt_dataset,
+    make_squad_dataset,
+    read_report,
+    samples,
+)
 
 SEQ_LENGTH = 512
 
@@ -28,10 +39,17 @@ def marked(row: dict, tokenizer: PreTrainedTokenizerBase) -> str:
     return text
 
 
-def answer(model: PreTrainedModel, prompt: list[int], tokenizer: PreTrainedTokenizerBase) -> str:
-    ids = torch.tensor([prompt], device=model.device)
-    output = model.eval().generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=30, do_sample=False)
-    return tokenizer.decode(output[0, len(prompt) :], skip_special_tokens=True).strip()
+def score(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, prompts: Dataset) -> tuple[list[str], dict]:
+    """The model's greedy answers, and their exact match and F1."""
+    replies = []
+    for batch in DataLoader(prompts, batch_size=16, collate_fn=PromptCollator(tokenizer)):
+        batch = {name: value.to(model.device) for name, value in batch.items()}
+        output = model.eval().generate(**batch, max_new_tokens=30, do_sample=False)
+        replies += tokenizer.batch_decode(output[:, batch["input_ids"].shape[1] :], skip_special_tokens=True)
+    return replies, squad(
+        [{"id": str(n), "prediction_text": reply} for n, reply in enumerate(replies)],
+        [{"id": str(n), "answers": {"text": texts or [""]}} for n, texts in enumerate(prompts["references"])],
+    )
 
 
 def main(args: argparse.Namespace) -> None:
@@ -60,17 +78,21 @@ def main(args: argparse.Namespace) -> None:
         enable_checkpointing=False,
         enable_model_summary=False,
     )
-    row = val[0]
-    prompt = row["input_ids"][: next(index for index, label in enumerate(row["labels"]) if label != -100)]
+    prompts = make_prompt_dataset(args.data, tokenizer, SEQ_LENGTH, split="train[80%:]")
+    device = trainer.strategy.root_device
     loss_before = trainer.validate(module, datamodule=data, verbose=False)[0]["val_loss"]
-    answer_before = answer(module.model, prompt, tokenizer)
+    answers_before, scores_before = score(module.model.to(device), tokenizer, prompts)
     trainer.fit(module, datamodule=data)
     loss_after = trainer.callback_metrics["val_loss"]
+    answers_after, scores_after = score(module.model.to(device), tokenizer, prompts)
 
-    print(f"\n4. A held-out row.\n\n{marked(row, tokenizer)}\n")
-    print(f"Answer before: {answer_before!r}\nAnswer after:  {answer(module.model, prompt, tokenizer)!r}\n")
+    print(f"\n4. The first of {len(prompts)} held-out prompts.\n\n{tokenizer.decode(prompts[0]['input_ids'])}")
+    print(f"References:    {prompts[0]['references']}")
+    print(f"Answer before: {answers_before[0]!r}\nAnswer after:  {answers_after[0]!r}\n")
     module.model.save_pretrained(args.output)
     tokenizer.save_pretrained(args.output)
+    for key, name in (("exact_match", "Exact match"), ("f1", "F1")):
+        print(f"{name}: {scores_before[key]:.2f} before, {scores_after[key]:.2f} after")
     print(f"Held-out loss: {loss_before:.4f} before, {loss_after:.4f} after. Saved to {args.output}")
 
 

@@ -11,6 +11,7 @@ from multiprocessing import get_context
 
 import pytest
 import torch
+from torchmetrics.functional.text import squad
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from nemo_sft import make_sft_dataset, samples
@@ -91,12 +92,70 @@ def check_losses(printed, original, saved, data):
     assert (before, after) == pytest.approx((held_out_loss(original, data), held_out_loss(saved, data)), abs=2e-4)
 
 
+def greedy_answers(folder, rows):
+    """One at a time, from the tokenizer's own prompts."""
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+    for row in rows:
+        asked = [{"role": "user", "content": f"{row['context']} {row['question']}"}]
+        prompt = tokenizer.apply_chat_template(asked, add_generation_prompt=True, return_dict=True, return_tensors="pt")
+        ids = prompt["input_ids"]
+        output = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=30, do_sample=False)
+        yield tokenizer.decode(output[0, ids.shape[1] :], skip_special_tokens=True)
+
+
+def scores_of(answers, rows):
+    scores = squad(
+        [{"id": row["id"], "prediction_text": answer} for answer, row in zip(answers, rows, strict=True)],
+        [{"id": row["id"], "answers": {"text": [each["text"] for each in row["answers"]]}} for row in rows],
+    )
+    return [scores["exact_match"].item(), scores["f1"].item()]
+
+
+@pytest.fixture(scope="module")
+def scored(tiny, tmp_path_factory):
+    """The SQuAD sample, its held-out rows, and the untrained model's scores on them.
+
+    Some of that model's answers, whole or in part, are made second gold answers, so that its scores are not 0.
+    """
+    paragraphs = [each for article in json.loads(samples.SQUAD.read_bytes())["data"] for each in article["paragraphs"]]
+    rows = [{"context": each["context"], **question} for each in paragraphs for question in each["qas"]]
+    held_out = rows[len(rows) * 4 // 5 :]
+    answers = list(greedy_answers(tiny, held_out))
+    for number in range(0, len(held_out), 3):
+        held_out[number]["answers"].append({"text": answers[number] + " and more" * (number % 2)})
+    path = tmp_path_factory.mktemp("squad") / "squad.json"
+    path.write_text(json.dumps(rows))
+    return path, held_out, scores_of(answers, held_out)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["squad_lightning.py", "--lr", "0.01"],
+        # Trainer averages batch means, which is the token mean when all 16 held-out rows make one batch.
+        ["squad_hf_trainer.py", "--lr", "0.01", "--batch-size", "16"],
+        ["demo.py"],
+    ],
+    ids=lambda command: command[0],
+)
+def test_a_squad_recipe_scores_its_answers_before_and_after(command, scored, run, tiny, tmp_path):
+    data, held_out, untrained = scored
+    printed = run(*command, "--model", tiny, "--data", data, "--output", tmp_path)
+    check_losses(printed, tiny, tmp_path, data)
+    found = re.findall(r"^(?:Exact match|F1): (\S+) before, (\S+) after", printed, re.MULTILINE)
+    before, after = ([float(score) for score in scores] for scores in zip(*found, strict=True))
+    assert 0 < before[0] < before[1]
+    assert before == pytest.approx(untrained, abs=0.006)
+    assert after == pytest.approx(scores_of(list(greedy_answers(tmp_path, held_out)), held_out), abs=0.006)
+    if command == ["demo.py"]:
+        assert "<|im_start|>assistant\n[[Ilse Korrander<|im_end|>]]" in printed
+        assert 85 < float(re.search(r"Packing fill: (\S+)%", printed)[1]) <= 100
+        assert re.search(r"assistant\n\nReferences: .*\nAnswer before: .*\nAnswer after: ", printed)
+
+
 @pytest.mark.parametrize(
     ("command", "data"),
     [
-        pytest.param(["squad_lightning.py", "--lr", "0.01"], samples.SQUAD, id="squad_lightning"),
-        # Trainer averages batch means, which is the token mean when all 16 held-out rows make one batch.
-        pytest.param(["squad_hf_trainer.py", "--lr", "0.01", "--batch-size", "16"], samples.SQUAD, id="hf_trainer"),
         pytest.param(["chat_lightning.py", "--lr", "0.01", "--seq-length", "256"], samples.CHAT, id="chat_lightning"),
         pytest.param([*CLI, "recipes/configs/squad.yaml", "--model.lr", "0.01"], samples.SQUAD, id="cli_squad"),
         pytest.param(
@@ -133,14 +192,6 @@ def test_the_cli_resumes_to_the_same_model(run, tiny, tmp_path):
         (tmp_path / name / "model.safetensors").read_bytes() for name in ("whole", "part", "resumed")
     )
     assert part != whole == resumed
-
-
-def test_the_demo(run, tiny, tmp_path):
-    printed = run("demo.py", "--model", tiny, "--output", tmp_path)
-    check_losses(printed, tiny, tmp_path, samples.SQUAD)
-    assert "<|im_start|>assistant\n[[Ilse Korrander<|im_end|>]]" in printed
-    assert 85 < float(re.search(r"Packing fill: (\S+)%", printed)[1]) <= 100
-    assert re.search(r"Answer before: .*\nAnswer after: ", printed)
 
 
 def test_the_squad_sample_is_sound_and_its_last_fifth_has_passages_of_its_own():

@@ -14,6 +14,8 @@ from nemo_sft.modeling.transfer import send
 
 # Logits are cast to float32 this many at a time, in each direction.
 _LOGITS_AT_ONCE = 2**24
+# Few enough to stay in the cache. Larger blocks would also come fresh from the operating system each time.
+_LOGITS_AT_ONCE_ON_CPU = 2**19
 
 
 def summed_cross_entropy(
@@ -47,7 +49,7 @@ def term_losses(
 def _slices(logits: Tensor, terms: LossTerms) -> Iterator[tuple[slice, slice, Tensor]]:
     """A few rows of the logits, the terms on those rows, and those terms' places in the flattened rows."""
     cells, vocabulary = logits.shape
-    step = max(_LOGITS_AT_ONCE // vocabulary, 1)
+    step = max((_LOGITS_AT_ONCE_ON_CPU if logits.is_cpu else _LOGITS_AT_ONCE) // vocabulary, 1)
     starts = torch.arange(0, cells + step, step, device="cpu")
     places = send(terms.cells % step * vocabulary + terms.targets, logits.device)
     for index, (first, end) in enumerate(pairwise(torch.searchsorted(terms.cells, starts).tolist())):

@@ -40,7 +40,7 @@ def test_the_summed_loss_and_its_gradient_are_torchs(triples, weighted, smoothin
     logits = (4 * torch.randn(5, 7, generator=torch.Generator().manual_seed(0))).to(dtype).requires_grad_()
     expected = one_by_one(logits.to(torch.promote_types(dtype, torch.float32)), triples, smoothing)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(summed_loss, "_LOGITS_AT_ONCE", 14)
+        patch.setattr(summed_loss, "_LOGITS_AT_ONCE_ON_CPU", 14)
         found = summed_loss.summed_cross_entropy(logits, made(triples, weighted), smoothing)
         torch.testing.assert_close(found, expected)
         torch.testing.assert_close(

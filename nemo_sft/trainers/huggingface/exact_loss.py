@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nemo_sft.batching.layouts import count_targets
+from nemo_sft.batching.layouts import count_targets, is_tree
+from nemo_sft.core.errors import OptionError
 from nemo_sft.loading.by_source import parts_of
 from nemo_sft.loading.loader import BatchLoader
 from nemo_sft.modeling.cross_entropy import batch_loss, model_inputs
@@ -37,6 +38,11 @@ class ExactLossTrainer(ScheduledTrainer):
         ranks = 1 if num_items_in_batch is None else self.args.world_size
         targets = count_targets(inputs).clamp(min=1) if num_items_in_batch is None else num_items_in_batch
         if self.compute_loss_func is not None:
+            if is_tree(inputs):
+                raise OptionError(
+                    "compute_loss_func takes one label a token, and with share_prefixes=True a token may have several. "
+                    "Leave out one of the two."
+                )
             outputs = model(**model_inputs(inputs))
             loss = self.compute_loss_func(outputs, inputs["labels"], num_items_in_batch=targets) * ranks
         else:

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from nemo_sft.loading.mixture import Mixture as Mixture
     from nemo_sft.modeling.attention import use_packed_attention as use_packed_attention
     from nemo_sft.modeling.isolation import check_isolation as check_isolation
+    from nemo_sft.serving.chat_model import make_chat_model as make_chat_model
     from nemo_sft.store.packed_files import write_packed_parquet as write_packed_parquet
     from nemo_sft.store.reports import read_report as read_report
     from nemo_sft.tokenization.tiktoken_tokenizer import TiktokenTokenizer as TiktokenTokenizer
@@ -52,6 +53,7 @@ _MODULE_OF = {
     "token_mean_loss": "trainers.lightning.loss",
     "check_isolation": "modeling.isolation",
     "use_packed_attention": "modeling.attention",
+    "make_chat_model": "serving.chat_model",
     "TiktokenTokenizer": "tokenization.tiktoken_tokenizer",
     "reload_mergeable_ranks": "tokenization.tiktoken_vocabulary",
     "PromptCompletionSFTPreprocessingConfig": "encoding.bridge",

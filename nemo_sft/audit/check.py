@@ -14,6 +14,7 @@ from nemo_sft.audit.lengths import candidate_lengths, distribution, packings
 from nemo_sft.audit.model import examine
 from nemo_sft.audit.result import Counts
 from nemo_sft.audit.scan import Tally, scan
+from nemo_sft.audit.serving import serving_findings
 from nemo_sft.core.errors import OptionError, SFTDataError, SourceNotFoundError
 from nemo_sft.core.option_hints import FactoryOptions
 from nemo_sft.core.options import Options, require_count
@@ -93,6 +94,7 @@ def check_sources(
     findings += [finding for entry in entries for finding in entry.findings()]
     findings += _pipeline_findings(everything)
     findings += _row_findings(train, validation, options)
+    findings += serving_findings(train.accounts.serving, everything.highest_id, pipeline, facts, tokenizer)
     if facts:
         findings += facts.findings(everything.highest_id, int(kept["length"].max(initial=0)))
     lengths = distribution(uncut["length"]) if len(uncut) else None

@@ -37,6 +37,8 @@ _TITLES = {
     "unusable_source": "Unusable source",
     "packing_leak": "The model cannot train on packs",
     "outside_vocabulary": "Token ids outside the model's vocabulary",
+    "split_stop_token": "The stop token is not one token",
+    "will_not_stop": "The model will not stop where replies end",
     "beyond_context": "Longer than the model's context",
 }
 _ADVICE = {

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from nemo_sft.audit.findings import Finding
 from nemo_sft.core.errors import OptionError, PackingLeakError
+from nemo_sft.serving.stops import embeddings_problem, stops_of
 from nemo_sft.tokenization.loading import loading
 
 
@@ -16,14 +17,13 @@ class ModelFacts(NamedTuple):
     leak: str | None
     vocabulary_size: int | None
     context: int | None
+    # The ids at which it stops generating.
+    stops: list[int] | None = None
 
     def findings(self, highest_id: int, longest: int) -> list[Finding]:
         findings = [Finding.about(self.name, "packing_leak", self.leak)] if self.leak else []
         if self.vocabulary_size and highest_id >= self.vocabulary_size:
-            detail = (
-                f"The data holds token id {highest_id:,}, but the model has {self.vocabulary_size:,} embeddings. "
-                "Use the model's own tokenizer, or resize its embeddings."
-            )
+            detail = f"The data {embeddings_problem(highest_id, self.vocabulary_size)}"
             findings.append(Finding.about(self.name, "outside_vocabulary", detail))
         if self.context and longest > self.context:
             detail = f"An example has {longest:,} tokens, but the model has {self.context:,} positions."
@@ -38,6 +38,7 @@ def examine(model: Any, trust_remote_code: bool) -> ModelFacts:
 
     from nemo_sft.modeling.isolation import check_isolation
     from nemo_sft.modeling.models import load_model
+    from nemo_sft.modeling.new_tokens import embedding_count
 
     if isinstance(model, str | os.PathLike):
         with loading("model", path := os.path.expanduser(model)):
@@ -53,4 +54,5 @@ def examine(model: Any, trust_remote_code: bool) -> ModelFacts:
         raise OptionError(str(error)) from error
     config = model.config.get_text_config() if hasattr(model, "config") else None
     name = getattr(model, "name_or_path", None) or type(model).__name__
-    return ModelFacts(name, leak, getattr(config, "vocab_size", None), getattr(config, "max_position_embeddings", None))
+    embeddings = embedding_count(model) or getattr(config, "vocab_size", None)
+    return ModelFacts(name, leak, embeddings, getattr(config, "max_position_embeddings", None), stops_of(model))

@@ -112,7 +112,10 @@ class _ChunkTask:
             rows_kept=report.rows_kept,
             highest_id=int(examples.ids.max(initial=0)),
             accounts=Report(
-                formats=report.formats, unused=report.unused, rows_with_reasoning=report.rows_with_reasoning
+                formats=report.formats,
+                unused=report.unused,
+                rows_with_reasoning=report.rows_with_reasoning,
+                serving=report.serving,
             ),
             fast_path_failed=self.pipeline.fast_path_failed,
             kept=[self._measure(examples)],

@@ -8,6 +8,7 @@ from torch import nn
 from transformers import AutoModelForCausalLM, TrainingArguments, set_seed
 
 from nemo_sft.core.errors import OptionError, import_extra
+from nemo_sft.modeling.new_tokens import training_new_tokens
 
 
 def load_model(name: str | os.PathLike, **settings: Any) -> nn.Module:
@@ -51,4 +52,4 @@ def _with_adapters(model: nn.Module | None, peft_config: object, args: TrainingA
         model.enable_input_require_grads()  # type: ignore[operator]
     # ZeRO-3 gathers weights of one type together.
     one_type = getattr(getattr(args, "deepspeed_plugin", None), "zero_stage", None) == 3
-    return peft.get_peft_model(model, peft_config, autocast_adapter_dtype=not one_type)
+    return peft.get_peft_model(model, training_new_tokens(peft_config, model), autocast_adapter_dtype=not one_type)

@@ -30,6 +30,7 @@ from nemo_sft.pipeline.accounting import FieldAccountant
 from nemo_sft.pipeline.kept_columns import check_kept_names, kept_columns
 from nemo_sft.pipeline.outcomes import Outcome, Reading, Row, SourceRow, combined, gather, judge
 from nemo_sft.pipeline.report import Report
+from nemo_sft.pipeline.serving_needs import ServingNeeds
 from nemo_sft.pipeline.transforms import transform_fingerprint, transformed
 from nemo_sft.reading.formats import read_conversation
 from nemo_sft.reading.formats.detection import KNOWN_COLUMNS
@@ -141,6 +142,13 @@ class Pipeline:
         """The tags with which the chat template ends a reply. Each should be one token."""
         return self._encoder.stop_texts()
 
+    @cached_property
+    def serving_needs(self) -> ServingNeeds:
+        """What any rows may need. A report holds what its own do."""
+        options = self.options
+        templates = {} if options.chat is False or options.preprocessing is not None else self._templates
+        return ServingNeeds.of(self.tokenizer, templates, options.chat_template_kwargs, self.stop_texts)
+
     @property
     def fast_path_failed(self) -> bool:
         tokenizer = self._running_tokenizer
@@ -204,7 +212,13 @@ class Pipeline:
     def collect(self, outcomes: Sequence[Outcome]) -> EncodedChunk:
         """The examples of the kept rows, and the report."""
         examples, report = gather(outcomes)
-        report.template_date = self.date
+        report.template_date, report.highest_id = self.date, int(examples.ids.max(initial=0))
+        if len(examples):
+            # Token ids are taken to be written with a template that is given along with them.
+            stated = self.options.chat_template is not None
+            readings = (reading for each in outcomes for reading in each.readings)
+            used = any(each.uses_template or (stated and each.conversation.format == "token ids") for each in readings)
+            report.serving = [self.serving_needs.trained_in(examples, with_template=used)]
         self._accountant.account(outcomes, report)
         if not (names := self.options.keep_columns):
             return EncodedChunk(examples, report)

@@ -9,6 +9,7 @@ from functools import cached_property
 
 from nemo_sft.core.errors import Origin, Problem, SFTDataError, printable
 from nemo_sft.pipeline.drops import Drops
+from nemo_sft.pipeline.serving_needs import ServingNeeds, merge_needs
 from nemo_sft.pipeline.unused import UnusedField, merge_unused
 
 REPORT_VERSION = 2
@@ -42,6 +43,9 @@ class Report:
     unused: list[UnusedField] = field(default_factory=list)
     # (file, why) for the first of a folder's files that were not read.
     files_left_out: list[tuple[str, str]] = field(default_factory=list)
+    # The template and the trained stop tokens of each way in which rows were written.
+    serving: list[ServingNeeds] = field(default_factory=list)
+    highest_id: int = 0
 
     @property
     def dropped(self) -> Sequence[Problem]:
@@ -78,6 +82,8 @@ class Report:
             total.formats = dict(Counter(total.formats) + Counter(report.formats))
             total.unused = merge_unused([*total.unused, *report.unused])
             total.files_left_out += report.files_left_out[: MOST_FILES_LISTED - len(total.files_left_out)]
+            total.serving = merge_needs([*total.serving, *report.serving])
+            total.highest_id = max(total.highest_id, report.highest_id)
             total.template_date = total.template_date or report.template_date
             for problem in report.noted:
                 listed[problem.reason] += 1
@@ -94,6 +100,7 @@ class Report:
     def to_json(self, preparation: str = "") -> str:
         """One line. `datasets` merges equal descriptions, so `preparation` tells apart two with the same counts."""
         values = {item.name: getattr(self, item.name) for item in fields(self)} | {"drops": self.drops.to_plain()}
+        values["serving"] = [each._asdict() for each in self.serving]
         return json.dumps({_KEY: REPORT_VERSION, "preparation": preparation, **values})
 
     @classmethod
@@ -108,6 +115,7 @@ class Report:
             for name, place, rows, first, traits in stored.get("unused", ())
         ]
         stored["files_left_out"] = list(map(tuple, stored.get("files_left_out", ())))
+        stored["serving"] = list(map(ServingNeeds.from_plain, stored.get("serving", ())))
         return cls(**stored | {"drops": drops, "noted": _problems(stored["noted"])})
 
     @classmethod

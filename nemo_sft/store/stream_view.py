@@ -17,11 +17,12 @@ _STREAM_ATTRIBUTE = "_nemo_sft_stream"
 
 def stream_dataset(stream: Stream, *, watch_shift: bool = False) -> "IterableDataset":
     """Public rows in the source's order. The trainers find the stream behind them with `stream_of`."""
-    from datasets import IterableDataset
+    from datasets import DatasetInfo, IterableDataset
     from datasets.iterable_dataset import ExamplesIterable
 
     # `IterableDataset.from_generator` would create a cache folder and hash the whole tokenizer.
-    dataset = IterableDataset(ExamplesIterable(_public_rows, {"stream": stream, "watch_shift": watch_shift}))
+    rows = ExamplesIterable(_public_rows, {"stream": stream, "watch_shift": watch_shift})
+    dataset = IterableDataset(rows, DatasetInfo(description=stream.pipeline.serving_needs.to_line()))
     setattr(dataset, _STREAM_ATTRIBUTE, stream)
     return dataset
 

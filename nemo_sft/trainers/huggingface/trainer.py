@@ -28,13 +28,14 @@ from nemo_sft.loading.torch_loader import TorchLoader
 from nemo_sft.modeling.compat import splits_the_model
 from nemo_sft.modeling.models import trainers_model
 from nemo_sft.packing.schedule import Geometry
+from nemo_sft.serving.training_data import TrainingData
 from nemo_sft.tokenization.loading import LoadedTokenizer, TokenizerLike, load_tokenizer
-from nemo_sft.trainers.huggingface.exact_loss import ExactLossTrainer
+from nemo_sft.trainers.huggingface.saving import SavingTrainer
 from nemo_sft.trainers.huggingface.sft_config import SFTSettings
 from nemo_sft.trainers.huggingface.trainer_loop import read_state
 
 
-class PackedTrainer(ExactLossTrainer):
+class PackedTrainer(SavingTrainer):
     """A Trainer whose batch sizes count packs, and whose loss, evaluation and resume are exact.
 
     `train_dataset` and `eval_dataset` take whatever `SFTDataModule`'s splits do. `data_collator` is not needed; a
@@ -158,6 +159,7 @@ class PackedTrainer(ExactLossTrainer):
                 "AutoPeftModelForCausalLM.from_pretrained(folder, is_trainable=True)."
             )
         plan = self._plan("train", self.train_dataset, self._train_batch_size)
+        self._check_model_against_data(plan)
         loader = self._loader(plan, training=True)
         # Some releases step only after a full count of batches: on a stream, and with DeepSpeed.
         loader.whole_steps = plan.rows is None or self.is_deepspeed_enabled
@@ -192,6 +194,8 @@ class PackedTrainer(ExactLossTrainer):
                 packing=None if training else self._settings["eval_packing"],
             )
             self._plans[key] = split, plan
+            if training:
+                self._training_data = TrainingData.of(split, sources)
         return plan
 
     def _prepare(self, split: SplitInput, name: str, quiet: bool) -> dict[str, PreparedSource]:

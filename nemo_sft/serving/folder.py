@@ -1,0 +1,141 @@
+"""The files beside a model's weights that decide how it is prompted and where it stops."""
+
+import copy
+import json
+import shutil
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from nemo_sft.core.options import Options
+from nemo_sft.modeling.new_tokens import new_token_ids
+from nemo_sft.pipeline.pipeline import Pipeline
+from nemo_sft.pipeline.serving_needs import ServingNeeds
+from nemo_sft.serving.stops import id_list, stops_of, stored_stops, trained_stops
+from nemo_sft.templates.rendering import choose_templates
+from nemo_sft.tokenization.loading import LoadError, load_tokenizer
+from nemo_sft.tokenization.wrappers import declared, layers_of
+
+# `apply_chat_template` always passes these, as None if it is not given them.
+_ALWAYS_PASSED = ("tools", "documents")
+
+
+def write_serving_files(
+    folder: Path, model: Any, tokenizer: Any, needs: Sequence[ServingNeeds], *, quiet: bool = False
+) -> None:
+    """Adds the tokenizer, template and stop ids to a folder of weights. Neither model nor tokenizer is changed.
+
+    Without a `tokenizer`, the one stored with the model is taken, if it could have made the data.
+    """
+    folder.mkdir(parents=True, exist_ok=True)
+    tokenizer = _stored_tokenizer(model) if tokenizer is None else tokenizer
+    savable = hasattr(tokenizer, "save_pretrained") and _has_tokens(tokenizer, needs)
+    if not needs and savable:
+        needs = [Pipeline(tokenizer, Options()).serving_needs] if declared(tokenizer, "eos_token") else []
+    templates = served_templates(needs, declared(tokenizer, "special_tokens_map") or {} if savable else {})
+    if savable:
+        _write_tokenizer(folder, tokenizer, templates)
+    elif "default" in templates:
+        (folder / "chat_template.jinja").write_text(templates["default"], "utf-8")
+    stops = list(dict.fromkeys([*trained_stops(needs), *(stops_of(model) or ())]))
+    _write_stops(folder, model, stops)
+    if quiet:
+        return
+    problems = list(_unrecorded(needs))
+    if not savable and (tokenizer is not None or needs):
+        problems.append(
+            f"{folder} gets no tokenizer from this call: none is at hand that has `save_pretrained` and the training "
+            "data's stop tokens. Pass the Hugging Face tokenizer that prepared the data, as PackedTrainer's "
+            "processing_class or as save_pretrained's tokenizer."
+        )
+    if hasattr(model, "peft_config"):
+        problems += _adapter_problems(folder, model, tokenizer if savable else None, templates, needs)
+    for problem in problems:
+        warnings.warn(problem, stacklevel=3)
+
+
+def served_templates(needs: Sequence[ServingNeeds], tokenizers_variables: Mapping[str, object]) -> dict[str, str]:
+    """The first templates that the data used, with the settings that all its sources agree on as their defaults."""
+    written = [each for each in needs if each.templates]
+    if not written:
+        return {}
+    first, *others = (each for each in written if each.templates == written[0].templates)
+    lines = []
+    for name, value in first.template_kwargs.items():
+        if all(name in each.template_kwargs and each.template_kwargs[name] == value for each in others):
+            # Python and Jinja spell the values of JSON alike.
+            setting = f"{{%- set {name} = {value!r} %}}"
+            unset = f"not {name}" if name in _ALWAYS_PASSED else f"{name} is not defined"
+            lines.append(setting if name in tokenizers_variables else f"{{%- if {unset} %}}{setting}{{%- endif %}}")
+    # Jinja drops the line break that follows a tag.
+    return {name: "\n".join([*lines, source]) for name, source in first.templates.items()}
+
+
+def _stored_tokenizer(model: Any) -> Any:
+    try:
+        return load_tokenizer(name) if (name := getattr(model, "name_or_path", None)) else None
+    except LoadError:
+        return None
+
+
+def _has_tokens(tokenizer: Any, needs: Sequence[ServingNeeds]) -> bool:
+    """Whether the data's stop tokens have their ids in this tokenizer."""
+    inner = layers_of(tokenizer)[-1]
+    named = {id_: text for id_, text in trained_stops(needs).items() if text != f"id {id_}"}
+    return all(
+        id_ < len(inner) and text in (inner.convert_ids_to_tokens(id_), inner.decode([id_]).strip())
+        for id_, text in named.items()
+    )
+
+
+def _own_templates(tokenizer: Any) -> Mapping[str, str]:
+    return choose_templates(declared(tokenizer, "chat_template"), None)
+
+
+def _write_tokenizer(folder: Path, tokenizer: Any, templates: dict[str, str]) -> None:
+    if templates and templates != _own_templates(tokenizer):
+        tokenizer = copy.deepcopy(tokenizer)
+        for layer in layers_of(tokenizer):
+            layer.chat_template = templates["default"] if set(templates) == {"default"} else templates
+        # Trainer has saved the tokenizer's own, of which one named "tool_use" would be chosen over the default.
+        shutil.rmtree(folder / "additional_chat_templates", ignore_errors=True)
+    tokenizer.save_pretrained(folder)
+
+
+def _write_stops(folder: Path, model: Any, stops: list[int]) -> None:
+    if (generation := getattr(model, "generation_config", None)) is None or not stops:
+        return
+    path = folder / "generation_config.json"
+    # PEFT writes none, so one that lies beside an adapter is from an earlier save.
+    saved = path.exists() and not hasattr(model, "peft_config")
+    settings = json.loads(path.read_text("utf-8") if saved else generation.to_json_string())
+    if set(id_list(settings.get("eos_token_id"))) != set(stops):
+        settings["eos_token_id"] = stops
+    # With this mark, transformers 4 may make the settings anew from config.json.
+    settings.pop("_from_model_config", None)
+    path.write_text(json.dumps(settings, indent=2, sort_keys=True) + "\n", "utf-8")
+
+
+def _unrecorded(needs: Sequence[ServingNeeds]) -> Iterator[str]:
+    if names := sorted({name for each in needs for name in each.unrecorded_kwargs}):
+        yield (
+            f"The saved chat template has no default for {', '.join(names)} of chat_template_kwargs, since JSON cannot "
+            "hold the value. Pass it with each request, or train with text, numbers, lists and dicts."
+        )
+
+
+def _adapter_problems(
+    folder: Path, model: Any, tokenizer: Any, templates: dict[str, str], needs: Sequence[ServingNeeds]
+) -> Iterator[str]:
+    if (folder / "config.json").exists():
+        yield f"{folder} holds a whole model too, on which transformers will put this adapter. Use an empty folder."
+    base = stored_stops(getattr(model, "name_or_path", None))
+    stops = (stops_of(model) or ()) if base is None else base
+    own = templates if tokenizer is None else _own_templates(tokenizer)
+    if new_token_ids(model) or trained_stops(needs).keys() - set(stops) or (templates and templates != own):
+        yield (
+            f"The adapter in {folder} needs its own template or stop tokens, but loaders take those from its base "
+            "model. Save with merge=True for a folder that serves as it is, or load AutoTokenizer and GenerationConfig "
+            "from the adapter's folder and pass them on."
+        )

@@ -1,0 +1,64 @@
+"""Writing a model's weights: whole, as an adapter, or merged; from one rank, wherever the others hold theirs."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from nemo_sft.core.errors import OptionError
+
+
+def is_sharded(model: nn.Module) -> bool:
+    """Whether FSDP, ZeRO-3 or tensor parallelism has left this rank only a part of the weights."""
+    marks = ("ds_id", "_fsdp_flattened", "_is_flat_param", "device_mesh")
+    return any(hasattr(weight, mark) for weight in model.parameters() for mark in marks)
+
+
+def gathered_state(root: nn.Module, *, keep: bool) -> dict[str, Tensor]:
+    """A sharded module's whole weights on the host, for the one rank that is to `keep` them. Every rank must call."""
+    if not any(hasattr(weight, "ds_id") for weight in root.parameters()):
+        from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+
+        options = StateDictOptions(full_state_dict=True, cpu_offload=True)
+        return get_model_state_dict(root, options=options)  # type: ignore[return-value]
+    from deepspeed.zero import GatheredParameters
+
+    copies: dict[int, Tensor] = {}
+    for weight in root.parameters():
+        with GatheredParameters([weight]):
+            if keep:
+                copies[id(weight)] = weight.detach().to("cpu", copy=True)
+    # By identity, so that tied weights stay one tensor.
+    held = root.state_dict(keep_vars=True) if keep else {}
+    return {name: copies.get(id(value), value) for name, value in held.items()}
+
+
+def require_mergeable(model: nn.Module, folder: Path) -> None:
+    if is_sharded(model):
+        raise OptionError(
+            "merge=True needs the whole model in one process, and this one is sharded. Save the adapter, then run "
+            "SFTModule(AutoPeftModelForCausalLM.from_pretrained(adapter)).save_pretrained(folder, tokenizer=adapter, "
+            "merge=True)."
+        )
+    if (folder / "adapter_config.json").exists():
+        raise OptionError(
+            f"{folder} holds an adapter, which transformers would apply to the merged model a second time. Save the "
+            "merged model to another folder."
+        )
+
+
+def merged(model: Any) -> Any:
+    """A copy on the host with the adapters merged in, so that the model itself can train on."""
+    copies = {
+        id(weight): nn.Parameter(weight.detach().to("cpu", copy=True), requires_grad=False)
+        for weight in model.parameters()
+        if type(weight) is nn.Parameter  # Quantised weights copy themselves.
+    }
+    with torch.no_grad():
+        return copy.deepcopy(model, copies).merge_and_unload()
+
+
+def has_adapters(model: nn.Module) -> bool:
+    return hasattr(model, "merge_and_unload")

@@ -1,8 +1,11 @@
 """Holds the Trainer's model against its data, and makes each saved folder one that serves as it was trained."""
 
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from nemo_sft.serving.folder import write_serving_files
 from nemo_sft.serving.known_ids import require_known_ids
@@ -20,15 +23,15 @@ class SavingTrainer(ExactLossTrainer):
         if self.is_world_process_zero():
             self._training_data.warn_of_serving(model, "save_model()")
 
-    def get_batch_samples(self, *args: Any, **kwargs: Any) -> tuple[list, Any]:
-        batches, targets = super().get_batch_samples(*args, **kwargs)
+    def get_batch_samples(self, epoch_iterator: Iterator, num_batches: int, device: torch.device) -> tuple[list, Any]:
+        batches, targets = super().get_batch_samples(epoch_iterator, num_batches, device)
         for batch in batches:
             require_known_ids(self.model, batch)
         return batches, targets
 
-    def prediction_step(self, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> tuple[Any, Any, Any]:
+    def prediction_step(self, model: Any, inputs: dict[str, Any], prediction_loss_only: bool, ignore_keys: Any = None) -> tuple[Any, Any, Any]:
         require_known_ids(self.model, inputs)
-        return super().prediction_step(model, inputs, *args, **kwargs)
+        return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)
 
     def save_model(
         self, output_dir: str | os.PathLike | None = None, _internal_call: bool = False, *, merge: bool = False

@@ -41,7 +41,9 @@ def test_a_strict_check_fails_on_a_base_model_and_passes_on_the_folder_that_trai
 )
 def test_the_model_stored_with_the_tokenizer_is_judged_as_if_it_were_given(tmp_path, rows, template, stops, expected):
     name = base.stored(tmp_path, eos_token_id=stops)
-    assert found(rows, name, chat_template=template) == found(rows, name, chat_template=template, model=name) == expected
+    assert (
+        found(rows, name, chat_template=template) == found(rows, name, chat_template=template, model=name) == expected
+    )
 
 
 def test_plain_rows_need_a_model_that_stops_at_eos():

@@ -101,7 +101,7 @@ def test_a_given_template_replaces_all_of_the_tokenizer_s_own(tmp_path):
 
 
 def test_the_template_s_settings_become_its_defaults(tmp_path):
-    data = prepared(MOODY, chat_template_kwargs={"mood": "it's \"odd\""}, shift_labels=False)
+    data = prepared(MOODY, chat_template_kwargs={"mood": 'it\'s "odd"'}, shift_labels=False)
     base.trainer(tmp_path, data).save_model()
     served, chat = AutoTokenizer.from_pretrained(tmp_path), CHATS[0]["messages"]
     prompt = served.apply_chat_template(chat[:1], add_generation_prompt=True, return_dict=True)["input_ids"]
@@ -154,7 +154,9 @@ def test_prepared_data_is_saved_with_the_model_s_own_tokenizer_only_if_that_has_
 
     grown = base.tokenizer()
     grown.add_tokens(["<|turn|>", "<|done|>"], special_tokens=True)
-    trainer = base.trainer(tmp_path, make_sft_dataset(CHATS, grown, chat_template=FOREIGN), model, processing_class=None)
+    trainer = base.trainer(
+        tmp_path, make_sft_dataset(CHATS, grown, chat_template=FOREIGN), model, processing_class=None
+    )
     with pytest.warns(UserWarning, match="gets no tokenizer"):
         trainer.save_model(tmp_path / "lacks")
     assert not (tmp_path / "lacks" / "tokenizer.json").exists()
@@ -163,9 +165,7 @@ def test_prepared_data_is_saved_with_the_model_s_own_tokenizer_only_if_that_has_
 
 def test_an_adapter_is_saved_alone_or_merged_and_trains_on(tmp_path):
     lora = LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear")
-    trainer = base.trainer(
-        tmp_path, prepared(), base.stored(tmp_path / "base"), 3, {"bf16": True}, peft_config=lora
-    )
+    trainer = base.trainer(tmp_path, prepared(), base.stored(tmp_path / "base"), 3, {"bf16": True}, peft_config=lora)
     trainer.train()
     before = {name: value.clone() for name, value in trainer.model.state_dict().items()}
     with pytest.warns(UserWarning, match="loaders take those from its base model. Save with merge=True"):

@@ -29,7 +29,9 @@ class SavingTrainer(ExactLossTrainer):
             require_known_ids(self.model, batch)
         return batches, targets
 
-    def prediction_step(self, model: Any, inputs: dict[str, Any], prediction_loss_only: bool, ignore_keys: Any = None) -> tuple[Any, Any, Any]:
+    def prediction_step(
+        self, model: Any, inputs: dict[str, Any], prediction_loss_only: bool, ignore_keys: Any = None
+    ) -> tuple[Any, Any, Any]:
         require_known_ids(self.model, inputs)
         return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)
 

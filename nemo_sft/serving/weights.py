@@ -62,3 +62,9 @@ def merged(model: Any) -> Any:
 
 def has_adapters(model: nn.Module) -> bool:
     return hasattr(model, "merge_and_unload")
+
+
+def without_wrappers(model: nn.Module) -> Any:
+    """The model inside FSDP and torch.compile, with any adapters."""
+    inner = next(filter(None, map(model._modules.get, ("_fsdp_wrapped_module", "_orig_mod"))), None)
+    return model if inner is None else without_wrappers(inner)

@@ -27,9 +27,11 @@ from nemo_sft.loading.torch_loader import TorchLoader
 from nemo_sft.modeling.transfer import move_batch
 from nemo_sft.packing.schedule import Geometry
 from nemo_sft.pipeline.report import Report
+from nemo_sft.serving.training_data import TrainingData
 from nemo_sft.tokenization.loading import load_tokenizer
 from nemo_sft.trainers.lightning.deepspeed import uses_deepspeed
 from nemo_sft.trainers.lightning.loader_sync import LoaderSync, PendingState
+from nemo_sft.trainers.lightning.saving import DATA_OF_LOADER
 
 # LightningCLI parses a configuration by these annotations, so they hold only types that YAML can spell.
 _Split: TypeAlias = str | Mixture | list[Any] | dict[str, Any] | Dataset | IterableDataset | os.PathLike
@@ -127,6 +129,7 @@ class SFTDataModule(LightningDataModule):
     def train_dataloader(self) -> BatchLoader:
         trainer = self.trainer
         self._latest_loader = loader = self._loader("train")
+        DATA_OF_LOADER[loader] = self._training_data(), self.tokenizer
         if trainer is not None:
             # Lightning fetches a stream's first batch before it sets the epoch.
             loader.set_epoch(trainer.current_epoch)
@@ -204,6 +207,10 @@ class SFTDataModule(LightningDataModule):
         if name not in self._sources:
             self._sources[name] = self._planner.prepare(self._splits[name], name, quiet=self._quiet)
         return self._sources[name]
+
+    def _training_data(self) -> TrainingData:
+        split = self._splits.get("train")
+        return TrainingData({}) if split is None else TrainingData.of(split, self._prepared("train"))
 
     def _plan(self, name: str, batch_size: int | None = None) -> TablePlan | StreamPlan:
         sources, batch_size = self._prepared(name), batch_size or self.batch_size

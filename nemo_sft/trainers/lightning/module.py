@@ -21,12 +21,15 @@ from nemo_sft.modeling.compat import enable_checkpointing
 from nemo_sft.modeling.cross_entropy import batch_loss
 from nemo_sft.modeling.isolation_guard import IsolationGuard
 from nemo_sft.modeling.models import load_model
+from nemo_sft.modeling.new_tokens import training_new_tokens
+from nemo_sft.serving.known_ids import require_known_ids
 from nemo_sft.trainers.lightning.deepspeed import uses_deepspeed
 from nemo_sft.trainers.lightning.loss import planned_targets, sum_over_ranks, token_mean_loss
 from nemo_sft.trainers.lightning.reloading import ReloadableModule
+from nemo_sft.trainers.lightning.saving import SavingModule
 
 
-class SFTModule(ReloadableModule):
+class SFTModule(SavingModule, ReloadableModule):
     """Trains `model` with a token-exact loss, and logs `train_loss`, `val_loss` and `test_loss`.
 
     Its checkpoints hold these arguments, so `load_from_checkpoint` needs none if the model was given by name.
@@ -84,7 +87,8 @@ class SFTModule(ReloadableModule):
             enable_checkpointing(network)
         if lora is not None:
             peft = import_extra("peft", "lora")
-            network = peft.get_peft_model(network, peft.LoraConfig(**{"task_type": "CAUSAL_LM"} | lora))
+            config = peft.LoraConfig(**{"task_type": "CAUSAL_LM"} | lora)
+            network = peft.get_peft_model(network, training_new_tokens(config, network))
         self.model = network
         self.lr, self.weight_decay, self.label_smoothing = lr, weight_decay, label_smoothing
         self.schedule, self.warmup_steps, self._make_optimizer = schedule, warmup_steps, optimizer
@@ -110,6 +114,7 @@ class SFTModule(ReloadableModule):
 
     def on_train_start(self) -> None:
         """A resumed run may take another number of steps: it has a later end, or another number of ranks."""
+        self._check_model_against_data()
         trainer, loader = self.trainer, self.trainer.train_dataloader
         if isinstance(loader, BatchLoader) and loader.plan.rows is not None and (trainer.max_epochs or 0) > 0:
             epoch_steps = math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches)
@@ -123,6 +128,7 @@ class SFTModule(ReloadableModule):
                 group["lr"] = peak * rate(scheduler.last_epoch)
 
     def training_step(self, batch: BatchView, batch_idx: int) -> Tensor:
+        require_known_ids(self.model, batch)
         self._guard(self.model, batch)
         if self._trainer is None:
             return token_mean_loss(self, self.model, batch, label_smoothing=self.label_smoothing)
@@ -139,6 +145,7 @@ class SFTModule(ReloadableModule):
         return loss
 
     def validation_step(self, batch: BatchView, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
+        require_known_ids(self.model, batch)
         self._guard(self.model, batch)
         return token_mean_loss(self, self.model, batch)
 

@@ -1,0 +1,122 @@
+"""Holds a module's model against its training data, and saves it as a folder that serves as it was trained."""
+
+import os
+from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from lightning.pytorch import LightningModule
+from torch import Tensor, nn
+
+from nemo_sft.core.errors import OptionError, SFTDataError
+from nemo_sft.loading.loader import BatchLoader
+from nemo_sft.pipeline.serving_needs import ServingNeeds
+from nemo_sft.serving.folder import write_serving_files
+from nemo_sft.serving.training_data import TrainingData
+from nemo_sft.serving.weights import (
+    gathered_state,
+    has_adapters,
+    is_sharded,
+    merged,
+    require_mergeable,
+    without_wrappers,
+)
+from nemo_sft.tokenization.loading import TokenizerLike, load_tokenizer
+from nemo_sft.tokenization.wrappers import layers_of
+
+_RECORD = "nemo_sft_serving"
+_VERSION = 1
+# What each training loader of an SFTDataModule gives, and its tokenizer: `fit` may be handed the loader alone.
+DATA_OF_LOADER: WeakKeyDictionary[BatchLoader, tuple[TrainingData, Any]] = WeakKeyDictionary()
+
+
+class SavingModule(LightningModule):
+    model: nn.Module
+    # Of the latest training, or else of the checkpoint that was loaded.
+    _needs: list[ServingNeeds] | None = None
+    _tokenizer: Any = None
+    _saved_tokenizer: dict[str, Any] | None = None
+
+    def _check_model_against_data(self) -> None:
+        loader = self.trainer.train_dataloader
+        if isinstance(loader, BatchLoader) and loader in DATA_OF_LOADER:
+            data, self._tokenizer = DATA_OF_LOADER[loader]
+            data.require_embeddings(self.model, loader.plan)
+        else:
+            data = TrainingData.of_dataset(getattr(loader, "dataset", None))
+        self._needs = data.needs
+        if self.trainer.is_global_zero:
+            data.warn_of_serving(self.model, "save_pretrained()")
+
+    def save_pretrained(
+        self, folder: str | os.PathLike, *, tokenizer: TokenizerLike | None = None, merge: bool = False
+    ) -> None:
+        """Save the weights, the tokenizer, the chat template that was trained and its stop tokens. Call on all ranks.
+
+            trainer.fit(module, datamodule=data)
+            module.save_pretrained("chat-model")
+
+        Args:
+            folder: A local folder, which the first rank writes.
+            tokenizer: By default, the DataModule's; without one, that stored with the model.
+            merge: Write a whole model in place of the adapters alone. The model in memory is unchanged.
+        """
+        folder, model = Path(folder).expanduser(), without_wrappers(self.model)
+        if not hasattr(model, "save_pretrained"):
+            raise OptionError(f"save_pretrained needs a transformers or PEFT model, not a {type(model).__name__}.")
+        needs, tokenizer = self._served_data(tokenizer)
+        if merge := merge and has_adapters(model):
+            require_mergeable(model, folder)
+        writes = self._trainer is None or self.trainer.is_global_zero
+        state = self._gathered_weights(keep=writes) if is_sharded(self) else None
+        if writes:
+            model = merged(model) if merge else model
+            model.save_pretrained(folder, state_dict=state)
+            write_serving_files(folder, model, tokenizer, needs)
+
+    def _gathered_weights(self, *, keep: bool) -> dict[str, Tensor]:
+        # FSDP must be asked at the top, which is around this module.
+        root = self if self._trainer is None else self.trainer.strategy.model
+        root = root if hasattr(root, "_fsdp_wrapped_module") else self
+        state = gathered_state(root, keep=keep)  # type: ignore[arg-type]
+        own = {name.replace("_orig_mod.", ""): value for name, value in state.items() if name.startswith("model.")}
+        return {name.removeprefix("model."): value for name, value in own.items()}
+
+    def _served_data(self, given: TokenizerLike | None) -> tuple[list[ServingNeeds], Any]:
+        needs, tokenizer = self._needs, self._tokenizer if given is None else load_tokenizer(given)
+        # Spawned ranks send back their weights, and nothing else.
+        data = self._trainer.datamodule if self._trainer is not None else None  # type: ignore[attr-defined]
+        if hasattr(data, "_training_data"):
+            needs = data._training_data().needs if needs is None else needs  # type: ignore[union-attr]
+        if tokenizer is None and (tokenizer := getattr(data, "tokenizer", None)) is None and self._saved_tokenizer:
+            tokenizer = load_tokenizer(name) if (name := self._saved_tokenizer["name"]) else None
+            if _facts_of(tokenizer) != self._saved_tokenizer:
+                raise OptionError(
+                    "The checkpoint was trained with a tokenizer that was made or changed in memory, so it cannot be "
+                    "loaded by name. Make it again, and pass it to save_pretrained as tokenizer=."
+                )
+        return needs or [], tokenizer
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        if self._needs is not None:
+            tokenizer = _facts_of(self._tokenizer) or self._saved_tokenizer
+            needs = [each._asdict() for each in self._needs]
+            checkpoint[_RECORD] = {"version": _VERSION, "needs": needs, "tokenizer": tokenizer}
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        if (record := checkpoint.get(_RECORD)) is not None:
+            if record["version"] > _VERSION:
+                raise SFTDataError("This checkpoint was written by a later release of nemo_sft. Upgrade to load it.")
+            self._needs = list(map(ServingNeeds.from_plain, record["needs"]))
+            self._saved_tokenizer = record["tokenizer"]
+
+
+def _facts_of(tokenizer: Any) -> dict[str, Any] | None:
+    """Enough to load a Hugging Face tokenizer again, and to notice that it had been changed."""
+    if not hasattr(tokenizer, "save_pretrained"):
+        return None
+    inner = layers_of(tokenizer)[-1]
+    roles = {role: getattr(inner, f"{role}_token_id", None) for role in ("bos", "eos")}
+    return {"name": str(getattr(inner, "name_or_path", "")), "size": len(inner), **roles}

@@ -175,6 +175,12 @@ def test_squad_json_and_the_hubs_layout_agree_and_keep_the_order(smol, tmp_path)
     assert read_report(load_from_disk(tmp_path / "saved")).formats == {"SQuAD": 300}
 
 
+def test_a_table_of_questions_under_a_title(smol, tmp_path):
+    (path := tmp_path / "test.csv").write_text("Test set\n\nid;Question\n1;Q?\n")
+    with pytest.warns(UserWarning, match="the header is on line 3"):
+        assert list(make_prompt_dataset(path, smol)["input_ids"]) == [served(smol, ASKED)]
+
+
 def test_one_set_of_options_serves_training_and_evaluation(smol):
     options = {"columns": {"question": "task.ask", "answer": "gold"}, "system": "S", "dedupe": True}
     options |= {"loss_on": "full", "history": "split", "pad": True, "shift_labels": False}
@@ -197,6 +203,8 @@ def test_fields_and_flags_are_accounted_for(smol):
             [{"messages": [*ASKED, {"role": "assistant", "content": "A", "weight": 0}]}], smol
         )
     assert (flagged[0]["input_ids"], flagged[0]["references"]) == (served(smol, ASKED), [])
+    with pytest.warns(UserWarning, match="leaves out the tool definitions"):
+        make_prompt_dataset([{"messages": ASKED, "tools": probe_tools()}], smol)
     labelled = [{"question": "Q?", "label": label} for label in (0, 1)]
     assert list(make_prompt_dataset(labelled, smol, keep_columns=["label"])["label"]) == [0, 1]
     assert list(make_prompt_dataset(labelled, smol, columns={"answer": "label"})["references"]) == [["0"], ["1"]]

@@ -50,8 +50,9 @@ def _candidates(head: str, blank_lines: int, usual_delimiter: str) -> list[Heade
 
 
 def _likeliest(candidates: list[Header], hints: ColumnHints) -> Header:
-    """The first line that names a format's columns; failing that, the first, split into the most cells."""
-    known = [header for header in candidates if hints.make_a_row(header.names)] or candidates
+    """The first line that names a format's columns, or else a request's, or else the first; in the most cells."""
+    known = [header for header in candidates if hints.make_a_row(header.names)]
+    known = known or [header for header in candidates if hints.make_a_request(header.names)] or candidates
     return max((each for each in known if each.line == known[0].line), key=lambda each: len(each.names))
 
 

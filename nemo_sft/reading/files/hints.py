@@ -10,6 +10,7 @@ from nemo_sft.reading.values import fold_name
 _MESSAGE_KEYS = ({"role", "content"}, {"role", "parts"}, {"role", "tool_calls"}, {"from", "value"})
 # Alone, these words are as likely a heading or a note as a column.
 _ONLY_AS_LISTS = (("input",), ("contents",), ("segments",))
+_REQUESTS = {"question", "query", "problem", "prompt", "instruction"}
 _CONVERSATION_IDS = {
     f"{word}{joint}id"
     for word in ("conversation", "conv", "chat", "thread", "session", "dialog", "dialogue", "message_tree")
@@ -39,6 +40,10 @@ class ColumnHints(NamedTuple):
             return all(column in folded or column.partition(".")[0] in folded for column in self.wanted)
         match = detect(folded)
         return "text" in folded or (match is not None and (are_lists or match.format.needs not in _ONLY_AS_LISTS))
+
+    def make_a_request(self, names: Iterable[str]) -> bool:
+        """As a test set's do, which has no answers. A transform may be reading any other columns."""
+        return not (self.wanted or self.has_transform or _REQUESTS.isdisjoint(map(fold_name, names)))
 
     def is_used(self, name: str) -> bool:
         return fold_name(name) in KNOWN_COLUMNS or fold_name(name) in self.mapped

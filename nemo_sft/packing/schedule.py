@@ -26,6 +26,9 @@ class PackingRules:
     seed: int = 0
     # The most examples in a pack.
     max_segments: int | None = None
+    # Whether packs are trees, and the most examples that are brought together for a prefix that they share.
+    share_prefixes: bool = False
+    max_group_size: int | None = None
 
     def rng(self, *key: int) -> np.random.Generator | None:
         # A spawn key, unlike a sum or a plain tuple, gives (1, 0) and (0, 1) and (1,) streams of their own.
@@ -112,11 +115,18 @@ def row_sums(packs: Packs, values: np.ndarray) -> np.ndarray:
     return sum_by_row(values[packs.members], packs.offsets)
 
 
-def deal(packs: Packs, lengths: np.ndarray, rules: PackingRules, geometry: Geometry, skip: int = 0) -> np.ndarray:
+def deal(
+    packs: Packs,
+    lengths: np.ndarray,
+    rules: PackingRules,
+    geometry: Geometry,
+    skip: int = 0,
+    costs: np.ndarray | None = None,
+) -> np.ndarray:
     """This rank's rows, as [batches, batch_size], -1 marking an empty place. Every rank gets as many batches.
 
     A step is a run of consecutive rows, whatever the geometry. The first `skip` places of the first step are taken
-    by rows trained earlier, which `packs` leaves out.
+    by rows trained earlier, which `packs` leaves out. Without `costs` for the rows, their attention is what differs.
     """
     rank, world_size, _ = geometry
     batch_size, count = rules.batch_size, len(packs.offsets) - 1
@@ -128,8 +138,10 @@ def deal(packs: Packs, lengths: np.ndarray, rules: PackingRules, geometry: Geome
     batches = -(-(skip + count) // (world_size * batch_size))
     if world_size == 1 or rules.packing == "first_fit":
         return places.reshape(-1, world_size, batch_size)[:batches, rank]
-    # Dearest row first, dealt back and forth, so that ranks finish each batch and each step together.
-    cost = np.append(sum_by_row(np.square(lengths[packs.members], dtype=np.int64), packs.offsets), -1)
+    if costs is None:
+        costs = sum_by_row(np.square(lengths[packs.members], dtype=np.int64), packs.offsets)
+    # The costliest row first, dealt back and forth, so that ranks finish each batch and each step together.
+    cost = np.append(costs, -1)
     steps = places.reshape(-1, step_rows)
     rounds = np.take_along_axis(steps, np.argsort(-cost[steps], axis=1, kind="stable"), axis=1).reshape(-1, world_size)
     seats = np.where(np.arange(len(rounds)) % 2, world_size - 1 - rank, rank)

@@ -28,8 +28,6 @@ COLUMNS = {
     "needed_length": "<i4",
     "targets": "<i4",
     "weight": "<f4",
-    # How many tokens it has in common with the start of the example before it in its shard.
-    "shared": "<i4",
 }
 
 
@@ -46,7 +44,6 @@ def index_of(examples: Examples, places: np.ndarray) -> Index:
         "needed_length": _needed_ends(examples) - examples.offsets[:-1],
         "targets": targets,
         "weight": targets if plain else sum_by_row(examples.weights, examples.offsets, np.float64),
-        "shared": _shared_lengths(examples),
     }
     return {name: np.ascontiguousarray(columns[name], kind) for name, kind in COLUMNS.items()}
 
@@ -88,18 +85,3 @@ def read_index(content: pa.Buffer, count: int) -> Index:
 def _needed_ends(examples: Examples) -> np.ndarray:
     ends = examples.offsets[1:]
     return ends - (examples.weights[ends - 1] == 0)
-
-
-def _shared_lengths(examples: Examples) -> np.ndarray:
-    """Most neighbours part early, so all are compared over one short stretch, and only the rest over the next."""
-    ids, starts, lengths = examples.ids, examples.offsets[:-1], examples.lengths
-    shared, most = np.zeros(len(lengths), np.int64), np.minimum(lengths, np.roll(lengths, 1))
-    undecided, width = np.arange(1, len(lengths)), 32
-    while len(undecided):
-        steps = shared[undecided, None] + np.arange(width)
-        own, before = (ids.take(starts[undecided - back, None] + steps, mode="clip") for back in (0, 1))
-        equal = (own == before) & (steps < most[undecided, None])
-        whole = equal.all(axis=1)
-        shared[undecided] += np.where(whole, width, equal.argmin(axis=1))
-        undecided, width = undecided[whole], min(2 * width, 1024)
-    return shared

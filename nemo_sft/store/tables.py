@@ -28,6 +28,10 @@ class ExampleTable(ABC):
     def units(self) -> Units:
         return Units(len(self))
 
+    def holders(self) -> list["ExampleTable"]:
+        """The tables that store these examples."""
+        return [self]
+
     @abstractmethod
     def take(self, indices: np.ndarray, *, known_only: bool = False) -> Examples:
         """Without their origins, which a batch does not need. With `known_only`, it may leave out unknown tokens."""
@@ -66,6 +70,9 @@ class Selection(ExampleTable):
         self.lengths, self.known_lengths = table.lengths[chosen], table.known_lengths[chosen]
         self.target_counts = table.target_counts[chosen]
 
+    def holders(self) -> list[ExampleTable]:
+        return self._table.holders()
+
     def take(self, indices: np.ndarray, *, known_only: bool = False) -> Examples:
         return self._table.take(self._chosen[indices], known_only=known_only)
 
@@ -86,6 +93,9 @@ class Relabelled(ExampleTable):
     @property
     def units(self) -> Units:
         return self._table.units
+
+    def holders(self) -> list[ExampleTable]:
+        return self._table.holders()
 
     def take(self, indices: np.ndarray, *, known_only: bool = False) -> Examples:
         return self._table.take(indices, known_only=known_only)
@@ -110,6 +120,9 @@ class JoinedTables(ExampleTable):
     @property
     def units(self) -> Units:
         return Units.concatenate([table.units for table in self._tables])
+
+    def holders(self) -> list[ExampleTable]:
+        return [holder for table in self._tables for holder in table.holders()]
 
     def take(self, indices: np.ndarray, *, known_only: bool = False) -> Examples:
         if not len(indices):

@@ -5,7 +5,6 @@ import os
 import pickle
 import shutil
 import time
-from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -58,10 +57,6 @@ def test_a_shard_keeps_weights_and_its_index_describes_them(tmp_path_factory, dr
     assert [(each.ids.tolist(), each.weights.tolist()) for each in stored] == list(zip(ids, weights, strict=True))
     assert index["weight"].tolist() == list(map(sum, weights))
     assert index["targets"].tolist() == [np.count_nonzero(each) for each in weights]
-    assert index["shared"].tolist() == [
-        0,
-        *(max(n for n in range(len(a) + 1) if a[:n] == b[:n]) for a, b in pairwise(ids)),
-    ]
     assert index["line"].tolist() == places[:, 2].tolist()
     # A digest is the example's own, whatever its neighbours, and tells apart all that train differently.
     assert index["digest"].tolist() == [digests_of(Examples.join([each]))[0] for each in alone]
@@ -69,13 +64,6 @@ def test_a_shard_keeps_weights_and_its_index_describes_them(tmp_path_factory, dr
         (*zip(own, each, strict=True),)[: len(own) - (not each[-1])] for own, each in zip(ids, weights, strict=True)
     ]
     assert len(set(lessons)) == len(set(index["digest"].tolist()))
-
-
-@pytest.mark.parametrize("shared", [31, 32, 33, 96, 3000])
-def test_long_shared_starts(shared):
-    sequences = [[1] * shared + [2], [1] * shared + [3, 3], [1] * shared, [1] * shared, [4, 4]]
-    examples = Examples.join([Example(np.array(ids), np.ones(len(ids), bool)) for ids in sequences])
-    assert index_of(examples, np.zeros((5, 3)))["shared"].tolist() == [0, shared, shared, shared, 0]
 
 
 @pytest.fixture(scope="module")

@@ -18,7 +18,7 @@ from nemo_sft.loading.history import History, RowRange
 from nemo_sft.loading.plans import Plan, Stretch
 from nemo_sft.loading.position import STATE_VERSION, Position, dump_state, parse_state
 from nemo_sft.loading.rank_batches import RankBatches
-from nemo_sft.packing.schedule import Geometry, row_sums, select_rows
+from nemo_sft.packing.schedule import Geometry, row_sums
 
 # A pass of fewer batches is taken for a look at the data, after which the same epoch is expected again.
 _BATCHES_OF_A_LOOK = 10
@@ -34,6 +34,8 @@ class Step(NamedTuple):
     # Where training stands once it is done.
     end: Position
     rows: RowRange
+    # Where prefixes are shared: the cells that are computed for `tokens`.
+    cells: int | None = None
 
 
 class Delivery(NamedTuple):
@@ -221,6 +223,8 @@ class BatchLoader:
             settings["batch_size"] = rules.batch_size
         if rules.max_segments is not None:
             settings["max_segments"] = rules.max_segments
+        if rules.share_prefixes:
+            settings |= {"share_prefixes": True, "max_group_size": rules.max_group_size}
         return settings | self.plan.identity(version)
 
     def _step_shape(self) -> dict[str, int]:
@@ -233,7 +237,7 @@ class BatchLoader:
             room = None if self.batch_limit is None else self.batch_limit * batch_rows - stretch.first_row
             if room is not None and room < len(stretch.packs.offsets):
                 if room > 0:
-                    yield stretch._replace(packs=select_rows(stretch.packs, np.arange(room)), ends_epoch=True)
+                    yield stretch.rows_between(0, room)._replace(ends_epoch=True)
                 return
             yield stretch
 
@@ -246,11 +250,10 @@ class BatchLoader:
             np.add.reduceat(row_sums(stretch.packs, values), firsts).tolist()
             for values in (examples.target_counts, cells)
         )
+        used = tokens if stretch.work is None else np.add.reduceat(stretch.work["cells"], firsts).tolist()
         bounds = [*firsts.tolist(), rows]
         for index, end in enumerate(bounds[1:]):
-            fill = (
-                tokens[index] / ((end - bounds[index]) * rules.capacity) if rules.packing and rules.capacity else None
-            )
+            fill = used[index] / ((end - bounds[index]) * rules.capacity) if rules.packing and rules.capacity else None
             if stretch.ends_epoch and end == rows:
                 position = Position(start.epoch + 1)
             else:
@@ -264,7 +267,7 @@ class BatchLoader:
                 )
             edges = stretch.first_row + bounds[index], stretch.first_row + end
             taken = RowRange(start.epoch, start.group, step_rows, *edges, position.epoch > start.epoch)
-            yield Step(targets[index], tokens[index], fill, position, taken)
+            yield Step(targets[index], tokens[index], fill, position, taken, None if used is tokens else used[index])
 
     @property
     def _collating_workers(self) -> int:

@@ -11,7 +11,7 @@ from datasets import Dataset
 from torch.utils.data import Dataset as TorchDataset
 from torch.utils.data import Subset
 
-from nemo_sft.batching.layouts import Layout
+from nemo_sft.batching.layouts import Layout, TreeLayout
 from nemo_sft.core.errors import OptionError
 from nemo_sft.core.options import require_choice, require_count
 from nemo_sft.factories import prepare_examples
@@ -21,6 +21,7 @@ from nemo_sft.loading.plans import TablePlan
 from nemo_sft.loading.prepared import PreparedSource
 from nemo_sft.loading.stream_plan import StreamPlan
 from nemo_sft.packing.schedule import PackingRules
+from nemo_sft.packing.trees import DEFAULT_GROUP_SIZE
 from nemo_sft.pipeline.stream import Stream
 from nemo_sft.reading.sources import SourceInput
 from nemo_sft.store.dataset_view import indexed_table, table_of
@@ -66,6 +67,8 @@ class SplitPlanner:
         buffer_size: int,
         options: Mapping[str, Any],
         max_segments: int | None = None,
+        share_prefixes: bool = False,
+        max_group_size: int | None = DEFAULT_GROUP_SIZE,
         adapt: Callable[[Any, dict[str, Any]], tuple[Any, dict[str, Any]]] | None = None,
         cut_token_rows: bool = False,
     ) -> None:
@@ -76,12 +79,17 @@ class SplitPlanner:
             seq_length = layout.require_width(seq_length) if packing else require_count("seq_length", seq_length)
         if max_segments is not None and not packing:
             raise OptionError("max_segments caps the examples in a pack, so it does not apply with packing=False.")
+        _require_sharable(share_prefixes, max_group_size, packing)
+        if share_prefixes:
+            layout = TreeLayout.of(layout)
         self.rules = PackingRules(
             capacity=seq_length,
             packing="first_fit" if packing == "first_fit" else bool(packing),
             shuffle=bool(shuffle),
             seed=require_count("seed", seed, minimum=0),
             max_segments=None if max_segments is None else require_count("max_segments", max_segments),
+            share_prefixes=bool(share_prefixes),
+            max_group_size=None if max_group_size is None else require_count("max_group_size", max_group_size),
         )
         self._buffer_size = require_count("buffer_size", buffer_size)
         self.tokenizer, self._layout, self._options = tokenizer, layout, options
@@ -113,7 +121,9 @@ class SplitPlanner:
     ) -> TablePlan | StreamPlan:
         """Plan the first epoch, checking the rows that have no index. Evaluation takes each example once."""
         # In evaluation, shuffling serves only to group padded rows by length.
-        rules = self.rules if packing is None else replace(self.rules, packing=packing)
+        rules = self.rules
+        if packing is not None:
+            rules = replace(rules, packing=packing, share_prefixes=rules.share_prefixes and packing)
         rules = replace(rules, batch_size=batch_size, shuffle=rules.shuffle and (training or not rules.packing))
         layout, unbounded = self._layout, rules.packing and rules.capacity is None
         for stream in (source.content for source in sources.values() if isinstance(source.content, Stream)):
@@ -166,6 +176,17 @@ class SplitPlanner:
     def _needs_cutting(self, prepared: Dataset) -> bool:
         limit = self.rules.capacity if self._cut_token_rows else None
         return limit is not None and table_of(prepared).known_lengths.max() > limit
+
+
+def _require_sharable(share_prefixes: bool, max_group_size: int | None, packing: bool | str) -> None:
+    require_choice("share_prefixes", share_prefixes, (True, False))
+    if share_prefixes and (not packing or packing == "first_fit"):
+        raise OptionError(
+            f"share_prefixes=True chooses which examples meet in a pack, so it does not work with packing={packing!r}. "
+            "Pass packing=True, or leave out share_prefixes."
+        )
+    if not share_prefixes and max_group_size not in (None, DEFAULT_GROUP_SIZE):
+        raise OptionError("max_group_size applies only with share_prefixes=True. Pass that too, or leave it out.")
 
 
 def _from_torch(source: Any) -> Any:

@@ -15,7 +15,10 @@ from nemo_sft.loading.position import ORDER, Position
 from nemo_sft.packing.mixing import Mix, draw_counts
 from nemo_sft.packing.packer import Packs, require_fit
 from nemo_sft.packing.schedule import PackingRules, Schedule
+from nemo_sft.packing.tree_schedule import TreeSchedule, path_lengths, work_of
+from nemo_sft.packing.tries import Trie
 from nemo_sft.packing.units import Units
+from nemo_sft.store.prefixes import prefix_order
 from nemo_sft.store.tables import ExampleTable, joined
 
 
@@ -46,6 +49,17 @@ class Stretch(NamedTuple):
     chunk: int = 0
     rows_before_chunk: int = 0
     buffer: int = 0
+    # Where prefixes are shared, each row's `WORK`, which then does not follow from its examples' lengths.
+    work: np.ndarray | None = None
+
+    def rows_between(self, start: int, end: int | None = None) -> "Stretch":
+        members, offsets = self.packs
+        offsets = offsets[start : None if end is None else end + 1]
+        return self._replace(
+            packs=Packs(members[offsets[0] : offsets[-1]], offsets - offsets[0]),
+            first_row=self.first_row + start,
+            work=None if self.work is None else self.work[start:end],
+        )
 
 
 class Plan(Protocol):
@@ -87,10 +101,16 @@ class TablePlan:
         self._mix = None if self._counts == list(map(len, slots)) else Mix(slots, self._counts, rules.seed)
         if self._mix is not None:
             slots = [self._mix.lengths]
-        self._schedule = Schedule(slots[0] if len(slots) == 1 else np.concatenate(slots), rules)
+        self._schedule: Schedule | TreeSchedule
+        if rules.share_prefixes:
+            paths = path_lengths(self.examples.known_lengths)
+            trie = Trie.of(prefix_order(self.examples, paths), paths, self.examples.target_counts)
+            self._schedule = TreeSchedule(trie, rules, None if self._mix is None else self._mix.examples)
+        else:
+            self._schedule = Schedule(slots[0] if len(slots) == 1 else np.concatenate(slots), rules)
         self.rows = self._schedule.rows
         self.size = sum(self._counts)
-        self._latest: tuple[tuple[int, int], Packs] | None = None
+        self._latest: tuple[tuple[int, int], Stretch] | None = None
 
     def identity(self, version: int) -> dict[str, Any]:
         tables = self._tables.values()
@@ -102,26 +122,34 @@ class TablePlan:
         }
 
     def stretches(self, start: Position, step_rows: int) -> Iterator[Stretch]:
-        members, offsets = self._epoch(start.epoch, start.group)
-        if start.rows:
-            members, offsets = members[offsets[start.rows] :], offsets[start.rows :] - offsets[start.rows]
-        yield Stretch(self.examples, Packs(members, offsets), start.rows)
+        whole = self._epoch(start.epoch, start.group)
+        yield whole.rows_between(start.rows) if start.rows else whole
 
-    def _epoch(self, epoch: int, group: int) -> Packs:
+    def _epoch(self, epoch: int, group: int) -> Stretch:
         """The latest is kept, since the origins of many of its steps may be asked for."""
         if self._latest is None or self._latest[0] != (epoch, group):
             self._latest = None
-            packs = self._schedule.epoch(epoch, group)
-            if self._mix is not None:
-                packs = packs._replace(members=self._mix.examples(epoch)[packs.members])
-            self._latest = (epoch, group), self._units.unpacked(packs)
+            self._latest = (epoch, group), self._planned(epoch, group)
         return self._latest[1]
+
+    def _planned(self, epoch: int, group: int) -> Stretch:
+        examples = self.examples
+        if isinstance(self._schedule, TreeSchedule):
+            trees = self._schedule.epoch(epoch)
+            work = work_of(trees, path_lengths(examples.known_lengths), examples.target_counts)
+            return Stretch(examples, trees.packs, 0, work=work)
+        packs = self._schedule.epoch(epoch, group)
+        if self._mix is not None:
+            packs = packs._replace(members=self._mix.examples(epoch)[packs.members])
+        return Stretch(examples, self._units.unpacked(packs), 0)
 
     def padded(self, indices: Sequence[int]) -> dict[str, Any]:
         return self.layout.padded(self.examples.take(np.asarray(indices)))
 
     def shares(self, epoch: int) -> list[SourceShare]:
         drawn = np.arange(self.size) if self._mix is None else self._mix.examples(epoch)
+        if self._mix is not None and self.rules.share_prefixes:  # An epoch's draws may have been replaced.
+            drawn = np.sort(self._planned(epoch, 0).packs.members)
         lengths, targets = map(self._units.totals, (self.examples.lengths, self.examples.target_counts))
         by_source = np.split(drawn, np.cumsum(self._counts)[:-1])
         return [

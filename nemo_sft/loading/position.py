@@ -57,6 +57,10 @@ def parse_state(
             f"nemo_sft reads up to version {STATE_VERSION}. Resume with the release that wrote it."
         )
     saved, current = dict(state["settings"]), dict(settings_for(state["version"]))
+    if ("share_prefixes" in saved) != ("share_prefixes" in current):
+        for settings in (saved, current):
+            settings.setdefault("share_prefixes", False)
+            settings.pop("max_group_size", None)
     before = state["step"]
     if before["world_size"] == step["world_size"] and (
         before["batch_size"] * before["accumulation"] != step["batch_size"] * step["accumulation"]

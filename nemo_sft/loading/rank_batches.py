@@ -29,7 +29,8 @@ class RankBatches(Dataset):
         in_runs: bool,
     ) -> None:
         skip = stretch.first_row % geometry.step_rows(rules.batch_size)
-        places = deal(stretch.packs, stretch.examples.lengths, rules, geometry, skip)
+        costs = None if stretch.work is None else stretch.work["cost"]
+        places = deal(stretch.packs, stretch.examples.lengths, rules, geometry, skip, costs)
         self._members, self._offsets = select_rows(stretch.packs, places[places >= 0])
         fillers = -len(places) % geometry.accumulation if whole_steps else 0
         self.batches = len(places) + fillers

@@ -5,8 +5,9 @@ or to count a step's targets, and a position means the same to any number of the
 """
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -20,10 +21,13 @@ from nemo_sft.loading.mixture import SourceShare
 from nemo_sft.loading.plans import Stretch, fitted_slots
 from nemo_sft.loading.position import ORDER, UNRECORDED_BUFFER, Position
 from nemo_sft.packing.packer import Packs
-from nemo_sft.packing.schedule import PackingRules, Schedule, arrange, select_rows
+from nemo_sft.packing.schedule import PackingRules, Schedule, arrange
+from nemo_sft.packing.tree_schedule import TreeSchedule, arrange_trees, path_lengths, work_of
+from nemo_sft.packing.tries import Trie
 from nemo_sft.packing.units import Units
 from nemo_sft.pipeline.pipeline import EncodedChunk
 from nemo_sft.pipeline.stream import Stream
+from nemo_sft.store.prefixes import sort_by_prefix
 
 
 class StreamPlan:
@@ -44,14 +48,13 @@ class StreamPlan:
     def _identity(self) -> dict[str, Any]:
         # Pinned, so that a run resumed on a later day matches once it is given the first day's date.
         pipeline = self.stream.pipeline.with_options(template_date=self.stream.pipeline.date, fast=True)
-        made_up_lengths = np.arange(256) ** 2 % min(self.rules.capacity or 199, 199) + 1
         return {
             "streaming": True,
             "data fingerprint": [self.stream.source.fingerprint()],
             "template_date": pipeline.date,
             "tokenizer and options fingerprint": pipeline.fingerprint,
             "buffer_size": self._buffer_size,
-            ORDER: Schedule(made_up_lengths, self.rules).fingerprint,
+            ORDER: _order_fingerprint(self.rules),
         }
 
     def shares(self, epoch: int) -> list[SourceShare]:
@@ -60,30 +63,35 @@ class StreamPlan:
     def stretches(self, start: Position, step_rows: int) -> Iterator[Stretch]:
         # Rows that wait for the next buffer to complete their step. At least one always does, so that the epoch's
         # last step is known to be the last.
-        waiting, offsets = Examples.join([]), np.zeros(1, np.int64)
-        first_row, rows_before = start.rows, start.rows_before_chunk
+        waiting = Stretch(Examples.join([]), Packs(np.zeros(0, np.int64), np.zeros(1, np.int64)), start.rows)
+        rows_before = start.rows_before_chunk
         for chunk, buffer, slots, reread in self._buffers(start.chunk):
-            digest = xxhash.xxh32_intdigest(slots.astype("<i8").data) + 1
+            rng = self.rules.rng(start.epoch, chunk)
+            fresh = self._arranged(buffer, slots, rng, start.group, head=-rows_before % start.group)
+            # Trees depend on the tokens too.
+            decisive = slots if fresh.work is None else np.concatenate([slots, *fresh.packs])
+            digest = xxhash.xxh32_intdigest(decisive.astype("<i8").data) + 1
             if chunk == start.chunk and start.rows > rows_before:
                 _require_same_buffer(start.buffer, digest, reread)
-            rng = self.rules.rng(start.epoch, chunk)
-            packs = arrange(slots, self.rules, rng, start.group, head=-rows_before % start.group)
-            rows = len(packs.offsets) - 1
-            packs = select_rows(packs, np.arange(max(start.rows - rows_before, 0), rows))
-            examples = Examples.concatenate([waiting, buffer])
-            packs = Packs(
-                np.concatenate([np.arange(len(waiting)), len(waiting) + packs.members]),
-                np.concatenate([offsets, offsets[-1] + packs.offsets[1:]]),
-            )
-            ready = max((rows_before + rows - 1) // step_rows * step_rows - first_row, 0)
+            rows = len(fresh.packs.offsets) - 1
+            pending = _followed_by(waiting, fresh.rows_between(min(max(start.rows - rows_before, 0), rows)))
+            ready = max((rows_before + rows - 1) // step_rows * step_rows - pending.first_row, 0)
             if ready:
-                yield Stretch(
-                    examples, select_rows(packs, np.arange(ready)), first_row, False, chunk, rows_before, digest
+                yield pending.rows_between(0, ready)._replace(
+                    ends_epoch=False, chunk=chunk, rows_before_chunk=rows_before, buffer=digest
                 )
-            members, offsets = select_rows(packs, np.arange(ready, len(packs.offsets) - 1))
-            waiting = examples.take(members)
-            first_row, rows_before = first_row + ready, rows_before + rows
-        yield Stretch(waiting, Packs(np.arange(len(waiting)), offsets), first_row)
+            waiting, rows_before = _trimmed(pending.rows_between(ready)), rows_before + rows
+        yield waiting
+
+    def _arranged(
+        self, buffer: Examples, slots: np.ndarray, rng: np.random.Generator | None, group: int, head: int
+    ) -> Stretch:
+        if not self.rules.share_prefixes:
+            return Stretch(buffer, arrange(slots, self.rules, rng, group, head), 0)
+        paths, targets = path_lengths(buffer.known_lengths), buffer.target_counts
+        tokens = replace(buffer, origins=None)
+        trees = arrange_trees(Trie.of(sort_by_prefix(tokens, paths), paths, targets), self.rules, rng)
+        return Stretch(buffer, trees.packs, 0, work=work_of(trees, paths, targets))
 
     def _buffers(self, start: int) -> Iterator[tuple[int, Examples, np.ndarray, bool]]:
         """Each buffer's first chunk, its examples, their cells, and whether any had ambiguous labels."""
@@ -112,6 +120,32 @@ class StreamPlan:
             num_workers=self._num_workers,
             generator=torch.Generator(),
         )
+
+
+def _followed_by(waiting: Stretch, fresh: Stretch) -> Stretch:
+    examples = Examples.concatenate([cast(Examples, each.examples) for each in (waiting, fresh)])
+    count = len(waiting.packs.members)
+    packs = Packs(
+        np.concatenate([waiting.packs.members, count + fresh.packs.members]),
+        np.concatenate([waiting.packs.offsets, count + fresh.packs.offsets[1:]]),
+    )
+    work = [each.work for each in (waiting, fresh) if each.work is not None]
+    return Stretch(examples, packs, waiting.first_row, work=np.concatenate(work) if work else None)
+
+
+def _trimmed(stretch: Stretch) -> Stretch:
+    """Without the examples that are in none of its rows."""
+    members, offsets = stretch.packs
+    return stretch._replace(examples=stretch.examples.take(members), packs=Packs(np.arange(len(members)), offsets))
+
+
+def _order_fingerprint(rules: PackingRules) -> str:
+    """Of made-up examples, since a stream's are not known yet."""
+    lengths = np.arange(256) ** 2 % min(rules.capacity or 199, 199) + 1
+    if not rules.share_prefixes:
+        return Schedule(lengths, rules).fingerprint
+    shared = np.minimum(lengths, np.roll(lengths, 1)) * (np.arange(256) % 5) // 4
+    return TreeSchedule(Trie(np.arange(256), shared, lengths, lengths), rules).fingerprint
 
 
 def _require_same_buffer(saved: int, digest: int, reread: bool) -> None:

@@ -29,4 +29,6 @@ class Throughput:
         }
         if fills := [step.fill for step in steps if step.fill is not None]:
             figures["fill"] = sum(fills) / len(fills)
+        if cells := sum(step.cells or 0 for step in steps):
+            figures["sharing"] = sum(step.tokens for step in steps) / cells
         return figures

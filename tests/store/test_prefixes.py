@@ -22,7 +22,10 @@ def assert_sorted(order, paths):
     """Neighbours' counts are exact, and add up to every prefix being counted once."""
     ordered = [tuple(paths[number]) for number in order.examples]
     assert sorted(order.examples) == list(range(len(paths)))
-    assert order.shared.tolist() == [0, *(max(n for n in range(len(a) + 1) if a[:n] == b[:n]) for a, b in pairwise(ordered))]
+    assert order.shared.tolist() == [
+        0,
+        *(max(n for n in range(len(a) + 1) if a[:n] == b[:n]) for a, b in pairwise(ordered)),
+    ]
     distinct = {path[:end] for path in ordered for end in range(1, len(path) + 1)}
     assert sum(map(len, ordered)) - order.shared.sum() == len(distinct)
 

@@ -56,7 +56,7 @@ def test_two_ranks_train_and_validate_each_example_once_with_exact_gradients(ran
     assert_exact(ranks, (trainer, name), SCENARIOS[name][0])
 
 
-@pytest.mark.parametrize("name", ["packed", "padded", "stream"])
+@pytest.mark.parametrize("name", ["packed", "padded", "stream", "trees"])
 def test_two_ranks_take_the_steps_of_one_rank_with_big_batches(ranks, folder, name):
     _, settings, accumulation = SCENARIOS[name]
     settings = settings | {"batch_size": 2 * accumulation * settings.get("batch_size", 1), "num_workers": 0}

@@ -35,6 +35,18 @@ def rows(count, seed=0, first=0, longest=20):
     return made
 
 
+def related_rows(count, contexts=6):
+    """A prompt common to all, one of a few contexts, and a part of its own. The number is the last target."""
+    rng = np.random.default_rng(0)
+    starts = [[3, 4, *rng.integers(5, FIRST_NUMBER, rng.integers(9, 14)).tolist()] for _ in range(contexts)]
+    made = []
+    for number in range(count):
+        ids = [*starts[rng.integers(contexts)], *rng.integers(5, 9, rng.integers(1, 7)).tolist(), FIRST_NUMBER + number]
+        prompt = int(rng.integers(1, len(ids)))
+        made.append({"input_ids": ids, "labels": [-100] * prompt + ids[prompt:]})
+    return made
+
+
 def dataset(count, **arguments):
     return Dataset.from_list(rows(count, **arguments))
 
@@ -57,7 +69,7 @@ def data(train, val=None, test=None, **arguments):
 
 
 def numbers(batch):
-    ids = batch["input_ids" if "input_ids" in batch else "inputs"].flatten()
+    ids = next(batch[key] for key in ("term_targets", "input_ids", "inputs") if key in batch).flatten()
     return (ids[ids >= FIRST_NUMBER] - FIRST_NUMBER).tolist()
 
 

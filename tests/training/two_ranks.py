@@ -24,6 +24,7 @@ SCENARIOS = {
     "five packs": (FIVE, {}, 1),
     "one pack": (FIVE[:1], {}, 2),
     "stream": (EXAMPLES, {"streaming": True, "buffer_size": 8, "num_workers": 2}, 2),
+    "trees": (toy.related_rows(36), {"share_prefixes": True}, 2),
 }
 NAMED = {"many": EXAMPLES[:17], "one": EXAMPLES[17:18], "five packs": FIVE}
 DDP = {"devices": 2, "strategy": "ddp", "num_sanity_val_steps": 0}

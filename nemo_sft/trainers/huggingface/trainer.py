@@ -28,6 +28,7 @@ from nemo_sft.loading.torch_loader import TorchLoader
 from nemo_sft.modeling.compat import splits_the_model
 from nemo_sft.modeling.models import trainers_model
 from nemo_sft.packing.schedule import Geometry
+from nemo_sft.packing.trees import DEFAULT_GROUP_SIZE
 from nemo_sft.serving.training_data import TrainingData
 from nemo_sft.tokenization.loading import LoadedTokenizer, TokenizerLike, load_tokenizer
 from nemo_sft.trainers.huggingface.saving import SavingTrainer
@@ -48,6 +49,7 @@ class PackedTrainer(SavingTrainer):
         seq_length: The width of a pack. By default, the longest example's, so that no batch is larger than the
             largest padded one would be.
         packing: As for `SFTDataModule`, like `shuffle`, `pad_to_multiple_of` and `buffer_size`.
+        share_prefixes: As for `SFTDataModule`, like `max_group_size`: a common prefix is computed once a pack.
         peft_config: Adapters to add to the model, and to train alone.
         quantization_config: For loading a model given by name.
         formatting_func: Turns each row into running text, all of which is trained.
@@ -70,6 +72,8 @@ class PackedTrainer(SavingTrainer):
         shuffle: bool = True,
         pad_to_multiple_of: int | None = None,
         buffer_size: int = BUFFER_SIZE,
+        share_prefixes: bool = False,
+        max_group_size: int | None = DEFAULT_GROUP_SIZE,
         peft_config: Any = None,
         quantization_config: Any = None,
         formatting_func: Callable[[Mapping[str, Any]], str] | None = None,
@@ -109,6 +113,8 @@ class PackedTrainer(SavingTrainer):
             buffer_size=buffer_size,
             options=options,
             max_segments=getattr(data_collator, "_max_segments", None),
+            share_prefixes=share_prefixes,
+            max_group_size=max_group_size,
             adapt=settings.adapt,
             cut_token_rows=settings.cuts_prepared_rows,
         )

@@ -26,6 +26,7 @@ from nemo_sft.loading.stream_plan import StreamPlan
 from nemo_sft.loading.torch_loader import TorchLoader
 from nemo_sft.modeling.transfer import move_batch
 from nemo_sft.packing.schedule import Geometry
+from nemo_sft.packing.trees import DEFAULT_GROUP_SIZE
 from nemo_sft.pipeline.report import Report
 from nemo_sft.serving.training_data import TrainingData
 from nemo_sft.tokenization.loading import load_tokenizer
@@ -58,6 +59,8 @@ class SFTDataModule(LightningDataModule):
         pin_memory: By default, batches are pinned when they go to a CUDA device.
         buffer_size: The least number of a stream's examples that are shuffled and packed together.
         max_segments: The most examples in a pack, as MaxText's `max_segments_per_seq`.
+        share_prefixes: Whether packs are trees, in which tokens that several examples start with are computed once.
+        max_group_size: The most examples that are brought together for such a prefix, or None for as many as fit.
         **options: Passed to `make_sft_dataset` for each source.
     """
 
@@ -79,6 +82,8 @@ class SFTDataModule(LightningDataModule):
         pin_memory: bool | None = None,
         buffer_size: int = BUFFER_SIZE,
         max_segments: int | None = None,
+        share_prefixes: bool = False,
+        max_group_size: int | None = DEFAULT_GROUP_SIZE,
         **options: Any,
     ) -> None:
         super().__init__()
@@ -97,6 +102,8 @@ class SFTDataModule(LightningDataModule):
             buffer_size=buffer_size,
             options=options,
             max_segments=max_segments,
+            share_prefixes=share_prefixes,
+            max_group_size=max_group_size,
         )
         self.batch_size = require_count("batch_size", batch_size)
         self.num_workers = require_count("num_workers", num_workers, minimum=0)

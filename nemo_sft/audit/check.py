@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import replace
 from typing import Any, Literal, Unpack
 
@@ -15,6 +16,7 @@ from nemo_sft.audit.model import examine
 from nemo_sft.audit.result import Counts
 from nemo_sft.audit.scan import Tally, scan
 from nemo_sft.audit.serving import serving_findings
+from nemo_sft.audit.sharing import TokenSpool, sharing
 from nemo_sft.core.errors import OptionError, SFTDataError, SourceNotFoundError
 from nemo_sft.core.option_hints import FactoryOptions
 from nemo_sft.core.options import Options, require_count
@@ -83,8 +85,10 @@ def check_sources(
     pipeline = Pipeline(load_tokenizer(tokenizer, trust_remote_code=trust_remote_code), options)
     facts = None if model is None else examine(model, trust_remote_code)
 
-    for entry in entries:
-        entry.read(pipeline)
+    with closing(TokenSpool()) as spool:
+        for entry in entries:
+            entry.read(pipeline, spool)
+        ids = spool.ids()
     everything = Tally.merge(entry.tally for entry in entries)
     train = Tally.merge(entry.tally for entry in entries[: len(sources)])
     validation = Tally.merge(entry.tally for entry in entries[len(sources) :])
@@ -111,6 +115,7 @@ def check_sources(
         packings=packings(candidates or candidate_lengths(lengths), options, kept, uncut, rows["longest"])
         if lengths
         else [],
+        sharing=sharing(ids, kept, options.seq_length),
         model=facts,
         _inspect_samples=lambda: [inspect(settled, row) for settled, row in samples],
     )
@@ -133,12 +138,12 @@ class _CheckedSource:
         name = shown_name(os.fspath(source)) if isinstance(source, str | os.PathLike) else ", ".join(names[:3])
         self.name = f"{name} ({options.split})" if options.split else name
 
-    def read(self, pipeline: Pipeline) -> None:
+    def read(self, pipeline: Pipeline, spool: TokenSpool) -> None:
         if self._source is None:
             return
         try:
             self.pipeline = pipeline.for_source(self._source)
-            self.tally = tally = scan(self._source, self.pipeline)
+            self.tally = tally = scan(self._source, self.pipeline, spool)
         except SFTDataError as error:
             self._record(error)
             return

@@ -9,6 +9,7 @@ from nemo_sft.audit.findings import Finding
 from nemo_sft.audit.inspected import InspectedRow
 from nemo_sft.audit.lengths import Distribution, Packing
 from nemo_sft.audit.model import ModelFacts
+from nemo_sft.audit.sharing import Sharing
 from nemo_sft.pipeline.report import Report
 
 
@@ -45,6 +46,8 @@ class CheckReport:
     lengths: Distribution | None
     supervised_lengths: Distribution | None
     packings: list[Packing]
+    # What share_prefixes=True would save.
+    sharing: Sharing | None
     model: ModelFacts | None
     _inspect_samples: Callable[[], list[InspectedRow]]
 

@@ -1,16 +1,17 @@
-"""One pass over the sources, which keeps a few numbers for each row and no tokens."""
+"""One pass over the sources, which keeps a few numbers for each row, and no tokens in memory."""
 
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import islice, starmap
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import xxhash
 
+from nemo_sft.audit.sharing import TokenSpool
 from nemo_sft.core.examples import Example, Examples
 from nemo_sft.core.labels import from_rows, to_rows
 from nemo_sft.core.origins import Origins
@@ -22,8 +23,8 @@ from nemo_sft.pipeline.pipeline import Pipeline
 from nemo_sft.pipeline.report import Report
 from nemo_sft.reading.sources import Chunk, Source
 
-# `slots` are the cells that an example takes in a pack.
-EXAMPLE = np.dtype([("length", np.int32), ("slots", np.int32), ("targets", np.int32)])
+# `slots` are the cells that an example takes in a pack. `start` is the place of its ids in the check's spool.
+EXAMPLE = np.dtype([("length", np.int32), ("slots", np.int32), ("targets", np.int32), ("start", np.int32)])
 # `digest` and `longest` describe the row before truncation.
 ROW = np.dtype([("digest", np.uint64), ("longest", np.int32), ("kept", bool)])
 
@@ -86,18 +87,25 @@ class Tally:
         return sum(len(group.details) for group in matching)
 
 
-def scan(source: Source, pipeline: Pipeline) -> Tally:
+def scan(source: Source, pipeline: Pipeline, spool: TokenSpool) -> Tally:
     """`pipeline` is settled for this source."""
+
+    def spooled(tally: Tally, ids: np.ndarray) -> Tally:
+        tally.kept[0]["start"] = spool.add(ids, tally.kept[0]["length"])
+        return tally
+
     chunks = chunks_to_encode(source, pipeline)
-    tally = Tally.merge(map_chunks(_ChunkTask(pipeline), chunks, source.size, pipeline.options, "Checking"))
-    return scan(source, pipeline.with_options(fast=False)) if tally.fast_path_failed else tally
+    results = map_chunks(_ChunkTask(pipeline), chunks, source.size, pipeline.options, "Checking")
+    tally = Tally.merge(starmap(spooled, results))
+    return scan(source, pipeline.with_options(fast=False), spool) if tally.fast_path_failed else tally
 
 
 @dataclass
 class _ChunkTask:
     pipeline: Pipeline
 
-    def __call__(self, number: int, chunk: Chunk) -> Tally:
+    def __call__(self, number: int, chunk: Chunk) -> tuple[Tally, np.ndarray]:
+        """With the ids of the examples that are kept."""
         outcomes = self.pipeline.outcomes(chunk.rows())
         examples, report, columns = self.pipeline.collect(outcomes)
         wholes = [(outcome, whole) for outcome in outcomes if (whole := _uncut(outcome))]
@@ -107,7 +115,7 @@ class _ChunkTask:
         rows = [
             (_digest(islice(joined, len(whole))), _longest(whole), outcome.fate == "kept") for outcome, whole in wholes
         ]
-        return Tally(
+        tally = Tally(
             rows_read=report.rows_read,
             rows_kept=report.rows_kept,
             highest_id=int(examples.ids.max(initial=0)),
@@ -128,6 +136,7 @@ class _ChunkTask:
             groups=_groups(outcomes),
             specimens=list(islice(((each.origin, each.row) for each in outcomes if each.kept), _SPECIMENS)),
         )
+        return tally, examples.ids
 
     def _measure(self, examples: Examples) -> np.ndarray:
         measured = np.zeros(len(examples), EXAMPLE)

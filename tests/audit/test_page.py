@@ -81,6 +81,9 @@ def test_the_page(run, write, tmp_path, page):
     )
     assert len(shares) > 10
     assert all(0.2 < share < 1.001 for share in shares)
+    assert "share_prefixes=True would" in page.locator(".ns-tree figcaption").inner_text()
+    starts = page.locator(".ns-branch s").evaluate_all("all => all.map(each => each.getBoundingClientRect().width)")
+    assert starts[0] == 0 < min(starts[1:])
 
     backgrounds = set()
     for scheme, width in (("light", 1200), ("dark", 320)):

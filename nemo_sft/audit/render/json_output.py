@@ -33,6 +33,8 @@ def report_document(report: "CheckReport", rows_listed: int | None) -> dict[str,
             {name: value for name, value in packing._asdict().items() if name != "first_packs"}
             for packing in report.packings
         ],
+        "sharing": report.sharing
+        and {name: value for name, value in report.sharing._asdict().items() if name != "typical_pack"},
         "model": report.model and {"name": report.model.name, "isolated": report.model.leak is None},
         "findings": (
             {

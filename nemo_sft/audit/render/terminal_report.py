@@ -9,7 +9,15 @@ from rich.text import Text
 
 from nemo_sft.audit.findings import Finding
 from nemo_sft.audit.render.terminal import SEVERITY_STYLES, one_line, print_indented, visible
-from nemo_sft.audit.render.text_tables import TextTable, amount, lengths_table, packing_table, percent, sources_table
+from nemo_sft.audit.render.text_tables import (
+    TextTable,
+    amount,
+    lengths_table,
+    packing_table,
+    percent,
+    sharing_sentence,
+    sources_table,
+)
 from nemo_sft.audit.result import CheckReport
 
 ROWS_LISTED = 5
@@ -44,6 +52,8 @@ def print_report(
     if report.lengths:
         _print_table(console, "Lengths before truncation", lengths_table(report))
         _print_table(console, "Packing", packing_table(report))
+    if report.sharing:
+        print_indented(console, Text(sharing_sentence(report)), 2)
     for finding in report.findings:
         _print_finding(console, finding, rows_listed, word)
     mark, style = ("✓", "bold green") if report.ok else ("✗", "bold red")

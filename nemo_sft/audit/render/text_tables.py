@@ -4,6 +4,9 @@ from typing import NamedTuple
 
 from nemo_sft.audit.result import CheckReport
 
+# Below this ratio of tokens, sharing prefixes gains less than timings vary.
+_WORTH_SHARING = 1.05
+
 
 class TextTable(NamedTuple):
     header: list[str]
@@ -59,3 +62,19 @@ def packing_table(report: CheckReport) -> TextTable:
     ]
     marked = next((i for i, packing in enumerate(report.packings) if packing.seq_length == report.seq_length), None)
     return TextTable(["seq_length", "packs", "fill", "if padded", "rows cut", "tokens cut"], rows, marked)
+
+
+def sharing_sentence(report: CheckReport) -> str:
+    if (found := report.sharing) is None:
+        return ""
+    scope = ""
+    if found.examples < report.totals.examples:
+        scope = f" That is for the first {amount(found.examples, 'example')}; all of them may share more."
+    if found.ratio < _WORTH_SHARING:
+        saved = percent(1 - found.cells / found.plain_cells)
+        return f"share_prefixes=True would save little: {saved} of the tokens computed.{scope}"
+    return (
+        f"share_prefixes=True would compute {found.ratio:.2f} times fewer tokens: {found.cells:,} instead of "
+        f"{found.plain_cells:,}, in {amount(found.packs, 'pack')} of {found.seq_length:,} instead of "
+        f"{found.plain_packs:,}.{scope}"
+    )

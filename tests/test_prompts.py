@@ -64,6 +64,8 @@ FORMATS = [
     ({"messages": chat("Q?", "<think>\nHm.\n</think>\n\nA")}, ASKED, ["A"]),
     ({"messages": [*ASKED, {"role": "assistant", "content": "A", "reasoning_content": "Hm."}]}, ASKED, ["A"]),
     ({"messages": [*ASKED, {**step("")[0], "content": "A"}]}, ASKED, [f"A\n{json.dumps(CALL, ensure_ascii=False)}"]),
+    ({"messages": chat("Q?", "Hm.\n</think>\nA")}, ASKED, ["A"]),
+    ({"messages": [*ASKED, {"role": "assistant", "content": "A\n</think>", "thinking": "H"}]}, ASKED, ["A\n</think>"]),
     ({"messages": ASKED, "answer": None}, ASKED, []),
     ({"messages": ASKED, "answer": 4}, ASKED, ["4"]),
     ({"messages": ASKED, "answers": ["A", "B"]}, ASKED, ["A", "B"]),

@@ -43,7 +43,9 @@ def reply_text(reply: Message) -> str:
     """What it says, without its reasoning; then each of its calls as a line of JSON."""
     said = reply.content
     thought, closed, rest = said.partition("</think>")
-    if closed and (thought.lstrip().startswith("<think>") or thought.endswith("\n") or rest.startswith("\n")):
+    # Some models leave the opening tag to the prompt.
+    is_unopened = not reply.reasoning and (thought.endswith("\n") or rest.startswith("\n"))
+    if closed and (is_unopened or thought.lstrip().startswith("<think>")):
         said = rest.lstrip()
     calls = [{"name": call.name, "arguments": call.arguments} for call in reply.tool_calls]
     return "\n".join(filter(None, [said, *(json.dumps(call, ensure_ascii=False) for call in calls)]))

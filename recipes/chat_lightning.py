@@ -52,9 +52,8 @@ def main(args: argparse.Namespace) -> None:
     trainer.fit(module, datamodule=data)
     after = trainer.callback_metrics["val_loss"]
 
+    module.save_pretrained(args.output)
     if trainer.is_global_zero:
-        module.model.save_pretrained(args.output)
-        tokenizer.save_pretrained(args.output)
         print(f"Held-out loss: {before:.4f} before, {after:.4f} after. Saved to {args.output}")
 
 

@@ -27,11 +27,9 @@ def main() -> None:
     trainer.fit(module, datamodule=data, ckpt_path=cli.config.resume)
     after = trainer.validate(module, datamodule=data, verbose=False)[0]["val_loss"]
 
+    # With its adapters merged in, the model loads without PEFT.
+    module.save_pretrained(output, merge=True)
     if trainer.is_global_zero:
-        # With its adapters merged in, the model loads without PEFT.
-        model = module.model if cli.config.model.lora is None else module.model.merge_and_unload()
-        model.save_pretrained(output)
-        data.tokenizer.save_pretrained(output)
         print(f"Held-out loss: {before:.4f} before, {after:.4f} after. Saved to {output}")
 
 

@@ -82,12 +82,12 @@ def make_chat_model(
 
     # Split after the first character, which spells out even a token that the tokenizer has.
     spellings = {text: _ids(inner, text[:1]) + _ids(inner, text[1:]) for text in wanted}
-    known, old_eos = len(inner), inner.eos_token_id
+    known = len(inner)
     _equip(inner, templates, wanted, roles)
     tokenizer.chat_template = inner.chat_template
     ids = {text: inner.convert_tokens_to_ids(text) for text in wanted}
     stops = [ids[text] for text in endings]
-    make_room_for(network, inner, {ids[text]: spellings[text] for text in wanted}, known, dict.fromkeys(stops, old_eos))
+    make_room_for(network, inner, {ids[text]: spellings[text] for text in wanted}, known)
     if inner.pad_token is None:
         inner.pad_token = inner.eos_token
     if "eos_token" not in variables or inner.eos_token is None:  # Otherwise a new EOS would change the render.

@@ -11,13 +11,11 @@ _ALIKE = 0.05
 
 
 @torch.no_grad()
-def make_room_for(
-    model: Any, tokenizer: Any, spellings: Mapping[int, Sequence[int]], known: int, like: Mapping[int, int | None]
-) -> None:
+def make_room_for(model: Any, tokenizer: Any, spellings: Mapping[int, Sequence[int]], known: int) -> None:
     """Grow the embeddings to hold the tokenizer, and start each untrained token as the mean of those that spell it.
 
     That tells new tokens apart, gives none a higher logit than an old one has, and is the same on every rank.
-    The tokenizer had `known` tokens before. A token in `like` starts halfway to the old one that is named there.
+    The tokenizer had `known` tokens before.
     """
     rows = len(model.get_input_embeddings().weight)
     if len(tokenizer) > rows:  # Rows to spare are kept: they pad the matrix to a size that kernels like.
@@ -37,9 +35,7 @@ def make_room_for(
             values[rows:] = usual
             for id_ in fresh:
                 pieces = [each for each in spellings[id_] if each < trained]
-                start = values[pieces].mean(dim=0) if pieces else usual
-                old = like.get(id_)
-                values[id_] = start if old is None or old >= trained or old == id_ else (start + values[old]) / 2
+                values[id_] = values[pieces].mean(dim=0) if pieces else usual
 
 
 def _is_untrained(weight: Tensor, id_: int) -> bool:

@@ -21,7 +21,9 @@ def gathered_state(root: nn.Module, *, keep: bool) -> dict[str, Tensor]:
     if not any(hasattr(weight, "ds_id") for weight in root.parameters()):
         from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 
-        options = StateDictOptions(full_state_dict=True, cpu_offload=True)
+        # Told to offload from the host to the host, FSDP1 hands out memory that it has freed.
+        on_host = getattr(root, "compute_device", None) == torch.device("cpu")
+        options = StateDictOptions(full_state_dict=True, cpu_offload=not on_host)
         return get_model_state_dict(root, options=options)  # type: ignore[return-value]
     from deepspeed.zero import GatheredParameters
 

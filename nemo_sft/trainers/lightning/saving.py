@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import torch.distributed as dist
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
@@ -67,7 +68,8 @@ class SavingModule(LightningModule):
         needs, tokenizer = self._served_data(tokenizer)
         if merge := merge and has_adapters(model):
             require_mergeable(model, folder)
-        writes = self._trainer is None or self.trainer.is_global_zero
+        grouped = dist.is_available() and dist.is_initialized()
+        writes = dist.get_rank() == 0 if grouped else self._trainer is None or self.trainer.is_global_zero
         state = self._gathered_weights(keep=writes) if is_sharded(self) else None
         if writes:
             model = merged(model) if merge else model

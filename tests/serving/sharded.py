@@ -1,0 +1,61 @@
+"""Run by test_sharded.py: two ranks that each hold half of the weights save one whole folder."""
+
+import os
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from lightning.pytorch.strategies import DDPStrategy
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+from transformers import AutoModelForCausalLM
+
+from nemo_sft import SFTModule
+from tests.training import runs, toy
+
+RANK = int(os.environ.get("RANK", 0))
+
+
+class Fsdp(DDPStrategy):
+    """Wraps as Lightning's FSDPStrategy does, which refuses a CPU."""
+
+    def configure_ddp(self):
+        layers = ModuleWrapPolicy({type(each) for each in self.model.modules() if hasattr(each, "self_attn")})
+        self.model = FullyShardedDataParallel(
+            self.model, auto_wrap_policy=layers, device_id=torch.device("cpu"), use_orig_params=True
+        )
+
+
+def network():
+    return toy.model(tie_word_embeddings=True)
+
+
+def trained(folder, strategy, **arguments):
+    module = runs.sgd_module(network(), **arguments)
+    runs.fit(module, toy.data(toy.rows(8)), max_steps=1, devices=2, strategy=strategy)
+    module.save_pretrained(folder)
+    return module
+
+
+def main(folder):
+    from tests.training.deepspeed_runs import on_two_ranks
+
+    trained(folder / "ddp", "ddp")
+    trained(folder / "fsdp", Fsdp())
+    trained(folder / "zero3", on_two_ranks(3)["strategy"])
+    for name, strategy in {"ddp": "ddp", "fsdp": Fsdp(), "zero3": on_two_ranks(3)["strategy"]}.items():
+        torch.manual_seed(0)
+        module = trained(folder / f"{name} adapter", strategy, lora={})
+    with pytest.raises(ValueError, match="whole model in one process"):
+        module.save_pretrained(folder / "merged", merge=True)
+    dist.barrier()
+    model = AutoModelForCausalLM.from_pretrained(folder / "ddp")
+    fully_shard(model.model.layers[0])
+    SFTModule(fully_shard(model)).save_pretrained(folder / "fsdp2", tokenizer=toy.tokenizer())
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[2]))
+    torch.save({}, Path(sys.argv[2], f"{sys.argv[1]}-{RANK}.pt"))

@@ -167,6 +167,8 @@ def _set_stops(model: Any, tokenizer: Any, stops: list[int]) -> None:
     """The old EOS stays among them: a model that has seen few chats still ends some replies with it."""
     config = model.config.get_text_config()
     config.eos_token_id = tokenizer.eos_token_id
+    if getattr(config, "pad_token_id", None) is None:
+        config.pad_token_id = tokenizer.pad_token_id
     if (generation := getattr(model, "generation_config", None)) is not None:
         every = [*stops, *id_list(tokenizer.eos_token_id), *(stops_of(model) or ())]
         generation.eos_token_id = list(dict.fromkeys(every))

@@ -5,14 +5,17 @@ import json
 import shutil
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from nemo_sft.core.errors import SFTDataError
 from nemo_sft.core.options import Options
 from nemo_sft.modeling.new_tokens import new_token_ids
 from nemo_sft.pipeline.pipeline import Pipeline
 from nemo_sft.pipeline.serving_needs import ServingNeeds
-from nemo_sft.serving.stops import id_list, stops_of, stored_stops, trained_stops
+from nemo_sft.serving.stops import id_list, stops_of, stored_settings, stored_stops, trained_stops
+from nemo_sft.serving.training_data import TrainingData
 from nemo_sft.templates.rendering import choose_templates
 from nemo_sft.tokenization.loading import LoadError, load_tokenizer
 from nemo_sft.tokenization.wrappers import declared, layers_of
@@ -21,18 +24,19 @@ from nemo_sft.tokenization.wrappers import declared, layers_of
 _ALWAYS_PASSED = ("tools", "documents")
 
 
-def write_serving_files(
-    folder: Path, model: Any, tokenizer: Any, needs: Sequence[ServingNeeds], *, quiet: bool = False
-) -> None:
+def write_serving_files(folder: Path, model: Any, tokenizer: Any, data: TrainingData, *, quiet: bool = False) -> None:
     """Adds the tokenizer, template and stop ids to a folder of weights. Neither model nor tokenizer is changed.
 
     Without a `tokenizer`, the one stored with the model is taken, if it could have made the data.
     """
     folder.mkdir(parents=True, exist_ok=True)
     tokenizer = _stored_tokenizer(model) if tokenizer is None else tokenizer
-    savable = hasattr(tokenizer, "save_pretrained") and _has_tokens(tokenizer, needs)
+    needs = data.needs
+    savable = hasattr(tokenizer, "save_pretrained") and _has_tokens(tokenizer, data)
     if not needs and savable:
-        needs = [Pipeline(tokenizer, Options()).serving_needs] if declared(tokenizer, "eos_token") else []
+        # Ids from elsewhere train with any tokenizer, even one that could prepare nothing.
+        with suppress(SFTDataError):
+            needs = [Pipeline(tokenizer, Options()).serving_needs]
     templates = served_templates(needs, declared(tokenizer, "special_tokens_map") or {} if savable else {})
     if savable:
         _write_tokenizer(folder, tokenizer, templates)
@@ -45,8 +49,8 @@ def write_serving_files(
     problems = list(_unrecorded(needs))
     if not savable and (tokenizer is not None or needs):
         problems.append(
-            f"{folder} gets no tokenizer from this call: none is at hand that has `save_pretrained` and the training "
-            "data's stop tokens. Pass the Hugging Face tokenizer that prepared the data, as PackedTrainer's "
+            f"{folder} has no tokenizer that fits the training data: none is at hand that has `save_pretrained` and the "
+            "data's tokens. Pass the Hugging Face tokenizer that prepared the data, as PackedTrainer's "
             "processing_class or as save_pretrained's tokenizer."
         )
     if hasattr(model, "peft_config"):
@@ -73,17 +77,18 @@ def served_templates(needs: Sequence[ServingNeeds], tokenizers_variables: Mappin
 
 
 def _stored_tokenizer(model: Any) -> Any:
-    try:
-        return load_tokenizer(name) if (name := getattr(model, "name_or_path", None)) else None
+    name = getattr(model, "name_or_path", "")
+    try:  # From a folder of weights alone, transformers may make an empty tokenizer.
+        return None if stored_settings(name, "tokenizer_config.json") is None else load_tokenizer(name)
     except LoadError:
         return None
 
 
-def _has_tokens(tokenizer: Any, needs: Sequence[ServingNeeds]) -> bool:
-    """Whether the data's stop tokens have their ids in this tokenizer."""
+def _has_tokens(tokenizer: Any, data: TrainingData) -> bool:
+    """Whether this tokenizer has all of the data's ids, and the same stop tokens."""
     inner = layers_of(tokenizer)[-1]
-    named = {id_: text for id_, text in trained_stops(needs).items() if text != f"id {id_}"}
-    return all(
+    named = {id_: text for id_, text in trained_stops(data.needs).items() if text != f"id {id_}"}
+    return data.highest_id < len(inner) and all(
         id_ < len(inner) and text in (inner.convert_ids_to_tokens(id_), inner.decode([id_]).strip())
         for id_, text in named.items()
     )

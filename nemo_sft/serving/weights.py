@@ -25,11 +25,11 @@ def gathered_state(root: nn.Module, *, keep: bool) -> dict[str, Tensor]:
         on_host = getattr(root, "compute_device", None) == torch.device("cpu")
         options = StateDictOptions(full_state_dict=True, cpu_offload=not on_host)
         return get_model_state_dict(root, options=options)  # type: ignore[return-value]
-    from deepspeed.zero import GatheredParameters
+    import deepspeed
 
     copies: dict[int, Tensor] = {}
     for weight in root.parameters():
-        with GatheredParameters([weight]):
+        with deepspeed.zero.GatheredParameters([weight]):
             if keep:
                 copies[id(weight)] = weight.detach().to("cpu", copy=True)
     # By identity, so that tied weights stay one tensor.

@@ -1,8 +1,4 @@
-"""Run by test_sharded.py: two ranks that each hold half of the weights save one whole folder."""
-
-import os
-import sys
-from pathlib import Path
+"""Two ranks that each hold half of the weights save one whole folder. DeepSpeed's launch runs this too."""
 
 import pytest
 import torch
@@ -14,8 +10,6 @@ from transformers import AutoModelForCausalLM
 
 from nemo_sft import SFTModule
 from tests.training import runs, toy
-
-RANK = int(os.environ.get("RANK", 0))
 
 
 class Fsdp(DDPStrategy):
@@ -39,13 +33,11 @@ def trained(folder, strategy, **arguments):
     return module
 
 
-def main(folder):
-    from tests.training.deepspeed_runs import on_two_ranks
-
+def save_all(folder, zero3):
     trained(folder / "ddp", "ddp")
     trained(folder / "fsdp", Fsdp())
-    trained(folder / "zero3", on_two_ranks(3)["strategy"])
-    for name, strategy in {"ddp": "ddp", "fsdp": Fsdp(), "zero3": on_two_ranks(3)["strategy"]}.items():
+    trained(folder / "zero3", zero3())
+    for name, strategy in {"ddp": "ddp", "fsdp": Fsdp(), "zero3": zero3()}.items():
         torch.manual_seed(0)
         module = trained(folder / f"{name} adapter", strategy, lora={})
     with pytest.raises(ValueError, match="whole model in one process"):
@@ -54,8 +46,4 @@ def main(folder):
     model = AutoModelForCausalLM.from_pretrained(folder / "ddp")
     fully_shard(model.model.layers[0])
     SFTModule(fully_shard(model)).save_pretrained(folder / "fsdp2", tokenizer=toy.tokenizer())
-
-
-if __name__ == "__main__":
-    main(Path(sys.argv[2]))
-    torch.save({}, Path(sys.argv[2], f"{sys.argv[1]}-{RANK}.pt"))
+    return str(folder)

@@ -157,7 +157,7 @@ def test_prepared_data_is_saved_with_the_model_s_own_tokenizer_only_if_that_has_
     trainer = base.trainer(
         tmp_path, make_sft_dataset(CHATS, grown, chat_template=FOREIGN), model, processing_class=None
     )
-    with pytest.warns(UserWarning, match="gets no tokenizer"):
+    with pytest.warns(UserWarning, match="has no tokenizer that fits"):
         trainer.save_model(tmp_path / "lacks")
     assert not (tmp_path / "lacks" / "tokenizer.json").exists()
     assert (tmp_path / "lacks" / "chat_template.jinja").read_text() == FOREIGN

@@ -10,6 +10,7 @@ from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
 from torch.utils.data import DataLoader
 
 from nemo_sft import PackingCollator, PackingLeakError, SFTDataError, check_isolation
+from tests.serving import sharded
 from tests.training import architectures, runs, toy
 from tests.training.test_loss import OwnModule
 from tests.training.two_ranks import EXAMPLES, RANK, saver
@@ -83,6 +84,7 @@ def lightning(folder):
     results["own loader"] = refusal(lambda: runs.lightning(**on_two_ranks(2)).fit(runs.sgd_module(), loader))
     for name in ("llama", "qwen3_moe", "bloom", "mamba", "recurrent_gemma"):
         results["isolation", name] = isolation_verdict(name)
+    results["served"] = sharded.save_all(folder / "served", lambda: on_two_ranks(3)["strategy"])
     return results
 
 

@@ -1,8 +1,12 @@
 """The real DeepSpeed engine: under Lightning on two processes, and under PackedTrainer on one."""
 
+from pathlib import Path
+
 import pytest
 import torch
+from safetensors.torch import load_file
 
+from tests.serving import sharded
 from tests.training import runs, toy
 from tests.training.launching import launch
 from tests.training.test_distributed import global_steps
@@ -66,3 +70,18 @@ def test_packedtrainer_takes_exact_steps(hf, stage):
 def test_packedtrainer_resumes(hf):
     assert hf["resumed"]["steps"] == hf[2]["steps"][2:]
     assert torch.equal(hf["resumed"]["weights"], hf[2]["weights"])
+
+
+def test_fsdp_and_zero_3_save_what_ddp_does(lightning):
+    folder = Path(lightning[0]["served"])
+    whole = load_file(folder / "ddp" / "model.safetensors")
+    assert not torch.equal(whole["model.norm.weight"], sharded.network().model.norm.weight)
+    for name in ("fsdp", "fsdp2", "zero3"):
+        saved = load_file(folder / name / "model.safetensors")
+        torch.testing.assert_close({key: saved[key] for key in whole}, whole, rtol=0, atol=2e-5)
+        assert (folder / name / "tokenizer.json").exists()
+    adapter = load_file(folder / "ddp adapter" / "adapter_model.safetensors")
+    assert all(weight.any() for weight in adapter.values())
+    for name in ("fsdp", "zero3"):
+        saved = load_file(folder / f"{name} adapter" / "adapter_model.safetensors")
+        torch.testing.assert_close(saved, adapter, rtol=0, atol=2e-5)

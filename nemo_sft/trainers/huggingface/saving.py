@@ -40,7 +40,7 @@ class SavingTrainer(ExactLossTrainer):
     ) -> None:
         """Save the weights, the tokenizer, the chat template that was trained and its stop tokens. Call on all ranks.
 
-        With adapters, only they are saved, unless `merge` asks for a whole model. The model in memory is unchanged.
+        With adapters, only they are saved, unless `merge` asks for a whole model. That is never pushed to the hub.
         """
         folder, model = Path(self.args.output_dir if output_dir is None else output_dir), self._unwrapped_model()
         if merge and has_adapters(model):
@@ -52,7 +52,7 @@ class SavingTrainer(ExactLossTrainer):
             # As an internal call, it pushes nothing before the folder is whole.
             super().save_model(str(folder), _internal_call=True)
         if self.args.should_save:
-            write_serving_files(folder, model, self.processing_class, self._training_data.needs, quiet=_internal_call)
+            write_serving_files(folder, model, self.processing_class, self._training_data, quiet=_internal_call)
         if self.args.push_to_hub and not _internal_call and not merge:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 

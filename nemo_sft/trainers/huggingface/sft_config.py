@@ -33,7 +33,7 @@ _REMEDIES = {
     "router_aux_loss_coef": "Set output_router_logits and router_aux_loss_coef in the model's configuration.",
     "padding_free": "Set packing=True, which leaves no padding.",
     "dataset_kwargs": "Only skip_prepare_dataset is read.",
-    "chat_template_path": "Give a Jinja file, or call TRL's clone_chat_template on the model and tokenizer first.",
+    "chat_template_path": "Give a Jinja file, or call nemo_sft.make_chat_model on the model and tokenizer first.",
 }
 
 

@@ -34,7 +34,7 @@ DATA_OF_LOADER: WeakKeyDictionary[BatchLoader, tuple[TrainingData, Any]] = WeakK
 class SavingModule(LightningModule):
     model: nn.Module
     # Of the latest training, or else of the checkpoint that was loaded.
-    _needs: list[ServingNeeds] | None = None
+    _trained_on: TrainingData | None = None
     _tokenizer: Any = None
     _saved_tokenizer: dict[str, Any] | None = None
 
@@ -45,7 +45,7 @@ class SavingModule(LightningModule):
             data.require_embeddings(self.model, loader.plan)
         else:
             data = TrainingData.of_dataset(getattr(loader, "dataset", None))
-        self._needs = data.needs
+        self._trained_on = data
         if self.trainer.is_global_zero:
             data.warn_of_serving(self.model, "save_pretrained()")
 
@@ -65,16 +65,16 @@ class SavingModule(LightningModule):
         folder, model = Path(folder).expanduser(), without_wrappers(self.model)
         if not hasattr(model, "save_pretrained"):
             raise OptionError(f"save_pretrained needs a transformers or PEFT model, not a {type(model).__name__}.")
-        needs, tokenizer = self._served_data(tokenizer)
+        data, tokenizer = self._served_data(tokenizer)
         if merge := merge and has_adapters(model):
-            require_mergeable(model, folder)
+            require_mergeable(self, folder)
         grouped = dist.is_available() and dist.is_initialized()
         writes = dist.get_rank() == 0 if grouped else self._trainer is None or self.trainer.is_global_zero
         state = self._gathered_weights(keep=writes) if is_sharded(self) else None
         if writes:
             model = merged(model) if merge else model
             model.save_pretrained(folder, state_dict=state)
-            write_serving_files(folder, model, tokenizer, needs)
+            write_serving_files(folder, model, tokenizer, data)
 
     def _gathered_weights(self, *, keep: bool) -> dict[str, Tensor]:
         # FSDP must be asked at the top, which is around this module.
@@ -84,34 +84,40 @@ class SavingModule(LightningModule):
         own = {name.replace("_orig_mod.", ""): value for name, value in state.items() if name.startswith("model.")}
         return {name.removeprefix("model."): value for name, value in own.items()}
 
-    def _served_data(self, given: TokenizerLike | None) -> tuple[list[ServingNeeds], Any]:
-        needs, tokenizer = self._needs, self._tokenizer if given is None else load_tokenizer(given)
+    def _served_data(self, given: TokenizerLike | None) -> tuple[TrainingData, Any]:
+        data, tokenizer = self._trained_on, self._tokenizer if given is None else load_tokenizer(given)
         # Spawned ranks send back their weights, and nothing else.
-        data = self._trainer.datamodule if self._trainer is not None else None  # type: ignore[attr-defined]
-        if hasattr(data, "_training_data"):
-            needs = data._training_data().needs if needs is None else needs  # type: ignore[union-attr]
-        if tokenizer is None and (tokenizer := getattr(data, "tokenizer", None)) is None and self._saved_tokenizer:
+        source: Any = self._trainer.datamodule if self._trainer is not None else None  # type: ignore[attr-defined]
+        if data is None and hasattr(source, "_training_data"):
+            data = source._training_data()
+        if tokenizer is None and (tokenizer := getattr(source, "tokenizer", None)) is None and self._saved_tokenizer:
             tokenizer = load_tokenizer(name) if (name := self._saved_tokenizer["name"]) else None
             if _facts_of(tokenizer) != self._saved_tokenizer:
                 raise OptionError(
                     "The checkpoint was trained with a tokenizer that was made or changed in memory, so it cannot be "
                     "loaded by name. Make it again, and pass it to save_pretrained as tokenizer=."
                 )
-        return needs or [], tokenizer
+        return data or TrainingData({}), tokenizer
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
-        if self._needs is not None:
+        if (data := self._trained_on) is not None:
             tokenizer = _facts_of(self._tokenizer) or self._saved_tokenizer
-            needs = [each._asdict() for each in self._needs]
-            checkpoint[_RECORD] = {"version": _VERSION, "needs": needs, "tokenizer": tokenizer}
+            needs = [each._asdict() for each in data.needs]
+            checkpoint[_RECORD] = {
+                "version": _VERSION,
+                "needs": needs,
+                "highest_id": data.highest_id,
+                "tokenizer": tokenizer,
+            }
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
         if (record := checkpoint.get(_RECORD)) is not None:
             if record["version"] > _VERSION:
                 raise SFTDataError("This checkpoint was written by a later release of nemo_sft. Upgrade to load it.")
-            self._needs = list(map(ServingNeeds.from_plain, record["needs"]))
+            needs = list(map(ServingNeeds.from_plain, record["needs"]))
+            self._trained_on = TrainingData({"train": needs}, record["highest_id"])
             self._saved_tokenizer = record["tokenizer"]
 
 

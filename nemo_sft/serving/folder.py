@@ -49,8 +49,8 @@ def write_serving_files(folder: Path, model: Any, tokenizer: Any, data: Training
     problems = list(_unrecorded(needs))
     if not savable and (tokenizer is not None or needs):
         problems.append(
-            f"{folder} has no tokenizer that fits the training data: none is at hand that has `save_pretrained` and the "
-            "data's tokens. Pass the Hugging Face tokenizer that prepared the data, as PackedTrainer's "
+            f"{folder} has no tokenizer that fits the training data: none is at hand that has `save_pretrained` and "
+            "the data's tokens. Pass the Hugging Face tokenizer that prepared the data, as PackedTrainer's "
             "processing_class or as save_pretrained's tokenizer."
         )
     if hasattr(model, "peft_config"):

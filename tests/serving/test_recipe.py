@@ -14,5 +14,6 @@ def test_a_base_model_comes_to_answer_and_stop(tmp_path, monkeypatch, capsys):
     arguments |= {"data": tmp_path / "chats.jsonl", "output": tmp_path / "chat", "ask": "grass"}
     monkeypatch.setattr(sys, "argv", ["", *(f"--{name}={value}" for name, value in arguments.items())])
     runpy.run_path(str(ROOT / "recipes/base_to_chat.py"), run_name="__main__")
-    assert "> grass\ngreen and soft<|im_end|>\n(stopped after 4 tokens)" in capsys.readouterr().out
+    count = len(base.tokenizer().encode("green and soft")) + 1
+    assert f"> grass\ngreen and soft<|im_end|>\n(stopped after {count} tokens)" in capsys.readouterr().out
     assert base.answers(tmp_path / "chat") == base.ANSWERS

@@ -19,6 +19,10 @@ _TITLES = {
     "empty": "Empty",
     "truncated": "Truncated",
     "cut_inside_answer": "Answer cut short, with no stop token",
+    "replies_cut_off": "Replies cut off",
+    "windowed": "Divided into windows",
+    "cut_tool_result": "Tool result cut short",
+    "lost_reasoning_thinking_off": "Lost reasoning, since thinking is off",
     "example_dropped": "Partly dropped",
     "escaped_control_token": "Typed control token",
     "control_token": "Typed control token",
@@ -103,8 +107,8 @@ def severity_of(kind: str, outcome: str) -> Severity:
         return "error"
     if outcome == "dropped" and kind in ("undesirable", "duplicate", "transform"):  # As the options ask.
         return "note"
-    # Where prompt and answer meet inside a token, training it is the right thing to do.
-    return "note" if kind == "straddling_token" else "warning"
+    # Nothing is lost in windows; and where prompt and answer meet inside a token, training it is right.
+    return "note" if kind in ("straddling_token", "windowed") else "warning"
 
 
 def describe_note(kind: str) -> str:

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from nemo_sft.audit.differences import side_by_side
 from nemo_sft.audit.findings import describe_note
 from nemo_sft.audit.pieces import Piece, State, pieces_of
 from nemo_sft.core.errors import Origin, Problem, RowError
 from nemo_sft.encoding.cuts import Restored
 from nemo_sft.encoding.encoder import has_target
-from nemo_sft.pipeline.outcomes import Fate, Row, SourceRow
+from nemo_sft.pipeline.outcomes import Fate, Outcome, Row, SourceRow
 from nemo_sft.pipeline.pipeline import Pipeline
 
 _EXCERPT_LENGTH = 240
@@ -48,9 +49,18 @@ def inspect(pipeline: Pipeline, row: SourceRow) -> InspectedRow:
         origin=outcome.origin,
         outcome=outcome.fate,
         examples=[pieces_of(example, pipeline.tokenizer, pipeline.control_ids) for example in shown],
-        problems=[each._replace(detail=each.detail or describe_note(each.reason)) for each in outcome.problems],
+        problems=[each._replace(detail=_detail(each, outcome, pipeline)) for each in outcome.problems],
         excerpt=excerpt(outcome.row),
     )
+
+
+def _detail(problem: Problem, outcome: Outcome, pipeline: Pipeline) -> str:
+    detail = problem.detail or describe_note(problem.reason)
+    if problem.reason == "differs_from_serving":
+        compared = (pipeline.beside_serving(each.draft) for each in outcome.fitted if each.draft)
+        if found := next(filter(None, compared), None):
+            return f"{detail}\n{side_by_side(*found)}"
+    return detail
 
 
 def excerpt(row: Row | RowError) -> str:

@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+INSTRUCTING_ROLES = ("system", "developer")
+
 
 class ToolCall(NamedTuple):
     name: str
@@ -32,6 +34,11 @@ class Message:
     extra: Mapping[str, Any] | None = None
     # Within `content`.
     flagged_spans: Sequence[FlaggedSpan] = ()
+
+    @property
+    def shape(self) -> tuple[object, ...]:
+        """What a template may write a message differently for, its wording aside."""
+        return self.role, bool(self.content), bool(self.reasoning), "</think>" in self.content, len(self.tool_calls)
 
 
 class PlainText(NamedTuple):

@@ -62,9 +62,9 @@ class SquadOptions(TypedDict, total=False):
     loss_on: Literal["assistant", "last_turn", "full"]
     """Train every reply (the default), the last one, or every token."""
     history: Literal["template", "split", "rounds"]
-    """Render a conversation whole (the default), split it where history is rewritten, or render each round alone."""
-    overflow: Literal["truncate", "cut", "drop", "error", "keep"]
-    """What to do with a row over seq_length. "truncate", the default, keeps its answer where it can."""
+    """Render a conversation whole (the default), train each reply exactly as served, or render rounds alone."""
+    overflow: Literal["truncate", "windows", "cut", "drop", "error", "keep"]
+    """For a row over seq_length. "truncate", the default, keeps its answer; "windows" trains all a chat's replies."""
     special_tokens_in_text: Literal["escape", "keep", "error"]
     """A control token typed in a message stays text (the default), becomes the token, or is refused."""
     preprocessing: PreprocessingConfig | None

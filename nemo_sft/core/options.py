@@ -55,7 +55,7 @@ class Options:
     start_of_turn_token: str | None = None
     loss_on: Literal["assistant", "last_turn", "full"] = "assistant"
     history: Literal["template", "split", "rounds"] = "template"
-    overflow: Literal["truncate", "cut", "drop", "error", "keep"] = "truncate"
+    overflow: Literal["truncate", "windows", "cut", "drop", "error", "keep"] = "truncate"
     special_tokens_in_text: Literal["escape", "keep", "error"] = "escape"
     preprocessing: Any = None
     skipped_tokens: Sequence[int] | None = None

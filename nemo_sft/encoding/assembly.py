@@ -33,7 +33,7 @@ def _assemble(draft: Draft, encoded: Iterator[Encoded], vocabulary: Vocabulary) 
     """Takes the draft's own texts from `encoded`."""
     if draft.pairing:
         return join_pair(draft, draft.pairing, next(encoded), next(encoded))
-    ids, ranges = next(encoded) if len(draft.texts) == 1 else _joined([next(encoded) for _ in draft.texts])
+    ids, ranges = next(encoded) if len(draft.texts) == 1 else _joined([next(encoded) for _ in draft.texts], draft)
     if not draft.framed:
         return Authored(draft, ids, draft.authors, ranges)
     if not draft.chat:
@@ -44,7 +44,9 @@ def _assemble(draft: Draft, encoded: Iterator[Encoded], vocabulary: Vocabulary) 
     return Authored(draft, ids, draft.authors, ranges)
 
 
-def _joined(parts: list[Encoded]) -> Encoded:
+def _joined(parts: list[Encoded], draft: Draft) -> Encoded:
+    if draft.lead_in:
+        parts[1] = Encoded(parts[1].ids[draft.lead_in :], shifted(parts[1].ranges, -draft.lead_in))
     ranges: list[TokenRange] = []
     length = 0
     for part in parts:

@@ -7,6 +7,7 @@ from typing import Any
 
 from nemo_sft.core.conversation import Conversation, FlaggedSpan, Message, ToolCall
 from nemo_sft.core.errors import RowError
+from nemo_sft.templates.reasoning import INLINE_REASONING
 from nemo_sft.tokenization.interface import AddedToken, MarkedText, Vocabulary
 
 # What stand-ins start with: digits, for the reasons that anchors are.
@@ -14,8 +15,6 @@ STAND_IN = "80461739253905174629"
 # Each costs some hundred bytes to keep track of.
 _MOST_TYPED = 100_000
 _ROLE_TAG = re.compile(r"\W*(system|developer|user|assistant|tool)\W*", re.IGNORECASE)
-# Reasoning that a reply carries inline, as reasoning models write it. Some leave the opening tag to the prompt.
-_INLINE_REASONING = re.compile(r"\A\s*(<think>)(?:.*?(</think>))?|\A.*?(?:\n(</think>)|(</think>)\n)", re.DOTALL)
 
 
 def control_tokens(added_tokens: Mapping[str, AddedToken], templates: Iterable[str]) -> list[str]:
@@ -107,7 +106,7 @@ class TypedTokens:
         reply, starts = message.content, set[int]()
         if message.role != "assistant":
             return starts
-        if "think>" in reply and (reasoning := _INLINE_REASONING.match(reply)):
+        if "think>" in reply and (reasoning := INLINE_REASONING.match(reply)):
             starts = {reasoning.start(group) for group in range(1, 5)}
         for opening, closing in self._pairs:
             end = 0

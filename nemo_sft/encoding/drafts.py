@@ -29,7 +29,7 @@ class Pairing(NamedTuple):
 
 
 class Draft(NamedTuple):
-    # Tokenised one by one and joined. There are several for history="rounds", and two with `pairing`.
+    # Tokenised one by one and joined. There are several for history="rounds", and two with `pairing` or a seam.
     texts: Sequence[MarkedText]
     # One for each span of the texts, in order.
     authors: Sequence[Author]
@@ -48,6 +48,8 @@ class Draft(NamedTuple):
     # Whether plain text gets BOS and EOS, and a token that does for EOS if the text ends in it.
     framed: bool = True
     stop_id: int | None = None
+    # Tokens to leave out at the start of the second text, which only led into it.
+    lead_in: int = 0
 
 
 class Authored(NamedTuple):

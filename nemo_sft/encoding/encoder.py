@@ -14,9 +14,10 @@ from nemo_sft.core.options import Options
 from nemo_sft.encoding.assembly import tokenize
 from nemo_sft.encoding.chat import ChatDrafter
 from nemo_sft.encoding.drafts import Authored, Draft
+from nemo_sft.encoding.long_chats import ChatWindow, chat_windows
 from nemo_sft.encoding.plain import PlainDrafter
 from nemo_sft.encoding.truncation import Removed, is_kept, truncate
-from nemo_sft.encoding.weights import Weigher
+from nemo_sft.encoding.weights import Weigher, is_lesson, lesson_replies
 from nemo_sft.templates.rendering import Templates, variables_of
 from nemo_sft.tokenization.interface import Tokenizer
 
@@ -47,6 +48,8 @@ class Fitted(NamedTuple):
     cut: Cut | None = None
     # Why it cannot be trained on, if it cannot.
     error: RowError | None = None
+    # What it was made from.
+    draft: Draft | None = None
 
 
 class Encoder:
@@ -56,7 +59,7 @@ class Encoder:
         self._options = options
         self._weigher = Weigher(options.loss_on, options.skipped_tokens)
         self.paths: Counter[str] = Counter()
-        self._chat = ChatDrafter(tokenizer.vocabulary, templates, options, date, self.paths) if templates else None
+        self._chat = ChatDrafter(tokenizer, templates, options, date, self.paths) if templates else None
         literal = tokenizer.vocabulary.names_are_text and options.special_tokens_in_text != "keep"
         self._plain = PlainDrafter(tokenizer.vocabulary, literal, self._chat.stop_tokens if self._chat else tuple)
 
@@ -76,7 +79,7 @@ class Encoder:
         if wanted is None:
             wanted = self._chat is not None and (conversation.prefers_chat or self._options.chat_template is not None)
         if self._chat and wanted and conversation.messages:
-            return self._chat.drafts(conversation)
+            return self._chat.drafts(self._chat.settled(conversation))
         if conversation.plain is None:
             raise RowError(
                 "it is a conversation, which needs a chat template. "
@@ -117,6 +120,40 @@ class Encoder:
         example, notes = self._weigher.weigh(authored)
         return Candidate(example, notes, authored)
 
+    def fit_in_windows(self, candidates: Sequence[Candidate], conversation: Conversation) -> list[Fitted]:
+        """As `fit` for each, unless they are a conversation's and one is too long."""
+        limit, chat, first = self._options.seq_length, self._chat, candidates[0].authored
+        is_chat = first is not None and first.draft.chat and not conversation.passage
+        if not (limit and chat and is_chat and any(len(each.example.ids) > limit for each in candidates)):
+            return list(map(self.fit, candidates))
+
+        def encode(window: ChatWindow) -> Iterator[Authored]:
+            return self.tokenize(chat.drafts(window.conversation, window.repeats_context))
+
+        def fits(window: ChatWindow) -> bool:
+            return all(len(each.ids) <= limit for each in encode(window))
+
+        fitted = []
+        try:
+            trains_context = self._weigher.chat_context(False)
+            for window in chat_windows(chat.settled(conversation), fits, trains_context=trains_context):
+                notes = ["windowed", *["cut_tool_result"] * window.cuts_results]
+                fitted += [
+                    self.fit(each._replace(notes=[*each.notes, *notes])) for each in map(self.weigh, encode(window))
+                ]
+        except RowError as error:
+            return [Fitted(candidates[0].example, candidates[0].example, (), None, error.with_traceback(None))]
+        return fitted or list(map(self.fit, candidates))
+
+    def beside_serving(self, draft: Draft) -> tuple[int, str, str] | None:
+        """The first trained reply that differs from serving, with the text through it as trained and as served."""
+        messages = draft.conversation.messages
+        noted = [by for by, note in draft.notes if note == "differs_from_serving" and by is not None]
+        reply = min((index for index in noted if is_lesson(messages[index])), default=None)
+        if self._chat is None or reply is None:
+            return None
+        return reply, *self._chat.beside_serving(draft.conversation, reply)
+
     def fit(self, candidate: Candidate) -> Fitted:
         """Apply `overflow` and `skipped_tokens`, and find whether a target is left."""
         example, notes, authored = candidate
@@ -129,13 +166,16 @@ class Encoder:
                 return Fitted(uncut, uncut, notes, None, error.with_traceback(None))
             trained = self._weigher.skip(example)
         if has_target(trained):
-            return Fitted(trained, uncut, notes, cut)
+            source = cut.shorter.authored if cut else authored
+            return Fitted(trained, uncut, notes, cut, None, source.draft if source else None)
         if authored and self._weigher.may_be_empty(authored.draft):
             return Fitted(trained, uncut, notes, cut, RowError("it is empty, so there is nothing to train.", "empty"))
         if has_target(example):
             cause = "every target is in skipped_tokens. Skip fewer tokens"
         elif cut:
             cause = f"no target is left when it is cut to seq_length={options.seq_length}. Raise seq_length"
+            if authored and options.overflow != "windows" and _has_earlier_reply(authored.draft):
+                cause += ', pass overflow="windows"'
         else:
             cause = "nothing after its first token is marked for training. Give it a reply to train"
         detail = f'it has no supervised token: {cause}, or pass on_unsupervised="drop".'
@@ -153,6 +193,8 @@ class Encoder:
         reach = limit + 1 + sum(end - start for unit, start, end in removed if unit == "tokens")
         (left,) = is_kept(min(len(ids), reach), removed).nonzero()
         notes = [*notes, "truncated"]
+        if whole.authored and authored and _loses_replies(whole.authored, authored, int(left[:limit][-1])):
+            notes.append("replies_cut_off")
         if len(left) > limit:
             removed.append(Removed("tokens", int(left[limit]), len(ids)))
             around = left[limit - 1 : limit + 1]
@@ -163,7 +205,7 @@ class Encoder:
         return Example(ids[left[:limit]], weights[left[:limit]]), notes, Cut(whole, shorter, removed)
 
     def _truncate(self, whole: Candidate, limit: int) -> tuple[Candidate, list[Removed]]:
-        if self._options.overflow != "truncate" or whole.authored is None:
+        if self._options.overflow not in ("truncate", "windows") or whole.authored is None:
             return whole, []
         draft = whole.authored.draft
 
@@ -175,6 +217,19 @@ class Encoder:
         opens_with_it = tuple(whole.example.ids[: len(prefix)].tolist()) == prefix
         shorter, removed = truncate(whole.authored, limit, encode, len(prefix) if opens_with_it else 0)
         return (whole if shorter is whole.authored else self.weigh(shorter)), removed
+
+
+def _has_earlier_reply(draft: Draft) -> bool:
+    return draft.chat and sum(message.role == "assistant" for message in draft.conversation.messages) > 1
+
+
+def _loses_replies(whole: Authored, shorter: Authored, last_token: int) -> bool:
+    """Whether a trained reply is left out whole."""
+    wanted = len(lesson_replies(whole.draft.conversation.messages)) if whole.draft.chat else 0
+    if wanted < 2:
+        return False
+    begun = {by for by, (first, _, _) in zip(shorter.authors, shorter.ranges, strict=True) if first <= last_token}
+    return len(begun.intersection(lesson_replies(shorter.draft.conversation.messages))) < wanted
 
 
 def has_target(example: Example) -> bool:

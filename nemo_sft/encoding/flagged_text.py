@@ -1,11 +1,12 @@
 """Flags on part of a text, carried from the text as it was read to the text that is tokenised."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from nemo_sft.core.conversation import Conversation, FlaggedSpan
 from nemo_sft.encoding.drafts import AuthoredSpan
-from nemo_sft.templates.places import find_places
+from nemo_sft.templates.places import Source, find_places
+from nemo_sft.templates.search import Rendered
 from nemo_sft.templates.turns import TurnFinder
 
 
@@ -31,14 +32,18 @@ def clipped(spans: Sequence[FlaggedSpan], length: int) -> list[FlaggedSpan]:
 
 
 def divide(
-    spans: Sequence[AuthoredSpan], conversation: Conversation, finder: TurnFinder, text: str
+    spans: Sequence[AuthoredSpan],
+    conversation: Conversation,
+    finder: TurnFinder,
+    rendered: Rendered,
+    sources: Mapping[int, Source],
 ) -> tuple[list[AuthoredSpan], dict[AuthoredSpan, bool]]:
-    """The messages' spans in the render `text`, cut where their parts meet; and the flags of those that have one.
+    """The messages' spans in the render, cut where their parts meet; and the flags of those that have one.
 
     What the template writes before a message's text goes with its first part, and what it writes after with the last.
-    Reasoning and calls are no part of that text.
+    Reasoning and calls are no part of that text. `sources` has the replies that came from other renders.
     """
-    messages = conversation.messages
+    messages, text = conversation.messages, rendered.own_text
     parts: dict[int, list[FlaggedPiece]] = {}
     for index, _, _ in spans:
         message = messages[index]
@@ -47,7 +52,12 @@ def divide(
             before = [FlaggedPiece(0, None)] if message.reasoning else []
             parts[index] = before + own + ([FlaggedPiece(len(message.content), None)] if message.tool_calls else [])
     wanted = {index: [part.start for part in own[1:]] for index, own in parts.items() if own[1:]}
-    places = find_places(finder, messages, conversation.tools, text, wanted) if wanted else {}
+    in_place = {index: positions for index, positions in wanted.items() if index not in sources}
+    places = find_places(finder, messages, conversation.tools, text, in_place) if in_place else {}
+    for index in wanted.keys() & sources.keys():
+        others, there, other, shift = sources[index]
+        found = find_places(finder, others, conversation.tools, other.own_text, {there: wanted[index]})
+        places[index] = [place and place + shift for place in found[there]]
     divided, flags = [], {}
     for index, start, end in spans:
         edges = [start]

@@ -21,6 +21,10 @@ def is_lesson(message: Message) -> bool:
     return any(whole if part.train is None else part.train for part in parts) or (whole and rest)
 
 
+def lesson_replies(messages: Sequence[Message]) -> list[int]:
+    return [index for index, message in enumerate(messages) if message.role == "assistant" and is_lesson(message)]
+
+
 def untrained(conversation: Conversation, indices: Collection[int]) -> Conversation:
     """With nothing of these messages trained, whatever flags they or their parts have."""
     messages = list(conversation.messages)

@@ -10,7 +10,7 @@ from nemo_sft.pipeline.notes import NOTES
 from nemo_sft.pipeline.report import Report
 
 # The user asked for these, or they are the right thing to do.
-_UNANNOUNCED = {"truncated", "example_dropped", "straddling_token", "escaped_control_token"}
+_UNANNOUNCED = {"truncated", "windowed", "example_dropped", "straddling_token", "escaped_control_token"}
 
 
 def require_no_wrong_field(report: Report) -> None:

@@ -7,6 +7,11 @@ NOTES = {
     "cut_question": "nothing else could give way, so the prompt's last request is cut (raise seq_length)",
     "untrained_reply": "the last reply is flagged as not to be trained, so it is neither prompt nor reference "
     "(remove the reply or its flag with a transform)",
+    "replies_cut_off": "truncation leaves out whole replies, which are never trained "
+    '(raise seq_length, or pass overflow="windows" to train them all)',
+    "windowed": "divided into several examples that fit seq_length",
+    "cut_tool_result": "a tool's result does not fit beside the reply to it, so that reply is trained on part of it "
+    "or none (raise seq_length, or shorten the results with a transform)",
     "example_dropped": "gave several examples, of which some were dropped",
     "escaped_control_token": "a control token typed in a message was kept as text",
     "escaped_in_reply": "a control token in trained text was spelt out, so the model learns its letters "
@@ -20,7 +25,18 @@ NOTES = {
     "straddling_token": "a trained token also holds the end of the prompt",
     "ambiguous_labels": "labels that fit both conventions were read as shifted, like those of the other rows",
     "no_stop_token": "the chat template gives a reply no stop token, or a row's segments hold none",
-    "lost_reasoning": 'the chat template leaves out reasoning (history="split" keeps it where later turns erase it)',
+    "differs_from_serving": "the chat template gives a reply another context or stop token than it has when served "
+    '(pass history="split" to train each reply as it is served; `nemo-sft inspect` shows the two texts)',
+    "doubled_reasoning": "the chat template writes an empty reasoning block ahead of a reply's own "
+    '(pass history="split" to train one block)',
+    "lost_reasoning": 'the chat template leaves out reasoning (pass history="split" to train it)',
+    "lost_reasoning_thinking_off": "the chat template leaves out reasoning, since its serving prompt closes the "
+    'reasoning block (switch thinking on, as with chat_template_kwargs={"enable_thinking": True}, '
+    "or remove the reasoning)",
+    "lost_reply_text": "the chat template leaves out part of a reply's text "
+    "(remove that part, or pass a chat_template that writes it)",
+    "lost_arguments": "the chat template leaves out a tool call's arguments, or part of them "
+    "(pass a chat_template that writes them)",
     "lost_system_message": "the chat template leaves out the system message",
     "lost_tool_definitions": "the chat template leaves out the tool definitions",
     "lost_text_beside_calls": "the chat template leaves out a reply's text when it has tool calls",

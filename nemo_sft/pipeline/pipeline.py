@@ -234,6 +234,9 @@ class Pipeline:
     def restore_cuts(self, fitted: Fitted) -> Restored:
         return restore_cuts(fitted, self._encoder)
 
+    def beside_serving(self, draft: Draft) -> tuple[int, str, str] | None:
+        return self._encoder.beside_serving(draft)
+
     def _paths(self) -> Counter[str]:
         paths = Counter(self._encoder.paths)
         if isinstance(self._running_tokenizer, FastTokenizer):
@@ -286,7 +289,11 @@ class Pipeline:
                 outcomes.append(judge(row, found, None, options))
             else:
                 own = islice(candidates, len(found)) if isinstance(found, list) else found
-                outcomes.append(judge(row, list(map(encoder.fit, own)), reading, options))
+                if options.overflow == "windows" and reading and reading.uses_template:
+                    fitted = encoder.fit_in_windows(list(own), reading.conversation)
+                else:
+                    fitted = list(map(encoder.fit, own))
+                outcomes.append(judge(row, fitted, reading, options))
         return outcomes
 
 

@@ -26,13 +26,13 @@ def anchor_prefix(render: str, messages: Sequence[Message]) -> str:
 class Style(NamedTuple):
     """A template may test a field's start, end or emptiness, so the less intrusive styles are tried in turn."""
 
-    where: Literal["edges", "middle", "end"]
+    where: Literal["edges", "middle", "end", "start"]
     blanks: bool
     # For templates that treat some functions specially, by name.
     in_arguments: bool = False
 
 
-_TEXT_STYLES = (Style("edges", True), Style("edges", False), Style("middle", False), Style("end", False))
+_TEXT_STYLES = (Style("edges", True), *(Style(where, False) for where in ("edges", "middle", "end", "start")))
 STYLES = (*_TEXT_STYLES, *(style._replace(in_arguments=True) for style in _TEXT_STYLES))
 
 
@@ -49,13 +49,19 @@ class Anchor(NamedTuple):
 
 
 class MarkedMessages:
-    def __init__(self, messages: Sequence[Message], style: Style, mark_ids: bool, prefix: str) -> None:
+    """Each message is marked in its own style, or not at all."""
+
+    def __init__(self, messages: Sequence[Message], styles: Sequence[Style | None], mark_ids: bool, prefix: str):
+        self.originals = messages
         self._prefix = prefix
         self.fields: list[Field] = []
-        self._style = style
         self._mark_ids = mark_ids
         self._marked_ids: dict[str | None, str] = {}
-        self.messages = [self._mark_message(index, message) for index, message in enumerate(messages)]
+        self.messages = list(messages)
+        for index, style in enumerate(styles):
+            if style:
+                self._style = style
+                self.messages[index] = self._mark_message(index, messages[index])
 
     def read(self, rendered: str) -> tuple[str, list[Anchor]]:
         """The text without its marks, and where they stood."""
@@ -114,5 +120,5 @@ class MarkedMessages:
         if self._style.where == "edges":
             return text[:start] + self._new_mark(field) + text[start:end] + self._new_mark(field) + text[end:]
         inside = _WORD_END.search(text, (start + end) // 2, end) if self._style.where == "middle" else None
-        at = inside.end() if inside else end
+        at = inside.end() if inside else start if self._style.where == "start" else end
         return text[:at] + self._new_mark(field) + text[at:]

@@ -1,11 +1,25 @@
 """Where a reply starts and stops inside the scaffolding between two anchors. Text in, offsets out."""
 
 import re
+import string
+from bisect import bisect_left
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 # Looks like a control token, whether or not this tokenizer has it as one.
 _TAG = r"<[^<>\s]{1,60}>|\[/?[A-Z_]{2,40}\]|\[\|\w+\|\]"
+_NO_WHITESPACE = dict.fromkeys(map(ord, string.whitespace))
+
+
+def squeezed(text: str) -> str:
+    return text.translate(_NO_WHITESPACE)
+
+
+def shared_length(left: str, right: str) -> int:
+    """Of the start that the two texts have in common."""
+    if left == right:
+        return len(left)
+    return bisect_left(range(len(left)), True, key=lambda last: not right.startswith(left[: last + 1]))
 
 
 class ScaffoldMatcher:
@@ -40,9 +54,10 @@ class ScaffoldMatcher:
         match = self._leading_tag.match(text)
         return match[0] if match else ""
 
-    def last_tag(self, text: str) -> str:
-        """The tag that ends `text`, whitespace aside."""
-        return next(filter(self.leading_tag, self._atom.findall(text)[-1:]), "")
+    def last_tag(self, text: str, *, anywhere: bool = False) -> str:
+        """The tag that ends `text`, whitespace aside; or the last one `anywhere` in it."""
+        atoms = self._atom.findall(text)[::-1]
+        return next(filter(self.leading_tag, atoms if anywhere else atoms[:1]), "")
 
     def ends_in_tag(self, text: str) -> bool:
         return bool(self.last_tag(text))
@@ -71,6 +86,11 @@ def after_last_header(matcher: ScaffoldMatcher, gap: str, header: str) -> int | 
     return after_header(matcher, gap, header, best)
 
 
+def _after_whole_header(gap: str, header: str) -> int | None:
+    found = gap.rfind(header.lstrip())
+    return None if found < 0 else found + len(header.lstrip())
+
+
 def reply_start(matcher: ScaffoldMatcher, gap: str, prompt: str, header: str, *, plain: bool) -> int | None:
     """Where the model takes over in `gap`, given the generation prompt from the same anchor on; None if unclear.
 
@@ -85,7 +105,9 @@ def reply_start(matcher: ScaffoldMatcher, gap: str, prompt: str, header: str, *,
     if not written.strip() or not prompted.strip():
         return in_gap
     if len(prompted.strip()) > len(header.strip()):  # The previous turn closes differently when it is the last.
-        return after_header(matcher, gap, header, in_gap)
+        if not header.strip():
+            return in_gap
+        return after_header(matcher, gap, header, in_gap) or _after_whole_header(gap, header)
     tag = matcher.leading_tag(written).strip()
     if tag and tag in prompted and written.lstrip().startswith(ending := prompted[prompted.rindex(tag) :]):
         return gap.index(ending, in_gap) + len(ending)  # Only the newest turn has something before its header.
@@ -157,14 +179,21 @@ class Closing:
         if self.stop and self.stop in shared:
             return shared.rindex(self.stop) + len(self.stop), True
         if self.open_ended or last[in_last:].strip():
-            if tag := self.matcher.leading_tag(gap[in_gap:]):
-                return in_gap + len(tag), True
-            if self.stop and self.stop in gap:
-                return gap.index(self.stop) + len(self.stop), True
-            return len(shared.rstrip()), False
+            return self._end_after_parting(gap, in_gap, last[in_last:].strip())
         if not self.matcher.ends_in_tag(shared) and (tag := self.matcher.leading_tag(gap[in_gap:])):
             return in_gap + len(tag), True  # Nothing closes a call, so the tag that opens its result hands over.
         return len(shared.rstrip()), bool(shared.strip())
+
+    def _end_after_parting(self, gap: str, parted: int, rest_of_last: str) -> tuple[int, bool]:
+        """The two forms of a turn may part at its stop token, or earlier, as where only history has a call's id."""
+        usual = self.stop or self.next_opening.strip()
+        tag = self.matcher.leading_tag(gap[parted:])
+        swaps_stop = tag and rest_of_last not in ("", usual) and rest_of_last == self.matcher.leading_tag(rest_of_last)
+        if usual and not swaps_stop and (found := gap.find(usual, parted)) >= 0:
+            return found + len(usual), True
+        if not tag and (later := self.matcher.control_tokens_in(gap[parted:])):
+            return gap.index(later[0], parted) + len(later[0]), True
+        return (parted + len(tag), True) if tag else (len(gap[:parted].rstrip()), False)
 
     def end_of_last(self, gap: str) -> int:
         """The end of the conversation's last turn."""

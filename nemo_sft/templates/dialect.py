@@ -7,6 +7,7 @@ from typing import Any
 
 from nemo_sft.core.conversation import Message, ToolCall
 from nemo_sft.core.errors import RowError
+from nemo_sft.templates.boundaries import shared_length
 from nemo_sft.templates.rendering import ChatTemplate, to_json
 
 _ABSENT = object()
@@ -32,6 +33,7 @@ class Dialect:
     links_results: bool = False
     # Whether a call is written by its id, with no name.
     shows_only_ids: bool = False
+    shows_arguments: bool = True
 
     @classmethod
     def learn(cls, template: ChatTemplate, tools: Any) -> "Dialect":
@@ -62,8 +64,13 @@ class Dialect:
             text = shown(candidate, call, result) or (shown(candidate, call) if links else "")
             # A template that prints a mapping as Python does wants JSON text.
             if f"{probe}value" in text and f"{{'word': '{probe}" not in text:
+                bare = replace(candidate, content_beside_calls=None)
+                if _adds_a_turn(
+                    shown(candidate, call), shown(bare, call), shown(candidate, replace(call, tool_calls=()))
+                ):
+                    candidate = bare
                 return replace(candidate, shows_only_ids=f"{probe}call" not in text)
-        return dialect
+        return replace(dialect, shows_arguments=False)
 
     def express(self, messages: Sequence[Message]) -> list[dict[str, Any]]:
         """The messages as the template's dictionaries."""
@@ -92,6 +99,18 @@ class Dialect:
         function = {"name": call.name, "arguments": arguments}
         fields = function if self.flat_calls else {"type": "function", "function": function}
         return fields if call.id is None else {"id": call.id, **fields}
+
+
+def _adds_a_turn(with_empty_text: str, with_none: str, empty_reply: str) -> bool:
+    """Whether an empty text beside a call is written as a reply of its own, with header and stop token."""
+    extra = len(with_empty_text) - len(with_none)
+    if not with_none or extra <= 0:
+        return False
+    start = shared_length(with_empty_text, with_none)
+    turn = empty_reply[-extra:]
+    return bool(turn.strip()) and any(
+        with_empty_text == with_none[:at] + turn + with_none[at:] for at in range(max(0, start - extra), start + 1)
+    )
 
 
 def _link_results(messages: list[dict[str, Any]]) -> None:

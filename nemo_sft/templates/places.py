@@ -4,12 +4,22 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 from nemo_sft.core.conversation import Message
 from nemo_sft.core.errors import RowError
 from nemo_sft.templates.anchors import REASONING_TAG, anchor_prefix
+from nemo_sft.templates.search import Rendered
 from nemo_sft.templates.turns import TurnFinder
+
+
+class Source(NamedTuple):
+    """The render that a message's text was taken from, and how far that text has moved since."""
+
+    messages: Sequence[Message]
+    message: int
+    rendered: Rendered
+    shift: int = 0
 
 
 def find_places(

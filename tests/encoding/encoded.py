@@ -26,6 +26,13 @@ def fitted(encoder, conversation):
     return [encoder.fit(encoder.weigh(each)) for each in encoder.tokenize(encoder.draft(conversation))]
 
 
+def trained_runs(example):
+    """(the ids before it, its own ids) for each trained stretch."""
+    ids, trained = example.ids.tolist(), [False, *example.trained.tolist(), False]
+    edges = [at for at in range(len(trained) - 1) if trained[at] != trained[at + 1]]
+    return [(ids[:start], ids[start:end]) for start, end in zip(edges[::2], edges[1::2], strict=True)]
+
+
 def shown(tokenizer, example):
     """The text, with each trained stretch in «»."""
     runs = groupby(zip(example.ids.tolist(), example.trained, strict=True), lambda pair: pair[1])

@@ -1,17 +1,12 @@
 """Every stock template that TRL ships, against `apply_chat_template` and against TRL's patched twins."""
 
-import copy
-import os
 import re
 from collections import Counter
 from datetime import datetime
-from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
-from transformers.utils.chat_template_utils import render_jinja_template
 
 from nemo_sft import SFTDataError
 from nemo_sft.core.conversation import Message
@@ -22,35 +17,11 @@ from nemo_sft.templates.boundaries import ScaffoldMatcher
 from nemo_sft.templates.fast.scaffolds import Scaffolds
 from nemo_sft.templates.rendering import ChatTemplate
 from nemo_sft.templates.turns import TurnFinder
-from nemo_sft.tokenization.adapters import adapt
-from tests import resources
 from tests.chats import TOOLS, assistant, call, chat, system, tool, user
+from tests.encoding.stock import EOS, FOLDER, STOCK, WORD, source, stock_render, stops, tagged_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore:In .* rows, the chat template")
 
-# An older TRL ships no templates, so TRL_TEMPLATES can name the folder of the pinned one.
-FOLDER = Path(os.environ.get("TRL_TEMPLATES") or Path(find_spec("trl").origin).parent / "chat_templates")
-STOCK = sorted(path.stem for path in FOLDER.glob("*.jinja") if not path.stem.endswith("_training"))
-EOS = "<|endoftext|>"
-# What each family's model writes to hand over, read from the templates. The first matching prefix counts.
-STOPS = {
-    "cohere": ["<|END_OF_TURN_TOKEN|>"],
-    "deepseek": ["<｜end▁of▁sentence｜>"],
-    ("gemma4", "diffusion_gemma"): ["<turn|>", "<|tool_response>"],
-    "gemma": ["<end_of_turn>"],
-    "glm": ["<|user|>", "<|observation|>"],
-    "gptoss": ["<|end|>", "<|return|>", "<|call|>"],
-    ("idefics", "smolvlm"): ["<end_of_utterance>"],
-    "inkling": ["<|content_model_end_sampling|>"],
-    "laguna": ["</assistant>"],
-    "llama3": ["<|eot_id|>"],
-    "llava": ["</s>"],
-    "mistral": [EOS],
-    "muse": ["<|eot|>"],
-    "olmo": ["<|im_end|>", EOS],
-    ("phi3", "phi4_mini"): ["<|end|>"],
-    "": ["<|im_end|>"],
-}
 CONVERSATIONS = {
     "single": [user("Ask1 é"), assistant("Say1 ü")],
     "multi": [user("Ask1"), assistant("Say1"), user("Ask2"), assistant("Say2"), user("Ask3"), assistant("Say3")],
@@ -65,47 +36,11 @@ CONVERSATIONS = {
     ],
 }
 THINKING_OFF = ("laguna", "laguna_v2", "qwen3_5_nothink")
-WORD = re.compile(r"(?:Ask|Say|Rule|Muse|Got)\d+")
 
 
 @pytest.fixture(scope="module")
 def tagged():
-    """GPT-2 with every template's tags as special tokens."""
-    tokenizer = copy.deepcopy(resources.tokenizer("gpt2"))
-    sources = "".join(source(name) for name in STOCK)
-    tags = set(re.findall(r"<[|｜/]?[A-Za-z_▁]+[|｜]?>|\[/?[A-Z_]{4,}\]", sources))
-    tokenizer.add_tokens(sorted(tags), special_tokens=True)
-    return tokenizer, adapt(tokenizer)
-
-
-def source(name):
-    return (FOLDER / f"{name}.jinja").read_text("utf-8")
-
-
-def stops(name):
-    return tuple(next(found for prefix, found in STOPS.items() if name.startswith(prefix)))
-
-
-def stock_render(template, messages, tools=None, **arguments):
-    """(text, generation spans, messages) in the first form that the template shows whole; None if there is none."""
-    # Some templates read `thinking`, which only recent releases of transformers fill in.
-    messages = [{"thinking": m["reasoning_content"], **m} if "reasoning_content" in m else m for m in messages]
-    as_parts = [{**m, "content": [{"type": "text", "text": m["content"]}]} for m in messages]
-    as_text = copy.deepcopy(messages)
-    for message in as_text:
-        for each in message.get("tool_calls", ()):
-            each["function"]["arguments"] = str(each["function"]["arguments"]).replace("'", '"')
-    needed = {word for word in WORD.findall(str(messages)) if not word.startswith(("Muse", "Rule"))}
-    for form in (messages, as_parts, as_text):
-        try:
-            texts, spans = render_jinja_template(
-                [form], tools=tools, chat_template=template, bos_token=EOS, eos_token=EOS, **arguments
-            )
-        except Exception:
-            continue
-        if needed <= set(WORD.findall(texts[0])):
-            return texts[0], spans and spans[0], form
-    return None
+    return tagged_tokenizer()
 
 
 def check_turns(name, messages, text, spans):
@@ -150,10 +85,9 @@ def test_stock_template(name, tagged):
         # The last reply starts where its generation prompt ends, or where the finished turn parts from it.
         prompt = stock_render(source(name), form[:-1], tools, add_generation_prompt=True)[0]
         ours, theirs = (re.split(r"(?:Ask|Got)\d", each)[-1] for each in (text[: spans[-1][0]], prompt))
-        if (name, kind) != ("diffusion_gemma", "tools"):  # It writes a header that it never prompts with.
-            assert theirs.startswith(ours)
-            unused = tokenizer.encode(theirs[len(ours) :])
-            assert not unused or not text.startswith(tokenizer.decode(unused[0]), spans[-1][0])
+        assert theirs.startswith(ours)
+        unused = tokenizer.encode(theirs[len(ours) :])
+        assert not unused or not text.startswith(tokenizer.decode(unused[0]), spans[-1][0])
         checked += 1
     assert checked >= 3
 
@@ -188,8 +122,8 @@ def test_agrees_with_trl_twin(name, tagged):
 def draft(snapshot, template, messages, tools=None, **options):
     """The text, with the spans that the assistant wrote."""
     options = Options(**options)
-    drafter = ChatDrafter(snapshot.vocabulary, {"default": template}, options, datetime.now(), Counter())
-    [drafted] = drafter.drafts(read_conversation({"messages": messages, "tools": tools}, options))
+    drafter = ChatDrafter(snapshot, {"default": template}, options, datetime.now(), Counter())
+    [drafted] = drafter.drafts(drafter.settled(read_conversation({"messages": messages, "tools": tools}, options)))
     [text], roles = drafted.texts, [drafted.conversation.messages[author].role for author in drafted.authors]
     return text._replace(spans=[span for span, role in zip(text.spans, roles, strict=True) if role == "assistant"])
 

@@ -1,7 +1,7 @@
 """The fast way to find turns: learn a conversation shape's scaffolding once, then check each row against it.
 
-A row is accepted if the scaffolding, filled with its text, equals a real render of it. That render is spared where
-tracing has shown that the template cannot tell this row's text from the stand-ins'.
+A row is accepted if the scaffolding, filled with its text, equals a real render of it and of its serving prompts.
+A render is spared where tracing has shown that the template cannot tell this row's text from the stand-ins'.
 """
 
 import re
@@ -16,12 +16,24 @@ from nemo_sft.core.errors import RowError
 from nemo_sft.core.marks import unused_mark
 from nemo_sft.templates.fast.tracing import Tracer, stand_in
 from nemo_sft.templates.rendering import raise_exception, to_json
-from nemo_sft.templates.turns import Rendered, TurnFinder
+from nemo_sft.templates.search import Rendered
+from nemo_sft.templates.turns import TurnFinder
 
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
 _MOST_MESSAGES = 200
 _MOST_SHAPES = 5000
 _CHECK_EVERY = 64
+
+
+class _Render(NamedTuple):
+    """One of those that the search consulted: the whole conversation's, or a generation prompt."""
+
+    messages: Sequence[int]
+    prompt: bool
+    # As in `_Scaffold`; None if the template refuses these messages.
+    pieces: list[str] | None
+    # What the template searches the fields for; None if it looks at them in other ways too.
+    sought: list[str] | None
 
 
 class _Scaffold(NamedTuple):
@@ -31,8 +43,10 @@ class _Scaffold(NamedTuple):
     # (message, piece, offset, piece, offset): where each reply starts and ends.
     replies: list[tuple[int, int, int, int, int]]
     model: Rendered
-    # What the template searches the fields for; None if it looks at them in other ways too.
-    sought: list[str] | None
+    renders: list[_Render]
+    # All that any of them searches for; and whether each does nothing else.
+    sought: list[str]
+    traced: bool
 
 
 class Scaffolds:
@@ -75,32 +89,34 @@ class Scaffolds:
         pieces = scaffold.pieces.copy()
         pieces[1::2] = [fields[slot] for slot in scaffold.slots]
         text = "".join(pieces)
-        _, _, notes, appended = scaffold.model
-        traced = scaffold.sought is not None and not self.disagreed
+        held = []
         if scaffold.sought:
             written = "\0".join(fields)
-            for word in scaffold.sought:
-                # One character is found many times quicker than a word, and most text lacks it.
-                if word[:1] in written and word in written:
-                    traced = False
-        check = not traced or self._rows_seen % _CHECK_EVERY == 0
+            # One character is found many times quicker than a word, and most text lacks it.
+            held = [word for word in scaffold.sought if word[:1] in written and word in written]
+        sampled = self.disagreed or self._rows_seen % _CHECK_EVERY == 0
         self._rows_seen += 1
-        if check and not self._is_render(text[: len(text) - appended], messages):
-            self.disagreed |= traced
-            return None
+        if sampled or held or not scaffold.traced:
+            for render in scaffold.renders:
+                traced = render.sought is not None and not set(held).intersection(render.sought)
+                if (sampled or not traced) and not self._is_render(render, messages, fields):
+                    self.disagreed |= traced
+                    return None
         at = [0, *accumulate(map(len, pieces))]
         spans = [(index, at[first] + into, at[last] + upto) for index, first, into, last, upto in scaffold.replies]
-        return Rendered(text, spans, notes, appended)
+        return Rendered(text, spans, *scaffold.model[2:])
 
-    def _is_render(self, text: str, messages: Sequence[Message]) -> bool:
-        expressed = self._finder.dialect.express(messages)
-        if self._quick_render and self._quick_render(expressed) == text:
+    def _is_render(self, render: _Render, messages: Sequence[Message], fields: list[str]) -> bool:
+        some = [messages[index] for index in render.messages]
+        text = render.pieces and _filled(render.pieces, fields.__getitem__)
+        if (
+            text
+            and self._quick_render
+            and self._quick_render(self._finder.dialect.express(some), render.prompt) == text
+        ):
             return True
-        try:
-            agrees = self._finder.template.render(expressed) == text
-        except RowError:
-            return False
-        if agrees:  # minijinja reads this template differently from Jinja2.
+        agrees = self._finder.try_render(some, None, prompt=render.prompt) == text
+        if agrees and text:  # minijinja reads this template differently from Jinja2.
             self._quick_render = None
         return agrees
 
@@ -111,12 +127,22 @@ class Scaffolds:
     def _learn(self, messages: Sequence[Message]) -> _Scaffold | None:
         try:
             prefix = unused_mark("6138405927", [self._finder.render(_blanked(messages, lambda _: "0" * 14), None)])
-            model = self._finder.find(_blanked(messages, (prefix + "{:04d}").format), None)
+            blanked = _blanked(messages, (prefix + "{:04d}").format)
+            model = self._finder.find(blanked, None)
         except RowError:
             return None
         slots = re.compile(prefix + "([0-9]{4})")
-        expected = slots.sub(lambda slot: stand_in(int(slot[1])), model.text[: len(model.text) - model.appended])
-        sought = self._tracer.trace(self._finder.dialect.express(_blanked(messages, stand_in)), expected)
+        stand_ins = _blanked(messages, stand_in)
+
+        def traced(indices: Sequence[int], prompt: bool) -> _Render:
+            text = self._finder.try_render([blanked[index] for index in indices], None, prompt=prompt)
+            if text is None:
+                return _Render(indices, prompt, None, None)
+            pieces, some = slots.split(text), self._finder.dialect.express([stand_ins[index] for index in indices])
+            return _Render(indices, prompt, pieces, self._tracer.trace(some, _filled(pieces, stand_in), prompt=prompt))
+
+        renders = [traced(range(len(messages)), False), *(traced(each, True) for each in model.prompted if each)]
+        sought = sorted({word for render in renders for word in render.sought or ()})
         pieces = slots.split(model.text)
         literal_ends = [*(match.start() for match in slots.finditer(model.text)), len(model.text)]
 
@@ -129,7 +155,14 @@ class Scaffolds:
             for index, start, end in model.spans
             if messages[index].role == "assistant"
         ]
-        return _Scaffold(pieces, [int(slot) for slot in pieces[1::2]], replies, model, sought)
+        all_traced = all(render.sought is not None for render in renders)
+        return _Scaffold(pieces, [int(slot) for slot in pieces[1::2]], replies, model, renders, sought, all_traced)
+
+
+def _filled(pieces: list[str], field: Callable[[int], str]) -> str:
+    filled = pieces.copy()
+    filled[1::2] = [field(int(slot)) for slot in pieces[1::2]]
+    return "".join(filled)
 
 
 def _blanked(messages: Sequence[Message], slot: Callable[[int], str]) -> list[Message]:
@@ -150,7 +183,7 @@ def _margins(text: str | None) -> tuple[str, ...] | None:
     return (text[:start], text[end:]) if end else (text,)
 
 
-def _minijinja_renderer(finder: TurnFinder) -> Callable[[list[dict[str, Any]]], str | None] | None:
+def _minijinja_renderer(finder: TurnFinder) -> Callable[[list[dict[str, Any]], bool], str | None] | None:
     try:
         import minijinja
     except ImportError:
@@ -167,9 +200,9 @@ def _minijinja_renderer(finder: TurnFinder) -> Callable[[list[dict[str, Any]]], 
         debug=False,
     )
 
-    def render(messages: list[dict[str, Any]]) -> str | None:
+    def render(messages: list[dict[str, Any]], prompt: bool) -> str | None:
         try:
-            return environment.render_template("chat", messages=messages, add_generation_prompt=False)
+            return environment.render_template("chat", messages=messages, add_generation_prompt=prompt)
         except Exception:  # Jinja2 decides what a failure means.
             return None
 

@@ -84,7 +84,7 @@ class _Watch(NodeTransformer):
 
 class Tracer:
     def __init__(self, template: ChatTemplate) -> None:
-        self._variables = {"tools": None, **template.variables, "add_generation_prompt": False}
+        self._variables = {"tools": None, **template.variables}
         self._sought: set[str] = set()
         environment = new_environment()
         for table in (environment.filters, environment.tests):
@@ -104,11 +104,11 @@ class Tracer:
         tree = _Watch().visit(environment.parse(template.source)).set_lineno(1).set_environment(environment)
         self._compiled = environment.from_string(tree)
 
-    def trace(self, messages: list[dict[str, Any]], expected: str) -> list[str] | None:
+    def trace(self, messages: list[dict[str, Any]], expected: str, *, prompt: bool = False) -> list[str] | None:
         """The strings sought in messages made of `stand_in`s; None if more is done, or the render is unexpected."""
         self._sought = set()
         try:
-            text = self._compiled.render(self._variables, messages=messages)
+            text = self._compiled.render(self._variables, messages=messages, add_generation_prompt=prompt)
         except Exception:  # `_Unknown`, or anything that the template raises.
             return None
         return sorted(self._sought) if text == expected else None

@@ -1,0 +1,126 @@
+"""What a chat template is given: which template a row takes, and its messages in the form that this one needs."""
+
+import json
+from collections import Counter
+from dataclasses import replace
+from datetime import datetime
+
+from nemo_sft.core.conversation import Conversation, Message
+from nemo_sft.core.errors import OptionError, RowError
+from nemo_sft.core.marks import unused_mark
+from nemo_sft.core.options import Options
+from nemo_sft.encoding.control_tokens import STAND_IN, TypedTokens, control_tokens, split_stop, user_tokens
+from nemo_sft.encoding.flagged_text import clipped
+from nemo_sft.encoding.tagged_results import RESULT_TAG, without_result_tags
+from nemo_sft.templates.boundaries import ScaffoldMatcher
+from nemo_sft.templates.fast.scaffolds import Scaffolds
+from nemo_sft.templates.reasoning import ReasoningForms
+from nemo_sft.templates.rendering import ChatTemplate, Templates, choose_templates
+from nemo_sft.templates.search import Rendered
+from nemo_sft.templates.turns import TurnFinder
+from nemo_sft.tokenization.interface import Vocabulary
+
+_MOST_TEMPLATES = 64
+
+
+class LearnedTemplate:
+    """A template with its variables, and all that has been found out about it."""
+
+    def __init__(self, finder: TurnFinder, fast: bool) -> None:
+        self.finder = finder
+        self.reasoning = ReasoningForms(finder)
+        self.scaffolds = Scaffolds(finder) if fast else None
+
+
+class ChatInputs:
+    def __init__(
+        self, vocabulary: Vocabulary, templates: Templates, options: Options, date: datetime, paths: Counter[str]
+    ) -> None:
+        self._paths = paths
+        self.fast_path_failed = False
+        self._templates = templates
+        self._tags_results = any(RESULT_TAG in source for source in templates.values())
+        self._options = options
+        self._date = date
+        self._variables = {**vocabulary.template_variables, **(options.chat_template_kwargs or {})}
+        self.control = control = control_tokens(vocabulary.added_tokens, templates.values())
+        self._matcher = ScaffoldMatcher(control)
+        self._token_ends = tuple({token[-1] for token in control})
+        self._eos = next((token for token in control if vocabulary.added_tokens[token].id == vocabulary.eos_id), "")
+        written = [ChatTemplate(source, self._variables, date).own_text for source in templates.values()]
+        written += [value for value in self._variables.values() if isinstance(value, str)]
+        own = "\n".join(choose_templates(vocabulary.chat_template, None).values())
+        escaped = set(control) - user_tokens(vocabulary, "\n".join(written), own)
+        self.typed = TypedTokens(filter(escaped.__contains__, control), vocabulary.added_tokens, self._eos)
+        self._learned: dict[tuple[bool, str], LearnedTemplate] = {}
+
+    def template_for(self, conversation: Conversation) -> LearnedTemplate:
+        own = conversation.template_kwargs
+        key = (bool(conversation.tools), json.dumps(own, default=repr) if own else "")
+        if key not in self._learned:
+            name = "tool_use" if conversation.tools and "tool_use" in self._templates else "default"
+            if name not in self._templates:
+                raise OptionError(f"The tokenizer has no default chat template. Pass one of {list(self._templates)}.")
+            if len(self._learned) >= _MOST_TEMPLATES:
+                self._learned.clear()
+            template = ChatTemplate(self._templates[name], {**self._variables, **(own or {})}, self._date)
+            finder = TurnFinder(template, self._matcher, with_tools=key[0])
+            self._learned[key] = LearnedTemplate(finder, self._options.fast and not conversation.tools)
+        return self._learned[key]
+
+    def find(self, conversation: Conversation, *, replies_only: bool) -> Rendered:
+        learned = self.template_for(conversation)
+        scaffolds = learned.scaffolds
+        if scaffolds and replies_only and (rendered := scaffolds.find(conversation.messages)):
+            self._paths[scaffolds.name] += 1
+            return rendered
+        self._paths["reference search"] += 1
+        self.fast_path_failed |= bool(scaffolds and scaffolds.disagreed)
+        return learned.finder.find(conversation.messages, conversation.tools)
+
+    def with_own_results(self, conversation: Conversation) -> Conversation:
+        return without_result_tags(conversation) if self._tags_results else conversation
+
+    def adapted(self, conversation: Conversation) -> Conversation:
+        """With the template's roles, reasoning where it looks for it, and without the stop tokens that it writes."""
+        for m in conversation.messages:
+            if m.role == "developer" or (m.role == "assistant" and self._may_hold_tags(m.content)):
+                learned = self.template_for(conversation)
+                return replace(conversation, messages=[self._adapt(each, learned) for each in conversation.messages])
+        return conversation
+
+    def _may_hold_tags(self, reply: str) -> bool:
+        if reply.rstrip().endswith(self._token_ends) or reply.lstrip().startswith(("<", "[")):
+            return True
+        return "<" in reply and "</think>" in reply
+
+    def _adapt(self, message: Message, learned: LearnedTemplate) -> Message:
+        finder = learned.finder
+        if message.role == "developer" and not finder.has_developer_role:
+            return replace(message, role="system")
+        if message.role != "assistant":
+            return message
+        content, stop = split_stop(message.content, [*finder.stop_tokens, self._eos])
+        content += "" if finder.stop_tokens else stop
+        reply = replace(message, content=content, flagged_spans=clipped(message.flagged_spans, len(content)))
+        return learned.reasoning.settle(reply, as_served=self._options.history == "split")
+
+    def hide_typed_tokens(self, conversation: Conversation) -> tuple[Conversation, str]:
+        """With a stand-in for each typed token; and what those start with, or "" if there is none."""
+        if self._options.special_tokens_in_text == "keep":
+            return conversation, ""
+        blanked, typed = self.typed.hide(conversation, "0" * len(STAND_IN))
+        if not typed:
+            return conversation, ""
+        if self._options.special_tokens_in_text == "error":
+            raise RowError(
+                f"a message holds the control token {typed[0]!r}. Remove it, or pass "
+                'special_tokens_in_text="escape" to keep it as text or "keep" to keep it as a token.',
+                "control_token",
+            )
+        # Chosen from a render, since the template may join or rewrite fields into text that none of them holds.
+        texts = [self.template_for(blanked).finder.render(blanked.messages, blanked.tools)]
+        # A serving prompt may show what that render leaves out.
+        texts += [text for message in blanked.messages for text in (message.content, message.reasoning) if text]
+        prefix = unused_mark(STAND_IN, texts)
+        return self.typed.hide(conversation, prefix)[0], prefix

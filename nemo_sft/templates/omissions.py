@@ -1,0 +1,84 @@
+"""What a template leaves out of a conversation."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from nemo_sft.core.conversation import INSTRUCTING_ROLES, Message
+from nemo_sft.core.errors import RowError
+from nemo_sft.templates.anchors import REASONING_TAG
+from nemo_sft.templates.habits import Habits
+from nemo_sft.templates.marking import MarkedRender
+
+# The message that it concerns, or None for the whole conversation; and a key of the report's notes.
+Note = tuple[int | None, str]
+_WORD = re.compile(r"\w+")
+
+
+def omitted_fields(render: MarkedRender) -> list[Note]:
+    """Raises where the row would teach something else without them."""
+    notes: list[Note] = []
+    for index, kind, _ in sorted(set(render.marked.fields) - {anchor.field for anchor in render.anchors}):
+        message = render.marked.messages[index]
+        if kind == "reasoning":
+            notes.append((index, "lost_reasoning"))
+        elif kind == "content" and message.role in INSTRUCTING_ROLES:
+            notes.append((None, "lost_system_message"))
+        elif kind == "content" and message.tool_calls:
+            notes.append((index, "lost_text_beside_calls"))
+        elif kind != "blank" or message.role == "assistant":
+            what = "a tool call of message" if kind == "call" else f"the {message.role} text of message"
+            raise RowError(
+                f"the chat template omits {what} {index}, so the row would teach something else. "
+                "Pass a chat_template that renders it.",
+                "omitted_by_template",
+            )
+    return notes
+
+
+def shortened_replies(
+    messages: Sequence[Message], text: str, spans: Sequence[tuple[int, int, int]], known: list[Note], habits: Habits
+) -> list[Note]:
+    """The replies of which the template writes only a part. Those that it omits whole are `known`."""
+    written: dict[int, str] = {}
+    for index, start, end in spans:
+        if messages[index].role == "assistant":
+            written[index] = written.get(index, "") + text[start:end]
+    notes: list[Note] = []
+    omitted = set(known)
+    for index, own in written.items():
+        message = messages[index]
+        *thoughts, answer = REASONING_TAG.split(message.content)[::2]
+        texts = [] if (index, "lost_text_beside_calls") in omitted else [answer]
+        if (index, "lost_reasoning") not in omitted:
+            texts += [*thoughts, message.reasoning or ""]
+        if not all(_is_written(each, own) for each in texts):
+            notes.append((index, "lost_reply_text"))
+        values = [value for call in message.tool_calls for value in _values(call.arguments)]
+        if values and not (habits.dialect.shows_arguments and all(_is_written(each, own) for each in values)):
+            notes.append((index, "lost_arguments"))
+    return notes
+
+
+def _is_written(text: str, render: str) -> bool:
+    """Whether all its words are there, in order. A template may change their case, escape them or space them anew."""
+    if text.strip() in render:
+        return True
+    render, at = render.casefold(), 0
+    for match in _WORD.finditer(text):
+        word = match[0].casefold()
+        if (found := render.find(word, at)) < 0:
+            word = json.dumps(match[0])[1:-1].casefold()
+            if (found := render.find(word, at)) < 0:
+                return False
+        at = found + len(word)
+    return True
+
+
+def _values(value: Any) -> Iterator[str]:
+    if isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _values(item)
+    elif isinstance(value, str | int | float):
+        yield str(value)

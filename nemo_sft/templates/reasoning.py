@@ -1,0 +1,123 @@
+"""Where a template takes a reply's reasoning from, and the tags in which its model writes it."""
+
+import re
+from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple
+
+from nemo_sft.core.conversation import FlaggedSpan, Message
+from nemo_sft.templates.boundaries import squeezed
+from nemo_sft.templates.turns import TurnFinder
+
+# Reasoning that a reply carries inline, as reasoning models write it. Some leave the opening tag to the prompt.
+INLINE_REASONING = re.compile(r"\A\s*(<think>)(?:.*?(</think>))?|\A.*?(?:\n(</think>)|(</think>)\n)", re.DOTALL)
+_OPENING_TAG = re.compile(r"(<|\[)[\w:]+[>\]]")
+
+
+class ReasoningTags(NamedTuple):
+    """Each with the whitespace that goes with it."""
+
+    opening: str
+    closing: str
+
+
+_USUAL = ReasoningTags("<think>\n", "\n</think>\n\n")
+
+
+class Thought(NamedTuple):
+    text: str
+    # What the row itself has between its reasoning and its answer, if the model writes that too.
+    closing: str | None = None
+
+
+class ReasoningForms:
+    def __init__(self, finder: TurnFinder) -> None:
+        self._finder = finder
+        self._thought = f"{finder.probe_word}3"
+        self._wants_field: dict[bool, bool] = {}
+
+    @cached_property
+    def tags(self) -> ReasoningTags:
+        return self._written_tags or self._prompted_tags() or _USUAL
+
+    def settle(self, reply: Message, *, as_served: bool) -> Message:
+        """With its reasoning in one place: in the field, unless the template takes inline tags as well or only."""
+        if (taken := self._take_inline(reply)) is None:
+            return reply
+        inline, bare = taken
+        has_calls = bool(reply.tool_calls)
+        if has_calls not in self._wants_field:
+            self._wants_field[has_calls] = self._takes_only_field(has_calls)
+        foreign = as_served and self._written_tags is not None and inline.closing is None
+        field = (reply.reasoning or "").strip()
+        repeated = field == inline.text.strip()
+        if self._wants_field[has_calls] or foreign or (field and not repeated):
+            thoughts = [inline.text] if repeated else [reply.reasoning, inline.text]
+            return replace(bare, reasoning="\n\n".join(each for each in thoughts if each and each.strip()) or None)
+        return replace(reply, reasoning=None) if repeated else reply
+
+    def apart(self, reply: Message) -> tuple[Thought, Message]:
+        """A settled reply's reasoning, and the reply without it."""
+        if not reply.flagged_spans and (taken := self._take_inline(reply)):
+            return taken
+        return Thought((reply.reasoning or "").strip("\n")), replace(reply, reasoning=None)
+
+    def _take_inline(self, reply: Message) -> tuple[Thought, Message] | None:
+        """None if it has none, or has flags on it, which a field cannot hold."""
+        content, opening, closing = reply.content, *map(str.strip, self.tags)
+        if not (opening and closing and content.lstrip().startswith(opening) and closing in content):
+            opening, closing = "<think>", "</think>"
+            if not ((match := INLINE_REASONING.match(content)) and closing in match[0]):
+                return None
+        thought, _, rest = content.partition(closing)
+        answer = rest.lstrip("\n") if rest.startswith("\n") else rest.lstrip(" ")
+        removed = len(content) - len(answer)
+        if any(start < removed for start, _, _ in reply.flagged_spans):
+            return None
+        spans = [FlaggedSpan(start - removed, end - removed, train) for start, end, train in reply.flagged_spans]
+        text = thought.lstrip().removeprefix(opening).strip("\n")
+        own = content[len(thought.rstrip("\n")) : removed] if closing == self.tags.closing.strip() else None
+        return Thought(text, own), replace(reply, content=answer, reasoning=None, flagged_spans=spans)
+
+    def _takes_only_field(self, has_calls: bool) -> bool:
+        finder = self._finder
+        reply = finder.probe_reply(text=not has_calls, calls=has_calls)
+        forms = (
+            replace(reply, reasoning=self._thought),
+            replace(reply, content=self._thought.join(_USUAL) + reply.content),
+        )
+        field, inline = (finder.try_render([*finder.probe_messages(1), each], finder.probe_tools) for each in forms)
+        return self._thought in (field or "") and squeezed(field or "") != squeezed(inline or "")
+
+    @cached_property
+    def _written_tags(self) -> ReasoningTags | None:
+        """Those that the template puts around the field. Some write it only beside a call."""
+        finder = self._finder
+        for reply in (finder.probe_reply(), finder.probe_reply(text=False, calls=1)):
+            thinking = replace(reply, reasoning=self._thought)
+            opening, shown, after = finder.written(thinking).partition(self._thought)
+            if not shown:
+                continue
+            if not opening.strip():  # The prompt has it.
+                context = finder.render([*finder.probe_messages(1), thinking], finder.probe_tools)
+                context = context.partition(self._thought)[0]
+                opening = context[context.rfind(finder.matcher.last_tag(context, anywhere=True)) :]
+            answer = finder.written(reply)
+            closing = after.removesuffix(answer)
+            if closing == after or not closing.strip():  # The answer has an empty block of its own.
+                tag = finder.matcher.leading_tag(after)
+                closing = after[: len(after) - len(after[len(tag) :].lstrip())]
+            return ReasoningTags(opening, closing)
+        return None
+
+    def _prompted_tags(self) -> ReasoningTags | None:
+        """Those of a block that the generation prompt opens, and that the template never writes itself."""
+        opening = self._finder.prompt_only.lstrip()
+        tag, source = opening.strip(), self._finder.template.source
+        variants = [f"{tag[:at]}/{tag[at:]}" for at in range(1, len(tag))]
+        variants += [tag.replace(word, "end") for word in ("begin", "start") if word in tag]
+        known = [each for each in variants if each in source or self._finder.matcher.control_tokens_in(each) == [each]]
+        if not known and not _OPENING_TAG.fullmatch(tag):
+            return None
+        closing = (known or variants)[0]
+        return ReasoningTags(opening, f"\n{closing}\n\n" if opening.endswith("\n") else closing)

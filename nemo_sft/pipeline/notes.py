@@ -33,6 +33,8 @@ NOTES = {
     "lost_reasoning_thinking_off": "the chat template leaves out reasoning, since its serving prompt closes the "
     'reasoning block (switch thinking on, as with chat_template_kwargs={"enable_thinking": True}, '
     "or remove the reasoning)",
+    "think_tags_added": "the chat template has no form for reasoning, so it is trained between <think> tags "
+    "(to say that this is meant, write those tags into the replies; or pass a chat_template that has reasoning)",
     "lost_reply_text": "the chat template leaves out part of a reply's text "
     "(remove that part, or pass a chat_template that writes it)",
     "lost_arguments": "the chat template leaves out a tool call's arguments, or part of them "

@@ -3,14 +3,17 @@
 import re
 from dataclasses import replace
 from functools import cached_property
+from itertools import chain
 from typing import NamedTuple
 
 from nemo_sft.core.conversation import FlaggedSpan, Message
 from nemo_sft.templates.boundaries import squeezed
+from nemo_sft.templates.rendering import variables_of
 from nemo_sft.templates.turns import TurnFinder
 
 # Reasoning that a reply carries inline, as reasoning models write it. Some leave the opening tag to the prompt.
 INLINE_REASONING = re.compile(r"\A\s*(<think>)(?:.*?(</think>))?|\A.*?(?:\n(</think>)|(</think>)\n)", re.DOTALL)
+_SWITCH = "enable_thinking"
 _OPENING_TAG = re.compile(r"(<|\[)[\w:]+[>\]]")
 
 
@@ -38,7 +41,19 @@ class ReasoningForms:
 
     @cached_property
     def tags(self) -> ReasoningTags:
-        return self._written_tags or self._prompted_tags() or _USUAL
+        return self._own_tags or _USUAL
+
+    @property
+    def has_tags(self) -> bool:
+        """Whether the template knows of reasoning at all."""
+        return self._own_tags is not None or "think>" in self._finder.template.source
+
+    @cached_property
+    def _own_tags(self) -> ReasoningTags | None:
+        """A template may show them only with thinking on, or only with it off."""
+        switches = (True, False) if _SWITCH in variables_of(self._finder.template.source) else ()
+        finders = chain([self._finder], (self._finder.with_variables({_SWITCH: on}) for on in switches))
+        return next(filter(None, (_written_tags(each) or _prompted_tags(each) for each in finders)), None)
 
     def settle(self, reply: Message, *, as_served: bool) -> Message:
         """With its reasoning in one place: in the field, unless the template takes inline tags as well or only."""
@@ -48,7 +63,7 @@ class ReasoningForms:
         has_calls = bool(reply.tool_calls)
         if has_calls not in self._wants_field:
             self._wants_field[has_calls] = self._takes_only_field(has_calls)
-        foreign = as_served and self._written_tags is not None and inline.closing is None
+        foreign = as_served and inline.closing is None
         field = (reply.reasoning or "").strip()
         repeated = field == inline.text.strip()
         if self._wants_field[has_calls] or foreign or (field and not repeated):
@@ -89,35 +104,39 @@ class ReasoningForms:
         field, inline = (finder.try_render([*finder.probe_messages(1), each], finder.probe_tools) for each in forms)
         return self._thought in (field or "") and squeezed(field or "") != squeezed(inline or "")
 
-    @cached_property
-    def _written_tags(self) -> ReasoningTags | None:
-        """Those that the template puts around the field. Some write it only beside a call."""
-        finder = self._finder
-        for reply in (finder.probe_reply(), finder.probe_reply(text=False, calls=1)):
-            thinking = replace(reply, reasoning=self._thought)
-            opening, shown, after = finder.written(thinking).partition(self._thought)
-            if not shown:
-                continue
-            if not opening.strip():  # The prompt has it.
-                context = finder.render([*finder.probe_messages(1), thinking], finder.probe_tools)
-                context = context.partition(self._thought)[0]
-                opening = context[context.rfind(finder.matcher.last_tag(context, anywhere=True)) :]
-            answer = finder.written(reply)
-            closing = after.removesuffix(answer)
-            if closing == after or not closing.strip():  # The answer has an empty block of its own.
-                tag = finder.matcher.leading_tag(after)
-                closing = after[: len(after) - len(after[len(tag) :].lstrip())]
-            return ReasoningTags(opening, closing)
-        return None
 
-    def _prompted_tags(self) -> ReasoningTags | None:
-        """Those of a block that the generation prompt opens, and that the template never writes itself."""
-        opening = self._finder.prompt_only.lstrip()
-        tag, source = opening.strip(), self._finder.template.source
-        variants = [f"{tag[:at]}/{tag[at:]}" for at in range(1, len(tag))]
-        variants += [tag.replace(word, "end") for word in ("begin", "start") if word in tag]
-        known = [each for each in variants if each in source or self._finder.matcher.control_tokens_in(each) == [each]]
-        if not known and not _OPENING_TAG.fullmatch(tag):
-            return None
-        closing = (known or variants)[0]
-        return ReasoningTags(opening, f"\n{closing}\n\n" if opening.endswith("\n") else closing)
+def _written_tags(finder: TurnFinder) -> ReasoningTags | None:
+    """Those that the template puts around the field. Some write it only beside a call."""
+    thought = f"{finder.probe_word}3"
+    for reply in (finder.probe_reply(), finder.probe_reply(text=False, calls=1)):
+        thinking = replace(reply, reasoning=thought)
+        opening, shown, after = finder.written(thinking).partition(thought)
+        if not shown:
+            continue
+        if not opening.strip():  # The prompt has it.
+            context = finder.render([*finder.probe_messages(1), thinking], finder.probe_tools)
+            context = context.partition(thought)[0]
+            opening = context[context.rfind(finder.matcher.last_tag(context, anywhere=True)) :]
+        answer = finder.written(reply)
+        closing = after.removesuffix(answer)
+        if closing == after or not closing.strip():  # The answer has an empty block of its own.
+            tag = finder.matcher.leading_tag(after)
+            closing = after[: len(after) - len(after[len(tag) :].lstrip())]
+        return ReasoningTags(opening, closing)
+    return None
+
+
+def _prompted_tags(finder: TurnFinder) -> ReasoningTags | None:
+    """Those of a block that the generation prompt opens, or closes empty, and that a finished turn lacks."""
+    opening = finder.prompt_only.lstrip()
+    before, closing, after = opening.rpartition(finder.matcher.last_tag(opening) or opening or " ")
+    if finder.matcher.leading_tag(before):
+        return ReasoningTags(before, "\n" * before.endswith("\n") + closing + after)
+    tag, source = opening.strip(), finder.template.source
+    variants = [f"{tag[:at]}/{tag[at:]}" for at in range(1, len(tag))]
+    variants += [tag.replace(word, "end") for word in ("begin", "start") if word in tag]
+    known = [each for each in variants if each in source or finder.matcher.control_tokens_in(each) == [each]]
+    if not known and not _OPENING_TAG.fullmatch(tag):
+        return None
+    closing = (known or variants)[0]
+    return ReasoningTags(opening, f"\n{closing}\n\n" if opening.endswith("\n") else closing)

@@ -122,7 +122,11 @@ class ChatTemplate:
         strftime_now: Callable[[str], str] = lambda pattern: date.strftime(pattern)  # noqa: E731
         self.variables = {"documents": None, "strftime_now": strftime_now, **variables}
         self._given = variables
+        self._date = date
         self._compiled = _compile(source)
+
+    def with_variables(self, variables: Mapping[str, Any]) -> "ChatTemplate":
+        return ChatTemplate(self.source, {**self._given, **variables}, self._date)
 
     @cached_property
     def own_text(self) -> str:

@@ -88,7 +88,8 @@ class ServingWriter:
             start = answer = after_header(finder.matcher, text, finder.header, start) or start
         elif answer == start and not reply.content[:1].isspace():
             start = answer = end - len(text[start:end].lstrip())
-        return self._joined(prompt, header + text[first:start] + tags.opening + block, source, answer)
+        notes = [] if self._forms.has_tags or thought.closing else ["think_tags_added"]
+        return self._joined(prompt, header + text[first:start] + tags.opening + block, source, answer, *notes)
 
     def _joined(self, prompt: str, lead: str, source: Source, start: int, *more: str) -> Served:
         """The prompt, the lead, and the source's render from `start`."""

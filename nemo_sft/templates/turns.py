@@ -1,6 +1,6 @@
 """Which characters of a rendered conversation each message wrote, found from the unmodified template."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -25,6 +25,9 @@ class TurnFinder(Habits):
 
     def _search(self, messages: Sequence[Message], tools: Any) -> Rendered:
         return Search(self, marked_render(self, messages, tools), tools).run()
+
+    def with_variables(self, variables: Mapping[str, Any]) -> "TurnFinder":
+        return TurnFinder(self.template.with_variables(variables), self.matcher, with_tools=bool(self.probe_tools))
 
     def probe_reply(self, *, text: bool = True, calls: int = 0) -> Message:
         made = [ToolCall("lookup", {"word": f"{self.probe_word}{number + 5}"}) for number in range(calls)]

@@ -3,7 +3,7 @@
 import copy
 import re
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import chain
 from typing import Any
 
@@ -139,6 +139,8 @@ class RustTokenizer(Tokenizer):
         return self._mark(encoding, renamed, ids)
 
 
+# Training and validation data, and the sources of a mixture, have the same tokenizer.
+@lru_cache(maxsize=2)
 def _load(definition: str) -> tokenizers.Tokenizer:
     backend = tokenizers.Tokenizer.from_str(definition)
     backend.no_padding()

@@ -180,15 +180,15 @@ def test_a_template_that_reads_the_text_is_not_served_from_its_scaffold(conditio
 def test_tracing_spares_the_render_of_ordinary_rows(monkeypatch):
     renders = []
     is_render = Scaffolds._is_render
-    monkeypatch.setattr(Scaffolds, "_is_render", lambda *given: renders.append(given[1]) or is_render(*given))
+    monkeypatch.setattr(Scaffolds, "_is_render", lambda *given: renders.append((given[3][0], given[1].prompt)) or is_render(*given))
     rows = plain_rows(60)
     rows[30]["messages"][0]["content"] = "see <tool_response>"
     make_sft_dataset(rows, reference("qwen3"), special_tokens_in_text="keep")
-    assert [text.split("\n")[1] for text in renders] == ["question 0<|im_end|>", "see <tool_response><|im_end|>"]
+    assert renders == [(text, prompt) for text in ("question 0", "see <tool_response>") for prompt in (False, True)]
 
 
 def test_a_render_that_contradicts_a_trace_discards_the_fast_path(monkeypatch):
-    monkeypatch.setattr(Tracer, "trace", lambda *given: [])
+    monkeypatch.setattr(Tracer, "trace", lambda *given, prompt: [])
     source = resources.tokenizer("smol").chat_template + "{{ '!' if 'question 6' in messages[0].content }}"
     with pytest.warns(UserWarning, match="fast path disagreed"):
         dataset = make_sft_dataset(plain_rows(70), reference("smol"), chat_template=source, shift_labels=False)

@@ -238,7 +238,7 @@ def test_15_whole_exchanges_are_kept(tagged):
     messages = [system("S"), user("a"), assistant("b"), user("c"), assistant("d")]
     dataset = chat(tagged, *messages, seq_length=10)
     assert ids_and_labels(dataset[0]) == row_of(tagged, "<system>S<end><user>a<end><assistant>", "b<end>")
-    assert read_report(dataset).notes == {"truncated": 1}
+    assert read_report(dataset).notes == {"truncated": 1, "replies_cut_off": 1}
     cut = chat(tagged, system("S"), user("a"), assistant("b c d e f"), seq_length=10)
     assert ids_and_labels(cut[0]) == row_of(tagged, "<system>S<end><user>a<end><assistant>", "b c d")
     assert read_report(cut).notes == {"truncated": 1, "cut_inside_answer": 1}

@@ -177,7 +177,7 @@ def test_the_report_describes_what_truncation_kept(qwen3):
     first = [user("one"), assistant("uno", reasoning_content="hm")]
     dataset = chat(qwen3, *first, user("two " * 50), assistant("dos"), seq_length=40)
     assert dataset[0]["input_ids"] == template_ids(qwen3, first)
-    assert read_report(dataset).notes == {"truncated": 1}
+    assert read_report(dataset).notes == {"truncated": 1, "replies_cut_off": 1}
 
 
 def test_full_loss_trains_the_replies_in_a_prompt(smol):

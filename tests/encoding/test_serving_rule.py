@@ -21,6 +21,7 @@ from tests.encoding.stock import STOCK, WORD, source, stock_render, stops, tagge
 
 # How each family's model opens and closes its reasoning, where that is not with think tags. Read from the templates.
 BLOCKS = {
+    "gemma4_v2": ("<think>", "</think>"),  # It never writes reasoning, so its own tags cannot be learned.
     ("gemma4", "diffusion_gemma"): ("<|channel>thought", "<channel|>"),
     "gptoss": ("<|channel|>analysis<|message|>", "<|end|>"),
     "inkling": ("<|content_thinking|>", "<|end_message|>"),
@@ -69,6 +70,7 @@ class Judge:
         self.name, self.variables = name, variables
         self.tokenizer, snapshot = tagged_tokenizer()
         self.block = next(found for prefix, found in BLOCKS.items() if name.startswith(prefix))
+        self.has_field = self.block != BLOCKS[""] or "Muse1" in self.render([user("Ask1"), thinks(1)], None)
         self.encoders = {
             history: Encoder(
                 snapshot,
@@ -92,7 +94,7 @@ class Judge:
         """A server keeps reasoning in the field if its model does not write think tags."""
         parsed = [(m, m["role"] == "assistant" and INLINE.match(m["content"])) for m in history]
         moved = [{**m, "content": found[2], "reasoning_content": found[1]} if found else m for m, found in parsed]
-        forms = [history] if moved == history else [history, moved]
+        forms = [history, moved] if moved != history and self.has_field else [history]
         return [self.render(form, tools, add_generation_prompt=True) for form in forms]
 
     def stop(self, messages, tools):
@@ -139,6 +141,8 @@ class Judge:
             assert text.count("<think>") <= text.count("</think>")
         assert ("lost_reasoning_thinking_off" in notes) == unthought
         assert not notes & {"differs_from_serving", "lost_reasoning", "lost_reply_text", "straddling_token"}
+        if "think_tags_added" in notes:
+            assert "think>" not in source(self.name)
         for earlier, later in permutations(examples, 2):
             context, reply = trained_runs(earlier)[-1]
             assert trained_runs(later)[-1][0][: len(context + reply)] != context + reply, "these two could be one"

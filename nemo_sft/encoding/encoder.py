@@ -74,11 +74,14 @@ class Encoder:
     def template_has_variable(self, name: str) -> bool:
         return any(name in variables_of(source) for source in self._templates.values())
 
-    def draft(self, conversation: Conversation) -> list[Draft]:
+    def wants_template(self, conversation: Conversation) -> bool:
         wanted = self._options.chat
         if wanted is None:
             wanted = self._chat is not None and (conversation.prefers_chat or self._options.chat_template is not None)
-        if self._chat and wanted and conversation.messages:
+        return wanted and bool(conversation.messages)
+
+    def draft(self, conversation: Conversation) -> list[Draft]:
+        if self._chat and self.wants_template(conversation):
             return self._chat.drafts(self._chat.settled(conversation))
         if conversation.plain is None:
             raise RowError(

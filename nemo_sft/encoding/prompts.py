@@ -57,8 +57,8 @@ def has_untrained_reply(conversation: Conversation) -> bool:
 
 
 class PromptEncoder:
-    def __init__(self, encoder: Encoder, vocabulary: Vocabulary, options: Options, has_template: bool) -> None:
-        self._encoder, self._vocabulary, self._options, self._has_template = encoder, vocabulary, options, has_template
+    def __init__(self, encoder: Encoder, vocabulary: Vocabulary, options: Options) -> None:
+        self._encoder, self._vocabulary, self._options = encoder, vocabulary, options
 
     def references(self, conversation: Conversation) -> list[str]:
         """Without any stop token typed at their end, which decoding leaves out of a generated reply."""
@@ -76,12 +76,9 @@ class PromptEncoder:
 
     def draft(self, request: Conversation) -> Draft:
         """`request` has no reply."""
-        wanted = self._options.chat
-        if wanted is None:
-            wanted = self._has_template and (request.prefers_chat or self._options.chat_template is not None)
         if request.plain is None and not request.messages:
             raise RowError("it has no message before its reply, and so no prompt. Give it a request.", "no_messages")
-        if wanted and request.messages:
+        if self._encoder.wants_template(request):
             return self._encoder.draft_prompt(request)
         plain = request.plain
         if plain and (plain.prompt or "")[-1:].isspace():

@@ -63,7 +63,7 @@ class PromptPipeline(Pipeline):
 
     @cached_property
     def _prompts(self) -> PromptEncoder:
-        return PromptEncoder(self._encoder, self.tokenizer.vocabulary, self.options, bool(self._templates))
+        return PromptEncoder(self._encoder, self.tokenizer.vocabulary, self.options)
 
     def for_source(self, source: Source) -> Pipeline:
         """No labels are read, so there is no convention to settle."""

@@ -180,7 +180,9 @@ def test_a_template_that_reads_the_text_is_not_served_from_its_scaffold(conditio
 def test_tracing_spares_the_render_of_ordinary_rows(monkeypatch):
     renders = []
     is_render = Scaffolds._is_render
-    monkeypatch.setattr(Scaffolds, "_is_render", lambda *given: renders.append((given[3][0], given[1].prompt)) or is_render(*given))
+    monkeypatch.setattr(
+        Scaffolds, "_is_render", lambda *given: renders.append((given[3][0], given[1].prompt)) or is_render(*given)
+    )
     rows = plain_rows(60)
     rows[30]["messages"][0]["content"] = "see <tool_response>"
     make_sft_dataset(rows, reference("qwen3"), special_tokens_in_text="keep")

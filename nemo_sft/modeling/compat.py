@@ -79,6 +79,18 @@ def enable_checkpointing(model: Any) -> None:
     enable({"use_reentrant": False})
 
 
+def peft_trains_rows_of_a_head() -> bool:
+    """Whether `trainable_token_indices` may name an output layer that is not tied to the embeddings."""
+    from peft.tuners.trainable_tokens import TrainableTokensLayer
+
+    try:
+        with torch.random.fork_rng(devices=[]):
+            TrainableTokensLayer(torch.nn.Linear(1, 1), "probe", [0]).update_layer("probe", token_indices=[0])
+    except AttributeError:
+        return False
+    return True
+
+
 def splits_the_model(trainer: "transformers.Trainer") -> bool:
     """Whether a transformers Trainer runs tensor, context or sequence parallelism."""
     parallelism = getattr(trainer.accelerator, "parallelism_config", None)

@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import nn
 
+from nemo_sft.modeling.compat import peft_trains_rows_of_a_head
+
 # An attribute of the model and not of its configuration: once trained and saved, the tokens are new no longer.
 _MARK = "_nemo_sft_new_token_ids"
 
@@ -42,8 +44,12 @@ def training_new_tokens(peft_config: Any, model: Any) -> Any:
     if not free or (tied and free != names):
         return peft_config
     peft_config = copy.deepcopy(peft_config)
+    heads = [name for name in free if model.get_submodule(name) is head]
+    if heads and not tied and not peft_trains_rows_of_a_head():
+        peft_config.modules_to_save = [*(peft_config.modules_to_save or ()), *heads]
+        free = [name for name in free if name not in heads]
     # Given a list, PEFT finds the input embeddings, and a head that is tied to them.
-    peft_config.trainable_token_indices = list(ids) if tied else {name: list(ids) for name in free}
+    peft_config.trainable_token_indices = list(ids) if tied else {name: list(ids) for name in free} or None
     return peft_config
 
 

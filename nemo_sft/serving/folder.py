@@ -115,7 +115,7 @@ def _write_stops(folder: Path, model: Any, stops: list[int]) -> None:
     # PEFT writes none, so one that lies beside an adapter is from an earlier save.
     saved = path.exists() and not hasattr(model, "peft_config")
     settings = json.loads(path.read_text("utf-8") if saved else generation.to_json_string())
-    if set(id_list(settings.get("eos_token_id"))) != set(stops):
+    if sorted(id_list(settings.get("eos_token_id"))) != sorted(stops):
         settings["eos_token_id"] = stops
     # With this mark, transformers 4 may make the settings anew from config.json.
     settings.pop("_from_model_config", None)

@@ -8,6 +8,7 @@ import torch
 from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
 
 from nemo_sft import check_dataset, make_chat_model
+from nemo_sft.modeling.compat import peft_trains_rows_of_a_head
 from tests import resources
 from tests.models import tiny_model
 from tests.serving import base
@@ -107,7 +108,8 @@ def test_adapters_train_and_save_the_new_tokens(tmp_path, tied, spare_rows):
 
     loaded, ids = AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter"), torch.tensor([[*new, 30, *new]])
     torch.testing.assert_close(loaded(ids).logits, trainer.model(ids).logits)
-    assert (loaded.merge_and_unload().lm_head.weight != before).any(dim=1).nonzero().flatten().tolist() == new
+    changed = (loaded.merge_and_unload().lm_head.weight != before).any(dim=1).nonzero().flatten().tolist()
+    assert changed == (new if tied or peft_trains_rows_of_a_head() else list(range(len(before))))
 
 
 def test_adapters_of_the_user_s_own_are_warned_of_until_they_train_the_new_tokens(tmp_path):

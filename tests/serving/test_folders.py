@@ -189,7 +189,7 @@ def test_a_model_that_stops_already_is_trained_and_saved_with_no_warning(tmp_pat
     with warnings.catch_warnings(action="error", category=UserWarning):
         trainer.train()
         trainer.save_model()
-    assert base.stops_in(tmp_path) == [END_OF_TEXT, IM_END]
+    assert sorted(base.stops_in(tmp_path)) == [END_OF_TEXT, IM_END]
 
 
 def test_a_stop_token_that_is_not_one_token_is_named(tmp_path):

@@ -20,8 +20,9 @@ from nemo_sft.store.sealed import Seal, mapped
 from nemo_sft.store.stored import StoredTable
 from nemo_sft.store.tables import ExampleTable
 
-# About this many tokens are in memory at once.
+# About this many tokens are in memory at once; or this many long examples, so that the sample stays a small part.
 _TOKENS_SORTED_TOGETHER = 1 << 19
+_EXAMPLES_SORTED_TOGETHER = 256
 # Fewer are sorted too quickly to be worth a file.
 _TOKENS_WORTH_CACHING = 1 << 22
 _SAMPLES_A_BUCKET = 4
@@ -85,7 +86,8 @@ def shared_lengths(ids: np.ndarray, offsets: np.ndarray) -> np.ndarray:
 def _buckets(examples: _Readable, lengths: np.ndarray) -> Iterator[np.ndarray]:
     """A sample sort: runs of the sorted order, each small enough to be sorted in memory."""
     before = offsets_of(lengths)
-    wanted = -(-int(before[-1]) // _TOKENS_SORTED_TOGETHER)
+    typical = int(np.square(lengths, dtype=float).sum() / before[-1])
+    wanted = -(-int(before[-1]) // max(_TOKENS_SORTED_TOGETHER, _EXAMPLES_SORTED_TOGETHER * typical))
     if wanted == 1:
         yield np.arange(len(lengths))
         return

@@ -38,6 +38,7 @@ def test_the_order_does_not_depend_on_how_much_is_in_memory(sequences):
     assert_sorted(whole, [ids[:-1] for ids in sequences])
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(prefixes, "_TOKENS_SORTED_TOGETHER", 5)
+        patch.setattr(prefixes, "_EXAMPLES_SORTED_TOGETHER", 1)
         assert np.array_equal(prefixes.sort_by_prefix(examples, examples.lengths - 1), whole)
 
 

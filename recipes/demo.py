@@ -61,15 +61,17 @@ def main(args: argparse.Namespace) -> None:
     )
     print(f"\n1. A training row. Only the tokens in [[double brackets]] are trained.\n\n{marked(train[0], tokenizer)}")
 
-    data = SFTDataModule(train, val, tokenizer=tokenizer, seq_length=SEQ_LENGTH)
+    data = SFTDataModule(train, val, tokenizer=tokenizer, seq_length=SEQ_LENGTH, share_prefixes=True)
     packs, tokens = len(data.train_dataloader()), read_report(train).tokens
+    cells = sum(batch["tree_ids"].numel() for batch in data.train_dataloader())
     print(f"\n2. {len(train)} rows, {tokens:,} tokens in all, make {packs} packs of {SEQ_LENGTH}.")
-    print(f"   Packing fill: {tokens / (packs * SEQ_LENGTH):.1%}\n\n3. Training for one epoch.\n")
+    print(f"   The questions on a passage share its tokens, so only {cells:,} are computed.")
+    print(f"   Packing fill: {cells / (packs * SEQ_LENGTH):.1%}\n\n3. Training for two epochs.\n")
 
-    module = SFTModule(args.model, lr=1e-4, schedule="cosine", warmup_steps=0.1, packed_attention=True)
+    module = SFTModule(args.model, lr=1e-4, schedule="cosine", warmup_steps=0.1)
     bf16 = torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
     trainer = Trainer(
-        max_epochs=1,
+        max_epochs=2,
         devices=1,
         precision="bf16-mixed" if bf16 else "32-true",
         gradient_clip_val=1.0,
@@ -89,8 +91,7 @@ def main(args: argparse.Namespace) -> None:
     print(f"\n4. The first of {len(prompts)} held-out prompts.\n\n{tokenizer.decode(prompts[0]['input_ids'])}")
     print(f"References:    {prompts[0]['references']}")
     print(f"Answer before: {answers_before[0]!r}\nAnswer after:  {answers_after[0]!r}\n")
-    module.model.save_pretrained(args.output)
-    tokenizer.save_pretrained(args.output)
+    module.save_pretrained(args.output)
     for key, name in (("exact_match", "Exact match"), ("f1", "F1")):
         print(f"{name}: {scores_before[key]:.2f} before, {scores_after[key]:.2f} after")
     print(f"Held-out loss: {loss_before:.4f} before, {loss_after:.4f} after. Saved to {args.output}")

@@ -1,11 +1,10 @@
-"""Fine-tune a model on SQuAD-format data with a stock Hugging Face Trainer. For several GPUs, launch it with torchrun.
+"""Fine-tune a model on SQuAD-format data with a Hugging Face Trainer. For several GPUs, launch it with torchrun.
 
-For the whole of SQuAD: --data squad --train-split train --val-split validation --batch-size 32
+For the whole of SQuAD: --data squad --train-split train --val-split validation --seq-length 4096
 """
 
 import argparse
 import math
-import os
 
 import torch
 from datasets import Dataset
@@ -16,19 +15,10 @@ from transformers import (
     AutoTokenizer,
     PreTrainedModel,
     PreTrainedTokenizerBase,
-    Trainer,
     TrainingArguments,
 )
 
-from nemo_sft import (
-    PackingCollator,
-    PromptCollator,
-    check_isolation,
-    make_prompt_dataset,
-    make_squad_dataset,
-    samples,
-    use_packed_attention,
-)
+from nemo_sft import PackedTrainer, PromptCollator, make_prompt_dataset, make_squad_dataset, samples
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -37,8 +27,8 @@ parser.add_argument("--output", default="outputs/squad_hf_trainer")
 parser.add_argument("--train-split", default="train[:80%]")
 parser.add_argument("--val-split", default="train[80%:]")
 parser.add_argument("--questions", type=int, help="how many held-out questions to answer and score; by default all")
-parser.add_argument("--seq-length", type=int, default=1024, help="the most tokens that an example may have")
-parser.add_argument("--batch-size", type=int, default=4, help="examples a step, on each device, joined into one pack")
+parser.add_argument("--seq-length", type=int, default=1024)
+parser.add_argument("--batch-size", type=int, default=1, help="packs a step, on each device")
 parser.add_argument("--epochs", type=int, default=1)
 parser.add_argument("--lr", type=float, default=5e-5)
 
@@ -64,7 +54,6 @@ def main(args: argparse.Namespace) -> None:
     )
     prompts = make_prompt_dataset(args.data, tokenizer, args.seq_length, split=args.val_split, limit=args.questions)
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
-    steps = args.epochs * math.ceil(len(train) / args.batch_size / int(os.environ.get("WORLD_SIZE", 1)))
     settings = TrainingArguments(
         args.output,
         num_train_epochs=args.epochs,
@@ -72,18 +61,21 @@ def main(args: argparse.Namespace) -> None:
         per_device_eval_batch_size=args.batch_size,
         learning_rate=args.lr,
         lr_scheduler_type="cosine",
-        warmup_steps=math.ceil(0.1 * steps),
         bf16=torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False),
         dataloader_pin_memory=torch.cuda.is_available(),
         save_strategy="no",
     )
-    if settings.n_gpu > 1:
-        parser.error("Trainer would split each pack with DataParallel. Use torchrun, or set CUDA_VISIBLE_DEVICES.")
-    trainer = Trainer(
-        model, settings, PackingCollator(tokenizer), train_dataset=train, eval_dataset=val, processing_class=tokenizer
+    # The questions on a context share its tokens, which are computed once.
+    trainer = PackedTrainer(
+        model,
+        settings,
+        train_dataset=train,
+        eval_dataset=val,
+        processing_class=tokenizer,
+        seq_length=args.seq_length,
+        share_prefixes=True,
     )
-    use_packed_attention(model)
-    check_isolation(model)
+    trainer.args.warmup_steps = math.ceil(0.1 * args.epochs * len(trainer.get_train_dataloader()))
 
     before, scores_before = trainer.evaluate()["eval_loss"], score(model, tokenizer, prompts)
     trainer.train()

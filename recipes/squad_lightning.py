@@ -48,8 +48,11 @@ def main(args: argparse.Namespace) -> None:
         for split in (args.train_split, args.val_split)
     )
     prompts = make_prompt_dataset(args.data, tokenizer, args.seq_length, split=args.val_split, limit=args.questions)
-    data = SFTDataModule(train, val, tokenizer=tokenizer, seq_length=args.seq_length, batch_size=args.batch_size)
-    module = SFTModule(args.model, lr=args.lr, schedule="cosine", warmup_steps=0.1, packed_attention=True)
+    # The questions on a context share its tokens, which are computed once.
+    data = SFTDataModule(
+        train, val, tokenizer=tokenizer, seq_length=args.seq_length, batch_size=args.batch_size, share_prefixes=True
+    )
+    module = SFTModule(args.model, lr=args.lr, schedule="cosine", warmup_steps=0.1)
     bf16 = torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
     trainer = Trainer(
         max_epochs=args.epochs,
@@ -67,9 +70,8 @@ def main(args: argparse.Namespace) -> None:
     after = trainer.callback_metrics["val_loss"]
     scores_after = score(module.model.to(trainer.strategy.root_device), tokenizer, prompts)
 
+    module.save_pretrained(args.output)
     if trainer.is_global_zero:
-        module.model.save_pretrained(args.output)
-        tokenizer.save_pretrained(args.output)
         for key, name in (("exact_match", "Exact match"), ("f1", "F1")):
             print(f"{name}: {scores_before[key]:.2f} before, {scores_after[key]:.2f} after")
         print(f"Held-out loss: {before:.4f} before, {after:.4f} after. Saved to {args.output}")

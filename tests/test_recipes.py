@@ -132,8 +132,7 @@ def scored(tiny, tmp_path_factory):
     "command",
     [
         ["squad_lightning.py", "--lr", "0.01"],
-        # Trainer averages batch means, which is the token mean when all 16 held-out rows make one batch.
-        ["squad_hf_trainer.py", "--lr", "0.01", "--batch-size", "16"],
+        ["squad_hf_trainer.py", "--lr", "0.01"],
         ["demo.py"],
     ],
     ids=lambda command: command[0],
@@ -149,7 +148,11 @@ def test_a_squad_recipe_scores_its_answers_before_and_after(command, scored, run
     assert after == pytest.approx(scores_of(list(greedy_answers(tmp_path, held_out)), held_out), abs=0.006)
     if command == ["demo.py"]:
         assert "<|im_start|>assistant\n[[Ilse Korrander<|im_end|>]]" in printed
-        assert 85 < float(re.search(r"Packing fill: (\S+)%", printed)[1]) <= 100
+        figures = re.search(r"(\S+) tokens in all, make (\d+) packs.*\n.* only (\S+) are.*\n.*fill: (\S+)%", printed)
+        tokens, packs, cells, fill = (float(figure.replace(",", "")) for figure in figures.groups())
+        assert cells < tokens / 2.5
+        assert packs == -(-cells // 512)
+        assert fill == pytest.approx(100 * cells / (packs * 512), abs=0.051)
         assert re.search(r"assistant\n\nReferences: .*\nAnswer before: .*\nAnswer after: ", printed)
 
 

@@ -2,6 +2,10 @@ import pytest
 import torch
 
 from nemo_sft import PackingLeakError, check_isolation
+from nemo_sft.modeling.cross_entropy import batch_loss
+from nemo_sft.modeling.transfer import move_batch
+from tests.batching.trees import ALL_CASES, example, tree_batch
+from tests.training import toy
 from tests.training.architectures import build
 from tests.training.packs import HAS_KERNEL, Operations, gradients, packed_logits, pair, sequences, solo_logits
 
@@ -28,6 +32,30 @@ def test_packed_attention_gives_each_sequences_own_logits_and_gradients(device, 
     )
     assert (found - wanted).norm() < 2 * tolerance * wanted.norm()
     check_isolation(model)
+
+
+@pytest.mark.parametrize("precision", ["float32", "autocast", "bfloat16"])
+@pytest.mark.parametrize("name", ["llama", "gemma3_text"])
+def test_a_tree_gives_the_loss_and_gradients_of_its_separate_examples(device, name, precision):
+    model, reference = pair(name)
+    model.to(device, torch.bfloat16 if precision == "bfloat16" else torch.float32)
+    # These cross the kernel's blocks: branches far shorter and far longer than what they share.
+    trunk, *tails = (each.tolist() for each in sequences([150, 2, 3, 40, 260])[0])
+    long = [example(trunk + tail, "." * len(trunk) + "x" * len(tail)) for tail in tails]
+    batch = move_batch(tree_batch(long, ALL_CASES), device)
+    with torch.autocast(device.type, torch.bfloat16, enabled=precision == "autocast"):
+        batch_loss(model, batch)
+        with Operations() as operations:
+            loss = batch_loss(model, batch).cross_entropy / len(batch["term_cells"])
+    capable = device.type == "cuda" and HAS_KERNEL and torch.cuda.get_device_capability() >= (8, 0)
+    assert ("torch_attn::_varlen_attn" in operations.names) == (capable and precision != "float32")
+    expected, tolerance = toy.token_mean(reference, long + ALL_CASES), 1e-3 if precision == "float32" else 0.05
+    assert loss.item() == pytest.approx(expected.item(), rel=tolerance / 5)
+    found, wanted = (
+        torch.cat([gradient.flatten().cpu() for gradient in torch.autograd.grad(total, list(each.parameters()))])
+        for each, total in ((model, loss), (reference, expected))
+    )
+    assert (found - wanted).norm() < 2 * tolerance * wanted.norm()
 
 
 @pytest.mark.parametrize("with_gradients", [True, False])

@@ -7,6 +7,7 @@ import torch
 import nemo_sft
 from nemo_sft import SFTModule, use_packed_attention
 from nemo_sft.modeling.cross_entropy import batch_loss
+from tests.batching.trees import ALL_CASES, tree_batch
 from tests.training import runs, toy, two_ranks
 from tests.training.test_distributed import assert_exact, launch
 
@@ -58,10 +59,13 @@ def test_a_resume_brings_back_the_devices_dropout(device, tmp_path):
 
 
 @pytest.mark.gpu
-def test_the_loss_and_the_mask_never_wait_for_the_gpu():
+@pytest.mark.parametrize("tree", [False, True])
+def test_the_loss_and_the_mask_never_wait_for_the_gpu(tree):
     model, data = toy.model().cuda(), toy.data(EXAMPLES, batch_size=2)
     assert use_packed_attention(model)
-    batch = data.transfer_batch_to_device(next(iter(data.train_dataloader())), torch.device("cuda"), 0)
+    batch = tree_batch(ALL_CASES) if tree else next(iter(data.train_dataloader()))
+    batch = data.transfer_batch_to_device(batch, torch.device("cuda"), 0)
+    batch_loss(model, batch)  # The first tree is checked, which does wait.
     torch.cuda.set_sync_debug_mode("warn")
     try:
         with warnings.catch_warnings(record=True, action="always") as waits, torch.autocast("cuda", torch.bfloat16):

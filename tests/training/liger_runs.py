@@ -8,6 +8,7 @@ import torch
 from peft import LoraConfig
 
 from nemo_sft.modeling.cross_entropy import batch_loss
+from tests.batching.trees import ALL_CASES, tree_batch
 from tests.training import runs, toy
 from tests.training.test_loss import filler
 
@@ -40,6 +41,10 @@ def main(folder):
     results = {"smoothed": train(folder, model, {"label_smoothing_factor": 0.1} | LOSS_ONLY)}
     loss = batch_loss(model, filler(packing=True)).cross_entropy
     results["filler"] = [loss.detach(), *torch.autograd.grad(loss, list(model.parameters()))]
+    model.load_state_dict(toy.model().state_dict())
+    with warnings.catch_warnings(record=True) as caught:
+        total = batch_loss(model.train(), batch := tree_batch(ALL_CASES)).cross_entropy
+    results["tree"] = total.item() / len(batch["term_cells"]), " ".join(str(each.message) for each in caught)
     results["experts"] = train(folder, toy.model("moe", **BALANCED), LOSS_ONLY)
     results["head adapter"] = train(folder, toy.model(), LOSS_ONLY, peft_config=LoraConfig(**HEAD_ADAPTER))
     results["more kernels"] = train(folder, toy.model(), {"liger_kernel_config": {"rms_norm": False, "swiglu": False}})

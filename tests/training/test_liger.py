@@ -8,6 +8,7 @@ import pytest
 import torch
 from peft import LoraConfig
 
+from tests.batching.trees import ALL_CASES
 from tests.resources import ROOT
 from tests.training import liger_runs, runs, toy
 from tests.training.liger_runs import EXAMPLES
@@ -34,6 +35,12 @@ def test_the_loss_is_the_token_mean_and_fused_unless_smoothed(results, run, smoo
 
 def test_a_filler_gives_no_loss_and_no_gradient(results):
     assert all(value.eq(0).all() for value in results["filler"])
+
+
+def test_a_tree_does_without_the_fused_loss(results):
+    loss, warned = results["tree"]
+    assert loss == pytest.approx(toy.token_mean(toy.model(), ALL_CASES).item(), rel=1e-5)
+    assert "a shared token may have several" in warned
 
 
 def without_liger(folder, model, **options):

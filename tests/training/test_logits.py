@@ -9,6 +9,7 @@ from accelerate.utils import convert_outputs_to_fp32
 from nemo_sft import PaddingCollator, use_packed_attention
 from nemo_sft.modeling.cross_entropy import batch_loss
 from nemo_sft.modeling.transfer import host_copy, move_batch
+from tests.batching.trees import ALL_CASES, tree_batch
 from tests.training import architectures, toy
 from tests.training.packs import Operations
 
@@ -93,6 +94,9 @@ def test_the_loss_and_the_mask_read_nothing_back_from_the_device(kind):
     except RuntimeError:
         pytest.skip("this release of transformers cannot run a model on the meta device")
     assert reads(lambda: batch_loss(model.to(meta), batch).cross_entropy.backward()) == theirs <= 1
+    model, tree = toy.model(kind), tree_batch(ALL_CASES)
+    batch_loss(model, tree)  # The first tree is checked, which does read.
+    assert reads(lambda: batch_loss(model.to(meta), move_batch(tree, meta)).cross_entropy.backward()) == theirs
 
 
 def test_the_output_layer_may_be_on_another_device_than_the_batch():

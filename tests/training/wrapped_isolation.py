@@ -6,8 +6,11 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.nn.utils.rnn import pad_sequence
 
 from nemo_sft import PackingLeakError, check_isolation
+from nemo_sft.modeling.cross_entropy import batch_loss
+from tests.batching.trees import ALL_CASES, tree_batch
 from tests.training.architectures import VOCABULARY, build
 
 
@@ -35,6 +38,28 @@ def trained_weights(wrap, check):
     return [weight.to_local() if hasattr(weight, "to_local") else weight for weight in model.parameters()]
 
 
+def assert_trees_train_as_their_examples(wrap):
+    examples, weights = ALL_CASES[dist.get_rank() :: 2], []
+    batch = tree_batch(examples)
+    for loss in (
+        lambda model: batch_loss(model, batch).cross_entropy / len(batch["term_cells"]),
+        lambda model: model(**padded(examples)).loss,
+    ):
+        model = wrap(build("llama"))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
+        loss(model).backward()
+        optimizer.step()
+        weights.append([weight.to_local() if hasattr(weight, "to_local") else weight for weight in model.parameters()])
+    torch.testing.assert_close(*weights)
+
+
+def padded(examples):
+    return {
+        key: pad_sequence([torch.tensor(each[key]) for each in examples], batch_first=True, padding_value=fill)
+        for key, fill in (("input_ids", 0), ("labels", -100))
+    }
+
+
 def run(rank, store):
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
     # FSDP2 records events on its streams, which the CPU's lack in older releases of torch.
@@ -43,6 +68,7 @@ def run(rank, store):
     ]:
         checked, unchecked = trained_weights(wrap, check_isolation), trained_weights(wrap, lambda model: None)
         torch.testing.assert_close(checked, unchecked, rtol=0, atol=0)
+        assert_trees_train_as_their_examples(wrap)
         with pytest.raises(PackingLeakError):
             check_isolation(wrap(build("bloom")))
     for name in ("bloom", "mamba", "recurrent_gemma"):

@@ -1,10 +1,10 @@
-"""Checks this package on one GPU, with no network: the GPU tests, then packed against padded training.
+"""Checks this package on one GPU, with no network: the GPU tests, then shared, packed and padded training.
 
     python benchmarks/gpu_check.py          # needs the package's dependencies, pytest and hypothesis
     python benchmarks/gpu_check.py --cpu    # the same code, with a small model
 
 The model has SmolLM2-135M's shape and random weights. The conversations and the tokenizer are made up here. Each
-contender trains one epoch from the same weights under Lightning, in steps of about the same number of real tokens.
+contender trains one epoch from the same weights under Lightning, in steps of about the same number of cells.
 """
 
 import argparse
@@ -30,6 +30,7 @@ import transformers  # noqa: E402
 from tokenizers import Tokenizer, models, pre_tokenizers  # noqa: E402
 
 from nemo_sft import SFTDataModule, SFTModule, make_sft_dataset, read_report  # noqa: E402
+from nemo_sft.batching.layouts import count_targets  # noqa: E402
 
 TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -60,15 +61,15 @@ class Result(NamedTuple):
 
 
 class Clock(lightning.Callback):
-    """Times the steps after the warm-up, and counts their real tokens."""
+    """Times the steps after the warm-up, and counts their trained tokens."""
 
     tokens = 0
 
     def on_train_batch_start(self, trainer: Any, module: Any, batch: dict[str, Any], batch_idx: int) -> None:
         if batch_idx == WARM_UP_STEPS:
             self.began = _now()
-        if batch_idx >= WARM_UP_STEPS:  # The pad token stands in no conversation.
-            self.tokens += batch["input_ids"].count_nonzero()
+        if batch_idx >= WARM_UP_STEPS:
+            self.tokens += count_targets(batch)
 
     def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
         if trainer.is_last_batch:
@@ -90,17 +91,20 @@ def make_tokenizer(size: int) -> Any:
 
 
 def make_chats(job: Job, count: int, seed: int) -> list[dict]:
-    """One to four rounds, with log-normal lengths and Zipf-distributed words, so that there is something to learn."""
+    """One to four rounds, with log-normal lengths and Zipf-distributed words, so that there is something to learn.
+
+    Every few chats open with the same message, so that there is something to share.
+    """
     rng = np.random.default_rng(seed)
 
     def text() -> str:
         length = 1 + int(rng.lognormal(np.log(job.typical_words), 0.7))
         return " ".join(f"w{5 + rank % (job.vocabulary - 5)}" for rank in rng.zipf(1.3, length))
 
-    return [
-        {"messages": [{"role": role, "content": text()} for role in ("user", "assistant") * rng.integers(1, 5)]}
-        for _ in range(count)
+    chats = [
+        [{"role": role, "content": text()} for role in ("user", "assistant") * rng.integers(1, 5)] for _ in range(count)
     ]
+    return [{"messages": [chats[index - index % 4][0], *chat[1:]]} for index, chat in enumerate(chats)]
 
 
 def train(job: Job, device: str, data: SFTDataModule, *, packed: bool) -> Result:
@@ -138,6 +142,7 @@ def compare(device: str, cache: str) -> dict[str, Result]:
     )
     rows_a_step = round(job.packs_a_step * job.seq_length * job.rows / read_report(train_rows).tokens)
     contenders = {
+        "Shared prefixes": {"batch_size": job.packs_a_step, "share_prefixes": True},
         "Packed": {"batch_size": job.packs_a_step},
         "Padded, grouped by length": {"batch_size": rows_a_step, "packing": False},
         "Padded, in the data's order": {"batch_size": rows_a_step, "packing": False, "shuffle": False},
@@ -151,7 +156,7 @@ def compare(device: str, cache: str) -> dict[str, Result]:
 def faults(results: dict[str, Result]) -> list[str]:
     found = [f"{name}: the loss did not fall" for name, run in results.items() if not run.loss_after < run.loss_before]
     if not np.ptp([run.loss_before for run in results.values()]) < 0.01:
-        found.append("packed and padded batches give the same weights different losses")
+        found.append("shared, packed and padded batches give the same weights different losses")
     return found
 
 
@@ -172,7 +177,7 @@ def main() -> None:
 
     name = torch.cuda.get_device_name() if device == "cuda" else "CPU (memory is the process's peak so far)"
     print(f"\n{name}; torch {torch.__version__}, transformers {transformers.__version__}\n")
-    print("| Training | Tokens a second | Peak memory | Held-out loss |\n| --- | --- | --- | --- |")
+    print("| Training | Trained tokens a second | Peak memory | Held-out loss |\n| --- | --- | --- | --- |")
     for name, (rate, peak, before, after) in results.items():
         print(f"| {name} | {rate:,.0f} | {peak:.2f} GiB | {before:.3f} to {after:.3f} |")
     found = faults(results) + ["tests failed"] * bool(tests.returncode)

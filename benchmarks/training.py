@@ -1,12 +1,20 @@
-"""Trained tokens a second, beside TRL's packed and padded training.
+"""Trained tokens a second, with and without shared prefixes, beside the quickest of TRL's settings.
 
-    CPU:  python benchmarks/training.py CORPUS.jsonl
-    GPU:  python benchmarks/training.py CORPUS.jsonl --steps 50 [--trl-attention flash_attention_2]
+    python benchmarks/training.py squad xquad.en.json
+    python benchmarks/training.py split glaive_toolcall_en_demo.json --tokenizer QWEN3
+    python benchmarks/training.py distinct CORPUS.jsonl
+    On a GPU, add --steps 50 [--trl-attention flash_attention_2].
 
-Every contender trains the same weights for one epoch on the same conversations, assistant turns only, in a
-transformers Trainer with the same optimiser and precision, and without activation checkpointing (TRL's default, which
-would slow it). A step holds about `seq_length` real tokens. The clock covers collating, forward, backward and the
-optimiser, after a warm-up; preparing the data is left out. The first step's loss shows that the work is the same.
+"squad" is a SQuAD file. "split" is conversations with history="split". "distinct" is OpenAI messages, each given a
+system message of its own, so that there is next to nothing to share. A tokenizer with more ids than the model gets a
+wider embedding.
+
+The examples are those of the first packs of a shuffled epoch of the whole file. Every contender trains the same
+weights on those same ids and labels, in a transformers Trainer with the same optimiser and precision, and without
+activation checkpointing (TRL's default, which would slow it). A pass holds about `seq_length` cells, or one row, and
+passes are accumulated to about `--steps` steps. The clock covers collating, forward, backward and the optimiser; it
+leaves out preparing the data and the one-off isolation check. To save time, TRL's three settings first race on one
+step's worth of the examples, and the winner trains them all.
 """
 
 import argparse
@@ -15,6 +23,8 @@ import json
 import sys
 import tempfile
 import time
+import warnings
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
@@ -22,31 +32,49 @@ from datasets import Dataset, disable_progress_bars
 from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback, TrainerCallback, TrainingArguments
 from trl import SFTConfig, SFTTrainer
 
-from nemo_sft import PackedTrainer, make_sft_dataset, use_packed_attention
+from nemo_sft import PackedTrainer, SFTDataModule, make_sft_dataset, make_squad_dataset, use_packed_attention
+
+Rows = list[dict[str, list[int]]]
 
 CONTENDERS = {
-    "ours": "nemo_sft, packed",
+    "shared": "nemo_sft, shared prefixes",
+    "plain": "nemo_sft, plain packs",
     "trl-packed": "TRL, packed",
-    "trl-padded": "TRL, padded",
+    "trl-padded": "TRL, padded and grouped by length",
     # No padding and no dense mask: as quick as packing on a CPU, but it leaves a GPU mostly idle.
     "trl-single": "TRL, one row a pass",
 }
+TRL = [name for name in CONTENDERS if name.startswith("trl-")]
+# "trl" is the winner of the race. The last is what the others are compared with.
+DEFAULT_CONTENDERS = {"squad": ["shared", "trl"], "split": ["shared", "plain"], "distinct": ["shared", "plain", "trl"]}
+DISTINCT_ROWS = 2000
 
 
 class Result(NamedTuple):
     seconds: float
     cpu_seconds: float
     steps: int
+    # What went through the model, padding included.
+    cells: int
     trained_tokens: int
-    first_loss: float
+
+    @property
+    def rate(self) -> float:
+        return self.trained_tokens / self.seconds
 
 
 class Clock(TrainerCallback):
-    def on_epoch_begin(self, *args: Any, **kwargs: Any) -> None:
+    cells = 0
+
+    def on_epoch_begin(self, *args: Any, model: Any, **kwargs: Any) -> None:
+        model.get_input_embeddings().register_forward_pre_hook(self._count)
         self.began = _now()
 
     def on_epoch_end(self, *args: Any, **kwargs: Any) -> None:
         self.elapsed = [end - start for start, end in zip(self.began, _now(), strict=True)]
+
+    def _count(self, embedding: Any, inputs: tuple[torch.Tensor]) -> None:
+        self.cells += inputs[0].numel()
 
 
 def _now() -> tuple[float, float]:
@@ -55,97 +83,147 @@ def _now() -> tuple[float, float]:
     return time.perf_counter(), time.process_time()
 
 
-def take_rows(corpus: str, tokenizer: Any, seq_length: int, steps: int) -> tuple[list[dict], int]:
-    """The first conversations that fill `steps` packs, as a long epoch's are filled, and their tokens. None is cut."""
-    rows, total, budget = [], 0, steps * seq_length
-    with open(corpus, encoding="utf-8") as file:
-        for row in map(json.loads, file):
-            length = len(tokenizer.apply_chat_template(row["messages"])["input_ids"])
-            if length <= min(seq_length, budget - total):
-                rows.append({"messages": row["messages"]})
-                total += length
-            if total >= 0.98 * budget:
-                break
-    return rows, total
+def read_rows(args: argparse.Namespace, tokenizer: Any) -> Rows:
+    options = {"seq_length": args.seq_length, "shift_labels": False, "progress": False}
+    if args.workload == "squad":
+        dataset = make_squad_dataset(tokenizer, dataset_name=args.data, pad=False, **options)
+    elif args.workload == "split":
+        dataset = make_sft_dataset(args.data, tokenizer, history="split", **options)
+    else:
+        with open(args.data, encoding="utf-8") as file:
+            chats = [json.loads(line)["messages"] for line in islice(file, max(DISTINCT_ROWS, 20 * args.steps))]
+        systems = ({"role": "system", "content": f"{number} is your desk."} for number in range(len(chats)))
+        turns = ([message for message in chat if message["role"] != "system"] for chat in chats)
+        source = [{"messages": [system, *rest]} for system, rest in zip(systems, turns, strict=True)]
+        dataset = make_sft_dataset(source, tokenizer, **options)
+    return dataset.select_columns(["input_ids", "labels"]).to_list()
 
 
-def train(contender: str, rows: list[dict], seq_length: int, steps: int, args: argparse.Namespace) -> Result:
-    tokenizer = AutoTokenizer.from_pretrained(args.model)
-    attention = "sdpa" if contender == "ours" else args.trl_attention
+def plan(rows: Rows, tokenizer: Any, seq_length: int, *, shared: bool) -> tuple[list[Rows], int]:
+    """The rows of each pack of an epoch, and the epoch's cells."""
+    data = SFTDataModule(rows, tokenizer=tokenizer, seq_length=seq_length, share_prefixes=shared, progress=False)
+    cells = [batch["input_ids"].numel() for batch in data.train_dataloader()]
+    with warnings.catch_warnings(action="ignore"):  # That it has not trained.
+        return [[rows[origin.row] for origin in data.origins(step)] for step in range(len(cells))], sum(cells)
+
+
+def tokens_in(rows: Rows) -> int:
+    return sum(len(row["input_ids"]) for row in rows)
+
+
+def without_a_part_pack(rows: Rows, tokenizer: Any, seq_length: int) -> Rows:
+    """A plain pack is padded to its width, which over a few steps would cost far more than it does over an epoch."""
+    packs = sorted(plan(rows, tokenizer, seq_length, shared=False)[0], key=tokens_in)
+    is_part = len(packs) > 1 and tokens_in(packs[0]) < 0.95 * seq_length
+    return [row for pack in packs[is_part:] for row in pack]
+
+
+def make_trainer(contender: str, rows: Rows, steps: int, tokenizer: Any, folder: str, args: argparse.Namespace) -> Any:
+    attention, gpu = args.trl_attention if contender in TRL else "sdpa", torch.cuda.is_available()
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32, attn_implementation=attention)
-    gpu, rows_a_step, clock = torch.cuda.is_available(), -(-len(rows) // steps), Clock()
+    if len(tokenizer) > model.config.vocab_size:
+        model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    settings: dict[str, Any] = {
+        "output_dir": folder,
+        "num_train_epochs": 1,
+        "per_device_train_batch_size": 1,
+        "learning_rate": 2e-5,
+        "use_cpu": not gpu,
+        "bf16": gpu,
+        "activation_checkpointing": False,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
+    if contender == "trl-padded":
+        rows_a_pass = max(args.seq_length * len(rows) // tokens_in(rows), 1)
+        settings |= {"per_device_train_batch_size": rows_a_pass, "train_sampling_strategy": "group_by_length"}
+    if contender not in TRL and not use_packed_attention(model):
+        raise SystemExit(f"Packed attention does not apply to {args.model}.")
+
+    def trainer(accumulation: int) -> Any:
+        own = settings | {"gradient_accumulation_steps": accumulation}
+        if contender in TRL:
+            config = SFTConfig(**own, max_length=args.seq_length, packing=contender == "trl-packed")
+            return SFTTrainer(model, config, train_dataset=Dataset.from_list(rows), processing_class=tokenizer)
+        options = {"seq_length": args.seq_length, "share_prefixes": contender == "shared", "progress": False}
+        return PackedTrainer(model, TrainingArguments(**own), None, rows, None, tokenizer, **options)
+
+    return trainer(-(-len(trainer(1).get_train_dataloader()) // steps))
+
+
+def train(contender: str, rows: Rows, steps: int, tokenizer: Any, args: argparse.Namespace) -> Result:
+    gc.collect()
     with tempfile.TemporaryDirectory() as folder:
-        settings = {
-            "output_dir": folder,
-            "num_train_epochs": 1,
-            "per_device_train_batch_size": rows_a_step if contender == "trl-padded" else 1,
-            "gradient_accumulation_steps": rows_a_step if contender == "trl-single" else 1,
-            "learning_rate": 2e-5,
-            "use_cpu": not gpu,
-            "bf16": gpu,
-            "activation_checkpointing": False,
-            "logging_steps": 10**6,
-            "logging_first_step": True,
-            "save_strategy": "no",
-            "report_to": "none",
-            "disable_tqdm": True,
-        }
-        shared = {"processing_class": tokenizer, "callbacks": [clock]}
-        if contender == "ours":
-            if not use_packed_attention(model):
-                raise SystemExit(f"Packed attention does not apply to {args.model}.")
-            dataset = make_sft_dataset(rows, tokenizer, seq_length, cache_dir=folder, progress=False)
-            trainer = PackedTrainer(
-                model, TrainingArguments(**settings), None, dataset, seq_length=seq_length, **shared
-            )
-        else:
-            packing = contender == "trl-packed"
-            config = SFTConfig(**settings, max_length=seq_length, assistant_only_loss=True, packing=packing)
-            trainer = SFTTrainer(model, config, train_dataset=Dataset.from_list(rows), **shared)
+        trainer, clock = make_trainer(contender, rows, steps, tokenizer, folder, args), Clock()
         trainer.remove_callback(PrinterCallback)
-        trained = sum(label != -100 for labels in trainer.train_dataset["labels"] for label in labels)
+        trainer.add_callback(clock)
+        if contender not in TRL:  # The first batch sets off the isolation check.
+            with torch.no_grad():
+                trainer.compute_loss(trainer.model, tiny_batch(tokenizer, args.seq_length, contender == "shared"))
         trainer.train()
-    return Result(*clock.elapsed, trainer.state.global_step, trained, trainer.state.log_history[0]["loss"])
+    trained = sum(label != -100 for row in rows for label in row["labels"][1:])
+    result = Result(*clock.elapsed, trainer.state.global_step, clock.cells, trained)
+    print(f"{CONTENDERS[contender]}: {result}", file=sys.stderr)
+    return result
+
+
+def tiny_batch(tokenizer: Any, seq_length: int, shared: bool) -> dict[str, Any]:
+    rows, width = [{"input_ids": [5, 6, 7], "labels": [-100, 6, 7]}], seq_length if shared else 8
+    data = SFTDataModule(rows, tokenizer=tokenizer, seq_length=width, share_prefixes=shared, progress=False)
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    return data.transfer_batch_to_device(next(iter(data.train_dataloader())), device, 0)
+
+
+def print_table(title: str, results: dict[str, Result]) -> None:
+    print(f"\n| {title} | Steps | Cells | Seconds | CPU seconds | Trained tokens a second | Ratio |")
+    print("| --- " * 7 + "|")
+    for contender, result in results.items():
+        print(
+            f"| {CONTENDERS[contender]} | {result.steps} | {result.cells:,} | {result.seconds:.1f} "
+            f"| {result.cpu_seconds:.1f} | {result.rate:,.1f} | {result.rate / [*results.values()][-1].rate:.2f}x |"
+        )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("corpus", help="JSONL of OpenAI messages")
+    parser.add_argument("workload", choices=DEFAULT_CONTENDERS)
+    parser.add_argument("data")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--seq-length", type=int, default=4096)
-    parser.add_argument("--steps", type=int, default=1, help="packs' worth of conversations to train on")
+    parser.add_argument("--tokenizer", help="by default, the model's")
+    parser.add_argument("--seq-length", type=int, default=2048)
+    parser.add_argument("--steps", type=int, default=3, help="packs' worth of examples to train on")
     parser.add_argument("--trl-attention", default="sdpa")
-    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=["ours", "trl-packed", "trl-padded"])
+    parser.add_argument("--contenders", nargs="+", choices=[*CONTENDERS, "trl"])
     args = parser.parse_args()
     if torch.cuda.device_count() > 1:
         parser.error("This measures one GPU. Choose it with CUDA_VISIBLE_DEVICES.")
     disable_progress_bars()
 
-    tokenizer, gpu = AutoTokenizer.from_pretrained(args.model), torch.cuda.is_available()
-    rows, tokens = take_rows(args.corpus, tokenizer, args.seq_length, args.steps)
-    results = {}
-    for contender in args.contenders:
-        # A GPU tunes kernels and grows its memory pool at full size; on a CPU, one short row warms everything.
-        if gpu:
-            train(contender, take_rows(args.corpus, tokenizer, args.seq_length, 3)[0], args.seq_length, 3, args)
-        else:
-            train(contender, [{"messages": [{**each, "content": "Hi"} for each in rows[0]["messages"]]}], 256, 1, args)
-        gc.collect()
-        results[contender] = train(contender, rows, args.seq_length, args.steps, args)
-        print(f"{CONTENDERS[contender]}: {results[contender]}", file=sys.stderr)
-        gc.collect()
+    tokenizer, gpu = AutoTokenizer.from_pretrained(args.tokenizer or args.model), torch.cuda.is_available()
+    contenders, epoch = args.contenders or DEFAULT_CONTENDERS[args.workload], read_rows(args, tokenizer)
+    (packs, plain_cells), (trees, shared_cells) = (
+        plan(epoch, tokenizer, args.seq_length, shared=shared) for shared in (False, True)
+    )
+    packs = (packs if args.workload == "distinct" else trees)[: args.steps]
+    rows = [row for pack in packs for row in pack]
+    if "plain" in contenders:
+        rows = without_a_part_pack(rows, tokenizer, args.seq_length)
+
+    # The first contender should not pay for memory that the process has never touched, or for tuning kernels.
+    train("shared", packs[0], 1, tokenizer, args)
+    race = {name: train(name, packs[0], 1, tokenizer, args) for name in TRL if "trl" in contenders}
+    race = dict(sorted(race.items(), key=lambda item: item[1].rate))
+    names = [[*race][-1] if name == "trl" else name for name in contenders]
+    results = {name: train(name, rows, args.steps, tokenizer, args) for name in names}
 
     device = f"{torch.cuda.get_device_name()}, bf16" if gpu else f"CPU, {torch.get_num_threads()} threads, float32"
-    print(f"\n{args.model}; {device}; {len(rows)} conversations, {tokens:,} tokens; seq_length {args.seq_length:,}\n")
-    print("| Training | Steps | Seconds | CPU seconds | Trained tokens | A second | Against TRL packed | First loss |")
-    print("| --- " * 8 + "|")
-    rates = {contender: result.trained_tokens / result.seconds for contender, result in results.items()}
-    for contender, result in results.items():
-        ratio = f"{rates[contender] / rates['trl-packed']:.2f}x" if "trl-packed" in rates else ""
-        print(
-            f"| {CONTENDERS[contender]} | {result.steps} | {result.seconds:.1f} | {result.cpu_seconds:.1f} "
-            f"| {result.trained_tokens:,} | {rates[contender]:,.1f} | {ratio} | {result.first_loss:.3f} |"
-        )
+    print(f"\n{args.model}; {len(tokenizer):,} token ids; {device}; seq_length {args.seq_length:,}")
+    print(f"An epoch of {len(epoch):,} examples: {plain_cells:,} cells in plain packs, ", end="")
+    print(f"{shared_cells:,} in shared ones, {plain_cells / shared_cells:.2f}x fewer.")
+    print_table(f"{len(rows)} examples, {tokens_in(rows):,} tokens", results)
+    if race:
+        print_table(f"TRL's race: {len(packs[0])} examples, {tokens_in(packs[0]):,} tokens", race)
 
 
 if __name__ == "__main__":

@@ -49,8 +49,11 @@ benchmark: .venv/installed-dev outputs/corpus-100000.jsonl outputs/corpus-100000
 		--tokenizers HuggingFaceTB/SmolLM2-135M-Instruct $(SHARED)/tokenizers/qwen3
 	$(BIN)/python benchmarks/opening.py outputs/corpus-1000000.jsonl
 
-benchmark-training: .venv/installed-dev outputs/corpus-100000.jsonl
-	$(BIN)/python benchmarks/training.py outputs/corpus-100000.jsonl $(ARGS)
+benchmark-training: .venv/installed-dev outputs/corpus-2000.jsonl
+	$(BIN)/python benchmarks/training.py squad $(SHARED)/data/xquad.en.json $(ARGS)
+	$(BIN)/python benchmarks/training.py split $(SHARED)/data/glaive_toolcall_en_demo.json \
+		--tokenizer $(SHARED)/tokenizers/qwen3 $(ARGS)
+	$(BIN)/python benchmarks/training.py distinct outputs/corpus-2000.jsonl $(ARGS)
 
 outputs/corpus-%.jsonl:
 	mkdir -p outputs

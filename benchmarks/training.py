@@ -91,7 +91,7 @@ def read_rows(args: argparse.Namespace, tokenizer: Any) -> Rows:
         dataset = make_sft_dataset(args.data, tokenizer, history="split", **options)
     else:
         with open(args.data, encoding="utf-8") as file:
-            chats = [json.loads(line)["messages"] for line in islice(file, max(DISTINCT_ROWS, 20 * args.steps))]
+            chats = [json.loads(line)["messages"] for line in islice(file, DISTINCT_ROWS)]
         systems = ({"role": "system", "content": f"{number} is your desk."} for number in range(len(chats)))
         turns = ([message for message in chat if message["role"] != "system"] for chat in chats)
         source = [{"messages": [system, *rest]} for system, rest in zip(systems, turns, strict=True)]

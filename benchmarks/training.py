@@ -13,8 +13,9 @@ The examples are those of the first packs of a shuffled epoch of the whole file.
 weights on those same ids and labels, in a transformers Trainer with the same optimiser and precision, and without
 activation checkpointing (TRL's default, which would slow it). A pass holds about `seq_length` cells, or one row, and
 passes are accumulated to about `--steps` steps. The clock covers collating, forward, backward and the optimiser; it
-leaves out preparing the data and the one-off isolation check. To save time, TRL's three settings first race on one
-step's worth of the examples, and the winner trains them all.
+leaves out preparing the data and the one-off isolation check. To save time, TRL's three settings first race on the
+first `seq_length` tokens' worth of the examples, and the winner trains them all. Name them in --contenders to run each
+in full. On a CPU, TRL makes logits for every token; on a GPU, as here, only for the targets.
 """
 
 import argparse
@@ -45,7 +46,7 @@ CONTENDERS = {
     "trl-single": "TRL, one row a pass",
 }
 TRL = [name for name in CONTENDERS if name.startswith("trl-")]
-# "trl" is the winner of the race. The last is what the others are compared with.
+# "trl" is the winner of the race.
 DEFAULT_CONTENDERS = {"squad": ["shared", "trl"], "split": ["shared", "plain"], "distinct": ["shared", "plain", "trl"]}
 DISTINCT_ROWS = 2000
 
@@ -88,7 +89,7 @@ def read_rows(args: argparse.Namespace, tokenizer: Any) -> Rows:
     if args.workload == "squad":
         dataset = make_squad_dataset(tokenizer, dataset_name=args.data, pad=False, **options)
     elif args.workload == "split":
-        dataset = make_sft_dataset(args.data, tokenizer, history="split", **options)
+        dataset = make_sft_dataset(args.data, tokenizer, history="split", on_unsupervised="drop", **options)
     else:
         with open(args.data, encoding="utf-8") as file:
             chats = [json.loads(line)["messages"] for line in islice(file, DISTINCT_ROWS)]
@@ -176,12 +177,14 @@ def tiny_batch(tokenizer: Any, seq_length: int, shared: bool) -> dict[str, Any]:
 
 
 def print_table(title: str, results: dict[str, Result]) -> None:
-    print(f"\n| {title} | Steps | Cells | Seconds | CPU seconds | Trained tokens a second | Ratio |")
-    print("| --- " * 7 + "|")
+    columns = "Steps | Cells | Seconds | CPU seconds | Trained tokens a second | Against plain | Against TRL's best"
+    print(f"\n| {title} | {columns} |\n" + "| --- " * 8 + "|")
+    bases = [max((results[name].rate for name in names if name in results), default=0) for names in (["plain"], TRL)]
     for contender, result in results.items():
+        ratios = " | ".join(f"{result.rate / base:.2f}x" if base else "" for base in bases)
         print(
             f"| {CONTENDERS[contender]} | {result.steps} | {result.cells:,} | {result.seconds:.1f} "
-            f"| {result.cpu_seconds:.1f} | {result.rate:,.1f} | {result.rate / [*results.values()][-1].rate:.2f}x |"
+            f"| {result.cpu_seconds:.1f} | {result.rate:,.1f} | {ratios} |"
         )
 
 
@@ -212,9 +215,9 @@ def main() -> None:
 
     # The first contender should not pay for memory that the process has never touched, or for tuning kernels.
     train("shared", packs[0], 1, tokenizer, args)
-    race = {name: train(name, packs[0], 1, tokenizer, args) for name in TRL if "trl" in contenders}
-    race = dict(sorted(race.items(), key=lambda item: item[1].rate))
-    names = [[*race][-1] if name == "trl" else name for name in contenders]
+    few = [row for count, row in enumerate(packs[0], 1) if tokens_in(packs[0][:count]) <= args.seq_length]
+    race = {name: train(name, few, 1, tokenizer, args) for name in TRL if "trl" in contenders}
+    names = [max(race, key=lambda name: race[name].rate) if name == "trl" else name for name in contenders]
     results = {name: train(name, rows, args.steps, tokenizer, args) for name in names}
 
     device = f"{torch.cuda.get_device_name()}, bf16" if gpu else f"CPU, {torch.get_num_threads()} threads, float32"
@@ -223,7 +226,7 @@ def main() -> None:
     print(f"{shared_cells:,} in shared ones, {plain_cells / shared_cells:.2f}x fewer.")
     print_table(f"{len(rows)} examples, {tokens_in(rows):,} tokens", results)
     if race:
-        print_table(f"TRL's race: {len(packs[0])} examples, {tokens_in(packs[0]):,} tokens", race)
+        print_table(f"TRL's race: {len(few)} examples, {tokens_in(few):,} tokens", race)
 
 
 if __name__ == "__main__":

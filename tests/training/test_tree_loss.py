@@ -150,6 +150,34 @@ def test_a_stock_model_or_trainer_refuses_a_tree(switched, tmp_path):
             misuse()
 
 
+def test_a_users_own_module_needs_no_other_call():
+    class Own(LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.network = toy.model("sliding")
+
+        def training_step(self, batch, batch_idx):
+            return token_mean_loss(self, self.network, batch, label_smoothing=0.1)
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), runs.LR)
+
+    rows, module = toy.related_rows(20), Own()
+    record = runs.fit(module, toy.data(rows, share_prefixes=True), max_epochs=1, accumulate_grad_batches=2)
+    toy.assert_same_weights(toy.weights(module), toy.descend(toy.model("sliding"), rows, record.steps, runs.LR, 0.1)[0])
+
+
+def test_the_trainer_smooths_labels_and_counts_cells_but_takes_no_loss_function(tmp_path):
+    rows, arguments = toy.related_rows(12), {"label_smoothing_factor": 0.1, "include_num_input_tokens_seen": True}
+    trainer = runs.packed_trainer(tmp_path, rows, arguments=arguments, share_prefixes=True)
+    trainer.train()
+    toy.assert_same_weights(toy.weights(trainer.model), toy.descend(toy.model(), rows, trainer.steps, runs.LR, 0.1)[0])
+    cells = sum(batch["tree_ids"].numel() for batch in trainer.get_train_dataloader())
+    assert trainer.state.num_input_tokens_seen == cells
+    with pytest.raises(OptionError, match="compute_loss_func takes one label a token"):
+        runs.packed_trainer(tmp_path, rows, share_prefixes=True, compute_loss_func=lambda *_, **__: 0).train()
+
+
 DYNAMIC = {"max_position_embeddings": 40, "rope_scaling": {"rope_type": "dynamic", "factor": 4.0}}
 FACTORS = {"short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "original_max_position_embeddings": 40, "factor": 2.0}
 LONGROPE = {"max_position_embeddings": 80, "rope_scaling": {"rope_type": "longrope", **FACTORS}}

@@ -176,7 +176,9 @@ def main() -> None:
     questions = Questions(args.data, tokenizer, args.articles, args.held_out_articles)
     start = top_layers(args.model, args.layers, questions)
     before = mean_loss(start, questions.batches(questions.held_out, shared=True))
-    print(f"{len(questions.train)} questions are trained; {len(questions.held_out)} held out, at a loss of {before:.3f}.")
+    print(
+        f"{len(questions.train)} questions are trained; {len(questions.held_out)} held out, at a loss of {before:.3f}."
+    )
     results: dict[str, list[Run]] = {}
     for seed in range(args.seeds):
         for cap in (None, *args.caps):

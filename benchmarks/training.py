@@ -15,7 +15,8 @@ activation checkpointing (TRL's default, which would slow it). A pass holds abou
 passes are accumulated to about `--steps` steps. The clock covers collating, forward, backward and the optimiser; it
 leaves out preparing the data and the one-off isolation check. To save time, TRL's three settings first race on the
 first `seq_length` tokens' worth of the examples, and the winner trains them all. Name them in --contenders to run each
-in full. On a CPU, TRL makes logits for every token; on a GPU, as here, only for the targets.
+in full. On a CPU, TRL's loss is a slow fallback that scores every token, which it does not do on a GPU. So what packing
+and sharing save in themselves shows in the comparison with "single" and "plain".
 """
 
 import argparse
@@ -40,6 +41,7 @@ Rows = list[dict[str, list[int]]]
 CONTENDERS = {
     "shared": "nemo_sft, shared prefixes",
     "plain": "nemo_sft, plain packs",
+    "single": "nemo_sft, one row a pass",
     "trl-packed": "TRL, packed",
     "trl-padded": "TRL, padded and grouped by length",
     # No padding and no dense mask: as quick as packing on a CPU, but it leaves a GPU mostly idle.
@@ -47,7 +49,11 @@ CONTENDERS = {
 }
 TRL = [name for name in CONTENDERS if name.startswith("trl-")]
 # "trl" is the winner of the race.
-DEFAULT_CONTENDERS = {"squad": ["shared", "trl"], "split": ["shared", "plain"], "distinct": ["shared", "plain", "trl"]}
+DEFAULT_CONTENDERS = {
+    "squad": ["shared", "trl"],
+    "split": ["shared", "plain"],
+    "distinct": ["shared", "plain", "single", "trl"],
+}
 DISTINCT_ROWS = 2000
 
 
@@ -148,9 +154,10 @@ def make_trainer(contender: str, rows: Rows, steps: int, tokenizer: Any, folder:
             config = SFTConfig(**own, max_length=args.seq_length, packing=contender == "trl-packed")
             return SFTTrainer(model, config, train_dataset=Dataset.from_list(rows), processing_class=tokenizer)
         options = {"seq_length": args.seq_length, "share_prefixes": contender == "shared", "progress": False}
-        return PackedTrainer(model, TrainingArguments(**own), None, rows, None, tokenizer, **options)
+        packing = contender != "single"
+        return PackedTrainer(model, TrainingArguments(**own), None, rows, None, tokenizer, packing=packing, **options)
 
-    return trainer(-(-len(trainer(1).get_train_dataloader()) // steps))
+    return trainer(max(round(len(trainer(1).get_train_dataloader()) / steps), 1))
 
 
 def train(contender: str, rows: Rows, steps: int, tokenizer: Any, args: argparse.Namespace) -> Result:

@@ -32,13 +32,15 @@ def tree_mean(model, batch, smoothing=0.0):
 def with_gradients(model, loss):
     model.zero_grad()
     loss.backward()
-    return {"loss": loss.detach()} | {key: each.grad for key, each in model.named_parameters() if each.grad is not None}
+    # An expert that only untrained last tokens reach has no gradient in a tree, and zeros otherwise.
+    found = {key: torch.zeros_like(each) if each.grad is None else each.grad for key, each in model.named_parameters()}
+    return found | {"loss": loss.detach()}
 
 
 def assert_exact(model, reference, *rows, smoothing=0.0, **shape):
     found = with_gradients(model, tree_mean(model, tree_batch(*rows, **shape), smoothing))
     expected = with_gradients(reference, toy.token_mean(reference, toy.flat(rows), smoothing))
-    assert len(found) > 1
+    assert sum(bool(value.any()) for value in found.values()) > 1
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=2e-5)
 
 
@@ -86,7 +88,7 @@ def test_the_balancing_loss_counts_a_shared_token_once():
 def test_a_batch_without_targets_gives_every_weight_a_zero_gradient():
     model = build("llama")
     found = with_gradients(model, tree_mean(model, tree_batch([example([0, 0], "..")])))
-    assert len(found) == 1 + len(list(model.parameters()))
+    assert all(weight.grad is not None for weight in model.parameters())
     assert all(value.eq(0).all() for value in found.values())
 
 

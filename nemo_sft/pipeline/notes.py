@@ -27,7 +27,7 @@ NOTES = {
     "no_stop_token": "the chat template gives a reply no stop token, or a row's segments hold none",
     "differs_from_serving": "the chat template gives a reply another context or stop token than it has when served "
     '(pass history="split" to train each reply as it is served; `nemo-sft inspect` shows the two texts)',
-    "doubled_reasoning": "the chat template writes an empty reasoning block ahead of a reply's own "
+    "doubled_reasoning": "the chat template opens a reasoning block ahead of the one that a reply has "
     '(pass history="split" to train one block)',
     "lost_reasoning": 'the chat template leaves out reasoning (pass history="split" to train it)',
     "lost_reasoning_thinking_off": "the chat template leaves out reasoning, since its serving prompt closes the "

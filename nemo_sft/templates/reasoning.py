@@ -117,6 +117,8 @@ def _written_tags(finder: TurnFinder) -> ReasoningTags | None:
             context = finder.render([*finder.probe_messages(1), thinking], finder.probe_tools)
             context = context.partition(thought)[0]
             opening = context[context.rfind(finder.matcher.last_tag(context, anywhere=True)) :]
+            if finder.opens_turn(opening) or not finder.header.strip():  # Nothing but the header opens it.
+                opening = ""
         answer = finder.written(reply)
         closing = after.removesuffix(answer)
         if closing == after or not closing.strip():  # The answer has an empty block of its own.

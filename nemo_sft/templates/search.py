@@ -111,7 +111,7 @@ class Search:
                 self._notes.append((index, "empty_reasoning"))
         elif own and own[0].field.kind == "reasoning" and own[0].field.part:
             opened = self._text[previous.position if previous else 0 : end]
-            if "</think>" in opened and self._habits.reasoning_end in opened:
+            if opened.count("<think>") > 1 or ("</think>" in opened and self._habits.reasoning_end in opened):
                 self._notes.append((index, "doubled_reasoning"))
 
     def _history(self, index: int) -> Sequence[int]:

@@ -54,13 +54,21 @@ class ServingWriter:
         # A template with no generation prompt leaves the header to the model.
         header = context[len(prompt) :] if context.startswith(prompt) else ""
         continues = bool(header) or _ending(prompt) == _ending(context)
-        if continues and not {"lost_reasoning", "doubled_reasoning"} & set(_notes_on(last, found)):
+        is_whole = not {"lost_reasoning", "doubled_reasoning"} & set(_notes_on(last, found))
+        if continues and is_whole and self._closes_block(prompt, found.text[start:]):
             return self._joined(prompt, "", Source(messages, last, found), start - len(header))
         thought, bare = self._forms.apart(messages[-1])
         # A turn that does not continue its prompt may be misshapen there, so it is written as a first reply.
         earlier = messages[:-1] if continues else _request(messages)
         source = Source([*earlier, bare], len(earlier), self._find([*earlier, bare]))
         return self._with_reasoning(prompt, thought, source, header)
+
+    def _closes_block(self, prompt: str, turn: str) -> bool:
+        """False if the prompt opens a reasoning block, and the turn leaves it open or opens another."""
+        opening, closing = map(str.strip, self._forms.tags)
+        if not opening or not prompt.rstrip().endswith(opening):
+            return True
+        return closing in turn and not turn.lstrip().startswith(opening)
 
     def _with_reasoning(self, prompt: str, thought: Thought, source: Source, header: str) -> Served:
         """The prompt decides: it has opened a reasoning block, has closed one, or leaves both to the model."""

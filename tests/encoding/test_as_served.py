@@ -31,6 +31,8 @@ def all_trained(tokenizer, dataset):
 
 STRIPS = "{{ m.content.split('</think>')[-1] }}"
 FIELD = "{% if m.reasoning_content %}[THINK]{{ m.reasoning_content }}[/THINK]{% endif %}{{ m.content }}"
+OPENS = "{{ '<think>\n' if m.role == 'assistant' }}{{ m.content }}"
+BARE = "{{ m.reasoning_content + '<answer>' if m.reasoning_content }}{{ m.content }}"
 INLINE = assistant("<think>\nHm.\n</think>\n\nYes")
 IN_FIELD = assistant("Yes", reasoning_content="Hm.")
 REASONING = {
@@ -56,6 +58,10 @@ REASONING = {
         INLINE,
         "<think>\nHm.\n</think>\n\nYes",
     ),
+    "opened in every turn": (chatml(OPENS, "<think>\n"), INLINE, "Hm.\n</think>\n\nYes"),
+    "opened in every turn, for none": (chatml(OPENS, "<think>\n"), assistant("Yes"), "\n</think>\n\nYes"),
+    "with nothing to open it": (chatml(BARE), INLINE, "Hm.<answer>Yes"),
+    "with nothing to open it, for none": (chatml(BARE), assistant("Yes"), "Yes"),
     "with no prompt for it": (chatml(STRIPS), INLINE, "<think>\nHm.\n</think>\n\nYes"),
 }
 
@@ -67,11 +73,13 @@ def test_split_trains_reasoning_once(smol, habit, fast):
     dataset, warned = told(smol, user("Q"), reply, chat_template=source, history="split", fast=fast)
     [(_, prompt), (_, trained), *_] = runs(dataset[0])
     assert prompt == template_ids(smol, [user("Q")], chat_template=source, add_generation_prompt=True)
-    assert (smol.decode(trained), warned) == (expected + END, [])
+    assert smol.decode(trained) == expected + END
+    assert ["empty reasoning" in each for each in warned] == [True] * expected.startswith("\n</think>")
 
 
-def test_a_doubled_block_is_told_of_by_default(smol):
-    dataset, _ = told(smol, user("Q"), INLINE, chat_template=REASONING["after an empty block"][0])
+@pytest.mark.parametrize("habit", ["after an empty block", "opened in every turn"])
+def test_a_doubled_block_is_told_of_by_default(smol, habit):
+    dataset, _ = told(smol, user("Q"), INLINE, chat_template=REASONING[habit][0])
     assert read_report(dataset).notes == {"doubled_reasoning": 1}
 
 

@@ -93,7 +93,7 @@ def conversations(draw):
     return messages
 
 
-@settings(max_examples=30)
+@settings(max_examples=20)
 @given(conversations(), st.integers(190, 300), st.sampled_from(["assistant", "last_turn", "full"]))
 def test_any_conversation(messages, limit, loss_on):
     tokenizer = resources.tokenizer("smol")

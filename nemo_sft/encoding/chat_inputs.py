@@ -64,7 +64,7 @@ class ChatInputs:
             if len(self._learned) >= _MOST_TEMPLATES:
                 self._learned.clear()
             template = ChatTemplate(self._templates[name], {**self._variables, **(own or {})}, self._date)
-            finder = TurnFinder(template, self._matcher, with_tools=key[0])
+            finder = TurnFinder(template, self._matcher, with_tools=key[0], as_served=self._options.history == "split")
             self._learned[key] = LearnedTemplate(finder, self._options.fast and not conversation.tools)
         return self._learned[key]
 

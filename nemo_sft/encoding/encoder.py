@@ -141,9 +141,9 @@ class Encoder:
             trains_context = self._weigher.chat_context(False)
             for window in chat_windows(chat.settled(conversation), fits, trains_context=trains_context):
                 notes = ["windowed", *["cut_tool_result"] * window.cuts_results]
-                fitted += [
-                    self.fit(each._replace(notes=[*each.notes, *notes])) for each in map(self.weigh, encode(window))
-                ]
+                for candidate in map(self.weigh, encode(window)):
+                    each = self.fit(candidate._replace(notes=[*candidate.notes, *notes]))
+                    fitted.append(each._replace(error=_no_room(window, limit)) if each.error and each.cut else each)
         except RowError as error:
             return [Fitted(candidates[0].example, candidates[0].example, (), None, error.with_traceback(None))]
         return fitted or list(map(self.fit, candidates))
@@ -220,6 +220,14 @@ class Encoder:
         opens_with_it = tuple(whole.example.ids[: len(prefix)].tolist()) == prefix
         shorter, removed = truncate(whole.authored, limit, encode, len(prefix) if opens_with_it else 0)
         return (whole if shorter is whole.authored else self.weigh(shorter)), removed
+
+
+def _no_room(window: ChatWindow, limit: int) -> RowError:
+    return RowError(
+        f"no window has room for the turn at message {window.start}: its request, with the system message and tools, "
+        f'fills seq_length={limit}. Raise seq_length, or pass on_unsupervised="drop" to train the other replies.',
+        "no_supervision",
+    )
 
 
 def _has_earlier_reply(draft: Draft) -> bool:

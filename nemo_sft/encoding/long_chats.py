@@ -15,6 +15,8 @@ class ChatWindow(NamedTuple):
     # An earlier window has trained what this one has outside its own messages.
     repeats_context: bool
     cuts_results: bool
+    # The row's first message that is this window's own.
+    start: int
 
 
 class _Turn(NamedTuple):
@@ -127,7 +129,7 @@ class _WindowMaker:
             messages.append(message)
         lacks_results = choice.first == choice.own > 0 and not first.request and bool(turns[choice.own - 1].results)
         cuts_results = choice.result_length is not None or lacks_results
-        return ChatWindow(replace(self._conversation, messages=messages), repeats, cuts_results)
+        return ChatWindow(replace(self._conversation, messages=messages), repeats, cuts_results, own_start)
 
 
 def _turns(messages: Sequence[Message], start: int) -> list[_Turn]:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from nemo_sft.core.conversation import Message
+from nemo_sft.core.conversation import INSTRUCTING_ROLES, Message
 from nemo_sft.encoding.seams import LeadIn, Seams
 from nemo_sft.encoding.weights import lesson_replies
 from nemo_sft.templates.boundaries import shared_length
@@ -14,6 +14,8 @@ from nemo_sft.templates.serving import Served, ServingWriter
 
 # Later replies are written out once for each kind of turn, which keeps the work linear in a conversation's length.
 _EACH_WRITTEN_OUT = 24
+# Up to here, each of them is still held against its whole serving prompt.
+_EACH_PROMPTED = 256
 _HARMLESS = {"empty_reasoning", "no_stop_token"}
 
 
@@ -47,6 +49,8 @@ def split_example(
         if _EACH_WRITTEN_OUT < index < len(messages) - 1:
             kind = (*(message.shape for message in messages[index - 1 : index + 2]), index > last_request, all_placed)
         served = standing.get(index) if verdicts.get(kind) else None
+        if served and index <= _EACH_PROMPTED and writer.prompt(messages[:index]) != text[: served.start]:
+            served = None
         if served is None and verdicts.get(kind, True):
             served = writer.write(messages[: index + 1])
             if not text.startswith(served.text[: served.end]):
@@ -59,6 +63,8 @@ def split_example(
     spans = [span for span in found.spans if span[0] not in placed and span[2] <= agreed]
     spans += [(index, served.start, served.end) for index, served in placed.items()]
     notes = [note for note in found.notes if note[0] is None]
+    if all(message.content.strip() in text for message in messages if message.role in INSTRUCTING_ROLES):
+        notes = [note for note in notes if note[1] != "lost_system_message"]  # Only the serving prompt has it.
     notes += [(index, note) for index, served in placed.items() for note in served.notes]
     rendered = Rendered(text, sorted(spans, key=lambda span: span[1]), notes, appended)
     return SplitExample(rendered, {index: served.source for index, served in placed.items()}, lead_in)

@@ -39,7 +39,8 @@ NOTES = {
     "(remove that part, or pass a chat_template that writes it)",
     "lost_arguments": "the chat template leaves out a tool call's arguments, or part of them "
     "(pass a chat_template that writes them)",
-    "lost_system_message": "the chat template leaves out the system message",
+    "lost_system_message": "the chat template leaves out the system message "
+    "(put it into the first request with a transform, or pass a chat_template that writes it)",
     "lost_tool_definitions": "the chat template leaves out the tool definitions",
     "lost_text_beside_calls": "the chat template leaves out a reply's text when it has tool calls",
 }

@@ -138,7 +138,13 @@ def _adapter_problems(
     base = stored_stops(getattr(model, "name_or_path", None))
     stops = (stops_of(model) or ()) if base is None else base
     own = templates if tokenizer is None else _own_templates(tokenizer)
-    if new_token_ids(model) or trained_stops(needs).keys() - set(stops) or (templates and templates != own):
+    if new_token_ids(model):
+        yield (
+            f"The adapter in {folder} has tokens of its own, which `pipeline` cannot load onto its base model. Save "
+            "with merge=True for a folder that serves as it is, or load it with AutoPeftModelForCausalLM, and "
+            "AutoTokenizer and GenerationConfig from the adapter's folder."
+        )
+    elif trained_stops(needs).keys() - set(stops) or (templates and templates != own):
         yield (
             f"The adapter in {folder} needs its own template or stop tokens, but loaders take those from its base "
             "model. Save with merge=True for a folder that serves as it is, or load AutoTokenizer and GenerationConfig "

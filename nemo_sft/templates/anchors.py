@@ -52,7 +52,7 @@ class MarkedMessages:
     """Each message is marked in its own style, or not at all."""
 
     def __init__(self, messages: Sequence[Message], styles: Sequence[Style | None], mark_ids: bool, prefix: str):
-        self.originals = messages
+        self.originals, self.styles = messages, styles
         self._prefix = prefix
         self.fields: list[Field] = []
         self._mark_ids = mark_ids

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 # Looks like a control token, whether or not this tokenizer has it as one.
-_TAG = r"<[^<>\s]{1,60}>|\[/?[A-Z_]{2,40}\]|\[\|\w+\|\]"
+_TAG = r"<[^<>\s]{1,60}>|\[/?[A-Z_]{2,40}\]|\[\|\w+\|\]|◁/?\w+▷"
 _NO_WHITESPACE = dict.fromkeys(map(ord, string.whitespace))
 
 
@@ -112,7 +112,10 @@ def reply_start(matcher: ScaffoldMatcher, gap: str, prompt: str, header: str, *,
     if tag and tag in prompted and written.lstrip().startswith(ending := prompted[prompted.rindex(tag) :]):
         return gap.index(ending, in_gap) + len(ending)  # Only the newest turn has something before its header.
     if not tag and not matcher.leading_tag(prompted):
-        return None
+        # The prompt may have a whole turn of instructions ahead of the header.
+        resumed = prompted.rfind(matcher.first(written))
+        shared = matcher.agree(written, prompted[resumed:])[0] if resumed > 0 else 0
+        return in_gap + shared if shared else None
     no_header = prompted.strip() == header.strip()
     same_block = matcher.first(written).replace("/", "") == matcher.first(prompted).replace("/", "")
     return None if plain and no_header and not same_block else in_gap

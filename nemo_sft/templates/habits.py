@@ -12,7 +12,11 @@ from nemo_sft.templates.rendering import ChatTemplate, names_string
 
 
 class Habits:
-    def __init__(self, template: ChatTemplate, matcher: ScaffoldMatcher, *, with_tools: bool) -> None:
+    def __init__(
+        self, template: ChatTemplate, matcher: ScaffoldMatcher, *, with_tools: bool, as_served: bool = False
+    ) -> None:
+        """With `as_served`, a message counts as shown if some serving prompt has it."""
+        self.as_served = as_served
         self.template = template
         self.matcher = matcher
         self.probe_tools = probe_tools() if with_tools else None
@@ -74,7 +78,9 @@ class Habits:
     @cached_property
     def prompt_only(self) -> str:
         """The end of the generation prompt that a finished turn lacks."""
-        return self._prompt[self.matcher.agree(self._after(1, 2), self._prompt)[1] :]
+        gap = self._after(1, 2)
+        in_gap, in_prompt = self.matcher.agree(gap, self._prompt)
+        return "" if gap[in_gap:].strip() else self._prompt[in_prompt:]
 
     @cached_property
     def reasoning_end(self) -> str:
@@ -94,7 +100,9 @@ class Habits:
     @cached_property
     def shows_tools(self) -> bool:
         name = self.template.probe_word("lookup")
-        return name in self.render(self.probe_messages(2), probe_tools(name))
+        return name in self.render(
+            self.probe_messages(1 if self.as_served else 2), probe_tools(name), prompt=self.as_served
+        )
 
     @cached_property
     def stop_tokens(self) -> list[str]:

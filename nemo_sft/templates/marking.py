@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from nemo_sft.core.conversation import Message
 from nemo_sft.core.errors import RowError
-from nemo_sft.templates.anchors import STYLES, Anchor, MarkedMessages, Style, anchor_prefix
+from nemo_sft.templates.anchors import STYLES, Anchor, Field, MarkedMessages, Style, anchor_prefix
 from nemo_sft.templates.habits import Habits
 
 # Each costs a render for every style, so this bounds the work on a row that the template reads closely throughout.
@@ -16,6 +16,10 @@ class MarkedRender(NamedTuple):
     text: str
     marked: MarkedMessages
     anchors: list[Anchor]
+
+    @property
+    def missing(self) -> set[Field]:
+        return set(self.marked.fields) - {anchor.field for anchor in self.anchors}
 
 
 def marked_render(habits: Habits, messages: Sequence[Message], tools: Any) -> MarkedRender:
@@ -29,16 +33,23 @@ def marked_render(habits: Habits, messages: Sequence[Message], tools: Any) -> Ma
         tried = [*styles[: group.start], *[style] * len(group), *styles[group.stop :]]
         marked = MarkedMessages(messages, tried, habits.dialect.shows_only_ids, prefix)
         unmarked, anchors = marked.read(habits.try_render(marked.messages, tools) or "")
-        if unmarked != text:
-            return None
-        styles[:] = tried
-        return MarkedRender(text, marked, anchors)
+        return MarkedRender(text, marked, anchors) if unmarked == text else None
+
+    def best(group: range) -> MarkedRender | None:
+        """A template that keeps only the middle of a reply takes the marks at its edges away."""
+        first = None
+        for render in filter(None, (attempt(group, style) for style in STYLES)):
+            first = first or render
+            lost = (messages[index] for index, kind, _ in render.missing if kind == "content")
+            if not any(message.role == "assistant" and not message.tool_calls for message in lost):
+                return render
+        return first
 
     groups = [range(len(messages))]
     for _ in range(_MOST_GROUPS):
         group = groups.pop()
-        if done := next(filter(None, (attempt(group, style) for style in STYLES)), None):
-            found = done
+        if done := best(group):
+            found, styles[:] = done, done.marked.styles
         elif half := len(group) // 2:
             groups += [group[half:], group[:half]]
         elif any(_needs_a_span(messages[index]) for index in group):

@@ -9,18 +9,21 @@ from nemo_sft.core.conversation import INSTRUCTING_ROLES, Message
 from nemo_sft.core.errors import RowError
 from nemo_sft.templates.anchors import REASONING_TAG
 from nemo_sft.templates.habits import Habits
-from nemo_sft.templates.marking import MarkedRender
+from nemo_sft.templates.marking import MarkedRender, marked_render
 
 # The message that it concerns, or None for the whole conversation; and a key of the report's notes.
 Note = tuple[int | None, str]
 _WORD = re.compile(r"\w+")
 
 
-def omitted_fields(render: MarkedRender) -> list[Note]:
-    """Raises where the row would teach something else without them."""
+def omitted_fields(render: MarkedRender, habits: Habits, tools: Any) -> tuple[list[Note], set[int]]:
+    """Also gives the messages that only later prompts leave out. Raises where the row would teach something else."""
+    messages = render.marked.originals
     notes: list[Note] = []
-    for index, kind, _ in sorted(set(render.marked.fields) - {anchor.field for anchor in render.anchors}):
-        message = render.marked.messages[index]
+    forgotten: set[int] = set()
+    shown_when_new: set[tuple[str, str]] = set()
+    for index, kind, _ in sorted(render.missing):
+        message = messages[index]
         if kind == "reasoning":
             notes.append((index, "lost_reasoning"))
         elif kind == "content" and message.role in INSTRUCTING_ROLES:
@@ -28,13 +31,21 @@ def omitted_fields(render: MarkedRender) -> list[Note]:
         elif kind == "content" and message.tool_calls:
             notes.append((index, "lost_text_beside_calls"))
         elif kind != "blank" or message.role == "assistant":
+            if habits.as_served and (message.role, kind) not in shown_when_new:
+                then = marked_render(habits, messages[: index + 1], tools)
+                if not any(field[:2] == (index, kind) for field in then.missing):
+                    shown_when_new.add((message.role, kind))
+            if (message.role, kind) in shown_when_new and index < len(messages) - 1:
+                forgotten.add(index)
+                notes.append((index, "differs_from_serving"))
+                continue
             what = "a tool call of message" if kind == "call" else f"the {message.role} text of message"
             raise RowError(
                 f"the chat template omits {what} {index}, so the row would teach something else. "
                 "Pass a chat_template that renders it.",
                 "omitted_by_template",
             )
-    return notes
+    return notes, forgotten
 
 
 def shortened_replies(

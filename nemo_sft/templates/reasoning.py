@@ -14,7 +14,7 @@ from nemo_sft.templates.turns import TurnFinder
 # Reasoning that a reply carries inline, as reasoning models write it. Some leave the opening tag to the prompt.
 INLINE_REASONING = re.compile(r"\A\s*(<think>)(?:.*?(</think>))?|\A.*?(?:\n(</think>)|(</think>)\n)", re.DOTALL)
 _SWITCH = "enable_thinking"
-_OPENING_TAG = re.compile(r"(<|\[)[\w:]+[>\]]")
+_NAMES_REASONING = re.compile("think|thought|reason|analy|scratch", re.IGNORECASE)
 
 
 class ReasoningTags(NamedTuple):
@@ -54,6 +54,15 @@ class ReasoningForms:
         switches = (True, False) if _SWITCH in variables_of(self._finder.template.source) else ()
         finders = chain([self._finder], (self._finder.with_variables({_SWITCH: on}) for on in switches))
         return next(filter(None, (_written_tags(each) or _prompted_tags(each) for each in finders)), None)
+
+    def begun_in(self, prompt: str) -> str | None:
+        """What the prompt has written of a reasoning block that it leaves open; None if it leaves none open."""
+        opening, closing = map(str.strip, self.tags)
+        if opening and prompt.rstrip().endswith(opening):
+            return ""
+        header = self._finder.header
+        _, opened, begun = header.rpartition(opening or "\0")
+        return begun.strip() if opened and closing not in begun and prompt.endswith(header) else None
 
     def settle(self, reply: Message, *, as_served: bool) -> Message:
         """With its reasoning in one place: in the field, unless the template takes inline tags as well or only."""
@@ -130,15 +139,17 @@ def _written_tags(finder: TurnFinder) -> ReasoningTags | None:
 
 def _prompted_tags(finder: TurnFinder) -> ReasoningTags | None:
     """Those of a block that the generation prompt opens, or closes empty, and that a finished turn lacks."""
-    opening = finder.prompt_only.lstrip()
-    before, closing, after = opening.rpartition(finder.matcher.last_tag(opening) or opening or " ")
-    if finder.matcher.leading_tag(before):
-        return ReasoningTags(before, "\n" * before.endswith("\n") + closing + after)
-    tag, source = opening.strip(), finder.template.source
+    added, matcher = finder.prompt_only.lstrip(), finder.matcher
+    tag = matcher.leading_tag(added)
+    before, last, after = added.rpartition(matcher.last_tag(added) or "\0")
+    if not tag or not _NAMES_REASONING.search(before or added):
+        return None
+    if before and len(before.removeprefix(tag).split()) <= 1 and not matcher.leading_tag(before.removeprefix(tag)):
+        return ReasoningTags(before, "\n" * before.endswith("\n") + last + after)
     variants = [f"{tag[:at]}/{tag[at:]}" for at in range(1, len(tag))]
     variants += [tag.replace(word, "end") for word in ("begin", "start") if word in tag]
-    known = [each for each in variants if each in source or finder.matcher.control_tokens_in(each) == [each]]
-    if not known and not _OPENING_TAG.fullmatch(tag):
-        return None
-    closing = (known or variants)[0]
-    return ReasoningTags(opening, f"\n{closing}\n\n" if opening.endswith("\n") else closing)
+    known = (each for each in variants if each in finder.template.source or matcher.control_tokens_in(each) == [each])
+    closing = next(known, variants[0])
+    return (
+        ReasoningTags(f"{tag}\n", f"\n{closing}\n\n") if added.startswith(f"{tag}\n") else ReasoningTags(tag, closing)
+    )

@@ -14,6 +14,8 @@ from nemo_sft.templates.omissions import Note, omitted_fields, shortened_replies
 
 # Probes of a later turn see only its neighbourhood, which keeps the work linear in a conversation's length.
 _WHOLE_PREFIX = 12
+# A turn's context is compared whole with its serving prompt for longer; and then for one turn of each kind.
+_WHOLE_PROMPT = 48
 
 
 class Rendered(NamedTuple):
@@ -52,13 +54,12 @@ class Search:
         self._messages = self._marked.originals
         self._tools = tools
         self._spans: list[tuple[int, int, int]] = []
-        self._notes = omitted_fields(render)
+        self._notes, self._forgotten = omitted_fields(render, habits, tools)
         if tools and not habits.shows_tools:
             self._notes.append((None, "lost_tool_definitions"))
         self._appended = ""
         self._ends_as_served = False
         self._prompted: list[Sequence[int]] = []
-        # Past `_WHOLE_PREFIX`, one turn of each kind has its whole context compared with its serving prompt.
         self._context_differs: dict[tuple[object, ...], bool] = {}
         self._last_user = [0] * len(self._messages)
         for index, message in enumerate(self._messages):
@@ -94,7 +95,7 @@ class Search:
 
     def _runs(self) -> list[tuple[int, list[Anchor]]]:
         """Neighbouring anchors of one message; an empty reply that could take no mark gets a run with none."""
-        anchored = {anchor.field.message for anchor in self._anchors}
+        anchored = {anchor.field.message for anchor in self._anchors} | self._forgotten
         empty = [i for i, message in enumerate(self._messages) if message.role == "assistant" and i not in anchored]
         empty.reverse()
         runs: list[tuple[int, list[Anchor]]] = []
@@ -161,7 +162,7 @@ class Search:
         origin = previous.position if previous else 0
         gap = self._text[origin:limit]
         is_last = index == len(self._messages) - 1
-        for history in (range(index) if is_last else self._history(index), range(index)):
+        for history in (range(index) if is_last or index <= _WHOLE_PROMPT else self._history(index), range(index)):
             prompt = self._prompt(history)
             ending = self._prompt_after(previous, history, prompt)
             if continues or (index and self._messages[index - 1].role == "assistant"):
@@ -214,6 +215,10 @@ class Search:
         if not header and not gap.startswith(prompt):
             header = prompt[habits.matcher.agree(prompt, self._text_after(previous, history) or "")[0] :]
         plain = self._messages[index - 1].role == "user" and not self._messages[index].tool_calls
+        if habits.prompt_only.strip() and prompt.endswith(habits.prompt_only):
+            finished = prompt.removesuffix(habits.prompt_only)
+            if gap.startswith(finished):
+                return len(finished) + habits.matcher.agree(gap[len(finished) :], habits.prompt_only)[0]
         return reply_start(habits.matcher, gap, prompt, header, plain=plain)
 
     def _end(self, index: int, anchor: Anchor | None, previous: Anchor | None, start: int, limit: int) -> int:

@@ -39,6 +39,9 @@ class ServingWriter:
             self._found[len(messages)] = self._find(messages)
         return self._found[len(messages)]
 
+    def prompt(self, history: Sequence[Message]) -> str | None:
+        return self._finder.try_render(history, self._tools, prompt=True)
+
     def write(self, messages: Sequence[Message]) -> Served:
         if len(messages) not in self._written:
             self._written[len(messages)] = self._write(messages, self.find(messages))
@@ -46,15 +49,17 @@ class ServingWriter:
 
     def _write(self, messages: Sequence[Message], found: Rendered) -> Served:
         last = len(messages) - 1
-        start, _ = found.span_of(last)
+        start, end = found.span_of(last)
         context = found.text[:start]
-        prompt = context if found.ends_as_served else self._finder.try_render(messages[:-1], self._tools, prompt=True)
+        prompt = context if found.ends_as_served else self.prompt(messages[:-1])
         if prompt is None:  # A greeting has no prompt.
             prompt = context
+        if start < len(prompt) < end and found.text.startswith(prompt):  # The reply opens with the prompt's last words.
+            start, context = len(prompt), prompt
         # A template with no generation prompt leaves the header to the model.
         header = context[len(prompt) :] if context.startswith(prompt) else ""
         continues = bool(header) or _ending(prompt) == _ending(context)
-        is_whole = not {"lost_reasoning", "doubled_reasoning"} & set(_notes_on(last, found))
+        is_whole = not {"lost_reasoning", "lost_reply_text", "doubled_reasoning"} & set(_notes_on(last, found))
         if continues and is_whole and self._closes_block(prompt, found.text[start:]):
             return self._joined(prompt, "", Source(messages, last, found), start - len(header))
         thought, bare = self._forms.apart(messages[-1])
@@ -66,7 +71,7 @@ class ServingWriter:
     def _closes_block(self, prompt: str, turn: str) -> bool:
         """False if the prompt opens a reasoning block, and the turn leaves it open or opens another."""
         opening, closing = map(str.strip, self._forms.tags)
-        if not opening or not prompt.rstrip().endswith(opening):
+        if self._forms.begun_in(prompt) is None:
             return True
         return closing in turn and not turn.lstrip().startswith(opening)
 
@@ -76,13 +81,17 @@ class ServingWriter:
         opening, closing = map(str.strip, tags)
         reply = source.messages[-1]
         start, end = source.rendered.span_of(source.message)
-        opened, closed = (bool(tag) and prompt.rstrip().endswith(tag) for tag in (opening, closing))
+        begun = self._forms.begun_in(prompt)
+        opened, closed = begun is not None, bool(closing) and prompt.rstrip().endswith(closing)
         inside = _past(opening, text, start)
         past_block = _past(closing, text, inside)
         answer = past_block if past_block > inside else start
         if closing and closing in reply.content and closing in text[start:end]:  # Flags kept its reasoning in place.
             return self._joined(prompt, "", source, inside if opened else start)
-        block = thought.text + (thought.closing or tags.closing)
+        unwritten = thought.text.removeprefix(begun or "")
+        block = (unwritten.lstrip() if begun and prompt[-1].isspace() else unwritten) + (
+            thought.closing or tags.closing
+        )
         if opened:
             return self._joined(prompt, block, source, answer, *["empty_reasoning"] * (not thought.text.strip()))
         if closed:

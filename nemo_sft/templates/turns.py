@@ -1,6 +1,7 @@
 """Which characters of a rendered conversation each message wrote, found from the unmodified template."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -49,14 +50,16 @@ class TurnFinder(Habits):
         return self._stop_after_text_and_call if reply.content.strip() else self._stop_after_call
 
     def stop_tags(self, *, calls: bool) -> list[str]:
-        """The tags that end a reply as the last turn, and in history."""
+        """The tags that end a reply as the last turn, and in history. One that also ends reasoning is no stop."""
         reply = self.probe_reply(text=not calls, calls=calls)
         following = Message("tool" if calls else "user", f"{self.probe_word}3")
         in_history = self.written(reply, following, Message("assistant", f"{self.probe_word}4"))
-        return [
+        tags = [
             self.serving_stop(reply),
             "" if calls and self.missing_after_call else self.matcher.last_tag(in_history),
         ]
+        plain, reasoned = self.written(reply), self.written(replace(reply, reasoning=f"{self.probe_word}3"))
+        return [tag for tag in tags if tag and reasoned.count(tag) <= plain.count(tag)]
 
     @cached_property
     def missing_after_call(self) -> str:

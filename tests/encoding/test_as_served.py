@@ -4,7 +4,7 @@ import warnings
 
 import pytest
 
-from nemo_sft import inspect_row, read_report
+from nemo_sft import SFTDataError, inspect_row, read_report
 from tests.chats import assistant, call, chat, ids_of, runs, system, template_ids, tool, trained_texts, user
 
 END = "<|im_end|>"
@@ -62,6 +62,22 @@ REASONING = {
     "opened in every turn, for none": (chatml(OPENS, "<think>\n"), assistant("Yes"), "\n</think>\n\nYes"),
     "with nothing to open it": (chatml(BARE), INLINE, "Hm.<answer>Yes"),
     "with nothing to open it, for none": (chatml(BARE), assistant("Yes"), "Yes"),
+    "begun by the prompt": (chatml(STRIPS, "<think>\nOkay, "), INLINE, "Hm.\n</think>\n\nYes"),
+    "begun by the prompt, in the row's words": (chatml(STRIPS, "<think>\nHm"), INLINE, ".\n</think>\n\nYes"),
+    "begun by the prompt, for none": (chatml(prompt="<think>\nOkay, "), assistant("Yes"), "\n</think>\n\nYes"),
+    "with a budget": (chatml(prompt="<x:think><x:budget>9</x:budget>"), IN_FIELD, "Hm.</x:think>Yes"),
+    "led into by words": (chatml(prompt="My steps:\n"), assistant("My steps:\nHm. Yes"), "Hm. Yes"),
+    "after an instruction": (
+        chatml().replace("prompt %}", f"prompt %}}<|im_start|>system\nThink.{END}"),
+        INLINE,
+        INLINE["content"],
+    ),
+    "after a tag that is not for it": (chatml(prompt="<say>"), assistant("Yes"), "Yes"),
+    "under tags of another script": (
+        chatml("{{ m.content.split('◁/think▷')[-1] }}", "◁think▷"),
+        assistant("◁think▷Hm.◁/think▷Yes"),
+        "Hm.◁/think▷Yes",
+    ),
     "with no prompt for it": (chatml(STRIPS), INLINE, "<think>\nHm.\n</think>\n\nYes"),
 }
 
@@ -230,3 +246,66 @@ def test_only_trained_replies_can_differ(qwen3):
     messages = [user("Q"), assistant("Yes"), user("More"), assistant("No")]
     assert read_report(told(qwen3, *messages, **off)[0]).notes == {"differs_from_serving": 1}
     assert told(qwen3, *messages, loss_on="last_turn", **off)[1] == []
+
+
+def assert_as_served(tokenizer, dataset, messages, source):
+    replies = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+    prompts = [
+        template_ids(tokenizer, messages[:at], chat_template=source, add_generation_prompt=True) for at in replies
+    ]
+    contexts = [
+        row["input_ids"][:at]
+        for row in dataset
+        for at in range(1, len(row["labels"]))
+        if row["labels"][at] != -100 == row["labels"][at - 1]
+    ]
+    assert sorted(contexts) == sorted(prompts)
+
+
+def test_history_that_keeps_only_the_middle_of_a_reply(smol):
+    source = chatml("{{ m.content if loop.last else m.content.split('<answer>')[-1].split('</answer>')[0] }}")
+    reply = assistant("<think>\nI add.\n</think>\n<answer>\nIt is four.\n</answer>")
+    messages = [user("Q"), reply, user("Again"), reply]
+    assert "lost_reasoning" in read_report(told(smol, *messages, chat_template=source)[0]).notes
+    dataset, warned = told(smol, *messages, chat_template=source, history="split")
+    assert (all_trained(smol, dataset), warned) == ([reply["content"] + END] * 2, [])
+    assert_as_served(smol, dataset, messages, source)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        chatml("{{ m.content if m.role != 'tool' or loop.revindex < 3 else 'hidden' }}" + CALLS),
+        chatml("{{ m.content }}" + CALLS).replace("in messages", "in messages[-3:]"),
+    ],
+)
+def test_split_follows_a_template_that_forgets_old_messages(smol, source):
+    steps = [(assistant("", tool_calls=[call({"n": n})]), tool(f"got {n}")) for n in range(3)]
+    messages = [user("Q"), *(message for step in steps for message in step), assistant("Yes")]
+    with pytest.raises(SFTDataError, match="omits"):
+        chat(smol, *messages, chat_template=source)
+    dataset, warned = told(smol, *messages, chat_template=source, history="split")
+    assert sorted(all_trained(smol, dataset)) == [f"Yes{END}", *(f'stock{{"n": {n}}}{END}' for n in range(3))]
+    assert warned == []
+    assert_as_served(smol, dataset, messages, source)
+    with pytest.raises(SFTDataError, match="omits a tool call"):
+        chat(smol, *messages, history="split", loss_on="last_turn")
+
+
+def test_a_system_message_that_only_the_last_request_has(smol):
+    source = chatml("{{ messages[0].content if loop.last and m.role == 'user' }}{{ m.content }}")
+    source = source.replace("in messages", "in messages[1:]")
+    messages = [system("Be brief. "), user("Q"), assistant("Yes"), user("Again"), assistant("No")]
+    assert set(read_report(told(smol, *messages, chat_template=source)[0]).notes) == {
+        *("lost_system_message", "differs_from_serving")
+    }
+    dataset, warned = told(smol, *messages, chat_template=source, history="split")
+    assert warned == []
+    assert_as_served(smol, dataset, messages, source)
+
+
+def test_a_prompt_that_differs_only_now_and_then(smol):
+    source = chatml(prompt="{{ 'Remember: ' if messages | length == 39 }}")
+    messages = [message for n in range(24) for message in (user(f"Q{n}"), assistant(f"A{n}"))]
+    assert read_report(told(smol, *messages, chat_template=source)[0]).notes == {"differs_from_serving": 1}
+    assert_as_served(smol, chat(smol, *messages, chat_template=source, history="split"), messages, source)

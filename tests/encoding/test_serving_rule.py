@@ -6,6 +6,7 @@ generation. history="split" must keep the rule; the default must keep it or say 
 
 import re
 from datetime import datetime
+from functools import cached_property
 from itertools import permutations
 
 import pytest
@@ -81,6 +82,10 @@ class Judge:
             for history in ("template", "split")
         }
 
+    @cached_property
+    def stop_texts(self):
+        return tuple(self.encoders["split"].stop_texts())
+
     def encode(self, messages, tools, history):
         """The examples, and their notes."""
         made = fitted(self.encoders[history], read_conversation({"messages": messages, "tools": tools}, Options()))
@@ -126,6 +131,9 @@ class Judge:
             assert context in [self.tokenizer.encode(prompt) for prompt in self.prompts(messages[:index], tools)]
             prompt, text = decode(context).rstrip(), decode(reply)
             assert text.endswith(self.stop(messages[: index + 1], tools))
+            # A server that stops on these tags stops at the reply's end, and no earlier.
+            assert text.endswith(self.stop_texts)
+            assert not any(stop in text[:-1] for stop in self.stop_texts)
             thoughts = [word for word in words if word.startswith("Muse")]
             if prompt.endswith(closing):
                 unthought |= bool(thoughts)

@@ -127,6 +127,21 @@ def test_a_result_too_large_for_any_window_is_cut_with_a_warning(smol):
     assert 95 <= len(dataset[1]["input_ids"]) <= 100
 
 
+def test_a_request_too_large_for_any_window_is_named(smol):
+    messages = [
+        user("Ask0"),
+        assistant("Say0"),
+        user("word " * 200),
+        assistant("Say1"),
+        user("Ask2"),
+        assistant("Say2"),
+    ]
+    with pytest.raises(NoSupervisionError, match="the turn at message 2"):
+        chat(smol, *messages, seq_length=100, overflow="windows")
+    dataset = chat(smol, *messages, seq_length=100, overflow="windows", on_unsupervised="drop")
+    assert trained_words(smol, dataset) == ["Say0", "Say2"]
+
+
 def test_rows_that_fit_and_rows_with_no_turns_are_as_when_truncating(smol):
     rows = [{"messages": [user("Hi"), assistant("Hello")]}, {"prompt": "word " * 200, "completion": "Done"}]
     rows += [{"text": "word " * 200}]

@@ -83,7 +83,7 @@ def check_sources(
     held_out = val or (sources if val_split else [])
     entries += [_CheckedSource(source, "validation", replace(options, split=val_split)) for source in held_out]
     pipeline = Pipeline(load_tokenizer(tokenizer, trust_remote_code=trust_remote_code), options)
-    facts = None if model is None else examine(model, trust_remote_code)
+    facts = None if model is None else examine(model, trust_remote_code, options.seq_length)
 
     with closing(TokenSpool()) as spool:
         for entry in entries:

@@ -19,6 +19,8 @@ class ModelFacts(NamedTuple):
     context: int | None
     # The ids at which it stops generating.
     stops: list[int] | None = None
+    # Why it cannot share prefixes, if it cannot.
+    no_trees: str | None = None
 
     def findings(self, highest_id: int, longest: int) -> list[Finding]:
         findings = [Finding.about(self.name, "packing_leak", self.leak)] if self.leak else []
@@ -31,7 +33,7 @@ class ModelFacts(NamedTuple):
         return findings
 
 
-def examine(model: Any, trust_remote_code: bool) -> ModelFacts:
+def examine(model: Any, trust_remote_code: bool, seq_length: int | None) -> ModelFacts:
     """`model` is loaded already, or is a hub name or a folder."""
     # Imported here because a check without a model needs no torch.
     import torch
@@ -39,6 +41,7 @@ def examine(model: Any, trust_remote_code: bool) -> ModelFacts:
     from nemo_sft.modeling.isolation import check_isolation
     from nemo_sft.modeling.models import load_model
     from nemo_sft.modeling.new_tokens import embedding_count
+    from nemo_sft.modeling.tree_check import why_no_trees
 
     if isinstance(model, str | os.PathLike):
         with loading("model", path := os.path.expanduser(model)):
@@ -55,4 +58,5 @@ def examine(model: Any, trust_remote_code: bool) -> ModelFacts:
     config = model.config.get_text_config() if hasattr(model, "config") else None
     name = getattr(model, "name_or_path", None) or type(model).__name__
     embeddings = embedding_count(model) or getattr(config, "vocab_size", None)
-    return ModelFacts(name, leak, embeddings, getattr(config, "max_position_embeddings", None), stops_of(model))
+    context = getattr(config, "max_position_embeddings", None)
+    return ModelFacts(name, leak, embeddings, context, stops_of(model), why_no_trees(model, seq_length or 1))

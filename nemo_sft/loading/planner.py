@@ -183,7 +183,8 @@ def _require_sharable(share_prefixes: bool, max_group_size: int | None, packing:
     if share_prefixes and (not packing or packing == "first_fit"):
         raise OptionError(
             f"share_prefixes=True chooses which examples meet in a pack, so it does not work with packing={packing!r}. "
-            "Pass packing=True, or leave out share_prefixes."
+            "Pass packing=True (an SFTConfig's default is False, and a PaddingCollator implies it), "
+            "or leave out share_prefixes."
         )
     if not share_prefixes and max_group_size not in (None, DEFAULT_GROUP_SIZE):
         raise OptionError("max_group_size applies only with share_prefixes=True. Pass that too, or leave it out.")

@@ -1,7 +1,8 @@
 """Attention that costs what a pack's sequences cost, where sdpa would pay for the whole pack squared."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import accumulate
 from typing import Any
 
@@ -84,6 +85,21 @@ def switch_attention(model: nn.Module, *, from_any: bool = False) -> str | None:
     finally:
         target.set_attn_implementation(chosen)
     return obstacle
+
+
+@contextmanager
+def attention_restored(model: nn.Module) -> Iterator[None]:
+    target, before = pretrained_part(model), _current(model)
+    chosen = {}
+    if target is not None:
+        parts = {"": target.config, **{key: getattr(target.config, key) for key in target.config.sub_configs}}
+        chosen = {key: part._attn_implementation for key, part in parts.items() if part is not None}
+    try:
+        yield
+    finally:
+        if target is not None and _current(model) != before:
+            target.set_attn_implementation(chosen)
+            del target._packed_attention
 
 
 def _trial(model: nn.Module, switch: Callable[[], None]) -> str | None:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from nemo_sft.batching.layouts import Batch, BatchView, is_tree
+from nemo_sft.batching.layouts.tree import tree_inputs
 from nemo_sft.core.errors import OptionError
 from nemo_sft.modeling.logits import ModelOutputs, compute_logits, core_model, text_config
 from nemo_sft.modeling.segments import known_boundaries, known_tree
@@ -48,17 +49,12 @@ def batch_loss(
     with known_tree(on_host(batch["tree_depths"])) if tree else known_boundaries(batch):
         if by_labels and not all_logits and _fuses_its_loss(core, label_smoothing, tree):
             return _fused_loss(model, batch, len(terms))
-        inputs = _tree_inputs(batch) if tree else model_inputs(batch)
+        inputs = tree_inputs(batch) if tree else model_inputs(batch)
         logits = compute_logits(model, inputs, terms, every_cell=all_logits)
     total = summed_cross_entropy(logits.values, logits.terms, label_smoothing, logits.compact)
     balancing = _auxiliary_loss(core, logits.outputs)
     auxiliary = 0.0 if balancing is None else balancing.to(total.device) * terms.total_weight
     return BatchLoss(total, auxiliary, logits.outputs if all_logits else None)
-
-
-def _tree_inputs(batch: BatchView) -> Batch:
-    """Outside `known_tree`, a model would take each branch for a sequence of its own."""
-    return {"input_ids": batch["tree_ids"], "position_ids": batch["tree_depths"], "use_cache": False}
 
 
 def _fuses_its_loss(model: nn.Module, label_smoothing: float, tree: bool) -> bool:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from nemo_sft.core.errors import PackingLeakError
 from nemo_sft.modeling import compat
-from nemo_sft.modeling.attention import has_packed_attention, pretrained_part, switch_attention
+from nemo_sft.modeling.attention import attention_restored, has_packed_attention, pretrained_part, switch_attention
 from nemo_sft.modeling.isolation import Rows, find_fault, logits_alone
 from nemo_sft.modeling.logits import text_config
 from nemo_sft.modeling.probing import Probe, is_about_the_model, probing, relative_error
@@ -49,6 +49,16 @@ def prepare_for_trees(model: nn.Module, seq_length: int) -> None:
     _passed[part] = seq_length
 
 
+def why_no_trees(model: nn.Module, seq_length: int) -> str | None:
+    """Why `prepare_for_trees` would refuse the model, which keeps the attention that it has."""
+    try:
+        with attention_restored(model):
+            prepare_for_trees(model, seq_length)
+    except PackingLeakError as error:
+        return str(error).partition("\n")[0]
+    return None
+
+
 class _TreeProbe(Probe):
     def packed(self, rows: Rows) -> Tensor:
         depths = torch.cat([torch.arange(length) + depth for length, depth in zip(_LENGTHS, _DEPTHS, strict=True)])
@@ -70,6 +80,8 @@ def _length_limits(config: object) -> Iterator[tuple[int, str]]:
     """What starts only further into a sequence than the probe goes."""
     if chunk := getattr(config, "attention_chunk_size", None):
         yield chunk, "its attention works in chunks"
+    if getattr(config, "attn_temperature_tuning", False) and (floor := getattr(config, "floor_scale", None)):
+        yield int(floor) - 1, "its attention is scaled by a token's place in the row"
     for rotary in compat.rotary_settings(config):
         if (limit := _rescaled_beyond(config, rotary)) is not None:
             yield limit, "its rotary embedding changes with a batch's longest sequence"

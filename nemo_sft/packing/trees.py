@@ -22,6 +22,9 @@ TARGETS_PER_CELL = 4
 
 # Examples that merely open with the same few words are not worth bringing together.
 _LEAST_GAIN = 8
+# Small groups with so widespread a prefix would often meet again by chance, and leave their packs part empty.
+_WIDESPREAD_EXAMPLES = 256
+_WIDESPREAD_SHARE = 1 / 32
 # An exact fit is searched for at forks that fill this many packs, and at only so many of those on one level.
 _PACKS_WORTH_A_SEARCH = 3
 _MOST_SEARCHES = 2000
@@ -89,9 +92,10 @@ class _Planner:
         return 2 * (ends - starts) > self._count
 
     def _limits(self, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
-        """What most examples share says nothing of how related they are, so the size of a group does not count it."""
+        """What very many share says nothing of how related they are, so the size of a group does not count it."""
         limits = np.tile(self._pack_limits, (len(starts), 1))
-        limits[~self._is_common(starts, ends), EXAMPLES] = self._group_size
+        is_widespread = ends - starts > max(_WIDESPREAD_EXAMPLES, _WIDESPREAD_SHARE * self._count)
+        limits[~(self._is_common(starts, ends) | is_widespread), EXAMPLES] = self._group_size
         return limits
 
     def _levels(self) -> Iterator[_Level]:

@@ -9,6 +9,7 @@ from nemo_sft.audit import sharing
 from nemo_sft.samples import CHAT, SQUAD
 from tests import resources
 from tests.training import toy
+from tests.training.architectures import build
 
 
 def test_the_figures_are_those_of_the_loader(run, smol):
@@ -27,6 +28,16 @@ def test_xquad_takes_far_fewer_cells(smol):
     found = check_dataset(resources.shared("data/xquad.en.json"), smol, 2048).sharing
     assert found.ratio > 3.6
     assert found.plain_packs > 3.3 * found.packs
+
+
+@pytest.mark.parametrize(("name", "can"), [("llama", True), ("gemma2", False)])
+def test_a_model_that_cannot_share_is_named_and_keeps_its_attention(name, can):
+    model = build(name)
+    before = model.config._attn_implementation
+    said = " ".join(repr(check_dataset(toy.related_rows(20), toy.tokenizer(), model=model)).split())
+    assert "times fewer tokens" in said
+    assert ("cannot share prefixes" not in said) == can
+    assert model.config._attn_implementation == before
 
 
 def test_little_to_share():

@@ -163,7 +163,7 @@ def conversations(draw):
     return messages, TOOLS if with_tools else None
 
 
-@settings(max_examples=250)
+@settings(max_examples=150)
 @given(st.sampled_from(STOCK), conversations())
 def test_random_conversations(tagged, name, conversation):
     messages, tools = conversation

@@ -132,6 +132,13 @@ def test_each_of_several_long_prompts_fills_packs_of_its_own():
     assert sum(len({paths[member][2] for member in pack}) > 1 for pack in packs) < 5
 
 
+@pytest.mark.parametrize("prompts", [2, 3, 10])
+def test_a_few_system_prompts_fill_packs_at_any_group_size(prompts):
+    paths = questions(prompts, 3000 // prompts, prompt=2, context=(300, 301), own=(20, 60))
+    packs = listed(TreeSchedule(trie_of(paths), rules(2048, max_group_size=4)).epoch(0))
+    assert sum(cells(paths, pack) for pack in packs) > 0.95 * 2048 * len(packs)
+
+
 def test_with_nothing_to_share_packs_are_as_few_and_as_random_as_plain_ones():
     lengths = np.random.default_rng(0).integers(5, 200, 3000)
     paths = [[number // 50, number % 50] + [0] * (length - 2) for number, length in enumerate(lengths)]

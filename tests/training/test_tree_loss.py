@@ -152,6 +152,25 @@ def test_a_stock_model_or_trainer_refuses_a_tree(switched, tmp_path):
             misuse()
 
 
+def test_a_change_to_a_batch_is_followed_or_refused():
+    model, reference = twins("qwen3_moe", router_aux_loss_coef=0.5)
+    batch = tree_batch(CASES["copies"])
+    balancing = reference(torch.tensor([CASES["copies"][0]["input_ids"][:-1]]), output_router_logits=True).aux_loss
+    with_router = tree_mean(model, {**batch, "output_router_logits": True})
+    torch.testing.assert_close(with_router - tree_mean(model, batch), 0.5 * balancing)
+    for key in ("labels", "input_ids", "attention_mask"):
+        with pytest.raises(OptionError, match=f"{key}.*share_prefixes=True"):
+            tree_mean(model, {**batch, key: torch.ones(batch["labels"].shape, dtype=torch.long)})
+    with pytest.raises(OptionError, match="share_prefixes=True"):
+        list(batch["input_ids"])
+
+
+def test_attention_that_is_scaled_by_the_place_in_a_row_is_refused_where_that_starts():
+    model = build("llama4_text", attention_chunk_size=128, attn_temperature_tuning=True, floor_scale=40)
+    with pytest.raises(PackingLeakError, match="seq_length of at most 39"):
+        tree_mean(model, tree_batch(CASES["copies"], width=40))
+
+
 def test_a_users_own_module_needs_no_other_call():
     class Own(LightningModule):
         def __init__(self):

@@ -35,7 +35,12 @@ def report_document(report: "CheckReport", rows_listed: int | None) -> dict[str,
         ],
         "sharing": report.sharing
         and {name: value for name, value in report.sharing._asdict().items() if name != "typical_pack"},
-        "model": report.model and {"name": report.model.name, "isolated": report.model.leak is None},
+        "model": report.model
+        and {
+            "name": report.model.name,
+            "isolated": report.model.leak is None,
+            "shares_prefixes": report.model.no_trees is None,
+        },
         "findings": (
             {
                 "kind": finding.kind,

@@ -73,8 +73,9 @@ def sharing_sentence(report: CheckReport) -> str:
     if found.ratio < _WORTH_SHARING:
         saved = percent(1 - found.cells / found.plain_cells)
         return f"share_prefixes=True would save little: {saved} of the tokens computed.{scope}"
+    refusal = f" {report.model.no_trees}" if report.model and report.model.no_trees else ""
     return (
         f"share_prefixes=True would compute {found.ratio:.2f} times fewer tokens: {found.cells:,} instead of "
         f"{found.plain_cells:,}, in {amount(found.packs, 'pack')} of {found.seq_length:,} instead of "
-        f"{found.plain_packs:,}.{scope}"
+        f"{found.plain_packs:,}.{scope}{refusal}"
     )

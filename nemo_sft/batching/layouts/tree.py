@@ -16,6 +16,9 @@ from nemo_sft.core.errors import OptionError
 from nemo_sft.core.examples import Examples
 from nemo_sft.packing.schedule import PackingRules
 
+_PLACEHOLDERS = ("input_ids", "labels")
+_COUNTS = ("seq_length", "num_items_in_batch")
+
 
 class TreeLayout(HuggingFaceLayout):
     """Packed batches hold the keys below. Padded ones are those of the "hf" layout.
@@ -82,6 +85,23 @@ def is_tree(batch: BatchView) -> bool:
     return "tree_ids" in batch
 
 
+def tree_inputs(batch: BatchView) -> Batch:
+    """What a model is given for a tree, with any setting that was added to the batch."""
+    for key in _PLACEHOLDERS:
+        if key in batch and not isinstance(batch[key], _Withheld):
+            raise OptionError(
+                f"The {key} of this batch were replaced, but with share_prefixes=True it is a tree, which would be "
+                "trained without that change. Change the rows before training, or leave out share_prefixes."
+            )
+    added = {key: batch[key] for key in batch if key not in (*TreeLayout.marks, *_PLACEHOLDERS, *_COUNTS)}
+    if tensors := [key for key, value in added.items() if isinstance(value, torch.Tensor) and value.ndim > 1]:
+        raise OptionError(
+            f"This batch was given {', '.join(tensors)}, but with share_prefixes=True its rows are trees, to which "
+            "values for a sequence's tokens do not apply. Leave out one of the two."
+        )
+    return {"use_cache": False, **added, "input_ids": batch["tree_ids"], "position_ids": batch["tree_depths"]}
+
+
 class _MisreadTreeError(OptionError, AttributeError):
     """An AttributeError too, since frameworks use `hasattr` to ask what each value of a batch can do."""
 
@@ -94,6 +114,9 @@ class _Withheld:
 
     def numel(self) -> int:
         return math.prod(self.shape)
+
+    def __len__(self) -> int:
+        return self.shape[0]
 
     def __repr__(self) -> str:
         return f"<no {self._key}: this batch is a tree>"

@@ -203,6 +203,7 @@ def main() -> None:
     parser.add_argument("--tokenizer", help="by default, the model's")
     parser.add_argument("--seq-length", type=int, default=2048)
     parser.add_argument("--steps", type=int, default=3, help="packs' worth of examples to train on")
+    parser.add_argument("--repeats", type=int, default=1, help="runs of each contender, in turns; the quickest counts")
     parser.add_argument("--trl-attention", default="sdpa")
     parser.add_argument("--contenders", nargs="+", choices=[*CONTENDERS, "trl"])
     args = parser.parse_args()
@@ -225,7 +226,11 @@ def main() -> None:
     few = [row for count, row in enumerate(packs[0], 1) if tokens_in(packs[0][:count]) <= args.seq_length]
     race = {name: train(name, few, 1, tokenizer, args) for name in TRL if "trl" in contenders}
     names = [max(race, key=lambda name: race[name].rate) if name == "trl" else name for name in contenders]
-    results = {name: train(name, rows, args.steps, tokenizer, args) for name in names}
+    runs: dict[str, list[Result]] = {name: [] for name in names}
+    for repeat in range(args.repeats):
+        for name in names[:: -1 if repeat % 2 else 1]:
+            runs[name].append(train(name, rows, args.steps, tokenizer, args))
+    results = {name: min(own, key=lambda result: result.seconds) for name, own in runs.items()}
 
     device = f"{torch.cuda.get_device_name()}, bf16" if gpu else f"CPU, {torch.get_num_threads()} threads, float32"
     print(f"\n{args.model}; {len(tokenizer):,} token ids; {device}; seq_length {args.seq_length:,}")

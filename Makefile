@@ -1,7 +1,7 @@
 PYTHON ?= python3
 SHARED ?= ../shared
 BIN := .venv/bin
-PYTEST := -m pytest --numprocesses 2 --dist loadfile
+PYTEST := -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 # Training and resume, for the other releases of transformers. With `kernels` installed, 4.57's Mamba wants a GPU.
 QUICK := tests/training/test_trainer.py tests/training/test_logits.py tests/released tests/test_same_results.py \
 	tests/gpu/test_training.py tests/training/test_sft_config.py \
@@ -10,15 +10,18 @@ QUICK := tests/training/test_trainer.py tests/training/test_logits.py tests/rele
 # Packages are installed uncompiled, so without this every process would compile torch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint test-releases test-oldest test-gpu gpu-check benchmark benchmark-training
+.PHONY: demo test lint test-releases test-oldest test-gpu gpu-check gpu-check-on-cpu benchmark benchmark-training
 
 demo: .venv/installed
 	$(BIN)/python recipes/demo.py
 
 test test-releases test-oldest: export OMP_NUM_THREADS = 1
 
-test: lint test-releases
+test: .venv/installed-dev
+	$(MAKE) --jobs 2 --output-sync lint gpu-check-on-cpu test-transformers-4.57 test-transformers-5.17
 	$(BIN)/python $(PYTEST)
+
+gpu-check-on-cpu: .venv/installed-dev
 	$(BIN)/python benchmarks/gpu_check.py --cpu
 
 lint: .venv/installed-dev

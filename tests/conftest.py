@@ -1,3 +1,4 @@
+import gc
 import os
 import secrets
 
@@ -8,6 +9,9 @@ from tests import resources
 
 # Ray keeps the first token that a process reads, so every instance must have the same.
 RAY_TOKEN = secrets.token_hex()
+
+# These start many processes. Begun last, they would leave one worker running long after the other.
+FIRST = ("test_package.py", "test_distributed.py", "test_deepspeed.py", "test_ray.py", "test_liger.py", "test_cache.py")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
@@ -23,6 +27,12 @@ def full_precision():
     """transformers 4 keeps `bf16=True` in the environment, from where it would reach every later Trainer."""
     yield
     os.environ.pop("ACCELERATE_MIXED_PRECISION", None)
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.name not in FIRST)
+    # Or every full collection would walk all of torch and transformers.
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

@@ -106,7 +106,9 @@ def raise_exception(message: str) -> None:
 
 
 def new_environment() -> jinja2.sandbox.SandboxedEnvironment:
-    environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols])
+    # Folding constants would take most of the time to compile, and spare a render next to nothing.
+    extensions = [_GenerationTag, jinja2.ext.loopcontrols]
+    environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=extensions, optimized=False)
     environment.filters["tojson"] = to_json
     environment.globals.update(raise_exception=raise_exception, namespace=_Namespace, dict=_Dict())
     return environment

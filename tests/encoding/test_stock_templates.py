@@ -3,12 +3,13 @@
 import re
 from collections import Counter
 from datetime import datetime
+from functools import lru_cache
 
 import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from nemo_sft import SFTDataError
+from nemo_sft import SFTDataError, make_sft_dataset
 from nemo_sft.core.conversation import Message
 from nemo_sft.core.options import Options
 from nemo_sft.encoding.chat import ChatDrafter
@@ -62,7 +63,7 @@ def test_stock_template(name, tagged):
     tokenizer, snapshot = tagged
     # A comment changes nothing for us; it defeats matching by text.
     template = source(name).removesuffix("\n") + "{# edited #}"
-    checked = 0
+    shown = []
     for kind, messages in CONVERSATIONS.items():
         tools = TOOLS if kind == "tools" else None
         expected = stock_render(source(name), messages, tools)
@@ -70,9 +71,12 @@ def test_stock_template(name, tagged):
             if not name.startswith(("deepseek_r1", "deepseekv3_v3")):  # These show calls only when content is None.
                 with pytest.raises(SFTDataError, match=r"chat template (refuses|omits)"):
                     chat(snapshot, *messages, tools=tools, chat_template=template)
-            continue
-        text, _, form = expected
-        row = chat(snapshot, *messages, tools=tools, chat_template=template)[0]
+        else:
+            shown.append((messages, tools, expected))
+    assert len(shown) >= 3
+    rows = [{"messages": messages, "tools": tools} for messages, tools, _ in shown]
+    dataset = make_sft_dataset(rows, snapshot, chat_template=template, shift_labels=False)
+    for (messages, tools, (text, _, form)), row in zip(shown, dataset, strict=True):
         text += "<|user|>" if name.startswith("glm") else ""
         assert row["input_ids"] == tokenizer.encode(text)
 
@@ -88,8 +92,6 @@ def test_stock_template(name, tagged):
         assert theirs.startswith(ours)
         unused = tokenizer.encode(theirs[len(ours) :])
         assert not unused or not text.startswith(tokenizer.decode(unused[0]), spans[-1][0])
-        checked += 1
-    assert checked >= 3
 
 
 @pytest.mark.parametrize("name", [name for name in STOCK if (FOLDER / f"{name}_training.jinja").exists()])
@@ -119,10 +121,14 @@ def test_agrees_with_trl_twin(name, tagged):
     assert compared
 
 
-def draft(snapshot, template, messages, tools=None, **options):
+@lru_cache
+def drafter_of(snapshot, template, fast):
+    return ChatDrafter(snapshot, {"default": template}, Options(fast=fast), datetime.now(), Counter())
+
+
+def draft(snapshot, template, messages, tools=None, fast=True):
     """The text, with the spans that the assistant wrote."""
-    options = Options(**options)
-    drafter = ChatDrafter(snapshot, {"default": template}, options, datetime.now(), Counter())
+    drafter, options = drafter_of(snapshot, template, fast), Options()
     [drafted] = drafter.drafts(drafter.settled(read_conversation({"messages": messages, "tools": tools}, options)))
     [text], roles = drafted.texts, [drafted.conversation.messages[author].role for author in drafted.authors]
     return text._replace(spans=[span for span, role in zip(text.spans, roles, strict=True) if role == "assistant"])

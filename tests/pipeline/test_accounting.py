@@ -142,7 +142,7 @@ def test_a_failed_tool_call_is_no_verdict_on_its_row(qwen3):
     result = {"type": "tool_result", "tool_use_id": "t", "content": "Dry tap.", "status": "failed"}
     row = chat([call])
     row["messages"] += [{"role": "user", "content": [result]}, {"role": "assistant", "content": "The tap is dry."}]
-    level, [message] = told([row], adapt(qwen3), chat_template_kwargs={"enable_thinking": False})
+    level, [message] = told([row], adapt(qwen3), history="split", chat_template_kwargs={"enable_thinking": False})
     assert (level, "'messages.status'" in message) == ("warning", True)
 
 

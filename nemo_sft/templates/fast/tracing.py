@@ -87,7 +87,6 @@ class Tracer:
         self._variables = {"tools": None, **template.variables}
         self._sought: set[str] = set()
         environment = new_environment()
-        environment.optimized = False  # Folding constants takes longer than all the renders that it would speed up.
         for table in (environment.filters, environment.tests):
             table.update({name: self._watched(name, function) for name, function in table.items()})
         environment.filters.update(_compare=self._compare, _opened=self._opened, _fixed=self._fixed)

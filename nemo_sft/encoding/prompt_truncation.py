@@ -8,13 +8,12 @@ from itertools import pairwise
 
 import numpy as np
 
-from nemo_sft.core.conversation import Conversation, Message, Passage, PlainText
+from nemo_sft.core.conversation import INSTRUCTING_ROLES, Conversation, Message, Passage, PlainText
 from nemo_sft.encoding.chat import exchange_starts
 
 # The part of a word at either end of a text, in scripts that have spaces: those before the CJK blocks.
 _LAST_WORD = re.compile(r"\s[!-\u2e7f]{0,24}\Z")
 _FIRST_WORD = re.compile(r"[!-\u2e7f]{0,24}\s")
-_SYSTEM = ("system", "developer")
 # While it is being cut, a passage's context is a message of this role.
 _CONTEXT = "context"
 
@@ -42,14 +41,14 @@ def shorten(
             if (ids := most_that_fits(latest, 1, len(edges) - 1)) is not None:
                 return ids, False
             messages = latest(1)
-    for roles in ((_CONTEXT, "tool", "assistant"), _SYSTEM):
+    for roles in ((_CONTEXT, "tool", "assistant"), INSTRUCTING_ROLES):
         if longest := _longest(messages, roles):
             capped = partial(_capped, messages, roles)
             if (ids := most_that_fits(capped, 0, longest - 1)) is not None:
                 return ids, False
             # If the question must be cut anyway, a short system message need not go for it.
-            messages = messages if roles is _SYSTEM else capped(0)
-    roles = (*_SYSTEM, "user")
+            messages = messages if roles is INSTRUCTING_ROLES else capped(0)
+    roles = (*INSTRUCTING_ROLES, "user")
     ids = most_that_fits(partial(_capped, messages, roles), 1, _longest(messages, roles))
     return None if ids is None else (ids, True)
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from numbers import Real
 from typing import Any
 
-from nemo_sft.core.conversation import Conversation, Message
+from nemo_sft.core.conversation import INSTRUCTING_ROLES, Conversation, Message
 from nemo_sft.core.errors import RowError
 from nemo_sft.reading.formats.entries import RESPONSES
 from nemo_sft.reading.formats.fields import Fields
@@ -108,7 +108,7 @@ def _apply_nemo_columns(messages: list[Message], fields: Fields) -> None:
 def context_and_reply(fields: Fields, context_column: str, reply_column: str) -> Conversation:
     context = turns(fields, context_column, "user")
     reply = turns(fields, reply_column, "assistant")
-    system = [message for message in context[:1] if message.role in ("system", "developer")]
+    system = [message for message in context[:1] if message.role in INSTRUCTING_ROLES]
     asked = context[len(system) :]
     is_pairwise = len(reply) > 1 and {m.role for m in reply} == {"assistant"} and {m.role for m in asked} == {"user"}
     if is_pairwise and fields.format != RESPONSES:

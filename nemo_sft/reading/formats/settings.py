@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from nemo_sft.core.conversation import Conversation, Message
+from nemo_sft.core.conversation import INSTRUCTING_ROLES, Conversation, Message
 from nemo_sft.core.errors import RowError
 from nemo_sft.reading.formats.content import BEDROCK, read_text
 from nemo_sft.reading.formats.fields import Fields
@@ -39,7 +39,7 @@ def chat(messages: list[Message], fields: Fields, wrap_tools: bool = False) -> C
                 f"The {column!r} column and the system message differ. Keep one of them, or pass ignore=[{column!r}].",
                 "ambiguous",
             )
-    elif fields.options.system and not any(message.role in ("system", "developer") for message in messages):
+    elif fields.options.system and not any(message.role in INSTRUCTING_ROLES for message in messages):
         messages.insert(0, Message("system", fields.options.system))
     if not fields.options.allow_late_system:
         for index, message in enumerate(messages):

@@ -7,9 +7,10 @@
 
 "squad" is a SQuAD file. "split" is conversations with history="split". "distinct" is OpenAI messages, each given a
 system message of its own, so that there is next to nothing to share. A tokenizer with more ids than the model gets a
-wider embedding.
+wider embedding, unless --renumber leaves the model as it is and numbers the data's own ids from 0.
 
-The examples are those of the first packs of a shuffled epoch of the whole file. Every contender trains the same
+The examples are those of the first packs of a shuffled epoch of the whole file. The packs of "split" differ threefold
+in what they share, so there they are taken at even intervals from least to most. Every contender trains the same
 weights on those same ids and labels, in a transformers Trainer with the same optimiser and precision, and without
 activation checkpointing (TRL's default, which would slow it). A pass holds about `seq_length` cells, or one row, and
 passes are accumulated to about `--steps` steps. The clock covers collating, forward, backward and the optimiser; it
@@ -118,6 +119,18 @@ def tokens_in(rows: Rows) -> int:
     return sum(len(row["input_ids"]) for row in rows)
 
 
+def renumbered(rows: Rows) -> Rows:
+    used = sorted({token for row in rows for token in row["input_ids"]})
+    numbers = {token: number for number, token in enumerate(used)} | {-100: -100}
+    return [{column: [numbers[token] for token in tokens] for column, tokens in row.items()} for row in rows]
+
+
+def evenly_spread(packs: list[Rows], count: int) -> list[Rows]:
+    """The middle pack of each of `count` equal bands, by their examples' tokens."""
+    ranked = sorted(packs, key=tokens_in)
+    return [ranked[(2 * band + 1) * len(ranked) // (2 * count)] for band in range(count)]
+
+
 def without_a_part_pack(rows: Rows, tokenizer: Any, seq_length: int) -> Rows:
     """A plain pack is padded to its width, which over a few steps would cost far more than it does over an epoch."""
     packs = sorted(plan(rows, tokenizer, seq_length, shared=False)[0], key=tokens_in)
@@ -201,6 +214,7 @@ def main() -> None:
     parser.add_argument("data")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--tokenizer", help="by default, the model's")
+    parser.add_argument("--renumber", action="store_true", help="then go on with the model's own tokenizer")
     parser.add_argument("--seq-length", type=int, default=2048)
     parser.add_argument("--steps", type=int, default=3, help="packs' worth of examples to train on")
     parser.add_argument("--repeats", type=int, default=1, help="runs of each contender, in turns; the quickest counts")
@@ -213,10 +227,13 @@ def main() -> None:
 
     tokenizer, gpu = AutoTokenizer.from_pretrained(args.tokenizer or args.model), torch.cuda.is_available()
     contenders, epoch = args.contenders or DEFAULT_CONTENDERS[args.workload], read_rows(args, tokenizer)
+    if args.renumber:
+        epoch, tokenizer = renumbered(epoch), AutoTokenizer.from_pretrained(args.model)
     (packs, plain_cells), (trees, shared_cells) = (
         plan(epoch, tokenizer, args.seq_length, shared=shared) for shared in (False, True)
     )
-    packs = (packs if args.workload == "distinct" else trees)[: args.steps]
+    packs = packs if args.workload == "distinct" else trees
+    packs = evenly_spread(packs, min(args.steps, len(packs))) if args.workload == "split" else packs[: args.steps]
     rows = [row for pack in packs for row in pack]
     if "plain" in contenders:
         rows = without_a_part_pack(rows, tokenizer, args.seq_length)

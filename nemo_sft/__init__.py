@@ -18,12 +18,14 @@ if TYPE_CHECKING:
         PromptCompletionSFTPreprocessingConfig as PromptCompletionSFTPreprocessingConfig,
     )
     from nemo_sft.encoding.bridge import tokenize_prompt_completion_example as tokenize_prompt_completion_example
+    from nemo_sft.factories import make_preference_dataset as make_preference_dataset
     from nemo_sft.factories import make_prompt_dataset as make_prompt_dataset
     from nemo_sft.factories import make_sft_dataset as make_sft_dataset
     from nemo_sft.factories import make_squad_dataset as make_squad_dataset
     from nemo_sft.loading.mixture import Mixture as Mixture
     from nemo_sft.modeling.attention import use_packed_attention as use_packed_attention
     from nemo_sft.modeling.isolation import check_isolation as check_isolation
+    from nemo_sft.modeling.logprobs import example_logprobs as example_logprobs
     from nemo_sft.serving.chat_model import make_chat_model as make_chat_model
     from nemo_sft.store.packed_files import write_packed_parquet as write_packed_parquet
     from nemo_sft.store.reports import read_report as read_report
@@ -39,6 +41,7 @@ _MODULE_OF = {
     "make_squad_dataset": "factories",
     "make_sft_dataset": "factories",
     "make_prompt_dataset": "factories",
+    "make_preference_dataset": "factories",
     "read_report": "store.reports",
     "write_packed_parquet": "store.packed_files",
     "inspect_row": "audit.inspection",
@@ -51,6 +54,7 @@ _MODULE_OF = {
     "PackedTrainer": "trainers.huggingface.trainer",
     "Mixture": "loading.mixture",
     "token_mean_loss": "trainers.lightning.loss",
+    "example_logprobs": "modeling.logprobs",
     "check_isolation": "modeling.isolation",
     "use_packed_attention": "modeling.attention",
     "make_chat_model": "serving.chat_model",

@@ -7,12 +7,14 @@ from nemo_sft.core.errors import OptionError
 from nemo_sft.core.option_hints import FactoryOptions, SquadOptions, lists_options
 from nemo_sft.core.options import Options, require_choice, require_count
 from nemo_sft.pipeline.announcements import warn_of
+from nemo_sft.pipeline.pairs import PairPipeline, pair_options
 from nemo_sft.pipeline.pipeline import Pipeline
 from nemo_sft.pipeline.prompts import PromptPipeline, prompt_options, truncation_warning
 from nemo_sft.pipeline.stream import Stream
 from nemo_sft.reading.formats import read_passage
 from nemo_sft.reading.sources import Source, SourceInput, open_source
 from nemo_sft.store.build import store_examples
+from nemo_sft.store.pairs import PairFormat
 from nemo_sft.store.prompt_rows import PromptFormat
 from nemo_sft.store.public_rows import RowFormat
 from nemo_sft.store.stored import StoredTable
@@ -99,6 +101,32 @@ def make_prompt_dataset(
     if table.report.rows_truncated:
         warn_of(truncation_warning(table.report, pipeline.options))
     return open_dataset(table, PromptFormat.of(pipeline))
+
+
+@lists_options
+def make_preference_dataset(
+    source: SourceInput, tokenizer: TokenizerLike, seq_length: int | None = None, **options: Unpack[FactoryOptions]
+) -> "Dataset":
+    """Prepare preference pairs: one row of `prompt_ids`, `chosen_ids` and `rejected_ids` for each source row.
+
+    A side holds the tokens that `make_sft_dataset` would train after that prompt. `seq_length` bounds the prompt and
+    one side, and a pair is kept, cut or dropped whole. Only if some side holds tokens that are not scored, such as a
+    tool's result, do the rows also have `chosen_mask` and `rejected_mask`. Options are `make_sft_dataset`'s.
+
+    >>> rows = [{"prompt": "Two and two make", "chosen": " four.", "rejected": " five."}]
+    >>> tokenizer.decode(make_preference_dataset(rows, tokenizer, 512)[0]["chosen_ids"])
+    ' four.<|im_end|>'
+    """
+    from nemo_sft.store.dataset_view import open_dataset
+
+    table = prepare_pairs(source, tokenizer, seq_length=seq_length, **options)
+    return open_dataset(table, PairFormat.for_report(table.report))
+
+
+def prepare_pairs(source: SourceInput, tokenizer: TokenizerLike, **options: Any) -> StoredTable:
+    """The examples of `make_preference_dataset`, two for each pair."""
+    pipeline = PairPipeline(tokenizer, pair_options(Options.parse(**options)))
+    return store_examples(_open(source, pipeline.options), pipeline)
 
 
 def prepare_examples(source: SourceInput, tokenizer: TokenizerLike, **options: Any) -> StoredTable | Stream:

@@ -53,14 +53,14 @@ def read_token_row(
     row: Mapping[str, Any], mask_alignment: str | None = None, *, train_unlabelled: bool = False
 ) -> TokenRow:
     """Beside labels, a mask covers the same cells. Alone it is token-aligned, but shifted in Bridge's packs."""
-    input_ids = _integers(row, "input_ids")
+    input_ids = read_integers(row, "input_ids")
     if input_ids is None:
         raise RowError("it has no input_ids. Tokenise the rows with make_sft_dataset.")
     if not len(input_ids):
         raise RowError("it is empty, and so has no supervised token. Remove it.", "no_supervision")
     if input_ids.min() < 0:
         raise RowError(f"its input_ids hold {input_ids.min()}, which is no token id.")
-    labels, mask = _integers(row, "labels", len(input_ids)), _loss_mask(row, len(input_ids))
+    labels, mask = read_integers(row, "labels", len(input_ids)), _loss_mask(row, len(input_ids))
     if labels is None and mask is None and not train_unlabelled:
         raise RowError(
             "it has neither labels nor a loss_mask; Hugging Face's Trainer removes a loss_mask before collating. "
@@ -86,7 +86,7 @@ def declared_pad_id(row: Mapping[str, Any]) -> int | None:
     return None if pad_id is None else int(pad_id)
 
 
-def _integers(row: Mapping[str, Any], key: str, length: int | None = None) -> np.ndarray | None:
+def read_integers(row: Mapping[str, Any], key: str, length: int | None = None) -> np.ndarray | None:
     """A list, array or tensor as a new int32 array."""
     if (value := row.get(key)) is None:
         return None
@@ -110,7 +110,7 @@ def _integers(row: Mapping[str, Any], key: str, length: int | None = None) -> np
 def _loss_mask(row: Mapping[str, Any], length: int) -> np.ndarray | None:
     combined = None
     for key in MASK_KEYS:
-        if (mask := _integers(row, key, length)) is not None:
+        if (mask := read_integers(row, key, length)) is not None:
             if mask.min() < 0 or mask.max() > 1:
                 raise RowError(f"its {key} must hold only 0 and 1: tokens cannot be weighted.")
             combined = mask == 1 if combined is None else combined & (mask == 1)
@@ -122,7 +122,7 @@ def _sequences(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Which cells hold real tokens, and the sequences' offsets among those."""
     length = len(input_ids)
-    attention = _integers(row, "attention_mask", length)
+    attention = read_integers(row, "attention_mask", length)
     real = np.ones(length, bool) if attention is None else attention != 0
     spans = _declared_spans(row, length, real)
     if spans is None and attention is None and labels is not None and (pad_id := declared_pad_id(row)) is not None:
@@ -146,20 +146,20 @@ def _sequences(
 
 def _declared_spans(row: Mapping[str, Any], length: int, real: np.ndarray) -> list[tuple[int, int]] | None:
     """The boundaries of Megatron-Bridge's, TRL's and NeMo Automodel's packs."""
-    if (starts := _integers(row, "seq_start_id")) is not None:
+    if (starts := read_integers(row, "seq_start_id")) is not None:
         bounds = [*starts.tolist(), length]
         if bounds[0] != 0 or any(start >= end for start, end in pairwise(bounds)):
             raise RowError(f"its seq_start_id must start at 0 and rise, staying below its {length} tokens.")
-        if (lengths := _integers(row, "seq_lens")) is None:
+        if (lengths := read_integers(row, "seq_lens")) is None:
             return list(pairwise(bounds))
         # An aligned pack, in which padding follows each sequence.
         if len(lengths) != len(starts) or (lengths < 1).any() or (lengths > np.diff(bounds)).any():
             raise RowError("its seq_lens must give each sequence a length that fits before the next seq_start_id.")
         return list(zip(starts.tolist(), (starts + lengths).tolist(), strict=True))
     for key in ("seq_lengths", "seq_lens"):
-        if (lengths := _integers(row, key)) is None:
+        if (lengths := read_integers(row, key)) is None:
             continue
-        padded = _integers(row, "seq_lens_padded")
+        padded = read_integers(row, "seq_lens_padded")
         # Automodel fills these lists up with a negative number.
         lengths, spans = lengths[lengths >= 0], lengths[lengths >= 0] if padded is None else padded[padded >= 0]
         offsets = offsets_of(spans) + (real.argmax() if padded is None else 0)
@@ -171,7 +171,7 @@ def _declared_spans(row: Mapping[str, Any], length: int, real: np.ndarray) -> li
 
 def _implied_spans(row: Mapping[str, Any], real: np.ndarray, attention: np.ndarray | None) -> list[tuple[int, int]]:
     """Sequences also end where positions restart, or where an attention mask that numbers them changes."""
-    positions = _integers(row, "position_ids", len(real))
+    positions = read_integers(row, "position_ids", len(real))
     cells = np.flatnonzero(real)
     restarts = np.zeros(max(len(cells) - 1, 0), bool)
     if positions is not None:

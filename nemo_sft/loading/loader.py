@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch.utils.data import BatchSampler, DataLoader, SequentialSampler
 
 from nemo_sft.core.options import require_count
+from nemo_sft.core.pairs import PAIRS_IN_STEP
 from nemo_sft.loading.by_source import interleaved, parts_of
 from nemo_sft.loading.history import History, RowRange
 from nemo_sft.loading.plans import Plan, Stretch
@@ -36,6 +37,7 @@ class Step(NamedTuple):
     rows: RowRange
     # Where prefixes are shared: the cells that are computed for `tokens`.
     cells: int | None = None
+    examples: int = 0
 
 
 class Delivery(NamedTuple):
@@ -147,7 +149,7 @@ class BatchLoader:
                     self.position = step.end
                     self.history.record(step.rows)
                 self._batches_since_set_epoch += 1
-                yield batch
+                yield batch | {PAIRS_IN_STEP: step.examples // 2} if self.plan.holds_pairs else batch
 
     def _source_loaders(self) -> dict[str, "BatchLoader"]:
         """They are all open at once, so they share the workers."""
@@ -267,7 +269,9 @@ class BatchLoader:
                 )
             edges = stretch.first_row + bounds[index], stretch.first_row + end
             taken = RowRange(start.epoch, start.group, step_rows, *edges, position.epoch > start.epoch)
-            yield Step(targets[index], tokens[index], fill, position, taken, None if used is tokens else used[index])
+            count = int(stretch.packs.offsets[end] - stretch.packs.offsets[bounds[index]])
+            computed = None if used is tokens else used[index]
+            yield Step(targets[index], tokens[index], fill, position, taken, computed, examples=count)
 
     @property
     def _collating_workers(self) -> int:

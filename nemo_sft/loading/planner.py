@@ -11,21 +11,25 @@ from datasets import Dataset
 from torch.utils.data import Dataset as TorchDataset
 from torch.utils.data import Subset
 
-from nemo_sft.batching.layouts import Layout, TreeLayout
+from nemo_sft.batching.layouts import HuggingFaceLayout, Layout, TreeLayout
 from nemo_sft.core.errors import OptionError
-from nemo_sft.core.options import require_choice, require_count
-from nemo_sft.factories import prepare_examples
+from nemo_sft.core.options import Options, require_choice, require_count
+from nemo_sft.core.pairs import ID_KEYS, SIDE_MASK_KEYS, WOULD_TRAIN_REJECTED
+from nemo_sft.factories import prepare_examples, prepare_pairs
 from nemo_sft.loading.by_source import StreamsBySource, TablesBySource, names_sources
 from nemo_sft.loading.mixture import Ingredient, Mixture, as_ingredient
+from nemo_sft.loading.pairs import holds_pairs
 from nemo_sft.loading.plans import TablePlan
 from nemo_sft.loading.prepared import PreparedSource
 from nemo_sft.loading.stream_plan import StreamPlan
 from nemo_sft.packing.schedule import PackingRules
 from nemo_sft.packing.trees import DEFAULT_GROUP_SIZE
+from nemo_sft.pipeline.pairs import pair_options
 from nemo_sft.pipeline.stream import Stream
 from nemo_sft.reading.sources import SourceInput
 from nemo_sft.store.dataset_view import indexed_table, table_of
 from nemo_sft.store.imported import ImportedTable
+from nemo_sft.store.pairs import indexed_pairs
 from nemo_sft.store.stored import StoredTable
 from nemo_sft.store.stream_view import stream_of
 from nemo_sft.tokenization.loading import LoadedTokenizer
@@ -71,6 +75,7 @@ class SplitPlanner:
         max_group_size: int | None = DEFAULT_GROUP_SIZE,
         adapt: Callable[[Any, dict[str, Any]], tuple[Any, dict[str, Any]]] | None = None,
         cut_token_rows: bool = False,
+        takes_pairs: bool = False,
     ) -> None:
         """`adapt` has the last word on each source and its options."""
         require_choice("packing", packing, (True, "first_fit", False))
@@ -93,7 +98,7 @@ class SplitPlanner:
         )
         self._buffer_size = require_count("buffer_size", buffer_size)
         self.tokenizer, self._layout, self._options = tokenizer, layout, options
-        self._adapt, self._cut_token_rows = adapt, cut_token_rows
+        self._adapt, self._cut_token_rows, self._takes_pairs = adapt, cut_token_rows, takes_pairs
 
     def prepare(self, split: SplitInput, name: str, *, quiet: bool = False) -> dict[str, PreparedSource]:
         """Each source's examples, by name. Only this step writes, and it writes only what the cache lacks."""
@@ -106,7 +111,14 @@ class SplitPlanner:
         if not isinstance(split, Mixture) and parts[name].weight is not None:
             raise OptionError(f"The {name} split has a weight, which means something only in a Mixture.")
         with warnings.catch_warnings(action="ignore" if quiet else None):
-            return {name: self._prepared(name, part, quiet) for name, part in parts.items()}
+            sources = {name: self._prepared(name, part, quiet) for name, part in parts.items()}
+        if len({source.holds_pairs for source in sources.values()}) > 1:
+            pairs = [name for name, source in sources.items() if source.holds_pairs]
+            raise OptionError(
+                f"Of the {name} split's sources, only {pairs} hold preference pairs, and a batch holds either pairs or "
+                "single examples. Give each kind a DataModule of its own."
+            )
+        return sources
 
     def plan(
         self,
@@ -148,6 +160,8 @@ class SplitPlanner:
 
     def _prepared(self, name: str, part: Ingredient, quiet: bool) -> PreparedSource:
         source, options = _from_torch(part.source), {**self._options, **part.options}
+        if holds_pairs(source):
+            return self._prepared_pairs(name, source, options, quiet)
         if self._adapt is not None:
             source, options = self._adapt(list(source) if isinstance(source, Iterator) else source, options)
         if (stream := stream_of(source)) is not None:
@@ -166,16 +180,38 @@ class SplitPlanner:
         if quiet:
             options["progress"] = False
         examples = prepare_examples(source, self.tokenizer, **options)
-        # The caller never sees these examples, so is told here what their report would say.
         if not quiet and isinstance(examples, StoredTable):
-            report = examples.report
-            if report.rows_dropped or report.rows_truncated:
-                _log.warning("Some rows of %s were dropped or cut.\n%s", name, report)
+            _log_losses(name, examples)
         return PreparedSource(examples, indexed_table(source) if prepared else None)
+
+    def _prepared_pairs(self, name: str, source: Any, options: dict[str, Any], quiet: bool) -> PreparedSource:
+        if not self._takes_pairs or self.tokenizer is None:
+            raise OptionError(f"{name} holds preference pairs, and this trainer {WOULD_TRAIN_REJECTED}")
+        if not isinstance(self._layout, HuggingFaceLayout):
+            raise OptionError(
+                f'{name} holds preference pairs, which need layout="hf". A trainer of layout="{self._layout.name}" '
+                "would learn the rejected sides too."
+            )
+        pair_options(Options.parse(**options))
+        indexed = indexed_pairs(source) if isinstance(source, Dataset) else None
+        if indexed is not None and not _OPTIONS_TO_APPLY & options.keys():
+            return PreparedSource(source, holds_pairs=True)
+        if isinstance(source, Dataset) and source.format["type"] != "custom":
+            source = source.select_columns([key for key in (*ID_KEYS, *SIDE_MASK_KEYS) if key in source.column_names])
+        examples = prepare_pairs(source, self.tokenizer, **options | ({"progress": False} if quiet else {}))
+        if not quiet:
+            _log_losses(name, examples)
+        return PreparedSource(examples, indexed, holds_pairs=True)
 
     def _needs_cutting(self, prepared: Dataset) -> bool:
         limit = self.rules.capacity if self._cut_token_rows else None
         return limit is not None and table_of(prepared).known_lengths.max() > limit
+
+
+def _log_losses(name: str, examples: StoredTable) -> None:
+    """The caller never sees these examples, so is told here what their report would say."""
+    if examples.report.rows_dropped or examples.report.rows_truncated:
+        _log.warning("Some rows of %s were dropped or cut.\n%s", name, examples.report)
 
 
 def _require_sharable(share_prefixes: bool, max_group_size: int | None, packing: bool | str) -> None:

@@ -11,15 +11,17 @@ from nemo_sft.core.errors import OptionError
 from nemo_sft.core.examples import Examples
 from nemo_sft.core.origins import Origins
 from nemo_sft.loading.mixture import Mixture, SourceShare
+from nemo_sft.loading.pairs import pair_paths, require_room
 from nemo_sft.loading.position import ORDER, Position
 from nemo_sft.packing.mixing import Mix, draw_counts
 from nemo_sft.packing.packer import Packs, require_fit
+from nemo_sft.packing.pair_trees import PairPaths
 from nemo_sft.packing.schedule import PackingRules, Schedule
 from nemo_sft.packing.tree_schedule import TreeSchedule, path_lengths, work_of
 from nemo_sft.packing.tries import Trie
 from nemo_sft.packing.units import Units
 from nemo_sft.store.prefixes import prefix_order
-from nemo_sft.store.tables import ExampleTable, joined
+from nemo_sft.store.tables import ExampleTable, Selection, joined
 
 
 class ExampleSet(Protocol):
@@ -65,6 +67,7 @@ class Stretch(NamedTuple):
 class Plan(Protocol):
     rules: PackingRules
     layout: Layout
+    holds_pairs: bool
 
     @property
     def rows(self) -> int | None:
@@ -96,21 +99,45 @@ class TablePlan:
         self.rules, self.layout, self._tables = rules, layout, tables
         self.examples = joined(list(tables.values()))
         self._units = self.examples.units
-        slots = [fitted_slots(table, table.units, rules, layout) for table in tables.values()]
+        self.holds_pairs = self._units.are_pairs
+        self._pair_paths: PairPaths | None = None
+        if self.holds_pairs:
+            ends = np.cumsum([len(table) // 2 for table in tables.values()])
+            slots, rules = np.split(self._pair_slots(), ends[:-1]), _counting_pairs(rules)
+        else:
+            slots = [fitted_slots(table, table.units, rules, layout) for table in tables.values()]
         self._counts = _epoch_counts(tables, list(map(len, slots)), mixture)
         self._mix = None if self._counts == list(map(len, slots)) else Mix(slots, self._counts, rules.seed)
         if self._mix is not None:
             slots = [self._mix.lengths]
         self._schedule: Schedule | TreeSchedule
         if rules.share_prefixes:
-            paths = path_lengths(self.examples.known_lengths)
-            trie = Trie.of(prefix_order(self.examples, paths), paths, self.examples.target_counts)
-            self._schedule = TreeSchedule(trie, rules, None if self._mix is None else self._mix.examples)
+            self._schedule = TreeSchedule(self._trie(), rules, None if self._mix is None else self._mix.examples)
         else:
             self._schedule = Schedule(slots[0] if len(slots) == 1 else np.concatenate(slots), rules)
         self.rows = self._schedule.rows
         self.size = sum(self._counts)
         self._latest: tuple[tuple[int, int], Stretch] | None = None
+
+    def _pair_slots(self) -> np.ndarray:
+        """The cells of each pair in a pack. Padded, a pair is two rows, as wide as its longer side."""
+        examples, rules = self.examples, self.rules
+        if not rules.packing:
+            return fitted_slots(examples, Units(len(examples)), rules, self.layout).reshape(-1, 2).max(axis=1)
+        if rules.share_prefixes:
+            self._pair_paths = pair_paths(examples)
+        cells = self._units.totals(examples.known_lengths) if self._pair_paths is None else self._pair_paths.cells
+        if rules.capacity is not None:
+            require_room(examples, cells, rules.capacity, shared=rules.share_prefixes)
+        return cells
+
+    def _trie(self) -> Trie:
+        examples = self.examples
+        if (pairs := self._pair_paths) is not None:
+            order = prefix_order(Selection(examples, np.arange(0, len(examples), 2)), pairs.stems)
+            return pairs.trie(order, self._units.totals(examples.target_counts))
+        paths = path_lengths(examples.known_lengths)
+        return Trie.of(prefix_order(examples, paths), paths, examples.target_counts)
 
     def identity(self, version: int) -> dict[str, Any]:
         tables = self._tables.values()
@@ -136,6 +163,7 @@ class TablePlan:
         examples = self.examples
         if isinstance(self._schedule, TreeSchedule):
             trees = self._schedule.epoch(epoch)
+            trees = trees if self._pair_paths is None else self._pair_paths.unpacked(trees)
             work = work_of(trees, path_lengths(examples.known_lengths), examples.target_counts)
             return Stretch(examples, trees.packs, 0, work=work)
         packs = self._schedule.epoch(epoch, group)
@@ -148,16 +176,17 @@ class TablePlan:
 
     def shares(self, epoch: int) -> list[SourceShare]:
         drawn = np.arange(self.size) if self._mix is None else self._mix.examples(epoch)
-        if self._mix is not None and self.rules.share_prefixes:  # An epoch's draws may have been replaced.
-            drawn = np.sort(self._planned(epoch, 0).packs.members)
+        if self._mix is not None and isinstance(self._schedule, TreeSchedule):  # Draws may have been replaced.
+            drawn = np.sort(self._schedule.epoch(epoch).members)
         lengths, targets = map(self._units.totals, (self.examples.lengths, self.examples.target_counts))
+        per_unit = 2 if self.holds_pairs else 1
         by_source = np.split(drawn, np.cumsum(self._counts)[:-1])
         return [
             SourceShare(
                 name=name,
-                examples_available=len(table),
+                examples_available=len(table) // per_unit,
                 examples=len(draws),
-                repeats=max(len(draws) - len(table), 0),
+                repeats=max(len(draws) - len(table) // per_unit, 0),
                 tokens=int(lengths[draws].sum()),
                 supervised_tokens=int(targets[draws].sum()),
                 example_share=len(draws) / len(drawn),
@@ -165,6 +194,13 @@ class TablePlan:
             )
             for (name, table), draws in zip(self._tables.items(), by_source, strict=True)
         ]
+
+
+def _counting_pairs(rules: PackingRules) -> PackingRules:
+    """The packer takes a pair for one example."""
+    if rules.max_segments == 1:
+        raise OptionError("max_segments=1 leaves no room for the two examples of a pair. Raise it, or leave it out.")
+    return replace(rules, max_segments=rules.max_segments and rules.max_segments // 2)
 
 
 def _epoch_counts(tables: Mapping[str, ExampleTable], sizes: list[int], mixture: Mixture | None) -> list[int]:

@@ -10,6 +10,7 @@ from nemo_sft.core.origins import Origins
 from nemo_sft.pipeline.report import Report
 from nemo_sft.pipeline.stream import Stream
 from nemo_sft.store.dataset_view import table_of
+from nemo_sft.store.pairs import PairTable, indexed_pairs
 from nemo_sft.store.reports import read_report
 from nemo_sft.store.stored import StoredTable
 from nemo_sft.store.tables import ExampleTable, Relabelled
@@ -22,6 +23,7 @@ class PreparedSource(NamedTuple):
     content: StoredTable | Dataset | Stream
     # The prepared dataset that was put through the pipeline again to make it, if one was.
     made_from: ExampleTable | None = None
+    holds_pairs: bool = False
 
     def report(self) -> Report:
         if isinstance(self.content, Stream):
@@ -29,14 +31,19 @@ class PreparedSource(NamedTuple):
         return self.content.report if isinstance(self.content, StoredTable) else read_report(self.content)
 
     def table(self, name: str, *, in_mixture: bool) -> ExampleTable:
-        table = self.content if isinstance(self.content, StoredTable) else table_of(self.content, name)
+        table: ExampleTable
+        if isinstance(self.content, StoredTable):
+            table = self.content
+        else:
+            table = (self.holds_pairs and indexed_pairs(self.content)) or table_of(self.content, name)
         if self.made_from is not None:
-            table = Relabelled(table, partial(_traced_through, self.made_from))
+            table = Relabelled(table, partial(_traced_through, self.made_from, 2 if self.holds_pairs else 1))
+        table = PairTable(table) if self.holds_pairs else table
         return Relabelled(table, partial(_named, name)) if in_mixture else table
 
 
-def _traced_through(earlier: ExampleTable, origins: Origins) -> Origins:
-    return earlier.origins_of(origins.places[:, 1])
+def _traced_through(earlier: ExampleTable, per_row: int, origins: Origins) -> Origins:
+    return earlier.origins_of(origins.places[:, 1] * per_row)
 
 
 def _named(name: str, origins: Origins) -> Origins:

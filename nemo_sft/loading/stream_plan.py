@@ -34,6 +34,7 @@ class StreamPlan:
     """Chunks fill a buffer of `buffer_size` examples or more, which is shuffled and packed as a whole."""
 
     rows = None
+    holds_pairs = False
 
     def __init__(
         self, stream: Stream, rules: PackingRules, layout: Layout, *, buffer_size: int, num_workers: int, quiet: bool

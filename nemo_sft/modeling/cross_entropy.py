@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from nemo_sft.batching.layouts import Batch, BatchView, is_tree
+from nemo_sft.batching.layouts import Batch, BatchView, is_tree, require_no_pairs
 from nemo_sft.batching.layouts.tree import tree_inputs
 from nemo_sft.core.errors import OptionError
+from nemo_sft.core.pairs import PAIRS_IN_STEP
 from nemo_sft.modeling.logits import ModelOutputs, compute_logits, core_model, text_config
 from nemo_sft.modeling.segments import known_boundaries, known_tree
 from nemo_sft.modeling.summed_loss import summed_cross_entropy
@@ -27,7 +28,8 @@ class BatchLoss(NamedTuple):
 
 def model_inputs(batch: BatchView) -> Batch:
     """The batch without what would make the model compute a loss of its own."""
-    return {"use_cache": False} | {key: batch[key] for key in batch if key not in ("labels", "num_items_in_batch")}
+    left_out = ("labels", "num_items_in_batch", PAIRS_IN_STEP)
+    return {"use_cache": False} | {key: batch[key] for key in batch if key not in left_out}
 
 
 def batch_loss(
@@ -42,6 +44,7 @@ def batch_loss(
 
     A batch with no terms gives 0, still tied to every weight, as DDP and FSDP require.
     """
+    require_no_pairs(batch)
     core, by_labels = core_model(model), terms is None
     terms = terms_of(batch) if terms is None else terms
     if tree := is_tree(batch):

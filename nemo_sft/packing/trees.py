@@ -101,7 +101,7 @@ class _Planner:
     def _levels(self) -> Iterator[_Level]:
         """Also gives each leaf's places their owner."""
         trie = self._trie
-        totals = [offsets_of(values) for values in (trie.lengths - trie.shared, trie.lengths, trie.targets)]
+        totals = [offsets_of(values) for values in (trie.lengths - trie.shared, trie.tokens, trie.targets)]
         starts, ends, parents = np.array([0]), np.array([self._count]), np.array([-1])
         while (ends - starts > 1).any():
             edges, bounds = _ranges(starts + 1, ends)

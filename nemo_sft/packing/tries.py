@@ -60,17 +60,27 @@ class Trie(NamedTuple):
     shared: np.ndarray
     lengths: np.ndarray
     targets: np.ndarray
+    # Where a place stands for several examples: the tokens of all, which are more than their cells.
+    unshared: np.ndarray | None = None
 
     @classmethod
-    def of(cls, order: PrefixOrder, lengths: np.ndarray, targets: np.ndarray) -> "Trie":
-        return cls(*order, lengths[order.examples], targets[order.examples])
+    def of(
+        cls, order: PrefixOrder, lengths: np.ndarray, targets: np.ndarray, tokens: np.ndarray | None = None
+    ) -> "Trie":
+        places = order.examples
+        return cls(*order, lengths[places], targets[places], None if tokens is None else tokens[places])
+
+    @property
+    def tokens(self) -> np.ndarray:
+        return self.lengths if self.unshared is None else self.unshared
 
     def drawn(self, examples: np.ndarray) -> "Trie":
         """Of these examples alone. One that is drawn twice shares all of itself."""
         times = np.bincount(examples, minlength=len(self.examples))
         places = np.arange(len(self.examples)).repeat(times[self.examples])
         shared = self.trees(places, np.zeros(len(places), np.int32)).shared
-        return Trie(self.examples[places], shared, self.lengths[places], self.targets[places])
+        unshared = None if self.unshared is None else self.unshared[places]
+        return Trie(self.examples[places], shared, self.lengths[places], self.targets[places], unshared)
 
     def trees(self, places: np.ndarray, labels: np.ndarray) -> Trees:
         """One tree of places for each label, in the labels' order. `places` ascend."""
@@ -84,7 +94,7 @@ class Trie(NamedTuple):
     def loads(self, trees: Trees) -> np.ndarray:
         """For each tree of places: its cells, tokens, targets and examples."""
         lengths = self.lengths[trees.members]
-        columns = (lengths - trees.shared, lengths, self.targets[trees.members])
+        columns = (lengths - trees.shared, self.tokens[trees.members], self.targets[trees.members])
         sums = [np.diff(offsets_of(values)[trees.offsets]) for values in columns]
         return np.column_stack([*sums, np.diff(trees.offsets)])
 

@@ -16,6 +16,14 @@ class Units(NamedTuple):
     offsets: np.ndarray | None = None
 
     @classmethod
+    def pairs(cls, examples: int) -> "Units":
+        return cls(examples, np.arange(0, examples + 1, 2))
+
+    @property
+    def are_pairs(self) -> bool:
+        return self.offsets is not None and bool((np.diff(self.offsets) == 2).all())
+
+    @classmethod
     def concatenate(cls, parts: Sequence["Units"]) -> "Units":
         examples = sum(part.examples for part in parts)
         if all(part.offsets is None for part in parts):

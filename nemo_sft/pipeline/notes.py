@@ -23,6 +23,10 @@ NOTES = {
     "blank_column": "a column that may have been meant to hold part of the example is null or empty, and the row is "
     "read without it (fill it in, or leave the row out, with a transform)",
     "straddling_token": "a trained token also holds the end of the prompt",
+    "uneven_opening": "the chat template opens one side's reply with text that the other lacks, which is scored so "
+    'that both have one prompt (pass history="split" to give both the prompt that is served)',
+    "masked_side": "a side holds tokens that are not scored, such as a tool's result, so the rows have chosen_mask and "
+    "rejected_mask (SFTDataModule obeys them; a trainer that reads only the ids would score those tokens)",
     "ambiguous_labels": "labels that fit both conventions were read as shifted, like those of the other rows",
     "no_stop_token": "the chat template gives a reply no stop token, or a row's segments hold none",
     "differs_from_serving": "the chat template gives a reply another context or stop token than it has when served "

@@ -43,7 +43,7 @@ class _Shown(tuple):
 
 
 class HeldRows(NamedTuple):
-    """Consecutive rows of a Dataset's table: a stored table's examples from `first` on, or rows from elsewhere."""
+    """Consecutive rows of a Dataset's table: a stored table's rows from `first` on, or rows from elsewhere."""
 
     table: StoredTable | None
     first: int
@@ -59,10 +59,10 @@ def open_dataset(table: StoredTable, rows: RowFormat, *, watch_shift: bool = Fal
                 entry.write_listing(rows.name, _write_missing_rows(table, rows, shards))
     blocks = []
     for number in shards:
-        first, end = table.shard_starts[number : number + 2].tolist()
+        first, end = (table.shard_starts[number : number + 2] // rows.examples_per_row).tolist()
         shown = _Shown(("slice", (0, end - first), {}))
         shown.table, shown.first = table, first
-        shown.columns = {"input_ids", "labels"} | ({"attention_mask"} if rows.width else set())
+        shown.columns = set(rows.token_columns)
         blocks.append([MemoryMappedTable.from_file(str(entry.path / rows.file_name(number)), [shown])])
     info = DatasetInfo(description=table.report.to_json(cache_key(entry.key, rows.name, ascii(table.names))))
     kind = ShiftedDataset if watch_shift else Dataset
@@ -110,20 +110,26 @@ def table_of(dataset: Dataset, name: str = "dataset") -> ExampleTable:
 
 
 def indexed_table(dataset: Dataset) -> ExampleTable | None:
+    return shown_examples(dataset) if ImportedTable.accepts(dataset) else None
+
+
+def shown_examples(dataset: Dataset, per_row: int = 1) -> ExampleTable | None:
+    """None unless every row is one of the cache's, each of which shows `per_row` examples."""
     runs = list(runs_of(dataset))
     tables = list(dict.fromkeys(run.table for run in runs if run.table is not None))
-    if not len(dataset) or not ImportedTable.accepts(dataset) or any(run.table is None for run in runs):
+    if not len(dataset) or any(run.table is None for run in runs):
         return None
     whole = joined(tables)
-    starts = dict(zip(tables, offsets_of([len(table) for table in tables]).tolist(), strict=False))
+    starts = dict(zip(tables, offsets_of([len(table) // per_row for table in tables]).tolist(), strict=False))
     firsts = np.array([starts[run.table] + run.first for run in runs if run.table is not None])
     sizes = np.array([run.rows for run in runs])
     jumps = firsts - offsets_of(sizes)[:-1]
     chosen = chosen_rows(dataset)
-    if chosen is None and not jumps.any() and len(dataset) == len(whole):
+    if chosen is None and not jumps.any() and len(dataset) * per_row == len(whole):
         return whole
-    examples = np.repeat(jumps, sizes) + np.arange(sizes.sum())
-    return Selection(whole, examples if chosen is None else examples[chosen])
+    rows = np.repeat(jumps, sizes) + np.arange(sizes.sum())
+    rows = rows if chosen is None else rows[chosen]
+    return Selection(whole, (rows[:, None] * per_row + np.arange(per_row)).ravel())
 
 
 def runs_of(dataset: Dataset) -> Iterator[HeldRows]:

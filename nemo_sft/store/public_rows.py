@@ -30,6 +30,15 @@ class RowFormat(NamedTuple):
     def name(self) -> str:
         return ("shifted" if self.shifted else "aligned") + ("-padded" if self.width else "")
 
+    @property
+    def examples_per_row(self) -> int:
+        return 1
+
+    @property
+    def token_columns(self) -> tuple[str, ...]:
+        """Those without which the rows would show other examples."""
+        return ("input_ids", "labels", "attention_mask") if self.width else ("input_ids", "labels")
+
     def file_name(self, shard: int) -> str:
         return f"{shard:06d}.{self.name}.arrow"
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from nemo_sft.core.errors import SFTDataError
+from nemo_sft.core.pairs import PROMPT_KEY
 from nemo_sft.pipeline.report import Report
 
 if TYPE_CHECKING:
@@ -23,7 +24,7 @@ def read_report(dataset: "Dataset") -> Report:
     reports = Report.all_in(getattr(getattr(dataset, "info", None), "description", None) or "")
     if not reports:
         raise SFTDataError(
-            "This dataset has no report. Only those that make_sft_dataset and make_squad_dataset return have one, "
+            "This dataset has no report. Only those that make_sft_dataset and the other factories return have one, "
             "and streams do not."
         )
     if not hasattr(dataset, "data"):
@@ -34,17 +35,18 @@ def read_report(dataset: "Dataset") -> Report:
             f"{others:,} of this dataset's rows were added or changed since it was prepared, so no report can "
             f"be sure to cover them. {_READ_EACH}"
         )
-    total = Report.merge(reports)
-    joins_a_copy = dataset.data.num_rows > total.examples
+    total, per_row = Report.merge(reports), 2 if PROMPT_KEY in dataset.column_names else 1
+    counted, held = [(report, rows * per_row) for report, rows in counted], len(dataset) * per_row
+    joins_a_copy = dataset.data.num_rows * per_row > total.examples
     if counted and joins_a_copy and all(rows % report.examples == 0 for report, rows in counted):
         return Report.merge(report for report, rows in counted for _ in range(rows // report.examples))
-    repeats = any(rows > report.examples for report, rows in counted) or len(dataset) > total.examples
+    repeats = any(rows > report.examples for report, rows in counted) or held > total.examples
     if repeats and joins_a_copy:
         raise SFTDataError(
             f"This dataset has {len(dataset):,} rows, but its report covers {total.examples:,} examples: some were "
             f"repeated or added. {_READ_EACH}"
         )
-    if len(reports) > 1 and len(dataset) != total.examples:
+    if len(reports) > 1 and held != total.examples:
         warnings.warn(
             f"This dataset holds {len(dataset):,} rows. The report describes its {len(reports)} preparations whole, "
             f"with {total.examples:,} examples.",

@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 import torch
 
+from tests.pairs import toy as pairs
 from tests.training import launching, runs, toy, two_ranks
 from tests.training.two_ranks import EXAMPLES, SCENARIOS
 
@@ -65,6 +66,20 @@ def test_two_ranks_take_the_steps_of_one_rank_with_big_batches(ranks, folder, na
         loader.set_epoch(epoch)
         steps += [sorted(toy.numbers(batch)) for batch in loader]
     assert global_steps(ranks, ("lightning", name)) == global_steps(ranks, ("hf", name)) == steps
+
+
+def test_two_ranks_descend_the_mean_dpo_loss_of_each_steps_pairs(ranks):
+    steps, adapted = global_steps(ranks, "dpo"), pairs.dpo_module().model
+    assert sorted(toy.flat(steps)) == list(range(2 * len(two_ranks.PAIRS)))
+    assert sum(rank["dpo"]["fillers"] for rank in ranks) == 1
+    optimizer = torch.optim.SGD([weight for weight in adapted.parameters() if weight.requires_grad], lr=runs.LR)
+    for step in steps:
+        optimizer.zero_grad()
+        pairs.dpo_loss(adapted, [two_ranks.PAIRS[number // 2] for number in step[::2]]).backward()
+        optimizer.step()
+    for rank in ranks:
+        toy.assert_same_weights(rank["dpo"]["weights"], toy.weights(adapted))
+        assert rank["dpo"]["val_loss"] == pytest.approx(pairs.dpo_loss(adapted, two_ranks.PAIRS).item(), rel=1e-4)
 
 
 @pytest.mark.parametrize("run", ["lightning", "lightning stream", "hf", "hf predictions"])

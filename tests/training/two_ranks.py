@@ -10,6 +10,7 @@ from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from nemo_sft import Mixture, SFTModule
+from tests.pairs import toy as pairs
 from tests.training import runs, toy
 
 RANK = int(os.environ.get("RANK", 0))
@@ -27,6 +28,7 @@ SCENARIOS = {
     "trees": (toy.related_rows(36), {"share_prefixes": True}, 2),
 }
 NAMED = {"many": EXAMPLES[:17], "one": EXAMPLES[17:18], "five packs": FIVE}
+PAIRS = pairs.rows(17)
 DDP = {"devices": 2, "strategy": "ddp", "num_sanity_val_steps": 0}
 KILLED_AFTER = 9
 
@@ -68,6 +70,14 @@ def hf_scenario(folder, name, steps):
     return outcome(trainer, trainer.model, val_loss=trainer.evaluate()["eval_loss"], losses=losses)
 
 
+def dpo_scenario():
+    module = pairs.dpo_module()
+    data = toy.data(PAIRS, PAIRS, seq_length=40, share_prefixes=True)
+    record = runs.fit(module, data, max_epochs=1, accumulate_grad_batches=2, **DDP)
+    val_loss = module.trainer.callback_metrics["val_loss"].item()
+    return outcome(record, module, val_loss=val_loss, fillers=record.batches.count([]))
+
+
 def named_losses(folder):
     results = {}
     for name, options in {"lightning": {}, "lightning stream": {"streaming": True}}.items():
@@ -97,6 +107,7 @@ def before_the_kill(folder):
     results = {("lightning", name): lightning_scenario(folder, name) for name in SCENARIOS}
     results |= {("hf", name): hf_scenario(folder, name, len(results["lightning", name]["steps"])) for name in SCENARIOS}
     results["named"] = named_losses(folder)
+    results["dpo"] = dpo_scenario()
     results["whole"] = long_run(**DDP)
     results["hf whole"] = hf_long_run(folder / "hf-two")
     results["from one rank"] = long_run(ckpt_path=folder / "one" / "3.ckpt", **DDP)

@@ -11,6 +11,7 @@ from nemo_sft.batching.layouts.tree import TreeLayout, is_tree
 from nemo_sft.core.errors import OptionError
 from nemo_sft.core.labels import IGNORE
 from nemo_sft.core.options import require_choice
+from nemo_sft.core.pairs import PAIRS_IN_STEP, WOULD_TRAIN_REJECTED
 
 __all__ = [
     "LAYOUTS",
@@ -23,6 +24,7 @@ __all__ = [
     "is_tree",
     "layout_named",
     "require_hf_layout",
+    "require_no_pairs",
 ]
 
 # A batch with the marks of two layouts is in the later one.
@@ -64,6 +66,11 @@ def _still_shifted(batch: BatchView, planned: Layout) -> bool:
 def count_targets(batch: BatchView, planned: Layout | None = None) -> Tensor:
     """Targets in a batch of any layout."""
     return _layout_of(batch, planned).count_targets(batch)
+
+
+def require_no_pairs(batch: BatchView) -> None:
+    if PAIRS_IN_STEP in batch:
+        raise OptionError(f"This batch holds preference pairs, and a loss on tokens {WOULD_TRAIN_REJECTED}")
 
 
 def require_hf_layout(batch: BatchView, planned: Layout | None = None) -> None:

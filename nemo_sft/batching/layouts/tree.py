@@ -14,10 +14,11 @@ from nemo_sft.batching.trie import build_trie
 from nemo_sft.core.arrays import round_up
 from nemo_sft.core.errors import OptionError
 from nemo_sft.core.examples import Examples
+from nemo_sft.core.pairs import PAIRS_IN_STEP
 from nemo_sft.packing.schedule import PackingRules
 
 _PLACEHOLDERS = ("input_ids", "labels")
-_COUNTS = ("seq_length", "num_items_in_batch")
+_COUNTS = ("seq_length", "num_items_in_batch", PAIRS_IN_STEP)
 
 
 class TreeLayout(HuggingFaceLayout):

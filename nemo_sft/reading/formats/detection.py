@@ -12,13 +12,16 @@ from nemo_sft.reading.formats.fields import Fields
 from nemo_sft.reading.formats.preference import preference
 
 _COMMON = ("system", "tools", "chat_template_kwargs", "reasoning", "documents", "enable_thinking", "label")
+CHOSEN = ("chosen", "preferred_output", "chosen_messages", "chosen_response")
+REJECTED = ("rejected", "non_preferred_output", "rejected_response", "rejected_messages")
 # Other names that a column goes by.
 _ALIASES = {
     "conversations": ("conversation",),
     "question": ("query", "problem", "prompt"),
     "answer": ("response", "solution", "output"),
     "output": ("response", "answer", "completion"),
-    "chosen": ("preferred_output",),
+    "chosen": CHOSEN[1:],
+    "rejected": REJECTED[1:],
     "human": ("user",),
     "assistant": ("gpt", "bot"),
     "system": ("system_prompt",),
@@ -30,7 +33,6 @@ _ALIASES = {
 }
 _GEMINI = {**_ALIASES, "system": ("systeminstruction", "system_instruction")}
 _RESPONSES = {**_ALIASES, "system": ("system_prompt", "instructions"), "output": ()}
-REJECTED = ("rejected", "non_preferred_output", "rejected_response", "rejected_messages")
 
 
 class Format(NamedTuple):
@@ -58,7 +60,7 @@ PASSAGES = (
 )
 _CONTEXTS = ("conversations", "messages", "prompt", "question", "instruction", "input", "history")
 _WITH_HISTORY = ("history", *_COMMON)
-PREFERENCE = Format("preference", preference, ("chosen",), (*_CONTEXTS, *_COMMON))
+PREFERENCE = Format("preference", preference, ("chosen",), ("rejected", *_CONTEXTS, *_COMMON))
 OPENAI = Format("OpenAI messages", chats.openai, ("messages",))
 RUNNING_TEXT = Format("running text", exchanges.running_text, ("text",), ())
 # The first that fits is taken, so a format comes before any whose columns it may also have.

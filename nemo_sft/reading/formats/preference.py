@@ -1,10 +1,12 @@
 """Rows with a chosen and a rejected side."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from nemo_sft.core.conversation import Conversation, Message
+from nemo_sft.core.conversation import Conversation, Message, PlainText
 from nemo_sft.core.errors import RowError
+from nemo_sft.core.options import Options
 from nemo_sft.reading.formats.chats import context_and_reply, holds_messages, turns, untrained
 from nemo_sft.reading.formats.exchanges import alpaca, prompt_completion, question_answer
 from nemo_sft.reading.formats.fields import Fields
@@ -14,13 +16,27 @@ from nemo_sft.reading.values import fold_keys, parsed_if_possible
 _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant):")
 
 
+class SideFields(Fields):
+    """For reading one side of a pair as if it were the chosen one. Its prompt is found later, beside the other side."""
+
+    def __init__(self, row: Mapping[Any, Any], options: Options, side: str) -> None:
+        super().__init__(row, options)
+        self.side = side
+        # The side's own messages, unless it repeats its prompt.
+        self.reply_length: int | None = None
+
+
 def preference(fields: Fields) -> Conversation:
     if fields.options.preference is None:
         raise RowError(
             "This is preference data, with a 'chosen' and a 'rejected' side. "
-            'Pass preference="chosen" to train on the chosen side.',
+            'Pass preference="chosen" to train on the chosen side, or prepare pairs with make_preference_dataset.',
             "preference",
         )
+    if isinstance(fields, SideFields):
+        fields.take("chosen")
+        fields.bind({"chosen": fields.column(fields.side)})
+        fields.reply_length = 1
     request = parsed_if_possible(fields.peek("input"))
     if isinstance(request, Mapping) and "messages" in fold_keys(request):
         fields.unwrap("input", request, ("messages", "tools"))
@@ -28,8 +44,16 @@ def preference(fields: Fields) -> Conversation:
     context = fields.first(("conversations", "prompt", "messages", "question", "input"))
     if holds_messages(fields, "chosen"):
         reply = turns(fields, "chosen", "assistant")
-        if any(message.role == "user" for message in reply) and reply[0].role != "assistant":
+        # With no prompt beside it, a conversation may also open with a greeting.
+        is_alone = context is None and "instruction" not in fields and any(m.role == "user" for m in reply)
+        if is_alone or is_whole_conversation(reply):
             return _after_last_request(reply, fields)
+        if isinstance(fields, SideFields):
+            fields.reply_length = len(reply)
+        if "instruction" in fields and (
+            context is None or (context == "input" and not holds_messages(fields, context))
+        ):
+            return _after_instruction(reply, fields)
     elif "instruction" in fields:
         fields.text("chosen")
         fields.bind({"output": fields.column("chosen")})
@@ -48,10 +72,23 @@ def preference(fields: Fields) -> Conversation:
     return context_and_reply(fields, context, "chosen")
 
 
+def is_whole_conversation(side: Sequence[Message]) -> bool:
+    return side[0].role != "assistant" and any(message.role == "user" for message in side)
+
+
+def _after_instruction(reply: list[Message], fields: Fields) -> Conversation:
+    """Alpaca's prompt, and a reply that only a chat template can write."""
+    fields.bind({"output": fields.column("instruction")})
+    asked = alpaca(fields)
+    return Conversation([*untrained(list(asked.messages[:-1]), fields), *reply], asked.tools)
+
+
 def _transcript(fields: Fields) -> Conversation:
     """hh-rlhf's whole conversation in one string."""
     before, *pieces = _SPEAKER.split(fields.text("chosen"))
     if before or pieces[:1] != ["Human"]:
+        if isinstance(fields, SideFields):
+            return Conversation(plain=PlainText(None, fields.text("chosen")), prefers_chat=False)
         raise RowError(
             "'chosen' is a string, and no 'prompt' says where its reply starts. Name that column in `columns`.",
             "missing_column",
@@ -62,7 +99,20 @@ def _transcript(fields: Fields) -> Conversation:
     return _after_last_request(messages, fields)
 
 
+def _take_repeats(fields: Fields) -> None:
+    """The columns of messages that a side starts with."""
+    side = parsed_if_possible(fields.peek("chosen"))
+    for name in ("conversations", "prompt", "messages"):
+        start = parsed_if_possible(fields.peek(name))
+        if isinstance(side, list) and isinstance(start, list) and side[: len(start)] == start:
+            fields.take(name)
+
+
 def _after_last_request(messages: list[Message], fields: Fields) -> Conversation:
     """The chosen side repeats its prompt: only what follows the last user turn was chosen."""
+    if isinstance(fields, SideFields):
+        fields.reply_length = None
+        _take_repeats(fields)
+        return chat(messages, fields)
     last = max(index for index, message in enumerate(messages) if message.role == "user")
     return chat(untrained(messages[:last], fields) + messages[last:], fields)

@@ -7,6 +7,7 @@ from itertools import islice
 from typing import Any
 
 from nemo_sft.core.errors import RowError
+from nemo_sft.core.pairs import ID_KEYS
 from nemo_sft.reading.formats.detection import beside_text, list_formats, nearest_missing
 from nemo_sft.reading.formats.fields import Fields
 from nemo_sft.reading.formats.roles import ROLE_KEYS, ROLES, role_of
@@ -22,6 +23,12 @@ _BOOKKEEPING = re.compile(r"(\b|_)(id|uuid|url|source|lang|language|date|split|n
 
 
 def unrecognised(row: Mapping[str, Any], fields: Fields, passages_only: bool) -> RowError:
+    if all(key in fields for key in ID_KEYS):
+        return RowError(
+            "it is a tokenised preference pair. Pass the source through make_preference_dataset, and give that to an "
+            'SFTDataModule. For SFT on the chosen sides, pass the original rows and preference="chosen".',
+            "preference",
+        )
     shape = f"The row is {outline(row)}."
     missing = " and ".join(map(repr, nearest_missing(fields.values, passages_only)))
     cause = f"Missing or null: {missing}." if missing else "The format is not recognised."

@@ -44,7 +44,8 @@ class SFTDataModule(LightningDataModule):
     """Packed or padded batches for any number of ranks, resumable at any step.
 
     Args:
-        train: A source, a prepared dataset, a `Mixture`, or `{"source": ..., **options}`.
+        train: A source, a prepared dataset, a `Mixture`, or `{"source": ..., **options}`. The pairs of
+            `make_preference_dataset` are never split between packs, and are scored with `example_logprobs`.
         val: The same, or a mapping from names to sources. Those, and a Mixture's, each get `val_loss/NAME` too.
         test: The same, for testing.
         tokenizer: A tokenizer, or the name or folder to load one from.
@@ -104,6 +105,7 @@ class SFTDataModule(LightningDataModule):
             max_segments=max_segments,
             share_prefixes=share_prefixes,
             max_group_size=max_group_size,
+            takes_pairs=True,
         )
         self.batch_size = require_count("batch_size", batch_size)
         self.num_workers = require_count("num_workers", num_workers, minimum=0)

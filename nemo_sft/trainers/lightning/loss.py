@@ -7,7 +7,7 @@ import torch.distributed as dist
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 
-from nemo_sft.batching.layouts import BatchView, Layout, count_targets, require_hf_layout
+from nemo_sft.batching.layouts import BatchView, Layout, count_targets, require_hf_layout, require_no_pairs
 from nemo_sft.core.errors import OptionError
 from nemo_sft.loading.loader import BatchLoader
 from nemo_sft.modeling.compat import unsupported_release
@@ -32,6 +32,7 @@ def token_mean_loss(
         batch: The step's batch.
         label_smoothing: Applied in training, when a model is given.
     """
+    require_no_pairs(batch)
     trainer = module._trainer
     evaluating = trainer is not None and (trainer.evaluating or trainer.sanity_checking)
     layout = None if trainer is None else _planned_layout(trainer)

@@ -5,6 +5,8 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
+import orjson
+
 from nemo_sft.core.conversation import Conversation, FlaggedSpan, Message, ToolCall
 from nemo_sft.core.errors import RowError
 from nemo_sft.templates.reasoning import INLINE_REASONING
@@ -67,6 +69,9 @@ class TypedTokens:
         self._numbers = {text: number for number, text in enumerate(self._tokens)}
         self._pattern = re.compile("|".join(map(re.escape, self._tokens)) or "(?!)")
         self._openers = {text[0] for text in self._tokens}
+        in_json = [orjson.dumps(text)[1:-1] for text in self._tokens]
+        self._json_pattern = re.compile(b"|".join(map(re.escape, in_json)) or b"(?!)")
+        self._json_openers = {text[0] for text in in_json}
         # A reply may use tag pairs that the tokenizer treats as the model's own words, such as an inline tool call.
         # Not reasoning tags: templates cut a reply at those, and would lose the text before a later pair.
         unflagged = {text for text in self._tokens if not added_tokens[text].special} - {"<think>"}
@@ -93,13 +98,28 @@ class TypedTokens:
         return text.replace([(match.start(), match.end(), self._tokens[int(match[1])]) for match in matches])
 
     def _may_hold_tokens(self, conversation: Conversation) -> bool:
+        others: list[Any] = []
         for message in conversation.messages:
-            if message.reasoning or message.tool_calls or message.extra:
-                return True
             for opener in self._openers:  # Much quicker than the pattern on text that has none.
-                if opener in message.content and self._pattern.search(message.content):
+                if opener in message.content and self._is_typed_in(message):
                     return True
-        return bool(conversation.tools or conversation.template_kwargs)
+            if message.reasoning or message.extra:
+                others += (message.reasoning, message.extra)
+            for call in message.tool_calls:
+                others += call
+        if not (others or conversation.tools or conversation.template_kwargs):
+            return False
+        try:  # Searched as one text, since walking a schema takes ten times as long.
+            written = orjson.dumps((others, conversation.tools, conversation.template_kwargs))
+        except TypeError:
+            return True
+        return any(opener in written for opener in self._json_openers) and bool(self._json_pattern.search(written))
+
+    def _is_typed_in(self, message: Message) -> bool:
+        if not (first := self._pattern.search(message.content)):
+            return False
+        own = self._own_tags(message)
+        return any(match.start() not in own for match in self._pattern.finditer(message.content, first.start()))
 
     def _own_tags(self, message: Message) -> set[int]:
         """Where the tags start that are part of a reply's own structure."""

@@ -21,6 +21,11 @@ _NO = re.compile(rf"false|0(\.0)?|-1|n|no|down|{_TURNED_DOWN.pattern}")
 # A URL, a UUID or hash, a date.
 _IDENTIFIER = re.compile(r"[a-z][a-z0-9+]*://\S+|[0-9a-f-]{16,}|\d{4}-\d\d-\d\d[\d:.+tz -]*", re.IGNORECASE)
 _NUMBER = re.compile(r"-?\d+\.?\d*")
+# Most names and ids: one word in which `_traits` would find nothing else.
+_MERE_LABEL = re.compile(
+    rf"(?!(?:{_YES.pattern}|{_NO.pattern}|{_NUMBER.pattern}|{_IDENTIFIER.pattern})$|.*?{_TURNED_DOWN.pattern})[\w-]{{1,64}}",
+    re.IGNORECASE | re.ASCII,
+)
 _LONGEST_LABEL, _MOST_WORDS, _FEW_CHARACTERS = 200, 10, 30
 _PROBES_OF_A_KEY = 4
 # Each of these objects is a bag of separate facts, which are judged one by one.
@@ -62,10 +67,15 @@ class FieldAccountant:
         for outcome in outcomes:
             found = set()
             for _, conversation, uses_template in _distinct(outcome.readings):
+                is_answered = bool(conversation.messages) and conversation.messages[-1].role == "assistant"
                 for name, place, value, on_reply in self._leftovers(conversation, uses_template):
-                    if len(seen) < MOST_FIELDS or (name, place) in seen:
-                        found.add((name, place))
-                        traits = seen.setdefault((name, place), (outcome.origin, set()))[1]
+                    if (key := (name, place)) not in seen:
+                        if len(seen) >= MOST_FIELDS:
+                            continue
+                        seen[key] = outcome.origin, set()
+                    found.add(key)
+                    traits = seen[key][1]
+                    if not ("label" in traits and is_answered and type(value) is str and _MERE_LABEL.fullmatch(value)):
                         traits.update(list(_traits(value, conversation, on_reply, traits)))
             for key in found:
                 rows[key] += 1
@@ -82,14 +92,17 @@ class FieldAccountant:
             if not (uses_template and self._encoder.template_has_variable(name)):
                 yield name, "template variable", value, False
         for index, message in enumerate(conversation.messages):
-            if message.extra:
-                unread = {
-                    key: value for key, value in message.extra.items() if not self._read(conversation, index, key)
-                }
-                if message.role == "tool":  # It repeats the name of the call that it answers.
-                    unread.pop("name", None)
-                for name, value in self._with_values(unread):
-                    yield name, "message key", value, message.role == "assistant"
+            if not message.extra:
+                continue
+            on_reply = message.role == "assistant"
+            for key, value in message.extra.items():
+                # A result's name repeats that of the call that it answers.
+                if (key == "name" and message.role == "tool") or self._read(conversation, index, key):
+                    continue
+                if type(value) is not str or key in _BAGS:
+                    yield from ((name, "message key", each, on_reply) for name, each in self._with_values({key: value}))
+                elif value and key not in self._wanted:
+                    yield key, "message key", value, on_reply
 
     def _with_values(self, fields: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, object]]:
         for key, value in fields.items():

@@ -8,6 +8,8 @@ from collections.abc import Iterable, Mapping
 from numbers import Integral
 from typing import Any
 
+import orjson
+
 from nemo_sft.core.errors import RowError
 
 # Bytes in a file, characters once read. A million tokens of English are about 4 MB.
@@ -172,6 +174,8 @@ def copy_json(value: Any, what: str, depth: int = 0) -> Any:
         return require_text(value, what)
     if value is None or isinstance(value, int | float):
         return value
+    if not depth and (copy := _copy_of_plain_json(value)) is not None:
+        return copy
     if depth >= MAX_NESTING:
         raise too_deep(what)
     if isinstance(value, Mapping):
@@ -181,6 +185,19 @@ def copy_json(value: Any, what: str, depth: int = 0) -> Any:
     if hasattr(value, "tolist"):
         return copy_json(value.tolist(), what, depth + 1)
     raise RowError(f"{what} holds {describe(value)}, which is not a JSON value.", "wrong_type")
+
+
+def _copy_of_plain_json(value: Any) -> Any:
+    """Several times quicker than walking it. None unless the value is sure to be valid, and comes back the same."""
+    try:
+        written = orjson.dumps(value, option=orjson.OPT_PASSTHROUGH_SUBCLASS)
+    except TypeError:
+        return None
+    # orjson sets aside over ten times the size of what it reads.
+    if len(written) > 1 << 20 or written.count(b"{") + written.count(b"[") >= MAX_NESTING:
+        return None
+    copy = orjson.loads(written)
+    return copy if copy == value else None
 
 
 def fold_keys(mapping: Mapping[Any, Any]) -> dict[str, Any]:

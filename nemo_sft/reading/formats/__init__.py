@@ -15,10 +15,10 @@ from nemo_sft.reading.formats.detection import (
 )
 from nemo_sft.reading.formats.fields import Fields
 from nemo_sft.reading.formats.media import refuse_media
-from nemo_sft.reading.formats.messages import plain_messages
 from nemo_sft.reading.formats.refusals import unrecognised
 from nemo_sft.reading.formats.settings import add_reasoning, add_template_kwargs
 from nemo_sft.reading.formats.training_flags import VERDICTS, check_verdict
+from nemo_sft.reading.formats.usual_messages import usual_messages
 from nemo_sft.reading.values import MAX_ROW_SIZE, has_value, too_large
 
 _MARKS = ("score", "rating", "grade", "verdict")
@@ -31,10 +31,10 @@ def read_conversation(row: Mapping[str, Any] | list[Any], options: Options) -> C
         row = {"messages": row}
     # The commonest row leaves nothing to detect, and nothing unused.
     is_bare = len(row) == 1 and not (options.columns or options.roles or options.ignore or options.system)
-    if is_bare and type(items := row.get("messages")) is list and (messages := plain_messages(items)):
+    if is_bare and type(items := row.get("messages")) is list and (messages := usual_messages(items, options)):
         size = 0
         for message in messages:
-            size += len(message.content)
+            size += len(message.content) + len(message.reasoning or "")
             if size > MAX_ROW_SIZE or (message.role == "system" and message is not messages[0]):
                 break
         else:

@@ -6,15 +6,22 @@ from typing import Any, NamedTuple
 
 from nemo_sft.core.conversation import FlaggedSpan, Message, ToolCall
 from nemo_sft.core.errors import RowError
-from nemo_sft.reading.formats.content import REASONING_KEYS, TEXT_KEYS, ContentPart, Keys, read_parts
+from nemo_sft.reading.formats.content import REASONING_KEYS, ContentPart, Keys, read_parts
 from nemo_sft.reading.formats.entries import as_messages
 from nemo_sft.reading.formats.fields import Fields
 from nemo_sft.reading.formats.media import refuse_media
-from nemo_sft.reading.formats.roles import CALL, ROLE_KEYS, ROLES, require_role
+from nemo_sft.reading.formats.roles import CALL, ROLE_KEYS, require_role
 from nemo_sft.reading.formats.shapes import outline
 from nemo_sft.reading.formats.tags import remove_repeated_calls, split_reasoning, split_tagged
 from nemo_sft.reading.formats.tools import read_calls
 from nemo_sft.reading.formats.training_flags import read_train_detail, spans_of, take_flag, truth
+from nemo_sft.reading.formats.usual_messages import (
+    CALL_KEYS,
+    CONTENT_KEYS,
+    OTHER_CALL_KEYS,
+    PREFILL_KEYS,
+    usual_messages,
+)
 from nemo_sft.reading.values import (
     copy_json,
     describe,
@@ -27,12 +34,6 @@ from nemo_sft.reading.values import (
     take_first,
 )
 
-_PLAIN_ROLES = {name: role for name, role in ROLES.items() if role != CALL}
-_PREFILL_KEYS = ("prefix", "partial")
-_CONTENT_KEYS = (*TEXT_KEYS, "parts")
-# Some templates read these themselves, as text. They are taken for calls only if they hold JSON calls.
-_OTHER_CALL_KEYS = ("function_calls", "functioncall", "functioncalls", "tool_call", "toolcalls", "tool_uses", "calls")
-
 
 class _Entry(NamedTuple):
     message: Message
@@ -44,26 +45,12 @@ class _Entry(NamedTuple):
     has_piece_flag: bool = False
 
 
-def plain_messages(items: list[Any] | tuple[Any, ...]) -> list[Message] | None:
-    """The messages, if each is just a known role and a string. Nearly all are, so nothing else is asked of them."""
-    messages: list[Message] = []
-    for item in items:
-        if not isinstance(item, dict) or len(item) != 2:
-            return None
-        role, content = item.get("role"), item.get("content")
-        if role is None:
-            role, content = item.get("from"), item.get("value")
-        if type(content) is not str or type(role) is not str or role not in _PLAIN_ROLES:
-            return None
-        if not content.isascii():
-            require_text(content, f"Message {len(messages)}: the content")
-        messages.append(Message(_PLAIN_ROLES[role], content))
-    return messages
-
-
 def read_messages(value: Any, column: str, fields: Fields) -> list[Message]:
     items = value if type(value) is list else require_list(value, repr(fields.spelling(column)))
-    if not fields.options.roles and (messages := plain_messages(items)) is not None:
+    if (
+        not fields.options.roles
+        and (messages := usual_messages(items, fields.options, fields.ignored_keys)) is not None
+    ):
         return messages
     entries: list[_Entry] = []
     for index, item in enumerate(items):
@@ -85,7 +72,7 @@ def continued(first: Message, second: Message) -> Message | None:
     if (first.content and second.reasoning) or (first.reasoning and first.train not in (None, second.train)):
         return None
     extra = dict(first.extra or {})
-    marks = [key for key in _PREFILL_KEYS if truth(extra.get(key)) and extra.pop(key)]
+    marks = [key for key in PREFILL_KEYS if truth(extra.get(key)) and extra.pop(key)]
     if "prefix" in marks and not second.flagged_spans:
         # Mistral's reply repeats its prefix.
         second = replace(second, content=second.content.removeprefix(first.content))
@@ -114,7 +101,7 @@ def _joined(before: _Entry, entry: _Entry) -> Message | None:
         return previous
     if entry.is_call and (before.has_piece_flag or entry.has_piece_flag):
         return continued(previous, message)
-    if previous.extra and any(truth(previous.extra.get(key)) for key in _PREFILL_KEYS):
+    if previous.extra and any(truth(previous.extra.get(key)) for key in PREFILL_KEYS):
         return continued(replace(previous, train=bool(previous.train)), message)
     # torchtune keeps two texts of one turn as two messages, so they have no space between them to be joined by.
     return continued(previous, message) if before.is_open and not (previous.content and message.content) else None
@@ -129,13 +116,13 @@ def _read_item(item: Any, where: str, fields: Fields) -> list[_Entry]:
     entries = []
     for keys in as_messages(fold_keys(item), item, where, fields):
         role = require_role(take_first(keys, ROLE_KEYS), where, fields.options)
-        content = take_first(keys, _CONTENT_KEYS)
+        content = take_first(keys, CONTENT_KEYS)
         for key in fields.ignored_keys:
             keys.pop(key, None)
         found = _read_message(role, content, keys, where, fields)
         message = found[-1].message
         is_bare = content is None and not (message.tool_calls or message.reasoning)
-        if is_bare and not any(fold_name(key) in _CONTENT_KEYS for key in item):
+        if is_bare and not any(fold_name(key) in CONTENT_KEYS for key in item):
             raise RowError(
                 f"{where} has no 'content'. It is {outline(item)}; rename its keys with `transform`.", "missing_column"
             )
@@ -149,7 +136,7 @@ def _read_message(role: str, content: Any, keys: Keys, where: str, fields: Field
     is_call, is_reply = role == CALL, role in (CALL, "assistant")
     has_piece_flag = "loss" in keys or "loss_scale" in keys
     message = Message("assistant" if is_call else role, "", train=take_flag(keys, where, is_reply))
-    for key in _PREFILL_KEYS:
+    for key in PREFILL_KEYS:
         if key in keys and truth(keys[key]) is False:
             del keys[key]
     is_open = False
@@ -245,11 +232,11 @@ def _take_reasoning(keys: Keys, where: str, fields: Fields) -> list[ContentPart]
 
 
 def _take_calls(keys: Keys, is_reply: bool, where: str, fields: Fields) -> tuple[ToolCall, ...]:
-    groups = [keys.pop(key) for key in ("tool_calls", "function_call") if key in keys]
+    groups = [keys.pop(key) for key in CALL_KEYS if key in keys]
     # A table leaves an empty string where a message makes no call.
     groups = [group for group in groups if has_value(group) and not (isinstance(group, str) and group == "null")]
     if is_reply and keys and not groups:
-        groups = [keys.pop(key) for key in _OTHER_CALL_KEYS if key in keys and _are_calls(keys[key])]
+        groups = [keys.pop(key) for key in OTHER_CALL_KEYS if key in keys and _are_calls(keys[key])]
     return tuple(call for group in groups for call in read_calls(group, where, fields))
 
 

@@ -76,6 +76,9 @@ def read_tools(value: Any, fields: Fields, *, wrap: bool) -> list[Any] | None:
     tools: list[Any] = []
     for index, item in enumerate([value] if isinstance(value, Mapping) else require_list(value, "'tools'")):
         what = f"Tool {index}"
+        if type(item) is dict and "function" in item:  # As nearly all are.
+            tools.append(copy_json(item, what))
+            continue
         tool = as_written(require_mapping(item, what), what, fields.options)
         functions = _functions(tool, what, fields, wrap)
         tools += [tool] if functions is None else [{"type": "function", "function": each} for each in functions]

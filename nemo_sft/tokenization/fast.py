@@ -16,13 +16,16 @@ import orjson
 
 from nemo_sft.core.arrays import offsets_of
 from nemo_sft.tokenization.huggingface import RustTokenizer
-from nemo_sft.tokenization.interface import Encoded, MarkedText, Span, Tokenizer, in_bytes
+from nemo_sft.tokenization.interface import Encoded, MarkedText, Span, Tokenizer, batches, in_bytes
 
 # Below this much text, loading the encoder takes longer than it saves.
 _WORTH_LOADING = 1_000_000
 _CHECK_EVERY = 512
-# The arrays for this many texts stay in the processor's cache.
-_BATCH = 256
+# Characters checked on either side of a new one.
+_AROUND = 40
+# The arrays for this much text stay in the processor's cache.
+_BATCH_CHARACTERS = 1 << 17
+_ASCII = bytes(range(128))
 _BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")
 _PREPEND_SPACE = {"type": "Prepend", "prepend": "▁"}
 _MARK_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
@@ -42,7 +45,8 @@ class FastTokenizer(Tokenizer):
         self.disagreed = False
         self._characters_seen = 0
         self._texts_seen = 0
-        self._checked_characters = np.zeros(0x110000, bool)
+        self._is_new = np.ones(0x110000, bool)
+        self._is_new[: len(_ASCII)] = False
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.reference.decode(ids)
@@ -52,29 +56,45 @@ class FastTokenizer(Tokenizer):
             self._characters_seen += sum(len(text.text) for text in texts)
         if self.disagreed or self._characters_seen < _WORTH_LOADING or self._engine is None:
             return self.reference.encode(texts)
-        batches = (texts[first : first + _BATCH] for first in range(0, len(texts), _BATCH))
-        quick = list(chain.from_iterable(map(self._engine.encode, batches)))
-        checked = self._to_check(texts)
-        rest = [index for index, encoded in enumerate(quick) if encoded is None or index in checked]
-        for index, exact in zip(rest, self.reference.encode([texts[index] for index in rest]), strict=True):
-            if not _agrees(quick[index], exact):
-                self.disagreed = True
-                return self.reference.encode(texts)
-            quick[index] = exact
+        quick = list(chain.from_iterable(map(self._engine.encode, batches(texts, _BATCH_CHARACTERS))))
+        sampled = range(-self._texts_seen % _CHECK_EVERY, len(texts), _CHECK_EVERY)
+        self._texts_seen += len(texts)
+        excerpts, doubtful = self._around_new_characters(self._engine, texts, quick)
+        rest = sorted({*sampled, *doubtful, *(index for index, encoded in enumerate(quick) if encoded is None)})
+        exact = self.reference.encode([*(texts[index] for index in rest), *(text for text, _ in excerpts)])
+        if not all(map(_agrees, [*(quick[index] for index in rest), *(encoded for _, encoded in excerpts)], exact)):
+            self.disagreed = True
+            return self.reference.encode(texts)
+        for index, encoded in zip(rest, exact, strict=False):
+            quick[index] = encoded
         self.texts_served += len(texts) - len(rest)
         return quick  # type: ignore[return-value]
 
-    def _to_check(self, texts: Sequence[MarkedText]) -> set[int]:
-        """A regular sample, and every text with a new character: regex engines differ in their Unicode tables."""
-        chosen = set(range(-self._texts_seen % _CHECK_EVERY, len(texts), _CHECK_EVERY))
-        self._texts_seen += len(texts)
-        for index, text in enumerate(texts):
-            if not text.text.isascii():
-                characters = np.frombuffer(text.text.encode("utf-32-le"), np.uint32)
-                if not self._checked_characters.take(characters).all():
-                    self._checked_characters[characters] = True
-                    chosen.add(index)
-        return chosen
+    def _around_new_characters(
+        self, engine: "_Engine", texts: Sequence[MarkedText], quick: Sequence[Encoded | None]
+    ) -> tuple[list[tuple[MarkedText, Encoded]], list[int]]:
+        """Regex engines differ in their Unicode tables, so each character is checked where it first comes.
+
+        Gives an excerpt of each such text with its quick encoding; and the texts that must be checked whole.
+        """
+        wide = {at: each.text for at, each in enumerate(texts) if not each.text.isascii() and quick[at] is not None}
+        if not self._is_new.take(
+            _code_points(b"".join(map(str.encode, wide.values())).translate(None, _ASCII).decode())
+        ).any():
+            return [], []
+        excerpts, doubtful = [], []
+        for index, text in wide.items():
+            characters = _code_points(text)
+            (new,) = self._is_new.take(characters).nonzero()
+            if not len(new):
+                continue
+            self._is_new[characters] = False
+            excerpt = MarkedText(text[max(new[0] - _AROUND, 0) : new[-1] + _AROUND])
+            if (encoded := engine.encode([excerpt])[0]) is None:
+                doubtful.append(index)
+            else:
+                excerpts.append((excerpt, encoded))
+        return excerpts, doubtful
 
     @cached_property
     def _engine(self) -> "_Engine | None":
@@ -86,6 +106,10 @@ class FastTokenizer(Tokenizer):
         probes = [*_PROBES, *(f"{token}{gap}word{gap}{token}" for token in tokens for gap in ("", " ", "\n"))]
         texts = [MarkedText(probe, [(len(probe) // 3, len(probe) - 1)]) for probe in probes]
         return engine if all(map(_agrees, engine.encode(texts), self.reference.encode(texts))) else None
+
+
+def _code_points(text: str) -> np.ndarray:
+    return np.frombuffer(text.encode("utf-32-le"), np.uint32)
 
 
 def _agrees(quick: Encoded | None, exact: Encoded) -> bool:
@@ -113,27 +137,25 @@ class _Engine:
         model, added = parsed["model"], parsed["added_tokens"]
         if model["type"] != "BPE" or model.get("dropout") or not (self._byte_level or model.get("byte_fallback")):
             raise ValueError("the tokens do not spell the text")
-        self._lengths = np.zeros(max([*model["vocab"].values(), *(token["id"] for token in added)]) + 1, np.int32)
+        ids = np.fromiter(model["vocab"].values(), np.int64)
+        self._lengths = np.zeros(max([ids.max(), *(token["id"] for token in added)]) + 1, np.int32)
         measure = len if self._byte_level else _sentencepiece_length
-        self._lengths[list(model["vocab"].values())] = list(map(measure, model["vocab"]))
+        self._lengths[ids] = np.fromiter(map(measure, model["vocab"]), np.int32)
         for token in added:
             # Whitespace swallowed here could cancel a space added there, and the lengths would add up by chance.
             swallows = (token["lstrip"] or token["rstrip"]) and not self._byte_level
             self._lengths[token["id"]] = 0 if swallows else len(token["content"].encode())
         self._is_added = np.isin(np.arange(len(self._lengths)), [token["id"] for token in added])
         # The older spelling of merges loads a quarter quicker, and neither kind of vocabulary holds a space.
-        model["merges"] = [" ".join(pair) for pair in model["merges"]]
+        model["merges"] = list(map(" ".join, model["merges"]))
         self._encoder = fastokens.Tokenizer.from_json_str(orjson.dumps(parsed).decode())
         self._encoder.no_truncation()
 
     def encode(self, texts: Sequence[MarkedText]) -> list[Encoded | None]:
         """None for each text that needs the reference."""
-        try:
-            id_bytes, offset_bytes = self._encoder.encode_batch_flat([text.text for text in texts])
-        except ValueError:  # Such as a byte missing from the vocabulary.
-            half = len(texts) // 2
-            return self.encode(texts[:half]) + self.encode(texts[half:]) if half else [None]
-        ids, offsets = np.frombuffer(id_bytes, np.int32), np.frombuffer(offset_bytes, np.int64)
+        # One by one, since a batch wakes a thread on every core, and the other cores have processes of their own.
+        pieces = [self._ids_of(text.text) for text in texts]
+        ids, offsets = np.frombuffer(b"".join(pieces), np.int32), offsets_of(list(map(len, pieces))) // 4
         token_edges = offsets_of(self._lengths_in_text(ids, offsets))
         text_edges = token_edges[offsets].tolist()
 
@@ -165,6 +187,12 @@ class _Engine:
             Encoded(ids[start:end], ranges[first:last]) if ok else None
             for ok, (start, end), (first, last) in zip(usable, bounds, owned, strict=True)
         ]
+
+    def _ids_of(self, text: str) -> bytes:
+        try:
+            return self._encoder.encode_batch_flat([text])[0]
+        except ValueError:  # Such as a byte missing from the vocabulary. No tokens will not add up to the text.
+            return b""
 
     def _lengths_in_text(self, ids: np.ndarray, offsets: np.ndarray) -> np.ndarray:
         lengths = self._lengths.take(ids)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tokenizers
@@ -39,7 +39,7 @@ def snapshot(tokenizer: Any, pad_id: int) -> Tokenizer:
         marked = backend.encode("a")
         ids = [id_ for id_, real in zip(marked.ids, marked.attention_mask, strict=True) if real]
         body = [id_ for id_, added in zip(marked.ids, marked.special_tokens_mask, strict=True) if not added]
-        rust = RustTokenizer(backend.to_str(), _vocabulary(tokenizer, pad_id, ids, body))
+        rust = RustTokenizer(backend.to_str(), _vocabulary(tokenizer, pad_id, ids, body), _Loan.of(backend))
         # A class from outside transformers may rewrite text before its backend sees it.
         stock = type(tokenizer).__module__.startswith("transformers.")
         if stock or rust.encode([MarkedText(_PROBE)])[0].ids.tolist() == _ids(copy.deepcopy(tokenizer), _PROBE):
@@ -77,8 +77,9 @@ def _vocabulary(tokenizer: Any, pad_id: int, framed: list[int], body: list[int])
 class RustTokenizer(Tokenizer):
     """A tokenizer backed by the `tokenizers` library. It pickles as text, so workers need no transformers."""
 
-    def __init__(self, definition: str, vocabulary: Vocabulary) -> None:
+    def __init__(self, definition: str, vocabulary: Vocabulary, loan: "_Loan | None" = None) -> None:
         self.definition = definition
+        self._loan = loan
         self._twin: _RenamedTokenizer | None = None
         self.vocabulary = vocabulary
         # Padding and truncation come first in the text, and every call of the caller's tokenizer may change them.
@@ -97,8 +98,14 @@ class RustTokenizer(Tokenizer):
     def decode(self, ids: Sequence[int]) -> str:
         return self._backend.decode(list(ids), skip_special_tokens=False)
 
-    @cached_property
+    @property
     def _backend(self) -> tokenizers.Tokenizer:
+        if self._loan and not self._loan.is_unchanged():
+            self._loan = self._twin = None
+        return self._loan.backend if self._loan else self._own_backend
+
+    @cached_property
+    def _own_backend(self) -> tokenizers.Tokenizer:
         return _load(self.definition)
 
     @cached_property
@@ -109,7 +116,7 @@ class RustTokenizer(Tokenizer):
         ids = np.array(encoding.ids, np.int32) if ids is None else ids
         if not text.spans or not len(ids):
             return Encoded(ids, [(0, 0, False)] * len(text.spans))
-        starts, ends = np.array(encoding.offsets).T
+        starts, ends = np.fromiter(chain.from_iterable(encoding.offsets), np.int64).reshape(-1, 2).T
         if self._stripping_ids:
             # Whitespace that a header token swallows must not make it part of the reply.
             for index in np.flatnonzero(np.isin(ids, self._stripping_ids)):
@@ -137,6 +144,35 @@ class RustTokenizer(Tokenizer):
                     "control_token",
                 )
         return self._mark(encoding, renamed, ids)
+
+
+class _Loan(NamedTuple):
+    """A private tokenizer around the caller's own BPE model, which would take up to a second to load again."""
+
+    backend: tokenizers.Tokenizer
+    settings: list[object]
+
+    @classmethod
+    def of(cls, original: tokenizers.Tokenizer) -> "_Loan | None":
+        if not isinstance(original.model, tokenizers.models.BPE):
+            return None
+        backend = tokenizers.Tokenizer(original.model)
+        for step in ("normalizer", "pre_tokenizer", "decoder"):
+            if getattr(original, step) is not None:
+                setattr(backend, step, copy.deepcopy(getattr(original, step)))
+        added = dict(sorted(original.get_added_tokens_decoder().items()))
+        backend.add_tokens(list(added.values()))
+        is_same = repr(sorted(backend.get_added_tokens_decoder().items())) == repr(list(added.items()))
+        return cls(backend, _settings(backend.model)) if is_same else None
+
+    def is_unchanged(self) -> bool:
+        return _settings(self.backend.model) == self.settings
+
+
+def _settings(model: tokenizers.models.BPE) -> list[object]:
+    """All that can be changed in a model once it is made."""
+    names = ("dropout", "unk_token", "continuing_subword_prefix", "end_of_word_suffix", "fuse_unk", "byte_fallback")
+    return [getattr(model, name) for name in (*names, "ignore_merges")]
 
 
 # Training and validation data, and the sources of a mixture, have the same tokenizer.

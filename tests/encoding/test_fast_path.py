@@ -111,6 +111,17 @@ def test_a_late_disagreement_discards_everything_that_the_fast_encoder_made(monk
     assert dataset[7]["input_ids"] == make_sft_dataset(rows[7:8], reference("smol"), fast=False)[0]["input_ids"]
 
 
+def test_a_character_is_checked_where_it_first_comes(monkeypatch):
+    ids_of = fast._Engine._ids_of
+    monkeypatch.setattr(fast._Engine, "_ids_of", lambda self, text: ids_of(self, text.replace("\u0870", "\u0871")))
+    quick = fast.FastTokenizer(reference("smol"))
+    texts = [MarkedText(f"{'word ' * 50}{character} and more") for character in "aé\u0870"]
+    quick.encode(texts[:2])
+    assert (quick.texts_served, quick.disagreed) == (1, False)
+    assert quick.encode(texts)[2].ids.tolist() == reference("smol").encode(texts)[2].ids.tolist()
+    assert quick.disagreed
+
+
 def test_without_the_accelerators_installed(monkeypatch):
     monkeypatch.setitem(sys.modules, "fastokens", None)
     monkeypatch.setitem(sys.modules, "minijinja", None)

@@ -35,6 +35,10 @@ def make_sft_dataset(
     name or folder to load. Rows hold `input_ids`, `labels`, `attention_mask` and `___PAD_TOKEN_IDS___`,
     with `labels[i]` the target of `input_ids[i]` unless `shift_labels=False`. `seq_length` bounds an example's tokens
     before that shift.
+
+    >>> dataset = make_sft_dataset([{"question": "2+2?", "answer": "4"}], tokenizer, seq_length=256)
+    >>> tokenizer.decode([label for label in dataset[0]["labels"] if label != -100])
+    '4<|im_end|>'
     """
     pipeline = Pipeline(tokenizer, Options.parse(seq_length=seq_length, **options))
     return _prepare(source, pipeline, "shift_labels" in options)
@@ -59,6 +63,10 @@ def make_squad_dataset(
     Rows are padded to `seq_length`, and a context that is too long is cut to a window around the answer.
     `padding` and `truncation` are NeMo Automodel's names for those two; `fp8` does nothing, as there.
     `dataset_name` is any source that `make_sft_dataset` takes, and the options are the same.
+
+    >>> dataset = make_squad_dataset(tokenizer, seq_length=256, dataset_name="squad.json", split="train[:4]")
+    >>> len(dataset), len(dataset[0]["input_ids"])
+    (4, 256)
     """
     presets: dict[str, Any] = {"pad": True}
     if padding is not None:
@@ -91,8 +99,9 @@ def make_prompt_dataset(
     text, and is empty if it has none. `seq_length` bounds the prompt, which is cut without a look at the answer.
     Sources and options are `make_sft_dataset`'s; those that only say what is trained, such as `loss_on`, do nothing.
 
-        prompts = make_prompt_dataset("test.jsonl", tokenizer, 1024)
-        model.generate(**PromptCollator(tokenizer)(prompts[:8]), max_new_tokens=64)
+    >>> prompts = make_prompt_dataset([{"question": "2+2?", "answer": "4"}], tokenizer, seq_length=256)
+    >>> prompts[0]["references"]
+    ['4']
     """
     from nemo_sft.store.dataset_view import open_dataset
 

@@ -51,6 +51,9 @@ def check_dataset(
     The result displays as HTML in a notebook, and its `ok` says whether the data is fit to train on. `val` (or
     `val_split`, of the same source) is checked too and searched for training rows; `model` gets the isolation check;
     `candidates` are the lengths to compare; `strict` makes warnings fail.
+
+    >>> check_dataset("train.jsonl", tokenizer, seq_length=512, val="val.jsonl").ok
+    True
     """
     return check_sources(
         [source],

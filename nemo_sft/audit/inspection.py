@@ -27,6 +27,9 @@ def inspect_row(
     """Show which tokens of one row are trained, ignored and cut. The result displays as HTML in a notebook.
 
     The arguments are those of `make_sft_dataset`; `row` is the number that errors and reports give, counted from 0.
+
+    >>> "The first ferry leaves" in str(inspect_row("train.jsonl", tokenizer, row=0))
+    True
     """
     parsed = Options.parse(seq_length=seq_length, **options)
     opened = open_source(source, parsed)

@@ -74,6 +74,11 @@ class PackingCollator(_Collator):
     Without `seq_length` the batch is one `[1, T]` row. With it, the batch is as many `[B, seq_length]` rows as it
     takes. `shifted` says which labels the rows hold: NeMo's (`labels[i]` follows `input_ids[i]`) or token-aligned.
     `max_segments` is the most sequences in a row, as MaxText's `max_segments_per_seq`.
+
+    >>> rows = [{"input_ids": [5, 6], "labels": [-100, 7]}, {"input_ids": [8], "labels": [9]}]
+    >>> batch = PackingCollator(tokenizer)(rows)
+    >>> batch["input_ids"].tolist(), batch["position_ids"].tolist()
+    ([[5, 6, 7, 8, 9]], [[0, 1, 2, 0, 1]])
     """
 
     def __init__(
@@ -104,7 +109,12 @@ class PackingCollator(_Collator):
 
 
 class PaddingCollator(_Collator):
-    """Gives each sequence its own row, padded on the right to the longest. Arguments are `PackingCollator`'s."""
+    """Gives each sequence its own row, padded on the right to the longest. Arguments are `PackingCollator`'s.
+
+    >>> rows = [{"input_ids": [5, 6], "labels": [-100, 7]}, {"input_ids": [8], "labels": [9]}]
+    >>> PaddingCollator(tokenizer)(rows)["labels"].tolist()
+    [[-100, -100, 7], [-100, 9, -100]]
+    """
 
     def __init__(
         self,

@@ -17,8 +17,9 @@ class PromptCollator:
     It takes a list of rows or a slice of the dataset, and gives only `input_ids` and `attention_mask`. The padding is
     the tokenizer's pad token, or else its EOS; the tokenizer's `padding_side` is neither read nor changed.
 
-        for batch in DataLoader(prompts, batch_size=8, collate_fn=PromptCollator(tokenizer)):
-            replies = model.generate(**batch, max_new_tokens=64)[:, batch["input_ids"].shape[1] :]
+    >>> batch = PromptCollator(tokenizer)(make_prompt_dataset("val.jsonl", tokenizer)[:2])
+    >>> output = model.generate(**batch, max_new_tokens=4)
+    >>> replies = tokenizer.batch_decode(output[:, batch["input_ids"].shape[1] :])
     """
 
     def __init__(self, tokenizer: TokenizerLike, *, pad_to_multiple_of: int | None = None) -> None:

@@ -40,7 +40,14 @@ class Problem(NamedTuple):
 
 
 class SFTDataError(ValueError):
-    """The data or the options cannot be trained on as they are. `problems` lists the rows at fault, if any."""
+    """The data or the options cannot be trained on as they are. `problems` lists the rows at fault, if any.
+
+    >>> try:
+    ...     make_sft_dataset([{"question": "2+2?", "answer": "4"}, {"question": "3+3?"}], tokenizer)
+    ... except SFTDataError as error:
+    ...     print([(problem.origin.row, problem.reason) for problem in error.problems])
+    [(1, 'missing_column')]
+    """
 
     def __init__(self, message: str, problems: Sequence[Problem] = ()) -> None:
         super().__init__(printable(message))
@@ -48,7 +55,14 @@ class SFTDataError(ValueError):
 
 
 class NoSupervisionError(SFTDataError):
-    """An example, or a whole dataset, has no supervised token."""
+    """An example, or a whole dataset, has no supervised token.
+
+    >>> try:
+    ...     make_sft_dataset([{"input_ids": [5, 6], "labels": [-100, -100]}], tokenizer)
+    ... except NoSupervisionError as error:
+    ...     print(error.problems[0].reason)
+    no_supervision
+    """
 
 
 class OptionError(SFTDataError, TypeError):
@@ -72,7 +86,14 @@ class WorkerDiedError(ChildProcessError, RuntimeError):
 
 
 class PackingLeakError(RuntimeError):
-    """Sequences packed together affect each other in this model."""
+    """Sequences packed together affect each other in this model.
+
+    >>> try:
+    ...     check_isolation(model)
+    ...     packing = True
+    ... except PackingLeakError:
+    ...     packing = False
+    """
 
 
 def error_for(problems: Sequence[Problem], remedy: str = "") -> SFTDataError:

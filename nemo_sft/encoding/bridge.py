@@ -26,7 +26,11 @@ _CONVERSATION_KEYS = ("messages", "conversation", "conversations")
 
 @dataclass(frozen=True, kw_only=True)
 class PromptCompletionSFTPreprocessingConfig:
-    """How to make `[BOS] prompt [SEP] completion [EOS]` from a row. docs/migrating.md describes each field."""
+    """How to make `[BOS] prompt [SEP] completion [EOS]` from a row. docs/migrating.md describes each field.
+
+    >>> config = PromptCompletionSFTPreprocessingConfig(prompt_column="q", completion_column="a", separator=" ")
+    >>> dataset = make_sft_dataset([{"q": "The capital of Peru is", "a": "Lima"}], tokenizer, preprocessing=config)
+    """
 
     prompt_column: str = "prompt"
     completion_column: str = "completion"
@@ -118,6 +122,11 @@ def tokenize_prompt_completion_example(
     """Tokenise one row. Raises `NoSupervisionError` if its completion would not be trained at all.
 
     `tokenizer` is another name for `tokenizer_or_processor`. `preprocessing` is required, and may be Bridge's own.
+
+    >>> row = {"prompt": "The capital of Peru is", "completion": "Lima"}
+    >>> config = PromptCompletionSFTPreprocessingConfig(separator=" ")
+    >>> tokenizer.decode(tokenize_prompt_completion_example(row, tokenizer, config).completion_ids)
+    ' Lima'
     """
     given = [each for each in (tokenizer_or_processor, tokenizer) if each is not None]
     if len(given) != 1:

@@ -41,6 +41,10 @@ class SourceShare(NamedTuple):
 class Mixture:
     """Sources to train on together. As an evaluated split, each source gets a loss of its own.
 
+    >>> mixture = Mixture({"chat": "train.jsonl", "passages": "squad.json"}, weights=[3, 1], size=40)
+    >>> [share.examples for share in SFTDataModule(mixture, tokenizer=tokenizer, seq_length=512).shares()]
+    [30, 10]
+
     Args:
         sources: A list, or a mapping from names. Each is a source, a prepared dataset, or a mapping that holds
             `source`, optionally `weight`, and options for that source alone.

@@ -31,6 +31,9 @@ def use_packed_attention(model: nn.Module) -> bool:
 
     Other batches, and generation, go through sdpa. The switch is tried on a few tokens first: a model that it would
     change, or that has flash or flex attention already, is left as it is. A kernel's error is raised.
+
+    >>> use_packed_attention(model)
+    True
     """
     return switch_attention(model) is None
 

@@ -28,6 +28,8 @@ def check_isolation(model: nn.Module) -> None:
 
     The model runs on a few dozen tokens, where it is and as it is. Its weights, gradients and modes, and the random
     state, stay as they were. Every rank of a sharded model must make the call.
+
+    >>> check_isolation(model)  # Once, before a stock Trainer or your own loop trains on packs.
     """
     check_isolation_with(model, None)
 

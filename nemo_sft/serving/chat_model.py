@@ -41,7 +41,10 @@ def make_chat_model(
 ) -> ChatModel:
     """Give a base model a chat template, the tokens that it needs, and its stop tokens. Both are changed in place.
 
-        model, tokenizer, _ = make_chat_model(base, base, "HuggingFaceTB/SmolLM2-135M-Instruct")
+    >>> base, lender = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"
+    >>> model, tokenizer, token_ids = make_chat_model(base, base, lender)
+    >>> tokenizer.eos_token
+    '<|im_end|>'
 
     Args:
         model: A causal model with no adapters yet, or the name or folder to load one from, in float32.

@@ -48,6 +48,9 @@ def write_packed_parquet(
 
     `pad_to_multiple_of` is Bridge's `pad_seq_to_mult`. Bridge knows the padding by its being EOS, which is taken from
     `tokenizer`; without one, the padding is the token that most examples end their loss on.
+
+    >>> write_packed_parquet(make_sft_dataset("train.jsonl", tokenizer, limit=2), "packs.parquet", seq_length=512)
+    1
     """
     path = local_path("path", path)
     seq_length = require_count("seq_length", seq_length)

@@ -20,6 +20,10 @@ def read_report(dataset: "Dataset") -> Report:
     """The report of the preparation that made `dataset`, or of all that were joined to make it.
 
     It survives `select` and `save_to_disk` unchanged. Where joined rows cannot be accounted for, this raises.
+
+    >>> report = read_report(make_sft_dataset("train.jsonl", tokenizer, limit=3))
+    >>> report.rows_kept, report.rows_dropped
+    (3, 0)
     """
     reports = Report.all_in(getattr(getattr(dataset, "info", None), "description", None) or "")
     if not reports:

@@ -38,6 +38,10 @@ class TiktokenTokenizer:
 
     `pattern`, `vocab_size` (an upper bound), `num_special_tokens` and `special_tokens` (names, in id order) default
     to the file's own, else to NeMo's. `add_bos` opens each plain, non-chat training row with BOS.
+
+    >>> tokenizer = TiktokenTokenizer("vocab.json")
+    >>> tokenizer.decode([tokenizer.bos_token_id, *tokenizer.encode("Hello")])
+    'Hello'
     """
 
     unk_token, bos_token, eos_token = REQUIRED_SPECIAL_TOKENS

@@ -63,7 +63,11 @@ class VocabularyFile(NamedTuple):
 
 
 def reload_mergeable_ranks(path: str | os.PathLike, max_vocab: int | None = None) -> dict[bytes, int]:
-    """Each token's bytes and its rank, as `tiktoken.Encoding` takes them, from the first `max_vocab` entries."""
+    """Each token's bytes and its rank, as `tiktoken.Encoding` takes them, from the first `max_vocab` entries.
+
+    >>> reload_mergeable_ranks("vocab.json")[b"A"]
+    65
+    """
     limit = None if max_vocab is None else require_count("max_vocab", max_vocab)
     return read_vocabulary(path).ranks(limit)
 

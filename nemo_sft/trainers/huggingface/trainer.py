@@ -43,6 +43,13 @@ class PackedTrainer(SavingTrainer):
     `PackingCollator` or `PaddingCollator` given there supplies the defaults of the arguments below. It also takes the
     arguments of TRL's `SFTTrainer`: each setting of an `SFTConfig` is honoured, or refused by name.
 
+    >>> from transformers import TrainingArguments
+    >>> args = TrainingArguments("tuned", max_steps=1, per_device_train_batch_size=1, report_to=[])
+    >>> trainer = PackedTrainer(model, args, train_dataset="train.jsonl", processing_class=tokenizer)
+    >>> result = trainer.train()
+    {'train_runtime': ...}
+    >>> trainer.save_model()
+
     Args:
         model: A causal model, or the name or folder to load one from, in float32.
         processing_class: The tokenizer or processor. By default, the one stored with the model.

@@ -43,6 +43,10 @@ _SPLITS_OF_STAGE = {"fit": ("train", "val"), "validate": ("val",), "test": ("tes
 class SFTDataModule(LightningDataModule):
     """Packed or padded batches for any number of ranks, resumable at any step.
 
+    >>> data = SFTDataModule("train.jsonl", "val.jsonl", tokenizer=tokenizer, seq_length=256, batch_size=2)
+    >>> next(iter(data.train_dataloader()))["input_ids"].shape
+    torch.Size([2, 256])
+
     Args:
         train: A source, a prepared dataset, a `Mixture`, or `{"source": ..., **options}`. The pairs of
             `make_preference_dataset` are never split between packs, and are scored with `example_logprobs`.

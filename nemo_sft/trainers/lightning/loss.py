@@ -25,6 +25,11 @@ def token_mean_loss(
     mean over all the split's targets, and returns the mean of this batch on all ranks. If the split has named
     sources, it logs `val_loss/NAME` or `test_loss/NAME` for each too.
 
+    >>> from lightning import LightningModule
+    >>> class Tuner(LightningModule):
+    ...     def training_step(self, batch, batch_idx):
+    ...         return token_mean_loss(self, self.model, batch)
+
     Args:
         module: The LightningModule whose step this is.
         model: The causal model to run on `batch`, in the "hf" layout. For any other model or layout, compute the

@@ -34,6 +34,12 @@ class SFTModule(SavingModule, ReloadableModule):
 
     Its checkpoints hold these arguments, so `load_from_checkpoint` needs none if the model was given by name.
 
+    >>> from lightning import Trainer
+    >>> module = SFTModule(model, lr=1e-4)
+    >>> data = SFTDataModule("train.jsonl", tokenizer=tokenizer, seq_length=256)
+    >>> Trainer(max_steps=1, enable_progress_bar=False, enable_model_summary=False).fit(module, datamodule=data)
+    >>> module.save_pretrained("tuned")
+
     Args:
         model: A causal language model, or the name or folder to load one from, in float32.
         lr: The peak learning rate.

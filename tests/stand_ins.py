@@ -1,0 +1,36 @@
+"""A working folder in which the manual's code runs as it is written, on a tiny model."""
+
+import base64
+import json
+import shutil
+
+from nemo_sft import samples
+from tests import resources
+from tests.models import tiny_model
+
+INSTRUCT = resources.HUB_TOKENIZERS["smol"]
+BASE = INSTRUCT.removesuffix("-Instruct")
+
+
+def smol_model():
+    tokenizer = resources.tokenizer("smol")
+    return tiny_model(vocab_size=len(tokenizer), hidden_size=16, num_hidden_layers=1)
+
+
+def write_data(folder):
+    rows = samples.CHAT.read_text("utf-8").splitlines()
+    (folder / "train.jsonl").write_text("\n".join(rows[:12]), "utf-8")
+    (folder / "val.jsonl").write_text("\n".join(rows[12:16]), "utf-8")
+    shutil.copy(samples.SQUAD, folder / "squad.json")
+    tokens = (base64.b64encode(bytes([byte])).decode() for byte in range(256))
+    entries = [{"rank": rank, "token_bytes": token, "token_str": None} for rank, token in enumerate(tokens)]
+    (folder / "vocab.json").write_text(json.dumps(entries))
+
+
+def write_models(folder):
+    """`from_pretrained` prefers a local folder to the hub model of the same name."""
+    from transformers import AutoTokenizer
+
+    for name, tokenizer in ((INSTRUCT, resources.tokenizer("smol")), (BASE, AutoTokenizer.from_pretrained(BASE))):
+        tokenizer.save_pretrained(folder / name)
+        smol_model().save_pretrained(folder / name)

@@ -28,10 +28,13 @@ from tests.chats import assistant, user
 SAVED = [Path(__file__).parent / f"saved_v{version}" for version in (1, 2)]
 # No main guard, as in a user's first script.
 SCRIPT = """
-import sys, xxhash
-from transformers import AutoTokenizer
+import pathlib, pickle, sys
 from nemo_sft import make_sft_dataset
-tokenizer = AutoTokenizer.from_pretrained(sys.argv[1])
+if sys.argv[1].endswith(".pickle"):  # Spares the import of transformers.
+    tokenizer = pickle.loads(pathlib.Path(sys.argv[1]).read_bytes())
+else:
+    from transformers import AutoTokenizer
+    tokenizer = AutoTokenizer.from_pretrained(sys.argv[1])
 dataset = make_sft_dataset(sys.argv[2], tokenizer, cache_dir=sys.argv[3], num_proc=2, fast=sys.argv[4] == "fast")
 print(len(dataset), dataset.cache_files[0]["filename"])
 """
@@ -61,9 +64,12 @@ def shards(cache):
     return {path.name: (path.stat().st_ino, path.stat().st_mtime_ns) for path in sorted(cache.rglob("*.arrow"))}
 
 
-def start(tmp_path, parts, path="fast", **more):
-    (tmp_path / "script.py").write_text(SCRIPT)
-    arguments = [tmp_path / "script.py", resources.HUB_TOKENIZERS["smol"], parts, tmp_path / "cache", path]
+def start(tmp_path, parts, tokenizer, path="fast", **more):
+    script, snapshot = tmp_path / "script.py", tmp_path / "tokenizer.pickle"
+    if not script.exists():
+        script.write_text(SCRIPT)
+        snapshot.write_bytes(pickle.dumps(tokenizer))
+    arguments = [script, snapshot, parts, tmp_path / "cache", path]
     return subprocess.Popen(
         [sys.executable, *arguments], stdout=subprocess.PIPE, text=True, start_new_session=True, **more
     )
@@ -137,7 +143,7 @@ def test_a_full_disk_keeps_finished_shards(parts, tokenizer, expected, tmp_path)
 
 def test_a_killed_run_is_continued(parts, tokenizer, expected, tmp_path):
     cache = tmp_path / "cache"
-    process = start(tmp_path, parts, "reference")
+    process = start(tmp_path, parts, tokenizer, "reference")
     while len(list(cache.rglob("*[0-9].arrow.record"))) < 2 and process.poll() is None:
         time.sleep(0.005)
     os.killpg(process.pid, signal.SIGKILL)
@@ -151,7 +157,7 @@ def test_a_killed_run_is_continued(parts, tokenizer, expected, tmp_path):
 
 def test_a_killed_worker_says_what_to_do_and_a_rerun_resumes(parts, tokenizer, expected, tmp_path):
     cache = tmp_path / "cache"
-    process = start(tmp_path, parts, "reference", stderr=subprocess.PIPE)
+    process = start(tmp_path, parts, tokenizer, "reference", stderr=subprocess.PIPE)
     while not list(cache.rglob("*.arrow.record")) and process.poll() is None:
         time.sleep(0.005)
     for child in psutil.Process(process.pid).children():
@@ -173,7 +179,7 @@ def test_what_workers_are_sent_holds_no_hub_token(tokenizer):
 
 
 def test_two_scripts_at_once_and_then_a_hit_from_this_process(parts, tokenizer, expected, tmp_path):
-    processes = [start(tmp_path, parts), start(tmp_path, parts)]
+    processes = [start(tmp_path, parts, tokenizer), start(tmp_path, parts, tokenizer)]
     outputs = [process.communicate()[0] for process in processes]
     assert [process.returncode for process in processes] == [0, 0]
     built = shards(tmp_path / "cache")
@@ -182,11 +188,13 @@ def test_two_scripts_at_once_and_then_a_hit_from_this_process(parts, tokenizer, 
     assert (dataset.to_dict(), shards(tmp_path / "cache")) == (expected, built)
 
 
-def test_workers_from_an_interactive_session(parts, tmp_path):
+def test_workers_from_an_interactive_session(parts, tokenizer, tmp_path):
     """As in a notebook, `__main__` has no file."""
     arguments = [resources.HUB_TOKENIZERS["smol"], parts, tmp_path, "fast"]
     done = subprocess.run([sys.executable, "-", *arguments], input=SCRIPT, capture_output=True, text=True, check=True)
-    assert done.stdout.startswith("1800 ")
+    built = shards(tmp_path)
+    dataset = make_sft_dataset(parts, tokenizer, cache_dir=tmp_path)
+    assert (done.stdout, shards(tmp_path)) == (f"1800 {dataset.cache_files[0]['filename']}\n", built)
 
 
 def test_tomorrow_s_run_keeps_the_first_date(smol, tmp_path, monkeypatch):

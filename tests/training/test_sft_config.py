@@ -12,6 +12,7 @@ from transformers import AutoTokenizer
 from trl import SFTConfig, SFTTrainer
 
 from nemo_sft import PackedTrainer, SFTDataError, make_sft_dataset
+from tests import resources
 from tests.models import tiny_model
 from tests.training import toy
 
@@ -44,6 +45,14 @@ def taught(trainer):
         for ids, labels, mask in zip(batch["input_ids"], batch["labels"], batch["attention_mask"].bool(), strict=True):
             examples.append((ids[mask].tolist(), labels[mask][1:].tolist()))
     return sorted(examples)
+
+
+@pytest.fixture(scope="module")
+def smol():
+    """SmolLM2's tokenizer and template, with a vocabulary of these rows' own: TRL hashes all of it for each `map`."""
+    full = resources.tokenizer("smol")
+    texts = [full.apply_chat_template(row["messages"], tokenize=False) for row in CHATS]
+    return full.train_new_from_iterator(texts, 600, show_progress=False)
 
 
 @pytest.fixture
@@ -87,6 +96,11 @@ def test_it_trains_the_tokens_that_trl_trains(tmp_path, smol, tokenizer, rows, s
     assert taught(ours) == taught(theirs)
     assert (smol.chat_template, smol.eos_token) == before
     assert ours.processing_class.eos_token == tokenizer.eos_token
+
+
+def test_the_whole_vocabulary_gives_trls_tokens_too(tmp_path):
+    full = resources.tokenizer("smol")
+    test_it_trains_the_tokens_that_trl_trains(tmp_path, full, copy.deepcopy(full), PAIRS, {}, {})
 
 
 def test_dataset_text_field_names_the_text(tmp_path, smol, tokenizer):

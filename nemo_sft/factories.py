@@ -159,4 +159,6 @@ def _prepare(source: SourceInput, pipeline: Pipeline, shift_was_stated: bool) ->
     if pipeline.options.streaming:
         return stream_dataset(Stream(opened, pipeline), watch_shift=not shift_was_stated)
     rows = RowFormat.of(pipeline)
-    return open_dataset(store_examples(opened, pipeline, rows), rows, watch_shift=not shift_was_stated)
+    return open_dataset(
+        store_examples(opened, pipeline, rows), rows, watch_shift=not shift_was_stated, options=pipeline.options
+    )

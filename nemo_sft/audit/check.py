@@ -208,7 +208,7 @@ def _row_findings(train: Tally, validation: Tally, options: Options) -> list[Fin
     def finding(kind: str, chosen: np.ndarray, twins: Origins | None = None) -> Finding:
         return Finding(kind, severity_of(kind, "kept"), "kept", origins.take(np.flatnonzero(chosen)), twins=twins)
 
-    earliest = _first_match(rows["digest"], rows["digest"])
+    earliest = _first_match(rows["weighted_digest"], rows["weighted_digest"])
     repeats = earliest < np.arange(len(rows))
     leaked = _first_match(rows["digest"], held_out["digest"])
     findings = [

@@ -31,11 +31,19 @@ class InspectedRow:
         return sum(len(piece.ids) for pieces in self.examples for piece in pieces if piece.state in states)
 
     @property
+    def is_weighted(self) -> bool:
+        return any(piece.weight not in (0, 1) for pieces in self.examples for piece in pieces)
+
+    @property
     def summary(self) -> str:
         if self.outcome != "kept":
             return self.outcome
         tokens, trained, cut = self.count("trained", "ignored"), self.count("trained"), self.count("cut")
-        return f"{tokens:,} tokens, {trained:,} trained ({trained / tokens:.0%})" + (f", {cut:,} cut" if cut else "")
+        summary = f"{tokens:,} tokens, {trained:,} trained ({trained / tokens:.0%})"
+        if self.is_weighted:
+            total = sum(len(piece.ids) * piece.weight for pieces in self.examples for piece in pieces)
+            summary += f", total weight {total:,.6g}"
+        return summary + (f", {cut:,} cut" if cut else "")
 
 
 def inspect(pipeline: Pipeline, row: SourceRow) -> InspectedRow:
@@ -44,7 +52,7 @@ def inspect(pipeline: Pipeline, row: SourceRow) -> InspectedRow:
     shown = [pipeline.restore_cuts(fitted) for fitted in outcome.fitted if fitted.error is None]
     if not shown:  # What `seq_length` cost the row, if that is why it has no example.
         lost = [fitted.uncut for fitted in outcome.fitted if has_target(fitted.uncut)]
-        shown = [Restored(example.ids, example.trained, np.ones(len(example.ids), bool)) for example in lost]
+        shown = [Restored(*example, np.ones(len(example.ids), bool)) for example in lost]
     return InspectedRow(
         origin=outcome.origin,
         outcome=outcome.fate,

@@ -23,28 +23,36 @@ class Piece(NamedTuple):
     ids: tuple[int, ...]
     state: State
     control: bool
+    # Of each of its tokens in the loss.
+    weight: float
 
 
 class Run(NamedTuple):
-    """Consecutive pieces in one state. `hidden` tokens are left out between `head` and `tail`."""
+    """Consecutive pieces of one state and weight. `hidden` tokens are left out between `head` and `tail`."""
 
     state: State
     head: Sequence[Piece]
     hidden: int = 0
     tail: Sequence[Piece] = ()
 
+    @property
+    def weight(self) -> float:
+        return self.head[0].weight
+
 
 def pieces_of(example: Restored, tokenizer: Tokenizer, control_ids: Collection[int]) -> list[Piece]:
     pieces: list[Piece] = []
     previous: list[int] = []
-    states = np.select([example.cut, example.trained], ["cut", "trained"], "ignored").tolist()
-    known = (token for token in zip(example.ids.tolist(), states, strict=True) if token[0] != UNKNOWN_TOKEN)
-    for (state, control), tokens in groupby(known, lambda token: (token[1], token[0] in control_ids)):
-        ids, start = [id_ for id_, _ in tokens], 0
+    states = np.select([example.cut, example.weights != 0], ["cut", "trained"], "ignored").tolist()
+    # By way of text, a float32's 0.1 stays 0.1.
+    weights = np.where(example.cut, 0, example.weights).astype(np.float32).astype(str).astype(float).tolist()
+    known = (token for token in zip(example.ids.tolist(), states, weights, strict=True) if token[0] != UNKNOWN_TOKEN)
+    for (state, weight, control), tokens in groupby(known, lambda token: (*token[1:], token[0] in control_ids)):
+        ids, start = [id_ for id_, _, _ in tokens], 0
         while start < len(ids):
             text, size = _next_piece(tokenizer, previous, ids[start : start + _LONGEST_PIECE])
             group, start = ids[start : start + size], start + size
-            pieces.append(Piece(text, tuple(group), state, control))
+            pieces.append(Piece(text, tuple(group), state, control, weight))
             if not text.endswith("\ufffd"):
                 previous = group
     return pieces
@@ -52,7 +60,7 @@ def pieces_of(example: Restored, tokenizer: Tokenizer, control_ids: Collection[i
 
 def runs_of(pieces: Sequence[Piece], longest: int | None = None, longest_cut: int | None = None) -> Iterator[Run]:
     """Runs longer than their limit lose their middle."""
-    for state, grouped in groupby(pieces, lambda piece: piece.state):
+    for (state, _), grouped in groupby(pieces, lambda piece: (piece.state, piece.weight)):
         run, limit = list(grouped), longest_cut if state == "cut" else longest
         if limit is None or len(run) <= limit:
             yield Run(state, run)

@@ -12,7 +12,7 @@ import pyarrow as pa
 import xxhash
 
 from nemo_sft.audit.sharing import TokenSpool
-from nemo_sft.core.examples import Example, Examples
+from nemo_sft.core.examples import Example, Examples, has_fractions
 from nemo_sft.core.labels import from_rows, to_rows
 from nemo_sft.core.origins import Origins
 from nemo_sft.encoding.encoder import has_target
@@ -25,8 +25,8 @@ from nemo_sft.reading.sources import Chunk, Source
 
 # `slots` are the cells that an example takes in a pack. `start` is the place of its ids in the check's spool.
 EXAMPLE = np.dtype([("length", np.int32), ("slots", np.int32), ("targets", np.int32), ("start", np.int32)])
-# `digest` and `longest` describe the row before truncation.
-ROW = np.dtype([("digest", np.uint64), ("longest", np.int32), ("kept", bool)])
+# These describe the row before truncation. `digest` covers its tokens and targets, but not their weights.
+ROW = np.dtype([("digest", np.uint64), ("weighted_digest", np.uint64), ("longest", np.int32), ("kept", bool)])
 
 _SPECIMENS = 3
 _FATES = ("refused", "dropped", "kept")
@@ -113,7 +113,8 @@ class _ChunkTask:
         # Taken from the joined examples, whose first tokens have no weight.
         joined = iter(uncut)
         rows = [
-            (_digest(islice(joined, len(whole))), _longest(whole), outcome.fate == "kept") for outcome, whole in wholes
+            (*_digests(list(islice(joined, len(whole)))), _longest(whole), outcome.fate == "kept")
+            for outcome, whole in wholes
         ]
         tally = Tally(
             rows_read=report.rows_read,
@@ -157,8 +158,11 @@ def _longest(examples: Sequence[Example]) -> int:
     return max(len(example.ids) for example in examples)
 
 
-def _digest(examples: Iterable[Example]) -> int:
-    return xxhash.xxh3_64_intdigest(b"".join([part.tobytes() for example in examples for part in example]))
+def _digests(examples: Sequence[Example]) -> tuple[int, int]:
+    """The same whatever type the weights have taken from the other rows of the chunk."""
+    digest = xxhash.xxh3_64_intdigest(b"".join([each.ids.tobytes() + each.trained.tobytes() for each in examples]))
+    weights = [each.weights.astype(np.float32).tobytes() for each in examples if has_fractions(each.weights)]
+    return digest, xxhash.xxh3_64_intdigest(b"".join(weights), digest) if weights else digest
 
 
 def _groups(outcomes: Sequence[Outcome]) -> dict[tuple[Fate, str], Group]:

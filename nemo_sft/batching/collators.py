@@ -11,14 +11,17 @@ import numpy as np
 from nemo_sft.batching.layouts import Batch, Layout, layout_named
 from nemo_sft.core.errors import OptionError, Origin, Problem, RowError, SFTDataError, error_for
 from nemo_sft.core.examples import Example, Examples
-from nemo_sft.core.labels import Rows, disagreements
-from nemo_sft.core.options import require_count
+from nemo_sft.core.labels import WEIGHTS_KEY, Rows, disagreements
+from nemo_sft.core.options import Options, require_count
 from nemo_sft.encoding.importer import import_rows
 from nemo_sft.encoding.pretokenized import declared_pad_id, read_token_row
 from nemo_sft.packing.packer import Packs, first_fit, plan_packs, require_fit
+from nemo_sft.reading.formats.row_weights import row_weight
+from nemo_sft.store.lost_weights import refuse_dropped_weights
 from nemo_sft.tokenization.loading import TokenizerLike, load_tokenizer
 
 Row = Mapping[str, Any]
+_NO_OPTIONS = Options()
 
 # Token-aligned rows that train only their last token also pass as shifted rows, so they cannot be refused.
 _AMBIGUOUS = (
@@ -28,6 +31,8 @@ _AMBIGUOUS = (
 
 
 class _Collator:
+    _keeps_weights = True
+
     def __init__(self, tokenizer: TokenizerLike, layout: str, shifted: bool, pad_to_multiple_of: int | None) -> None:
         if not isinstance(shifted, bool):
             raise OptionError(f"shifted must be True or False, not {shifted!r}.")
@@ -35,20 +40,21 @@ class _Collator:
         self._shifted = shifted
 
     def _layout_for(self, rows: Sequence[Row]) -> Layout:
-        pad_id = declared_pad_id(rows[0])
-        if pad_id is None or not self._layout.takes_pad_id_from_rows:
-            return self._layout
-        return replace(self._layout, pad_id=pad_id)
+        layout, pad_id = self._layout, declared_pad_id(rows[0])
+        if layout.carries_weights and WEIGHTS_KEY in rows[0]:
+            layout = layout.for_weights()
+        return layout if pad_id is None or not layout.takes_pad_id_from_rows else replace(layout, pad_id=pad_id)
 
     def _read(self, rows: Sequence[Row]) -> tuple[Examples, list[Origin]]:
         """Every sequence of every row, checked, with the row that it came from."""
         if isinstance(rows, Mapping) or not len(rows) or not all(isinstance(row, Mapping) for row in rows):
             raise SFTDataError("A collator takes a non-empty list of rows, each a mapping with input_ids and labels.")
+        refuse_dropped_weights()
         read, problems = [], []
         for number, row in enumerate(rows):
             try:
-                sequences, has_labels = read_token_row(row)
-                read.append((self._shifted and has_labels, sequences, Origin("batch", number)))
+                sequences, has_labels, weights = read_token_row(row, weight=row_weight(row, _NO_OPTIONS)[0])
+                read.append((self._shifted and has_labels, sequences, Origin("batch", number), weights))
             except RowError as error:
                 problems.append(Problem(Origin("batch", number), error.reason, str(error)))
         if problems:
@@ -57,11 +63,12 @@ class _Collator:
         examples: list[Example] = []
         origins: list[Origin] = []
         for shifted, group in groupby(read, key=lambda item: item[0]):
-            _, parts, part_origins = zip(*group, strict=True)
+            _, parts, part_origins, part_weights = zip(*group, strict=True)
             joined = Rows.join(parts)
             own = [origin for part, origin in zip(parts, part_origins, strict=True) for _ in part.offsets[1:]]
             remedy = f"Pass shifted={not shifted}."
-            examples += import_rows(joined, shifted=shifted, origin_of=own.__getitem__, remedy=remedy)
+            weights = _joined_weights(parts, part_weights)
+            examples += import_rows(joined, shifted=shifted, origin_of=own.__getitem__, remedy=remedy, weights=weights)
             if shifted and not disagreements(joined, shifted=False).any():
                 warnings.warn(_AMBIGUOUS, stacklevel=3)
             origins += own
@@ -129,6 +136,13 @@ class PaddingCollator(_Collator):
     def __call__(self, rows: Sequence[Row]) -> Batch:
         examples, _ = self._read(rows)
         return self._layout_for(rows).padded(examples)
+
+
+def _joined_weights(parts: Sequence[Rows], weights: Sequence[np.ndarray | None]) -> np.ndarray | None:
+    if all(each is None for each in weights):
+        return None
+    pairs = zip(parts, weights, strict=True)
+    return np.concatenate([np.ones(len(part.labels), np.float32) if each is None else each for part, each in pairs])
 
 
 def _pack(slots: np.ndarray, capacity: int, max_segments: int | None) -> Packs:

@@ -44,6 +44,8 @@ _HELP = {
         "template_date": "The date for a template that prints one.",
         "start_of_turn_token": "Train each reply from this marker on, as NeMo does.",
         "loss_on": "Which tokens are trained.",
+        "prompt_weight": "The weight of the prompt's tokens in the loss, beside a reply's 1. Default: 0.",
+        "weigh_by": "Scale the weights of an example's n targets by 1, 1/n or 1/sqrt(n).",
         "history": "How earlier turns are rendered; split trains each reply exactly as it is served.",
         "overflow": "What to do with a row that is too long; windows trains all of a conversation's replies.",
         "special_tokens_in_text": "What to do with a control token typed in a message.",
@@ -188,6 +190,8 @@ def _flag(field: Field[Any]) -> Callable[[Callable[..., Any]], Callable[..., Any
         flag += "" if field.default is False else f"/--no-{flag[2:]}"
     elif field.type == int | None:
         settings |= {"type": int, "metavar": "N"}
+    elif field.type is float:
+        settings |= {"type": float, "metavar": "NUMBER"}
     return click.option(flag, field.name, help=help_text, **settings)
 
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 INSTRUCTING_ROLES = ("system", "developer")
+# What a text's tokens weigh in the loss. 0 and 1 are always False and True, so a float marks weighted data.
+Weight = bool | float
 
 
 class ToolCall(NamedTuple):
@@ -18,7 +20,7 @@ class FlaggedSpan(NamedTuple):
 
     start: int
     end: int
-    train: bool
+    train: Weight
 
 
 @dataclass(slots=True)
@@ -29,11 +31,13 @@ class Message:
     content: str
     reasoning: str | None = None
     tool_calls: Sequence[ToolCall] = ()
-    train: bool | None = None
+    train: Weight | None = None
     # Fields handed to the template untouched, such as `name` and `tool_call_id`.
     extra: Mapping[str, Any] | None = None
     # Within `content`.
     flagged_spans: Sequence[FlaggedSpan] = ()
+    # The data itself flags it, or a part of it, 0. `train` is also False for what is merely another reply's context.
+    excluded: bool = False
 
     @property
     def shape(self) -> tuple[object, ...]:
@@ -85,6 +89,8 @@ class Conversation:
     write_prompt: PromptWriter | None = field(default=None, compare=False)
     # What a generated reply is to be compared with. Only a row that is read as a prompt has any.
     references: Sequence[str] = ()
+    # The row's own, which multiplies all others.
+    weight: Weight = True
 
     @classmethod
     def from_passage(cls, passage: Passage) -> "Conversation":

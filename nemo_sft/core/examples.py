@@ -11,10 +11,36 @@ from typing import NamedTuple
 import numpy as np
 
 from nemo_sft.core.arrays import offsets_of, sum_by_row
+from nemo_sft.core.errors import RowError
 from nemo_sft.core.origins import Origins
 
 # A shifted row does not record its last token unless that token is trained. This id, never trained, holds its place.
 UNKNOWN_TOKEN = -1
+# Within these, float32 also holds a step's sum of weights, and its reciprocal.
+LEAST_WEIGHT, MOST_WEIGHT = 1e-30, 1e30
+
+
+def unusable(weights: np.ndarray) -> np.ndarray:
+    return (weights != 0) & ~((weights >= LEAST_WEIGHT) & (weights <= MOST_WEIGHT))
+
+
+def compact(weights: np.ndarray) -> np.ndarray:
+    """One row's weights, checked, in the type in which they are kept."""
+    if weights.dtype == bool:
+        return weights
+    if len(wrong := weights[unusable(weights)]):
+        raise RowError(
+            f"a token's weight comes to {wrong[0]:g}, but must be 0 or from {LEAST_WEIGHT:g} to {MOST_WEIGHT:g}. "
+            "Rescale the weights: only their ratios matter.",
+            "bad_weight",
+        )
+    weights = weights.astype(np.float32)
+    return weights if has_fractions(weights) else weights.astype(bool)
+
+
+def has_fractions(weights: np.ndarray) -> bool:
+    """Whether any is neither 0 nor 1."""
+    return weights.dtype != bool and bool(((weights != 0) & (weights != 1)).any())
 
 
 class Example(NamedTuple):
@@ -87,6 +113,11 @@ class Examples:
     @property
     def target_counts(self) -> np.ndarray:
         return sum_by_row(self.trained, self.offsets)
+
+    @property
+    def weight_sums(self) -> np.ndarray | None:
+        """None where they are the target counts."""
+        return None if self.weights.dtype == bool else sum_by_row(self.weights, self.offsets, np.float64)
 
     def origins_of(self, indices: np.ndarray) -> Origins:
         if self.origins is None:

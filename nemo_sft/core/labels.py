@@ -11,6 +11,8 @@ from nemo_sft.core.examples import UNKNOWN_TOKEN, Examples
 IGNORE = -100
 MAX_ID = 2**31 - 1
 PAD_KEY = "___PAD_TOKEN_IDS___"
+# In weighted rows and batches: the weight of the label in the same cell.
+WEIGHTS_KEY = "loss_weights"
 
 
 class Rows(NamedTuple):
@@ -40,18 +42,24 @@ def to_rows(examples: Examples, *, shifted: bool) -> Rows:
     return Rows(_without(ids, unknown), _without(labels, unknown), offsets - unknown.searchsorted(offsets))
 
 
-def from_rows(rows: Rows, *, shifted: bool) -> Examples:
-    """The inverse of `to_rows`, for rows that are in that convention."""
+def label_weights(examples: Examples, labels: np.ndarray) -> np.ndarray:
+    """The weight of each of `labels`, which hold the examples' targets in order, however shifted or padded."""
+    weights = np.zeros(labels.shape, np.float32)
+    weights[labels != IGNORE] = examples.weights[examples.trained]
+    return weights
+
+
+def from_rows(rows: Rows, *, shifted: bool, weights: np.ndarray | None = None) -> Examples:
+    """The inverse of `to_rows`, for rows that are in that convention. `weights` are those of their labels."""
     input_ids, labels, offsets = rows
     input_ids = input_ids.astype(np.int32, copy=False)
+    trained = labels != IGNORE if weights is None else np.where(labels != IGNORE, weights, weights.dtype.type(0))
     if not shifted:
-        trained = labels != IGNORE
         trained[offsets[:-1]] = False
         return Examples(input_ids, trained, offsets)
     last_labels = labels[offsets[1:] - 1]
-    ids = np.insert(input_ids, offsets[1:], np.where(last_labels == IGNORE, UNKNOWN_TOKEN, last_labels))
-    trained = np.insert(labels != IGNORE, offsets[:-1], False)
-    return Examples(ids, trained, offsets + np.arange(len(offsets)))
+    ids = np.insert(input_ids, offsets[1:], np.where(trained[offsets[1:] - 1], last_labels, UNKNOWN_TOKEN))
+    return Examples(ids, np.insert(trained, offsets[:-1], False), offsets + np.arange(len(offsets)))
 
 
 def next_labels(labels: np.ndarray) -> np.ndarray:

@@ -61,6 +61,10 @@ class SquadOptions(TypedDict, total=False):
     """The date that a template prints, such as "2026-01-31". By default, that of the first build."""
     loss_on: Literal["assistant", "last_turn", "full"]
     """Train every reply (the default), the last one, or every token."""
+    prompt_weight: float
+    """The weight of the prompt's tokens in the loss, beside a reply's 1. Default: 0."""
+    weigh_by: Literal["token", "example", "sqrt"]
+    """Scale the weights of an example's n targets by 1 (the default), 1/n or 1/sqrt(n)."""
     history: Literal["template", "split", "rounds"]
     """Render a conversation whole (the default), train each reply exactly as served, or render rounds alone."""
     overflow: Literal["truncate", "windows", "cut", "drop", "error", "keep"]

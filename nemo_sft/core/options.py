@@ -2,10 +2,11 @@
 
 import datetime
 import difflib
+import math
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence, Set
 from dataclasses import dataclass, field, fields
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any, Literal, get_args, get_origin
 
 from nemo_sft.core.errors import OptionError
@@ -54,6 +55,8 @@ class Options:
     template_date: str | None = None
     start_of_turn_token: str | None = None
     loss_on: Literal["assistant", "last_turn", "full"] = "assistant"
+    prompt_weight: float = 0.0
+    weigh_by: Literal["token", "example", "sqrt"] = "token"
     history: Literal["template", "split", "rounds"] = "template"
     overflow: Literal["truncate", "windows", "cut", "drop", "error", "keep"] = "truncate"
     special_tokens_in_text: Literal["escape", "keep", "error"] = "escape"
@@ -84,6 +87,10 @@ class Options:
             raise OptionError(f"Unknown option {name!r}. {hint}")
         return cls(**options)
 
+    @property
+    def reweighs(self) -> bool:
+        return bool(self.prompt_weight) or self.weigh_by != "token"
+
     def __post_init__(self) -> None:
         for each in fields(self):
             value = getattr(self, each.name)
@@ -99,6 +106,15 @@ class Options:
         for name in ("columns", "roles", "chat_template_kwargs"):
             if not isinstance(getattr(self, name), Mapping | None):
                 raise OptionError(f"{name} must be a mapping, not {getattr(self, name)!r}.")
+        weight: Any = self.prompt_weight
+        if isinstance(weight, bool) or not isinstance(weight, Real) or not 0 <= float(weight) < math.inf:
+            raise OptionError(f"prompt_weight must be a number of at least 0, such as 0.1, not {weight!r}.")
+        object.__setattr__(self, "prompt_weight", float(weight))
+        if self.prompt_weight and self.loss_on == "full":
+            raise OptionError(
+                'loss_on="full" trains the prompt like the rest, so prompt_weight has nothing to apply to. '
+                'Pass loss_on="assistant", or leave out prompt_weight.'
+            )
         if self.skipped_tokens is not None:
             object.__setattr__(self, "skipped_tokens", tuple(sorted(map(int, self.skipped_tokens))))
         for name in ("keep_columns", "ignore"):

@@ -8,7 +8,7 @@ from datetime import datetime
 from itertools import pairwise
 from typing import NamedTuple
 
-from nemo_sft.core.conversation import INSTRUCTING_ROLES, Conversation, Message
+from nemo_sft.core.conversation import INSTRUCTING_ROLES, Conversation, Message, Weight
 from nemo_sft.core.errors import OptionError, RowError
 from nemo_sft.core.options import Options
 from nemo_sft.encoding.chat_inputs import ChatInputs
@@ -53,7 +53,7 @@ class _Authorship(NamedTuple):
     spans: Sequence[AuthoredSpan]
     notes: Sequence[Note]
     # The spans' own flags.
-    flags: Mapping[AuthoredSpan, bool] | None = None
+    flags: Mapping[AuthoredSpan, Weight] | None = None
 
 
 class ChatDrafter:
@@ -133,7 +133,7 @@ class ChatDrafter:
         authors: list[Author] = []
         notes: list[tuple[Author | None, str]] = []
         escaped: list[int] = []
-        flags: dict[int, bool] = {}
+        flags: dict[int, Weight] = {}
         has_parts = False
         for index, message in enumerate(conversation.messages):
             if message.flagged_spans:

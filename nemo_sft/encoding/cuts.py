@@ -14,19 +14,19 @@ from nemo_sft.encoding.truncation import Removed, is_kept
 
 class Restored(NamedTuple):
     ids: np.ndarray
-    trained: np.ndarray
+    weights: np.ndarray
     # The tokens that are not cut are exactly the example.
     cut: np.ndarray
 
 
 def restore_cuts(fitted: Fitted, encoder: Encoder) -> Restored:
     if fitted.cut is None:
-        return Restored(fitted.example.ids, fitted.example.trained, np.zeros(len(fitted.example.ids), bool))
+        return Restored(*fitted.example, np.zeros(len(fitted.example.ids), bool))
     whole, shorter, removed = fitted.cut
     ids = shorter.example.ids
     cut = ~is_kept(len(ids), removed)
-    trained = np.zeros(len(ids), bool)
-    trained[~cut] = fitted.example.trained
+    weights = np.zeros(len(ids), fitted.example.weights.dtype)
+    weights[~cut] = fitted.example.weights
     if whole.authored and shorter.authored:
         passage = whole.authored.draft.conversation.passage
         place = _context_tokens if passage else _message_tokens
@@ -34,8 +34,8 @@ def restore_cuts(fitted: Fitted, encoder: Encoder) -> Restored:
         for at, start, end in sorted(place(whole.authored, shorter.authored, redrafted, encoder), reverse=True):
             gone, at = whole.example.ids[start:end], min(max(at, 0), len(shorter.example.ids))
             ids = np.insert(ids, at, gone)
-            trained, cut = np.insert(trained, [at] * len(gone), False), np.insert(cut, [at] * len(gone), True)
-    return Restored(ids, trained, cut)
+            weights, cut = np.insert(weights, [at] * len(gone), 0), np.insert(cut, [at] * len(gone), True)
+    return Restored(ids, weights, cut)
 
 
 def _context_tokens(

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from nemo_sft.core.conversation import Conversation
+from nemo_sft.core.conversation import Conversation, Weight
 from nemo_sft.tokenization.interface import MarkedText, TokenRange
 
 # A message's index in its conversation, or one of the two below.
@@ -44,7 +44,7 @@ class Draft(NamedTuple):
     # The spans, by their place in `authors`, in which a control token is spelt out.
     escaped: Collection[int] = ()
     # The row's own flags on parts of its text, by the same places.
-    flags: Mapping[int, bool] | None = None
+    flags: Mapping[int, Weight] | None = None
     # Whether plain text gets BOS and EOS, and a token that does for EOS if the text ends in it.
     framed: bool = True
     stop_id: int | None = None

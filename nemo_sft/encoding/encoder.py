@@ -16,6 +16,7 @@ from nemo_sft.encoding.chat import ChatDrafter
 from nemo_sft.encoding.drafts import Authored, Draft
 from nemo_sft.encoding.long_chats import ChatWindow, chat_windows
 from nemo_sft.encoding.plain import PlainDrafter
+from nemo_sft.encoding.scaling import excluded_tokens, scaled, weightless
 from nemo_sft.encoding.truncation import Removed, is_kept, truncate
 from nemo_sft.encoding.weights import Weigher, is_lesson, lesson_replies
 from nemo_sft.templates.rendering import Templates, variables_of
@@ -58,6 +59,7 @@ class Encoder:
         self._templates = templates
         self._options = options
         self._weigher = Weigher(options.loss_on, options.skipped_tokens)
+        self._reweighs = options.reweighs
         self.paths: Counter[str] = Counter()
         self._chat = ChatDrafter(tokenizer, templates, options, date, self.paths) if templates else None
         literal = tokenizer.vocabulary.names_are_text and options.special_tokens_in_text != "keep"
@@ -158,10 +160,13 @@ class Encoder:
         return reply, *self._chat.beside_serving(draft.conversation, reply)
 
     def fit(self, candidate: Candidate) -> Fitted:
-        """Apply `overflow` and `skipped_tokens`, and find whether a target is left."""
+        """Apply `overflow` and `skipped_tokens`, find whether a target is left, and scale the weights."""
         example, notes, authored = candidate
         options, cut = self._options, None
         trained = uncut = self._weigher.skip(example)
+        weight = authored.draft.conversation.weight if authored else True
+        if not weight:
+            return Fitted(Example(example.ids, np.zeros(len(example.ids), bool)), uncut, notes, None, weightless())
         if options.seq_length and len(example.ids) > options.seq_length and options.overflow != "keep":
             try:
                 example, notes, cut = self._cut(candidate, options.seq_length)
@@ -170,6 +175,12 @@ class Encoder:
             trained = self._weigher.skip(example)
         if has_target(trained):
             source = cut.shorter.authored if cut else authored
+            if weight is not True or self._reweighs or uncut.weights.dtype != bool or trained.weights.dtype != bool:
+                try:
+                    trained = self._scaled(trained, weight, source, cut.removed if cut else ())
+                    uncut = self._scaled(uncut, weight, authored, ()) if cut else trained
+                except RowError as error:
+                    return Fitted(trained, uncut, notes, None, error.with_traceback(None))
             return Fitted(trained, uncut, notes, cut, None, source.draft if source else None)
         if authored and self._weigher.may_be_empty(authored.draft):
             return Fitted(trained, uncut, notes, cut, RowError("it is empty, so there is nothing to train.", "empty"))
@@ -183,6 +194,14 @@ class Encoder:
             cause = "nothing after its first token is marked for training. Give it a reply to train"
         detail = f'it has no supervised token: {cause}, or pass on_unsupervised="drop".'
         return Fitted(trained, uncut, notes, cut, RowError(detail, "no_supervision"))
+
+    def _scaled(self, example: Example, weight: float, source: Authored | None, removed: Sequence[Removed]) -> Example:
+        spared = None
+        if self._options.prompt_weight and source and any(m.excluded for m in source.draft.conversation.messages):
+            spared = excluded_tokens(self.with_every_author(source.draft), source.ids)[
+                is_kept(len(source.ids), removed)
+            ]
+        return scaled(example, weight, self._options, spared)
 
     def _cut(self, whole: Candidate, limit: int) -> tuple[Example, Sequence[str], Cut]:
         if self._options.overflow in ("drop", "error"):

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from nemo_sft.core.conversation import Conversation, FlaggedSpan
+from nemo_sft.core.conversation import Conversation, FlaggedSpan, Weight
 from nemo_sft.encoding.drafts import AuthoredSpan
 from nemo_sft.templates.places import Source, find_places
 from nemo_sft.templates.search import Rendered
@@ -15,7 +15,7 @@ class FlaggedPiece(NamedTuple):
 
     start: int
     # None where the flag of the whole holds.
-    train: bool | None
+    train: Weight | None
 
 
 def parts_of(spans: Sequence[FlaggedSpan], length: int) -> list[FlaggedPiece]:
@@ -37,7 +37,7 @@ def divide(
     finder: TurnFinder,
     rendered: Rendered,
     sources: Mapping[int, Source],
-) -> tuple[list[AuthoredSpan], dict[AuthoredSpan, bool]]:
+) -> tuple[list[AuthoredSpan], dict[AuthoredSpan, Weight]]:
     """The messages' spans in the render, cut where their parts meet; and the flags of those that have one.
 
     What the template writes before a message's text goes with its first part, and what it writes after with the last.

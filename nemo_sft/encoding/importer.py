@@ -33,15 +33,17 @@ def settle_shift(dataset: Iterable[Rows]) -> bool:
     return False
 
 
-def import_row(rows: Rows, *, shifted: bool) -> Examples:
+def import_row(rows: Rows, *, shifted: bool, weights: np.ndarray | None = None) -> Examples:
     """One row's sequences, in the dataset's convention unless only the other fits."""
     for convention in (shifted, not shifted):
         if not disagreements(rows, shifted=convention).any():
-            return from_rows(rows, shifted=convention)
+            return from_rows(rows, shifted=convention, weights=weights)
     raise RowError(_NEITHER)
 
 
-def import_rows(rows: Rows, *, shifted: bool, origin_of: Callable[[int], Origin], remedy: str) -> Examples:
+def import_rows(
+    rows: Rows, *, shifted: bool, origin_of: Callable[[int], Origin], remedy: str, weights: np.ndarray | None = None
+) -> Examples:
     """Rows that go to training as they are, and so must all be in that convention and have a target.
 
     `remedy` tells how this caller's user selects the other convention.
@@ -52,8 +54,10 @@ def import_rows(rows: Rows, *, shifted: bool, origin_of: Callable[[int], Origin]
         mismatch = f"its labels are {found}, but were expected to be {expected}. {remedy}"
         raise error_for([Problem(origin_of(row), "invalid", _NEITHER if other[row] else mismatch) for row in wrong])
     supervised = rows.labels != IGNORE
+    if weights is not None:
+        supervised &= weights != 0
     if not shifted:
         supervised[rows.offsets[:-1][np.diff(rows.offsets) > 0]] = False
     if len(idle := np.flatnonzero(sum_by_row(supervised, rows.offsets) == 0)):
         raise error_for([Problem(origin_of(row), "no_supervision", _NO_TARGET) for row in idle])
-    return from_rows(rows, shifted=shifted)
+    return from_rows(rows, shifted=shifted, weights=weights)

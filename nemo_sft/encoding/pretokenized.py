@@ -9,16 +9,21 @@ import numpy as np
 
 from nemo_sft.core.arrays import offsets_of
 from nemo_sft.core.errors import RowError
-from nemo_sft.core.examples import Example
-from nemo_sft.core.labels import IGNORE, MAX_ID, PAD_KEY, Rows, disagreements
+from nemo_sft.core.examples import LEAST_WEIGHT, MOST_WEIGHT, Example, compact, unusable
+from nemo_sft.core.labels import IGNORE, MAX_ID, PAD_KEY, WEIGHTS_KEY, Rows, disagreements
 from nemo_sft.core.options import Options
 from nemo_sft.encoding.importer import import_row
+from nemo_sft.encoding.scaling import weightless
 
-MASK_KEYS = ("loss_mask", "completion_mask", "assistant_masks")
+_BINARY_KEYS = ("completion_mask", "assistant_masks")
+# `weights` is tinker's name, and `loss_scale` ms-swift's.
+_IGNORABLE_KEYS = (WEIGHTS_KEY, "weights", "loss_scale")
+MASK_KEYS = ("loss_mask", *_BINARY_KEYS, *_IGNORABLE_KEYS)
 _UNREAD_BOUNDARY_KEYS = ("cu_seqlens", "cu_seqlens_q", "cu_seq_lens_q", "seq_idx")
 BOUNDARY_KEYS = ("seq_start_id", "seq_lengths", "seq_lens", "position_ids", *_UNREAD_BOUNDARY_KEYS)
 TOKEN_KEYS = ("input_ids", "labels", "attention_mask", PAD_KEY, *BOUNDARY_KEYS, *MASK_KEYS)
 PADDING_INSIDE = "its attention_mask has zeros between real tokens. Pad at the ends only; mask the loss with labels."
+WEIGHTS_WANTED = f"must hold weights, each 0 or from {LEAST_WEIGHT:g} to {MOST_WEIGHT:g}"
 TRAINED_PADDING = f"it has labels where its attention_mask marks padding. Set them to {IGNORE}, or mend the mask."
 
 
@@ -28,17 +33,24 @@ class TokenRow(NamedTuple):
     rows: Rows
     # Whether the labels are the row's own, in either convention. Those made from a mask are token-aligned.
     has_labels: bool
+    # One for each label, if a mask holds more than 0 and 1.
+    weights: np.ndarray | None = None
 
 
-def read_examples(row: Mapping[str, Any], options: Options, *, shifted: bool) -> tuple[list[Example], bool]:
+def read_examples(
+    row: Mapping[str, Any], options: Options, *, shifted: bool, weight: float = 1
+) -> tuple[list[Example], bool]:
     """The examples of a row with `input_ids`: one, or several if it is a pack.
 
     `shifted` is its dataset's convention. Also returns whether nothing but that made the row count as shifted.
     """
-    rows, has_labels = read_token_row(row, options.mask_alignment, train_unlabelled=options.loss_on == "full")
+    if options.ignore:
+        row = {key: row[key] for key in row if key not in _IGNORABLE_KEYS or key not in options.ignore}
+    full = options.loss_on == "full"
+    rows, has_labels, weights = read_token_row(row, options.mask_alignment, train_unlabelled=full, weight=weight)
     shifted = shifted and has_labels
     doubtful = shifted and not any(disagreements(rows, shifted=way).any() for way in (False, True))
-    return list(import_row(rows, shifted=shifted)), doubtful
+    return list(import_row(rows, shifted=shifted, weights=weights)), doubtful
 
 
 def labelled_rows(rows: Iterable[Mapping[str, Any] | RowError]) -> Iterator[Rows]:
@@ -50,9 +62,14 @@ def labelled_rows(rows: Iterable[Mapping[str, Any] | RowError]) -> Iterator[Rows
 
 
 def read_token_row(
-    row: Mapping[str, Any], mask_alignment: str | None = None, *, train_unlabelled: bool = False
+    row: Mapping[str, Any], mask_alignment: str | None = None, *, train_unlabelled: bool = False, weight: float = 1
 ) -> TokenRow:
-    """Beside labels, a mask covers the same cells. Alone it is token-aligned, but shifted in Bridge's packs."""
+    """Beside labels, a mask covers the same cells. Alone it is token-aligned, but shifted in Bridge's packs.
+
+    `weight` is the row's own, which multiplies those of its mask.
+    """
+    if not weight:
+        raise weightless()
     input_ids = read_integers(row, "input_ids")
     if input_ids is None:
         raise RowError("it has no input_ids. Tokenise the rows with make_sft_dataset.")
@@ -66,18 +83,23 @@ def read_token_row(
             "it has neither labels nor a loss_mask; Hugging Face's Trainer removes a loss_mask before collating. "
             'Pass the rows through make_sft_dataset, with loss_on="full" to train every token.'
         )
+    if weight != 1:
+        mask = np.full(len(input_ids), float(weight)) if mask is None else mask * float(weight)
+    mask = None if mask is None else compact(mask)
+    weighted = mask is not None and mask.dtype != bool
     if labels is not None and mask is not None:
         labels = np.where(mask, labels, IGNORE)
     cells, offsets = _sequences(row, input_ids, labels)
     input_ids = input_ids[cells]
-    if labels is not None:
-        return TokenRow(Rows(input_ids, labels[cells], offsets), has_labels=True)
-
     trained = np.ones(len(input_ids), bool) if mask is None else mask[cells]
+    if labels is not None:
+        return TokenRow(Rows(input_ids, labels[cells], offsets), True, trained if weighted else None)
+
     if (mask_alignment or ("aligned" if row.get("seq_start_id") is None else "shifted")) == "shifted":
         # Each sequence's unused last slot lands on the next one's first token, which is never trained.
         trained = np.roll(trained, 1)
-    return TokenRow(Rows(input_ids, np.where(trained, input_ids, IGNORE), offsets), has_labels=False)
+    rows = Rows(input_ids, np.where(trained, input_ids, IGNORE), offsets)
+    return TokenRow(rows, False, trained if weighted else None)
 
 
 def declared_pad_id(row: Mapping[str, Any]) -> int | None:
@@ -86,34 +108,48 @@ def declared_pad_id(row: Mapping[str, Any]) -> int | None:
     return None if pad_id is None else int(pad_id)
 
 
-def read_integers(row: Mapping[str, Any], key: str, length: int | None = None) -> np.ndarray | None:
-    """A list, array or tensor as a new int32 array."""
+def _numbers(row: Mapping[str, Any], key: str, length: int | None, kind: str) -> np.ndarray | None:
     if (value := row.get(key)) is None:
         return None
     try:
         values = np.asarray(value)
     except (ValueError, TypeError) as error:
-        raise RowError(f"its {key} must be a flat list of integers ({error}).") from None
+        raise RowError(f"its {key} must be a flat list of {kind} ({error}).") from None
     if values.ndim == 2 and len(values) == 1:  # As a tokenizer gives with return_tensors.
         values = values[0]
     if values.ndim != 1 or values.dtype.kind not in "biuf":
-        raise RowError(f"its {key} must be a flat list of integers, not {value!r:.60}.")
+        raise RowError(f"its {key} must be a flat list of {kind}, not {value!r:.60}.")
+    if length is not None and len(values) != length:
+        raise RowError(f"it has {length} input_ids but {len(values)} values in {key}.")
+    return values
+
+
+def read_integers(row: Mapping[str, Any], key: str, length: int | None = None) -> np.ndarray | None:
+    """A list, array or tensor as a new int32 array."""
+    if row.get(key) is None or (values := _numbers(row, key, length, "integers")) is None:
+        return None
     with np.errstate(invalid="ignore"):
         integers = values.astype(np.int32)
     if values.dtype != np.int32 and (inexact := integers != values).any():
         raise RowError(f"its {key} must hold whole numbers up to {MAX_ID}, not {values[inexact][0]}.")
-    if length is not None and len(integers) != length:
-        raise RowError(f"it has {length} input_ids but {len(integers)} values in {key}.")
     return integers
 
 
 def _loss_mask(row: Mapping[str, Any], length: int) -> np.ndarray | None:
+    """The product of all its masks."""
     combined = None
     for key in MASK_KEYS:
-        if (mask := read_integers(row, key, length)) is not None:
-            if mask.min() < 0 or mask.max() > 1:
-                raise RowError(f"its {key} must hold only 0 and 1: tokens cannot be weighted.")
-            combined = mask == 1 if combined is None else combined & (mask == 1)
+        if row.get(key) is None or (mask := _numbers(row, key, length, "numbers")) is None:
+            continue
+        if not len(others := mask[(mask != 0) & (mask != 1)].astype(np.float64)):
+            mask = mask == 1
+        elif key in _BINARY_KEYS:
+            raise RowError(f"its {key} must hold only 0 and 1, not {others[0]:g}. Put weights in {WEIGHTS_KEY}.")
+        elif len(wrong := others[unusable(others)]):
+            raise RowError(f"its {key} {WEIGHTS_WANTED}, not {wrong[0]:g}.", "bad_weight")
+        else:
+            mask = mask.astype(np.float64)
+        combined = mask if combined is None else combined * mask
     return combined
 
 

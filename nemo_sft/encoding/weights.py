@@ -1,11 +1,11 @@
-"""What each author's tokens weigh. No other module decides what is trained."""
+"""What each author's tokens weigh. Only `prompt_weight`, in scaling.py, trains anything more."""
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from nemo_sft.core.conversation import Conversation, Message
+from nemo_sft.core.conversation import Conversation, Message, Weight
 from nemo_sft.core.examples import Example
 from nemo_sft.encoding.drafts import COMPLETION, CONTEXT, Author, Authored, Draft
 from nemo_sft.encoding.flagged_text import parts_of
@@ -13,7 +13,7 @@ from nemo_sft.encoding.flagged_text import parts_of
 
 def is_lesson(message: Message) -> bool:
     """Whether a message is trained for its own sake, not just along with everything else."""
-    whole = message.role == "assistant" if message.train is None else message.train
+    whole = message.role == "assistant" if message.train is None else bool(message.train)
     if not message.flagged_spans:
         return whole
     parts = parts_of(message.flagged_spans, len(message.content))
@@ -44,7 +44,7 @@ class Weigher:
             return conversation
         messages = list(conversation.messages)
         for index in [index for index, message in enumerate(messages) if message.role == "assistant"][:-1]:
-            messages[index] = replace(messages[index], train=bool(messages[index].train))
+            messages[index] = replace(messages[index], train=messages[index].train or False)
         return replace(conversation, messages=messages)
 
     def chat_context(self, repeats_context: bool) -> bool:
@@ -67,6 +67,7 @@ class Weigher:
         flags = draft.flags
         weights = np.ones(len(ids), bool) if context and not (draft.chat or flags) else np.zeros(len(ids), bool)
         notes: list[str] = []
+        fractional = False
         if draft.notes:
             partly = {authors[span] for span in flags if flags[span]} if flags else ()
             notes += [note for by, note in draft.notes if by is None or by in partly or _weight(by, draft, context)]
@@ -76,7 +77,11 @@ class Weigher:
                     notes.append("straddling_token")
                 if span in draft.escaped:
                     notes.append("escaped_in_reply")
-                weights[first:last] = weight
+                if weight is True and not fractional:
+                    weights[first:last] = True
+                else:
+                    weights, fractional = weights.astype(np.float64, copy=False), True
+                    weights[first:last] = np.maximum(weights[first:last], weight)
         return Example(ids, weights), notes
 
     def skip(self, example: Example) -> Example:
@@ -107,7 +112,7 @@ class Weigher:
         return self._loss_on == "full" or (plain is not None and plain.prompt is None)
 
 
-def _weight(author: Author, draft: Draft, context: bool) -> bool:
+def _weight(author: Author, draft: Draft, context: bool) -> Weight:
     if author == CONTEXT:
         return context
     if author == COMPLETION:

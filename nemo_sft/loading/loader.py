@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import BatchSampler, DataLoader, SequentialSampler
 
+from nemo_sft.core.arrays import sum_by_row
 from nemo_sft.core.options import require_count
 from nemo_sft.core.pairs import PAIRS_IN_STEP
 from nemo_sft.loading.by_source import interleaved, parts_of
@@ -29,6 +30,8 @@ class Step(NamedTuple):
     """One optimiser step, over all ranks and accumulated batches."""
 
     targets: int
+    # The sum of their weights: an int if each is 1.
+    weight: float
     tokens: int
     # The share of its packs' cells that hold tokens; None for padded rows.
     fill: float | None
@@ -246,12 +249,15 @@ class BatchLoader:
     def _steps(self, stretch: Stretch, start: Position) -> Iterator[Step]:
         rules, step_rows, rows = self.plan.rules, self.step_rows, len(stretch.packs.offsets) - 1
         firsts = np.maximum(np.arange(-(stretch.first_row % step_rows), rows, step_rows), 0)
-        examples = stretch.examples
+        examples, (members, offsets) = stretch.examples, stretch.packs
         cells = self.plan.layout.slots(examples.lengths, examples.known_lengths)
         targets, tokens = (
             np.add.reduceat(row_sums(stretch.packs, values), firsts).tolist()
             for values in (examples.target_counts, cells)
         )
+        weights = targets
+        if (sums := examples.weight_sums) is not None:
+            weights = np.add.reduceat(sum_by_row(sums[members], offsets, np.float64), firsts).tolist()
         used = tokens if stretch.work is None else np.add.reduceat(stretch.work["cells"], firsts).tolist()
         bounds = [*firsts.tolist(), rows]
         for index, end in enumerate(bounds[1:]):
@@ -271,7 +277,7 @@ class BatchLoader:
             taken = RowRange(start.epoch, start.group, step_rows, *edges, position.epoch > start.epoch)
             count = int(stretch.packs.offsets[end] - stretch.packs.offsets[bounds[index]])
             computed = None if used is tokens else used[index]
-            yield Step(targets[index], tokens[index], fill, position, taken, computed, examples=count)
+            yield Step(targets[index], weights[index], tokens[index], fill, position, taken, computed, examples=count)
 
     @property
     def _collating_workers(self) -> int:

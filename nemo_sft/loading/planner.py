@@ -27,6 +27,7 @@ from nemo_sft.packing.trees import DEFAULT_GROUP_SIZE
 from nemo_sft.pipeline.pairs import pair_options
 from nemo_sft.pipeline.stream import Stream
 from nemo_sft.reading.sources import SourceInput
+from nemo_sft.store.applied_scaling import SCALING_OPTIONS, applied_scaling, without_applied
 from nemo_sft.store.dataset_view import indexed_table, table_of
 from nemo_sft.store.imported import ImportedTable
 from nemo_sft.store.pairs import indexed_pairs
@@ -49,6 +50,7 @@ _OPTIONS_TO_APPLY = {
     "skipped_tokens",
     "on_unsupervised",
     "on_invalid",
+    *SCALING_OPTIONS,
 }
 
 
@@ -100,7 +102,9 @@ class SplitPlanner:
         self.tokenizer, self._layout, self._options = tokenizer, layout, options
         self._adapt, self._cut_token_rows, self._takes_pairs = adapt, cut_token_rows, takes_pairs
 
-    def prepare(self, split: SplitInput, name: str, *, quiet: bool = False) -> dict[str, PreparedSource]:
+    def prepare(
+        self, split: SplitInput, name: str, *, quiet: bool = False, training: bool = True
+    ) -> dict[str, PreparedSource]:
         """Each source's examples, by name. Only this step writes, and it writes only what the cache lacks."""
         if names_sources(split):
             raise OptionError(
@@ -111,7 +115,7 @@ class SplitPlanner:
         if not isinstance(split, Mixture) and parts[name].weight is not None:
             raise OptionError(f"The {name} split has a weight, which means something only in a Mixture.")
         with warnings.catch_warnings(action="ignore" if quiet else None):
-            sources = {name: self._prepared(name, part, quiet) for name, part in parts.items()}
+            sources = {name: self._prepared(name, part, quiet, training) for name, part in parts.items()}
         if len({source.holds_pairs for source in sources.values()}) > 1:
             pairs = [name for name, source in sources.items() if source.holds_pairs]
             raise OptionError(
@@ -138,6 +142,8 @@ class SplitPlanner:
             rules = replace(rules, packing=packing, share_prefixes=rules.share_prefixes and packing)
         rules = replace(rules, batch_size=batch_size, shuffle=rules.shuffle and (training or not rules.packing))
         layout, unbounded = self._layout, rules.packing and rules.capacity is None
+        if not training:
+            layout = replace(layout, weighted=False)
         for stream in (source.content for source in sources.values() if isinstance(source.content, Stream)):
             if isinstance(split, Mixture) and not training:
                 alone = partial(self.plan, training=False, num_workers=num_workers, quiet=quiet, packing=packing)
@@ -147,10 +153,14 @@ class SplitPlanner:
                 raise OptionError("A Mixture needs its sources' sizes, so it cannot stream. Drop streaming=True.")
             if unbounded:
                 raise OptionError("Packing a stream needs a seq_length.")
+            if training and stream.pipeline.options.reweighs:
+                layout = layout.for_weights()
             return StreamPlan(
                 stream, rules, layout, buffer_size=self._buffer_size, num_workers=num_workers, quiet=quiet
             )
         tables = {name: source.table(name, in_mixture=isinstance(split, Mixture)) for name, source in sources.items()}
+        if training and any(table.weight_sums is not None for table in tables.values()):
+            layout = layout.for_weights()
         if unbounded:
             longest = max(int(layout.slots(table.lengths, table.known_lengths).max()) for table in tables.values())
             rules = replace(rules, capacity=longest + -longest % (layout.pad_to_multiple_of or 1))
@@ -158,14 +168,15 @@ class SplitPlanner:
             return TablePlan(tables, rules, layout)
         return TablePlan(tables, rules, layout, split) if training else TablesBySource(tables, rules, layout)
 
-    def _prepared(self, name: str, part: Ingredient, quiet: bool) -> PreparedSource:
+    def _prepared(self, name: str, part: Ingredient, quiet: bool, training: bool) -> PreparedSource:
         source, options = _from_torch(part.source), {**self._options, **part.options}
         if holds_pairs(source):
             return self._prepared_pairs(name, source, options, quiet)
         if self._adapt is not None:
             source, options = self._adapt(list(source) if isinstance(source, Iterator) else source, options)
         if (stream := stream_of(source)) is not None:
-            return PreparedSource(stream)
+            return PreparedSource(_scaled_stream(stream, options, training))
+        options = without_applied(options, source) if training else _for_evaluation(options, source, name)
         prepared = isinstance(source, Dataset) and ImportedTable.accepts(source)
         if prepared and not _OPTIONS_TO_APPLY & options.keys() and not self._needs_cutting(source):
             return PreparedSource(source)
@@ -212,6 +223,28 @@ def _log_losses(name: str, examples: StoredTable) -> None:
     """The caller never sees these examples, so is told here what their report would say."""
     if examples.report.rows_dropped or examples.report.rows_truncated:
         _log.warning("Some rows of %s were dropped or cut.\n%s", name, examples.report)
+
+
+def _for_evaluation(options: Mapping[str, Any], source: object, name: str) -> dict[str, Any]:
+    """Evaluation counts the same targets whatever the prompt weighs in training."""
+    if any("prompt_weight" in each for each in applied_scaling(source)):
+        warnings.warn(
+            f"{name} was prepared with prompt_weight, so its prompts are targets, and count in full in its loss. For "
+            "the loss of the replies alone, prepare it without, and pass prompt_weight to the trainer instead.",
+            stacklevel=2,
+        )
+    return {option: value for option, value in options.items() if option not in SCALING_OPTIONS}
+
+
+def _scaled_stream(stream: Stream, options: Mapping[str, Any], training: bool) -> Stream:
+    """A stream is encoded as it is read, so it can still take the trainer's scaling, or lose its own."""
+    own = stream.pipeline.options
+    wanted = {
+        name: options.get(name, getattr(own, name)) if training else getattr(Options, name) for name in SCALING_OPTIONS
+    }
+    if all(value == getattr(own, name) for name, value in wanted.items()):
+        return stream
+    return replace(stream, pipeline=stream.pipeline.with_options(**wanted))
 
 
 def _require_sharable(share_prefixes: bool, max_group_size: int | None, packing: bool | str) -> None:

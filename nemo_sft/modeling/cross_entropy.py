@@ -2,13 +2,16 @@
 
 import inspect
 import warnings
+from dataclasses import replace
 from typing import NamedTuple
 
 from torch import Tensor, nn
 
 from nemo_sft.batching.layouts import Batch, BatchView, is_tree, require_no_pairs
+from nemo_sft.batching.layouts.huggingface import WEIGHTED_LABELS
 from nemo_sft.batching.layouts.tree import tree_inputs
 from nemo_sft.core.errors import OptionError
+from nemo_sft.core.labels import WEIGHTS_KEY
 from nemo_sft.core.pairs import PAIRS_IN_STEP
 from nemo_sft.modeling.logits import ModelOutputs, compute_logits, core_model, text_config
 from nemo_sft.modeling.segments import known_boundaries, known_tree
@@ -16,6 +19,8 @@ from nemo_sft.modeling.summed_loss import summed_cross_entropy
 from nemo_sft.modeling.terms import LossTerms, terms_of
 from nemo_sft.modeling.transfer import on_host
 from nemo_sft.modeling.tree_check import prepare_for_trees
+
+_FOR_THE_LOSS = ("labels", "num_items_in_batch", PAIRS_IN_STEP, WEIGHTED_LABELS, WEIGHTS_KEY)
 
 
 class BatchLoss(NamedTuple):
@@ -28,8 +33,7 @@ class BatchLoss(NamedTuple):
 
 def model_inputs(batch: BatchView) -> Batch:
     """The batch without what would make the model compute a loss of its own."""
-    left_out = ("labels", "num_items_in_batch", PAIRS_IN_STEP)
-    return {"use_cache": False} | {key: batch[key] for key in batch if key not in left_out}
+    return {"use_cache": False} | {key: batch[key] for key in batch if key not in _FOR_THE_LOSS}
 
 
 def batch_loss(
@@ -39,18 +43,21 @@ def batch_loss(
     *,
     terms: LossTerms | None = None,
     all_logits: bool = False,
+    weighted: bool = True,
 ) -> BatchLoss:
-    """Run the model for `terms`, by default the batch's own.
+    """Run the model for `terms`, by default the batch's own. Unless `weighted`, as in evaluation, each weighs 1.
 
     A batch with no terms gives 0, still tied to every weight, as DDP and FSDP require.
     """
     require_no_pairs(batch)
     core, by_labels = core_model(model), terms is None
     terms = terms_of(batch) if terms is None else terms
+    by_labels &= weighted or terms.weights is None
+    terms = terms if weighted else replace(terms, weights=None)
     if tree := is_tree(batch):
         prepare_for_trees(model, batch["seq_length"])
     with known_tree(on_host(batch["tree_depths"])) if tree else known_boundaries(batch):
-        if by_labels and not all_logits and _fuses_its_loss(core, label_smoothing, tree):
+        if by_labels and not all_logits and _fuses_its_loss(core, label_smoothing, tree, terms):
             return _fused_loss(model, batch, len(terms))
         inputs = tree_inputs(batch) if tree else model_inputs(batch)
         logits = compute_logits(model, inputs, terms, every_cell=all_logits)
@@ -60,7 +67,7 @@ def batch_loss(
     return BatchLoss(total, auxiliary, logits.outputs if all_logits else None)
 
 
-def _fuses_its_loss(model: nn.Module, label_smoothing: float, tree: bool) -> bool:
+def _fuses_its_loss(model: nn.Module, label_smoothing: float, tree: bool, terms: LossTerms) -> bool:
     """Whether Liger has replaced the model's `forward` with one that can compute this loss without any logits."""
     if "skip_logits" not in inspect.signature(model.forward).parameters:
         return False
@@ -69,6 +76,8 @@ def _fuses_its_loss(model: nn.Module, label_smoothing: float, tree: bool) -> boo
         cause = "it reads only the output layer's weight, and would miss this layer's adapter or bias"
     elif tree:
         cause = "it takes one target a token, and a shared token may have several"
+    elif terms.weights is not None:
+        cause = "it has no weight for each token"
     elif label_smoothing:
         cause = "some of Liger's releases drop label smoothing from it without a word"
     else:

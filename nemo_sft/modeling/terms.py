@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from nemo_sft.batching.layouts import BatchView, is_tree, require_hf_layout
-from nemo_sft.core.labels import IGNORE
+from nemo_sft.batching.layouts import BatchView, Layout, count_targets, is_tree, require_hf_layout
+from nemo_sft.batching.layouts.huggingface import labels_of, unrounded
+from nemo_sft.core.errors import OptionError
+from nemo_sft.core.labels import IGNORE, WEIGHTS_KEY
 from nemo_sft.modeling.transfer import on_host
 
 
@@ -47,17 +49,43 @@ class LossTerms:
 
 @torch.compiler.disable  # Every batch has another number of terms.
 def terms_of(batch: BatchView) -> LossTerms:
-    """A tree lists its terms. In the "hf" layout, each label is one term of weight 1, on the cell before its own."""
+    """A tree lists its terms. In the "hf" layout, each label is one term, on the cell before its own."""
     if is_tree(batch):
         cells, targets, examples = (on_host(batch[key]) for key in ("term_cells", "term_targets", "term_examples"))
-        return LossTerms(cells, targets, None, examples)
+        return LossTerms(cells, targets, _weights(batch, "term_weights"), examples)
     require_hf_layout(batch)
-    labels = on_host(batch["labels"])
+    labels = on_host(labels_of(batch))
     targets = functional.pad(labels[:, 1:], (0, 1), value=IGNORE).flatten()
     cells = (targets != IGNORE).nonzero().flatten()
     sequences = _sequence_starts(batch, labels).flatten().cumsum(0)[cells + 1]
+    if (weights := _weights(batch, WEIGHTS_KEY)) is not None:
+        if weights.shape != labels.shape:
+            raise OptionError(f"This batch's {WEIGHTS_KEY} must have its labels' shape. Change both alike, or neither.")
+        weights = weights.flatten()[cells + 1]
     # Padding has no terms, so it gets no number.
-    return LossTerms(cells, targets[cells], None, sequences.unique_consecutive(return_inverse=True)[1])
+    return LossTerms(cells, targets[cells], weights, sequences.unique_consecutive(return_inverse=True)[1])
+
+
+def has_weights(batch: BatchView) -> bool:
+    """For the "hf" layout and trees."""
+    return WEIGHTS_KEY in batch or "term_weights" in batch
+
+
+def total_weight(batch: BatchView, planned: Layout | None = None) -> Tensor:
+    """Of the targets of a batch in any layout. Always float32, as ranks add theirs up."""
+    if "loss_mask" in batch:
+        return batch["loss_mask"].sum(dtype=torch.float32)
+    count = count_targets(batch, planned).float()
+    return count.new_full((), terms_of(batch).total_weight) if has_weights(batch) else count
+
+
+def divisor(total: Tensor) -> Tensor:
+    """A total weight, which may be far below 1; or 1 if there is no target."""
+    return total.where(total > 0, 1)
+
+
+def _weights(batch: BatchView, key: str) -> Tensor | None:
+    return unrounded(batch, on_host(batch[key])) if key in batch else None
 
 
 def _sequence_starts(batch: BatchView, labels: Tensor) -> Tensor:

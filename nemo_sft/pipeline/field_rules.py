@@ -46,6 +46,7 @@ _TARGETS = _words(
 _MEDIA = _words("image images img audio video")
 # What comes before these does not matter: `train_split` is a split, and `reward_model` a model.
 _NAMING = _words("id model split source origin generator")
+_TOKEN_WEIGHTS = _words("loss_weights loss_scale")
 _FLAGS = {"true", "false"}
 _ON_REPLIES = {"true on a reply", "false on a reply"}
 _ROLES = {"names the user", "names the assistant"}
@@ -110,7 +111,7 @@ def _fault_of_a_key(field: UnusedField) -> str | None:
     if (differs and not counts and not words & _DESCRIPTIVE) or weighs or excludes:
         return (
             "flags some replies, but nothing reads it, so all replies would be trained alike. To obey it, pass a "
-            "transform that removes it from each message and sets 'train' to true or false."
+            "transform that removes it from each message and sets 'train' to true or false, or 'weight' to a number."
         )
     return None
 
@@ -137,8 +138,11 @@ def _fault_of_a_column(field: UnusedField) -> str | None:
             "looks like a verdict on each row, and the rows that it turns down would be trained too. To leave them "
             "out, pass a transform that returns None for them."
         )
-    if "weight" in words and kinds & {"number", "false"}:
-        return "gives rows different weights, and all would be trained alike. Rows cannot be weighted."
+    if ("weight" in words or words >= {"loss", "scale"}) and kinds & {"number", "false"}:
+        mapping = json.dumps({"weight": field.name})
+        return f"gives rows different weights, and all would be trained alike. To apply them, pass columns={mapping}."
+    if field.name.lower() in _TOKEN_WEIGHTS:
+        return "holds weights, which nothing reads. Pass a transform that gives each message its own 'weight'."
     return None
 
 

@@ -8,16 +8,17 @@ import pyarrow as pa
 
 from nemo_sft.core.errors import OptionError, Origin, SFTDataError
 from nemo_sft.encoding.pretokenized import TOKEN_KEYS
+from nemo_sft.reading.formats.row_weights import ROW_WEIGHTS
 from nemo_sft.reading.values import describe, fold_name, is_missing
 
 _NOT_ARROW = (pa.ArrowException, OverflowError, TypeError, ValueError)
 
 
 def check_kept_names(names: Sequence[str]) -> None:
-    if taken := [name for name in names if name in TOKEN_KEYS]:
+    if taken := [name for name in names if name in TOKEN_KEYS or fold_name(name) in ROW_WEIGHTS]:
         raise OptionError(
-            f"keep_columns cannot carry {taken[0]!r}: in prepared rows, that name describes the tokens. "
-            "Rename the column in the source."
+            f"keep_columns cannot carry {taken[0]!r}: in prepared rows, that name describes the tokens or "
+            "their weights. Rename or copy the column with a transform."
         )
 
 

@@ -34,6 +34,7 @@ from nemo_sft.pipeline.serving_needs import ServingNeeds
 from nemo_sft.pipeline.transforms import transform_fingerprint, transformed
 from nemo_sft.reading.formats import read_conversation
 from nemo_sft.reading.formats.detection import KNOWN_COLUMNS
+from nemo_sft.reading.formats.row_weights import row_weight
 from nemo_sft.reading.sources import Chunk, Source
 from nemo_sft.reading.values import fold_name
 from nemo_sft.templates.rendering import choose_templates
@@ -50,7 +51,7 @@ _NOT_IN_FINGERPRINT = {"cache_dir", "num_proc", "ray", "progress", "streaming", 
 # These choose rows, which the source's fingerprint covers, or add columns that no batch holds.
 _NOT_IN_FINGERPRINT |= {"revision", "token", "data_files", "keep_columns"}
 # Newer than the first release, whose stream checkpoints hold a fingerprint without them.
-_IN_FINGERPRINT_IF_SET = ("roles", "ignore", "transform", "system", "dedupe")
+_IN_FINGERPRINT_IF_SET = ("roles", "ignore", "transform", "system", "dedupe", "prompt_weight", "weigh_by")
 
 
 # A shifted source shows itself within a few rows, and a token-aligned stream may never do so, or end.
@@ -127,6 +128,7 @@ class Pipeline:
         for name in ("columns", "chat_template_kwargs"):
             options[name] = sorted((options[name] or {}).items())
         options["transform"] = self._transform_fingerprint
+        options["weigh_by"] = None if self.options.weigh_by == "token" else self.options.weigh_by
         options = {name: value for name, value in options.items() if value or name not in _IN_FINGERPRINT_IF_SET}
         tokenizer = (self.tokenizer.fingerprint, self.tokenizer.vocabulary)
         identity = (tokenizer, self._templates, self.options.chat_template is None, options, self._read.__name__)
@@ -250,14 +252,19 @@ class Pipeline:
         options = self.options
         try:
             if row.get("input_ids") is not None:
-                examples, doubtful = read_examples(row, options, shifted=self._shifted_labels)
+                weight, taken = row_weight(row, options)
+                examples, doubtful = read_examples(row, options, shifted=self._shifted_labels, weight=weight)
                 notes = ["ambiguous_labels"] if doubtful and not options.mask_alignment else []
                 candidates = tuple(Candidate(example, notes) for example in self._in_vocabulary(examples))
-                return candidates, Reading.of_columns(row, "token ids", _BESIDE_TOKEN_IDS)
+                return candidates, Reading.of_columns(
+                    row, "token ids", _BESIDE_TOKEN_IDS | taken if taken else _BESIDE_TOKEN_IDS
+                )
             if (config := options.preprocessing) is not None:
                 draft = self._pairs.draft(row)
-                used = (fold_name(config.prompt_column), fold_name(config.completion_column))
-                return [draft], Reading.of_columns(row, "prompt and completion", used)
+                used = {fold_name(config.prompt_column), fold_name(config.completion_column)}
+                others = {name: row[name] for name in row if fold_name(name) not in used}
+                draft.conversation.weight, taken = row_weight(others, options)
+                return [draft], Reading.of_columns(row, "prompt and completion", used | taken)
             conversation = self._read(row, options)
             drafts = self._encoder.draft(conversation)
             return drafts, Reading(row, conversation, drafts[0].chat)

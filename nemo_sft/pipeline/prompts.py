@@ -24,7 +24,7 @@ REFERENCES = "references"
 # Accepted, so that one set of options serves training and evaluation.
 _ONLY_FOR_TRAINING = {
     *("loss_on", "history", "start_of_turn_token", "skipped_tokens", "on_unsupervised"),
-    *("mask_alignment", "shift_labels", "pad"),
+    *("mask_alignment", "shift_labels", "pad", "prompt_weight", "weigh_by"),
 }
 
 

@@ -104,7 +104,8 @@ class _ShardTask:
         self.entry.write_record(name, built._asdict() | {"report": report.to_json()})
         # Kept columns must wait for all shards, to be given one type.
         if self.rows and len(examples) and columns is None:
-            write_rows(self.entry, self.rows.file_name(number), self.rows.table(examples))
+            rows = self.rows._replace(weighted=built.weighted)
+            write_rows(self.entry, rows.file_name(number), rows.table(examples))
         return built
 
 

@@ -12,12 +12,16 @@ from loky import cpu_count
 
 from nemo_sft.core.arrays import offsets_of
 from nemo_sft.core.errors import SFTDataError
+from nemo_sft.core.labels import WEIGHTS_KEY
+from nemo_sft.core.options import Options
 from nemo_sft.pipeline.kept_columns import require_filled
+from nemo_sft.store.applied_scaling import scaling_line
 from nemo_sft.store.build import write_rows
 from nemo_sft.store.cache import cache_key
 from nemo_sft.store.double_shift import ShiftedDataset
 from nemo_sft.store.imported import ImportedTable, chosen_rows
 from nemo_sft.store.index import digests_of
+from nemo_sft.store.lost_weights import WeightedDataset
 from nemo_sft.store.public_rows import RowFormat
 from nemo_sft.store.sealed import Seal
 from nemo_sft.store.stored import StoredTable
@@ -50,8 +54,11 @@ class HeldRows(NamedTuple):
     rows: int
 
 
-def open_dataset(table: StoredTable, rows: RowFormat, *, watch_shift: bool = False) -> Dataset:
-    """With `watch_shift`, the dataset warns if a trainer shifts its labels again."""
+def open_dataset(
+    table: StoredTable, rows: RowFormat, *, watch_shift: bool = False, options: Options | None = None
+) -> Dataset:
+    """With `watch_shift`, the dataset warns if a trainer shifts its labels again. `options` are those that made it."""
+    rows = rows._replace(weighted=table.weight_sums is not None)
     entry, shards = table.entry, np.flatnonzero(np.diff(table.shard_starts)).tolist()
     if entry.listing(rows.name) is None:
         with entry.locked():
@@ -64,8 +71,10 @@ def open_dataset(table: StoredTable, rows: RowFormat, *, watch_shift: bool = Fal
         shown.table, shown.first = table, first
         shown.columns = set(rows.token_columns)
         blocks.append([MemoryMappedTable.from_file(str(entry.path / rows.file_name(number)), [shown])])
-    info = DatasetInfo(description=table.report.to_json(cache_key(entry.key, rows.name, ascii(table.names))))
-    kind = ShiftedDataset if watch_shift else Dataset
+    preparation = cache_key(entry.key, rows.name, ascii(table.names))
+    scaling = [scaling_line(options or Options())] if rows.weighted else []
+    info = DatasetInfo(description="\n".join([table.report.to_json(preparation), *scaling]))
+    kind = WeightedDataset if rows.weighted else ShiftedDataset if watch_shift else Dataset
     return kind(ConcatenationTable.from_blocks(blocks), info=info, fingerprint=cache_key(entry.key, rows.name))
 
 
@@ -138,6 +147,7 @@ def runs_of(dataset: Dataset) -> Iterator[HeldRows]:
         block = next((each for each in side_by_side if "input_ids" in each.column_names), side_by_side[0])
         shown, *replays = getattr(block, "replays", None) or [("", (), {})]
         unchanged = all(replay[0] in _HARMLESS_REPLAYS for replay in replays)
+        unchanged &= not any(WEIGHTS_KEY in each.column_names for each in side_by_side if each is not block)
         if isinstance(shown, _Shown) and unchanged and shown.columns.issubset(block.column_names):
             skipped = sum(arguments[0] for action, arguments, _ in replays if action == "slice")
             yield HeldRows(shown.table, shown.first + skipped, len(block))

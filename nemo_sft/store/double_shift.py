@@ -9,7 +9,7 @@ import inspect
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import partial, wraps
 from types import FrameType
 from typing import Any
@@ -78,7 +78,7 @@ def _keeping_the_class(method: Callable) -> Callable:
     def derive(*args: Any, **kwargs: Any) -> Any:
         result = method(*args, **kwargs)
         for dataset in result.values() if isinstance(result, DatasetDict) else [result]:
-            dataset.__class__ = ShiftedDataset
+            dataset.__class__ = type(args[0])
         return result
 
     return derive
@@ -89,7 +89,7 @@ for _name in _DERIVING:
 
 
 def warn_if_shifted_again(dataset_key: str, first_row: Callable[[], Mapping[str, Any]]) -> None:
-    trainer = _calling_trainer()
+    trainer = calling_trainer()
     if trainer is None or getattr(trainer, "_unshifts_labels", False):
         return
     judged = _judged.setdefault(trainer, set())
@@ -104,18 +104,25 @@ def warn_if_shifted_again(dataset_key: str, first_row: Callable[[], Mapping[str,
         warnings.warn(f"This {type(trainer).__name__} will train on the wrong targets. {cause}", stacklevel=2)
 
 
-def _calling_trainer() -> Any:
+def calling_trainer(also_through: Collection[str] = ()) -> Any:
     """The Trainer that is reading the data itself, and not through a callback of the user's."""
-    trainer = _trainer_above(inspect.currentframe())
+    trainer = _trainer_above(inspect.currentframe(), also_through)
     # A shuffled stream is read in another thread, for which the main one waits.
     if trainer is None and threading.current_thread() is not threading.main_thread():
-        return _trainer_above(sys._current_frames().get(threading.main_thread().ident or 0))
+        return _trainer_above(sys._current_frames().get(threading.main_thread().ident or 0), also_through)
     return trainer
 
 
-def _trainer_above(frame: FrameType | None) -> Any:
-    while frame is not None and (module := frame.f_globals.get("__name__", "")).partition(".")[0] in _GO_BETWEENS:
-        if module == "transformers.trainer" and hasattr(caller := frame.f_locals.get("self"), "data_collator"):
+def _trainer_above(frame: FrameType | None, also_through: Collection[str]) -> Any:
+    """A trainer of the packages `also_through` counts even before it is built."""
+    while frame is not None:
+        module = frame.f_globals.get("__name__", "")
+        if (package := module.partition(".")[0]) in also_through:
+            if hasattr(caller := frame.f_locals.get("self"), "compute_loss"):
+                return caller
+        elif package not in _GO_BETWEENS:
+            break
+        elif module == "transformers.trainer" and hasattr(caller := frame.f_locals.get("self"), "data_collator"):
             return caller
         frame = frame.f_back
     return None
@@ -132,7 +139,8 @@ def _restores_targets(collator: Callable, row: Mapping[str, Any]) -> bool:
     try:
         batch = collator([copy.deepcopy(row)])
         tokens = np.ravel(batch["input_ids"])
-        targets = np.ravel(batch["shift_labels"]) if "shift_labels" in batch else np.ravel(batch["labels"])[1:]
+        aligned = "weighted_labels" if "weighted_labels" in batch else "labels"
+        targets = np.ravel(batch["shift_labels"]) if "shift_labels" in batch else np.ravel(batch[aligned])[1:]
     except Exception:  # Whatever it wanted of the row, it has not shown that it undoes the shift.
         return False
     return _taught(tokens.tolist(), targets.tolist()) == _taught(row["input_ids"], row["labels"])

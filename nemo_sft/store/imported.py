@@ -1,6 +1,6 @@
 """The examples of a tokenised Dataset that has no index, read straight from its Arrow buffers."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -10,11 +10,13 @@ import pyarrow as pa
 
 from nemo_sft.core.arrays import offsets_of, sum_by_row
 from nemo_sft.core.errors import Origin, Problem, SFTDataError, error_for
-from nemo_sft.core.examples import Examples
-from nemo_sft.core.labels import IGNORE, MAX_ID, PAD_KEY, Rows
+from nemo_sft.core.examples import Examples, has_fractions, unusable
+from nemo_sft.core.labels import IGNORE, MAX_ID, PAD_KEY, WEIGHTS_KEY, Rows
 from nemo_sft.core.origins import Origins
 from nemo_sft.encoding.importer import import_rows, settle_shift
-from nemo_sft.encoding.pretokenized import BOUNDARY_KEYS, MASK_KEYS, PADDING_INSIDE, TRAINED_PADDING
+from nemo_sft.encoding.pretokenized import BOUNDARY_KEYS, MASK_KEYS, PADDING_INSIDE, TRAINED_PADDING, WEIGHTS_WANTED
+from nemo_sft.reading.formats.row_weights import ROW_WEIGHTS
+from nemo_sft.reading.values import fold_name
 from nemo_sft.store.index import digests_of
 from nemo_sft.store.tables import ExampleTable
 
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
 
 # Rows are checked about this many tokens at a time, which keeps the temporary arrays in the processor's cache.
 _PIECE_TOKENS = 1 << 18
+_COLUMNS = ("input_ids", "labels", "attention_mask", WEIGHTS_KEY)
 _REMEDY = "Give every row of a dataset the same convention."
 
 
@@ -31,6 +34,7 @@ class _Piece(NamedTuple):
 
     rows: Rows
     attention_mask: np.ndarray | None
+    weights: np.ndarray | None
 
 
 class ImportedTable(ExampleTable):
@@ -42,18 +46,22 @@ class ImportedTable(ExampleTable):
         if not self.accepts(dataset):
             raise SFTDataError(
                 f"{name} has the columns {dataset.column_names}, not one sequence a row as input_ids and labels. "
-                "Pass it through make_sft_dataset, which reads loss masks and keeps the boundaries of packs."
+                "Pass it through make_sft_dataset, which reads masks and weights, and keeps the boundaries of packs."
             )
         self._dataset, self.name = dataset, name
-        self.shifted = settle_shift(rows for _, _, rows, _ in self._unpadded()) if shifted is None else shifted
+        self.shifted = settle_shift(rows for _, _, rows, _, _ in self._unpadded()) if shifted is None else shifted
         # For each row: its piece, where its tokens start and end in that piece, and its example's last token.
         self._places = np.empty((len(dataset), 4), np.int32)
         self.lengths = np.empty(len(dataset), np.int32)
         self.known_lengths = np.empty(len(dataset), np.int32)
         self.target_counts = np.empty(len(dataset), np.int32)
         self._digests = np.empty(len(dataset), np.uint64)
-        for piece, numbers, rows, starts in self._unpadded():
-            self._index(piece, numbers, rows, starts)
+        sums, fractional = np.empty(len(dataset), np.float32), False
+        for piece, numbers, rows, starts, weights in self._unpadded():
+            examples = self._index(piece, numbers, rows, starts, weights)
+            if weights is not None:
+                sums[numbers], fractional = examples.weight_sums, fractional or has_fractions(examples.weights)
+        self.weight_sums = sums if fractional else None
 
     @staticmethod
     def accepts(dataset: "Dataset") -> bool:
@@ -62,14 +70,21 @@ class ImportedTable(ExampleTable):
         columns = {"input_ids", "labels"} | {"attention_mask"} & set(schema.names)
         return (
             dataset.format["type"] != "custom"
-            and not set(schema.names) & {*BOUNDARY_KEYS, *MASK_KEYS}
+            and not set(schema.names) & {*BOUNDARY_KEYS, *MASK_KEYS} - {WEIGHTS_KEY}
+            and ROW_WEIGHTS.isdisjoint(map(fold_name, schema.names))
+            and (WEIGHTS_KEY not in schema.names or _is_list(schema.field(WEIGHTS_KEY).type, _is_wide_float))
             and ("attention_mask" in columns or PAD_KEY not in schema.names)
-            and all(column in schema.names and _is_integer_list(schema.field(column).type) for column in columns)
+            and all(
+                column in schema.names and _is_list(schema.field(column).type, pa.types.is_signed_integer)
+                for column in columns
+            )
         )
 
     def __getstate__(self) -> dict[str, Any]:
         """Pickling the views would copy the tokens, while a memory-mapped dataset pickles as its file names."""
-        return {key: value for key, value in vars(self).items() if key not in ("_pieces", "_buffers")}
+        return {
+            key: value for key, value in vars(self).items() if key not in ("_pieces", "_buffers", "_weight_columns")
+        }
 
     def take(self, indices: np.ndarray, *, known_only: bool = False) -> Examples:
         if not len(indices):
@@ -89,7 +104,14 @@ class ImportedTable(ExampleTable):
         ids = np.frombuffer(bytearray().join(id_parts), id_type).astype(np.int32, copy=False)
         offsets = np.array(bounds, np.int64)
         ids[offsets[1:] - 1] = places[:, 3]
-        return Examples(ids, np.frombuffer(b"".join(label_parts), label_type) != IGNORE, offsets)
+        trained = np.frombuffer(b"".join(label_parts), label_type) != IGNORE
+        if (columns := self._weight_columns) is None:
+            return Examples(ids, trained, offsets)
+        weights = np.zeros(len(ids), np.float32)
+        for (piece, start, end, _), first, last in zip(places.tolist(), bounds, bounds[1:], strict=False):
+            weights[first + 1 : last] = columns[piece][start + 1 - shifted : end]
+        weights[~trained] = 0
+        return Examples(ids, weights != 0 if self.weight_sums is None else weights, offsets)
 
     def origins_of(self, indices: np.ndarray) -> Origins:
         return Origins([self.name], np.column_stack([np.zeros_like(indices), indices, np.full(len(indices), -1)]))
@@ -100,15 +122,19 @@ class ImportedTable(ExampleTable):
     @cached_property
     def _pieces(self) -> list[_Piece]:
         table = self._dataset.data.table
-        table = table.select([name for name in ("input_ids", "labels", "attention_mask") if name in table.schema.names])
+        table = table.select([name for name in _COLUMNS if name in table.schema.names])
         return [piece for batch in table.to_batches() if len(batch) for piece in _split(batch)]
 
     @cached_property
     def _buffers(self) -> list[tuple[memoryview, memoryview]]:
-        return [(rows.input_ids.data, rows.labels.data) for rows, _ in self._pieces]
+        return [(rows.input_ids.data, rows.labels.data) for rows, _, _ in self._pieces]
 
-    def _unpadded(self) -> Iterator[tuple[int, np.ndarray, Rows, np.ndarray]]:
-        """For each piece in use: its index, its rows' numbers in the dataset, those rows, and where each starts."""
+    @cached_property
+    def _weight_columns(self) -> list[np.ndarray] | None:
+        return [piece.weights for piece in self._pieces if piece.weights is not None] or None
+
+    def _unpadded(self) -> Iterator[tuple[int, np.ndarray, Rows, np.ndarray, np.ndarray | None]]:
+        """For each piece in use: its index; its rows' numbers in the dataset; those rows, their starts and weights."""
         firsts = offsets_of([len(piece.rows.offsets) - 1 for piece in self._pieces])
         chosen = chosen_rows(self._dataset)
         stored = np.arange(len(self._dataset)) if chosen is None else chosen
@@ -117,22 +143,28 @@ class ImportedTable(ExampleTable):
         for index, piece in enumerate(self._pieces):
             numbers = order[cuts[index] : cuts[index + 1]]
             if len(numbers):
-                rows, starts = self._strip(piece, stored[numbers] - firsts[index], numbers)
-                yield index, numbers, rows, starts
+                yield index, numbers, *self._strip(piece, stored[numbers] - firsts[index], numbers)
 
-    def _strip(self, piece: _Piece, local: np.ndarray, numbers: np.ndarray) -> tuple[Rows, np.ndarray]:
-        (input_ids, labels, offsets), mask = piece
+    def _strip(
+        self, piece: _Piece, local: np.ndarray, numbers: np.ndarray
+    ) -> tuple[Rows, np.ndarray, np.ndarray | None]:
+        (input_ids, labels, offsets), mask, weights = piece
         starts, lengths = offsets[local], offsets[local + 1] - offsets[local]
         if not np.array_equal(starts, offsets[:-1]) or lengths.sum() != offsets[-1]:
             offsets = offsets_of(lengths)
             cells = np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
             input_ids, labels, mask = input_ids[cells], labels[cells], None if mask is None else mask[cells]
+            weights = None if weights is None else weights[cells]
         too_large = any(values.itemsize > 4 and values.max(initial=0) > MAX_ID for values in (input_ids, labels))
         if too_large or input_ids.min(initial=0) < 0:
             detail = "its input_ids, labels and attention_mask must be equally long lists of ids, with no nulls."
+            detail += "" if weights is None else f" Its {WEIGHTS_KEY} must be as long, and be cut along with them."
             self._refuse((input_ids < 0) | (input_ids > MAX_ID) | (labels > MAX_ID), offsets, numbers, detail)
+        if weights is not None:
+            self._refuse(unusable(weights), offsets, numbers, f"its {WEIGHTS_KEY} {WEIGHTS_WANTED}.")
+            weights = weights.astype(np.float32)
         if mask is None or (mask == 1).all():
-            return Rows(input_ids, labels, offsets), starts
+            return Rows(input_ids, labels, offsets), starts, weights
 
         detail = "its attention_mask numbers several sequences. Pass the dataset through make_sft_dataset."
         self._refuse((mask != 0) & (mask != 1), offsets, numbers, detail)
@@ -145,20 +177,31 @@ class ImportedTable(ExampleTable):
         self._refuse(opens, offsets, numbers, PADDING_INSIDE, allowed=1)
         lengths = sum_by_row(real, offsets)
         starts[lengths > 0] += np.flatnonzero(opens) - offsets[:-1][lengths > 0]
-        return Rows(input_ids[real], labels[real], offsets_of(lengths)), starts
+        return (
+            Rows(input_ids[real], labels[real], offsets_of(lengths)),
+            starts,
+            None if weights is None else weights[real],
+        )
 
     def _refuse(self, cells: np.ndarray, offsets: np.ndarray, numbers: np.ndarray, why: str, allowed: int = 0) -> None:
         if cells.any() and len(bad := numbers[sum_by_row(cells, offsets) > allowed]):
             raise error_for([Problem(Origin(self.name, row), "invalid", why) for row in sorted(bad.tolist())])
 
-    def _index(self, piece: int, numbers: np.ndarray, rows: Rows, starts: np.ndarray) -> None:
+    def _index(
+        self, piece: int, numbers: np.ndarray, rows: Rows, starts: np.ndarray, weights: np.ndarray | None
+    ) -> Examples:
         examples = import_rows(
-            rows, shifted=self.shifted, origin_of=lambda row: Origin(self.name, int(numbers[row])), remedy=_REMEDY
+            rows,
+            shifted=self.shifted,
+            origin_of=lambda row: Origin(self.name, int(numbers[row])),
+            remedy=_REMEDY,
+            weights=weights,
         )
         ends, last = starts + np.diff(rows.offsets), examples.ids[examples.offsets[1:] - 1]
         self._places[numbers] = np.column_stack([np.full(len(numbers), piece), starts, ends, last])
         self.lengths[numbers], self.known_lengths[numbers] = examples.lengths, examples.known_lengths
         self.target_counts[numbers], self._digests[numbers] = examples.target_counts, digests_of(examples)
+        return examples
 
 
 def chosen_rows(dataset: "Dataset") -> np.ndarray | None:
@@ -166,20 +209,38 @@ def chosen_rows(dataset: "Dataset") -> np.ndarray | None:
     return None if dataset._indices is None else dataset._indices.column(0).to_numpy().astype(np.int64)
 
 
-def _is_integer_list(kind: pa.DataType) -> bool:
-    return (pa.types.is_list(kind) or pa.types.is_large_list(kind)) and pa.types.is_signed_integer(kind.value_type)
+def _is_list(kind: pa.DataType, of: Callable[[pa.DataType], bool]) -> bool:
+    return (pa.types.is_list(kind) or pa.types.is_large_list(kind)) and of(kind.value_type)
+
+
+def _is_wide_float(kind: pa.DataType) -> bool:
+    return kind in (pa.float32(), pa.float64())
 
 
 def _split(batch: pa.RecordBatch) -> Iterator[_Piece]:
     """Cut a record batch into pieces at row boundaries."""
+    if WEIGHTS_KEY in batch.schema.names and batch[WEIGHTS_KEY].null_count:
+        batch = _with_ones_for_null_weights(batch)
     if not _is_regular(batch):
         batch = _with_bad_rows_marked(batch)
     values, offsets = [column.flatten().to_numpy() for column in batch.columns], _offsets(batch.column(0))
     cuts = np.searchsorted(offsets[:-1], np.arange(0, offsets[-1] + 1, _PIECE_TOKENS))
     cuts = np.unique(np.append(cuts, len(batch)))
     for first, last in pairwise(cuts):
-        input_ids, labels, *mask = (column[offsets[first] : offsets[last]] for column in values)
-        yield _Piece(Rows(input_ids, labels, offsets[first : last + 1] - offsets[first]), mask[0] if mask else None)
+        own = {
+            name: each[offsets[first] : offsets[last]] for name, each in zip(batch.schema.names, values, strict=True)
+        }
+        rows = Rows(own["input_ids"], own["labels"], offsets[first : last + 1] - offsets[first])
+        yield _Piece(rows, own.get("attention_mask"), own.get(WEIGHTS_KEY))
+
+
+def _with_ones_for_null_weights(batch: pa.RecordBatch) -> pa.RecordBatch:
+    """Joined to weighted rows, unweighted ones get nulls."""
+    weights, offsets = batch[WEIGHTS_KEY], _offsets(batch.column(0))
+    ones = (
+        type(weights).from_arrays(offsets, pa.array(np.ones(offsets[-1]), weights.type.value_type)).cast(weights.type)
+    )
+    return pa.RecordBatch.from_arrays([*batch.columns[:-1], weights.fill_null(ones)], schema=batch.schema)
 
 
 def _offsets(column: pa.Array) -> np.ndarray:

@@ -61,6 +61,11 @@ def write_packed_parquet(
     if not isinstance(dataset, Dataset):
         raise OptionError(f"Expected a datasets.Dataset, as make_sft_dataset returns, not a {type(dataset).__name__}.")
     table = table_of(dataset)
+    if table.weight_sums is not None:
+        raise OptionError(
+            "These rows have loss weights, and a packed file's loss_mask holds only 0 and 1. Train on the dataset "
+            'with layout="megatron", whose batches hold them, or use only the weights 0 and 1.'
+        )
     slots = round_up(table.known_lengths - 1, multiple)
     pad_id = 0 if multiple == 1 else _eos_id(table, None if tokenizer is None else load_tokenizer(tokenizer))
     require_fit(slots, seq_length, lambda row: Origin("dataset", row))

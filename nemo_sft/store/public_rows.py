@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from nemo_sft.core.arrays import offsets_of
 from nemo_sft.core.examples import Examples
-from nemo_sft.core.labels import IGNORE, PAD_KEY, to_rows
+from nemo_sft.core.labels import IGNORE, PAD_KEY, WEIGHTS_KEY, label_weights, to_rows
 from nemo_sft.pipeline.pipeline import Pipeline
 
 # List offsets are 32-bit, and padding can multiply a chunk's size.
@@ -19,6 +19,8 @@ class RowFormat(NamedTuple):
     # The length that rows are padded to; 0 for none.
     width: int
     pad_id: int
+    # Whether rows have a column of weights. If one row of a dataset needs it, all have it.
+    weighted: bool = False
 
     @classmethod
     def of(cls, pipeline: Pipeline) -> "RowFormat":
@@ -28,7 +30,7 @@ class RowFormat(NamedTuple):
 
     @property
     def name(self) -> str:
-        return ("shifted" if self.shifted else "aligned") + ("-padded" if self.width else "")
+        return ("shifted" if self.shifted else "aligned") + "-padded" * bool(self.width) + "-weighted" * self.weighted
 
     @property
     def examples_per_row(self) -> int:
@@ -44,27 +46,29 @@ class RowFormat(NamedTuple):
 
     def table(self, examples: Examples, kept_columns: pa.Table | None = None) -> pa.Table:
         input_ids, labels, offsets = to_rows(examples, shifted=self.shifted)
+        columns = {"input_ids": input_ids, "labels": labels, "attention_mask": np.ones(len(input_ids), np.int8)}
+        if self.weighted:
+            columns[WEIGHTS_KEY] = label_weights(examples, labels)
         step = max(1, _CELLS_PER_BATCH // max(self.width, 1))
         batches = []
         for first in range(0, max(len(examples), 1), step):
             edges = offsets[first : first + step + 1]
-            cells = slice(edges[0], edges[-1])
-            batches.append(_batch(input_ids[cells], labels[cells], np.diff(edges), self.width, self.pad_id))
+            own = {name: values[edges[0] : edges[-1]] for name, values in columns.items()}
+            batches.append(_batch(own, np.diff(edges), self.width, self.pad_id))
         table = pa.Table.from_batches(batches)
         if kept_columns is None:
             return table
         return pa.table(table.columns + kept_columns.columns, table.column_names + kept_columns.column_names)
 
 
-def _batch(input_ids: np.ndarray, labels: np.ndarray, lengths: np.ndarray, width: int, pad_id: int) -> pa.RecordBatch:
-    columns = {"input_ids": input_ids, "labels": labels, "attention_mask": np.ones(len(input_ids), np.int8)}
+def _batch(columns: dict[str, np.ndarray], lengths: np.ndarray, width: int, pad_id: int) -> pa.RecordBatch:
     pads = {"input_ids": pad_id, "labels": IGNORE, "attention_mask": 0}
     offsets = offsets_of(np.maximum(lengths, width))
     if width:
         runs = np.column_stack([lengths, np.diff(offsets) - lengths]).ravel()
         real = np.repeat(np.tile([True, False], len(lengths)), runs)
         for name, values in columns.items():
-            columns[name] = np.full(len(real), pads[name], values.dtype)
+            columns[name] = np.full(len(real), pads.get(name, 0), values.dtype)
             columns[name][real] = values
     edges = arrow_array(offsets.astype(np.int32))
     arrays = {name: pa.ListArray.from_arrays(edges, arrow_array(values)) for name, values in columns.items()}

@@ -41,6 +41,7 @@ class StoredTable(ExampleTable):
         self._index: Index = read_index(mapped(self.entry.path / INDEX_FILE), int(self.shard_starts[-1]))
         sizes = ("length", "needed_length") if self._shifted else ("known_length", "known_length")
         self.lengths, self.known_lengths, self.target_counts = map(self._index.__getitem__, (*sizes, "targets"))
+        self.weight_sums = self._index["weight"] if self._weighted else None
 
     def __getstate__(self) -> dict[str, Any]:
         """Pickling the views would copy the files."""

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
+import pyarrow as pa
+
 from nemo_sft.pipeline.stream import Stream
 from nemo_sft.store.public_rows import RowFormat
 
@@ -34,9 +36,7 @@ def stream_of(dataset: object) -> Stream | None:
 def _public_rows(stream: Stream, watch_shift: bool) -> Iterator[tuple[int, dict[str, Any]]]:
     from nemo_sft.store.double_shift import warn_if_shifted_again
 
-    row_format = RowFormat.of(stream.pipeline)
-    chunks = stream.watched(stream.encode())
-    tables: Iterator = (row_format.table(chunk.examples, chunk.columns) for chunk in chunks if len(chunk.examples))
+    tables: Iterator = _tables(stream)
     first = next(tables)
     for name in stream.pipeline.options.keep_columns or ():
         if first[name].null_count == len(first):
@@ -48,3 +48,16 @@ def _public_rows(stream: Stream, watch_shift: bool) -> Iterator[tuple[int, dict[
         if watch_shift and not number:
             warn_if_shifted_again(stream.pipeline.fingerprint, row.copy)
         yield number, row
+
+
+def _tables(stream: Stream) -> Iterator[pa.Table]:
+    """Rows have weights from the first chunk that needs them."""
+    from nemo_sft.store.lost_weights import refuse_stock_trainer
+
+    row_format = RowFormat.of(stream.pipeline)._replace(weighted=stream.pipeline.options.reweighs)
+    for examples, _, columns in stream.watched(stream.encode()):
+        if row_format.weighted or examples.weights.dtype != bool:
+            refuse_stock_trainer()
+            row_format = row_format._replace(weighted=True)
+        if len(examples):
+            yield row_format.table(examples, columns)

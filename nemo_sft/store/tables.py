@@ -20,6 +20,8 @@ class ExampleTable(ABC):
     lengths: np.ndarray
     known_lengths: np.ndarray
     target_counts: np.ndarray
+    # float32; or None if every weight is 0 or 1, and they are the target counts.
+    weight_sums: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -69,6 +71,7 @@ class Selection(ExampleTable):
         self._table, self._chosen = table, chosen
         self.lengths, self.known_lengths = table.lengths[chosen], table.known_lengths[chosen]
         self.target_counts = table.target_counts[chosen]
+        self.weight_sums = None if table.weight_sums is None else table.weight_sums[chosen]
 
     def holders(self) -> list[ExampleTable]:
         return self._table.holders()
@@ -89,6 +92,7 @@ class Relabelled(ExampleTable):
     def __init__(self, table: ExampleTable, relabel: Callable[[Origins], Origins]) -> None:
         self._table, self._relabel = table, relabel
         self.lengths, self.known_lengths, self.target_counts = table.lengths, table.known_lengths, table.target_counts
+        self.weight_sums = table.weight_sums
 
     @property
     def units(self) -> Units:
@@ -116,6 +120,9 @@ class JoinedTables(ExampleTable):
         self.lengths = np.concatenate([table.lengths for table in tables])
         self.known_lengths = np.concatenate([table.known_lengths for table in tables])
         self.target_counts = np.concatenate([table.target_counts for table in tables])
+        if any(table.weight_sums is not None for table in tables):
+            sums = [table.target_counts if table.weight_sums is None else table.weight_sums for table in tables]
+            self.weight_sums = np.concatenate(sums, dtype=np.float32)
 
     @property
     def units(self) -> Units:

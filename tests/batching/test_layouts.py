@@ -225,7 +225,7 @@ def test_megatrons_loss_mask_holds_each_targets_weight():
     assert padded["loss_mask"].tolist() == [[0.5, 2, 0, 0], [0, 0.25, 0, 0], [1, 0, 0, 0]]
 
 
-@pytest.mark.parametrize("name", ["hf", "nemo", "maxtext"])
+@pytest.mark.parametrize("name", ["nemo", "maxtext"])
 @pytest.mark.parametrize("packed", [True, False])
 def test_a_layout_with_no_room_for_a_weight_refuses_all_but_0_and_1(name, packed):
     def made(weight):

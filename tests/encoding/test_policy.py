@@ -30,8 +30,8 @@ def test_a_flag_overrides_loss_on(smol, flag, fast):
     assert trained_texts(smol, row) == [f"one{END}", f"uno{END}", f"dos{END}"]
     row = chat(smol, user("one", **off), assistant("uno", **off), *TWO[2:], loss_on="full", fast=fast)[0]
     assert [smol.decode(ids) for trained, ids in runs(row) if not trained] == ["<|im_start|>", f"one{END}", f"uno{END}"]
-    with pytest.raises(SFTDataError, match=r"row 0.*0\.5"):
-        chat(smol, user("one"), assistant("uno", **{flag: 0.5}))
+    with pytest.raises(SFTDataError, match=r"row 0.*-0\.5"):
+        chat(smol, user("one"), assistant("uno", **{flag: -0.5}))
 
 
 def test_a_chat_with_no_trained_turn_is_refused_but_an_empty_reply_is_not(smol):

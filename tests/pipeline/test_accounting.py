@@ -74,7 +74,7 @@ def told(rows, tokenizer, **options):
         ("reward", [1.0, 0.0], "error"),
         ("verdict", ["good", "bad"], "error"),
         ("discard", ["no", "yes"], "error"),
-        ("sample_weight", [1, 0.5], "error"),
+        ("quality_weight", [1, 0.5], "error"),
     ],
 )
 def test_columns(tokenizer, name, values, level):

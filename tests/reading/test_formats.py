@@ -226,7 +226,7 @@ def nested(depth):
     [
         ({"messages": [U, {**A, "role": "asistant"}]}, "Message 1 has the unknown role 'asistant'"),
         ({"messages": [U, S, A]}, "System messages must be at index 0"),
-        ({"messages": [U, {**A, "weight": 0.5}]}, "fractional"),
+        ({"messages": [U, {**A, "weight": -0.5}]}, "at least 0"),
         ({"messages": [U, {**A, "weight": 1, "train": False}]}, "disagree"),
         ({"messages": [U, {"role": "assistant", "contnet": "A"}]}, "no 'content'"),
         ({"messages": [U, {**A, "content": "\ud83d"}]}, "surrogate"),

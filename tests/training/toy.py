@@ -47,6 +47,16 @@ def related_rows(count, contexts=6):
     return made
 
 
+def weighted(examples, scale=1.0):
+    """Some rows get a weight, some a weight for each token, some both and some neither."""
+    rng, made = np.random.default_rng(1), []
+    for number, example in enumerate(examples):
+        row = {"weight": scale * float(rng.choice([0.1, 0.5, 3]))} if number % 2 or scale != 1 else {}
+        tokens = {"loss_weights": rng.uniform(0.1, 2, len(example["input_ids"])).tolist()} if number % 3 == 1 else {}
+        made.append(example | row | tokens)
+    return made
+
+
 def dataset(count, **arguments):
     return Dataset.from_list(rows(count, **arguments))
 
@@ -88,13 +98,26 @@ def token_mean(network, examples, label_smoothing=0.0):
     return torch.cat(losses).mean()
 
 
+def weighted_mean(network, examples, label_smoothing=0.0):
+    """The sum of weight x loss over the sum of weights, each example run alone. `power` stands for `weigh_by`."""
+    total = weight = 0
+    for example in examples:
+        logits = network(torch.tensor([example["input_ids"]])).logits[0, :-1]
+        targets = torch.tensor(example["labels"][1:])
+        each = torch.nn.functional.cross_entropy(logits, targets, reduction="none", label_smoothing=label_smoothing)
+        own = torch.tensor(example.get("loss_weights", [1.0] * (len(targets) + 1))[1:]) * (targets != -100)
+        own = own * example.get("weight", 1) / int((targets != -100).sum()) ** example.get("power", 0)
+        total, weight = total + (each * own).sum(), weight + own.sum()
+    return total / weight
+
+
 def descend(network, examples, steps, lr, label_smoothing=0.0):
     """Plain gradient descent on the numbered examples of each step. Returns the weights and each step's loss."""
     optimizer = torch.optim.SGD([value for value in network.parameters() if value.requires_grad], lr=lr)
     losses = []
     for step in steps:
         optimizer.zero_grad()
-        loss = token_mean(network, [examples[number] for number in step], label_smoothing)
+        loss = weighted_mean(network, [examples[number] for number in step], label_smoothing)
         loss.backward()
         optimizer.step()
         losses.append(loss.item())

@@ -26,6 +26,8 @@ SCENARIOS = {
     "one pack": (FIVE[:1], {}, 2),
     "stream": (EXAMPLES, {"streaming": True, "buffer_size": 8, "num_workers": 2}, 2),
     "trees": (toy.related_rows(36), {"share_prefixes": True}, 2),
+    "weighted": (toy.weighted(EXAMPLES[:13]), {}, 2),
+    "weighted trees": (toy.weighted(toy.related_rows(12)), {"share_prefixes": True}, 2),
 }
 NAMED = {"many": EXAMPLES[:17], "one": EXAMPLES[17:18], "five packs": FIVE}
 PAIRS = pairs.rows(17)

@@ -18,7 +18,7 @@ _SHADES = {
     "ignored": ("color(252) on color(236)", "color(252) on color(238)"),
     "cut": ("color(174) on color(234)", "color(174) on color(236)"),
 }
-_MARGIN_WIDTH = 11
+_MARGIN_WIDTH, _WEIGHT_WIDTH = 11, 10
 _LONGEST_CUT = 60
 
 
@@ -47,10 +47,11 @@ def print_row(
         if len(row.examples) > 1:
             console.print(Text(f" example {number} of {len(row.examples)}", "italic"))
         if table:
-            lines = _table_lines(pieces)
+            lines = _table_lines(pieces, row.is_weighted)
         else:
             runs = runs_of(pieces, longest_cut=None if full else _LONGEST_CUT)
-            lines = (line for run in runs for line in _run_lines(run, max(console.width - _MARGIN_WIDTH, 10)))
+            width = max(console.width - _MARGIN_WIDTH - _WEIGHT_WIDTH * row.is_weighted, 10)
+            lines = (line for run in runs for line in _run_lines(run, width, row.is_weighted))
         console.print(Text("\n").join(lines), soft_wrap=True)
     if not row.examples and row.excerpt:
         print_indented(console, Text(one_line(row.excerpt), "dim"), 1)
@@ -69,7 +70,11 @@ def _style(piece: Piece, index: int) -> str:
     return _SHADES[piece.state][index % 2] + (" bold" if piece.control else "")
 
 
-def _run_lines(run: Run, width: int) -> Iterator[Text]:
+def _weight(weight: float, shown: bool) -> str:
+    return (f"×{weight:.3g}" if weight else "").ljust(_WEIGHT_WIDTH) if shown else ""
+
+
+def _run_lines(run: Run, width: int, weighted: bool) -> Iterator[Text]:
     text = Text()
     for index, piece in enumerate(run.head):
         text.append(_shown(piece), _style(piece, index))
@@ -84,7 +89,7 @@ def _run_lines(run: Run, width: int) -> Iterator[Text]:
     label, bar, style = _MARGINS[run.state]
     for line in text.divide(_breaks(text.plain, width)):
         line.remove_suffix("\n")
-        yield Text.assemble((f" {label:>7} {bar} ", style), line)
+        yield Text.assemble((f" {label:>7} {_weight(run.weight if label else 0, weighted)}{bar} ", style), line)
         label = ""
 
 
@@ -105,14 +110,15 @@ def _breaks(text: str, width: int) -> list[int]:
     return starts[1:]
 
 
-def _table_lines(pieces: Sequence[Piece]) -> Iterator[Text]:
-    yield Text(f" {'':>7}   {'index':>6} {'id':>7}  text", "dim")
+def _table_lines(pieces: Sequence[Piece], weighted: bool) -> Iterator[Text]:
+    yield Text(f" {'':>7} {'weight'.ljust(_WEIGHT_WIDTH) * weighted}  {'index':>6} {'id':>7}  text", "dim")
     position = 0
     for piece in pieces:
         label, bar, style = _MARGINS[piece.state]
         text = Text(_shown(piece).replace("\n", "").replace(" ", "·"), _style(piece, 0))
         for id_ in piece.ids:
             index = "" if piece.state == "cut" else position
-            yield Text.assemble((f" {label:>7} {bar} ", style), f"{index:>6} {id_:>7}  ", text)
+            margin = f" {label:>7} {_weight(piece.weight, weighted)}{bar} "
+            yield Text.assemble((margin, style), f"{index:>6} {id_:>7}  ", text)
             position += piece.state != "cut"
             text = Text("(continued)", "dim")

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any, ClassVar, Self
 
@@ -12,7 +12,7 @@ import torch
 from nemo_sft.batching.placement import Placement
 from nemo_sft.core.arrays import round_up
 from nemo_sft.core.errors import OptionError
-from nemo_sft.core.examples import Examples
+from nemo_sft.core.examples import Examples, has_fractions
 from nemo_sft.core.labels import IGNORE, Rows, to_rows
 from nemo_sft.core.options import require_count
 from nemo_sft.packing.schedule import PackingRules
@@ -45,6 +45,8 @@ class Layout(ABC):
 
     pad_id: int
     pad_to_multiple_of: int | None = None
+    # Whether every batch has weights, or none, as in evaluation. By default, those whose examples need them.
+    weighted: bool | None = None
 
     def __post_init__(self) -> None:
         if self.pad_to_multiple_of is not None:
@@ -57,6 +59,12 @@ class Layout(ABC):
     @classmethod
     def count_targets(cls, batch: BatchView) -> torch.Tensor:
         return (batch["labels"] != IGNORE).sum()
+
+    def for_weights(self) -> Self:
+        """For data with weights. Its batches then all have the same keys."""
+        if not self.carries_weights:
+            raise self._no_room("These rows have loss weights")
+        return replace(self, weighted=True)
 
     def require_width(self, seq_length: int) -> int:
         """Refuse a pack width that contradicts `pad_to_multiple_of`."""
@@ -76,12 +84,14 @@ class Layout(ABC):
 
     def packed(self, examples: Examples, row_offsets: Sequence[int] | np.ndarray, width: int | None) -> Batch:
         """Row i holds the examples from `row_offsets[i]` to `row_offsets[i + 1]`."""
+        examples = self._weighed(examples)
         rows = self._rows(examples)
         placement = Placement(rows.offsets, np.asarray(row_offsets).tolist(), width, self._alignment, self._multiple)
         return _tensors(self._token_keys(examples, rows, placement) | self._packed_keys(placement))
 
     def padded(self, examples: Examples) -> Batch:
         """One example a row, padded on the right."""
+        examples = self._weighed(examples)
         rows = self._rows(examples)
         placement = Placement(rows.offsets, range(len(examples) + 1), None, 1, self._multiple)
         return _tensors(self._token_keys(examples, rows, placement) | self._padded_keys(placement))
@@ -126,16 +136,22 @@ class Layout(ABC):
         return pad_id_of(tokenizer)
 
     def _rows(self, examples: Examples) -> Rows:
-        if examples.weights.dtype != bool and not self.carries_weights:
-            self._refuse_fractions(examples.weights)
         return to_rows(examples, shifted=not self.last_token_takes_a_cell)
 
-    def _refuse_fractions(self, weights: np.ndarray) -> None:
-        if len(lost := weights[(weights != 0) & (weights != 1)]):
-            raise OptionError(
-                f'A token has the weight {lost[0]:g}, which layout="{self.name}" has no room for. '
-                'Use layout="megatron", whose loss_mask holds weights, or use only the weights 0 and 1.'
-            )
+    def _weighed(self, examples: Examples) -> Examples:
+        """With float weights if the batch is to have weights, and bool otherwise."""
+        weights = examples.weights
+        weighted = has_fractions(weights) if self.weighted is None else self.weighted
+        if weighted and not self.carries_weights:
+            raise self._no_room(f"A token has the weight {weights[(weights != 0) & (weights != 1)][0]:g}")
+        kind = np.float32 if weighted else bool
+        return examples if weights.dtype == kind else replace(examples, weights=weights.astype(kind))
+
+    def _no_room(self, what: str) -> OptionError:
+        return OptionError(
+            f'{what}, which layout="{self.name}" has no room for. Use layout="hf", or layout="megatron", whose '
+            "loss_mask holds weights; or use only the weights 0 and 1."
+        )
 
     @property
     def _multiple(self) -> int:

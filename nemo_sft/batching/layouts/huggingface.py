@@ -8,28 +8,62 @@ import torch
 
 from nemo_sft.batching.layouts.base import Batch, BatchView, Layout
 from nemo_sft.batching.placement import Placement
-from nemo_sft.core.examples import Examples
-from nemo_sft.core.labels import IGNORE
+from nemo_sft.batching.withheld import Withheld
+from nemo_sft.core.examples import Examples, has_fractions
+from nemo_sft.core.labels import IGNORE, WEIGHTS_KEY, Rows, label_weights
 from nemo_sft.packing.schedule import PackingRules
 
 # Learned position tables have at least this many entries, so padding may count this far on any model.
 SAFE_POSITIONS = 512
+WEIGHTED_LABELS = "weighted_labels"
+
+
+class _WeightedLabels(Withheld):
+    _batch = "weighted"
+    _refusal = (
+        "This batch has loss weights, which a model's own loss would ignore, so its labels are withheld. Train it with "
+        "SFTModule, PackedTrainer or token_mean_loss(module, model, batch). A loss of your own can read "
+        f"batch[{WEIGHTED_LABELS!r}] and batch[{WEIGHTS_KEY!r}]."
+    )
+
+
+def labels_of(batch: BatchView) -> torch.Tensor:
+    """A weighted batch has them under another key, unless a program has put labels of its own in their place."""
+    labels = batch.get("labels")
+    return batch[WEIGHTED_LABELS] if WEIGHTED_LABELS in batch and not torch.is_tensor(labels) else batch["labels"]
+
+
+def unrounded(batch: BatchView, weights: torch.Tensor) -> torch.Tensor:
+    """`weights` are the batch's own, on the host."""
+    labels = batch.get("labels")
+    return (labels.unrounded(weights) if isinstance(labels, Withheld) else weights).float()
 
 
 class HuggingFaceLayout(Layout):
     name = "hf"
     marks = frozenset()
+    carries_weights = True
 
     @classmethod
     def count_targets(cls, batch: BatchView) -> torch.Tensor:
-        return (batch["labels"][:, 1:] != IGNORE).sum()
+        return (labels_of(batch)[:, 1:] != IGNORE).sum()
 
     def planned_batches(
         self, examples: Examples, row_offsets: list[int], batch_offsets: list[int], rules: PackingRules
     ) -> Iterator[Batch]:
-        if rules.packing and len(batch_offsets) > 2 and np.diff(batch_offsets).all():
+        plain = self.weighted is False or not (self.weighted or has_fractions(examples.weights))
+        if plain and rules.packing and len(batch_offsets) > 2 and np.diff(batch_offsets).all():
             return _split(self.packed(examples, row_offsets, rules.capacity), batch_offsets)
         return super().planned_batches(examples, row_offsets, batch_offsets, rules)
+
+    def _token_keys(self, examples: Examples, rows: Rows, placement: Placement) -> Batch:
+        batch = super()._token_keys(examples, rows, placement)
+        if examples.weights.dtype == bool:
+            return batch
+        labels = batch["labels"]
+        weights = torch.from_numpy(label_weights(examples, labels))
+        withheld = _WeightedLabels("labels", labels.shape, weights)
+        return batch | {"labels": withheld, WEIGHTED_LABELS: labels, WEIGHTS_KEY: weights}
 
     def _filler_batch(self, rules: PackingRules) -> Batch:
         # With a divisor of its own, a model gives 0 for no targets, rather than 0 / 0.

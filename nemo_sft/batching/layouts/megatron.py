@@ -8,7 +8,7 @@ from torch import Tensor
 from nemo_sft.batching.layouts.base import Batch, BatchView, Layout
 from nemo_sft.batching.placement import Placement
 from nemo_sft.core.examples import Examples
-from nemo_sft.core.labels import IGNORE, Rows, next_labels
+from nemo_sft.core.labels import IGNORE, Rows, label_weights, next_labels
 
 
 class MegatronLayout(Layout):
@@ -25,10 +25,8 @@ class MegatronLayout(Layout):
 
     def _token_keys(self, examples: Examples, rows: Rows, placement: Placement) -> Batch:
         batch = super()._token_keys(examples, rows._replace(labels=next_labels(rows.labels)), placement)
-        trained = batch["labels"] != IGNORE
-        loss_mask = trained.astype(np.float32)
-        if examples.weights.dtype != bool:
-            loss_mask[trained] = examples.weights[examples.trained]
+        labels, plain = batch["labels"], examples.weights.dtype == bool
+        loss_mask = (labels != IGNORE).astype(np.float32) if plain else label_weights(examples, labels)
         return batch | {"tokens": batch["input_ids"], "loss_mask": loss_mask}
 
     def _padded_keys(self, placement: Placement) -> Batch:

@@ -1,9 +1,8 @@
 """Batches for `share_prefixes=True`: each row is a tree of tokens, and the targets are listed beside it."""
 
-import math
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
-from typing import NoReturn, Self
+from typing import Self
 
 import numpy as np
 import torch
@@ -11,6 +10,7 @@ import torch
 from nemo_sft.batching.layouts.base import Batch, BatchView, Layout
 from nemo_sft.batching.layouts.huggingface import SAFE_POSITIONS, HuggingFaceLayout
 from nemo_sft.batching.trie import build_trie
+from nemo_sft.batching.withheld import Withheld
 from nemo_sft.core.arrays import round_up
 from nemo_sft.core.errors import OptionError
 from nemo_sft.core.examples import Examples
@@ -25,11 +25,11 @@ class TreeLayout(HuggingFaceLayout):
     """Packed batches hold the keys below. Padded ones are those of the "hf" layout.
 
     `tree_ids` and `tree_depths` give each cell's token and position. Term i asks the cell `term_cells[i]` of the
-    flattened batch to predict `term_targets[i]`, for the batch's example `term_examples[i]`. No example is longer
-    than `seq_length`.
+    flattened batch to predict `term_targets[i]`, for the batch's example `term_examples[i]`, with the weight
+    `term_weights[i]` if the data has weights. No example is longer than `seq_length`.
     """
 
-    marks = frozenset({"tree_ids", "tree_depths", "term_cells", "term_targets", "term_examples"})
+    marks = frozenset({"tree_ids", "tree_depths", "term_cells", "term_targets", "term_examples", "term_weights"})
 
     @classmethod
     def of(cls, layout: Layout) -> Self:
@@ -47,8 +47,7 @@ class TreeLayout(HuggingFaceLayout):
 
     def packed(self, examples: Examples, row_offsets: Sequence[int] | np.ndarray, width: int | None) -> Batch:
         """Rows are as wide as the fullest, which `width` only limits."""
-        if examples.weights.dtype != bool:
-            self._refuse_fractions(examples.weights)
+        examples = self._weighed(examples)
         listed = list(examples)
         tries = [build_trie(listed[first:end]) for first, end in pairwise(row_offsets)]
         fullest = max(len(trie.ids) for trie in tries)
@@ -65,6 +64,8 @@ class TreeLayout(HuggingFaceLayout):
         targets = np.concatenate([example.ids[1:][example.trained[1:]] for example in listed]).astype(np.int64)
         owners = np.arange(len(listed)).repeat(list(map(len, predicting)))
         order = cells.argsort(kind="stable")
+        plain = examples.weights.dtype == bool
+        weights = None if plain else torch.from_numpy(examples.weights[examples.trained][order])
         return {
             "tree_ids": torch.from_numpy(ids),
             "tree_depths": torch.from_numpy(depths),
@@ -72,9 +73,9 @@ class TreeLayout(HuggingFaceLayout):
             "term_targets": torch.from_numpy(targets[order]),
             "term_examples": torch.from_numpy(owners[order]),
             "seq_length": width or int(examples.known_lengths.max()),
-            "input_ids": _Withheld("input_ids", shape),
-            "labels": _Withheld("labels", shape),
-        }
+            "input_ids": _TreeTokens("input_ids", shape),
+            "labels": _TreeTokens("labels", shape, weights),
+        } | ({} if plain else {"term_weights": weights})
 
     def planned_batches(
         self, examples: Examples, row_offsets: list[int], batch_offsets: list[int], rules: PackingRules
@@ -89,7 +90,7 @@ def is_tree(batch: BatchView) -> bool:
 def tree_inputs(batch: BatchView) -> Batch:
     """What a model is given for a tree, with any setting that was added to the batch."""
     for key in _PLACEHOLDERS:
-        if key in batch and not isinstance(batch[key], _Withheld):
+        if key in batch and not isinstance(batch[key], Withheld):
             raise OptionError(
                 f"The {key} of this batch were replaced, but with share_prefixes=True it is a tree, which would be "
                 "trained without that change. Change the rows before training, or leave out share_prefixes."
@@ -103,33 +104,10 @@ def tree_inputs(batch: BatchView) -> Batch:
     return {"use_cache": False, **added, "input_ids": batch["tree_ids"], "position_ids": batch["tree_depths"]}
 
 
-class _MisreadTreeError(OptionError, AttributeError):
-    """An AttributeError too, since frameworks use `hasattr` to ask what each value of a batch can do."""
-
-
-class _Withheld:
-    """Stands where a tensor would be read as a plain sequence, and says so. Trainers may count its cells."""
-
-    def __init__(self, key: str, shape: tuple[int, int]) -> None:
-        self._key, self.shape = key, torch.Size(shape)
-
-    def numel(self) -> int:
-        return math.prod(self.shape)
-
-    def __len__(self) -> int:
-        return self.shape[0]
-
-    def __repr__(self) -> str:
-        return f"<no {self._key}: this batch is a tree>"
-
-    @classmethod
-    def _refuse(cls, *_: object, **__: object) -> NoReturn:
-        raise _MisreadTreeError(
-            "This batch was made with share_prefixes=True. Its rows are trees, so it has no input_ids or labels that "
-            "a model or a loss could read as sequences. Train it with SFTModule, PackedTrainer or "
-            "token_mean_loss(module, model, batch), or leave out share_prefixes."
-        )
-
-    __torch_function__ = __getattr__ = __getitem__ = __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
-    __array__ = _refuse
-    __hash__ = object.__hash__
+class _TreeTokens(Withheld):
+    _batch = "a tree"
+    _refusal = (
+        "This batch was made with share_prefixes=True. Its rows are trees, so it has no input_ids or labels that "
+        "a model or a loss could read as sequences. Train it with SFTModule, PackedTrainer or "
+        "token_mean_loss(module, model, batch), or leave out share_prefixes."
+    )

@@ -16,6 +16,7 @@ from nemo_sft.reading.formats.detection import (
 from nemo_sft.reading.formats.fields import Fields
 from nemo_sft.reading.formats.media import refuse_media
 from nemo_sft.reading.formats.refusals import unrecognised
+from nemo_sft.reading.formats.row_weights import ROW_WEIGHTS, take_row_weight
 from nemo_sft.reading.formats.settings import add_reasoning, add_template_kwargs
 from nemo_sft.reading.formats.training_flags import VERDICTS, check_verdict
 from nemo_sft.reading.formats.usual_messages import usual_messages
@@ -58,7 +59,7 @@ def _read(row: Mapping[str, Any], options: Options, passages_only: bool) -> Conv
 def read_fields(row: Mapping[str, Any], fields: Fields, passages_only: bool = False) -> Conversation:
     options = fields.options
     refuse_media(fields.values, "The row")
-    mapped = tuple(options.columns or ())
+    mapped = tuple(name for name in options.columns if name != "weight") if options.columns else ()
     if fields.nulls:
         if "chosen" in fields.nulls and has_value(fields.peek("rejected")):
             raise fields.null_error("chosen")
@@ -87,6 +88,8 @@ def read_fields(row: Mapping[str, Any], fields: Fields, passages_only: bool = Fa
     if options.preference == "chosen":
         for name in REJECTED:
             fields.take(name)
+    if not (ROW_WEIGHTS.isdisjoint(fields.values) and ROW_WEIGHTS.isdisjoint(fields.nulls)):
+        conversation.weight = take_row_weight(fields)
     _check_size(conversation)
     conversation.format, conversation.unused = fields.format or match.format.name, fields.unused()
     conversation.blanks = fields.blanks

@@ -4,13 +4,13 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple
 
-from nemo_sft.core.conversation import Message, ToolCall
+from nemo_sft.core.conversation import Message, ToolCall, Weight
 from nemo_sft.core.errors import RowError
 from nemo_sft.reading.formats.fields import Fields
 from nemo_sft.reading.formats.media import MEDIA_PARTS, media_error, refuse_media
 from nemo_sft.reading.formats.shapes import outline
 from nemo_sft.reading.formats.tools import as_written, read_calls
-from nemo_sft.reading.formats.training_flags import take_flag, truth
+from nemo_sft.reading.formats.training_flags import refuse_nan, take_flag, truth
 from nemo_sft.reading.values import (
     copy_json,
     describe,
@@ -38,7 +38,7 @@ class ContentPart(NamedTuple):
     text: str = ""
     calls: tuple[ToolCall, ...] = ()
     result: Message | None = None
-    train: bool | None = None
+    train: Weight | None = None
 
 
 def read_parts(content: Any, where: str, fields: Fields, is_reply: bool = False) -> list[ContentPart]:
@@ -48,7 +48,8 @@ def read_parts(content: Any, where: str, fields: Fields, is_reply: bool = False)
     for index, item in enumerate([content] if isinstance(content, Mapping) else content):
         what = f"{where}, part {index}"
         item = {"text": item} if isinstance(item, str) else require_mapping(item, what)
-        keys = fold_keys(item)
+        if len(keys := fold_keys(item)) < len(item):
+            refuse_nan(item, what, but=fields.ignored_keys)
         kind = fold_name(keys["type"]) if "type" in keys else next((key for key in keys if key in _UNTYPED), "text")
         for key in fields.ignored_keys.intersection(keys).difference((kind, "type"), _PAYLOAD):
             del keys[key]

@@ -172,12 +172,13 @@ def _uses(format: Format, names: Collection[str]) -> bool:
 
 def check_columns(columns: Mapping[str, str]) -> None:
     example = 'It maps our name to yours, as in columns={"prompt": "q", "completion": "a"}.'
+    ours = {*_NAMES, "weight"}
     for name, column in columns.items():
-        if name not in _NAMES:
-            raise OptionError(f"columns has the unknown key {name!r}. {example} Ours are: {', '.join(sorted(_NAMES))}.")
+        if name not in ours:
+            raise OptionError(f"columns has the unknown key {name!r}. {example} Ours are: {', '.join(sorted(ours))}.")
         if not isinstance(column, str):
             raise OptionError(f"columns[{name!r}] must name one column, not {column!r}. {example}")
-    if not any(_uses(format, columns) for format in _FORMATS):
+    if not any(_uses(format, columns.keys() - {"weight"}) for format in _FORMATS):
         raise OptionError(f"No format has the columns {list(columns)} together. {list_formats()}")
 
 

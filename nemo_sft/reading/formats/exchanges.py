@@ -10,7 +10,7 @@ from nemo_sft.core.errors import RowError
 from nemo_sft.reading.formats.chats import context_and_reply, holds_messages, holds_objects
 from nemo_sft.reading.formats.fields import Fields
 from nemo_sft.reading.formats.settings import chat
-from nemo_sft.reading.formats.training_flags import require_flag, spans_of, truth
+from nemo_sft.reading.formats.training_flags import product, refuse_nan, require_weight, spans_of, take_flag, truth
 from nemo_sft.reading.values import (
     describe,
     fold_keys,
@@ -103,7 +103,12 @@ def segments(fields: Fields) -> Conversation | None:
         what = f"Segment {index}"
         keys = fold_keys(item := require_mapping(item, what))
         text = require_text(keys.pop("text", None), f"{what}: the text")
-        pieces.append((text, require_flag(keys.pop("label", None), "label", what)))
+        for key in fields.ignored_keys.difference(("label",)):
+            keys.pop(key, None)
+        refuse_nan(item, what, but=fields.ignored_keys)
+        weight = take_flag(keys, what)
+        label = require_weight(keys.pop("label", None if weight is None else True), "label", what)
+        pieces.append((text, product(label, weight)))
         fields.leave(item, keys, fields.spelling("segments"))
     text, spans = "".join(text for text, _ in pieces), spans_of(pieces)
     start = spans[0].end if spans and not spans[0].train else 0

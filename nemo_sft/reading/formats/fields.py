@@ -47,7 +47,7 @@ class Fields:
         if options.columns:
             visible = self._with_columns(row, visible, options.columns)
         self.values = fold_keys(visible)
-        self._spellings = visible
+        self.visible = visible
         self.nulls: tuple[str, ...] = ()
         self.blanks: tuple[str, ...] = ()
         if len(self.values) < len(visible):
@@ -91,9 +91,9 @@ class Fields:
     def _spelling(self, column: str) -> str:
         if self.options.columns and column in self.options.columns:
             return self.options.columns[column]
-        if column in self._spellings:
+        if column in self.visible:
             return column
-        return next((str(key) for key in self._spellings if fold_name(key) == column), column)
+        return next((str(key) for key in self.visible if fold_name(key) == column), column)
 
     def __contains__(self, name: str) -> bool:
         return self._bound.get(name, name) in self.values

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from nemo_sft.core.conversation import FlaggedSpan, Message, ToolCall
+from nemo_sft.core.conversation import FlaggedSpan, Message, ToolCall, Weight
 from nemo_sft.core.errors import RowError
 from nemo_sft.reading.formats.content import REASONING_KEYS, ContentPart, Keys, read_parts
 from nemo_sft.reading.formats.entries import as_messages
@@ -14,7 +14,7 @@ from nemo_sft.reading.formats.roles import CALL, ROLE_KEYS, require_role
 from nemo_sft.reading.formats.shapes import outline
 from nemo_sft.reading.formats.tags import remove_repeated_calls, split_reasoning, split_tagged
 from nemo_sft.reading.formats.tools import read_calls
-from nemo_sft.reading.formats.training_flags import read_train_detail, spans_of, take_flag, truth
+from nemo_sft.reading.formats.training_flags import product, read_train_detail, refuse_nan, spans_of, take_flag, truth
 from nemo_sft.reading.formats.usual_messages import (
     CALL_KEYS,
     CONTENT_KEYS,
@@ -78,7 +78,9 @@ def continued(first: Message, second: Message) -> Message | None:
         second = replace(second, content=second.content.removeprefix(first.content))
     start = list(first.flagged_spans)
     if first.content and not start and first.train != second.train:
-        start = [FlaggedSpan(0, len(first.content), first.train is not False)]
+        start = [FlaggedSpan(0, len(first.content), product(first.train))]
+    elif start and float in (type(first.train), type(second.train)):
+        start = _without_gaps(start, len(first.content), product(first.train))
     shift = len(first.content)
     return replace(
         second,
@@ -86,7 +88,13 @@ def continued(first: Message, second: Message) -> Message | None:
         reasoning="\n\n".join(filter(None, (first.reasoning, second.reasoning))) or None,
         extra={**extra, **(second.extra or {})} or None,
         flagged_spans=start + [FlaggedSpan(a + shift, b + shift, flag) for a, b, flag in second.flagged_spans] or (),
+        excluded=first.excluded or second.excluded,
     )
+
+
+def _without_gaps(spans: list[FlaggedSpan], length: int, weight: Weight) -> list[FlaggedSpan]:
+    gaps = zip([0, *(span.end for span in spans)], [*(span.start for span in spans), length], strict=True)
+    return sorted([*spans, *(FlaggedSpan(start, end, weight) for start, end in gaps if start < end)])
 
 
 def _joined(before: _Entry, entry: _Entry) -> Message | None:
@@ -96,13 +104,23 @@ def _joined(before: _Entry, entry: _Entry) -> Message | None:
         return None
     # ms-swift flags only the first of several calls.
     same_flag = previous.train == message.train or (before.is_call and message.train is None)
-    if entry.is_call and same_flag and not (message.content or message.reasoning or message.extra):
+    is_bare_call = entry.is_call and not (message.content or message.reasoning or message.extra)
+    if is_bare_call and same_flag:
         previous.tool_calls = [*previous.tool_calls, *message.tool_calls]
         return previous
+    if is_bare_call and previous.train and message.train:
+        # With equal weights they would be one turn, and a weight must not change the text.
+        if joined := continued(previous, message):
+            return joined
+        raise RowError(
+            "The calls and the reasoning of one turn have different weights, which only its text can. "
+            "Give them the same weight.",
+            "bad_weight",
+        )
     if entry.is_call and (before.has_piece_flag or entry.has_piece_flag):
         return continued(previous, message)
     if previous.extra and any(truth(previous.extra.get(key)) for key in PREFILL_KEYS):
-        return continued(replace(previous, train=bool(previous.train)), message)
+        return continued(replace(previous, train=previous.train or False), message)
     # torchtune keeps two texts of one turn as two messages, so they have no space between them to be joined by.
     return continued(previous, message) if before.is_open and not (previous.content and message.content) else None
 
@@ -114,7 +132,9 @@ def _read_item(item: Any, where: str, fields: Fields) -> list[_Entry]:
             "wrong_type",
         )
     entries = []
-    for keys in as_messages(fold_keys(item), item, where, fields):
+    if len(folded := fold_keys(item)) < len(item):
+        refuse_nan(item, where, but=fields.ignored_keys)
+    for keys in as_messages(folded, item, where, fields):
         role = require_role(take_first(keys, ROLE_KEYS), where, fields.options)
         content = take_first(keys, CONTENT_KEYS)
         for key in fields.ignored_keys:
@@ -174,9 +194,10 @@ def _read_message(role: str, content: Any, keys: Keys, where: str, fields: Field
     return results if results and not message.content else [*results, _Entry(message, is_call, is_open, has_piece_flag)]
 
 
-def _result_within(message: Message, result: Message, flag: bool | None) -> Message:
+def _result_within(message: Message, result: Message, flag: Weight | None) -> Message:
     extra = {**(message.extra or {}), **(result.extra or {})}
-    return replace(result, train=message.train if flag is None else flag, extra=extra or None)
+    train = message.train if flag is None else product(flag, message.train or None)
+    return replace(result, train=train, extra=extra or None, excluded=train is False)
 
 
 def _fill(message: Message, parts: list[ContentPart], train_detail: Any, where: str) -> None:
@@ -184,23 +205,14 @@ def _fill(message: Message, parts: list[ContentPart], train_detail: Any, where: 
     message.reasoning = "".join(part.text for part in parts if part.kind == "reasoning") or None
     message.tool_calls = [call for part in parts for call in part.calls] or ()
     # As in Axolotl, no part of a message that is flagged 0 is trained.
-    flags = set() if message.train is False else {part.train for part in parts}
-    if len(flags) == 1 and None not in flags:
-        message.train = flags.pop()
-    elif flags - {None, message.train}:
-        if any(part.kind != "text" and part.train is False for part in parts):
-            raise RowError(
-                f"{where} flags its reasoning or a tool call apart from the rest, which only text can be. "
-                "Flag the whole message, or put the call in a message of its own.",
-                "bad_flag",
-            )
-        message.flagged_spans = spans_of((part.text, part.train) for part in parts if part.kind == "text")
+    if message.train is not False and any(part.train is not None for part in parts):
+        _weigh_parts(message, parts, where)
     if isinstance(train_detail, list | tuple) and not train_detail:
-        message.train = bool(message.train)
+        message.train = message.train or False
     elif has_value(train_detail) and message.train is not False:
         if message.flagged_spans:
             raise RowError(f"{where} has both train_detail and flags on its parts. Keep one.", "bad_flag")
-        message.flagged_spans = read_train_detail(train_detail, message.content, where)
+        message.flagged_spans = read_train_detail(train_detail, message.content, where, message.train)
         if not any(span.train for span in message.flagged_spans):
             message.train, message.flagged_spans = False, ()
         elif message.reasoning or message.tool_calls:
@@ -209,8 +221,32 @@ def _fill(message: Message, parts: list[ContentPart], train_detail: Any, where: 
                 "out. To train them, put the flags on parts of its content, or pass ignore=['train_detail'].",
                 "bad_flag",
             )
+    if message.train is False or message.flagged_spans:
+        message.excluded = message.train is False or not all(span.train for span in message.flagged_spans)
     if message.tool_calls and "<tool_call>" in message.content:
         remove_repeated_calls(message)
+
+
+def _weigh_parts(message: Message, parts: list[ContentPart], where: str) -> None:
+    """A part's weight multiplies its message's. Only text has spans: reasoning and calls go by `message.train`."""
+    whole = message.train
+    flags = [None if part.train is None else product(whole, part.train) for part in parts]
+    if len(set(flags)) == 1:
+        message.train = flags[0]
+        return
+    if set(flags) <= {None, whole}:
+        return
+    others = {product(whole, part.train) for part in parts if part.kind != "text"}
+    if False in others or len(others) > 1:
+        raise RowError(
+            f"{where} flags its reasoning or a tool call apart from the rest, which only text can be. Give its "
+            "reasoning and calls one weight above 0, flag the whole message, or put the call in a message of its own.",
+            "bad_flag",
+        )
+    if others - {product(whole)}:
+        message.train, flags = others.pop(), [product(whole, part.train) for part in parts]
+    texts = ((part.text, flag) for part, flag in zip(parts, flags, strict=True) if part.kind == "text")
+    message.flagged_spans = spans_of(texts)
 
 
 def _take_reasoning(keys: Keys, where: str, fields: Fields) -> list[ContentPart]:

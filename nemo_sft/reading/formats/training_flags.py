@@ -1,19 +1,25 @@
-"""What the data says is to be trained: flags on a row, on a message, and on part of a text."""
+"""What the data says is to be trained: a verdict on a row, and flags or weights on a message or part of a text."""
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
+from decimal import Decimal
 from numbers import Integral, Real
 from typing import Any
 
-from nemo_sft.core.conversation import FlaggedSpan
+from nemo_sft.core.conversation import FlaggedSpan, Weight
 from nemo_sft.core.errors import RowError
 from nemo_sft.reading.formats.fields import Fields
-from nemo_sft.reading.values import describe, fold_keys, fold_name, require_list, require_mapping
+from nemo_sft.reading.values import describe, fold_keys, fold_name, is_missing, require_list, require_mapping
 
 VERDICTS = ("label", "kto_tag")
 _WORDS = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
 # ms-swift and slime apply these to replies only, so a 1 on a request does not train it.
 _REPLY_FLAGS = ("loss", "loss_scale", "step_loss_mask")
 _FLAGS = ("train", "weight", "loss_weight", "training", "loss_mask", "masked", *_REPLY_FLAGS)
+_WEIGHTS = ("weight", "loss_weight", "loss_scale")
+# These take no other number: a `loss` of 2.3 was measured, and a `label` of 2 is a class.
+_SWITCHES = ("masked", "loss", "label")
 
 
 def truth(value: Any) -> bool | None:
@@ -25,29 +31,66 @@ def truth(value: Any) -> bool | None:
     return bool(value) if isinstance(value, Real) and value in (0, 1) else None
 
 
-def require_flag(value: Any, key: str, where: str) -> bool:
-    if (flag := truth(value)) is None:
+def require_weight(value: Any, key: str, where: str) -> Weight:
+    if (flag := truth(value)) is not None:
+        return flag
+    if key in _SWITCHES:
         raise RowError(
-            f"{where}: {key} must be 0 or 1 (false or true), not {describe(value)}. Text is trained or it is not; "
-            f"fractional weights are not supported. If it is no flag, pass ignore=[{key!r}].",
+            f"{where}: {key} must be 0 or 1 (false or true), not {describe(value)}. For another weight, call it "
+            f"'weight'. If it is no flag, pass ignore=[{key!r}].",
             "bad_flag",
         )
-    return flag
+    weight = math.nan
+    if isinstance(value, str | Real | Decimal) or getattr(value, "ndim", None) == 0:
+        with suppress(ValueError, TypeError, OverflowError):
+            weight = float(value)
+    if not 0 <= weight < math.inf:
+        raise RowError(
+            f"{where}: {key} must be a finite number of at least 0, not {describe(value)}. Mend it with `transform`. "
+            f"If it is no weight in the loss, pass ignore=[{key!r}].",
+            "bad_weight",
+        )
+    return product(weight)
 
 
-def take_flag(keys: dict[str, Any], where: str, is_reply: bool = True) -> bool | None:
-    """Remove the flags from a message's or a part's keys, and say whether they ask for it to be trained."""
+def product(*weights: Weight | None) -> Weight:
+    """None counts as 1."""
+    weight = math.prod(each for each in weights if each is not None)
+    return bool(weight) if weight in (0, 1) else weight
+
+
+def refuse_nan(item: Mapping[Any, Any], where: str, names: Collection[str] = _FLAGS, but: Collection[str] = ()) -> None:
+    """Elsewhere a NaN is a missing value. As a weight, it would become a 1."""
+    for key, value in item.items():
+        if value is not None and is_missing(value) and (name := fold_name(key)) in names and name not in but:
+            require_weight(value, name, where)
+
+
+def take_flag(keys: dict[str, Any], where: str, is_reply: bool = True) -> Weight | None:
+    """Remove the flags from a message's or a part's keys, and give the weight that they ask for."""
     if keys.keys().isdisjoint(_FLAGS):
         return None
     written = {key: keys.pop(key) for key in _FLAGS if key in keys}
-    flags = {key: require_flag(value, key, where) != (key == "masked") for key, value in written.items()}
-    verdicts = {flag for key, flag in flags.items() if is_reply or not flag or key not in _REPLY_FLAGS}
+    flags = {}
+    for key, value in written.items():
+        flag = require_weight(value, key, where)
+        if is_reply or not flag or key not in _REPLY_FLAGS:
+            flags[key] = not flag if key == "masked" else flag
+        elif flag is not True:
+            raise RowError(
+                f"{where} has {key}={flag:g}, which applies only to a reply. To train this message, call it 'weight'; "
+                "otherwise set it to 0.",
+                "bad_weight",
+            )
+    verdicts = set(flags.values())
+    if len(verdicts) > 1 and all(verdicts):  # A switch that is on leaves it to the weight beside it.
+        verdicts = {flag for key, flag in flags.items() if flag is not True or key in _WEIGHTS}
     if len(verdicts) > 1:
         raise RowError(f"{where} has flags that disagree: {written}. Keep one, or ignore the others.", "bad_flag")
     return verdicts.pop() if verdicts else None
 
 
-def spans_of(pieces: Iterable[tuple[str, bool | None]]) -> Sequence[FlaggedSpan]:
+def spans_of(pieces: Iterable[tuple[str, Weight | None]]) -> Sequence[FlaggedSpan]:
     """The flagged pieces' places in the text that all of them make."""
     spans: list[FlaggedSpan] = []
     end = 0
@@ -60,16 +103,18 @@ def spans_of(pieces: Iterable[tuple[str, bool | None]]) -> Sequence[FlaggedSpan]
     return spans or ()
 
 
-def read_train_detail(value: Any, content: str, where: str) -> Sequence[FlaggedSpan]:
-    """Axolotl's ranges. Each includes its end, and text outside them is not trained."""
+def read_train_detail(value: Any, content: str, where: str, whole: Weight | None) -> Sequence[FlaggedSpan]:
+    """Axolotl's ranges, in a message of the weight `whole`. Each includes its end; other text is not trained."""
     what = f"{where}: train_detail"
     ranges = []
     for item in require_list(value, what):
-        keys = fold_keys(require_mapping(item, what))
+        keys = fold_keys(item := require_mapping(item, what))
         start, last = keys.get("begin_offset"), keys.get("end_offset")
         if not (isinstance(start, Integral) and isinstance(last, Integral)):
             raise RowError(f"{what} needs a whole begin_offset and end_offset, not {describe(item)}.", "bad_flag")
-        ranges.append((int(start), int(last), require_flag(keys.get("train"), "train", what)))
+        refuse_nan(item, what)
+        flag = take_flag(keys, what)
+        ranges.append((int(start), int(last), product(whole, require_weight(flag, "train", what))))
     pieces, done = [], 0
     for first, final, flag in sorted(ranges):
         if not done <= first <= final <= len(content):

@@ -9,13 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from nemo_sft.batching.layouts import count_targets, is_tree
+from nemo_sft.batching.layouts.huggingface import labels_of
 from nemo_sft.core.errors import OptionError
 from nemo_sft.loading.by_source import parts_of
 from nemo_sft.loading.loader import BatchLoader
 from nemo_sft.modeling.cross_entropy import batch_loss, model_inputs
 from nemo_sft.modeling.isolation_guard import IsolationGuard
 from nemo_sft.modeling.summed_loss import term_losses
-from nemo_sft.modeling.terms import terms_of
+from nemo_sft.modeling.terms import divisor, has_weights, terms_of, total_weight
 from nemo_sft.modeling.transfer import move_batch
 from nemo_sft.trainers.huggingface.trainer_loop import ScheduledTrainer, require_undivided
 
@@ -33,18 +34,23 @@ class ExactLossTrainer(ScheduledTrainer):
     def compute_loss(
         self, model: nn.Module, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
-        """This batch's part of the mean over `num_items_in_batch` targets, which counts those of all ranks."""
+        """This batch's part of the weighted mean. `num_items_in_batch` is the total weight on all ranks."""
         self._guard(self.model, inputs)
         ranks = 1 if num_items_in_batch is None else self.args.world_size
-        targets = count_targets(inputs).clamp(min=1) if num_items_in_batch is None else num_items_in_batch
+        targets = divisor(total_weight(inputs)) if num_items_in_batch is None else num_items_in_batch
         if self.compute_loss_func is not None:
             if is_tree(inputs):
                 raise OptionError(
                     "compute_loss_func takes one label a token, and with share_prefixes=True a token may have several. "
                     "Leave out one of the two."
                 )
+            if has_weights(inputs):
+                raise OptionError(
+                    "compute_loss_func is given labels but not their loss weights, which this data has. Leave it out, "
+                    "or use only the weights 0 and 1."
+                )
             outputs = model(**model_inputs(inputs))
-            loss = self.compute_loss_func(outputs, inputs["labels"], num_items_in_batch=targets) * ranks
+            loss = self.compute_loss_func(outputs, labels_of(inputs), num_items_in_batch=targets) * ranks
         else:
             smoothing = self.args.label_smoothing_factor
             summed, auxiliary, outputs = batch_loss(model, inputs, smoothing, all_logits=return_outputs)
@@ -93,10 +99,10 @@ class ExactLossTrainer(ScheduledTrainer):
                 # By row, so that Accelerate can drop the rows that it repeats to even out the ranks.
                 sums = self.accelerator.gather_for_metrics(self._row_sums(logits, inputs, loss))
         self._evaluated.append(sums.cpu().double())
-        return (loss, None, None) if prediction_loss_only or packed_loader else (loss, logits, inputs["labels"])
+        return (loss, None, None) if prediction_loss_only or packed_loader else (loss, logits, labels_of(inputs))
 
     def _row_sums(self, logits: Tensor, inputs: Mapping[str, Any], mean: Tensor) -> Tensor:
-        terms, (rows, width) = terms_of(inputs), inputs["labels"].shape
+        terms, (rows, width) = terms_of(inputs), labels_of(inputs).shape
         counts = terms.count_by_row(rows, width).to(logits.device)
         if self.compute_loss_func is not None:
             return torch.stack([mean * counts, counts], dim=1)

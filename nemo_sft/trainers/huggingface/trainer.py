@@ -196,7 +196,7 @@ class PackedTrainer(SavingTrainer):
         if plan is None or planned is not split or plan.rules.batch_size != batch_size:
             quiet = not self.is_world_process_zero()
             with self.args.main_process_first(desc="preparing data"):
-                sources = self._prepare(split, name, quiet)
+                sources = self._prepare(split, name, quiet=quiet, training=training)
             plan = self._planner.plan(
                 split,
                 sources,
@@ -211,15 +211,15 @@ class PackedTrainer(SavingTrainer):
                 self._training_data = TrainingData.of(split, sources)
         return plan
 
-    def _prepare(self, split: SplitInput, name: str, quiet: bool) -> dict[str, PreparedSource]:
+    def _prepare(self, split: SplitInput, name: str, *, quiet: bool, training: bool) -> dict[str, PreparedSource]:
         """A model's own tokenizer is loaded only if some data needs it."""
         try:
-            return self._planner.prepare(split, name, quiet=quiet)
+            return self._planner.prepare(split, name, quiet=quiet, training=training)
         except MissingTokenizerError:
             if (tokenizer := self._stored_tokenizer(self.model)) is None:
                 raise
         self._planner.tokenizer = self.processing_class = tokenizer
-        return self._planner.prepare(split, name, quiet=quiet)
+        return self._planner.prepare(split, name, quiet=quiet, training=training)
 
     def _loader(self, plan: TablePlan | StreamPlan, *, training: bool) -> BatchLoader:
         # Not passed to Accelerate, which would shard it a second time.

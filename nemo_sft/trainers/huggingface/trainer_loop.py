@@ -19,13 +19,14 @@ from nemo_sft.loading.loader import BatchLoader
 from nemo_sft.loading.position import Position
 from nemo_sft.loading.throughput import Throughput
 from nemo_sft.modeling.compat import StepsAnEpoch, unsupported_release
+from nemo_sft.modeling.terms import divisor, has_weights, total_weight
 from nemo_sft.modeling.transfer import move_batch
 
 _STATE_FILE = "data_position.json"
 
 
 class ScheduledTrainer(Trainer):
-    """A Trainer for a `BatchLoader`, whose `compute_loss` divides by the targets of the whole step."""
+    """A Trainer for a `BatchLoader`, whose `compute_loss` divides by the total weight of the whole step."""
 
     loss_is_scaled_for_ga = True
 
@@ -86,7 +87,11 @@ class ScheduledTrainer(Trainer):
 
     def get_batch_samples(self, epoch_iterator: Iterator, num_batches: int, device: torch.device) -> tuple[list, Any]:
         if (loader := self._training_loader) is None:
-            return super().get_batch_samples(epoch_iterator, num_batches, device)
+            batches, count = super().get_batch_samples(epoch_iterator, num_batches, device)
+            if any(map(has_weights, batches)):  # Trainer counts labels.
+                own = sum(total_weight(batch).to(device) for batch in batches)
+                count = divisor(self.accelerator.gather(own).sum())
+            return batches, count
         if self._resuming is not None:
             (state, steps), self._resuming = self._resuming, None
             if not steps.was_used:
@@ -105,7 +110,7 @@ class ScheduledTrainer(Trainer):
             self.control.should_epoch_stop = True
             return [], None
         loader.begin_step(self.state.global_step)
-        return batches, torch.full((), loader.in_flight[0].step.targets, device=device)
+        return batches, torch.full((), loader.in_flight[0].step.weight, device=device)
 
     def _confirm_step(self) -> None:
         """Batches count as trained once the weights have moved. A checkpoint on SIGTERM may come just before that."""

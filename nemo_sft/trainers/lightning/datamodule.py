@@ -218,7 +218,9 @@ class SFTDataModule(LightningDataModule):
         if name not in self._splits:
             raise OptionError(f"This SFTDataModule has no {name} split.")
         if name not in self._sources:
-            self._sources[name] = self._planner.prepare(self._splits[name], name, quiet=self._quiet)
+            self._sources[name] = self._planner.prepare(
+                self._splits[name], name, quiet=self._quiet, training=name == "train"
+            )
         return self._sources[name]
 
     def _training_data(self) -> TrainingData:

@@ -1,4 +1,4 @@
-"""Token-exact loss in Lightning: every target of a step weighs the same, however the step is split."""
+"""Token-exact loss in Lightning: each target has the same share of a step's loss, however the step is split."""
 
 from typing import Any
 
@@ -12,6 +12,7 @@ from nemo_sft.core.errors import OptionError
 from nemo_sft.loading.loader import BatchLoader
 from nemo_sft.modeling.compat import unsupported_release
 from nemo_sft.modeling.cross_entropy import BatchLoss, batch_loss
+from nemo_sft.modeling.terms import divisor, has_weights, total_weight
 from nemo_sft.trainers.lightning.deepspeed import undo_second_division
 
 
@@ -21,9 +22,9 @@ def token_mean_loss(
     """The loss to return from `training_step`, `validation_step` or `test_step`.
 
     In training, it is scaled so that, after Lightning's averaging over ranks and accumulated batches, the gradient is
-    that of the mean over all the step's targets. In validation and testing, it logs `val_loss` or `test_loss`, the
-    mean over all the split's targets, and returns the mean of this batch on all ranks. If the split has named
-    sources, it logs `val_loss/NAME` or `test_loss/NAME` for each too.
+    that of the weighted mean over all the step's targets. In validation and testing, it logs `val_loss` or
+    `test_loss`, the plain mean over all the split's targets, and returns the mean of this batch on all ranks. If the
+    split has named sources, it logs `val_loss/NAME` or `test_loss/NAME` for each too.
 
     >>> from lightning import LightningModule
     >>> class Tuner(LightningModule):
@@ -33,7 +34,7 @@ def token_mean_loss(
     Args:
         module: The LightningModule whose step this is.
         model: The causal model to run on `batch`, in the "hf" layout. For any other model or layout, compute the
-            sum of the batch's token losses, and pass that instead.
+            sum of the batch's token losses, each times its weight if it has one, and pass that instead.
         batch: The step's batch.
         label_smoothing: Applied in training, when a model is given.
     """
@@ -44,34 +45,45 @@ def token_mean_loss(
     if isinstance(model, Tensor):
         if model.ndim:
             raise OptionError(f"Pass the model or the summed loss, not a tensor of shape {tuple(model.shape)}.")
+        if evaluating:
+            _require_unweighted(batch)
         loss = BatchLoss(model)
     else:
         require_hf_layout(batch, layout)
-        loss = batch_loss(model, batch, 0.0 if evaluating else label_smoothing)
+        loss = batch_loss(model, batch, 0.0 if evaluating else label_smoothing, weighted=not evaluating)
     if trainer is None:
-        return (loss.cross_entropy + loss.auxiliary) / count_targets(batch).clamp(min=1)
+        return (loss.cross_entropy + loss.auxiliary) / divisor(total_weight(batch))
     if evaluating:
         name = "test_loss" if trainer.testing else "val_loss"
         return _log_mean(module, name, _source_in_hand(trainer), loss.cross_entropy, count_targets(batch, layout))
-    targets: Tensor | int | None = planned_targets(trainer)
-    if targets is None:
+    weight: Tensor | float | None = planned_weight(trainer)
+    if weight is None:
         if trainer.accumulate_grad_batches > 1:
             raise OptionError(
                 "With accumulate_grad_batches, token_mean_loss must know the targets of the batches still to come. "
                 "Use Trainer.fit(..., datamodule=SFTDataModule(...)) with constant accumulation, or use SFTModule."
             )
-        targets = sum_over_ranks(count_targets(batch, layout)).clamp(min=1)
-        return (loss.cross_entropy + loss.auxiliary) * trainer.world_size / targets
+        weight = divisor(sum_over_ranks(total_weight(batch, layout)))
+        return (loss.cross_entropy + loss.auxiliary) * trainer.world_size / weight
     _, world_size, accumulation = trainer.train_dataloader.geometry  # type: ignore[union-attr]
-    return undo_second_division(trainer, (loss.cross_entropy + loss.auxiliary) * (world_size * accumulation / targets))
+    return undo_second_division(trainer, (loss.cross_entropy + loss.auxiliary) * (world_size * accumulation / weight))
 
 
-def planned_targets(trainer: Trainer) -> int | None:
-    """The targets of the whole step now in training, if its batches come from an `SFTDataModule`."""
+def _require_unweighted(batch: BatchView) -> None:
+    mask = batch.get("loss_mask")
+    if has_weights(batch) or (mask is not None and bool(((mask != 0) & (mask != 1)).any())):
+        raise OptionError(
+            "Validation loss is the plain token mean, but this batch has loss weights, which the sum may hold. "
+            'Evaluate with SFTDataModule, which leaves them out, or on dataset.remove_columns("loss_weights").'
+        )
+
+
+def planned_weight(trainer: Trainer) -> float | None:
+    """The total weight of the whole step now in training, if its batches come from an `SFTDataModule`."""
     loader = trainer.train_dataloader
     if not isinstance(loader, BatchLoader) or not loader.in_flight:
         return None
-    return loader.in_flight[0].step.targets if loader.geometry.accumulation == trainer.accumulate_grad_batches else None
+    return loader.in_flight[0].step.weight if loader.geometry.accumulation == trainer.accumulate_grad_batches else None
 
 
 def _running_loaders(trainer: Trainer) -> list[Any]:

@@ -12,7 +12,7 @@ from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LambdaLR
 
-from nemo_sft.batching.layouts import BatchView, count_targets
+from nemo_sft.batching.layouts import BatchView
 from nemo_sft.core.errors import OptionError, import_extra
 from nemo_sft.core.options import require_choice
 from nemo_sft.loading.loader import BatchLoader
@@ -22,9 +22,10 @@ from nemo_sft.modeling.cross_entropy import batch_loss
 from nemo_sft.modeling.isolation_guard import IsolationGuard
 from nemo_sft.modeling.models import load_model
 from nemo_sft.modeling.new_tokens import training_new_tokens
+from nemo_sft.modeling.terms import total_weight
 from nemo_sft.serving.known_ids import require_known_ids
 from nemo_sft.trainers.lightning.deepspeed import uses_deepspeed
-from nemo_sft.trainers.lightning.loss import planned_targets, sum_over_ranks, token_mean_loss
+from nemo_sft.trainers.lightning.loss import planned_weight, sum_over_ranks, token_mean_loss
 from nemo_sft.trainers.lightning.reloading import ReloadableModule
 from nemo_sft.trainers.lightning.saving import SavingModule
 
@@ -101,8 +102,8 @@ class SFTModule(SavingModule, ReloadableModule):
         self._guard = IsolationGuard()
         self._last_step: int | None = None
         self._step_loss: Tensor | float = 0.0
-        # For loaders that cannot tell a step's targets in advance: those seen so far, and the guess used meanwhile.
-        self._targets_seen = self._targets_guessed = 0
+        # For loaders that cannot tell a step's total weight in advance: that seen so far, and the guess used meanwhile.
+        self._weight_seen = self._weight_guessed = 0.0
         self._gradient_correction = 1.0
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -111,7 +112,7 @@ class SFTModule(SavingModule, ReloadableModule):
     def on_fit_start(self) -> None:
         # `from_pretrained` leaves a model in eval mode, and Lightning would train it so, without checkpointing.
         self.model.train()
-        self._step_loss, self._targets_seen, self._targets_guessed = 0.0, 0, 0
+        self._step_loss, self._weight_seen, self._weight_guessed = 0.0, 0, 0
         if uses_deepspeed(self.trainer) and type(self).backward is SFTModule.backward:
             # DeepSpeed never calls this hook, and Lightning would warn of an override that it has no need of.
             vars(self)["backward"] = partial(LightningModule.backward, self)
@@ -139,7 +140,7 @@ class SFTModule(SavingModule, ReloadableModule):
         if self._trainer is None:
             return token_mean_loss(self, self.model, batch, label_smoothing=self.label_smoothing)
         accumulation = self.trainer.accumulate_grad_batches
-        if planned_targets(self.trainer) is None:
+        if planned_weight(self.trainer) is None:
             loss = self._provisional_loss(batch)
         else:
             loss = token_mean_loss(self, self.model, batch, label_smoothing=self.label_smoothing)
@@ -147,7 +148,7 @@ class SFTModule(SavingModule, ReloadableModule):
         if (batch_idx + 1) % accumulation == 0 or self.trainer.is_last_batch:
             self._gradient_correction = correction = self._correction()
             self.log("train_loss", self._step_loss * correction, prog_bar=True, sync_dist=True, batch_size=1)
-            self._step_loss, self._targets_seen, self._targets_guessed = 0.0, 0, 0
+            self._step_loss, self._weight_seen, self._weight_guessed = 0.0, 0, 0
         return loss
 
     def validation_step(self, batch: BatchView, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
@@ -204,20 +205,20 @@ class SFTModule(SavingModule, ReloadableModule):
         return int(total)
 
     def _provisional_loss(self, batch: BatchView) -> Tensor:
-        """Scaled as if all the step's batches held as many targets as its first; `_correction` mends that."""
+        """Scaled as if all the step's batches weighed as much as its first; `_correction` mends that."""
         if uses_deepspeed(self.trainer) and self.trainer.accumulate_grad_batches > 1:
             raise OptionError(
                 "With DeepSpeed and accumulate_grad_batches, the loss must know the targets of the batches still to "
                 "come. Use Trainer.fit(..., datamodule=SFTDataModule(...)), or accumulate_grad_batches=1."
             )
         loss = batch_loss(self.model, batch, self.label_smoothing)
-        accumulation, targets = self.trainer.accumulate_grad_batches, int(sum_over_ranks(count_targets(batch)))
-        self._targets_seen += targets
-        self._targets_guessed = self._targets_guessed or max(targets, 1) * accumulation
-        return (loss.cross_entropy + loss.auxiliary) * (self.trainer.world_size * accumulation / self._targets_guessed)
+        accumulation, weight = self.trainer.accumulate_grad_batches, float(sum_over_ranks(total_weight(batch)))
+        self._weight_seen += weight
+        self._weight_guessed = self._weight_guessed or (weight or 1) * accumulation
+        return (loss.cross_entropy + loss.auxiliary) * (self.trainer.world_size * accumulation / self._weight_guessed)
 
     def _correction(self) -> float:
-        return self._targets_guessed / self._targets_seen if self._targets_seen else 1.0
+        return self._weight_guessed / self._weight_seen if self._weight_seen else 1.0
 
 
 def _spared_from_decay(name: str) -> bool:

@@ -47,7 +47,7 @@ def pieces_of(example: Restored, tokenizer: Tokenizer, control_ids: Collection[i
     # By way of text, a float32's 0.1 stays 0.1.
     weights = np.where(example.cut, 0, example.weights).astype(np.float32).astype(str).astype(float).tolist()
     known = (token for token in zip(example.ids.tolist(), states, weights, strict=True) if token[0] != UNKNOWN_TOKEN)
-    for (state, weight, control), tokens in groupby(known, lambda token: (*token[1:], token[0] in control_ids)):
+    for (state, weight, control), tokens in groupby(known, lambda token: (token[1], token[2], token[0] in control_ids)):
         ids, start = [id_ for id_, _, _ in tokens], 0
         while start < len(ids):
             text, size = _next_piece(tokenizer, previous, ids[start : start + _LONGEST_PIECE])

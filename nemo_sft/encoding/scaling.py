@@ -24,7 +24,7 @@ def scaled(example: Example, row_weight: float, options: Options, spared: np.nda
         prompt[np.flatnonzero(weights).max(initial=0) :] = False
         weights[prompt] = options.prompt_weight
     weights[:1] = 0
-    targets = max(np.count_nonzero(weights), 1)
+    targets = int(np.count_nonzero(weights)) or 1
     with np.errstate(over="ignore", invalid="ignore"):
         return Example(ids, compact(weights * (row_weight / targets ** _POWERS[options.weigh_by])))
 

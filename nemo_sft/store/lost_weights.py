@@ -48,7 +48,7 @@ def refuse_dropped_weights() -> None:
     """For a collator, whose rows may come from a dataset that cannot watch for itself, as after `load_from_disk`."""
     if (trainer := calling_trainer()) is None or _gets_weights(trainer):
         return
-    pending = [getattr(trainer, "train_dataset", None)]
+    pending: list[Any] = [getattr(trainer, "train_dataset", None)]
     while pending:
         dataset = pending.pop()
         # torch's Subset and ConcatDataset.

@@ -86,7 +86,7 @@ def test_a_row_of_any_format_takes_a_weight(smol, name):
 
 def test_bridges_pairs_take_a_row_weight(gpt2):
     config = PromptCompletionSFTPreprocessingConfig(prompt_column="q", completion_column="a")
-    assert weighed(gpt2, {"q": "one", "a": "two", "weight": 0.5}, preprocessing=config) == [(" two<|endoftext|>", 0.5)]
+    assert weighed(gpt2, {"q": "one", "a": "two", "weight": 0.5}, preprocessing=config) == [("two<|endoftext|>", 0.5)]
 
 
 def test_a_weight_on_a_request_trains_it_and_overrides_loss_on(smol):

@@ -29,4 +29,5 @@ def row_weight(row: Mapping[str, Any], options: Options) -> tuple[Weight, set[st
     if ROW_WEIGHTS.isdisjoint(map(fold_name, row)) and "weight" not in (options.columns or ()):
         return True, set()
     fields = Fields(row, options)
-    return take_row_weight(fields), {fold_name(fields.spelling(name)) for name in fields.taken}
+    weight, paths = take_row_weight(fields), [fold_name(fields.spelling(name)) for name in fields.taken]
+    return weight, {*paths, *(path.partition(".")[0] for path in paths)}

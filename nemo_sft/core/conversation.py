@@ -37,7 +37,7 @@ class Message:
     # Within `content`.
     flagged_spans: Sequence[FlaggedSpan] = ()
     # The data itself flags it, or a part of it, 0. `train` is also False for what is merely another reply's context.
-    excluded: bool = False
+    excluded: bool = field(default=False, compare=False)
 
     @property
     def shape(self) -> tuple[object, ...]:

@@ -166,7 +166,8 @@ class Encoder:
         trained = uncut = self._weigher.skip(example)
         weight = authored.draft.conversation.weight if authored else True
         if not weight:
-            return Fitted(Example(example.ids, np.zeros(len(example.ids), bool)), uncut, notes, None, weightless())
+            nothing = Example(example.ids, np.zeros(len(example.ids), bool))
+            return Fitted(nothing, nothing, notes, None, weightless())
         if options.seq_length and len(example.ids) > options.seq_length and options.overflow != "keep":
             try:
                 example, notes, cut = self._cut(candidate, options.seq_length)

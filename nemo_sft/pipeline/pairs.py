@@ -16,6 +16,7 @@ from nemo_sft.pipeline.outcomes import Outcome, Reading, Row, SourceRow, judge
 from nemo_sft.pipeline.pipeline import Pipeline
 from nemo_sft.reading.formats.detection import KNOWN_COLUMNS
 from nemo_sft.reading.formats.pairs import read_pair
+from nemo_sft.reading.formats.row_weights import row_weight
 from nemo_sft.reading.sources import Source
 from nemo_sft.tokenization.loading import TokenizerLike
 
@@ -31,6 +32,8 @@ def pair_options(options: Options) -> Options:
         'loss_on="full"': options.loss_on == "full" and "only their replies are scored",
         'overflow="windows"': options.overflow == "windows" and "each is kept, cut or dropped whole",
         "preprocessing": options.preprocessing is not None and "it reads one prompt and one completion",
+        "prompt_weight": options.prompt_weight and "only their replies are scored",
+        "weigh_by": options.weigh_by != "token" and "a side's log-probability is a plain sum",
     }
     for option, cause in refused.items():
         if cause:
@@ -88,6 +91,11 @@ class PairPipeline(Pipeline):
         if isinstance(row, RowError):
             return row
         try:
+            if row_weight(row, self.options)[0] not in (0, 1):
+                raise RowError(
+                    "it has a weight other than 0 and 1, which a pair cannot carry. Name that column in `ignore`.",
+                    "bad_weight",
+                )
             if row.get(PROMPT_KEY) is not None:
                 examples = self._in_vocabulary(read_tokenised_pair(row))
                 reading = Reading.of_columns(row, "token ids", _BESIDE_TOKEN_IDS)

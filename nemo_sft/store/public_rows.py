@@ -39,7 +39,7 @@ class RowFormat(NamedTuple):
     @property
     def token_columns(self) -> tuple[str, ...]:
         """Those without which the rows would show other examples."""
-        return ("input_ids", "labels", "attention_mask") if self.width else ("input_ids", "labels")
+        return ("input_ids", "labels", *["attention_mask"] * bool(self.width), *[WEIGHTS_KEY] * self.weighted)
 
     def file_name(self, shard: int) -> str:
         return f"{shard:06d}.{self.name}.arrow"

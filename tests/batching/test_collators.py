@@ -129,7 +129,7 @@ def test_aligned_one_token_answers_cannot_be_refused_but_are_warned_about():
         ({"input_ids": [[5], [6, 7]], "labels": [6, 7]}, "flat list of integers"),
         ({"input_ids": "5 6", "labels": [6, 7]}, "flat list of integers"),
         ({"input_ids": [5, 6], "loss_mask": [0, -0.5]}, "-0.5"),
-        ({"input_ids": [5, 6], "loss_mask": [0, 2]}, "only 0 and 1"),
+        ({"input_ids": [5, 6], "completion_mask": [0, 2]}, "only 0 and 1"),
         ({"input_ids": [5, 0, 6], "labels": [-100, -100, 7], "attention_mask": [1, 0, 1]}, "zeros between"),
         ({"input_ids": [5, 6], "labels": [6, 7], "attention_mask": [1, 0]}, "marks padding"),
         ({"input_ids": [5, 6, 7], "labels": [6, 7, 8], "seq_lengths": [1, 1]}, "do not add up"),

@@ -11,7 +11,6 @@ from torch.utils.data._utils.pin_memory import pin_memory
 
 from nemo_sft.batching.layouts import TreeLayout, count_targets, layout_named
 from nemo_sft.core.errors import OptionError
-from nemo_sft.core.examples import Examples
 from tests.batching.trees import CASES, example, examples_in, related_examples, tree_batch, until_last_target
 
 
@@ -62,7 +61,5 @@ def test_a_batch_can_be_copied_sent_between_processes_and_pinned():
 def test_what_a_tree_cannot_hold_is_refused():
     with pytest.raises(ValueError, match="needs 6 cells"):
         tree_batch(CASES["copies"], width=5)
-    with pytest.raises(OptionError, match=r"weight 0\.5"):
-        TreeLayout(0).packed(Examples(np.array([3, 4]), np.array([0, 0.5]), np.array([0, 2])), [0, 1], None)
     with pytest.raises(OptionError, match='needs layout="hf"'):
         TreeLayout.of(layout_named("nemo")(0))

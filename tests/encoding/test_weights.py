@@ -16,6 +16,7 @@ from nemo_sft import (
     SFTDataError,
     check_dataset,
     inspect_row,
+    make_preference_dataset,
     make_prompt_dataset,
     make_sft_dataset,
     read_report,
@@ -246,6 +247,18 @@ def test_prompts_for_generation_ignore_weights(smol):
     rows = [ROWS["chat"] | {"weight": weight} for weight in (0, 0.5)]
     made = make_prompt_dataset(rows, smol, weigh_by="sqrt", prompt_weight=0.1)
     assert made.to_list() == make_prompt_dataset([ROWS["chat"]] * 2, smol).to_list()
+
+
+def test_pairs_refuse_weights(smol):
+    pair = {"prompt": "one " * 20, "chosen": " uno", "rejected": " dos"}
+    for row, options in (
+        ({"weight": 0.5}, {}),
+        ({"weight": 0}, {}),
+        ({}, {"weigh_by": "sqrt"}),
+        ({}, {"prompt_weight": 1}),
+    ):
+        with pytest.raises(SFTDataError, match=r"weigh|no supervised"):
+            make_preference_dataset([pair | row], smol, 16, **options)
 
 
 def test_check_tells_repeats_by_weight_but_finds_a_leak_whatever_its_weight(smol):

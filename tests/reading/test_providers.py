@@ -229,8 +229,11 @@ def test_message_flags(key, value):
     train = (value in (1, True)) != (key == "masked")
     assert convert([U, {**A, key: value}]).messages == [USER, Message("assistant", "A", train=train)]
     assert convert([U, {**A, key: 0.5}], ignore=[key.upper()]).messages == [USER, REPLY]
-    with pytest.raises(RowError, match="fractional"):
-        convert([U, {**A, key: 0.5}])
+    if key in ("loss", "masked"):
+        with pytest.raises(RowError, match="0 or 1"):
+            convert([U, {**A, key: 0.5}])
+    else:
+        assert convert([U, {**A, key: 0.5}]).messages == [USER, Message("assistant", "A", train=0.5)]
 
 
 def test_a_flag_on_the_first_call_holds_for_the_rest():

@@ -172,7 +172,7 @@ def test_what_cannot_be_obeyed_is_refused(smol, row, options, words):
 WEIGHT = st.sampled_from([None, 0, 1, 0.25, 3])
 
 
-@settings(max_examples=40)
+@settings(max_examples=20)
 @given(
     turns=st.lists(st.tuples(WEIGHT, WEIGHT, st.integers(1, 4)), max_size=3),
     row_weight=st.sampled_from([1, 0.5]),

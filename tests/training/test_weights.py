@@ -23,6 +23,7 @@ from nemo_sft import (
 )
 from nemo_sft.modeling.cross_entropy import batch_loss
 from nemo_sft.modeling.terms import terms_of
+from tests.resources import ROOT
 from tests.training import runs, toy
 from tests.training.test_other_trainers import SEQ2SEQ, stock, trl
 
@@ -218,6 +219,11 @@ def test_scaling_is_never_applied_twice(tmp_path):
     for dataset, weigh_by in ((saved, "sqrt"), (concatenate_datasets([saved, prepared(PLAIN)]), "example")):
         with pytest.raises(SFTDataError, match="a second time"):
             terms(dataset, weigh_by=weigh_by)
+
+
+def test_a_stored_copy_of_the_first_format_opens():
+    saved = load_from_disk(ROOT / "tests/store/saved_weights_v1")
+    assert terms(saved, weigh_by="example") == {0: [0.25, 0.25], 1: [1, 0.5]}
 
 
 @pytest.mark.parametrize("share_prefixes", [False, True])

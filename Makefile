@@ -1,5 +1,4 @@
 PYTHON ?= python3
-SHARED ?= ../shared
 BIN := .venv/bin
 PYTEST := -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 # Training and resume, for the other releases of transformers. With `kernels` installed, 4.57's Mamba wants a GPU.
@@ -47,20 +46,13 @@ test-gpu: .venv/installed-dev
 gpu-check:
 	$(PYTHON) benchmarks/gpu_check.py $(ARGS)
 
-benchmark: .venv/installed-dev outputs/corpus-100000.jsonl outputs/corpus-1000000.jsonl
-	$(BIN)/python benchmarks/preparation.py outputs/corpus-100000.jsonl --large outputs/corpus-1000000.jsonl \
-		--tokenizers HuggingFaceTB/SmolLM2-135M-Instruct $(SHARED)/tokenizers/qwen3
-	$(BIN)/python benchmarks/opening.py outputs/corpus-1000000.jsonl
+benchmark: .venv/installed-dev
+	$(BIN)/python benchmarks/preparation.py $(ARGS)
 
-benchmark-training: .venv/installed-dev outputs/corpus-2000.jsonl
-	$(BIN)/python benchmarks/training.py squad $(SHARED)/data/xquad.en.json $(ARGS)
-	$(BIN)/python benchmarks/training.py split $(SHARED)/data/glaive_toolcall_en_demo.json \
-		--tokenizer $(SHARED)/tokenizers/qwen3 $(ARGS)
-	$(BIN)/python benchmarks/training.py distinct outputs/corpus-2000.jsonl $(ARGS)
-
-outputs/corpus-%.jsonl:
-	mkdir -p outputs
-	$(PYTHON) $(SHARED)/bench/make_chat_corpus.py $* $@
+benchmark-training: .venv/installed-dev
+	$(BIN)/python benchmarks/training.py squad $(ARGS)
+	$(BIN)/python benchmarks/training.py split $(ARGS)
+	$(BIN)/python benchmarks/training.py distinct $(ARGS)
 
 .venv/installed: requirements.txt setup.cfg
 	$(PYTHON) -m venv .venv

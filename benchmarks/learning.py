@@ -1,6 +1,6 @@
 """What sharing prefixes does to learning: held-out loss against steps and against CPU time.
 
-    python benchmarks/learning.py xquad.en.json
+    python benchmarks/learning.py [SQUAD.json]
 
 Sharing is exact, so it changes one thing: related examples meet in a step. Each setting trains one epoch of the same
 questions, in the order that its own SFTDataModule gives, cut into steps of the same number of examples. Whole articles
@@ -19,6 +19,7 @@ import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import corpora
 import numpy as np
 import torch
 from torch.optim.lr_scheduler import LambdaLR
@@ -159,7 +160,7 @@ def print_table(results: dict[str, list[Run]]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("data", help="a SQuAD file")
+    parser.add_argument("data", nargs="?", help="a SQuAD file")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--layers", type=int, default=2, help="how many of the top layers to train")
     parser.add_argument("--articles", type=int, default=20, help="to train on")
@@ -173,7 +174,7 @@ def main() -> None:
     torch.set_num_threads(1)
 
     tokenizer = AutoTokenizer.from_pretrained(args.model)
-    questions = Questions(args.data, tokenizer, args.articles, args.held_out_articles)
+    questions = Questions(args.data or corpora.squad(), tokenizer, args.articles, args.held_out_articles)
     start = top_layers(args.model, args.layers, questions)
     before = mean_loss(start, questions.batches(questions.held_out, shared=True))
     print(

@@ -1,6 +1,6 @@
 """What a warm start costs in time and private memory. Prints the table in docs/performance.md.
 
-python benchmarks/opening.py CORPUS: a JSONL of OpenAI messages, whose first rows also make the many small files.
+python benchmarks/opening.py [CORPUS]: a JSONL of OpenAI messages, whose first rows also make the many small files.
 """
 
 import argparse
@@ -15,6 +15,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import corpora
 import psutil
 
 REPEATS = 3
@@ -75,19 +76,22 @@ def report(label: str, source: str, tokenizer: str, cache: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("corpus")
-    parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("corpus", nargs="?")
+    parser.add_argument("--rows", type=int, default=1_000_000, help="of the default corpus")
+    parser.add_argument("--tokenizer", default=corpora.SMOLLM2)
     parser.add_argument("--folder", help="keep the cache and the small files here, for another run")
     arguments = parser.parse_args()
+    arguments.corpus = arguments.corpus or corpora.chats(arguments.rows)
     with tempfile.TemporaryDirectory() as scratch, open(arguments.corpus, "rb") as corpus:
         files, cache = (Path(arguments.folder or scratch, name) for name in ("files", "cache"))
         if not files.exists():
             files.mkdir(parents=True)
             for number in range(SMALL_FILES):
-                (files / f"{number}.jsonl").write_bytes(b"".join(islice(corpus, ROWS_A_FILE)))
+                if lines := list(islice(corpus, ROWS_A_FILE)):
+                    (files / f"{number}.jsonl").write_bytes(b"".join(lines))
         print("| Data | The DataModule is given | Time | Private memory | At its peak |\n" + "| --- " * 5 + "|")
         report("one file", arguments.corpus, arguments.tokenizer, str(cache))
-        report(f"{SMALL_FILES:,} files", str(files), arguments.tokenizer, str(cache))
+        report(f"{len(list(files.iterdir())):,} files", str(files), arguments.tokenizer, str(cache))
 
 
 if __name__ == "__main__":

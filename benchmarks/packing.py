@@ -1,6 +1,6 @@
 """Pack fill and planning time, beside TRL's `pack_dataset`.
 
-python benchmarks/packing.py CORPUS.jsonl [--tokenizer NAME] [--rows N]
+python benchmarks/packing.py [CORPUS.jsonl] [--tokenizer NAME] [--rows N]
 """
 
 import argparse
@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import corpora
 import numpy as np
 
 from nemo_sft.core.arrays import offsets_of
@@ -82,8 +83,8 @@ def _line(name: str, capacity: int, ours: Result, trl: Result) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("corpus", help="any source that make_sft_dataset reads")
-    parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("corpus", nargs="?", help="any source that make_sft_dataset reads")
+    parser.add_argument("--tokenizer", default=corpora.SMOLLM2)
     parser.add_argument("--rows", type=int, default=1_000_000, help="lengths drawn from the corpus to time planning")
     arguments = parser.parse_args()
 
@@ -91,7 +92,8 @@ def main() -> None:
     from transformers import AutoTokenizer
 
     disable_progress_bars()
-    lengths = corpus_lengths(arguments.corpus, AutoTokenizer.from_pretrained(arguments.tokenizer))
+    corpus = arguments.corpus or corpora.chats(min(arguments.rows, 100_000))
+    lengths = corpus_lengths(corpus, AutoTokenizer.from_pretrained(arguments.tokenizer))
     print("| Lengths | Capacity | Fill | TRL's fill | Seconds | TRL's seconds | Speed-up |")
     print("| --- " * 7 + "|")
     for name, sample in (("corpus", lengths), ("resampled", resample(lengths, arguments.rows))):

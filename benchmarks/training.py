@@ -1,8 +1,8 @@
 """Trained tokens a second, with and without shared prefixes, beside the quickest of TRL's settings.
 
-    python benchmarks/training.py squad xquad.en.json
-    python benchmarks/training.py split glaive_toolcall_en_demo.json --tokenizer QWEN3
-    python benchmarks/training.py distinct CORPUS.jsonl
+    python benchmarks/training.py squad [SQUAD.json]
+    python benchmarks/training.py split [CHATS.json]
+    python benchmarks/training.py distinct [CORPUS.jsonl]
     On a GPU, add --steps 50 [--trl-attention flash_attention_2].
 
 "squad" is a SQuAD file. "split" is conversations with history="split". "distinct" is OpenAI messages, each given a
@@ -30,6 +30,7 @@ import warnings
 from itertools import islice
 from typing import Any, NamedTuple
 
+import corpora
 import torch
 from datasets import Dataset, disable_progress_bars
 from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback, TrainerCallback, TrainingArguments
@@ -56,6 +57,7 @@ DEFAULT_CONTENDERS = {
     "distinct": ["shared", "plain", "single", "trl"],
 }
 DISTINCT_ROWS = 2000
+DEFAULT_DATA = {"squad": corpora.squad, "split": corpora.tool_chats, "distinct": lambda: corpora.chats(DISTINCT_ROWS)}
 
 
 class Result(NamedTuple):
@@ -211,9 +213,9 @@ def print_table(title: str, results: dict[str, Result]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("workload", choices=DEFAULT_CONTENDERS)
-    parser.add_argument("data")
+    parser.add_argument("data", nargs="?", help="see corpora.py for the default")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--tokenizer", help="by default, the model's")
+    parser.add_argument("--tokenizer", help="by default Qwen3's for \"split\", else the model's")
     parser.add_argument("--renumber", action="store_true", help="then go on with the model's own tokenizer")
     parser.add_argument("--seq-length", type=int, default=2048)
     parser.add_argument("--steps", type=int, default=3, help="packs' worth of examples to train on")
@@ -224,8 +226,10 @@ def main() -> None:
     if torch.cuda.device_count() > 1:
         parser.error("This measures one GPU. Choose it with CUDA_VISIBLE_DEVICES.")
     disable_progress_bars()
+    args.data = args.data or DEFAULT_DATA[args.workload]()
+    args.tokenizer = args.tokenizer or (corpora.qwen3() if args.workload == "split" else args.model)
 
-    tokenizer, gpu = AutoTokenizer.from_pretrained(args.tokenizer or args.model), torch.cuda.is_available()
+    tokenizer, gpu = AutoTokenizer.from_pretrained(args.tokenizer), torch.cuda.is_available()
     contenders, epoch = args.contenders or DEFAULT_CONTENDERS[args.workload], read_rows(args, tokenizer)
     if args.renumber:
         epoch, tokenizer = renumbered(epoch), AutoTokenizer.from_pretrained(args.model)

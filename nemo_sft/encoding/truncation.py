@@ -141,6 +141,19 @@ def _whole_exchanges(whole: Authored, limit: int, encode: Encode) -> tuple[Autho
             tried[first, last] = found
         return found
 
-    first = bisect_left(range(needed - 1), True, key=lambda first: len(kept(first, needed).ids) <= limit)
+    likely = needed - count * limit // len(whole.ids)
+    first = _first_true(lambda first: len(kept(first, needed).ids) <= limit, needed - 1, likely)
     last = bisect_left(range(count), True, needed, key=lambda last: len(kept(first, last + 1).ids) > limit)
     return kept(first, last), _stretches("messages", (edges[0], edges[first]), (edges[last], len(messages)))
+
+
+def _first_true(holds: Callable[[int], bool], stop: int, likely: int) -> int:
+    """As bisecting `range(stop)`, but outwards from a guess, so that no try costs much more than the answer does."""
+    low, high, at, step = 0, stop, min(max(likely, 0), stop - 1), 1
+    while low <= at < high:
+        if holds(at):
+            high, at = at, at - step
+        else:
+            low, at = at + 1, at + step
+        step *= 2
+    return bisect_left(range(stop), True, low, high, key=holds)

@@ -14,6 +14,7 @@ from nemo_sft.encoding.encoder import Candidate
 from nemo_sft.encoding.pairs import PairEncoder, read_tokenised_pair
 from nemo_sft.pipeline.outcomes import Outcome, Reading, Row, SourceRow, judge
 from nemo_sft.pipeline.pipeline import Pipeline
+from nemo_sft.pipeline.token_rows import in_vocabulary
 from nemo_sft.reading.formats.detection import KNOWN_COLUMNS
 from nemo_sft.reading.formats.pairs import read_pair
 from nemo_sft.reading.formats.row_weights import row_weight
@@ -97,7 +98,7 @@ class PairPipeline(Pipeline):
                     "bad_weight",
                 )
             if row.get(PROMPT_KEY) is not None:
-                examples = self._in_vocabulary(read_tokenised_pair(row))
+                examples = in_vocabulary(read_tokenised_pair(row), self.tokenizer.vocabulary)
                 reading = Reading.of_columns(row, "token ids", _BESIDE_TOKEN_IDS)
                 return _Begun([reading, reading], None, [], list(map(Candidate, examples)))
             pair = read_pair(row, self.options)

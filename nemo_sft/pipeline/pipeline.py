@@ -1,39 +1,36 @@
 """The one pipeline: raw rows in; each row's outcome, or the checked examples and their report, out."""
 
 import copy
-import gc
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import fields, replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from datetime import date, datetime
 from functools import cached_property
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import pyarrow as pa
-import xxhash
 
 from nemo_sft.core.conversation import Conversation
 from nemo_sft.core.destinations import local_path
 from nemo_sft.core.errors import OptionError, Problem, RowError, error_for
-from nemo_sft.core.examples import Example, Examples
+from nemo_sft.core.examples import Examples
 from nemo_sft.core.options import Options
 from nemo_sft.encoding.bridge import PairDrafter, check_preprocessing, own_config
 from nemo_sft.encoding.control_tokens import control_tokens
 from nemo_sft.encoding.cuts import Restored, restore_cuts
 from nemo_sft.encoding.drafts import Draft
 from nemo_sft.encoding.encoder import Candidate, Encoder, Fitted
-from nemo_sft.encoding.importer import settle_shift
-from nemo_sft.encoding.pretokenized import TOKEN_KEYS, labelled_rows, read_examples
 from nemo_sft.pipeline.accounting import FieldAccountant
+from nemo_sft.pipeline.identity import fingerprint_of
 from nemo_sft.pipeline.kept_columns import check_kept_names, kept_columns
 from nemo_sft.pipeline.outcomes import Outcome, Reading, Row, SourceRow, combined, gather, judge
+from nemo_sft.pipeline.pacing import FIRST_ROWS, collection_paused, rows_after
 from nemo_sft.pipeline.report import Report
 from nemo_sft.pipeline.serving_needs import ServingNeeds
+from nemo_sft.pipeline.token_rows import has_shifted_labels, read_token_row
 from nemo_sft.pipeline.transforms import transform_fingerprint, transformed
 from nemo_sft.reading.formats import read_conversation
-from nemo_sft.reading.formats.detection import KNOWN_COLUMNS
 from nemo_sft.reading.formats.row_weights import row_weight
 from nemo_sft.reading.sources import Chunk, Source
 from nemo_sft.reading.values import fold_name
@@ -46,23 +43,7 @@ from nemo_sft.tokenization.loading import TokenizerLike, load_tokenizer
 
 # A row's drafts; or its examples, if it came as tokens; or why it has neither. Then what was read from it.
 _Started = tuple[list[Draft] | tuple[Candidate, ...] | RowError, Reading | None]
-# `chat_template` counts by its text instead.
-_NOT_IN_FINGERPRINT = {"cache_dir", "num_proc", "ray", "progress", "streaming", "chat_template"}
-# These choose rows, which the source's fingerprint covers, or add columns that no batch holds.
-_NOT_IN_FINGERPRINT |= {"revision", "token", "data_files", "keep_columns"}
-# Newer than the first release, whose stream checkpoints hold a fingerprint without them.
-_IN_FINGERPRINT_IF_SET = ("roles", "ignore", "transform", "system", "dedupe", "prompt_weight", "weigh_by")
-
-
-# A shifted source shows itself within a few rows, and a token-aligned stream may never do so, or end.
-_MOST_ROWS_TO_SETTLE_LABELS = 10_000
-
-
-# Few enough that their objects stay in the processor's cache from parsing to joining.
-_ROWS_AT_ONCE = 256
 _MADE_IN_EACH_PROCESS = ("_encoder", "_running_tokenizer", "_accountant")
-# Tokenising with `map` leaves the text beside its ids.
-_BESIDE_TOKEN_IDS = {*map(fold_name, TOKEN_KEYS), *KNOWN_COLUMNS, "seq_lens_padded", "token_type_ids"} - {"label"}
 
 
 class EncodedChunk(NamedTuple):
@@ -92,7 +73,7 @@ class Pipeline:
         # Fixed here, so that all rows and workers agree. May be set until the first row is encoded.
         self.date = (options.template_date or date.today().isoformat()) if prints_date else None
         # Taken before it runs, since it may change what it refers to.
-        self._transform_fingerprint = options.transform and transform_fingerprint(options.transform)
+        self._transform_fingerprint = transform_fingerprint(options.transform) if options.transform else None
         # The label convention of the source's token rows.
         self._shifted_labels = options.mask_alignment == "shifted"
 
@@ -109,30 +90,17 @@ class Pipeline:
 
     def for_source(self, source: Source) -> "Pipeline":
         """With the label convention settled for the whole source, so that all its chunks are read alike."""
-        rows: Iterator = (row for chunk in source.chunks() for _, row in chunk.rows())
-        if transform := self.options.transform:
-            rows = (new for row in islice(rows, _MOST_ROWS_TO_SETTLE_LABELS) for new in transformed(transform, row))
-        rows = (row for row in rows if not isinstance(row, RowError))
-        first = None if self.options.mask_alignment else next(rows, None)
-        if not isinstance(first, Mapping) or first.get("input_ids") is None:
+        if (shifted := has_shifted_labels(source, self.options)) is None:
             return self
         settled = copy.copy(self)
-        most = _MOST_ROWS_TO_SETTLE_LABELS if self.options.streaming else None
-        settled._shifted_labels = settle_shift(labelled_rows(islice(chain([first], rows), most)))
+        settled._shifted_labels = shifted
         return settled
 
     @cached_property
     def fingerprint(self) -> str:
         """Covers all that decides a row's tokens, except the row and an unstated date."""
-        options = {f.name: getattr(self.options, f.name) for f in fields(Options) if f.name not in _NOT_IN_FINGERPRINT}
-        for name in ("columns", "chat_template_kwargs"):
-            options[name] = sorted((options[name] or {}).items())
-        options["transform"] = self._transform_fingerprint
-        options["weigh_by"] = None if self.options.weigh_by == "token" else self.options.weigh_by
-        options = {name: value for name, value in options.items() if value or name not in _IN_FINGERPRINT_IF_SET}
-        tokenizer = (self.tokenizer.fingerprint, self.tokenizer.vocabulary)
-        identity = (tokenizer, self._templates, self.options.chat_template is None, options, self._read.__name__)
-        return xxhash.xxh3_128_hexdigest(ascii(identity).encode())
+        reader = self._read.__name__
+        return fingerprint_of(self.tokenizer, self._templates, self.options, reader, self._transform_fingerprint)
 
     @cached_property
     def control_ids(self) -> set[int]:
@@ -181,13 +149,18 @@ class Pipeline:
     def encode_rows(self, rows: Iterable[SourceRow]) -> EncodedChunk:
         """Raises for bad rows, listing them all, unless the options say to drop them."""
         before = self._paths()
-        # The fast encoder is loaded on seeing much text at once, and kept columns get one type a chunk.
-        step = _ROWS_AT_ONCE if before and not self.options.keep_columns else None
-        rows, parts, refused = iter(rows), [], []
-        with _collection_paused():
+        # Kept columns get one type a chunk.
+        step = None if self.options.keep_columns else FIRST_ROWS
+        # The first chunk is counted, so that its first few rows can show whether the fast encoder is worth loading.
+        counted = [] if before.total() else list(rows)
+        rows, parts, refused = iter(counted or rows), [], []
+        with collection_paused():
             while outcomes := self.outcomes(islice(rows, step)):
                 refused += [outcome.problems[0] for outcome in outcomes if outcome.fate == "refused"]
                 parts.append(self.collect(outcomes))
+                if counted and len(parts) == 1 and isinstance(self._running_tokenizer, FastTokenizer):
+                    self._running_tokenizer.expect(len(counted) / len(outcomes))
+                step = step and rows_after(outcomes)
                 del outcomes  # Before the next are made, or the collector wakes and walks them.
         if refused:
             raise refusal(refused)
@@ -200,7 +173,7 @@ class Pipeline:
 
     def outcomes(self, rows: Iterable[SourceRow]) -> list[Outcome]:
         """What becomes of each row. Only a wrong call raises."""
-        with _collection_paused():
+        with collection_paused():
             rows = list(rows)
             if (transform := self.options.transform) is None:
                 return self._outcomes(rows)
@@ -252,13 +225,7 @@ class Pipeline:
         options = self.options
         try:
             if row.get("input_ids") is not None:
-                weight, taken = row_weight(row, options)
-                examples, doubtful = read_examples(row, options, shifted=self._shifted_labels, weight=weight)
-                notes = ["ambiguous_labels"] if doubtful and not options.mask_alignment else []
-                candidates = tuple(Candidate(example, notes) for example in self._in_vocabulary(examples))
-                return candidates, Reading.of_columns(
-                    row, "token ids", _BESIDE_TOKEN_IDS | taken if taken else _BESIDE_TOKEN_IDS
-                )
+                return read_token_row(row, options, self.tokenizer.vocabulary, shifted=self._shifted_labels)
             if (config := options.preprocessing) is not None:
                 draft = self._pairs.draft(row)
                 used = {fold_name(config.prompt_column), fold_name(config.completion_column)}
@@ -270,16 +237,6 @@ class Pipeline:
             return drafts, Reading(row, conversation, drafts[0].chat)
         except RowError as error:
             return error.with_traceback(None), None
-
-    def _in_vocabulary(self, examples: list[Example]) -> list[Example]:
-        size = self.tokenizer.vocabulary.size
-        for example in examples:
-            if len(example.ids) and example.ids.max() >= size:
-                raise RowError(
-                    f"it holds token id {example.ids.max()}, but the tokenizer has only {size} tokens. "
-                    "Pass the tokenizer that made these rows."
-                )
-        return examples
 
     def _finish(self, rows: list[SourceRow], started: list[_Started]) -> list[Outcome]:
         """Tokenises all drafts in one batch, unless some row makes that fail."""
@@ -317,15 +274,3 @@ def check_options(options: Options) -> None:
 def refusal(problems: list[Problem]) -> Exception:
     invalid = any(problem.reason not in ("no_supervision", "too_long") for problem in problems)
     return error_for(problems, 'To leave such rows out, counted, pass on_invalid="drop".' if invalid else "")
-
-
-@contextmanager
-def _collection_paused() -> Iterator[None]:
-    """A chunk makes many short-lived objects and no cycles; each collection would also walk torch's and Lightning's."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

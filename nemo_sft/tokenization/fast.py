@@ -51,6 +51,11 @@ class FastTokenizer(Tokenizer):
     def decode(self, ids: Sequence[int]) -> str:
         return self.reference.decode(ids)
 
+    def expect(self, times: float) -> None:
+        """Load at once if this many times the text so far would repay it."""
+        if self._characters_seen * times >= _WORTH_LOADING:
+            self._characters_seen = _WORTH_LOADING
+
     def encode(self, texts: Sequence[MarkedText]) -> list[Encoded]:
         if self._characters_seen < _WORTH_LOADING:
             self._characters_seen += sum(len(text.text) for text in texts)

@@ -16,7 +16,7 @@ VERDICTS = ("label", "kto_tag")
 _WORDS = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
 # ms-swift and slime apply these to replies only, so a 1 on a request does not train it.
 _REPLY_FLAGS = ("loss", "loss_scale", "step_loss_mask")
-_FLAGS = ("train", "weight", "loss_weight", "training", "loss_mask", "masked", *_REPLY_FLAGS)
+FLAG_KEYS = ("train", "weight", "loss_weight", "training", "loss_mask", "masked", *_REPLY_FLAGS)
 _WEIGHTS = ("weight", "loss_weight", "loss_scale")
 # These take no other number: a `loss` of 2.3 was measured, and a `label` of 2 is a class.
 _SWITCHES = ("masked", "loss", "label")
@@ -59,7 +59,9 @@ def product(*weights: Weight | None) -> Weight:
     return bool(weight) if weight in (0, 1) else weight
 
 
-def refuse_nan(item: Mapping[Any, Any], where: str, names: Collection[str] = _FLAGS, but: Collection[str] = ()) -> None:
+def refuse_nan(
+    item: Mapping[Any, Any], where: str, names: Collection[str] = FLAG_KEYS, but: Collection[str] = ()
+) -> None:
     """Elsewhere a NaN is a missing value. As a weight, it would become a 1."""
     for key, value in item.items():
         if value is not None and is_missing(value) and (name := fold_name(key)) in names and name not in but:
@@ -68,9 +70,9 @@ def refuse_nan(item: Mapping[Any, Any], where: str, names: Collection[str] = _FL
 
 def take_flag(keys: dict[str, Any], where: str, is_reply: bool = True) -> Weight | None:
     """Remove the flags from a message's or a part's keys, and give the weight that they ask for."""
-    if keys.keys().isdisjoint(_FLAGS):
+    if keys.keys().isdisjoint(FLAG_KEYS):
         return None
-    written = {key: keys.pop(key) for key in _FLAGS if key in keys}
+    written = {key: keys.pop(key) for key in FLAG_KEYS if key in keys}
     flags = {}
     for key, value in written.items():
         flag = require_weight(value, key, where)

@@ -11,7 +11,7 @@ from nemo_sft.reading.formats.content import REASONING_KEYS, TEXT_KEYS
 from nemo_sft.reading.formats.media import MEDIA_KEYS
 from nemo_sft.reading.formats.roles import CALL, ROLE_KEYS, ROLES
 from nemo_sft.reading.formats.tools import as_written
-from nemo_sft.reading.formats.training_flags import _FLAGS
+from nemo_sft.reading.formats.training_flags import FLAG_KEYS
 from nemo_sft.reading.values import copy_json, fold_name, is_missing, require_mapping, require_text
 
 PREFILL_KEYS = ("prefix", "partial")
@@ -21,7 +21,7 @@ CALL_KEYS = ("tool_calls", "function_call")
 OTHER_CALL_KEYS = ("function_calls", "functioncall", "functioncalls", "tool_call", "toolcalls", "tool_uses", "calls")
 # Every key that messages.py may act on. It hands any other to the template.
 _MEANINGFUL_KEYS = MEDIA_KEYS.union(
-    (*ROLE_KEYS, *CONTENT_KEYS, *REASONING_KEYS, *CALL_KEYS, *OTHER_CALL_KEYS, *PREFILL_KEYS, *_FLAGS),
+    (*ROLE_KEYS, *CONTENT_KEYS, *REASONING_KEYS, *CALL_KEYS, *OTHER_CALL_KEYS, *PREFILL_KEYS, *FLAG_KEYS),
     ("type", "eot", "ipython", "train_detail", "tool_responses"),
 )
 _SPEAKERS = {name: role for name, role in ROLES.items() if role != CALL}

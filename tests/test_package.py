@@ -1,16 +1,17 @@
 """The package as users install it: outside the checkout, from a wheel and from a git URL."""
 
 import os
-import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from transformers import AutoModelForCausalLM
 
+from tests import resources
 from tests.resources import ROOT
-from tests.test_docs import snippets
+from tests.test_docs import README, commands, snippets
 
 
 def run(*command, **arguments):
@@ -57,12 +58,18 @@ def test_a_wheel_and_a_git_url_install_every_file(repository, from_wheel, tmp_pa
 
 
 def test_the_readme_runs_on_the_installed_package(from_wheel, tmp_path):
+    # `from_pretrained` prefers a local folder, so the README trains the real model's first layer alone.
+    name = resources.HUB_TOKENIZERS["smol"]
+    AutoModelForCausalLM.from_pretrained(name, num_hidden_layers=1).save_pretrained(tmp_path / name)
+    resources.tokenizer("smol").save_pretrained(tmp_path / name)
     path = f"{from_wheel / 'bin'}{os.pathsep}{os.environ['PATH']}"
     outside = {"cwd": tmp_path, "env": {**os.environ, "PYTHONPATH": str(from_wheel), "PATH": path}}
-    script = "\n".join([*snippets(ROOT / "README.md"), "import nemo_sft; print(nemo_sft.__file__)"])
+    script = "\n".join([*snippets(README), "import nemo_sft; print(nemo_sft.__file__)"])
     assert run(sys.executable, "-c", script, **outside).splitlines()[-1].startswith(str(from_wheel))
-    commands = re.findall(r"^nemo-sft .*", (ROOT / "README.md").read_text("utf-8"), re.MULTILINE)
-    shown = [run(*command.replace("nemo_sft/", f"{from_wheel}/nemo_sft/").split(), **outside) for command in commands]
+    shown = [
+        run(*(word.replace("nemo_sft/", f"{from_wheel}/nemo_sft/") for word in command), **outside)
+        for command in commands(README)
+    ]
     assert "trained" in shown[0]
     assert (tmp_path / "report.html").stat().st_size > 1000
 

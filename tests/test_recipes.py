@@ -1,13 +1,7 @@
 """Each recipe runs as a user runs it. What it prints is checked on the model that it saved."""
 
 import json
-import os
 import re
-import runpy
-import sys
-from concurrent.futures import ProcessPoolExecutor
-from importlib import import_module
-from multiprocessing import get_context
 
 import pytest
 import torch
@@ -15,7 +9,7 @@ from torchmetrics.functional.text import squad
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from nemo_sft import make_sft_dataset, samples
-from tests import resources
+from tests import forks, resources
 from tests.training.architectures import build
 
 CLI = ["lightning_cli.py", "--config"]
@@ -32,42 +26,10 @@ def tiny(tmp_path_factory):
     return folder
 
 
-def load_libraries():
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    os.chdir(resources.ROOT)
-    torch.set_num_threads(1)
-    for name in ("datasets", "lightning.pytorch.cli", "peft", "transformers.trainer"):
-        import_module(name)
-
-
-def run_as_main(argv, log):
-    sys.argv = argv
-    with open(log, "w") as file:
-        for stream in (sys.stdout, sys.stderr):
-            os.dup2(file.fileno(), stream.fileno())
-    runpy.run_path(argv[0], run_name="__main__")
-
-
-def run_forked(argv, log):
-    process = get_context("fork").Process(target=run_as_main, args=(argv, log))
-    process.start()
-    process.join(300)
-    process.kill()
-    return process.exitcode
-
-
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    """Runs a recipe in a process of its own, forked from one that has paid for the slow imports."""
     log = tmp_path_factory.mktemp("recipes") / "log"
-    with ProcessPoolExecutor(1, get_context("spawn"), load_libraries) as parent:
-
-        def run(script, *arguments):
-            status = parent.submit(run_forked, [f"recipes/{script}", *map(str, arguments)], log).result()
-            assert status == 0, log.read_text()
-            return log.read_text()
-
-        yield run
+    return lambda script, *arguments: forks.run([f"recipes/{script}", *arguments], log)
 
 
 def held_out_loss(folder, data):

@@ -29,7 +29,7 @@ def alone(folder):
 @pytest.fixture(scope="module")
 def ranks(folder, alone):
     # One rank may see the other die before it reaches its own kill.
-    codes, results = launch("before", folder, exit_codes=(-signal.SIGKILL, 1))
+    codes, results = launch("before", folder, exit_codes=(-signal.SIGKILL, 1), fresh=[1])
     assert -signal.SIGKILL in codes
     return results
 

@@ -1,7 +1,4 @@
 import copy
-import os
-import subprocess
-import sys
 from contextlib import nullcontext
 
 import pytest
@@ -12,7 +9,8 @@ from transformers import AutoModelForCausalLM, DataCollatorWithFlattening
 
 from nemo_sft import PackingCollator, PackingLeakError, SFTDataError, check_isolation
 from nemo_sft.modeling.probing import packed_inputs
-from tests.resources import HUB_TOKENIZERS, ROOT
+from tests import forks
+from tests.resources import HUB_TOKENIZERS
 from tests.training import runs, toy
 from tests.training.architectures import ARCHITECTURES, LEAKING_HERE, RECENT_MASKS, build, checkpoint_activations
 
@@ -209,10 +207,7 @@ def test_prompt_tuning_is_refused():
 
 
 def test_ddp_and_fsdp_train_on_unchanged(tmp_path):
-    command = [sys.executable, "-m", "tests.training.wrapped_isolation", tmp_path / "store"]
-    environment = {**os.environ, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
-    result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=240)
-    assert result.returncode == 0, result.stderr
+    forks.run(["-m", "tests.training.wrapped_isolation", tmp_path / "store"], tmp_path / "log")
 
 
 def test_what_cannot_be_measured_is_named():

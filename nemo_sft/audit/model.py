@@ -4,8 +4,8 @@ import os
 from typing import Any, NamedTuple
 
 from nemo_sft.audit.findings import Finding
-from nemo_sft.core.errors import OptionError, PackingLeakError
-from nemo_sft.serving.stops import embeddings_problem, stops_of
+from nemo_sft.core.errors import OptionError, PackingLeakError, import_extra
+from nemo_sft.serving.stops import embeddings_problem, stops_of, stored_settings
 from nemo_sft.tokenization.loading import loading
 
 
@@ -39,13 +39,12 @@ def examine(model: Any, trust_remote_code: bool, seq_length: int | None) -> Mode
     import torch
 
     from nemo_sft.modeling.isolation import check_isolation
-    from nemo_sft.modeling.models import load_model
     from nemo_sft.modeling.new_tokens import embedding_count
     from nemo_sft.modeling.tree_check import why_no_trees
 
     if isinstance(model, str | os.PathLike):
         with loading("model", path := os.path.expanduser(model)):
-            model = load_model(path, dtype="auto", trust_remote_code=trust_remote_code)
+            model = _load(path, trust_remote_code)
         # Whether a model can pack may depend on kernels that run on a GPU only.
         model = model.cuda() if torch.cuda.is_available() else model
     leak = None
@@ -60,3 +59,13 @@ def examine(model: Any, trust_remote_code: bool, seq_length: int | None) -> Mode
     embeddings = embedding_count(model) or getattr(config, "vocab_size", None)
     context = getattr(config, "max_position_embeddings", None)
     return ModelFacts(name, leak, embeddings, context, stops_of(model), why_no_trees(model, seq_length or 1))
+
+
+def _load(name: str, trust_remote_code: bool) -> Any:
+    from nemo_sft.modeling.models import load_model
+
+    settings = {"dtype": "auto", "trust_remote_code": trust_remote_code}
+    if stored_settings(name, "config.json") or not stored_settings(name, "adapter_config.json"):
+        return load_model(name, **settings)
+    # Only PEFT's own loader grows the base model's embeddings for an adapter's new tokens.
+    return import_extra("peft", "lora").AutoPeftModelForCausalLM.from_pretrained(name, **settings)

@@ -4,8 +4,9 @@ import json
 
 import pytest
 from click.testing import CliRunner
+from peft import LoraConfig
 
-from nemo_sft import check_dataset
+from nemo_sft import check_dataset, make_chat_model
 from nemo_sft.cli import main
 from tests.serving import base
 from tests.serving.base import CHATML, CHATS, END_OF_TEXT, FOREIGN, IM_END, PAIRS
@@ -63,3 +64,14 @@ def test_ids_beyond_the_stored_model_s_embeddings_are_found_without_loading_it(t
     tokenizer.save_pretrained(name)
     assert found(PAIRS, name) == {"outside_vocabulary": "warning"}
     assert found(PAIRS, name, model=name) == {"outside_vocabulary": "error"}
+
+
+@pytest.mark.filterwarnings("ignore:The adapter in")
+@pytest.mark.parametrize(("spare_rows", "task"), [(0, "CAUSAL_LM"), (0, None), (8, "CAUSAL_LM")])
+def test_an_adapter_with_new_tokens_is_checked_on_its_base_model(tmp_path, spare_rows, task):
+    name, adapter = base.stored(tmp_path / "base", tie_word_embeddings=True, spare_rows=spare_rows), tmp_path / "lora"
+    model, tokenizer, _ = make_chat_model(name, name, FOREIGN)
+    trainer = base.trainer(tmp_path, CHATS, model, processing_class=tokenizer, peft_config=LoraConfig(task_type=task))
+    trainer.save_model(adapter)
+    # Loaders take the stop ids from the base model.
+    assert found(CHATS, adapter, model=adapter) == {"will_not_stop": "warning"}

@@ -224,13 +224,15 @@ def test_fields_and_flags_are_accounted_for(smol):
         ({"messages": ASKED}, {"chat": False}, "needs a chat template"),
         ({"question": "Q?"}, {"seq_length": 8}, "row 0: .* leaves no room"),
         ({"question": CONTEXT}, {"seq_length": 64, "overflow": "error"}, "more than seq_length=64"),
+        ({"question": "Q?"}, {"seq_length": 8, "on_invalid": "drop"}, "has no prompt: all 1 rows were dropped"),
         ({"question": "Q?"}, {"streaming": True}, "not streamed"),
         ({"question": "Q?"}, {"keep_columns": ["references"]}, "holds the gold answers"),
     ],
 )
 def test_refusals(row, options, message, smol):
-    with pytest.raises(SFTDataError, match=message):
+    with pytest.raises(SFTDataError, match=message) as caught:
         make_prompt_dataset([row], smol, **options)
+    assert "train" not in str(caught.value).splitlines()[0].lower().partition(":")[0]
 
 
 def test_dropping_and_keeping(smol):

@@ -101,7 +101,7 @@ def error_for(problems: Sequence[Problem], remedy: str = "") -> SFTDataError:
     lines = [str(problem) for problem in problems[:_PROBLEMS_SHOWN]]
     if len(problems) > _PROBLEMS_SHOWN:
         lines.append(f"... and at least {len(problems) - _PROBLEMS_SHOWN} more")
-    heading = "This row cannot be trained on:" if len(problems) == 1 else "These rows cannot be trained on:"
+    heading = "This row cannot be used:" if len(problems) == 1 else "These rows cannot be used:"
     kind = NoSupervisionError if problems[0].reason == "no_supervision" else SFTDataError
     return kind("\n  ".join([heading, *lines]) + (f"\n{remedy}" if remedy else ""), problems)
 

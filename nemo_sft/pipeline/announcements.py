@@ -15,7 +15,7 @@ _UNANNOUNCED = {"truncated", "windowed", "example_dropped", "straddling_token", 
 
 def require_no_wrong_field(report: Report) -> None:
     if errors := judge_fields(report.unused, list(report.formats)).errors:
-        lines = ["Training on this data as it is would be wrong:", *map(str, errors)]
+        lines = ["Using this data as it is would be wrong:", *map(str, errors)]
         raise SFTDataError("\n  ".join(lines), errors)
 
 

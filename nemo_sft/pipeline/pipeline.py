@@ -54,6 +54,9 @@ class EncodedChunk(NamedTuple):
 
 
 class Pipeline:
+    # What a source lacks if all its rows are dropped.
+    product = "supervised token"
+
     def __init__(
         self,
         tokenizer: TokenizerLike,

@@ -55,6 +55,8 @@ class _Asked(NamedTuple):
 
 
 class PromptPipeline(Pipeline):
+    product = "prompt"
+
     def __init__(self, tokenizer: TokenizerLike, options: Options, read: Any = read_prompt) -> None:
         super().__init__(tokenizer, options, read)
 

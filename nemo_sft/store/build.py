@@ -55,7 +55,7 @@ def store_examples(source: Source, pipeline: Pipeline, rows: RowFormat | None = 
         return store_examples(source, pipeline.with_options(fast=False), rows)
     table = StoredTable(entry, lease, listing, source.names, options.shift_labels)
     table.report.files_left_out = source.left_out[:MOST_FILES_LISTED]
-    _announce(table.report, ", ".join(source.names[:3]))
+    _announce(table.report, ", ".join(source.names[:3]), pipeline.product)
     return table
 
 
@@ -188,12 +188,12 @@ def _build_shards(task: _ShardTask, source: Source) -> list[_Built]:
     return shards
 
 
-def _announce(report: Report, name: str) -> None:
+def _announce(report: Report, name: str, product: str) -> None:
     if not report.rows_read:
         raise SFTDataError(f"{name} is empty: it has no rows. Check the source and the split.")
     if not report.rows_kept:
         raise NoSupervisionError(
-            f"{name} has no supervised token: all {report.rows_read:,} rows were dropped ({report.reasons}). "
+            f"{name} has no {product}: all {report.rows_read:,} rows were dropped ({report.reasons}). "
             f"The first was {report.drops[0]}",
             report.drops[:1000],
         )

@@ -29,7 +29,9 @@ _BLOCK_KEYS = {"text", "guardContent"}
 def chat(messages: list[Message], fields: Fields, wrap_tools: bool = False) -> Conversation:
     """The messages, with the row's system text and tools."""
     if not messages:
-        raise RowError("The conversation is empty: it has no messages, and so no supervised token.", "no_messages")
+        raise RowError(
+            "The conversation is empty: it has no messages, and so no prompt and no supervised token.", "no_messages"
+        )
     if "system" in fields and (system := _own_system(fields)):
         if messages[0].role != "system":
             messages.insert(0, Message("system", system))

@@ -1,6 +1,7 @@
 """The dataset factories: thin presets over the one pipeline."""
 
 import warnings
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Unpack
 
 from nemo_sft.core.errors import OptionError
@@ -13,6 +14,7 @@ from nemo_sft.pipeline.prompts import PromptPipeline, prompt_options, truncation
 from nemo_sft.pipeline.stream import Stream
 from nemo_sft.reading.formats import read_passage
 from nemo_sft.reading.sources import Source, SourceInput, open_source
+from nemo_sft.store.applied_scaling import scaling_lines, without_applied
 from nemo_sft.store.build import store_examples
 from nemo_sft.store.pairs import PairFormat
 from nemo_sft.store.prompt_rows import PromptFormat
@@ -40,8 +42,8 @@ def make_sft_dataset(
     >>> tokenizer.decode([label for label in dataset[0]["labels"] if label != -100])
     '4<|im_end|>'
     """
-    pipeline = Pipeline(tokenizer, Options.parse(seq_length=seq_length, **options))
-    return _prepare(source, pipeline, "shift_labels" in options)
+    pipeline = Pipeline(tokenizer, Options.parse(seq_length=seq_length, **without_applied(options, source)))
+    return _prepare(source, pipeline, options)
 
 
 @lists_options
@@ -86,7 +88,7 @@ def make_squad_dataset(
             presets["limit"] = limit
     given = {"seq_length": seq_length, "start_of_turn_token": start_of_turn_token, "split": split}
     pipeline = Pipeline(tokenizer, Options.parse(**presets | given | options), read_passage)
-    return _prepare(dataset_name, pipeline, "shift_labels" in options)
+    return _prepare(dataset_name, pipeline, options)
 
 
 @lists_options
@@ -152,13 +154,13 @@ def _open(source: SourceInput, options: Options) -> Source:
     return opened
 
 
-def _prepare(source: SourceInput, pipeline: Pipeline, shift_was_stated: bool) -> "Dataset":
+def _prepare(source: SourceInput, pipeline: Pipeline, given: Mapping[str, Any]) -> "Dataset":
     from nemo_sft.store.dataset_view import open_dataset
 
-    opened = _open(source, pipeline.options)
+    opened, watch_shift = _open(source, pipeline.options), "shift_labels" not in given
     if pipeline.options.streaming:
-        return stream_dataset(Stream(opened, pipeline), watch_shift=not shift_was_stated)
+        return stream_dataset(Stream(opened, pipeline), watch_shift=watch_shift)
     rows = RowFormat.of(pipeline)
-    return open_dataset(
-        store_examples(opened, pipeline, rows), rows, watch_shift=not shift_was_stated, options=pipeline.options
-    )
+    table = store_examples(opened, pipeline, rows)
+    scaling = [] if table.weight_sums is None else scaling_lines(given, source)
+    return open_dataset(table, rows, watch_shift=watch_shift, scaling=scaling)

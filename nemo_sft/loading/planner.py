@@ -13,6 +13,7 @@ from torch.utils.data import Subset
 
 from nemo_sft.batching.layouts import HuggingFaceLayout, Layout, TreeLayout
 from nemo_sft.core.errors import OptionError
+from nemo_sft.core.labels import WEIGHTS_KEY
 from nemo_sft.core.options import Options, require_choice, require_count
 from nemo_sft.core.pairs import ID_KEYS, SIDE_MASK_KEYS, WOULD_TRAIN_REJECTED
 from nemo_sft.factories import prepare_examples, prepare_pairs
@@ -27,7 +28,7 @@ from nemo_sft.packing.trees import DEFAULT_GROUP_SIZE
 from nemo_sft.pipeline.pairs import pair_options
 from nemo_sft.pipeline.stream import Stream
 from nemo_sft.reading.sources import SourceInput
-from nemo_sft.store.applied_scaling import SCALING_OPTIONS, applied_scaling, without_applied
+from nemo_sft.store.applied_scaling import SCALING_OPTIONS, applied_scaling, ignores_weights, without_applied
 from nemo_sft.store.dataset_view import indexed_table, table_of
 from nemo_sft.store.imported import ImportedTable
 from nemo_sft.store.pairs import indexed_pairs
@@ -178,6 +179,8 @@ class SplitPlanner:
             return PreparedSource(_scaled_stream(stream, options, training))
         options = without_applied(options, source) if training else _for_evaluation(options, source, name)
         prepared = isinstance(source, Dataset) and ImportedTable.accepts(source)
+        if prepared and WEIGHTS_KEY in source.column_names and ignores_weights(options):
+            source = source.remove_columns(WEIGHTS_KEY)
         if prepared and not _OPTIONS_TO_APPLY & options.keys() and not self._needs_cutting(source):
             return PreparedSource(source)
         if self.tokenizer is None:

@@ -1,7 +1,9 @@
-"""Which of `prompt_weight` and `weigh_by` a prepared dataset's weights already hold, so that neither applies twice."""
+"""What a prepared dataset records of its weights, so that they are neither scaled twice nor lost unnoticed."""
 
 import json
-from collections.abc import Mapping
+import os
+from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import Any
 
 from nemo_sft.core.errors import OptionError, SFTDataError
@@ -11,48 +13,83 @@ from nemo_sft.pipeline.report import Report
 
 SCALING_OPTIONS = ("prompt_weight", "weigh_by")
 _KEY, _VERSION = "nemo_sft_weights", 1
+# Those of the options above that are not at their defaults.
+Scaling = dict[str, Any]
 
 
-def scaling_line(options: Options) -> str:
-    """For a weighted dataset's description, beside its report."""
-    scaling = {name: getattr(options, name) for name in SCALING_OPTIONS}
-    return json.dumps({_KEY: _VERSION, **scaling})
+def scaling_lines(options: Mapping[str, Any], source: object) -> list[str]:
+    """For the description of a weighted dataset: a line for each way in which some of its rows are scaled."""
+    applied = [] if ignores_weights(options) else applied_scaling(source)
+    return list(dict.fromkeys(json.dumps({_KEY: _VERSION, **each, **_set_in(options)}) for each in applied or [{}]))
 
 
-def applied_scaling(dataset: Any) -> list[dict[str, Any]]:
-    """For each weighted preparation in a dataset, the options that were not at their defaults."""
-    if WEIGHTS_KEY not in (getattr(dataset, "column_names", None) or ()):
-        return []
-    lines = [json.loads(line) for line in _description(dataset).split("\n") if line.startswith(f'{{"{_KEY}"')]
+def applied_scaling(source: object) -> list[Scaling]:
+    """One for each preparation whose rows the source holds; or none, unless some of them have weights."""
+    columns, description = _described(source)
+    return _recorded(description) if WEIGHTS_KEY in columns else []
+
+
+def without_applied(options: Mapping[str, Any], source: object) -> dict[str, Any]:
+    """The options that are left to apply to a source, which may be a prepared dataset."""
+    columns, description = _described(source)
+    applied = [] if ignores_weights(options) else _recorded(description)
+    if applied and "labels" in columns and WEIGHTS_KEY not in columns:
+        raise SFTDataError(
+            f"This dataset was prepared with loss weights, but has lost their column, {WEIGHTS_KEY!r}. Keep it when "
+            f'you map or select columns; or, to train every target alike, pass ignore=["{WEIGHTS_KEY}"].'
+        )
+    applied = applied if WEIGHTS_KEY in columns else []
+    wanted = {
+        name: value
+        for name, value in _set_in(options).items()
+        if not (applied and all(each.get(name) == value for each in applied))
+    }
+    if "prompt_weight" in wanted and applied:
+        raise OptionError(
+            "These rows have their weights already, which prompt_weight must be scaled along with. Leave it out, or "
+            "pass it where the rows are prepared from their source."
+        )
+    if "weigh_by" in wanted and (earlier := [each["weigh_by"] for each in applied if "weigh_by" in each]):
+        raise OptionError(
+            f'Some of these rows were prepared with weigh_by="{earlier[0]}", so weigh_by="{wanted["weigh_by"]}" would '
+            "scale their weights a second time. Leave it out, or prepare the rows again from their source."
+        )
+    return {name: value for name, value in options.items() if name not in SCALING_OPTIONS} | wanted
+
+
+def ignores_weights(options: Mapping[str, Any]) -> bool:
+    return options.get("ignore") is not None and WEIGHTS_KEY in (Options(ignore=options["ignore"]).ignore or ())
+
+
+def _recorded(description: str) -> list[Scaling]:
+    lines = [json.loads(line) for line in description.split("\n") if line.startswith(f'{{"{_KEY}"')]
     if any(line[_KEY] > _VERSION for line in lines):
         raise SFTDataError("This dataset's weights were written by a newer nemo_sft. Upgrade to read them.")
-    return [_set_in(line) for line in lines]
+    if not lines:
+        return []
+    # `concatenate_datasets` joins descriptions with blank lines.
+    joins_plain_rows = any(_KEY not in part and Report.all_in(part) for part in description.split("\n\n"))
+    return [*map(_set_in, lines), *([{}] if joins_plain_rows else [])]
 
 
-def without_applied(options: Mapping[str, Any], dataset: Any) -> dict[str, Any]:
-    """The options that are left to apply to a source, which may be a prepared dataset."""
-    wanted, applied = _set_in(options), applied_scaling(dataset)
-    rest = {name: value for name, value in options.items() if name not in SCALING_OPTIONS}
-    if not (wanted and any(applied)):
-        return rest | wanted
-    held = all(wanted.items() <= each.items() for each in applied)
-    if held and len(applied) >= len(Report.all_in(_description(dataset))):
-        return rest
-    raise OptionError(
-        f"Some of these rows were prepared with {_spelt(next(filter(None, applied)))}, so {_spelt(wanted)} would "
-        "scale their weights a second time. Leave it out, or prepare the rows again from their source."
-    )
+def _described(source: Any) -> tuple[Collection[str], str]:
+    """The columns and description of a Dataset, or of the first in a DatasetDict, in memory or saved."""
+    if isinstance(source, Mapping):
+        source = next(iter(source.values()), None)
+    elif isinstance(source, str | os.PathLike):
+        try:
+            folder = Path(os.path.expanduser(source))
+            if (folder / "dataset_dict.json").is_file():
+                folder /= json.loads((folder / "dataset_dict.json").read_bytes())["splits"][0]
+            info = json.loads((folder / "dataset_info.json").read_bytes())
+            return dict(info["features"]), str(info["description"])
+        except (OSError, ValueError, LookupError, TypeError):  # Any fault is for the source's reader to name.
+            return (), ""
+    description = getattr(getattr(source, "info", None), "description", None)
+    return (getattr(source, "column_names", None) or (), description) if isinstance(description, str) else ((), "")
 
 
-def _description(dataset: Any) -> str:
-    return getattr(getattr(dataset, "info", None), "description", None) or ""
-
-
-def _set_in(options: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        name: options[name] for name in SCALING_OPTIONS if name in options and options[name] != getattr(Options, name)
-    }
-
-
-def _spelt(options: Mapping[str, Any]) -> str:
-    return " and ".join(f"{name}={json.dumps(value)}" for name, value in options.items())
+def _set_in(options: Mapping[str, Any]) -> Scaling:
+    given = {name: options[name] for name in SCALING_OPTIONS if name in options}
+    parsed = Options(**given) if given else Options
+    return {name: getattr(parsed, name) for name in given if getattr(parsed, name) != getattr(Options, name)}

@@ -1,6 +1,6 @@
 """Stored examples as a `datasets.Dataset` of public rows, and the way back from such a Dataset to its index."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -13,9 +13,7 @@ from loky import cpu_count
 from nemo_sft.core.arrays import offsets_of
 from nemo_sft.core.errors import SFTDataError
 from nemo_sft.core.labels import WEIGHTS_KEY
-from nemo_sft.core.options import Options
 from nemo_sft.pipeline.kept_columns import require_filled
-from nemo_sft.store.applied_scaling import scaling_line
 from nemo_sft.store.build import write_rows
 from nemo_sft.store.cache import cache_key
 from nemo_sft.store.double_shift import ShiftedDataset
@@ -55,9 +53,9 @@ class HeldRows(NamedTuple):
 
 
 def open_dataset(
-    table: StoredTable, rows: RowFormat, *, watch_shift: bool = False, options: Options | None = None
+    table: StoredTable, rows: RowFormat, *, watch_shift: bool = False, scaling: Sequence[str] = ()
 ) -> Dataset:
-    """With `watch_shift`, the dataset warns if a trainer shifts its labels again. `options` are those that made it."""
+    """With `watch_shift`, the dataset warns if a trainer shifts its labels again. `scaling` is for its description."""
     rows = rows._replace(weighted=table.weight_sums is not None)
     entry, shards = table.entry, np.flatnonzero(np.diff(table.shard_starts)).tolist()
     if entry.listing(rows.name) is None:
@@ -72,7 +70,6 @@ def open_dataset(
         shown.columns = set(rows.token_columns)
         blocks.append([MemoryMappedTable.from_file(str(entry.path / rows.file_name(number)), [shown])])
     preparation = cache_key(entry.key, rows.name, ascii(table.names))
-    scaling = [scaling_line(options or Options())] if rows.weighted else []
     info = DatasetInfo(description="\n".join([table.report.to_json(preparation), *scaling]))
     kind = WeightedDataset if rows.weighted else ShiftedDataset if watch_shift else Dataset
     return kind(ConcatenationTable.from_blocks(blocks), info=info, fingerprint=cache_key(entry.key, rows.name))

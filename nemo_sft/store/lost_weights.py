@@ -20,6 +20,16 @@ class WeightedDataset(ShiftedDataset):
         self._refuse_loss()
         return super().__iter__()
 
+    def __getitems__(self, keys: list) -> list:
+        """How a DataLoader reads."""
+        rows = super().__getitems__(keys)
+        if rows and "labels" in rows[0] and WEIGHTS_KEY not in rows[0] and WEIGHTS_KEY in self.data.schema.names:
+            raise SFTDataError(
+                f"This dataset's format or transform gives labels without their loss weights. Let it give "
+                f"{WEIGHTS_KEY!r} too; or, to train every target alike, pass dataset.remove_columns({WEIGHTS_KEY!r})."
+            )
+        return rows
+
     def to_iterable_dataset(self, *args: Any, **kwargs: Any) -> Any:
         rows = super().to_iterable_dataset(*args, **kwargs)
         return rows.filter(_watch_row) if WEIGHTS_KEY in self.column_names else rows

@@ -206,7 +206,15 @@ def test_columns_that_are_added_or_changed_later_are_obeyed_or_refused():
     plain = prepared(PLAIN)
     halves = plain.add_column("loss_weights", [[0.5] * len(ids) for ids in plain["input_ids"]])
     assert terms(halves) == expected_terms([row | {"weight": 0.5} for row in PLAIN])
-    assert terms(prepared().remove_columns("loss_weights")) == expected_terms(PLAIN)
+    lost = prepared().select_columns(["input_ids", "labels"])
+    for lose in (terms, prepared):
+        with pytest.raises(SFTDataError, match="has lost their column"):
+            lose(lost)
+    for dataset in (lost, prepared()):
+        assert terms(dataset, ignore=["loss_weights"]) == expected_terms(PLAIN)
+        assert terms(prepared(dataset, ignore=["loss_weights"])) == expected_terms(PLAIN)
+    with pytest.raises(SFTDataError, match="without their loss weights"):
+        next(iter(DataLoader(prepared().with_format("torch", ["input_ids", "labels"]), collate_fn=OURS)))
     for change in (lambda weights: weights[1:], lambda weights: [-each for each in weights]):
         with pytest.raises(SFTDataError, match=r"row 0.*loss_weights"):
             terms(prepared().map(lambda row, change=change: {"loss_weights": change(row["loss_weights"])}))
@@ -216,9 +224,14 @@ def test_scaling_is_never_applied_twice(tmp_path):
     prepared(weigh_by="example").save_to_disk(tmp_path / "saved")
     saved = load_from_disk(tmp_path / "saved")
     assert terms(saved, weigh_by="example") == terms(prepared(), weigh_by="example") == expected_terms(EXAMPLES, 1)
-    for dataset, weigh_by in ((saved, "sqrt"), (concatenate_datasets([saved, prepared(PLAIN)]), "example")):
+    for again in (tmp_path / "saved", prepared(saved), prepared(saved, weigh_by="example")):
+        assert terms(again, weigh_by="example") == expected_terms(EXAMPLES, 1)
+    joined = concatenate_datasets([saved, prepared(PLAIN)])
+    for dataset, weigh_by in ((saved, "sqrt"), (joined, "example"), (prepared(joined), "example")):
         with pytest.raises(SFTDataError, match="a second time"):
             terms(dataset, weigh_by=weigh_by)
+    with pytest.raises(SFTDataError, match="have their weights already"):
+        terms(prepared(), prompt_weight=0.1)
 
 
 def test_a_stored_copy_of_the_first_format_opens():

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nemo_sft.core.conversation import Conversation
+from nemo_sft.core.conversation import Conversation, Weight
 from nemo_sft.core.errors import RowError
 from nemo_sft.core.examples import Example
 from nemo_sft.core.options import Options
@@ -30,6 +30,7 @@ class Candidate(NamedTuple):
     notes: Sequence[str] = ()
     # None for a row that came as tokens.
     authored: Authored | None = None
+    row_weight: Weight = True
 
 
 class Cut(NamedTuple):
@@ -123,7 +124,7 @@ class Encoder:
 
     def weigh(self, authored: Authored) -> Candidate:
         example, notes = self._weigher.weigh(authored)
-        return Candidate(example, notes, authored)
+        return Candidate(example, notes, authored, authored.draft.conversation.weight)
 
     def fit_in_windows(self, candidates: Sequence[Candidate], conversation: Conversation) -> list[Fitted]:
         """As `fit` for each, unless they are a conversation's and one is too long."""
@@ -161,10 +162,9 @@ class Encoder:
 
     def fit(self, candidate: Candidate) -> Fitted:
         """Apply `overflow` and `skipped_tokens`, find whether a target is left, and scale the weights."""
-        example, notes, authored = candidate
+        example, notes, authored, weight = candidate
         options, cut = self._options, None
         trained = uncut = self._weigher.skip(example)
-        weight = authored.draft.conversation.weight if authored else True
         if not weight:
             nothing = Example(example.ids, np.zeros(len(example.ids), bool))
             return Fitted(nothing, nothing, notes, None, weightless())
@@ -212,7 +212,7 @@ class Encoder:
                 "too_long",
             )
         shorter, removed = self._truncate(whole, limit)
-        (ids, weights), notes, authored = shorter
+        (ids, weights), notes, authored, _ = shorter
         reach = limit + 1 + sum(end - start for unit, start, end in removed if unit == "tokens")
         (left,) = is_kept(min(len(ids), reach), removed).nonzero()
         notes = [*notes, "truncated"]

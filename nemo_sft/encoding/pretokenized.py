@@ -37,9 +37,7 @@ class TokenRow(NamedTuple):
     weights: np.ndarray | None = None
 
 
-def read_examples(
-    row: Mapping[str, Any], options: Options, *, shifted: bool, weight: float = 1
-) -> tuple[list[Example], bool]:
+def read_examples(row: Mapping[str, Any], options: Options, *, shifted: bool) -> tuple[list[Example], bool]:
     """The examples of a row with `input_ids`: one, or several if it is a pack.
 
     `shifted` is its dataset's convention. Also returns whether nothing but that made the row count as shifted.
@@ -47,7 +45,7 @@ def read_examples(
     if options.ignore:
         row = {key: row[key] for key in row if key not in _IGNORABLE_KEYS or key not in options.ignore}
     full = options.loss_on == "full"
-    rows, has_labels, weights = read_token_row(row, options.mask_alignment, train_unlabelled=full, weight=weight)
+    rows, has_labels, weights = read_token_row(row, options.mask_alignment, train_unlabelled=full)
     shifted = shifted and has_labels
     doubtful = shifted and not any(disagreements(rows, shifted=way).any() for way in (False, True))
     return list(import_row(rows, shifted=shifted, weights=weights)), doubtful

@@ -40,9 +40,9 @@ def read_token_row(
     row: Row, options: Options, vocabulary: Vocabulary, *, shifted: bool
 ) -> tuple[tuple[Candidate, ...], Reading]:
     weight, taken = row_weight(row, options)
-    examples, doubtful = read_examples(row, options, shifted=shifted, weight=weight)
+    examples, doubtful = read_examples(row, options, shifted=shifted)
     notes = ["ambiguous_labels"] if doubtful and not options.mask_alignment else []
-    candidates = tuple(Candidate(example, notes) for example in in_vocabulary(examples, vocabulary))
+    candidates = tuple(Candidate(example, notes, None, weight) for example in in_vocabulary(examples, vocabulary))
     return candidates, Reading.of_columns(row, "token ids", _BESIDE_TOKEN_IDS | taken if taken else _BESIDE_TOKEN_IDS)
 
 

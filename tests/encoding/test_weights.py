@@ -241,6 +241,7 @@ def test_the_prompt_of_plain_text_and_of_token_rows(gpt2):
     assert weighed(gpt2, row, prompt_weight=0.1, skipped_tokens=ids_of(gpt2, " two"))[0] == (" three", 0.1)
     row = {"input_ids": [5, 6, 7, 8], "labels": [-100, -100, 7, -100]}
     assert prepared(gpt2, row, prompt_weight=0.5)[0]["loss_weights"] == [0, 0.5, 1, 0]
+    assert prepared(gpt2, row | {"weight": 4}, prompt_weight=0.5)[0]["loss_weights"] == [0, 2, 4, 0]
 
 
 def test_prompts_for_generation_ignore_weights(smol):

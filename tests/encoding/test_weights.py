@@ -77,8 +77,13 @@ def test_a_row_of_any_format_takes_a_weight(smol, name):
     assert list(made["input_ids"]) == [plain["input_ids"]] * 5
     assert list(made["labels"]) == [plain["labels"]] * 5
     assert list(made["loss_weights"]) == [[each * by for each in weights_of(plain)] for by in (0.5, 2, 0.25, 1, 1)]
+
+
+@pytest.mark.parametrize("row", [ROWS["passage"], ROWS["labels"]], ids=["text", "tokens"])
+def test_a_row_weight_may_be_mapped_or_ignored_and_0_and_1_are_no_fractions(smol, row):
+    plain = prepared(smol, row, seq_length=64)[0]
     mapped = prepared(smol, row | {"meta": {"score": 0.5}}, seq_length=64, columns={"weight": "meta.score"})
-    assert mapped[0] == made[0]
+    assert mapped[0]["loss_weights"] == [each / 2 for each in weights_of(plain)]
     assert prepared(smol, row | {"weight": 0.5}, seq_length=64, ignore=["weight"])[0] == plain
     assert prepared(smol, row | {"weight": 1.0}, seq_length=64)[0] == plain
     with pytest.raises(NoSupervisionError, match=r"row 1.*weight is 0"):

@@ -10,8 +10,8 @@ leaves out preparing the data and the one-off isolation check.
 
 A few pairs can be far from typical, so of many random samples it takes the one whose mean prompt, shorter side and
 longer side are nearest to the file's. TRL's batches are sorted by length, which pads least. Its padding-free setting
-runs only in a release that has it. On a CPU, TRL's loss is a slower fallback for its GPU kernel, so what packing and
-sharing save in themselves shows in the comparison with "single".
+runs only in a release that has it. On a CPU, TRL's loss is a far slower fallback for its GPU kernel. So what packing
+and sharing save in themselves shows against "single", which computes the cells of TRL's best with our loss.
 """
 
 import argparse
@@ -93,7 +93,8 @@ def typical_sample(rows: Rows, count: int) -> Rows:
 def train_ours(contender: str, rows: Rows, tokenizer: Any, args: argparse.Namespace) -> Result:
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
     module, clock, shared = DPOModule(model), Clock(model), contender == "shared"
-    settings = {"tokenizer": tokenizer, "seq_length": 2 * args.seq_length, "packing": shared, "share_prefixes": shared}
+    width = max(args.seq_length, int(sizes_of(rows).sum(1).max()))
+    settings = {"tokenizer": tokenizer, "seq_length": width, "packing": shared, "share_prefixes": shared}
     data = SFTDataModule(rows, **settings, progress=False)
     tiny = SFTDataModule([{"prompt_ids": [5], "chosen_ids": [6], "rejected_ids": [7]}], **settings, progress=False)
     with torch.no_grad():  # The first batch sets off the isolation check.
@@ -118,7 +119,7 @@ def train_ours(contender: str, rows: Rows, tokenizer: Any, args: argparse.Namesp
         enable_model_summary=False,
     )
     trainer.fit(module, datamodule=data)
-    return Result(*clock.elapsed, trainer.global_step, clock.cells)
+    return Result(*clock.elapsed.tolist(), trainer.global_step, clock.cells)
 
 
 def train_trl(contender: str, rows: Rows, tokenizer: Any, args: argparse.Namespace) -> Result | None:
@@ -150,7 +151,7 @@ def train_trl(contender: str, rows: Rows, tokenizer: Any, args: argparse.Namespa
             per_device_train_batch_size=batch_size,
             gradient_accumulation_steps=max(args.pairs_a_step // batch_size, 1),
             train_sampling_strategy="sequential",
-            max_length=args.seq_length,
+            max_length=None,
             padding_free=contender == "trl-padding-free",
             precompute_ref_log_probs=contender == "trl-precomputed",
             activation_checkpointing=False,
@@ -169,7 +170,7 @@ def train_trl(contender: str, rows: Rows, tokenizer: Any, args: argparse.Namespa
         trainer.remove_callback(PrinterCallback)
         trainer.add_callback(Timed())
         trainer.train()
-    return Result(*clock.elapsed, trainer.state.global_step, clock.cells)
+    return Result(*clock.elapsed.tolist(), trainer.state.global_step, clock.cells)
 
 
 def train(contender: str, rows: Rows, tokenizer: Any, args: argparse.Namespace) -> Result | None:
@@ -183,11 +184,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument(
-        "--seq-length", type=int, default=1024, help="of a prompt and one side; longer pairs are left out"
-    )
-    parser.add_argument("--pairs", type=int, default=4)
-    parser.add_argument("--pairs-a-step", type=int, default=4)
+    parser.add_argument("--max-length", type=int, help="cut each prompt and side to this; by default, nothing is cut")
+    parser.add_argument("--seq-length", type=int, default=2048, help="of a pack, unless a pair needs more")
+    parser.add_argument("--pairs", type=int, default=2)
+    parser.add_argument("--pairs-a-step", type=int, default=2)
     parser.add_argument("--batch-size", type=int, default=2, help="pairs in each of TRL's batches")
     parser.add_argument("--repeats", type=int, default=1, help="runs of each contender, in turns; the quickest counts")
     parser.add_argument("--trl-attention", default="sdpa")
@@ -198,14 +198,15 @@ def main() -> None:
     disable_progress_bars()
 
     tokenizer = AutoTokenizer.from_pretrained(args.model)
-    pairs = make_preference_dataset(args.data, tokenizer, args.seq_length, overflow="drop", progress=False)
+    dropping = {"on_unsupervised": "drop", "on_invalid": "drop", "progress": False}
+    pairs = make_preference_dataset(args.data, tokenizer, args.max_length, **dropping)
     if "chosen_mask" in pairs.column_names:
         parser.error("Some sides hold tokens that are not scored, which TRL would score.")
     epoch = pairs.to_list()
     rows = typical_sample(epoch, args.pairs)
 
     # The first contender should not pay for memory that the process has never touched, or for tuning kernels.
-    train("shared", [rows[sizes_of(rows).sum(1).argmin()]], tokenizer, args)
+    train("shared", [epoch[sizes_of(epoch).sum(1).argsort()[len(epoch) // 10]]], tokenizer, args)
     runs: dict[str, list[Result]] = {name: [] for name in args.contenders}
     for repeat in range(args.repeats):
         for name in args.contenders[:: -1 if repeat % 2 else 1]:
@@ -213,15 +214,22 @@ def main() -> None:
     results = {name: min(own) for name, own in runs.items() if own}
 
     device = f"{torch.cuda.get_device_name()}, bf16" if GPU else f"CPU, {torch.get_num_threads()} threads, float32"
-    print(f"\n{args.model}; {device}; seq_length {args.seq_length:,}")
+    print(f"\n{args.model}; {device}; seq_length {args.seq_length:,}; max_length {args.max_length}")
     for name, some in {"The file": epoch, "The sample": rows}.items():
         prompt, shorter, longer = sizes_of(some).mean(0)
         print(f"{name}: {len(some):,} pairs; mean prompt {prompt:.0f}, sides {shorter:.0f} and {longer:.0f} tokens.")
-    print("\n| Contender | Steps | Cells | Seconds | CPU seconds | Pairs a second | Against TRL's best |")
-    print("| --- " * 7 + "|")
-    best = min((result.seconds for name, result in results.items() if name.startswith("trl-")), default=None)
+    print(
+        "\n| Contender | Steps | Cells | Seconds | CPU seconds | Pairs a second | Against single | Against TRL's best |"
+    )
+    print("| --- " * 8 + "|")
+    bases = [
+        min((result.seconds for name, result in results.items() if name.startswith(kind)), default=0)
+        for kind in ("single", "trl-")
+    ]
     for name, (seconds, cpu_seconds, steps, cells) in results.items():
-        rates = f"{len(rows) / seconds:.3f} | " + (f"{best / seconds:.2f}x" if best else "")
+        rates = " | ".join(
+            [f"{len(rows) / seconds:.3f}", *(f"{base / seconds:.2f}x" if base else "" for base in bases)]
+        )
         print(f"| {CONTENDERS[name]} | {steps} | {cells:,} | {seconds:.1f} | {cpu_seconds:.1f} | {rates} |")
     for name in runs.keys() - results.keys():
         print(f"\nNot run, since this release of TRL has switched it off: {CONTENDERS[name]}.")

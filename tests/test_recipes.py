@@ -5,11 +5,13 @@ import re
 
 import pytest
 import torch
+from peft import PeftModel
 from torchmetrics.functional.text import squad
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from nemo_sft import make_sft_dataset, samples
+from nemo_sft import make_preference_dataset, make_sft_dataset, samples
 from tests import forks, resources
+from tests.pairs.toy import dpo_loss
 from tests.training.architectures import build
 
 CLI = ["lightning_cli.py", "--config"]
@@ -165,3 +167,15 @@ def test_the_squad_sample_is_sound_and_its_last_fifth_has_passages_of_its_own():
     assert all(context.startswith(answer["text"], answer["answer_start"]) for context, answer in rows)
     cut = len(rows) * 4 // 5
     assert {context for context, _ in rows[:cut]}.isdisjoint(context for context, _ in rows[cut:])
+
+
+def test_dpo_learns_which_side_is_preferred(run, tiny, tmp_path):
+    rows = [{"question": f"Is {n} a number?", "chosen": "Yes, it is.", "rejected": "No."} for n in range(20)]
+    (data := tmp_path / "pairs.json").write_text(json.dumps(rows))
+    arguments = ["--seq-length", 96, "--accumulation", 2, "--lr", 0.003, "--output", tmp_path / "saved"]
+    printed = run("dpo_lightning.py", "--model", tiny, "--data", data, *arguments)
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "saved")
+    held_out = make_preference_dataset(data, tokenizer).train_test_split(0.1, seed=0)["test"]
+    loss = dpo_loss(PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(tiny), tmp_path / "saved"), held_out)
+    assert float(re.search(r"Held-out loss: ([\d.]+)", printed)[1]) == pytest.approx(loss.item(), abs=2e-4)
+    assert loss < 0.68

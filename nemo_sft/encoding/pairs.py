@@ -95,16 +95,20 @@ class PairEncoder:
         if not (length := prompt_length(*examples)):
             raise RowError("its sides have no token of a prompt in common. Give it a prompt.", "empty_prompt")
         if max(starts, default=0) > length:
-            self._require_one_prompt([each.ids[:start] for each, start in zip(examples, starts, strict=True)])
+            notes += ["uneven_opening"] * self._opens_unevenly(examples, starts)
             # Or the two sums would be probabilities after different tokens.
             for example, start in zip(examples, starts, strict=True):
                 example.weights[length:start] = True
-            notes += ["uneven_opening"] * ("straddling_token" not in notes)
         return _Sides(examples, length, notes)
 
-    def _require_one_prompt(self, prompts: Sequence[np.ndarray]) -> None:
-        """A token may reach across the prompt's end, and a template may open one reply further than the other."""
-        shorter, longer = sorted((self._tokenizer.decode(ids.tolist()).rstrip("\ufffd") for ids in prompts), key=len)
+    def _opens_unevenly(self, examples: Sequence[Example], starts: Sequence[int]) -> bool:
+        """Whether the sides' prompts differ by more than a token that reaches across the end. Only their ends may."""
+
+        def text(ids: np.ndarray) -> str:
+            return self._tokenizer.decode(ids.tolist()).rstrip("\ufffd")
+
+        sides = list(zip(examples, starts, strict=True))
+        shorter, longer = sorted((text(example.ids[:start]) for example, start in sides), key=len)
         if not longer.startswith(shorter):
             remedy = 'Pass history="split" to give both the prompt that is served, or end'
             raise RowError(
@@ -113,6 +117,7 @@ class PairEncoder:
                 "transform.",
                 "different_prompts",
             )
+        return not all(text(example.ids[: start + 1]).startswith(longer) for example, start in sides)
 
     def _with_shorter_prompt(
         self, sides: _Sides, candidates: Sequence[Candidate], alone: Sequence[Fitted], earlier: int

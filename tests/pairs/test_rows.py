@@ -114,6 +114,7 @@ def test_plain_text(gpt2, row, expected):
     assert texts(gpt2, pair_of(gpt2, row)) == [expected[0], *(side + gpt2.eos_token for side in expected[1:])]
 
 
+@pytest.mark.filterwarnings("error")
 def test_a_token_across_the_end_of_the_prompt_leaves_one_prompt(gpt2):
     row = pair_of(gpt2, {"prompt": "Is it so? ", "chosen": "yes", "rejected": "\tno"})
     assert row.keys() == {"prompt_ids", "chosen_ids", "rejected_ids"}
@@ -135,6 +136,19 @@ def test_each_side_is_what_sft_trains(name, history):
         )
         assert pair[f"{side}_ids"] == [label for label in row["labels"] if label != -100]
         assert pair["prompt_ids"] == row["input_ids"][: [label != -100 for label in row["labels"]].index(True)]
+
+
+def test_what_opens_only_one_reply_is_scored(smol):
+    template = (
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n{% if m.reasoning_content %}Hm\n{{ m.reasoning_content }}"
+        "{% endif %}{{ m.content }}<|im_end|>{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>assistant\nHm\n{% endif %}"
+    )
+    row = {"prompt": [U], "chosen": [assistant(GOOD, reasoning_content="Roots.")], "rejected": [R]}
+    with pytest.warns(UserWarning, match="In 1 of 1 rows") as caught:
+        prompt, *sides = texts(smol, pair_of(smol, row, chat_template=template))
+    assert any("opens one side's reply" in str(each.message) for each in caught)
+    assert (prompt.endswith("assistant\n"), sides) == (True, [f"Hm\nRoots.{GOOD}<|im_end|>", f"{BAD}<|im_end|>"])
 
 
 def test_a_tools_result_within_a_side_is_not_scored(qwen3):

@@ -30,7 +30,8 @@ SCENARIOS = {
     "weighted trees": (toy.weighted(toy.related_rows(12)), {"share_prefixes": True}, 2),
 }
 NAMED = {"many": EXAMPLES[:17], "one": EXAMPLES[17:18], "five packs": FIVE}
-PAIRS = pairs.rows(17)
+# Five trees.
+PAIRS = pairs.rows(22)
 DDP = {"devices": 2, "strategy": "ddp", "num_sanity_val_steps": 0}
 KILLED_AFTER = 9
 

@@ -216,8 +216,9 @@ def main() -> None:
     device = f"{torch.cuda.get_device_name()}, bf16" if GPU else f"CPU, {torch.get_num_threads()} threads, float32"
     print(f"\n{args.model}; {device}; seq_length {args.seq_length:,}; max_length {args.max_length}")
     for name, some in {"The file": epoch, "The sample": rows}.items():
-        prompt, shorter, longer = sizes_of(some).mean(0)
-        print(f"{name}: {len(some):,} pairs; mean prompt {prompt:.0f}, sides {shorter:.0f} and {longer:.0f} tokens.")
+        prompt, shorter, longer = means = sizes_of(some).mean(0)
+        print(f"{name}: {len(some):,} pairs; mean prompt {prompt:.0f}, sides {shorter:.0f} and {longer:.0f}. ", end="")
+        print(f"Even with no padding, computing each prompt twice takes {1 + prompt / means.sum():.2f}x the cells.")
     print(
         "\n| Contender | Steps | Cells | Seconds | CPU seconds | Pairs a second | Against single | Against TRL's best |"
     )

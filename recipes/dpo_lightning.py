@@ -45,9 +45,12 @@ class DPOModule(SFTModule):
         return rewards[0::2] - rewards[1::2]
 
     def training_step(self, batch: dict[str, Any], batch_idx: int) -> torch.Tensor:
+        losses = -logsigmoid(self.margins(batch))
+        if len(losses):
+            self.log("pack_loss", losses.mean(), prog_bar=True, batch_size=len(losses))
         # Packs hold unequal numbers of pairs. This undoes Lightning's mean over batches, for one over the step's pairs.
         scale = self.trainer.world_size * self.trainer.accumulate_grad_batches / batch["pairs_in_step"]
-        return -logsigmoid(self.margins(batch)).sum() * scale
+        return losses.sum() * scale
 
     def validation_step(self, batch: dict[str, Any], batch_idx: int, dataloader_idx: int = 0) -> None:
         margins, pairs = self.margins(batch), batch["pairs_in_step"]

@@ -180,7 +180,7 @@ def _scored(example: Example, name: str) -> Example:
         raise RowError(
             f"its {name} side has weights other than 0 and 1, and a side's log-probability is a plain sum. Name the "
             "weight's column or key in `ignore`.",
-            "bad_flag",
+            "bad_weight",
         )
     return Example(example.ids[: scored[-1] + 1], example.trained[: scored[-1] + 1].copy())
 

@@ -8,7 +8,14 @@ from datasets import concatenate_datasets
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nemo_sft import NoSupervisionError, SFTDataError, make_preference_dataset, make_sft_dataset, read_report
+from nemo_sft import (
+    NoSupervisionError,
+    SFTDataError,
+    SFTDataModule,
+    make_preference_dataset,
+    make_sft_dataset,
+    read_report,
+)
 from tests import resources
 from tests.chats import TOOLS, assistant, call, ids_of, system, template_ids, tool, user
 
@@ -91,6 +98,24 @@ def test_options_apply_to_both_sides(smol):
     pairs = make_preference_dataset(rows, smol, columns=columns, system="Be brief.", keep_columns=["id"], dedupe=True)
     assert pairs.to_list() == [served(smol, [system("Be brief."), U]) | {"id": 7}]
     assert read_report(pairs).reasons == {"duplicate": 1}
+
+
+def test_several_files_and_a_transform_that_makes_several_pairs(smol, tmp_path):
+    for part in range(2):
+        rows = [{"id": 2 * part + n, "ranked": [f"Pot {2 * part + n}.", "Boot.", "Hat."]} for n in range(2)]
+        (tmp_path / f"{part}.jsonl").write_text("\n".join(map(json.dumps, rows)))
+
+    def against_the_best(row):
+        return [{"question": Q, "chosen": row["ranked"][0], "rejected": worse} for worse in row["ranked"][1:]]
+
+    pairs = make_preference_dataset(tmp_path, smol, transform=against_the_best, keep_columns=["id"]).select([7, 2, 4])
+    assert [(row["id"], *texts(smol, row)[1:]) for row in pairs] == [
+        (n, f"Pot {n}.<|im_end|>", f"{worse}<|im_end|>") for n, worse in ((3, "Hat."), (1, "Boot."), (2, "Boot."))
+    ]
+    data = SFTDataModule(pairs, tokenizer=smol, seq_length=512, shuffle=False)
+    with pytest.warns(UserWarning, match="has not trained"):
+        origins = [(origin.source[-7:], origin.row) for origin in data.origins(0)]
+    assert origins == [each for each in (("1.jsonl", 1), ("0.jsonl", 1), ("1.jsonl", 0)) for _ in range(2)]
 
 
 def test_a_key_that_only_the_rejected_side_has_is_accounted_for(smol):
@@ -202,7 +227,9 @@ FAULTS = [
     ({"prompt": [user(LONG)], "chosen": [A], "rejected": [R]}, "no_supervision"),
     ({"prompt_ids": [5], "chosen_ids": [], "rejected_ids": [6]}, "no_supervision"),
     ({"chosen": [U, A], "rejected": [user("Which tree?"), R]}, "different_prompts"),
-    ({"prompt": [U], "chosen": [A], "rejected": [assistant(BAD, weight=0.5)]}, "bad_flag"),
+    ({"prompt": [U], "chosen": [A], "rejected": [assistant(BAD, weight=0.5)]}, "bad_weight"),
+    ({"prompt": Q, "chosen": GOOD, "rejected": BAD, "weight": 2}, "bad_weight"),
+    ({"prompt": Q, "chosen": GOOD, "rejected": BAD, "weight": 0}, "no_supervision"),
     ({"prompt": Q, "chosen": GOOD, "rejected": None}, "missing_column"),
     ({"prompt": Q, "chosen": None, "rejected": BAD}, "missing_column"),
     ({"chosen": GOOD, "rejected": "No."}, "missing_column"),
@@ -223,7 +250,9 @@ def test_a_faulty_pair_is_refused_or_dropped_whole(smol, row, reason):
     assert (pairs.to_list(), read_report(pairs).reasons) == ([served(smol, [*EARLIER, U])], {reason: 1})
 
 
-@pytest.mark.parametrize("option", [{"streaming": True}, {"loss_on": "full"}, {"overflow": "windows"}])
+@pytest.mark.parametrize(
+    "option", [{"streaming": True}, {"loss_on": "full"}, {"overflow": "windows"}, {"weigh_by": "sqrt"}]
+)
 def test_options_that_cannot_apply_are_refused(smol, option):
     with pytest.raises(SFTDataError, match="does not apply to preference pairs"):
         pair_of(smol, FORMATS["messages"], **option)

@@ -78,7 +78,7 @@ class ChatDrafter:
         """As the template is to be given it, with flags that hold however it is split or cut."""
         if len(conversation.messages) > _MOST_MESSAGES:
             raise RowError(f"it has over {_MOST_MESSAGES:,} messages. Divide it into several rows.", "too_large")
-        return self._weigher.settle(self._inputs.adapted(self._inputs.with_own_results(conversation)))
+        return self._weigher.settle(self._inputs.taken_in(conversation))
 
     def drafts(self, settled: Conversation, repeats_context: bool = False) -> list[Draft]:
         if self._options.history != "split":
@@ -212,7 +212,7 @@ class ChatDrafter:
 
     def prompt(self, conversation: Conversation) -> Draft:
         """The serving prompt that follows all of the messages."""
-        conversation = self._inputs.adapted(self._inputs.with_own_results(conversation))
+        conversation = self._inputs.taken_in(conversation)
         hidden, stand_in = self._inputs.hide_typed_tokens(conversation)
         text = MarkedText(self._inputs.template_for(hidden).finder.render(hidden.messages, hidden.tools, prompt=True))
         if not stand_in:

@@ -13,38 +13,25 @@ from nemo_sft.encoding.control_tokens import STAND_IN, TypedTokens, control_toke
 from nemo_sft.encoding.flagged_text import clipped
 from nemo_sft.encoding.tagged_results import RESULT_TAG, without_result_tags
 from nemo_sft.templates.boundaries import ScaffoldMatcher
-from nemo_sft.templates.fast.scaffolds import Scaffolds
-from nemo_sft.templates.reasoning import ReasoningForms
+from nemo_sft.templates.learned import LearnedTemplate, Workshop
 from nemo_sft.templates.rendering import ChatTemplate, Templates, choose_templates
 from nemo_sft.templates.search import Rendered
-from nemo_sft.templates.turns import TurnFinder
 from nemo_sft.tokenization.interface import Vocabulary
 
 _MOST_TEMPLATES = 64
-
-
-class LearnedTemplate:
-    """A template with its variables, and all that has been found out about it."""
-
-    def __init__(self, finder: TurnFinder, fast: bool) -> None:
-        self.finder = finder
-        self.reasoning = ReasoningForms(finder)
-        self.scaffolds = Scaffolds(finder) if fast else None
 
 
 class ChatInputs:
     def __init__(
         self, vocabulary: Vocabulary, templates: Templates, options: Options, date: datetime, paths: Counter[str]
     ) -> None:
-        self._paths = paths
-        self.fast_path_failed = False
         self._templates = templates
         self._tags_results = any(RESULT_TAG in source for source in templates.values())
         self._options = options
-        self._date = date
         self._variables = {**vocabulary.template_variables, **(options.chat_template_kwargs or {})}
         self.control = control = control_tokens(vocabulary.added_tokens, templates.values())
-        self._matcher = ScaffoldMatcher(control)
+        as_served = options.history == "split"
+        self._workshop = Workshop(ScaffoldMatcher(control), date, paths, fast=options.fast, as_served=as_served)
         self._token_ends = tuple({token[-1] for token in control})
         self._eos = next((token for token in control if vocabulary.added_tokens[token].id == vocabulary.eos_id), "")
         written = [ChatTemplate(source, self._variables, date).own_text for source in templates.values()]
@@ -63,23 +50,23 @@ class ChatInputs:
                 raise OptionError(f"The tokenizer has no default chat template. Pass one of {list(self._templates)}.")
             if len(self._learned) >= _MOST_TEMPLATES:
                 self._learned.clear()
-            template = ChatTemplate(self._templates[name], {**self._variables, **(own or {})}, self._date)
-            finder = TurnFinder(template, self._matcher, with_tools=key[0], as_served=self._options.history == "split")
-            self._learned[key] = LearnedTemplate(finder, self._options.fast and not conversation.tools)
+            variables = {**self._variables, **(own or {})}
+            self._learned[key] = LearnedTemplate(
+                self._templates[name], variables, self._workshop, with_tools=key[0], is_rows_own=bool(own)
+            )
         return self._learned[key]
 
-    def find(self, conversation: Conversation, *, replies_only: bool) -> Rendered:
-        learned = self.template_for(conversation)
-        scaffolds = learned.scaffolds
-        if scaffolds and replies_only and (rendered := scaffolds.find(conversation.messages)):
-            self._paths[scaffolds.name] += 1
-            return rendered
-        self._paths["reference search"] += 1
-        self.fast_path_failed |= bool(scaffolds and scaffolds.disagreed)
-        return learned.finder.find(conversation.messages, conversation.tools)
+    @property
+    def fast_path_failed(self) -> bool:
+        return self._workshop.checks.disagreed
 
-    def with_own_results(self, conversation: Conversation) -> Conversation:
-        return without_result_tags(conversation) if self._tags_results else conversation
+    def find(self, conversation: Conversation, *, replies_only: bool) -> Rendered:
+        return self.template_for(conversation).find(conversation.messages, conversation.tools, replies_only=replies_only)
+
+    def taken_in(self, conversation: Conversation) -> Conversation:
+        """A new row, in the form that its template needs."""
+        self._workshop.memory.of_row.clear()
+        return self.adapted(without_result_tags(conversation) if self._tags_results else conversation)
 
     def adapted(self, conversation: Conversation) -> Conversation:
         """With the template's roles, reasoning where it looks for it, and without the stop tokens that it writes."""

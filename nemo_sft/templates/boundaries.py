@@ -9,10 +9,20 @@ from dataclasses import dataclass
 # Looks like a control token, whether or not this tokenizer has it as one.
 _TAG = r"<[^<>\s]{1,60}>|\[/?[A-Z_]{2,40}\]|\[\|\w+\|\]|◁/?\w+▷"
 _NO_WHITESPACE = dict.fromkeys(map(ord, string.whitespace))
+_WHITESPACE = string.whitespace.encode()
 
 
 def squeezed(text: str) -> str:
     return text.translate(_NO_WHITESPACE)
+
+
+def differ_beyond_spacing(left: str, right: str) -> bool:
+    # Bytes lose their whitespace many times quicker than text does.
+    return left != right and _squeezed_bytes(left) != _squeezed_bytes(right)
+
+
+def _squeezed_bytes(text: str) -> bytes:
+    return text.encode(errors="surrogatepass").translate(None, _WHITESPACE)
 
 
 def shared_length(left: str, right: str) -> int:

@@ -51,17 +51,20 @@ class _GenerationTag(jinja2.ext.Extension):
         return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
 
 
-class _Namespace(jinja2.utils.Namespace):
+def check_namespace_name(name: Any) -> None:
     """Templates come from strangers, and an underscored attribute could pose as a Python hook."""
+    if str(name).startswith("_"):
+        raise jinja2.sandbox.SecurityError(f"a namespace attribute may not start with an underscore: {name}")
 
+
+class _Namespace(jinja2.utils.Namespace):
     def __init__(self, /, *args: Any, **kwargs: Any) -> None:
         super().__init__()
         for name, value in dict(*args, **kwargs).items():
             self[name] = value
 
     def __setitem__(self, name: str, value: Any) -> None:
-        if str(name).startswith("_"):
-            raise jinja2.sandbox.SecurityError(f"a namespace attribute may not start with an underscore: {name}")
+        check_namespace_name(name)
         super().__setitem__(name, value)
 
 
@@ -74,13 +77,17 @@ class _Dict:
         return dict(*args, **kwargs)
 
 
-class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
-    """The same rules, without the lookups that take most of a render's time."""
+class Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
+    """Jinja as transformers sets it up, with the same rules, less the lookups that take most of a render's time."""
 
     _DICT_ATTRIBUTES = frozenset(dir(dict))
 
-    def __init__(self, **settings: Any) -> None:
-        super().__init__(**settings)
+    def __init__(self) -> None:
+        # Folding constants would take most of the time to compile, and spare a render next to nothing.
+        extensions = [_GenerationTag, jinja2.ext.loopcontrols]
+        super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=extensions, optimized=False)
+        self.filters["tojson"] = to_json
+        self.globals.update(raise_exception=raise_exception, namespace=_Namespace, dict=_Dict())
         self._is_safe: dict[tuple[type, str], bool] = {}
 
     def getattr(self, obj: Any, attribute: str) -> Any:
@@ -105,19 +112,10 @@ def raise_exception(message: str) -> None:
     raise jinja2.TemplateError(message)
 
 
-def new_environment() -> jinja2.sandbox.SandboxedEnvironment:
-    # Folding constants would take most of the time to compile, and spare a render next to nothing.
-    extensions = [_GenerationTag, jinja2.ext.loopcontrols]
-    environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=extensions, optimized=False)
-    environment.filters["tojson"] = to_json
-    environment.globals.update(raise_exception=raise_exception, namespace=_Namespace, dict=_Dict())
-    return environment
-
-
 @lru_cache(maxsize=16)
 def _compile(source: str) -> jinja2.Template:
     try:
-        return new_environment().from_string(source)
+        return Sandbox().from_string(source)
     except jinja2.TemplateSyntaxError as error:
         raise OptionError(f"The chat template is not valid Jinja, at line {error.lineno}: {error.message}") from None
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from nemo_sft.core.conversation import INSTRUCTING_ROLES, Message
 from nemo_sft.core.errors import RowError
 from nemo_sft.templates.anchors import Anchor
-from nemo_sft.templates.boundaries import after_header, after_last_header, reply_start, squeezed
+from nemo_sft.templates.boundaries import after_header, after_last_header, differ_beyond_spacing, reply_start
 from nemo_sft.templates.habits import Habits
 from nemo_sft.templates.marking import MarkedRender
 from nemo_sft.templates.omissions import Note, omitted_fields, shortened_replies
@@ -151,8 +151,12 @@ class Search:
 
     def _prompt_after(self, anchor: Anchor | None, history: Sequence[int], prompt: str | None) -> str | None:
         origin = anchor.position if anchor else 0
-        if prompt is None or (len(prompt) >= origin and self._text.startswith(prompt[:origin])):
+        if prompt is None or prompt.startswith(self._text[:origin]):
             return prompt and prompt[origin:]
+        return self._probe_prompt(anchor, history, prompt)
+
+    def _probe_prompt(self, anchor: Anchor | None, history: Sequence[int], prompt: str) -> str | None:
+        """What follows the anchor in a prompt that writes the earlier turns otherwise."""
         if (found := self._after(anchor, history, prompt=True)) is None:
             return None
         text, place = found
@@ -177,14 +181,13 @@ class Search:
             self._ends_as_served = is_last and prompt == self._text[: origin + start]
             differs = self._differs(prompt, origin + start)
         else:
-            differs = ending is not None and squeezed(ending) != squeezed(gap[:start])
+            differs = ending is not None and differ_beyond_spacing(ending, gap[:start])
             differs = differs or self._kind_differs(index, origin + start)
         self._notes += [(index, "differs_from_serving")] * differs
         return origin + start
 
     def _differs(self, prompt: str | None, start: int) -> bool:
-        context = self._text[:start]
-        return prompt is not None and prompt != context and squeezed(prompt) != squeezed(context)
+        return prompt is not None and differ_beyond_spacing(prompt, self._text[:start])
 
     def _kind_differs(self, index: int, start: int) -> bool:
         recent = self._messages[self._recent_reply(index)]
@@ -234,15 +237,22 @@ class Search:
         elif (plain_end := closing.plain_end(gap)) is not None:
             end, stopped = plain_end, True
         else:
-            last = self._text_after(anchor or previous, [*self._history(index), index])
-            if last is None:
-                raise _unclear(index, "the template cannot render the conversation up to that turn")
-            if anchor is None:
-                last = last[closing.matcher.agree(last, self._text[previous.position if previous else 0 : start])[0] :]
-            end, stopped = closing.end_before(gap, last)
+            end, stopped = self._probe_end(index, anchor, previous, start, gap)
         if not stopped:
             self._notes.append((index, "no_stop_token"))
         return origin + end
+
+    def _probe_end(
+        self, index: int, anchor: Anchor | None, previous: Anchor | None, start: int, gap: str
+    ) -> tuple[int, bool]:
+        """Where a reply ends in `gap` and whether it stops, from how it is written as the last turn."""
+        closing = self._habits.closing
+        last = self._text_after(anchor or previous, [*self._history(index), index])
+        if last is None:
+            raise _unclear(index, "the template cannot render the conversation up to that turn")
+        if anchor is None:
+            last = last[closing.matcher.agree(last, self._text[previous.position if previous else 0 : start])[0] :]
+        return closing.end_before(gap, last)
 
     def _next_opening(self, index: int, anchor: Anchor | None, gap: str) -> str:
         """The tag that would open the turn after the last one."""

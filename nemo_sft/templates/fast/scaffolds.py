@@ -6,14 +6,16 @@ A render is spared where tracing has shown that the template cannot tell this ro
 
 import re
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
-from itertools import accumulate, count
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 from nemo_sft.core.conversation import Message
 from nemo_sft.core.errors import RowError
 from nemo_sft.core.marks import unused_mark
+from nemo_sft.templates.fast.shapes import blanked, shape_and_fields
 from nemo_sft.templates.fast.tracing import Tracer, stand_in
 from nemo_sft.templates.rendering import raise_exception, to_json
 from nemo_sft.templates.search import Rendered
@@ -22,6 +24,8 @@ from nemo_sft.templates.turns import TurnFinder
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
 _MOST_MESSAGES = 200
 _MOST_SHAPES = 5000
+# Learning a shape costs as much as several searches, so all but the first few must recur.
+_SHAPES_LEARNED_AT_ONCE, _SIGHTINGS = 32, 6
 _CHECK_EVERY = 64
 
 
@@ -52,7 +56,8 @@ class _Scaffold(NamedTuple):
 class Scaffolds:
     def __init__(self, finder: TurnFinder) -> None:
         self._finder = finder
-        self._shapes: dict[tuple[Any, ...], _Scaffold | None] = {}
+        self._shapes: dict[Hashable, _Scaffold | None] = {}
+        self._sightings: Counter[int] = Counter()
         self._quick_render = _minijinja_renderer(finder)
         self._rows_seen = 0
         # Set once a real render contradicts a trace. Whatever was served before then must be found again.
@@ -64,28 +69,14 @@ class Scaffolds:
 
     def find(self, messages: Sequence[Message]) -> Rendered | None:
         """The text with the replies' spans, or None where only the full search will do."""
-        shape: list[Any] = []
-        fields: list[str] = []
-        for message in messages:
-            content = message.content
-            if message.tool_calls or message.extra or ("<" in content and "</think>" in content):
-                return None
-            core = content.strip()
-            fields.append(core)
-            if message.reasoning is None and core and len(core) == len(content):
-                shape.append(message.role)
-                continue
-            shape.append((message.role, _margins(content), _margins(message.reasoning)))
-            if message.reasoning is not None:
-                fields.append(message.reasoning.strip())
-        key = tuple(shape)
-        if key not in self._shapes:
-            if len(key) > _MOST_MESSAGES or len(self._shapes) >= _MOST_SHAPES:
-                return None
-            self._shapes[key] = self._learn(messages)
-        scaffold = self._shapes[key]
-        if scaffold is None:
+        if (parts := shape_and_fields(messages)) is None:
             return None
+        shape, fields = parts
+        if (scaffold := self._shapes.get(shape)) is None:
+            if shape in self._shapes or not self._is_worth_learning(shape, messages):
+                return None
+            if (scaffold := self._shapes.setdefault(shape, self._learn(messages))) is None:
+                return None
         pieces = scaffold.pieces.copy()
         pieces[1::2] = [fields[slot] for slot in scaffold.slots]
         text = "".join(pieces)
@@ -105,6 +96,14 @@ class Scaffolds:
         at = [0, *accumulate(map(len, pieces))]
         spans = [(index, at[first] + into, at[last] + upto) for index, first, into, last, upto in scaffold.replies]
         return Rendered(text, spans, *scaffold.model[2:])
+
+    def _is_worth_learning(self, shape: Hashable, messages: Sequence[Message]) -> bool:
+        if len(messages) > _MOST_MESSAGES or len(self._shapes) >= _MOST_SHAPES:
+            return False
+        if len(self._sightings) >= _MOST_SHAPES:
+            self._sightings.clear()
+        self._sightings[hash(shape)] += 1
+        return len(self._shapes) < _SHAPES_LEARNED_AT_ONCE or self._sightings[hash(shape)] >= _SIGHTINGS
 
     def _is_render(self, render: _Render, messages: Sequence[Message], fields: list[str]) -> bool:
         some = [messages[index] for index in render.messages]
@@ -126,22 +125,26 @@ class Scaffolds:
 
     def _learn(self, messages: Sequence[Message]) -> _Scaffold | None:
         try:
-            prefix = unused_mark("6138405927", [self._finder.render(_blanked(messages, lambda _: "0" * 14), None)])
-            blanked = _blanked(messages, (prefix + "{:04d}").format)
-            model = self._finder.find(blanked, None)
+            zeros = ("0" * 14).format
+            prefix = unused_mark("6138405927", [self._finder.render(blanked(messages, zeros, zeros), None)])
+            slotted = blanked(messages, (prefix + "{:04d}").format, (prefix + "x{:03d}").format)
+            model = self._finder.find(slotted, None)
         except RowError:
             return None
         slots = re.compile(prefix + "([0-9]{4})")
-        stand_ins = _blanked(messages, stand_in)
+        stand_ins = blanked(messages, stand_in, stand_in)
 
         def traced(indices: Sequence[int], prompt: bool) -> _Render:
-            text = self._finder.try_render([blanked[index] for index in indices], None, prompt=prompt)
+            text = self._finder.try_render([slotted[index] for index in indices], None, prompt=prompt)
             if text is None:
                 return _Render(indices, prompt, None, None)
             pieces, some = slots.split(text), self._finder.dialect.express([stand_ins[index] for index in indices])
             return _Render(indices, prompt, pieces, self._tracer.trace(some, _filled(pieces, stand_in), prompt=prompt))
 
         renders = [traced(range(len(messages)), False), *(traced(each, True) for each in model.prompted if each)]
+        # An extra value that is written may be part of a header, where its wording bears on a reply's start.
+        if any(f"{prefix}x" in piece for render in renders for piece in render.pieces or ()):
+            return None
         sought = sorted({word for render in renders for word in render.sought or ()})
         pieces = slots.split(model.text)
         literal_ends = [*(match.start() for match in slots.finditer(model.text)), len(model.text)]
@@ -163,24 +166,6 @@ def _filled(pieces: list[str], field: Callable[[int], str]) -> str:
     filled = pieces.copy()
     filled[1::2] = [field(int(slot)) for slot in pieces[1::2]]
     return "".join(filled)
-
-
-def _blanked(messages: Sequence[Message], slot: Callable[[int], str]) -> list[Message]:
-    """The messages with a numbered slot in place of each field's text."""
-    numbers = count()
-
-    def blank(text: str) -> str:
-        return slot(next(numbers)).join(_margins(text) or ())
-
-    return [Message(m.role, blank(m.content), None if m.reasoning is None else blank(m.reasoning)) for m in messages]
-
-
-def _margins(text: str | None) -> tuple[str, ...] | None:
-    """The whitespace before and after a field's text; a blank field is all margin."""
-    if text is None:
-        return None
-    start, end = len(text) - len(text.lstrip()), len(text.rstrip())
-    return (text[:start], text[end:]) if end else (text,)
 
 
 def _minijinja_renderer(finder: TurnFinder) -> Callable[[list[dict[str, Any]], bool], str | None] | None:

@@ -8,19 +8,20 @@ import operator
 import re
 from collections.abc import Callable, Mapping
 from functools import wraps
+from itertools import pairwise
 from typing import Any
 
 import jinja2
 from jinja2 import nodes
 from jinja2.visitor import NodeTransformer
 
-from nemo_sft.templates.rendering import ChatTemplate, new_environment
+from nemo_sft.templates.rendering import ChatTemplate, Sandbox
 
 # No row's text is traced. A variable that holds this is taken for a field, which can only void the finding.
 _PREFIX = "61384059274093857201"
 # Escaping or a change of case would show in the output.
 _STAND_IN = _PREFIX + "{:04d}\\\"'&éÉ0"
-_ONE_FIELD = re.compile(rf"\s*{_PREFIX}\S{{11}}\s*")
+_FIELD = re.compile(rf"({_PREFIX}\S{{11}})")
 _COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
     **{"eq": operator.eq, "ne": operator.ne, "lt": operator.lt, "gt": operator.gt},
     **{"lteq": operator.le, "gteq": operator.ge, "in": lambda a, b: a in b, "notin": lambda a, b: a not in b},
@@ -86,7 +87,7 @@ class Tracer:
     def __init__(self, template: ChatTemplate) -> None:
         self._variables = {"tools": None, **template.variables}
         self._sought: set[str] = set()
-        environment = new_environment()
+        environment = Sandbox()
         for table in (environment.filters, environment.tests):
             table.update({name: self._watched(name, function) for name, function in table.items()})
         environment.filters.update(_compare=self._compare, _opened=self._opened, _fixed=self._fixed)
@@ -144,9 +145,19 @@ class Tracer:
             raise _Unknown
 
     def _seek(self, text: str, sought: Any) -> None:
-        if not _ONE_FIELD.fullmatch(text) or not isinstance(sought, str) or (sought.strip() or sought) in text.strip():
+        """A row that lacks `sought` in its fields must have it wherever the stand-ins do, and nowhere else."""
+        if not isinstance(sought, str):
             raise _Unknown
-        self._sought.add(sought.strip() or sought)
+        word, pieces = sought.strip() or sought, _FIELD.split(text.strip())
+        between = pieces[::2]
+        if any(word in field for field in pieces[1::2]) or _PREFIX in "".join(between) or "" in between[1:-1]:
+            raise _Unknown
+        # It could begin beside a field and end within it, or the reverse. No field has whitespace at its edge.
+        if word.strip() and any(
+            (before and before[-1] in word[:-1]) or (after and after[0] in word[1:]) for before, after in pairwise(between)
+        ):
+            raise _Unknown
+        self._sought.add(word)
 
     def _compare(self, left: Any, names: tuple[str, ...], *others: Any) -> Any:
         for name, right in zip(names, others, strict=True):

@@ -1,0 +1,152 @@
+"""Jinja's own compiler, with what chat templates do most written inline for plain dictionaries and strings.
+
+Each shortcut tests its operand's exact type, and leaves anything else to the sandbox.
+"""
+
+from collections.abc import Callable
+from functools import lru_cache, partial
+from typing import Any
+
+import jinja2
+from jinja2 import nodes
+from jinja2.compiler import CodeGenerator, Frame
+from jinja2.runtime import Context, Macro
+from jinja2.visitor import NodeTransformer
+
+from nemo_sft.templates.rendering import Sandbox, check_namespace_name
+
+# None of these changes its object or reaches into another, so the sandbox allows them all.
+_PLAIN_METHODS = {
+    **dict.fromkeys(("strip", "lstrip", "rstrip", "split", "startswith", "endswith", "replace", "lower"), "str"),
+    **dict.fromkeys(("get", "items", "keys", "values"), "dict"),
+}
+_PLACES = ("index0", "index", "first", "last", "length", "revindex0", "revindex")
+
+
+class _Namespace(jinja2.utils.Namespace):
+    """Keeps its values as ordinary attributes. Their names are checked here and when the template is compiled."""
+
+    __getattribute__ = object.__getattribute__
+    __setitem__ = object.__setattr__  # type: ignore[assignment]
+
+    def __init__(self, /, *args: Any, **kwargs: Any) -> None:
+        self.__dict__ = dict(*args, **kwargs)
+        for name in self.__dict__:
+            check_namespace_name(name)
+
+    def __repr__(self) -> str:
+        return f"<Namespace {self.__dict__!r}>"
+
+
+class _Generator(CodeGenerator):
+    def visit_Template(self, node: nodes.Template, frame: Frame | None = None) -> None:
+        self._namespaces = {target.name for target in node.find_all(nodes.NSRef)}
+        super().visit_Template(node, frame)
+
+    def visit_NSRef(self, node: nodes.NSRef, frame: Frame) -> None:
+        check_namespace_name(node.attr)
+        super().visit_NSRef(node, frame)
+
+    def visit_Getattr(self, node: nodes.Getattr, frame: Frame) -> None:
+        self._look_up(node.node, node.attr, "getattr", frame)
+
+    def visit_Getitem(self, node: nodes.Getitem, frame: Frame) -> None:
+        if isinstance(node.arg, nodes.Const) and isinstance(node.arg.value, str):
+            self._look_up(node.node, node.arg.value, "getitem", frame)
+        else:
+            super().visit_Getitem(node, frame)
+
+    def visit_Call(self, node: nodes.Call, frame: Frame, forward_caller: bool = False) -> None:
+        method = node.node
+        has_keywords = forward_caller or node.kwargs or node.dyn_args or node.dyn_kwargs
+        if has_keywords or not isinstance(method, nodes.Getattr) or method.attr not in _PLAIN_METHODS:
+            super().visit_Call(node, frame, forward_caller=forward_caller)
+            return
+        owner = self.temporary_identifier()
+        self.write(f"({owner}.{method.attr} if type({owner} := ")
+        self.visit(method.node, frame)
+        self.write(f") is {_PLAIN_METHODS[method.attr]} else environment.method(context, {owner}, {method.attr!r}))(")
+        for argument in node.args:
+            self.visit(argument, frame)
+            self.write(", ")
+        self.write(")")
+
+    def _look_up(self, subject: nodes.Expr, name: str, otherwise: str, frame: Frame) -> None:
+        owner, key = self.temporary_identifier(), repr(name)
+        usual = f"environment.{otherwise}({owner}, {key})"
+        if isinstance(subject, nodes.Name) and subject.name in self._namespaces:
+            kind, values, absent = "environment.namespace", f"{owner}.__dict__", usual
+        else:
+            kind, values, absent = "dict", owner, f"environment.absent({key})"
+        quick = usual if hasattr(dict, name) else f"({values}[{key}] if {key} in {values} else {absent})"
+        self.write(f"({quick} if type({owner} := ")
+        self.visit(subject, frame)
+        self.write(f") is {kind} else {usual})")
+
+
+class QuickSandbox(Sandbox):
+    code_generator_class = _Generator
+    namespace = _Namespace
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.absent = lru_cache(None)(partial(self.undefined, None, {}))
+        self.globals["namespace"] = _Namespace
+        self.filters["with places"] = _with_places
+
+    def method(self, context: Context, owner: Any, name: str) -> Callable[..., Any]:
+        return partial(self.call, context, self.getattr(owner, name))
+
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        if type(function) is not Macro and function is not _Namespace:
+            return super().call(context, function, *args, **kwargs)
+        kwargs.pop("_loop_vars", None)
+        return function(*args, **kwargs)
+
+
+class PlainLoops(NodeTransformer):
+    """Turns `loop.index` and its kin into variables that the loop assigns, which spares it Jinja's loop object."""
+
+    def __init__(self, unused_name: str) -> None:
+        self._prefix = unused_name
+
+    def visit_For(self, node: nodes.For) -> nodes.Node:
+        self.generic_visit(node)
+        body = nodes.Scope(node.body)
+        uses = _uses_of_loop(body)
+        places = [each for each in body.find_all(nodes.Getattr) if _is_place(each)]
+        inner = (nodes.Scope(each.body) for each in body.find_all(nodes.For))
+        if not uses or len(places) < uses or node.test or node.recursive or any(map(_uses_of_loop, inner)):
+            return node
+        self._prefix += "0"
+        names = [nodes.Name(self._prefix + place, "store") for place in _PLACES]
+        node.body = _PlaceNames(self._prefix).visit(body).body
+        node.target = nodes.Tuple([nodes.Tuple(names, "store"), node.target], "store")
+        node.iter = nodes.Filter(node.iter, "with places", [], [], None, None)
+        return node
+
+
+class _PlaceNames(NodeTransformer):
+    def __init__(self, prefix: str) -> None:
+        self._prefix = prefix
+
+    def visit_Getattr(self, node: nodes.Getattr) -> nodes.Node:
+        return nodes.Name(self._prefix + node.attr, "load") if _is_place(node) else self.generic_visit(node)
+
+
+def _uses_of_loop(node: nodes.Node) -> int:
+    return sum(name.name == "loop" for name in node.find_all(nodes.Name))
+
+
+def _is_place(node: nodes.Getattr) -> bool:
+    return isinstance(node.node, nodes.Name) and node.node.name == "loop" and node.attr in _PLACES
+
+
+def _with_places(items: Any) -> Any:
+    items = list(items)
+    return zip(_places(len(items)), items, strict=False)
+
+
+@lru_cache(64)
+def _places(count: int) -> list[tuple[int, ...]]:
+    return [(at, at + 1, at == 0, at == count - 1, count, count - at - 1, count - at) for at in range(count)]

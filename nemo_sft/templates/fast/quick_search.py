@@ -1,0 +1,88 @@
+"""The search, with a quicker renderer and without the probes whose answer an earlier turn of the same kind gave.
+
+The text and every serving prompt are real renders of the row. A remembered answer is used only where they bear it out.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from nemo_sft.core.conversation import Message
+from nemo_sft.templates.anchors import Anchor
+from nemo_sft.templates.boundaries import ScaffoldMatcher
+from nemo_sft.templates.fast.quick_template import QuickTemplate
+from nemo_sft.templates.marking import MarkedRender, marked_render
+from nemo_sft.templates.search import Rendered, Search
+from nemo_sft.templates.turns import TurnFinder
+
+# Entries for one row, and characters of one prompt.
+_MOST_REMEMBERED, _LONGEST_REMEMBERED = 512, 1 << 16
+
+
+class QuickFinder(TurnFinder):
+    def __init__(
+        self, template: QuickTemplate, matcher: ScaffoldMatcher, *, with_tools: bool, as_served: bool = False
+    ) -> None:
+        super().__init__(template, matcher, with_tools=with_tools, as_served=as_served)
+        self._of_row = template.memory.of_row
+        # What a prompt has after its last message, and the tag that ends a reply, by kind of turn.
+        self.prompt_endings: dict[object, str] = {}
+        self.stops: dict[object, str] = {}
+
+    def render(self, messages: Sequence[Message], tools: Any, *, prompt: bool = False) -> str:
+        of_row = self._of_row
+        if (known := of_row.get(key := (self, prompt, id(tools), *map(id, messages)))) is None:
+            known = self.template.render(self._express(messages), tools, prompt=prompt), (tools, *messages)
+            if len(of_row) > _MOST_REMEMBERED:
+                of_row.clear()
+            if prompt and len(known[0]) <= _LONGEST_REMEMBERED:
+                of_row[key] = known
+        return known[0]
+
+    def _express(self, messages: Sequence[Message]) -> list[dict[str, Any]]:
+        if self.dialect.links_results:  # A message's form then depends on the others.
+            return self.dialect.express(messages)
+        if (known := self._of_row.get(self)) is None:
+            known = self._of_row[self] = {}, []
+        forms, owners = known
+        if new := [message for message in messages if id(message) not in forms]:
+            forms.update(zip(map(id, new), self.dialect.express(new), strict=True))
+            owners += new
+        return [forms[id(message)] for message in messages]
+
+    def _search(self, messages: Sequence[Message], tools: Any) -> Rendered:
+        return _QuickSearch(self, marked_render(self, messages, tools), tools).run()
+
+
+class _QuickSearch(Search):
+    def __init__(self, finder: QuickFinder, render: MarkedRender, tools: Any) -> None:
+        super().__init__(finder, render, tools)
+        self._prompt_endings, self._stops = finder.prompt_endings, finder.stops
+
+    def _probe_prompt(self, anchor: Anchor | None, history: Sequence[int], prompt: str) -> str | None:
+        index, start, _ = self._spans[-1] if self._spans else (None, 0, 0)
+        if anchor is None or index != history[-1] or start >= anchor.position:
+            return super()._probe_prompt(anchor, history, prompt)
+        kind, own = self._messages[index].shape, self._text[start : anchor.position]
+        ending = self._prompt_endings.get(kind)
+        if ending is None or not prompt.endswith(own + ending):
+            ending = super()._probe_prompt(anchor, history, prompt)
+            if ending is not None:
+                self._prompt_endings[kind] = ending
+        return ending
+
+    def _probe_end(
+        self, index: int, anchor: Anchor | None, previous: Anchor | None, start: int, gap: str
+    ) -> tuple[int, bool]:
+        if anchor is None:
+            return super()._probe_end(index, anchor, previous, start, gap)
+        kind = self._messages[index].shape, *(message.role for message in self._messages[index + 1 : index + 2])
+        stop = self._stops.get(kind)
+        if stop and gap.count(stop) == 1:
+            return gap.index(stop) + len(stop), True
+        end, stopped = super()._probe_end(index, anchor, previous, start, gap)
+        stop = self._habits.matcher.last_tag(gap[:end])
+        is_plain = stopped and gap.count(stop) == 1 and gap.endswith(stop, 0, end)
+        # A kind that has ended in two ways is probed every time.
+        if self._stops.setdefault(kind, stop) != stop or not is_plain:
+            self._stops[kind] = ""
+        return end, stopped

@@ -1,0 +1,76 @@
+"""A chat template that renders the same text in less time."""
+
+from collections.abc import Mapping
+from datetime import datetime
+from functools import lru_cache, partial
+from typing import Any
+
+import jinja2
+from jinja2.runtime import Context
+
+from nemo_sft.core.marks import unused_mark
+from nemo_sft.templates.fast.checks import Checks
+from nemo_sft.templates.fast.compiler import PlainLoops, QuickSandbox
+from nemo_sft.templates.fast.memory import Memory
+from nemo_sft.templates.fast.tool_lists import wrap_tool_lists
+from nemo_sft.templates.rendering import ChatTemplate
+
+# What the compiled code calls. A template that spells the second is left to Jinja.
+_JSON, _STATEMENT = "quick json", "remembered_statement"
+
+
+class QuickTemplate(ChatTemplate):
+    def __init__(
+        self, source: str, variables: Mapping[str, Any], date: datetime, memory: Memory, checks: Checks
+    ) -> None:
+        super().__init__(source, variables, date)
+        self.memory, self._checks = memory, checks
+        self._quick = quick = _compile(source)
+        if quick and quick.globals.keys().isdisjoint(variables):
+            own = {_JSON: memory.json, _STATEMENT: partial(memory.statement, source)}
+            self._context = {**quick.globals, "tools": None, **self.variables, **own}
+        else:
+            self._quick = None
+
+    def with_variables(self, variables: Mapping[str, Any]) -> "QuickTemplate":
+        return QuickTemplate(self.source, {**self._given, **variables}, self._date, self.memory, self._checks)
+
+    def render(self, messages: list[dict[str, Any]], tools: Any = None, *, prompt: bool = False) -> str:
+        quick, checks = self._quick, self._checks
+        if quick is None or checks.disagreed:
+            return super().render(messages, tools, prompt=prompt)
+        context = self._context.copy()
+        context["messages"], context["add_generation_prompt"] = messages, prompt
+        if tools:
+            context["tools"] = tools
+        try:
+            text = "".join(quick.root_render_func(Context(quick.environment, context, None, {})))
+        except Exception:  # Jinja's own run decides what a failure means.
+            return super().render(messages, tools, prompt=prompt)
+        if checks.render_is_due():
+            checks.disagreed = True  # It stays so if Jinja raises.
+            exact = super().render(messages, tools, prompt=prompt)
+            checks.disagreed = exact != text
+            return exact
+        return text
+
+
+@jinja2.pass_context
+def _to_json(context: Context, value: Any, *args: Any, **kwargs: Any) -> str:
+    return context.parent[_JSON](value, *args, **kwargs)
+
+
+@lru_cache(maxsize=16)
+def _compile(source: str) -> jinja2.Template | None:
+    environment = QuickSandbox()
+    environment.filters["tojson"] = _to_json
+    try:
+        tree = environment.parse(source)
+        # The first changes how a macro is called, and the second what names a statement sees.
+        if _STATEMENT in source or tree.find((jinja2.nodes.EvalContextModifier, jinja2.nodes.Block)):
+            return None
+        wrap_tool_lists(tree, environment, _STATEMENT)
+        tree = PlainLoops(unused_mark("Loop", [source])).visit(tree)
+        return environment.from_string(tree.set_lineno(1).set_environment(environment))
+    except (jinja2.TemplateError, SyntaxError, RecursionError):
+        return None

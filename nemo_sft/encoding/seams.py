@@ -1,5 +1,6 @@
 """Where a prompt meets its reply. A server tokenises the prompt alone, so no token may reach across."""
 
+import re
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
@@ -23,10 +24,16 @@ class Seams:
     ) -> None:
         self._encode, self._decode = lru_cache(4096)(encode), decode
         self._lead_ins = ["", "\n", *control[:1]]
+        self._control = re.compile("|".join(map(re.escape, sorted(control, key=len, reverse=True))) or "(?!)")
 
     def is_clean(self, text: str, at: int) -> bool:
         """Whether tokenising the text whole gives the prompt's own tokens."""
         before, after = _around(text, at)
+        # No token reaches across a control token. What lies within the nearest two recurs, and is tokenised once.
+        if tokens := list(self._control.finditer(before)):
+            before = before[tokens[-1].start() :]
+        if token := self._control.match(after):
+            after = token[0]
         prompt = self._encode(before)
         return self._encode(before + after)[: len(prompt)] == prompt
 

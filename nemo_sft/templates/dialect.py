@@ -80,15 +80,18 @@ class Dialect:
             if self.content_as_parts:
                 fields["content"] = [{"type": "text", "text": message.content}]
             if message.reasoning is not None:
-                fields.update(dict.fromkeys(self.reasoning_keys, message.reasoning))
+                for key in self.reasoning_keys:
+                    fields[key] = message.reasoning
             if message.tool_calls:
-                fields["tool_calls"] = [self._express_call(call) for call in message.tool_calls]
+                fields["tool_calls"] = list(map(self._express_call, message.tool_calls))
                 if not message.content and self.content_beside_calls is None:
                     fields["content"] = None
                 elif not message.content and self.content_beside_calls is _ABSENT:
                     del fields["content"]
             if message.extra:
-                fields.update((key, value) for key, value in message.extra.items() if value is not None)
+                for key, value in message.extra.items():
+                    if value is not None:
+                        fields[key] = value
             expressed.append(fields)
         if self.links_results:
             _link_results(expressed)

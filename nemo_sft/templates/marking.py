@@ -16,10 +16,7 @@ class MarkedRender(NamedTuple):
     text: str
     marked: MarkedMessages
     anchors: list[Anchor]
-
-    @property
-    def missing(self) -> set[Field]:
-        return set(self.marked.fields) - {anchor.field for anchor in self.anchors}
+    missing: set[Field]
 
 
 def marked_render(habits: Habits, messages: Sequence[Message], tools: Any) -> MarkedRender:
@@ -33,7 +30,9 @@ def marked_render(habits: Habits, messages: Sequence[Message], tools: Any) -> Ma
         tried = [*styles[: group.start], *[style] * len(group), *styles[group.stop :]]
         marked = MarkedMessages(messages, tried, habits.dialect.shows_only_ids, prefix)
         unmarked, anchors = marked.read(habits.try_render(marked.messages, tools) or "")
-        return MarkedRender(text, marked, anchors) if unmarked == text else None
+        if unmarked != text:
+            return None
+        return MarkedRender(text, marked, anchors, set(marked.fields.values()) - {each.field for each in anchors})
 
     def best(group: range) -> MarkedRender | None:
         """A template that keeps only the middle of a reply takes the marks at its edges away."""

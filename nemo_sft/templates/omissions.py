@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from nemo_sft.core.conversation import INSTRUCTING_ROLES, Message
@@ -13,6 +13,7 @@ from nemo_sft.templates.marking import MarkedRender, marked_render
 
 # The message that it concerns, or None for the whole conversation; and a key of the report's notes.
 Note = tuple[int | None, str]
+_SCALARS, _CONTAINERS = (str, int, float), (dict, list, tuple, Mapping)
 _WORD = re.compile(r"\w+")
 
 
@@ -60,22 +61,24 @@ def shortened_replies(
     omitted = set(known)
     for index, own in written.items():
         message = messages[index]
-        *thoughts, answer = REASONING_TAG.split(message.content)[::2]
+        *thoughts, answer = REASONING_TAG.split(message.content)[::2] if "<" in message.content else [message.content]
         texts = [] if (index, "lost_text_beside_calls") in omitted else [answer]
         if (index, "lost_reasoning") not in omitted:
             texts += [*thoughts, message.reasoning or ""]
-        if not all(_is_written(each, own) for each in texts):
+        if not _are_written(texts, own):
             notes.append((index, "lost_reply_text"))
-        values = [value for call in message.tool_calls for value in _values(call.arguments)]
-        if values and not (habits.dialect.shows_arguments and all(_is_written(each, own) for each in values)):
+        values = _values([call.arguments for call in message.tool_calls]) if message.tool_calls else None
+        if values and not (habits.dialect.shows_arguments and _are_written(values, own)):
             notes.append((index, "lost_arguments"))
     return notes
 
 
-def _is_written(text: str, render: str) -> bool:
-    """Whether all its words are there, in order. A template may change their case, escape them or space them anew."""
-    if text.strip() in render:
-        return True
+def _are_written(texts: Sequence[str], render: str) -> bool:
+    return all(_has_words_of(text, render) for text in texts if text.strip() not in render)
+
+
+def _has_words_of(text: str, render: str) -> bool:
+    """All of them, in order. A template may change their case, escape them or space them anew."""
     render, at = render.casefold(), 0
     for match in _WORD.finditer(text):
         word = match[0].casefold()
@@ -87,9 +90,11 @@ def _is_written(text: str, render: str) -> bool:
     return True
 
 
-def _values(value: Any) -> Iterator[str]:
-    if isinstance(value, Mapping | list | tuple):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _values(item)
-    elif isinstance(value, str | int | float):
-        yield str(value)
+def _values(items: Iterable[Any]) -> list[str]:
+    found: list[str] = []
+    for item in items:
+        if isinstance(item, _SCALARS):
+            found.append(str(item))
+        elif isinstance(item, _CONTAINERS):
+            found += _values(item if isinstance(item, list | tuple) else item.values())
+    return found

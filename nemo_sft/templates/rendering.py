@@ -19,6 +19,7 @@ from nemo_sft.core.errors import OptionError, RowError
 from nemo_sft.core.marks import unused_mark
 
 Templates = Mapping[str, str]
+_usual_json = json.JSONEncoder(ensure_ascii=False).encode
 
 
 def choose_templates(own: str | Templates | None, given: str | os.PathLike | None) -> Templates:
@@ -105,6 +106,8 @@ class Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
 def to_json(
     value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
 ) -> str:
+    if not ensure_ascii and indent is None and separators is None and not sort_keys:
+        return _usual_json(value)
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 

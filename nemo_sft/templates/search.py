@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import groupby
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from nemo_sft.core.conversation import INSTRUCTING_ROLES, Message
@@ -16,6 +17,7 @@ from nemo_sft.templates.omissions import Note, omitted_fields, shortened_replies
 _WHOLE_PREFIX = 12
 # A turn's context is compared whole with its serving prompt for longer; and then for one turn of each kind.
 _WHOLE_PROMPT = 48
+_MESSAGE_OF = attrgetter("field.message")
 
 
 class Rendered(NamedTuple):
@@ -50,7 +52,7 @@ def _unclear(index: int, what: str) -> RowError:
 class Search:
     def __init__(self, habits: Habits, render: MarkedRender, tools: Any) -> None:
         self._habits = habits
-        self._text, self._marked, self._anchors = render
+        self._text, self._marked, self._anchors, _ = render
         self._messages = self._marked.originals
         self._tools = tools
         self._spans: list[tuple[int, int, int]] = []
@@ -95,11 +97,11 @@ class Search:
 
     def _runs(self) -> list[tuple[int, list[Anchor]]]:
         """Neighbouring anchors of one message; an empty reply that could take no mark gets a run with none."""
-        anchored = {anchor.field.message for anchor in self._anchors} | self._forgotten
+        anchored = self._forgotten.union(map(_MESSAGE_OF, self._anchors))
         empty = [i for i, message in enumerate(self._messages) if message.role == "assistant" and i not in anchored]
         empty.reverse()
         runs: list[tuple[int, list[Anchor]]] = []
-        for index, anchors in groupby(self._anchors, lambda anchor: anchor.field.message):
+        for index, anchors in groupby(self._anchors, _MESSAGE_OF):
             while empty and empty[-1] < index:
                 runs.append((empty.pop(), []))
             runs.append((index, list(anchors)))

@@ -20,6 +20,12 @@ _PLAIN_METHODS = {
     **dict.fromkeys(("strip", "lstrip", "rstrip", "split", "startswith", "endswith", "replace", "lower"), "str"),
     **dict.fromkeys(("get", "items", "keys", "values"), "dict"),
 }
+_PLAIN_TESTS = {
+    "string": "isinstance({}, str)",
+    "defined": "(not isinstance({}, Undefined))",
+    "undefined": "isinstance({}, Undefined)",
+    "none": "isinstance({}, type(None))",
+}
 _PLACES = ("index0", "index", "first", "last", "length", "revindex0", "revindex")
 
 
@@ -36,6 +42,10 @@ class _Namespace(jinja2.utils.Namespace):
 
     def __repr__(self) -> str:
         return f"<Namespace {self.__dict__!r}>"
+
+
+class Unchecked(partial[str]):
+    """A function of the package's own, which the sandbox need not examine at each call."""
 
 
 class _Generator(CodeGenerator):
@@ -71,6 +81,15 @@ class _Generator(CodeGenerator):
             self.write(", ")
         self.write(")")
 
+    def visit_Test(self, node: nodes.Test, frame: Frame) -> None:
+        if node.name not in _PLAIN_TESTS or node.args or node.kwargs or node.dyn_args or node.dyn_kwargs:
+            super().visit_Test(node, frame)
+            return
+        before, after = _PLAIN_TESTS[node.name].split("{}")
+        self.write(before)
+        self.visit(node.node, frame)
+        self.write(after)
+
     def _look_up(self, subject: nodes.Expr, name: str, otherwise: str, frame: Frame) -> None:
         owner, key = self.temporary_identifier(), repr(name)
         usual = f"environment.{otherwise}({owner}, {key})"
@@ -98,7 +117,7 @@ class QuickSandbox(Sandbox):
         return partial(self.call, context, self.getattr(owner, name))
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
-        if type(function) is not Macro and function is not _Namespace:
+        if type(function) not in (Macro, Unchecked) and function is not _Namespace:
             return super().call(context, function, *args, **kwargs)
         kwargs.pop("_loop_vars", None)
         return function(*args, **kwargs)

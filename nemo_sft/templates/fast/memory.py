@@ -23,10 +23,9 @@ class Memory:
     def json(self, value: Any, *args: Any, **kwargs: Any) -> str:
         style = (*args, *kwargs.items()) if args or kwargs else ()
         if (known := self.of_row.get(key := ("json", id(value), style))) is None:
-            write = partial(to_json, value, *args, **kwargs)
-            # Only indented JSON is slower to write than to recognise.
-            text = self._recall(style, value, write) if kwargs.get("indent") else None
-            known = self.of_row[key] = text or write(), value
+            # Only indented JSON is much slower to write than to recognise.
+            text = kwargs.get("indent") and self._recall(style, value, partial(to_json, value, *args, **kwargs))
+            known = self.of_row[key] = text or to_json(value, *args, **kwargs), value
         return known[0]
 
     def statement(self, source: str, number: int, macros: Sequence[Any], values: list[Any], caller: Macro) -> str:

@@ -14,7 +14,7 @@ from nemo_sft.templates.marking import MarkedRender, marked_render
 from nemo_sft.templates.search import Rendered, Search
 from nemo_sft.templates.turns import TurnFinder
 
-# Entries for one row, and characters of one prompt.
+# Entries for one row, and characters of one render.
 _MOST_REMEMBERED, _LONGEST_REMEMBERED = 512, 1 << 16
 
 
@@ -29,25 +29,28 @@ class QuickFinder(TurnFinder):
         self.stops: dict[object, str] = {}
 
     def render(self, messages: Sequence[Message], tools: Any, *, prompt: bool = False) -> str:
-        of_row = self._of_row
-        if (known := of_row.get(key := (self, prompt, id(tools), *map(id, messages)))) is None:
-            known = self.template.render(self._express(messages), tools, prompt=prompt), (tools, *messages)
-            if len(of_row) > _MOST_REMEMBERED:
-                of_row.clear()
-            if prompt and len(known[0]) <= _LONGEST_REMEMBERED:
-                of_row[key] = known
-        return known[0]
+        of_row, ids = self._of_row, tuple(map(id, messages))
+        if known := of_row.get(key := (self, prompt, id(tools), ids)):
+            return known[0]
+        if len(of_row) > _MOST_REMEMBERED:
+            of_row.clear()
+        text = self.template.render(self._express(messages, ids), tools, prompt=prompt)
+        if len(text) <= _LONGEST_REMEMBERED:
+            of_row[key] = text, (tools, *messages)
+        return text
 
-    def _express(self, messages: Sequence[Message]) -> list[dict[str, Any]]:
+    def _express(self, messages: Sequence[Message], ids: Sequence[int]) -> list[dict[str, Any]]:
         if self.dialect.links_results:  # A message's form then depends on the others.
             return self.dialect.express(messages)
         if (known := self._of_row.get(self)) is None:
             known = self._of_row[self] = {}, []
         forms, owners = known
-        if new := [message for message in messages if id(message) not in forms]:
-            forms.update(zip(map(id, new), self.dialect.express(new), strict=True))
-            owners += new
-        return [forms[id(message)] for message in messages]
+        expressed = list(map(forms.get, ids))
+        if not all(expressed):
+            expressed = self.dialect.express(messages)
+            forms.update(zip(ids, expressed, strict=True))
+            owners += messages
+        return expressed
 
     def _search(self, messages: Sequence[Message], tools: Any) -> Rendered:
         return _QuickSearch(self, marked_render(self, messages, tools), tools).run()

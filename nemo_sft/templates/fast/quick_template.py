@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from datetime import datetime
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
 import jinja2
@@ -10,7 +10,7 @@ from jinja2.runtime import Context
 
 from nemo_sft.core.marks import unused_mark
 from nemo_sft.templates.fast.checks import Checks
-from nemo_sft.templates.fast.compiler import PlainLoops, QuickSandbox
+from nemo_sft.templates.fast.compiler import PlainLoops, QuickSandbox, Unchecked
 from nemo_sft.templates.fast.memory import Memory
 from nemo_sft.templates.fast.tool_lists import wrap_tool_lists
 from nemo_sft.templates.rendering import ChatTemplate
@@ -27,7 +27,7 @@ class QuickTemplate(ChatTemplate):
         self.memory, self._checks = memory, checks
         self._quick = quick = _compile(source)
         if quick and quick.globals.keys().isdisjoint(variables):
-            own = {_JSON: memory.json, _STATEMENT: partial(memory.statement, source)}
+            own = {_JSON: memory.json, _STATEMENT: Unchecked(memory.statement, source)}
             self._context = {**quick.globals, "tools": None, **self.variables, **own}
         else:
             self._quick = None

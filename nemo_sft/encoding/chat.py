@@ -1,19 +1,24 @@
 """Conversations to drafts: who wrote which text, and how history is rendered."""
 
+import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
+from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
-from nemo_sft.core.conversation import INSTRUCTING_ROLES, Conversation, Message, Weight
+from nemo_sft.core.conversation import Conversation, Message, Weight
 from nemo_sft.core.errors import OptionError, RowError
 from nemo_sft.core.options import Options
+from nemo_sft.encoding.assembly import tokenize
 from nemo_sft.encoding.chat_inputs import ChatInputs
 from nemo_sft.encoding.drafts import CONTEXT, Author, AuthoredSpan, Draft
+from nemo_sft.encoding.exchanges import exchange_starts
 from nemo_sft.encoding.flagged_text import divide
+from nemo_sft.encoding.prefixes import FEW_REPLIES, Prefixes, Truncation
 from nemo_sft.encoding.seams import LeadIn, Seams, parted
 from nemo_sft.encoding.splitting import split_example
 from nemo_sft.encoding.weights import Weigher, is_lesson, lesson_replies, untrained
@@ -25,27 +30,10 @@ from nemo_sft.templates.search import Rendered
 from nemo_sft.templates.serving import ServingWriter
 from nemo_sft.tokenization.interface import MarkedText, Tokenizer, touches
 
-# These bound a row's memory where its size does not: a message costs a kilobyte, and splitting repeats history.
+# This bounds a row's memory where its size does not: a message costs a kilobyte.
 _MOST_MESSAGES = 100_000
-_MOST_SPLIT_CHARACTERS = 1 << 26
-_ANSWERING = ("assistant", "tool")
 # One row's, by what its stand-ins for typed tokens start with.
 _Writers = dict[str, ServingWriter]
-
-
-def exchange_starts(messages: Sequence[Message]) -> list[int]:
-    """Where each exchange begins: a request, the replies to it, and their tool results.
-
-    Leading system messages come before the first; later ones go with the request that follows them.
-    """
-    first = next((i for i, m in enumerate(messages) if m.role not in INSTRUCTING_ROLES), len(messages))
-    starts, asked = [first], False
-    for index in range(first, len(messages)):
-        role = messages[index].role
-        if asked and role not in _ANSWERING and messages[index - 1].role in _ANSWERING:
-            starts.append(index)
-        asked = asked or role == "user"
-    return starts
 
 
 class _Authorship(NamedTuple):
@@ -61,7 +49,7 @@ class ChatDrafter:
         self, tokenizer: Tokenizer, templates: Templates, options: Options, date: datetime, paths: Counter[str]
     ) -> None:
         self._weigher = Weigher(options.loss_on)
-        self._options = options
+        self._options, self._tokenizer, self._paths = options, tokenizer, paths
         self._inputs = ChatInputs(tokenizer.vocabulary, templates, options, date, paths)
 
         def encode(text: str) -> list[int]:
@@ -80,36 +68,35 @@ class ChatDrafter:
             raise RowError(f"it has over {_MOST_MESSAGES:,} messages. Divide it into several rows.", "too_large")
         return self._weigher.settle(self._inputs.taken_in(conversation))
 
-    def drafts(self, settled: Conversation, repeats_context: bool = False) -> list[Draft]:
-        if self._options.history != "split":
+    def drafts(self, settled: Conversation, repeats_context: bool = False, *, cuts_early: bool = False) -> list[Draft]:
+        """With history="split": the conversation and enough of its prefixes to train each reply as it is served.
+
+        With `cuts_early`, a draft that is too long may lack history that truncation would remove.
+        """
+        options, messages = self._options, settled.messages
+        if options.history != "split":
             return [self.draft(settled, repeats_context)]
-        drafts: list[Draft] = []
-        size = 0
-        for draft in self._split(settled, repeats_context):
-            drafts.append(draft)
-            size += len(draft.texts[0].text)
-            if size > _MOST_SPLIT_CHARACTERS and len(drafts) > 1:
-                raise RowError(
-                    f'history="split" repeats its turns in over {_MOST_SPLIT_CHARACTERS:,} characters of examples. '
-                    'Divide it into several rows, or pass history="template".',
-                    "too_large",
-                )
+        writers, lessons = _Writers(), lesson_replies(messages)
+        whole = self.draft(settled, repeats_context, writers=writers)
+        trained = lesson_replies(whole.conversation.messages)
+        if not (waiting := sorted(set(lessons).difference(trained))):
+            return [whole]
+        truncation = None
+        if options.seq_length and options.overflow == "truncate":
+            truncation = Truncation(options.seq_length, self._is_too_long, cuts_early)
+        elif options.overflow == "windows" and len(waiting) > FEW_REPLIES and trained and self._is_too_long(whole):
+            return [whole]  # It will be drafted again in windows.
+        trains_others = self._weigher.chat_context(repeats_context) or sum(map(is_lesson, messages)) > len(lessons)
+        drafts = [whole] if trains_others or trained else []
+        draft = partial(self.draft, repeats_context=True)
+        prefixes, size = Prefixes(settled, truncation), len(whole.texts[0].text) * len(drafts)
+        drafts += prefixes.drafts(waiting, size, partial(draft, writers=writers), draft)
         return drafts[::-1]
 
-    def _split(self, conversation: Conversation, repeats_context: bool) -> Iterator[Draft]:
-        """The conversation, then ever shorter prefixes, until each reply is trained as it is served."""
-        messages, writers = conversation.messages, _Writers()
-        waiting = lesson_replies(messages)
-        draft = self.draft(conversation, repeats_context, writers=writers)
-        trains_others = self._weigher.chat_context(repeats_context) or sum(map(is_lesson, messages)) > len(waiting)
-        if trains_others or not waiting or lesson_replies(draft.conversation.messages):
-            yield draft
-            repeats_context = True
-        while waiting := sorted(set(waiting).difference(lesson_replies(draft.conversation.messages))):
-            prefix = replace(conversation, messages=messages[: waiting[-1] + 1])
-            prefix = untrained(prefix, set(range(waiting[-1])).difference(waiting))
-            yield (draft := self.draft(prefix, repeats_context, writers=writers))
-            repeats_context = True
+    def _is_too_long(self, draft: Draft) -> bool:
+        authored, texts = tokenize([draft], self._tokenizer)
+        self._paths["reference tokenizer"] += texts
+        return len(next(authored).ids) > (self._options.seq_length or math.inf)
 
     def draft(
         self,

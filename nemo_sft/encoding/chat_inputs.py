@@ -61,7 +61,9 @@ class ChatInputs:
         return self._workshop.checks.disagreed
 
     def find(self, conversation: Conversation, *, replies_only: bool) -> Rendered:
-        return self.template_for(conversation).find(conversation.messages, conversation.tools, replies_only=replies_only)
+        return self.template_for(conversation).find(
+            conversation.messages, conversation.tools, replies_only=replies_only
+        )
 
     def taken_in(self, conversation: Conversation) -> Conversation:
         """A new row, in the form that its template needs."""

@@ -83,9 +83,10 @@ class Encoder:
             wanted = self._chat is not None and (conversation.prefers_chat or self._options.chat_template is not None)
         return wanted and bool(conversation.messages)
 
-    def draft(self, conversation: Conversation) -> list[Draft]:
+    def draft(self, conversation: Conversation, *, with_uncut: bool = True) -> list[Draft]:
+        """Without `with_uncut`, the drafts need only be right once they are cut to `seq_length`."""
         if self._chat and self.wants_template(conversation):
-            return self._chat.drafts(self._chat.settled(conversation))
+            return self._chat.drafts(self._chat.settled(conversation), cuts_early=self._options.fast and not with_uncut)
         if conversation.plain is None:
             raise RowError(
                 "it is a conversation, which needs a chat template. "

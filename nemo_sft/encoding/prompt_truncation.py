@@ -9,7 +9,7 @@ from itertools import pairwise
 import numpy as np
 
 from nemo_sft.core.conversation import INSTRUCTING_ROLES, Conversation, Message, Passage, PlainText
-from nemo_sft.encoding.chat import exchange_starts
+from nemo_sft.encoding.exchanges import exchange_starts
 
 # The part of a word at either end of a text, in scripts that have spaces: those before the CJK blocks.
 _LAST_WORD = re.compile(r"\s[!-\u2e7f]{0,24}\Z")

@@ -52,8 +52,9 @@ def split_example(
         if served and index <= _EACH_PROMPTED and writer.prompt(messages[:index]) != text[: served.start]:
             served = None
         if served is None and verdicts.get(kind, True):
-            served = writer.write(messages[: index + 1])
-            if not text.startswith(served.text[: served.end]):
+            if text.startswith(writer.prompt(messages[:index]) or ""):
+                served = writer.write(messages[: index + 1])
+            if served is None or not text.startswith(served.text[: served.end]):
                 served, verdicts[kind] = None, False
             elif index in standing and standing[index][1:3] == served[1:3]:
                 verdicts[kind] = True

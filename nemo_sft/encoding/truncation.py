@@ -10,8 +10,8 @@ import numpy as np
 
 from nemo_sft.core.conversation import Conversation, Passage
 from nemo_sft.core.errors import OptionError
-from nemo_sft.encoding.chat import exchange_starts
 from nemo_sft.encoding.drafts import Authored, Pairing
+from nemo_sft.encoding.exchanges import exchange_starts
 from nemo_sft.encoding.weights import is_lesson
 
 # Up to the next space, in scripts that have spaces: those before the CJK blocks.

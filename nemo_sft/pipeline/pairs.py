@@ -68,7 +68,7 @@ class PairPipeline(Pipeline):
         """No labels are read, so there is no convention to settle."""
         return self
 
-    def _outcomes(self, rows: list[SourceRow]) -> list[Outcome]:
+    def _outcomes(self, rows: list[SourceRow], with_uncut: bool) -> list[Outcome]:
         begun = [self._begin(row) for _, row in rows]
         try:
             tokens = self._encoder.tokenize([own for each in begun if isinstance(each, _Begun) for own in each.drafts])

@@ -158,7 +158,7 @@ class Pipeline:
         counted = [] if before.total() else list(rows)
         rows, parts, refused = iter(counted or rows), [], []
         with collection_paused():
-            while outcomes := self.outcomes(islice(rows, step)):
+            while outcomes := self.outcomes(islice(rows, step), with_uncut=False):
                 refused += [outcome.problems[0] for outcome in outcomes if outcome.fate == "refused"]
                 parts.append(self.collect(outcomes))
                 if counted and len(parts) == 1 and isinstance(self._running_tokenizer, FastTokenizer):
@@ -174,18 +174,18 @@ class Pipeline:
         report.paths = dict(self._paths() - before)
         return EncodedChunk(examples, report, columns)
 
-    def outcomes(self, rows: Iterable[SourceRow]) -> list[Outcome]:
-        """What becomes of each row. Only a wrong call raises."""
+    def outcomes(self, rows: Iterable[SourceRow], *, with_uncut: bool = True) -> list[Outcome]:
+        """What becomes of each row. Only a wrong call raises. Without `with_uncut`, what a cut removed may be lost."""
         with collection_paused():
             rows = list(rows)
             if (transform := self.options.transform) is None:
-                return self._outcomes(rows)
+                return self._outcomes(rows, with_uncut)
             results = [[(origin, new) for new in transformed(transform, row)] for origin, row in rows]
-            parts = iter(self._outcomes(list(chain.from_iterable(results))))
+            parts = iter(self._outcomes(list(chain.from_iterable(results)), with_uncut))
             return [combined(row, list(islice(parts, len(new)))) for row, new in zip(rows, results, strict=True)]
 
-    def _outcomes(self, rows: list[SourceRow]) -> list[Outcome]:
-        return self._finish(rows, [self._start(row) for _, row in rows])
+    def _outcomes(self, rows: list[SourceRow], with_uncut: bool) -> list[Outcome]:
+        return self._finish(rows, [self._start(row, with_uncut) for _, row in rows])
 
     def collect(self, outcomes: Sequence[Outcome]) -> EncodedChunk:
         """The examples of the kept rows, and the report."""
@@ -222,7 +222,7 @@ class Pipeline:
             paths["reference tokenizer"] -= paths["fastokens"]
         return paths
 
-    def _start(self, row: Row | RowError) -> _Started:
+    def _start(self, row: Row | RowError, with_uncut: bool) -> _Started:
         if isinstance(row, RowError):
             return row, None
         options = self.options
@@ -236,7 +236,7 @@ class Pipeline:
                 draft.conversation.weight, taken = row_weight(others, options)
                 return [draft], Reading.of_columns(row, "prompt and completion", used | taken)
             conversation = self._read(row, options)
-            drafts = self._encoder.draft(conversation)
+            drafts = self._encoder.draft(conversation, with_uncut=with_uncut)
             return drafts, Reading(row, conversation, drafts[0].chat)
         except RowError as error:
             return error.with_traceback(None), None

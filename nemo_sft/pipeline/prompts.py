@@ -79,7 +79,7 @@ class PromptPipeline(Pipeline):
             columns |= zip(kept.column_names, kept.columns, strict=True)
         return EncodedChunk(examples, report, pa.table(columns))
 
-    def _outcomes(self, rows: list[SourceRow]) -> list[Outcome]:
+    def _outcomes(self, rows: list[SourceRow], with_uncut: bool) -> list[Outcome]:
         started = [self._ask(row) for _, row in rows]
         try:
             tokens = list(self._encoder.tokenize([each.draft for each in started if isinstance(each, _Asked)]))

@@ -1,4 +1,4 @@
-"""A template with its variables and all that has been found out about it; and the quickest way that is safe to use it."""
+"""A template with its variables and all that has been found out about it, used in the quickest way that is safe."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -73,6 +73,6 @@ class LearnedTemplate:
             except RowError:
                 checks.disagreed = True
                 raise
-            checks.disagreed |= exact != found
+            checks.disagreed |= exact[:-1] != found[:-1]
             return exact
         return found

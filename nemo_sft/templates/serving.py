@@ -32,15 +32,21 @@ class ServingWriter:
         self._finder, self._forms, self._find, self._tools = finder, forms, find, tools
         self._found: dict[int, Rendered] = {}
         self._written: dict[int, Served] = {}
+        # Later callers bring copies with other flags, and a finder recognises only the very same messages.
+        self._messages: list[Message] = []
 
     def find(self, messages: Sequence[Message]) -> Rendered:
         """The template's own render."""
         if len(messages) not in self._found:
-            self._found[len(messages)] = self._find(messages)
+            self._found[len(messages)] = self._find(self._first_seen(messages))
         return self._found[len(messages)]
 
     def prompt(self, history: Sequence[Message]) -> str | None:
-        return self._finder.try_render(history, self._tools, prompt=True)
+        return self._finder.try_render(self._first_seen(history), self._tools, prompt=True)
+
+    def _first_seen(self, messages: Sequence[Message]) -> Sequence[Message]:
+        self._messages += messages[len(self._messages) :]
+        return self._messages[: len(messages)]
 
     def write(self, messages: Sequence[Message]) -> Served:
         if len(messages) not in self._written:

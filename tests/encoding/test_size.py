@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 
 from nemo_sft.core.conversation import Conversation, Message
 from nemo_sft.core.errors import RowError
-from nemo_sft.encoding import chat
 from nemo_sft.tokenization import windows
 from nemo_sft.tokenization.interface import MarkedText
 from tests.chats import assistant, template_ids, user
@@ -63,7 +62,7 @@ def test_rows_that_would_multiply_are_refused(monkeypatch):
     exchange = [Message("user", "a"), Message("assistant", "b", "c")]
     with pytest.raises(RowError, match="over 100,000 messages"):
         encoder_of("smol").draft(Conversation(exchange * 50_001))
-    monkeypatch.setattr(chat, "_MOST_SPLIT_CHARACTERS", 1000)
+    monkeypatch.setattr(prefixes, "_MOST_CHARACTERS", 1000)
     encoder = encoder_of("qwen3", history="split")
     assert len(encoder.draft(Conversation(exchange * 3))) == 3
     with pytest.raises(RowError, match='pass history="template"'):

@@ -15,7 +15,7 @@ _MOST_CHARACTERS = 1 << 23
 
 class Memory:
     def __init__(self) -> None:
-        # Whatever was made of the objects of one row, by their ids. An entry holds its objects, so no other takes those.
+        # What was made of one row's objects, by their ids. An entry holds its objects, so that no others take those.
         self.of_row: dict[Hashable, tuple[Any, Any]] = {}
         self._by_value: dict[Hashable, str] = {}
         self._characters = 0

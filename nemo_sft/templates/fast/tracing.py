@@ -154,7 +154,8 @@ class Tracer:
             raise _Unknown
         # It could begin beside a field and end within it, or the reverse. No field has whitespace at its edge.
         if word.strip() and any(
-            (before and before[-1] in word[:-1]) or (after and after[0] in word[1:]) for before, after in pairwise(between)
+            (before and before[-1] in word[:-1]) or (after and after[0] in word[1:])
+            for before, after in pairwise(between)
         ):
             raise _Unknown
         self._sought.add(word)

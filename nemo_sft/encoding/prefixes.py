@@ -1,0 +1,102 @@
+"""For history="split": which prefixes of a conversation become examples, and how much of each is drafted.
+
+Drafting every prefix whole takes time in the square of the turns. But truncation keeps only the last exchanges of a
+prefix that trains nothing earlier, so an ending that is itself too long is cut to the same example.
+"""
+
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple
+
+from nemo_sft.core.conversation import Conversation
+from nemo_sft.core.errors import RowError
+from nemo_sft.encoding.drafts import Draft
+from nemo_sft.encoding.exchanges import exchange_starts
+from nemo_sft.encoding.weights import lesson_replies, untrained
+
+# This bounds a row's memory where its size does not.
+_MOST_CHARACTERS = 1 << 26
+_FIRST_GUESS_AT_CHARACTERS_A_TOKEN = 5
+# With fewer replies than this to go, the whole prefixes cost less than finding their endings would.
+FEW_REPLIES = 8
+
+
+class Truncation(NamedTuple):
+    limit: int
+    is_too_long: Callable[[Draft], bool]
+    # Whether nobody needs the uncut examples. If somebody does, endings serve only where memory would not hold those.
+    is_early: bool
+
+
+class Prefixes:
+    def __init__(self, conversation: Conversation, truncation: Truncation | None) -> None:
+        self._conversation, self._truncation = conversation, truncation
+        self._endings_tried = 0
+
+    def drafts(
+        self,
+        waiting: Sequence[int],
+        size: int,
+        draft_prefix: Callable[[Conversation], Draft],
+        draft_ending: Callable[[Conversation], Draft],
+    ) -> Iterator[Draft]:
+        """Ever shorter prefixes, until each waiting reply is trained. Earlier drafts have `size` characters."""
+        left = set(waiting)
+        for last in reversed(waiting):
+            if last not in left:
+                continue
+            truncation, found = self._truncation, None
+            if truncation and len(waiting) > FEW_REPLIES and (truncation.is_early or 2 * size > _MOST_CHARACTERS):
+                found = self._ending(last, left, truncation, draft_ending)
+            # Endings are held against their prefixes at the start, and ever more seldom.
+            if found is None or self._endings_tried.bit_count() == 1:
+                draft = draft_prefix(self._part(range(last + 1), left))
+                trained = lesson_replies(draft.conversation.messages)
+                if found and found[1] != trained:
+                    self._truncation = None
+                found = draft, trained
+            left.difference_update(found[1])
+            size += len(found[0].texts[0].text)
+            if size > _MOST_CHARACTERS:
+                raise RowError(
+                    f'history="split" repeats its turns in over {_MOST_CHARACTERS:,} characters of examples. '
+                    'Divide it into several rows, or pass history="template".',
+                    "too_large",
+                )
+            yield found[0]
+
+    def _part(self, indices: Sequence[int], waiting: set[int]) -> Conversation:
+        part = replace(self._conversation, messages=[self._conversation.messages[index] for index in indices])
+        return untrained(part, [at for at, index in enumerate(indices) if index not in waiting])
+
+    @cached_property
+    def _starts(self) -> list[int]:
+        return exchange_starts(self._conversation.messages)
+
+    def _ending(
+        self, last: int, waiting: set[int], truncation: Truncation, draft: Callable[[Conversation], Draft]
+    ) -> tuple[Draft, list[int]] | None:
+        """With the replies that it trains; None if it would be most of the prefix, or trains an earlier exchange."""
+        messages, starts = self._conversation.messages, self._starts
+        own = first = bisect_right(starts, last) - 1
+        wanted, characters = _FIRST_GUESS_AT_CHARACTERS_A_TOKEN * truncation.limit, 0
+        while 2 * first > own:
+            first -= 1
+            characters += sum(len(message.content) for message in messages[starts[first] : starts[first + 1]])
+            if characters < wanted:
+                continue
+            indices = [*range(starts[0]), *range(starts[first], last + 1)]
+            try:
+                ending = draft(self._part(indices, waiting))
+            except RowError:  # The prefix will say so, in the row's own numbers.
+                return None
+            trained = [indices[at] for at in lesson_replies(ending.conversation.messages)]
+            if not trained or trained[0] < starts[own]:
+                return None
+            if truncation.is_too_long(ending):
+                self._endings_tried += 1
+                return ending, trained
+            wanted *= 2
+        return None

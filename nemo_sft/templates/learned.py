@@ -55,24 +55,28 @@ class LearnedTemplate:
         return Scaffolds(self._reference)
 
     def find(self, messages: Sequence[Message], tools: Any, *, replies_only: bool) -> Rendered:
-        paths, checks = self._shared.paths, self._shared.checks
-        if not self._shared.fast or checks.disagreed:
-            paths["reference search"] += 1
-            return self._reference.find(messages, tools)
-        if replies_only and not tools and self._searches_to_go <= 0:
+        shared = self._shared
+        is_fast = shared.fast and not shared.checks.disagreed
+        if is_fast and replies_only and not tools and self._searches_to_go <= 0:
             if found := self._scaffolds.find(messages):
-                paths[self._scaffolds.name] += 1
+                shared.paths[self._scaffolds.name] += 1
                 return found
-            checks.disagreed |= self._scaffolds.disagreed
+            shared.checks.disagreed |= self._scaffolds.disagreed
+        shared.paths["quick search" if is_fast else "reference search"] += 1
+        found = self._search_quickly(messages, tools) if is_fast else self._reference.find(messages, tools)
+        if not replies_only:
+            return found
+        return Rendered(found.text, [span for span in found.spans if messages[span[0]].role == "assistant"], *found[2:])
+
+    def _search_quickly(self, messages: Sequence[Message], tools: Any) -> Rendered:
         self._searches_to_go -= 1
-        paths["quick search"] += 1
-        found = self.finder.find(messages, tools)
-        if checks.search_is_due():
-            try:
-                exact = self._reference.find(messages, tools)
-            except RowError:
-                checks.disagreed = True
-                raise
-            checks.disagreed |= exact[:-1] != found[:-1]
-            return exact
-        return found
+        found, checks = self.finder.find(messages, tools), self._shared.checks
+        if not checks.search_is_due():
+            return found
+        try:
+            exact = self._reference.find(messages, tools)
+        except RowError:
+            checks.disagreed = True
+            raise
+        checks.disagreed |= not exact.agrees_with(found)
+        return exact

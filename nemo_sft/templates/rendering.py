@@ -115,7 +115,7 @@ def raise_exception(message: str) -> None:
     raise jinja2.TemplateError(message)
 
 
-@lru_cache(maxsize=16)
+@lru_cache(maxsize=256)
 def _compile(source: str) -> jinja2.Template:
     try:
         return Sandbox().from_string(source)

@@ -37,6 +37,10 @@ class Rendered(NamedTuple):
     def own_text(self) -> str:
         return self.text[: len(self.text) - self.appended]
 
+    def agrees_with(self, other: "Rendered") -> bool:
+        """In all but how it was found."""
+        return self._replace(prompted=()) == other._replace(prompted=())
+
     def span_of(self, message: int) -> tuple[int, int]:
         own = [span for span in self.spans if span[0] == message]
         return own[0][1], own[-1][2]

@@ -53,6 +53,11 @@ def source(name):
     return (FOLDER / f"{name}.jinja").read_text("utf-8")
 
 
+def edited(name):
+    """A comment changes nothing for us; it defeats matching by text."""
+    return source(name).removesuffix("\n") + "{# edited #}"
+
+
 def stops(name):
     return tuple(next(found for prefix, found in STOPS.items() if name.startswith(prefix)))
 

@@ -18,7 +18,7 @@ from nemo_sft.encoding.encoder import Encoder
 from nemo_sft.reading.formats import read_conversation
 from tests.chats import TOOLS, assistant, call, system, tool, user
 from tests.encoding.encoded import fitted, trained_runs
-from tests.encoding.stock import STOCK, WORD, source, stock_render, stops, tagged_tokenizer
+from tests.encoding.stock import STOCK, WORD, edited, source, stock_render, stops, tagged_tokenizer
 
 # How each family's model opens and closes its reasoning, where that is not with think tags. Read from the templates.
 BLOCKS = {
@@ -75,7 +75,7 @@ class Judge:
         self.encoders = {
             history: Encoder(
                 snapshot,
-                {"default": source(name)},
+                {"default": edited(name)},
                 Options(history=history, chat_template_kwargs=variables),
                 datetime.now(),
             )

@@ -10,16 +10,11 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from nemo_sft import SFTDataError, make_sft_dataset
-from nemo_sft.core.conversation import Message
 from nemo_sft.core.options import Options
 from nemo_sft.encoding.chat import ChatDrafter
 from nemo_sft.reading.formats import read_conversation
-from nemo_sft.templates.boundaries import ScaffoldMatcher
-from nemo_sft.templates.fast.scaffolds import Scaffolds
-from nemo_sft.templates.rendering import ChatTemplate
-from nemo_sft.templates.turns import TurnFinder
 from tests.chats import TOOLS, assistant, call, chat, system, tool, user
-from tests.encoding.stock import EOS, FOLDER, STOCK, WORD, source, stock_render, stops, tagged_tokenizer
+from tests.encoding.stock import EOS, FOLDER, STOCK, WORD, edited, source, stock_render, stops, tagged_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore:In .* rows, the chat template")
 
@@ -61,8 +56,7 @@ def test_trl_ships_the_templates():
 @pytest.mark.parametrize("name", STOCK)
 def test_stock_template(name, tagged):
     tokenizer, snapshot = tagged
-    # A comment changes nothing for us; it defeats matching by text.
-    template = source(name).removesuffix("\n") + "{# edited #}"
+    template = edited(name)
     shown = []
     for kind, messages in CONVERSATIONS.items():
         tools = TOOLS if kind == "tools" else None
@@ -104,7 +98,7 @@ def test_agrees_with_trl_twin(name, tagged):
         twin = stock_render(source(f"{name}_training"), messages, tools, return_assistant_tokens_mask=True)
         if not stock or not twin:
             continue
-        ours = draft(tagged[1], source(f"{name}_training"), messages, tools)
+        ours = draft(tagged[1], source(f"{name}_training"), messages, tools, fast=False)
         mine = {i for start, end in ours.spans for i in range(start, min(end, len(twin[0])))}
         theirs = {i for start, end in twin[1] for i in range(start, end)}
         only_mine, only_theirs = (
@@ -134,22 +128,6 @@ def draft(snapshot, template, messages, tools=None, fast=True):
     return text._replace(spans=[span for span, role in zip(text.spans, roles, strict=True) if role == "assistant"])
 
 
-@pytest.mark.parametrize("name", STOCK)
-def test_scaffolds_survive_the_template_s_own_strings(name):
-    """Rows of one shape, holding each string that the template might search for."""
-    strings = sorted({text for _, text in re.findall(r"""(['"])([^'"\\\n]{2,24})\1""", source(name)) if text.strip()})
-    template = ChatTemplate(source(name), {"bos_token": EOS, "eos_token": EOS}, datetime.now())
-    finder = TurnFinder(template, ScaffoldMatcher([]), with_tools=False)
-    scaffolds, served = Scaffolds(finder), 0
-    for text in ["Ask", *strings]:
-        messages = [Message(role, text.strip()) for role in ("user", "assistant", "user", "assistant")]
-        if found := scaffolds.find(messages):
-            assert found.text[: len(found.text) - found.appended] == finder.render(messages, None)
-            served += 1
-    assert served > len(strings) / 2
-    assert not scaffolds.disagreed
-
-
 @st.composite
 def conversations(draw):
     noise = st.text(' \n\tab.é中🙂"\\{}%#<>/', max_size=6)
@@ -175,7 +153,7 @@ def test_random_conversations(tagged, name, conversation):
     messages, tools = conversation
     expected = stock_render(source(name), messages, tools)
     assume(expected and not (tools and name.startswith("deepseek") and "v4_1" not in name))
-    marked = draft(tagged[1], source(name), messages, tools, fast=False)
+    marked = draft(tagged[1], edited(name), messages, tools, fast=False)
     assert marked.text == expected[0] + ("<|user|>" if name.startswith("glm") else "")
     check_turns(name, messages, marked.text, marked.spans)
-    assert draft(tagged[1], source(name), messages, tools, fast=True) == marked
+    assert draft(tagged[1], edited(name), messages, tools, fast=True) == marked

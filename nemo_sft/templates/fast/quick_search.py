@@ -45,7 +45,7 @@ class QuickFinder(TurnFinder):
             if self._trailers.get(kind) == trailer:
                 return shortened
         found = super().find(messages, tools)
-        if shortened and found[:-1] == shortened[:-1] and len(self._trailers) < _MOST_REMEMBERED:
+        if shortened and found.agrees_with(shortened) and len(self._trailers) < _MOST_REMEMBERED:
             self._trailers[kind] = trailer
         if len(found.text) <= _LONGEST_REMEMBERED:
             searches[:] = [*searches[-_SEARCHES_REMEMBERED:], (ids, found, tuple(messages))]

@@ -60,7 +60,7 @@ def _to_json(context: Context, value: Any, *args: Any, **kwargs: Any) -> str:
     return context.parent[_JSON](value, *args, **kwargs)
 
 
-@lru_cache(maxsize=16)
+@lru_cache(maxsize=256)
 def _compile(source: str) -> jinja2.Template | None:
     environment = QuickSandbox()
     environment.filters["tojson"] = _to_json

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from functools import cache
 
 import jinja2.meta
 from jinja2 import nodes
@@ -18,21 +19,28 @@ def wrap_tool_lists(tree: nodes.Template, environment: jinja2.Environment, funct
     if bound.keys() & environment.globals.keys():  # Jinja lists no global among the names that are read.
         return
     macros = {each.name: each for each in definitions if bound[each.name] == 1}
+
+    @cache
+    def read_by(macro: str) -> set[str]:
+        return _free_names(macros[macro], environment)
+
     for number, (block, at) in enumerate(list(_outermost(tree.body))):
         statement = block[at]
         mentioned = {name.name for name in statement.find_all(nodes.Name)}
         if "tools" not in mentioned or mentioned & _UNREMEMBERED:
             continue
-        names, waiting = set[str](), [statement]
-        while waiting:
-            reads = jinja2.meta.find_undeclared_variables(nodes.Template([waiting.pop()], environment=environment))
-            waiting += [macros[name] for name in reads - names if name in macros]
-            names |= reads
+        names = _free_names(statement, environment)
+        while more := set[str]().union(*map(read_by, names & macros.keys())) - names:
+            names |= more
         if not names & _UNREMEMBERED:
             lists = (sorted(names & macros.keys()), sorted(names - macros.keys()))
             given = [nodes.Const(number), *(nodes.List([nodes.Name(name, "load") for name in each]) for each in lists)]
             call = nodes.Call(nodes.Name(function, "load"), given, [], None, None)
             block[at] = nodes.CallBlock(call, [], [], [statement])
+
+
+def _free_names(statement: nodes.Node, environment: jinja2.Environment) -> set[str]:
+    return jinja2.meta.find_undeclared_variables(nodes.Template([statement], environment=environment))
 
 
 def _outermost(block: list[nodes.Node]) -> Iterator[tuple[list[nodes.Node], int]]:

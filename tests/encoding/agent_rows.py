@@ -1,0 +1,106 @@
+"""Random traces with tools, reasoning and extra keys, and what the fast path and the reference make of them."""
+
+from collections import Counter
+from contextlib import contextmanager
+from datetime import datetime
+from unittest.mock import patch
+
+from nemo_sft.core.errors import RowError
+from nemo_sft.core.options import Options
+from nemo_sft.encoding.encoder import Encoder
+from nemo_sft.reading.formats import read_conversation
+from nemo_sft.templates.fast.checks import Checks
+from tests.chats import TOOLS, assistant, call, system, tool, user
+
+ODD = [
+    " ",
+    "\n",
+    "\n\n",
+    "é中🙂",
+    '"',
+    "\\",
+    "{}",
+    "<",
+    "/nothink",
+    "/think",
+    "<tool_response>",
+    "</think>",
+    "<|im_end|>",
+]
+VALUES = [0, 1.5, True, None, "", [], ["a", 2], {"deep": {"er": "x y"}}]
+
+
+def trace(random, *, exchanges=3, words=ODD, oddness=0.1):
+    """A row. Each habit is the row's own, so that templates which refuse one still take other rows."""
+
+    def text(stem):
+        plain = f"{stem}{random.randrange(1000)}"
+        return "".join(random.sample([plain, *random.sample(words, 2)], 3)) if random.random() < oddness else plain
+
+    form, most_calls = random.choice([None, "field", "field", "inline"]), random.choice([0, 1, 1, 2])
+    extra = {"name": text("Who")} if random.random() < 0.3 else {}
+
+    def reply(said, **fields):
+        if form is None or random.random() < 0.2:
+            return assistant(said, **fields)
+        if form == "field":
+            return assistant(said, reasoning_content=text("Muse"), **fields)
+        return assistant(f"<think>\n{text('Muse')}\n</think>\n\n{said}", **fields)
+
+    messages = [system(text("Rule"))] if random.random() < 0.5 else []
+    for _ in range(random.randint(1, exchanges)):
+        messages.append(user(text("Ask"), **extra))
+        for _ in range(random.randint(0, 2) if most_calls else 0):
+            ids = [f"id{random.randrange(10**7):07d}" for _ in range(random.randint(1, most_calls))]
+            calls = [call({"item": text("Arg"), "more": random.choice(VALUES)}, id=id_) for id_ in ids]
+            messages.append(reply(text("Say") if random.random() < 0.15 else "", tool_calls=calls))
+            messages += [tool(text("Got"), tool_call_id=id_) for id_ in ids]
+        messages.append(reply(text("Say"), **extra))
+    row = {"messages": messages}
+    if most_calls:
+        other = {**TOOLS[0]["function"], "name": "other", "description": text("Does")}
+        row["tools"] = [*TOOLS, *[{"type": "function", "function": other}] * random.randint(0, 1)]
+    if random.random() < 0.1:
+        row["chat_template_kwargs"] = {"enable_thinking": random.random() < 0.5}
+    return row
+
+
+@contextmanager
+def unchecked():
+    """A spot check hands back the reference's result, which would hide a fault."""
+    with patch.object(Checks, "render_is_due", lambda _: False), patch.object(Checks, "search_is_due", lambda _: False):
+        yield
+
+
+def results(snapshot, template, rows, *, tokens=False, **options):
+    """Each row's drafts or fitted examples, or its error; and the paths taken."""
+    options = Options(**options)
+    encoder, found = Encoder(snapshot, {"default": template}, options, datetime(2026, 1, 1)), []
+    for row in rows:
+        conversation = read_conversation(row, options)
+        try:
+            drafts = encoder.draft(conversation, with_uncut=False)
+        except RowError as error:
+            found.append(str(error))
+            continue
+        if not tokens:
+            found.append(drafts)
+            continue
+        candidates = list(map(encoder.weigh, encoder.tokenize(drafts)))
+        windows = options.overflow == "windows"
+        fitted = encoder.fit_in_windows(candidates, conversation) if windows else map(encoder.fit, candidates)
+        found.append(
+            [(f.example.ids.tolist(), f.example.weights.tolist(), sorted(f.notes), str(f.error)) for f in fitted]
+        )
+    return found, Counter(encoder.paths)
+
+
+def compare(snapshot, template, rows, **options):
+    """Holds the fast path to the reference, with no row declined. Gives the results and the fast paths taken."""
+    with unchecked():
+        quick, paths = results(snapshot, template, rows, **options)
+    exact, _ = results(snapshot, template, rows, fast=False, **options)
+    for row, ours, theirs in zip(rows, quick, exact, strict=True):
+        assert ours == theirs, row
+    assert not paths["reference search"]
+    return exact, paths

@@ -1,0 +1,77 @@
+"""The fast path against the reference on every stock template. It may not decline."""
+
+import re
+from datetime import datetime
+from random import Random
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from nemo_sft.core.conversation import Message
+from nemo_sft.templates.boundaries import ScaffoldMatcher
+from nemo_sft.templates.fast.quick_template import QuickTemplate
+from nemo_sft.templates.fast.scaffolds import Scaffolds
+from nemo_sft.templates.rendering import ChatTemplate
+from nemo_sft.templates.turns import TurnFinder
+from tests.encoding.agent_rows import ODD, compare, trace
+from tests.encoding.stock import EOS, STOCK, edited, source, tagged_tokenizer
+
+
+def own_strings(name):
+    """Each string that the template might search for."""
+    return sorted({text for _, text in re.findall(r"""(['"])([^'"\\\n]{2,24})\1""", source(name)) if text.strip()})
+
+
+@pytest.fixture
+def left_to_jinja(monkeypatch):
+    """The renders that a quick template handed on, and that Jinja did not refuse."""
+    render, texts = ChatTemplate.render, []
+
+    def noting(self, *given, **named):
+        text = render(self, *given, **named)
+        texts.extend([text] * isinstance(self, QuickTemplate))
+        return text
+
+    monkeypatch.setattr(ChatTemplate, "render", noting)
+    return texts
+
+
+@pytest.mark.parametrize("name", STOCK)
+def test_traces(name, left_to_jinja):
+    random, snapshot = Random(name), tagged_tokenizer()[1]
+    rows = [trace(random, exchanges=2, words=[*ODD, *own_strings(name)]) for _ in range(12)]
+    for history, some in (("template", rows), ("split", rows[:5])):
+        found, paths = compare(snapshot, edited(name), some, history=history)
+        assert paths["quick search"] or history == "split"
+    assert not all(isinstance(each, str) for each in found)
+    assert not left_to_jinja
+
+
+@settings(max_examples=25)
+@given(
+    st.sampled_from(STOCK),
+    st.randoms(use_true_random=True),
+    st.sampled_from(["template", "split", "rounds"]),
+    st.sampled_from(["truncate", "windows"]),
+    st.sampled_from(["assistant", "last_turn", "full"]),
+)
+def test_cut_traces(name, random, history, overflow, loss_on):
+    rows = [trace(random, exchanges=4, words=[*ODD, *own_strings(name)]) for _ in range(2)]
+    options = {"history": history, "overflow": overflow, "loss_on": loss_on, "seq_length": random.randint(60, 500)}
+    compare(tagged_tokenizer()[1], edited(name), rows, tokens=True, **options)
+
+
+@pytest.mark.parametrize("name", STOCK)
+def test_scaffolds_survive_the_template_s_own_strings(name):
+    template = ChatTemplate(edited(name), {"bos_token": EOS, "eos_token": EOS}, datetime.now())
+    finder = TurnFinder(template, ScaffoldMatcher([]), with_tools=False)
+    scaffolds, served, strings = Scaffolds(finder), 0, own_strings(name)
+    for text in map(str.strip, ["Ask", *strings]):
+        request = Message("user", text, extra={"desk": text})
+        messages = [request, Message("assistant", text), request, Message("assistant", f"<think>{text}</think>{text}")]
+        if found := scaffolds.find(messages):
+            assert found.own_text == finder.render(messages, None)
+            served += 1
+    assert served > len(strings) / 2
+    assert not scaffolds.disagreed

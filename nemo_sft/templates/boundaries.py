@@ -39,6 +39,7 @@ class ScaffoldMatcher:
         self._control_tokens = frozenset(control_tokens)
         tag = "|".join([*map(re.escape, sorted(self._control_tokens, key=len, reverse=True)), _TAG])
         self._atom = re.compile(rf"{tag}|\w+|\S")
+        self.tags_in = re.compile(tag).findall
         self._leading_tag = re.compile(rf"\s*(?:{tag})")
 
     def agree(self, left: str, right: str) -> tuple[int, int]:

@@ -14,7 +14,7 @@ from nemo_sft.templates.marking import MarkedRender, marked_render
 from nemo_sft.templates.search import Rendered, Search
 from nemo_sft.templates.turns import TurnFinder
 
-# Entries for one row, and characters of one render.
+# Entries in any one table, and characters of one render.
 _MOST_REMEMBERED, _LONGEST_REMEMBERED = 512, 1 << 16
 _SEARCHES_REMEMBERED = 4
 
@@ -25,7 +25,8 @@ class QuickFinder(TurnFinder):
     ) -> None:
         super().__init__(template, matcher, with_tools=with_tools, as_served=as_served)
         self._of_row = template.memory.of_row
-        # What a prompt has after its last message, and the tag that ends a reply, by kind of turn.
+        # What a prompt has after its last message, by that message's shape; and which tag ends a reply, by its
+        # shape and all the tags that follow its text.
         self.prompt_endings: dict[object, str] = {}
         self.stops: dict[object, str] = {}
         # What follows such a reply as the last turn, where cutting a longer search short has given the right result.
@@ -114,14 +115,12 @@ class _QuickSearch(Search):
     ) -> tuple[int, bool]:
         if anchor is None:
             return super()._probe_end(index, anchor, previous, start, gap)
-        kind = self._messages[index].shape, *(message.role for message in self._messages[index + 1 : index + 2])
+        kind = self._messages[index].shape, *self._habits.matcher.tags_in(gap)
         stop = self._stops.get(kind)
         if stop and gap.count(stop) == 1:
             return gap.index(stop) + len(stop), True
         end, stopped = super()._probe_end(index, anchor, previous, start, gap)
         stop = self._habits.matcher.last_tag(gap[:end])
-        is_plain = stopped and gap.count(stop) == 1 and gap.endswith(stop, 0, end)
-        # A kind that has ended in two ways is probed every time.
-        if self._stops.setdefault(kind, stop) != stop or not is_plain:
-            self._stops[kind] = ""
+        if stopped and gap.count(stop) == 1 and gap.endswith(stop, 0, end) and len(self._stops) < _MOST_REMEMBERED:
+            self._stops[kind] = stop
         return end, stopped

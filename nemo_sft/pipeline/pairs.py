@@ -75,7 +75,7 @@ class PairPipeline(Pipeline):
         except RowError as error:
             if not (half := len(rows) // 2):
                 return [judge(rows[0], error, None, self.options)]
-            return self._outcomes(rows[:half]) + self._outcomes(rows[half:])
+            return self._outcomes(rows[:half], with_uncut) + self._outcomes(rows[half:], with_uncut)
         candidates = map(self._encoder.weigh, tokens)
         return [self._judge(row, each, candidates) for row, each in zip(rows, begun, strict=True)]
 

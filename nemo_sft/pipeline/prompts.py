@@ -86,7 +86,7 @@ class PromptPipeline(Pipeline):
         except RowError as error:
             if not (half := len(rows) // 2):
                 return [judge(rows[0], error, None, self.options)]
-            return self._outcomes(rows[:half]) + self._outcomes(rows[half:])
+            return self._outcomes(rows[:half], with_uncut) + self._outcomes(rows[half:], with_uncut)
         authored = iter(tokens)
         return [
             self._judge(row, each, next(authored)) if isinstance(each, _Asked) else judge(row, each, None, self.options)

@@ -23,7 +23,7 @@ SOURCES = [
     EACH % "{{ loop.index }}{{ loop.cycle('a', 'b') }}{{ loop['last'] }}",
     EACH % "{% set outer = loop %}{% for i in [1] %}{{ outer.index }}{{ loop.index }}{% endfor %}",
     EACH % "{% if loop.first %}{% continue %}{% endif %}{{ loop.index }}{% break %}",
-    EACH % "{% macro at() %}{{ loop.index }}{% endmacro %}{{ at() }}{% set Loop0index = 9 %}{{ loop.index }}",
+    EACH % "{% macro at() %}{{ loop.index }}{% endmacro %}{{ at() }}{{ loop.index }}",
     EACH % "{% for key, value in m.items() %}{{ loop.index }}{{ key }}{{ value }}{% endfor %}",
     EACH % "{{ m['items'] }}{{ m['get'] }}{{ m.get('role') }}{{ m['keys'] is defined }}{{ m.nothing }}{{ m['no'] }}",
     EACH % "{{ m.content.strip().split(',')[-1] }}{{ m.content.split(sep=',') }}{{ (m.content | safe).strip() }}",
@@ -58,7 +58,7 @@ UNSAFE = [
     "{% set ns = namespace() %}{% set ns.a = 1 %}{{ ns.__dict__.items() }}",
     "{% set ns = namespace() %}{% set ns.__class__ = 1 %}",
     "{{ namespace(__html__=1) }}",
-    "{{ remembered_statement.func.__self__ }}",
+    "{{ nemo_sft_own_statement.func.__self__ }}",
 ]
 
 

@@ -33,7 +33,7 @@ class _Namespace(jinja2.utils.Namespace):
     """Keeps its values as ordinary attributes. Their names are checked here and when the template is compiled."""
 
     __getattribute__ = object.__getattribute__
-    __setitem__ = object.__setattr__  # type: ignore[assignment]
+    __setitem__ = object.__setattr__
 
     def __init__(self, /, *args: Any, **kwargs: Any) -> None:
         self.__dict__ = dict(*args, **kwargs)
@@ -116,7 +116,7 @@ class QuickSandbox(Sandbox):
     def method(self, context: Context, owner: Any, name: str) -> Callable[..., Any]:
         return partial(self.call, context, self.getattr(owner, name))
 
-    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if type(function) not in (Macro, Unchecked) and function is not _Namespace:
             return super().call(context, function, *args, **kwargs)
         kwargs.pop("_loop_vars", None)

@@ -82,11 +82,11 @@ class QuickFinder(TurnFinder):
         if (known := self._of_row.get(self)) is None:
             known = self._of_row[self] = {}, []
         forms, owners = known
-        expressed = list(map(forms.get, ids))
+        expressed: list[Any] = list(map(forms.get, ids))
         if not all(expressed):
             expressed = self.dialect.express(messages)
             forms.update(zip(ids, expressed, strict=True))
-            owners += messages
+            owners.extend(messages)
         return expressed
 
     def _search(self, messages: Sequence[Message], tools: Any) -> Rendered:

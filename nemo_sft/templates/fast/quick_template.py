@@ -8,15 +8,15 @@ from typing import Any
 import jinja2
 from jinja2.runtime import Context
 
-from nemo_sft.core.marks import unused_mark
 from nemo_sft.templates.fast.checks import Checks
 from nemo_sft.templates.fast.compiler import PlainLoops, QuickSandbox, Unchecked
 from nemo_sft.templates.fast.memory import Memory
 from nemo_sft.templates.fast.tool_lists import wrap_tool_lists
 from nemo_sft.templates.rendering import ChatTemplate
 
-# What the compiled code calls. A template that spells the second is left to Jinja.
-_JSON, _STATEMENT = "quick json", "remembered_statement"
+# The compiled code's own names start with this. A template that spells it is left to Jinja.
+_OWN = "nemo_sft_own_"
+_JSON, _STATEMENT = _OWN + "json", _OWN + "statement"
 
 
 class QuickTemplate(ChatTemplate):
@@ -67,10 +67,10 @@ def _compile(source: str) -> jinja2.Template | None:
     try:
         tree = environment.parse(source)
         # The first changes how a macro is called, and the second what names a statement sees.
-        if _STATEMENT in source or tree.find((jinja2.nodes.EvalContextModifier, jinja2.nodes.Block)):
+        if _OWN in source or tree.find(jinja2.nodes.EvalContextModifier) or tree.find(jinja2.nodes.Block):
             return None
         wrap_tool_lists(tree, environment, _STATEMENT)
-        tree = PlainLoops(unused_mark("Loop", [source])).visit(tree)
+        tree = PlainLoops(_OWN).visit(tree)
         return environment.from_string(tree.set_lineno(1).set_environment(environment))
     except (jinja2.TemplateError, SyntaxError, RecursionError):
         return None

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from itertools import count
+from typing import Any
 
 from nemo_sft.core.conversation import Message
 from nemo_sft.templates.anchors import REASONING_TAG
@@ -11,7 +12,7 @@ _SCALARS = (bool, int, float, type(None))
 
 def shape_and_fields(messages: Sequence[Message]) -> tuple[Hashable, list[str]] | None:
     """None if it has calls, or an extra key that holds more than one value. Those seldom repeat in shape."""
-    shape: list[Hashable] = []
+    shape: list[Any] = []
     fields: list[str] = []
     for message in messages:
         if message.tool_calls:

@@ -116,10 +116,15 @@ class TypedTokens:
         return any(opener in written for opener in self._json_openers) and bool(self._json_pattern.search(written))
 
     def _is_typed_in(self, message: Message) -> bool:
-        if not (first := self._pattern.search(message.content)):
+        content = message.content
+        if not (first := self._pattern.search(content)):
             return False
+        if not first.start() and first[0] == "<think>" and message.role == "assistant":
+            second = self._pattern.search(content, first.end())
+            if second and second[0] == "</think>" and not self._pattern.search(content, second.end()):
+                return False  # Inline reasoning and nothing else, as most such replies have.
         own = self._own_tags(message)
-        return any(match.start() not in own for match in self._pattern.finditer(message.content, first.start()))
+        return any(match.start() not in own for match in self._pattern.finditer(content, first.start()))
 
     def _own_tags(self, message: Message) -> set[int]:
         """Where the tags start that are part of a reply's own structure."""

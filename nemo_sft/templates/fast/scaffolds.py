@@ -8,7 +8,6 @@ import re
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
-from functools import cached_property
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -16,7 +15,7 @@ from nemo_sft.core.conversation import Message
 from nemo_sft.core.errors import RowError
 from nemo_sft.core.marks import unused_mark
 from nemo_sft.templates.fast.shapes import blanked, shape_and_fields
-from nemo_sft.templates.fast.tracing import Tracer, stand_in
+from nemo_sft.templates.fast.tracing import stand_in, tracer_of
 from nemo_sft.templates.rendering import raise_exception, to_json
 from nemo_sft.templates.search import Rendered
 from nemo_sft.templates.turns import TurnFinder
@@ -119,10 +118,6 @@ class Scaffolds:
             self._quick_render = None
         return agrees
 
-    @cached_property
-    def _tracer(self) -> Tracer:
-        return Tracer(self._finder.template)
-
     def _learn(self, messages: Sequence[Message]) -> _Scaffold | None:
         try:
             zeros = ("0" * 14).format
@@ -139,7 +134,11 @@ class Scaffolds:
             if text is None:
                 return _Render(indices, prompt, None, None)
             pieces, some = slots.split(text), self._finder.dialect.express([stand_ins[index] for index in indices])
-            return _Render(indices, prompt, pieces, self._tracer.trace(some, _filled(pieces, stand_in), prompt=prompt))
+            template = self._finder.template
+            sought = tracer_of(template.source).trace(
+                template.variables, some, _filled(pieces, stand_in), prompt=prompt
+            )
+            return _Render(indices, prompt, pieces, sought)
 
         renders = [traced(range(len(messages)), False), *(traced(each, True) for each in model.prompted if each)]
         # An extra value that is written may be part of a header, where its wording bears on a reply's start.

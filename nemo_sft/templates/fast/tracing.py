@@ -6,8 +6,9 @@ that holds none of those strings is rendered alike. Any operation not known to b
 
 import operator
 import re
+import threading
 from collections.abc import Callable, Mapping
-from functools import wraps
+from functools import lru_cache, wraps
 from itertools import pairwise
 from typing import Any
 
@@ -15,7 +16,7 @@ import jinja2
 from jinja2 import nodes
 from jinja2.visitor import NodeTransformer
 
-from nemo_sft.templates.rendering import ChatTemplate, Sandbox
+from nemo_sft.templates.rendering import Sandbox
 
 # No row's text is traced. A variable that holds this is taken for a field, which can only void the finding.
 _PREFIX = "61384059274093857201"
@@ -84,8 +85,8 @@ class _Watch(NodeTransformer):
 
 
 class Tracer:
-    def __init__(self, template: ChatTemplate) -> None:
-        self._variables = {"tools": None, **template.variables}
+    def __init__(self, source: str) -> None:
+        self._in_use = threading.Lock()
         self._sought: set[str] = set()
         environment = Sandbox()
         for table in (environment.filters, environment.tests):
@@ -102,17 +103,22 @@ class Tracer:
             return call(context, function, *args, **kwargs)
 
         environment.call = watched_call  # type: ignore[method-assign]
-        tree = _Watch().visit(environment.parse(template.source)).set_lineno(1).set_environment(environment)
+        tree = _Watch().visit(environment.parse(source)).set_lineno(1).set_environment(environment)
         self._compiled = environment.from_string(tree)
 
-    def trace(self, messages: list[dict[str, Any]], expected: str, *, prompt: bool = False) -> list[str] | None:
+    def trace(
+        self, variables: Mapping[str, Any], messages: list[dict[str, Any]], expected: str, *, prompt: bool = False
+    ) -> list[str] | None:
         """The strings sought in messages made of `stand_in`s; None if more is done, or the render is unexpected."""
-        self._sought = set()
-        try:
-            text = self._compiled.render(self._variables, messages=messages, add_generation_prompt=prompt)
-        except Exception:  # `_Unknown`, or anything that the template raises.
-            return None
-        return sorted(self._sought) if text == expected else None
+        with self._in_use:
+            self._sought = set()
+            try:
+                text = self._compiled.render(
+                    {"tools": None, **variables}, messages=messages, add_generation_prompt=prompt
+                )
+            except Exception:  # `_Unknown`, or anything that the template raises.
+                return None
+            return sorted(self._sought) if text == expected else None
 
     def _watched(self, name: str, function: Any) -> Any:
         skipped = int(hasattr(function, "jinja_pass_arg"))
@@ -187,3 +193,6 @@ class Tracer:
         if _holds_field(value):
             raise _Unknown
         return value
+
+
+tracer_of = lru_cache(maxsize=256)(Tracer)

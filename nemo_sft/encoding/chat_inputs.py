@@ -75,7 +75,8 @@ class ChatInputs:
         for m in conversation.messages:
             if m.role == "developer" or (m.role == "assistant" and self._may_hold_tags(m.content)):
                 learned = self.template_for(conversation)
-                return replace(conversation, messages=[self._adapt(each, learned) for each in conversation.messages])
+                messages = [self._adapt(each, learned) for each in conversation.messages]
+                return conversation if messages == conversation.messages else replace(conversation, messages=messages)
         return conversation
 
     def _may_hold_tags(self, reply: str) -> bool:
@@ -90,9 +91,10 @@ class ChatInputs:
         if message.role != "assistant":
             return message
         content, stop = split_stop(message.content, [*finder.stop_tokens, self._eos])
-        content += "" if finder.stop_tokens else stop
-        reply = replace(message, content=content, flagged_spans=clipped(message.flagged_spans, len(content)))
-        return learned.reasoning.settle(reply, as_served=self._options.history == "split")
+        if stop:
+            content += "" if finder.stop_tokens else stop
+            message = replace(message, content=content, flagged_spans=clipped(message.flagged_spans, len(content)))
+        return learned.reasoning.settle(message, as_served=self._options.history == "split")
 
     def hide_typed_tokens(self, conversation: Conversation) -> tuple[Conversation, str]:
         """With a stand-in for each typed token; and what those start with, or "" if there is none."""

@@ -50,6 +50,8 @@ def user_tokens(vocabulary: Vocabulary, written: str, own_templates: str) -> set
 def split_stop(text: str, stops: Collection[str]) -> tuple[str, str]:
     """`text` without the stop tokens that end it and the whitespace after them; and the first of those, or ""."""
     end, first = len(text), ""
+    if not text.rstrip().endswith(tuple(filter(None, stops))):
+        return text, ""
     while True:
         at = end
         while at and text[at - 1].isspace():

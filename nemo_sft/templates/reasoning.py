@@ -51,8 +51,11 @@ class ReasoningForms:
     @cached_property
     def _own_tags(self) -> ReasoningTags | None:
         """A template may show them only with thinking on, or only with it off."""
-        switches = (True, False) if _SWITCH in variables_of(self._finder.template.source) else ()
-        finders = chain([self._finder], (self._finder.with_variables({_SWITCH: on}) for on in switches))
+        source = self._finder.template.source
+        switched = (
+            self._finder.with_variables({_SWITCH: on}) for on in (True, False) if _SWITCH in variables_of(source)
+        )
+        finders = chain([self._finder], switched)
         return next(filter(None, (_written_tags(each) or _prompted_tags(each) for each in finders)), None)
 
     def begun_in(self, prompt: str) -> str | None:
@@ -66,10 +69,11 @@ class ReasoningForms:
 
     def settle(self, reply: Message, *, as_served: bool) -> Message:
         """With its reasoning in one place: in the field, unless the template takes inline tags as well or only."""
-        if (taken := self._take_inline(reply)) is None:
+        has_calls = bool(reply.tool_calls)
+        may_stay = not (self._wants_field.get(has_calls, True) or as_served or reply.reasoning is not None)
+        if may_stay or (taken := self._take_inline(reply)) is None:
             return reply
         inline, bare = taken
-        has_calls = bool(reply.tool_calls)
         if has_calls not in self._wants_field:
             self._wants_field[has_calls] = self._takes_only_field(has_calls)
         foreign = as_served and inline.closing is None

@@ -43,7 +43,7 @@ def shape_and_fields(messages: Sequence[Message]) -> tuple[Hashable, list[str]] 
         shape.append(len(texts))
         for text in texts:
             fields.append(core := text.strip())
-            shape.append(None if core and core == text else _margins(text))
+            shape.append(None if core and len(core) == len(text) else _margins(text))
     return tuple(shape), fields
 
 
@@ -66,5 +66,7 @@ def blanked(messages: Sequence[Message], slot: Callable[[int], str], extra_slot:
 
 def _margins(text: str) -> tuple[str, ...]:
     """The whitespace before and after a field's text; a blank field is all margin."""
-    start, end = len(text) - len(text.lstrip()), len(text.rstrip())
-    return (text[:start], text[end:]) if end else (text,)
+    if not (core := text.strip()):
+        return (text,)
+    start = text.index(core[0])
+    return text[:start], text[start + len(core) :]

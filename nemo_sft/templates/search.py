@@ -153,7 +153,9 @@ class Search:
     def _prompt(self, history: Sequence[int]) -> str | None:
         """Of the unmarked messages, since a prompt may depend on their wording."""
         self._prompted.append(history)
-        return self._habits.try_render([self._messages[index] for index in history], self._tools, prompt=True)
+        messages = self._messages
+        some = messages[: len(history)] if isinstance(history, range) else [messages[index] for index in history]
+        return self._habits.try_render(some, self._tools, prompt=True)
 
     def _prompt_after(self, anchor: Anchor | None, history: Sequence[int], prompt: str | None) -> str | None:
         origin = anchor.position if anchor else 0

@@ -13,6 +13,7 @@ from nemo_sft.templates.turns import TurnFinder
 Find = Callable[[Sequence[Message]], Rendered]
 # What writing a reply after its own prompt mends.
 _MENDED = ("differs_from_serving", "doubled_reasoning")
+_NOT_WHOLE = {"lost_reasoning", "lost_reply_text", "doubled_reasoning"}
 # A turn whose context ends in this much of the prompt continues it, whatever became of earlier turns.
 _ENDING = 48
 
@@ -64,8 +65,8 @@ class ServingWriter:
             start, context = len(prompt), prompt
         # A template with no generation prompt leaves the header to the model.
         header = context[len(prompt) :] if context.startswith(prompt) else ""
-        continues = bool(header) or _ending(prompt) == _ending(context)
-        is_whole = not {"lost_reasoning", "lost_reply_text", "doubled_reasoning"} & set(_notes_on(last, found))
+        continues = bool(header) or prompt == context or _ending(prompt) == _ending(context)
+        is_whole = _NOT_WHOLE.isdisjoint(_notes_on(last, found))
         if continues and is_whole and self._closes_block(prompt, found.text[start:]):
             return self._joined(prompt, "", Source(messages, last, found), start - len(header))
         thought, bare = self._forms.apart(messages[-1])

@@ -43,6 +43,11 @@ SOURCES = [
     "{% set ns = namespace(n=0) %}{% for t in tools or [] %}{% set ns.n = ns.n + 1 %}{% endfor %}{{ ns.n }}",
     "{% if mark %}{% macro f(t) %}a{% endmacro %}{% else %}{% macro f(t) %}b{% endmacro %}{% endif %}{{ f(tools) }}",
     "{% if mark %}{% macro f(t) %}a{% endmacro %}{% endif %}{{ f(tools) if f is defined }}",
+    "{% macro late() %}{{ x }}{% endmacro %}{{ late() }}{% set x = 1 %}{{ late() }}" + EACH % "{{ x }}{% set x = 2 %}",
+    "{% if mark %}{% set x = 1 %}{% endif %}"
+    + EACH % "{% if loop.last %}{% set x = 2 %}{% endif %}{{ x }}"
+    + "{{ x }}",
+    "{% generation %}{% set x = 1 %}{{ x }}{% endgeneration %}{{ x }}{% with y = 2 %}{{ y }}{% endwith %}{{ y }}",
     "{% set range = mark %}{{ tools }}{{ range }}",
     "{{ tools }}{{ add_generation_prompt }}{{ (tools or []) | map('tojson') | join }}",
     "{% macro wrap() %}[{{ caller() }}]{% endmacro %}{% call wrap() %}{{ tools }}{% endcall %}",

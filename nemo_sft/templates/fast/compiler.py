@@ -26,7 +26,16 @@ _PLAIN_TESTS = {
     "undefined": "isinstance({}, Undefined)",
     "none": "isinstance({}, type(None))",
 }
-_PLACES = ("index0", "index", "first", "last", "length", "revindex0", "revindex")
+_LONGEST_REMEMBERED = 512
+_PLACES: dict[str, Callable[[int, int], int]] = {
+    "index0": lambda at, count: at,
+    "index": lambda at, count: at + 1,
+    "first": lambda at, count: at == 0,
+    "last": lambda at, count: at == count - 1,
+    "length": lambda at, count: count,
+    "revindex0": lambda at, count: count - at - 1,
+    "revindex": lambda at, count: count - at,
+}
 
 
 class _Namespace(jinja2.utils.Namespace):
@@ -103,6 +112,18 @@ class _Generator(CodeGenerator):
         self.write(f") is {kind} else {usual})")
 
 
+class QuickContext(Context):
+    """For variables that list every name of the template, as `missing` where it has no value.
+
+    What a template assigns, its compiled code keeps in variables of its own, and never looks up.
+    """
+
+    def __init__(self, environment: "QuickSandbox", variables: dict[str, Any]) -> None:
+        self.environment, self.eval_ctx, self.parent = environment, environment.evaluation, variables
+        self.vars, self.exported_vars = {}, set()
+        self.resolve_or_missing = variables.__getitem__  # type: ignore[method-assign, assignment]
+
+
 class QuickSandbox(Sandbox):
     code_generator_class = _Generator
     namespace = _Namespace
@@ -110,6 +131,7 @@ class QuickSandbox(Sandbox):
     def __init__(self) -> None:
         super().__init__()
         self.absent = lru_cache(None)(partial(self.undefined, None, {}))
+        self.evaluation = nodes.EvalContext(self)
         self.globals["namespace"] = _Namespace
         self.filters["with places"] = _with_places
 
@@ -138,10 +160,11 @@ class PlainLoops(NodeTransformer):
         if not uses or len(places) < uses or node.test or node.recursive or any(map(_uses_of_loop, inner)):
             return node
         self._prefix += "0"
-        names = [nodes.Name(self._prefix + place, "store") for place in _PLACES]
+        used = tuple(sorted({each.attr for each in places}))
+        names = [nodes.Name(self._prefix + place, "store") for place in used]
         node.body = _PlaceNames(self._prefix).visit(body).body
         node.target = nodes.Tuple([nodes.Tuple(names, "store"), node.target], "store")
-        node.iter = nodes.Filter(node.iter, "with places", [], [], None, None)
+        node.iter = nodes.Filter(node.iter, "with places", [nodes.Const(used)], [], None, None)
         return node
 
 
@@ -161,11 +184,12 @@ def _is_place(node: nodes.Getattr) -> bool:
     return isinstance(node.node, nodes.Name) and node.node.name == "loop" and node.attr in _PLACES
 
 
-def _with_places(items: Any) -> Any:
-    items = list(items)
-    return zip(_places(len(items)), items, strict=False)
+def _with_places(items: Any, names: tuple[str, ...]) -> Any:
+    items = items if type(items) is list else list(items)
+    places = _places if len(items) < _LONGEST_REMEMBERED else _places.__wrapped__
+    return zip(places(len(items), names), items)  # noqa: B905
 
 
-@lru_cache(64)
-def _places(count: int) -> list[tuple[int, ...]]:
-    return [(at, at + 1, at == 0, at == count - 1, count, count - at - 1, count - at) for at in range(count)]
+@lru_cache(512)
+def _places(count: int, names: tuple[str, ...]) -> list[tuple[int, ...]]:
+    return [tuple(_PLACES[name](at, count) for name in names) for at in range(count)]

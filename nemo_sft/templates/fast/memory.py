@@ -30,7 +30,7 @@ class Memory:
 
     def statement(self, source: str, number: int, macros: Sequence[Any], values: list[Any], caller: Macro) -> str:
         """The output of a statement that reads only these macros and values."""
-        if any(type(each) is not Macro for each in macros):
+        if macros and any(type(each) is not Macro for each in macros):
             return caller()
         values = [... if type(value) is jinja2.Undefined else value for value in values]
         if (known := self.of_row.get(key := (source, number, *map(id, values)))) is None:

@@ -63,7 +63,7 @@ def llama2():
     return resources.tokenizer("llama2-chat")
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def ray_cluster(tmp_path_factory):
     """A local Ray instance that talks to loopback only. Yields its address."""
     home = tmp_path_factory.mktemp("home")

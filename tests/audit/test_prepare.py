@@ -1,12 +1,10 @@
 import json
 from pathlib import Path
-from unittest import mock
 
 import pyarrow.parquet as pq
 import pytest
 
-from nemo_sft import PromptCompletionSFTPreprocessingConfig, SFTDataModule, TiktokenTokenizer, make_sft_dataset
-from nemo_sft.pipeline import parallel
+from nemo_sft import PromptCompletionSFTPreprocessingConfig, SFTDataModule, make_sft_dataset
 from nemo_sft.samples import CHAT, SQUAD
 from tests.audit.rows import MESSY
 
@@ -69,14 +67,3 @@ def test_bad_rows_stop_it(run, write):
     assert (result.exit_code, result.stdout) == (1, "")
     assert "train.jsonl, row 1, line 3" in result.stderr
     assert "pass --on-invalid drop" in result.stderr
-
-
-def test_ray_fills_the_same_entry(ray_cluster, run, write, bytes_vocabulary):
-    source = write([{"text": f"row {number}"} for number in range(2500)])
-    with mock.patch.object(parallel, "run_on_ray", wraps=parallel.run_on_ray) as spy:
-        flags = ("--cache-dir", "cache", "--ray-address", ray_cluster, "--json")
-        result = run("prepare", source, *flags, tokenizer=bytes_vocabulary)
-    assert (spy.call_args.args[2], json.loads(result.stdout)["sources"][0]["rows_kept"]) == (ray_cluster, 2500)
-    before, tokenizer = files_in("cache"), TiktokenTokenizer(bytes_vocabulary)
-    remote, local = make_sft_dataset(source, tokenizer, cache_dir="cache"), make_sft_dataset(source, tokenizer)
-    assert (remote.to_dict(), files_in("cache")) == (local.to_dict(), before)

@@ -1,4 +1,5 @@
 import copy
+from functools import partial
 
 import numpy as np
 import pytest
@@ -173,8 +174,12 @@ def test_a_batch_must_be_a_list_of_rows(rows):
         PaddingCollator(tokens())(rows)
 
 
-@BOTH
-def test_spawned_workers_give_the_same_batches(collator, gpt2):
-    rows, collate = [row(*FIRST), row(*SECOND)] * 2, collator(gpt2)
+def collate_with_each(collators, rows):
+    return [collate(rows) for collate in collators]
+
+
+def test_spawned_workers_give_the_same_batches(gpt2):
+    rows = [row(*FIRST), row(*SECOND)] * 2
+    collate = partial(collate_with_each, [PackingCollator(gpt2), PaddingCollator(gpt2)])
     batches = list(DataLoader(rows, batch_size=2, collate_fn=collate, num_workers=1, multiprocessing_context="spawn"))
     assert repr(batches) == repr([collate(rows[:2])] * 2)

@@ -68,7 +68,7 @@ def squeezed(text):
 
 class Judge:
     def __init__(self, name, variables):
-        self.name, self.variables = name, variables
+        self.name, self.variables, self._renders = name, variables, {}
         self.tokenizer, snapshot = tagged_tokenizer()
         self.block = next(found for prefix, found in BLOCKS.items() if name.startswith(prefix))
         self.has_field = self.block != BLOCKS[""] or "Muse1" in self.render([user("Ask1"), thinks(1)], None)
@@ -92,8 +92,10 @@ class Judge:
         return [each.example for each in made], {note for each in made for note in each.notes}
 
     def render(self, messages, tools, **arguments):
-        found = stock_render(source(self.name), messages, tools, **self.variables, **arguments)
-        return found and found[0]
+        if (key := repr((messages, tools, arguments))) not in self._renders:
+            found = stock_render(source(self.name), messages, tools, **self.variables, **arguments)
+            self._renders[key] = found and found[0]
+        return self._renders[key]
 
     def prompts(self, history, tools):
         """A server keeps reasoning in the field if its model does not write think tags."""

@@ -17,6 +17,7 @@ from nemo_sft import SFTDataError, check_dataset, inspect_row, make_sft_dataset,
 from nemo_sft.cli import main
 from nemo_sft.pipeline.transforms import transform_fingerprint
 from tests import resources
+from tests.pipeline.spreading import spread
 from tests.training import toy
 
 MODULE = """
@@ -36,12 +37,6 @@ def mend(row):
 
 def texts(dataset):
     return [toy.tokenizer().decode(row["input_ids"]) for row in dataset]
-
-
-def spread(row):
-    """Changes its argument, as users' functions do."""
-    words = row.pop("words")
-    return [{"text": f"w{word} w9"} for word in words] or None
 
 
 def prepare(source, **options):

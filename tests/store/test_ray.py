@@ -5,12 +5,16 @@ import subprocess
 import sys
 import threading
 from contextlib import suppress
+from unittest import mock
 
 import psutil
 import pytest
+from click.testing import CliRunner
 
-from nemo_sft import make_sft_dataset, read_report, samples
-from tests import resources
+from nemo_sft import TiktokenTokenizer, make_sft_dataset, read_report
+from nemo_sft.cli import main
+from nemo_sft.pipeline import parallel
+from tests import stand_ins
 from tests.chats import assistant, user
 
 
@@ -41,11 +45,35 @@ def test_a_killed_worker_changes_nothing(ray_cluster, smol, tmp_path):
     assert (remote.to_dict(), read_report(remote)) == (local.to_dict(), read_report(local))
 
 
-def test_the_command_joins_a_running_cluster(ray_cluster, smol, tmp_path):
-    flags = ["--tokenizer", resources.HUB_TOKENIZERS["smol"], "--cache-dir", tmp_path, "--ray-address", ray_cluster]
-    subprocess.run([sys.executable, "-m", "nemo_sft", "prepare", samples.CHAT, *flags], check=True)
-    built = [{"filename": str(path)} for path in tmp_path.rglob("*.shifted.arrow")]
-    assert make_sft_dataset(samples.CHAT, smol, cache_dir=tmp_path).cache_files == built
+@pytest.fixture
+def arguments(ray_cluster, tmp_path, monkeypatch):
+    """With a tokenizer that lets a real process start without transformers."""
+    monkeypatch.chdir(tmp_path)
+    stand_ins.write_data(tmp_path)
+    (tmp_path / "rows.jsonl").write_text("\n".join(json.dumps({"text": f"row {number}"}) for number in range(2500)))
+    return ["prepare", "rows.jsonl", "--tokenizer", "vocab.json", "--cache-dir", "cache", "--ray-address", ray_cluster]
+
+
+def assert_filled(cache):
+    def files():
+        return {path: path.stat().st_mtime_ns for path in cache.rglob("*.arrow")}
+
+    before, tokenizer = files(), TiktokenTokenizer("vocab.json")
+    remote, local = (make_sft_dataset("rows.jsonl", tokenizer, cache_dir=folder) for folder in (cache, None))
+    assert (remote.to_dict(), files()) == (local.to_dict(), before)
+
+
+def test_the_command_joins_a_running_cluster(arguments, tmp_path):
+    subprocess.run([sys.executable, "-m", "nemo_sft", *arguments], check=True)
+    assert_filled(tmp_path / "cache")
+
+
+def test_the_command_builds_on_ray(arguments, ray_cluster, tmp_path):
+    with mock.patch.object(parallel, "run_on_ray", wraps=parallel.run_on_ray) as spy:
+        result = CliRunner().invoke(main, arguments, catch_exceptions=False)
+    assert (result.exit_code, spy.call_args.args[2]) == (0, ray_cluster)
+    assert "2,500 kept" in result.output
+    assert_filled(tmp_path / "cache")
 
 
 def test_without_ray_the_error_names_the_extra(monkeypatch, gpt2):

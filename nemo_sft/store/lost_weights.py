@@ -7,6 +7,8 @@ double_shift.py, the dataset looks for it among its callers.
 from collections.abc import Iterator
 from typing import Any
 
+from datasets import Dataset
+
 from nemo_sft.core.errors import SFTDataError
 from nemo_sft.core.labels import WEIGHTS_KEY
 from nemo_sft.reading.formats.row_weights import ROW_WEIGHTS
@@ -31,8 +33,10 @@ class WeightedDataset(ShiftedDataset):
         return rows
 
     def to_iterable_dataset(self, *args: Any, **kwargs: Any) -> Any:
-        rows = super().to_iterable_dataset(*args, **kwargs)
-        return rows.filter(_watch_row) if WEIGHTS_KEY in self.column_names else rows
+        if WEIGHTS_KEY not in self.column_names:
+            return super().to_iterable_dataset(*args, **kwargs)
+        # In place of the watch for a second shift: some releases of `datasets` cannot filter a stream twice.
+        return Dataset.to_iterable_dataset(self, *args, **kwargs).filter(_watch_row)
 
     def _watch(self) -> None:
         self._refuse_loss()

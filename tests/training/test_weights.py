@@ -223,8 +223,8 @@ def test_columns_that_are_added_or_changed_later_are_obeyed_or_refused():
 def test_scaling_is_never_applied_twice(tmp_path):
     prepared(weigh_by="example").save_to_disk(tmp_path / "saved")
     saved = load_from_disk(tmp_path / "saved")
-    assert terms(saved, weigh_by="example") == terms(prepared(), weigh_by="example") == expected_terms(EXAMPLES, 1)
-    for again in (tmp_path / "saved", prepared(saved), prepared(saved, weigh_by="example")):
+    assert terms(prepared(), weigh_by="example") == expected_terms(EXAMPLES, 1)
+    for again in (saved, tmp_path / "saved", prepared(saved), prepared(saved, weigh_by="example")):
         assert terms(again, weigh_by="example") == expected_terms(EXAMPLES, 1)
     joined = concatenate_datasets([saved, prepared(PLAIN)])
     for dataset, weigh_by in ((saved, "sqrt"), (joined, "example"), (prepared(joined), "example")):

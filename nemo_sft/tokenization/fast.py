@@ -8,7 +8,7 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from functools import cached_property
-from itertools import chain, pairwise
+from itertools import accumulate, chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -83,9 +83,8 @@ class FastTokenizer(Tokenizer):
         Gives an excerpt of each such text with its quick encoding; and the texts that must be checked whole.
         """
         wide = {at: each.text for at, each in enumerate(texts) if not each.text.isascii() and quick[at] is not None}
-        if not self._is_new.take(
-            _code_points(b"".join(map(str.encode, wide.values())).translate(None, _ASCII).decode())
-        ).any():
+        beyond_ascii = b"".join(map(str.encode, wide.values())).translate(None, _ASCII).decode()
+        if not (wide and self._is_new.take(_code_points(beyond_ascii)).any()):
             return [], []
         excerpts, doubtful = [], []
         for index, text in wide.items():
@@ -160,7 +159,8 @@ class _Engine:
         """None for each text that needs the reference."""
         # One by one, since a batch wakes a thread on every core, and the other cores have processes of their own.
         pieces = [self._ids_of(text.text) for text in texts]
-        ids, offsets = np.frombuffer(b"".join(pieces), np.int32), offsets_of(list(map(len, pieces))) // 4
+        edges_of_ids = list(accumulate((len(piece) // 4 for piece in pieces), initial=0))
+        ids, offsets = np.frombuffer(b"".join(pieces), np.int32), np.array(edges_of_ids)
         token_edges = offsets_of(self._lengths_in_text(ids, offsets))
         text_edges = token_edges[offsets].tolist()
 
@@ -187,7 +187,7 @@ class _Engine:
         lasts = token_edges.searchsorted(ends, "left")
         columns = (firsts - straddles - text_starts, lasts - text_starts, straddles)
         ranges = list(zip(*(column.tolist() for column in columns), strict=True))
-        bounds, owned = pairwise(offsets.tolist()), pairwise(offsets_of(span_counts).tolist())
+        bounds, owned = pairwise(edges_of_ids), pairwise(accumulate(span_counts, initial=0))
         return [
             Encoded(ids[start:end], ranges[first:last]) if ok else None
             for ok, (start, end), (first, last) in zip(usable, bounds, owned, strict=True)

@@ -82,8 +82,9 @@ class ChatDrafter:
         if not (waiting := sorted(set(lessons).difference(trained))):
             return [whole]
         truncation = None
-        if options.seq_length and options.overflow == "truncate":
-            truncation = Truncation(options.seq_length, self._is_too_long, cuts_early)
+        if options.seq_length and options.overflow == "truncate" and "" in writers:
+            keeps_history = partial(writers[""].keeps_history, messages, whole.texts[0].text)
+            truncation = Truncation(options.seq_length, self._is_too_long, keeps_history, cuts_early)
         elif options.overflow == "windows" and len(waiting) > FEW_REPLIES and trained and self._is_too_long(whole):
             return [whole]  # It will be drafted again in windows.
         trains_others = self._weigher.chat_context(repeats_context) or sum(map(is_lesson, messages)) > len(lessons)

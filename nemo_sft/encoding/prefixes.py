@@ -1,7 +1,8 @@
 """For history="split": which prefixes of a conversation become examples, and how much of each is drafted.
 
 Drafting every prefix whole takes time in the square of the turns. But truncation keeps only the last exchanges of a
-prefix that trains nothing earlier, so an ending that is itself too long is cut to the same example.
+prefix that trains nothing earlier, so an ending that is itself too long is cut to the same example. The prefix is then
+only rendered, to see that it does train nothing earlier, which costs far less than searching and tokenising it.
 """
 
 from bisect import bisect_right
@@ -26,6 +27,8 @@ FEW_REPLIES = 8
 class Truncation(NamedTuple):
     limit: int
     is_too_long: Callable[[Draft], bool]
+    # Whether the prefix through one message writes the replies before another as the whole conversation does.
+    keeps_history: Callable[[int, int], bool]
     # Whether nobody needs the uncut examples. If somebody does, endings serve only where memory would not hold those.
     is_early: bool
 
@@ -85,7 +88,8 @@ class Prefixes:
         while 2 * first > own:
             first -= 1
             characters += sum(len(message.content) for message in messages[starts[first] : starts[first + 1]])
-            if characters < wanted:
+            # A system message would pass for one that leads the conversation.
+            if characters < wanted or messages[starts[first]].role != "user":
                 continue
             indices = [*range(starts[0]), *range(starts[first], last + 1)]
             try:
@@ -96,6 +100,8 @@ class Prefixes:
             if not trained or trained[0] < starts[own]:
                 return None
             if truncation.is_too_long(ending):
+                if not truncation.keeps_history(last, starts[own]):
+                    return None
                 self._endings_tried += 1
                 return ending, trained
             wanted *= 2

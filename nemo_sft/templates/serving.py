@@ -45,6 +45,13 @@ class ServingWriter:
     def prompt(self, history: Sequence[Message]) -> str | None:
         return self._finder.try_render(self._first_seen(history), self._tools, prompt=True)
 
+    def keeps_history(self, messages: Sequence[Message], example: str, reply: int, before: int) -> bool:
+        """Whether this reply's prompt has the replies `before` a message as the example of all `messages` has them."""
+        found = self.find(messages)
+        history = found.text[: max((end for index, _, end in found.spans if index < before), default=0)]
+        renders = self._finder.try_render(self._first_seen(messages[: reply + 1]), self._tools) is not None
+        return renders and all(text.startswith(history) for text in (example, self.prompt(messages[:reply]) or ""))
+
     def _first_seen(self, messages: Sequence[Message]) -> Sequence[Message]:
         self._messages += messages[len(self._messages) :]
         return self._messages[: len(messages)]

@@ -78,7 +78,7 @@ def test_whole_datasets_are_equal(name):
     assert quick.to_dict() == exact.to_dict()
     ours, theirs = read_report(quick), read_report(exact)
     assert ours.paths["fastokens"] > 50
-    assert sum(count for path, count in ours.paths.items() if path.startswith("scaffold")) > 32
+    assert sum(count for path, count in ours.paths.items() if path.startswith("scaffold")) > 3
     assert "reference search" not in ours.paths
     assert set(theirs.paths) == {"reference search", "reference tokenizer"}
     assert (ours.notes, ours.dropped) == (theirs.notes, theirs.dropped)

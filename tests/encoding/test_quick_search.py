@@ -100,6 +100,33 @@ def test_a_template_that_reads_a_key_or_across_a_tag(header):
     compare(snapshot("qwen3"), turns(header), rows)
 
 
+@pytest.mark.parametrize(
+    "keyed", ["{A: 1, B: 1}", "dict([[A, 1], [B, 1]])", "dict.fromkeys([A, B])", "[A, B] | unique | list"]
+)
+def test_a_template_that_tells_whether_two_fields_are_equal(keyed):
+    both = keyed.replace("A", "messages[0].name").replace("B", "messages[0].desk")
+    rows = [
+        {"messages": [user("Ask", name="Who", desk="Who" if n == 7 else "Else"), assistant("Say")]} for n in range(9)
+    ]
+    compare(snapshot("qwen3"), f"{{{{ ({both}) | length }}}}{turns()}", rows)
+
+
+@pytest.mark.parametrize("oddity", ["late system message", "requests that pass for results", "one length is refused"])
+def test_long_conversations_whose_endings_would_mislead(oddity):
+    tokenizer, template = qwen3()
+    messages = long_chat(16)["messages"]
+    if oddity == "late system message":
+        for at in (25, 21, 17):
+            messages.insert(at, system("Late " * 40))
+    elif oddity == "requests that pass for results":
+        for message in messages[11:25:2]:
+            message["content"] = f"<tool_response>{message['content']}{' more' * 30}</tool_response>"
+    else:
+        template += "{{ raise_exception('no') if messages | length == 23 }}"
+    options = {"history": "split", "seq_length": 48, "special_tokens_in_text": "keep", "allow_late_system": True}
+    compare(tokenizer, template, [{"messages": messages}], tokens=True, **options)
+
+
 def test_a_row_s_own_variables_are_not_traced(monkeypatch):
     monkeypatch.delattr(Scaffolds, "__init__")
     rows = [{"messages": [user("Ask"), assistant("Say")], "chat_template_kwargs": {"mark": n}} for n in range(5)]

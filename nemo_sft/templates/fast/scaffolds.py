@@ -24,7 +24,7 @@ _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
 _MOST_MESSAGES = 200
 _MOST_SHAPES = 5000
 # Learning a shape costs as much as several searches, so all but the first few must recur.
-_SHAPES_LEARNED_AT_ONCE, _SIGHTINGS = 32, 6
+_SHAPES_LEARNED_AT_ONCE, _SIGHTINGS = 3, 6
 _CHECK_EVERY = 64
 
 

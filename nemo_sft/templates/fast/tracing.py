@@ -14,6 +14,7 @@ from typing import Any
 
 import jinja2
 from jinja2 import nodes
+from jinja2.runtime import Macro
 from jinja2.visitor import NodeTransformer
 
 from nemo_sft.templates.rendering import Sandbox
@@ -74,6 +75,11 @@ class _Watch(NodeTransformer):
         node.iter = self._through("_opened", node.iter)
         return node
 
+    def visit_Pair(self, node: nodes.Pair) -> nodes.Node:
+        self.generic_visit(node)
+        node.key = self._through("_fixed", node.key)
+        return node
+
     def visit_Mod(self, node: nodes.Mod) -> nodes.Node:
         self.generic_visit(node)
         node.left, node.right = self._through("_fixed", node.left), self._through("_fixed", node.right)
@@ -98,8 +104,10 @@ class Tracer:
             given = [*args, *(value for name, value in kwargs.items() if name not in ("_loop_vars", "_block_vars"))]
             if hasattr(function, "__self__"):
                 self._check(function.__name__, function.__self__, given)
-            elif hasattr(function, "__code__"):  # Macros and `namespace` are objects, and only pass values on.
+            elif hasattr(function, "__code__"):
                 self._fixed(given)
+            elif not isinstance(function, Macro):  # `dict` and `namespace` make keys of what they are given by place.
+                self._fixed(args)
             return call(context, function, *args, **kwargs)
 
         environment.call = watched_call  # type: ignore[method-assign]

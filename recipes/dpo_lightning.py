@@ -22,6 +22,9 @@ parser.add_argument("--accumulation", type=int, default=4, help="packs a step, o
 parser.add_argument("--epochs", type=int, default=1)
 parser.add_argument("--lr", type=float, default=5e-5)
 parser.add_argument("--beta", type=float, default=0.1)
+parser.add_argument("--chat", action=argparse.BooleanOptionalAction, help="default: use the model's template, if any")
+parser.add_argument("--on-invalid", choices=["error", "drop"], default="error", help="as for identical sides")
+parser.add_argument("--on-unsupervised", choices=["error", "drop"], default="error", help="for a side with no target")
 
 LORA = {"r": 16, "lora_alpha": 32, "target_modules": "all-linear"}
 
@@ -62,7 +65,9 @@ class DPOModule(SFTModule):
 def main(args: argparse.Namespace) -> None:
     seed_everything(0)
     tokenizer = AutoTokenizer.from_pretrained(args.model)
-    pairs = make_preference_dataset(args.data, tokenizer, args.seq_length, overflow="drop")
+    chat = bool(tokenizer.chat_template) if args.chat is None else args.chat
+    faults = {"overflow": "drop", "on_invalid": args.on_invalid, "on_unsupervised": args.on_unsupervised}
+    pairs = make_preference_dataset(args.data, tokenizer, args.seq_length, chat=chat, **faults)
     splits = pairs.train_test_split(0.1, seed=0)
     data = SFTDataModule(
         splits["train"], splits["test"], tokenizer=tokenizer, seq_length=2 * args.seq_length, share_prefixes=True

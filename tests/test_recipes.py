@@ -171,11 +171,23 @@ def test_the_squad_sample_is_sound_and_its_last_fifth_has_passages_of_its_own():
 
 def test_dpo_learns_which_side_is_preferred(run, tiny, tmp_path):
     rows = [{"question": f"Is {n} a number?", "chosen": "Yes, it is.", "rejected": "No."} for n in range(20)]
-    (data := tmp_path / "pairs.json").write_text(json.dumps(rows))
-    arguments = ["--seq-length", 96, "--accumulation", 2, "--lr", 0.003, "--output", tmp_path / "saved"]
+    written = [{"prompt": row["question"], "chosen": row["chosen"], "rejected": row["rejected"]} for row in rows]
+    (data := tmp_path / "pairs.json").write_text(json.dumps([*written, written[0] | {"chosen": "No."}]))
+    arguments = [
+        "--on-invalid",
+        "drop",
+        "--seq-length",
+        96,
+        "--accumulation",
+        2,
+        "--lr",
+        0.003,
+        "--output",
+        tmp_path / "saved",
+    ]
     printed = run("dpo_lightning.py", "--model", tiny, "--data", data, *arguments)
     tokenizer = AutoTokenizer.from_pretrained(tmp_path / "saved")
-    held_out = make_preference_dataset(data, tokenizer).train_test_split(0.1, seed=0)["test"]
+    held_out = make_preference_dataset(rows, tokenizer).train_test_split(0.1, seed=0)["test"]
     loss = dpo_loss(PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(tiny), tmp_path / "saved"), held_out)
     assert float(re.search(r"Held-out loss: ([\d.]+)", printed)[1]) == pytest.approx(loss.item(), abs=2e-4)
     assert loss < 0.68

@@ -12,6 +12,7 @@ from nemo_sft.core.errors import Origin, Problem, RowError
 from nemo_sft.encoding.cuts import Restored
 from nemo_sft.encoding.encoder import has_target
 from nemo_sft.pipeline.outcomes import Fate, Outcome, Row, SourceRow
+from nemo_sft.pipeline.pairs import PairPipeline
 from nemo_sft.pipeline.pipeline import Pipeline
 
 _EXCERPT_LENGTH = 240
@@ -26,6 +27,8 @@ class InspectedRow:
     problems: list[Problem]
     # The start of the row as it was read, for when it gives no tokens to show.
     excerpt: str
+    # Its examples are the chosen side and the rejected one.
+    is_pair: bool = False
 
     def count(self, *states: State) -> int:
         return sum(len(piece.ids) for pieces in self.examples for piece in pieces if piece.state in states)
@@ -43,6 +46,8 @@ class InspectedRow:
         if self.is_weighted:
             total = sum(len(piece.ids) * piece.weight for pieces in self.examples for piece in pieces)
             summary += f", total weight {total:,.6g}"
+        if self.is_pair:
+            summary = f"a pair, the chosen side first: {summary}"
         return summary + (f", {cut:,} cut" if cut else "")
 
 
@@ -59,6 +64,7 @@ def inspect(pipeline: Pipeline, row: SourceRow) -> InspectedRow:
         examples=[pieces_of(example, pipeline.tokenizer, pipeline.control_ids) for example in shown],
         problems=[each._replace(detail=_detail(each, outcome, pipeline)) for each in outcome.problems],
         excerpt=excerpt(outcome.row),
+        is_pair=isinstance(pipeline, PairPipeline),
     )
 
 

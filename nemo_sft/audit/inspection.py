@@ -11,6 +11,7 @@ from nemo_sft.core.option_hints import FactoryOptions
 from nemo_sft.core.options import Options, require_count
 from nemo_sft.pipeline.dedupe import chunks_to_encode
 from nemo_sft.pipeline.outcomes import SourceRow
+from nemo_sft.pipeline.pairs import PairPipeline, pair_options
 from nemo_sft.pipeline.pipeline import Pipeline
 from nemo_sft.reading.sources import Chunk, Source, SourceInput, open_source
 from nemo_sft.tokenization.loading import TokenizerLike
@@ -27,6 +28,7 @@ def inspect_row(
     """Show which tokens of one row are trained, ignored and cut. The result displays as HTML in a notebook.
 
     The arguments are those of `make_sft_dataset`; `row` is the number that errors and reports give, counted from 0.
+    Of a preference pair it shows both sides, as `make_preference_dataset` gives them, unless `preference` is set.
 
     >>> "The first ferry leaves" in str(inspect_row("train.jsonl", tokenizer, row=0))
     True
@@ -34,10 +36,28 @@ def inspect_row(
     parsed = Options.parse(seq_length=seq_length, **options)
     opened = open_source(source, parsed)
     found = find_rows(opened, rows=[require_count("row", row, minimum=0)])
-    return DisplayedRow(**vars(inspect_rows(opened, Pipeline(tokenizer, parsed), found)[0]))
+    return DisplayedRow(**vars(inspect_rows(opened, tokenizer, parsed, found)[0]))
 
 
-def inspect_rows(source: Source, pipeline: Pipeline, rows: Sequence[SourceRow]) -> list[InspectedRow]:
+def inspect_rows(
+    source: Source, tokenizer: TokenizerLike, options: Options, rows: Sequence[SourceRow]
+) -> list[InspectedRow]:
+    """As SFT takes them, but for those that it refuses as preference pairs."""
+    alone = _inspect_among_others(source, Pipeline(tokenizer, options), rows)
+    if not any(_has_problem(row, "preference") for row in alone):
+        return alone
+    paired = _inspect_among_others(source, PairPipeline(tokenizer, pair_options(options)), rows)
+    return [
+        pair if _has_problem(row, "preference") and not _has_problem(pair, "missing_column") else row
+        for row, pair in zip(alone, paired, strict=True)
+    ]
+
+
+def _has_problem(row: InspectedRow, reason: str) -> bool:
+    return any(problem.reason == reason for problem in row.problems)
+
+
+def _inspect_among_others(source: Source, pipeline: Pipeline, rows: Sequence[SourceRow]) -> list[InspectedRow]:
     """As they fare among the source's other rows."""
     pipeline = pipeline.for_source(source)
     if pipeline.options.dedupe:

@@ -11,7 +11,7 @@ import numpy as np
 from nemo_sft.batching.layouts import Batch, Layout, layout_named
 from nemo_sft.core.errors import OptionError, Origin, Problem, RowError, SFTDataError, error_for
 from nemo_sft.core.examples import Example, Examples
-from nemo_sft.core.labels import WEIGHTS_KEY, Rows, disagreements
+from nemo_sft.core.labels import WEIGHTS_KEY, Rows, disagreements, with_its_weights
 from nemo_sft.core.options import Options, require_count
 from nemo_sft.encoding.importer import import_rows
 from nemo_sft.encoding.pretokenized import declared_pad_id, read_token_row
@@ -49,9 +49,9 @@ class _Collator:
         """Every sequence of every row, checked, with the row that it came from."""
         if isinstance(rows, Mapping) or not len(rows) or not all(isinstance(row, Mapping) for row in rows):
             raise SFTDataError("A collator takes a non-empty list of rows, each a mapping with input_ids and labels.")
-        refuse_dropped_weights()
+        refuse_dropped_weights(rows[0].keys())
         read, problems = [], []
-        for number, row in enumerate(rows):
+        for number, row in enumerate(map(with_its_weights, rows)):
             try:
                 sequences, has_labels, weights = read_token_row(row, weight=row_weight(row, _NO_OPTIONS)[0])
                 read.append((self._shifted and has_labels, sequences, Origin("batch", number), weights))

@@ -35,7 +35,6 @@ def inspect(
     from nemo_sft.audit.inspection import find_rows, first_rows, inspect_rows
     from nemo_sft.audit.render import terminal, terminal_rows
     from nemo_sft.audit.render.json_output import row_document, write_json
-    from nemo_sft.pipeline.pipeline import Pipeline
     from nemo_sft.reading.sources import open_source
     from nemo_sft.tokenization.loading import load_tokenizer
 
@@ -45,9 +44,9 @@ def inspect(
         chosen = [
             find_rows(each, rows, lines) if rows or lines else first_rows(each, _ROWS_INSPECTED) for each in opened
         ]
-        pipeline = Pipeline(load_tokenizer(tokenizer, trust_remote_code=trust_remote_code), options)
+        loaded = load_tokenizer(tokenizer, trust_remote_code=trust_remote_code)
         found = zip(opened, chosen, strict=True)
-        inspected = [row for source, own in found for row in inspect_rows(source, pipeline, own)]
+        inspected = [row for source, own in found for row in inspect_rows(source, loaded, options, own)]
     ok = all(row.outcome != "refused" for row in inspected)
     if as_json:
         write_json(sys.stdout, {"ok": ok, "rows": map(row_document, inspected)})

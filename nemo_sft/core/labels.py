@@ -1,11 +1,12 @@
 """Examples to `input_ids` / `labels` rows and back. Rows are shifted and unshifted here and nowhere else."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from nemo_sft.core.arrays import offsets_of, sum_by_row
+from nemo_sft.core.errors import SFTDataError
 from nemo_sft.core.examples import UNKNOWN_TOKEN, Examples
 
 IGNORE = -100
@@ -13,6 +14,21 @@ MAX_ID = 2**31 - 1
 PAD_KEY = "___PAD_TOKEN_IDS___"
 # In weighted rows and batches: the weight of the label in the same cell.
 WEIGHTS_KEY = "loss_weights"
+WEIGHTS_LOST = (
+    f"This dataset was prepared with loss weights, but has lost their column, {WEIGHTS_KEY!r}. Keep it when you map or "
+    f'select columns; or, to train every target alike, pass ignore=["{WEIGHTS_KEY}"] to make_sft_dataset along with '
+    "this dataset, or to PackedTrainer or SFTDataModule."
+)
+
+
+class LabelsWithWeights(list[int]):
+    """A weighted stream's labels. Only its rows show that it has weights, and this mark outlasts their column."""
+
+
+def with_its_weights(row: Any) -> Any:
+    if isinstance(row, dict) and isinstance(row.get("labels"), LabelsWithWeights) and WEIGHTS_KEY not in row:
+        raise SFTDataError(WEIGHTS_LOST)
+    return row
 
 
 class Rows(NamedTuple):

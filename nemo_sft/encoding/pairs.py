@@ -19,6 +19,8 @@ from nemo_sft.reading.formats.pairs import identical_sides
 from nemo_sft.tokenization.interface import Tokenizer
 
 _NAMES = ("chosen", "rejected")
+# These notes say what the model learns to write, and it learns not to write a rejected side.
+_WHEN_REJECTED = {"empty_reply": "empty_rejected", "escaped_in_reply": "escaped_control_token", "empty_reasoning": ""}
 
 
 class _Sides(NamedTuple):
@@ -85,12 +87,20 @@ class PairEncoder:
             sides = self._cut(self._with_shorter_prompt(whole, candidates, alone, earlier), limit)
         masked = not all(example.trained[sides.prompt_length :].all() for example in sides.examples)
         notes = [*sides.notes, *["masked_side"] * masked]
+        if pair and self._passes_over_template(pair):
+            notes.append("template_unused")
         return [Fitted(example, uncut, notes) for example, uncut in zip(sides.examples, whole.examples, strict=True)]
+
+    def _passes_over_template(self, pair: Pair) -> bool:
+        """A bare prompt may be worded already, but system text beside it suggests a chat."""
+        has_system = any(message.role == "system" for message in pair.chosen.messages[:1])
+        could = self._options.chat is None and bool(self._tokenizer.vocabulary.chat_template)
+        return has_system and could and not self._encoder.wants_template(pair.chosen)
 
     def _joined(self, candidates: Sequence[Candidate], alone: Sequence[Fitted], earlier: int) -> _Sides:
         """`earlier` counts the replies within the prompt."""
         examples = [_scored(fitted.uncut, name) for fitted, name in zip(alone, _NAMES, strict=True)]
-        notes = [note for candidate in candidates for note in candidate.notes]
+        notes = [*candidates[0].notes, *filter(None, (_WHEN_REJECTED.get(note, note) for note in candidates[1].notes))]
         starts = [_reply_start(each.authored, earlier) for each in candidates if each.authored]
         if not (length := prompt_length(*examples)):
             raise RowError("its sides have no token of a prompt in common. Give it a prompt.", "empty_prompt")

@@ -25,6 +25,10 @@ NOTES = {
     "straddling_token": "a trained token also holds the end of the prompt",
     "uneven_opening": "the chat template opens one side's reply with text that the other lacks, which is scored so "
     'that both have one prompt (pass history="split" to give both the prompt that is served)',
+    "empty_rejected": "a rejected reply is empty, so the pair teaches only not to stop at once "
+    "(fill it in, or leave the row out)",
+    "template_unused": "system text and a 'prompt' string are joined as plain text, without the tokenizer's chat "
+    "template (pass chat=True to use it, or chat=False if this is meant)",
     "masked_side": "a side holds tokens that are not scored, such as a tool's result, so the rows have chosen_mask and "
     "rejected_mask (SFTDataModule obeys them; a trainer that reads only the ids would score those tokens)",
     "ambiguous_labels": "labels that fit both conventions were read as shifted, like those of the other rows",

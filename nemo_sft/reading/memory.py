@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import xxhash
 
+from nemo_sft.core.labels import with_its_weights
 from nemo_sft.reading.arrow import serialise, table_blocks
 from nemo_sft.reading.blocks import BLOCK_ROWS, Block, unnumbered
 from nemo_sft.reading.values import Struct, within_nesting
@@ -19,8 +20,10 @@ if TYPE_CHECKING:
 
 
 class ListPart:
-    def __init__(self, rows: Iterable[Any], shows_objects: bool, name: str = "list") -> None:
-        self._rows, self._shows_objects = list(rows), shows_objects
+    def __init__(
+        self, rows: Iterable[Any], shows_objects: bool, name: str = "list", *, needs_weights: bool = True
+    ) -> None:
+        self._rows, self._shows_objects = list(map(with_its_weights, rows) if needs_weights else rows), shows_objects
         self.name = name
         self.size: int | None = len(self._rows)
 
@@ -68,8 +71,10 @@ class StreamPart:
         name: str,
         rows_hashed: int | None,
         shows_objects: bool,
+        *,
+        needs_weights: bool = True,
     ) -> None:
-        self._dataset = dataset
+        self._dataset, self._needs_weights = dataset, needs_weights
         self._rows_hashed, self._shows_objects = rows_hashed, shows_objects
         self.name = name
 
@@ -82,8 +87,9 @@ class StreamPart:
 
     def blocks(self, scale: int) -> Iterator[Block]:
         if hasattr(self._dataset, "__len__") or self._dataset.features is None:
+            rows = map(with_its_weights, self._dataset) if self._needs_weights else self._dataset
             # There is no schema to tell whether these rows have been through Arrow, so assume that they have.
-            yield from _row_blocks((_as_structs(within_nesting(row)) for row in self._dataset), scale)
+            yield from _row_blocks((_as_structs(within_nesting(row)) for row in rows), scale)
         else:
             for table in self._dataset.with_format("arrow").iter(BLOCK_ROWS * scale):
                 yield from table_blocks(table, scale)

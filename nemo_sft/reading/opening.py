@@ -8,6 +8,7 @@ from itertools import chain
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from nemo_sft.core.errors import OptionError
+from nemo_sft.core.labels import WEIGHTS_KEY
 from nemo_sft.core.options import Options
 from nemo_sft.reading.blocks import Part
 from nemo_sft.reading.files.kinds import FileOptions, FilePart
@@ -35,6 +36,7 @@ class PartOpener:
     def __init__(self, source: SourceInput, options: Options) -> None:
         self._options = options
         self._shows_objects = bool(options.transform or options.keep_columns)
+        self._needs_weights = WEIGHTS_KEY not in (options.ignore or ())
         self._data_files = data_files_by_split(options)
         self.ledger = Ledger()
         self._finder = FileFinder(options.token, options.streaming, self.ledger)
@@ -73,7 +75,7 @@ class PartOpener:
             return self._file_parts(split)
         if isinstance(self._source, list):
             self.ledger.split_unused("list", split)
-            return [ListPart(self._source, self._shows_objects)]
+            return [ListPart(self._source, self._shows_objects, needs_weights=self._needs_weights)]
         if split and not isinstance(self._source, dict) and not _is_of_split(self._source, split):
             self.ledger.split_unused("dataset", split)
         return [self._dataset_part(self._source, split, "dataset")]
@@ -106,7 +108,8 @@ class PartOpener:
         if isinstance(dataset, Dataset) and dataset.format["type"] != "custom":
             # A caller's Dataset may be a view of its files, or be mapped from files that have since been replaced.
             return DatasetPart(dataset, name, _fresh_stamp(dataset) if self._is_hub else None)
-        return StreamPart(dataset, name, _STREAM_ROWS_HASHED if self._options.streaming else None, self._shows_objects)
+        hashed = _STREAM_ROWS_HASHED if self._options.streaming else None
+        return StreamPart(dataset, name, hashed, self._shows_objects, needs_weights=self._needs_weights)
 
 
 def _is_of_split(dataset: "Dataset | IterableDataset", split: str) -> bool:

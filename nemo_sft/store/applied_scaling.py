@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from nemo_sft.core.errors import OptionError, SFTDataError
-from nemo_sft.core.labels import WEIGHTS_KEY
+from nemo_sft.core.labels import WEIGHTS_KEY, WEIGHTS_LOST
 from nemo_sft.core.options import Options
 from nemo_sft.pipeline.report import Report
 
 SCALING_OPTIONS = ("prompt_weight", "weigh_by")
 _KEY, _VERSION = "nemo_sft_weights", 1
+_LINE_START = f'{{"{_KEY}"'
 # Those of the options above that are not at their defaults.
 Scaling = dict[str, Any]
 
@@ -33,11 +34,8 @@ def without_applied(options: Mapping[str, Any], source: object) -> dict[str, Any
     """The options that are left to apply to a source, which may be a prepared dataset."""
     columns, description = _described(source)
     applied = [] if ignores_weights(options) else _recorded(description)
-    if applied and "labels" in columns and WEIGHTS_KEY not in columns:
-        raise SFTDataError(
-            f"This dataset was prepared with loss weights, but has lost their column, {WEIGHTS_KEY!r}. Keep it when "
-            f'you map or select columns; or, to train every target alike, pass ignore=["{WEIGHTS_KEY}"].'
-        )
+    if applied and _lack_weights(columns):
+        raise SFTDataError(WEIGHTS_LOST)
     applied = applied if WEIGHTS_KEY in columns else []
     wanted = {
         name: value
@@ -57,12 +55,30 @@ def without_applied(options: Mapping[str, Any], source: object) -> dict[str, Any
     return {name: value for name, value in options.items() if name not in SCALING_OPTIONS} | wanted
 
 
+def require_weights(source: object, columns: Collection[str]) -> None:
+    """Refuses labels without weights, if the source records that it had them. `columns` are those that it gives."""
+    if _lack_weights(columns) and _recorded(_description(source)):
+        raise SFTDataError(WEIGHTS_LOST)
+
+
+def _lack_weights(columns: Collection[str]) -> bool:
+    return "labels" in columns and WEIGHTS_KEY not in columns
+
+
+def record_in(description: str) -> str:
+    return "\n".join(json.dumps({_KEY: _VERSION, **each}) for each in _recorded(description))
+
+
+def without_record(description: str) -> str:
+    return "\n".join(line for line in description.split("\n") if not line.startswith(_LINE_START))
+
+
 def ignores_weights(options: Mapping[str, Any]) -> bool:
     return options.get("ignore") is not None and WEIGHTS_KEY in (Options(ignore=options["ignore"]).ignore or ())
 
 
 def _recorded(description: str) -> list[Scaling]:
-    lines = [json.loads(line) for line in description.split("\n") if line.startswith(f'{{"{_KEY}"')]
+    lines = [json.loads(line) for line in description.split("\n") if line.startswith(_LINE_START)]
     if any(line[_KEY] > _VERSION for line in lines):
         raise SFTDataError("This dataset's weights were written by a newer nemo_sft. Upgrade to read them.")
     if not lines:
@@ -85,8 +101,15 @@ def _described(source: Any) -> tuple[Collection[str], str]:
             return dict(info["features"]), str(info["description"])
         except (OSError, ValueError, LookupError, TypeError):  # Any fault is for the source's reader to name.
             return (), ""
+    if not _recorded(description := _description(source)):
+        return (), ""
+    # After a `map`, only a stream's rows show its columns.
+    return source.column_names or next(iter(source), ()), description
+
+
+def _description(source: object) -> str:
     description = getattr(getattr(source, "info", None), "description", None)
-    return (getattr(source, "column_names", None) or (), description) if isinstance(description, str) else ((), "")
+    return description if isinstance(description, str) else ""
 
 
 def _set_in(options: Mapping[str, Any]) -> Scaling:

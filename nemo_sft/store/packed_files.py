@@ -17,6 +17,7 @@ from nemo_sft.core.examples import Examples
 from nemo_sft.core.labels import IGNORE, next_labels, to_rows
 from nemo_sft.core.options import require_choice, require_count
 from nemo_sft.packing.packer import plan_packs, require_fit
+from nemo_sft.store.applied_scaling import require_weights
 from nemo_sft.store.dataset_view import table_of
 from nemo_sft.store.tables import ExampleTable
 from nemo_sft.tokenization.loading import LoadedTokenizer, TokenizerLike, load_tokenizer
@@ -60,6 +61,7 @@ def write_packed_parquet(
         raise OptionError(f"seq_length={seq_length} must be a multiple of pad_to_multiple_of={multiple}.")
     if not isinstance(dataset, Dataset):
         raise OptionError(f"Expected a datasets.Dataset, as make_sft_dataset returns, not a {type(dataset).__name__}.")
+    require_weights(dataset, dataset.column_names)
     table = table_of(dataset)
     if table.weight_sums is not None:
         raise OptionError(

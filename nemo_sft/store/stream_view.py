@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
+from nemo_sft.core.labels import WEIGHTS_KEY, LabelsWithWeights
 from nemo_sft.pipeline.stream import Stream
 from nemo_sft.store.public_rows import RowFormat
 
@@ -47,6 +48,8 @@ def _public_rows(stream: Stream, watch_shift: bool) -> Iterator[tuple[int, dict[
     for number, row in enumerate(row for table in tables for rows in table.to_batches(256) for row in rows.to_pylist()):
         if watch_shift and not number:
             warn_if_shifted_again(stream.pipeline.fingerprint, row.copy)
+        if WEIGHTS_KEY in row:
+            row["labels"] = LabelsWithWeights(row["labels"])
         yield number, row
 
 

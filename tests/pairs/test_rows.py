@@ -12,6 +12,8 @@ from nemo_sft import (
     NoSupervisionError,
     SFTDataError,
     SFTDataModule,
+    check_dataset,
+    inspect_row,
     make_preference_dataset,
     make_sft_dataset,
     read_report,
@@ -68,6 +70,16 @@ FORMATS = {
     "implicit": {"chosen": [*EARLIER, U, A], "rejected": [*EARLIER, U, R]},
     "repeated prompt": {"prompt": Q, "chosen": [*EARLIER, U, A], "rejected": [*EARLIER, U, R]},
     "repeated messages": {"messages": [*EARLIER, U, A], "chosen": [*EARLIER, U, A], "rejected": [*EARLIER, U, R]},
+    "messages end in chosen": {"messages": [*EARLIER, U, A], "chosen": GOOD, "rejected": BAD},
+    "messages end in rejected": {"messages": [*EARLIER, U, assistant(f"{BAD}\n")], "chosen": [A], "rejected": [R]},
+    "prompt ends in chosen": {"prompt": [*EARLIER, U, A], "chosen": [A], "rejected": [R]},
+    "they end in a whole side": {"messages": [*EARLIER, U, A], "chosen": [*EARLIER, U, A], "rejected": [R]},
+    "ShareGPT ends in chosen": {
+        "conversations": list(map(sharegpt, [*EARLIER, U, A])),
+        "chosen": sharegpt(A),
+        "rejected": sharegpt(R),
+    },
+    "prompt beside messages": {"prompt": Q, "messages": [*EARLIER, U, A], "chosen": GOOD, "rejected": BAD},
     "one side repeats it": {"prompt": [*EARLIER, U], "chosen": [*EARLIER, U, A], "rejected": [R]},
     "cells": {"prompt": json.dumps([*EARLIER, U]), "Chosen": json.dumps([A]), "Rejected": json.dumps([R])},
     "ShareGPT": {"conversations": list(map(sharegpt, [*EARLIER, U])), "chosen": sharegpt(A), "rejected": sharegpt(R)},
@@ -223,6 +235,8 @@ FAULTS = [
     ({"prompt": [U], "chosen": [A], "rejected": [A, user("Sure?")]}, "identical_sides"),
     ({"prompt": [U], "chosen": LONG + GOOD, "rejected": LONG + BAD}, "identical_sides"),
     ({"prompt": [U], "chosen": [A], "rejected": [assistant(BAD, weight=0)]}, "no_supervision"),
+    ({"messages": [U, assistant("A tin one.")], "chosen": GOOD, "rejected": BAD}, "ambiguous"),
+    ({"prompt": [U, assistant(GOOD, reasoning_content="Roots.")], "chosen": GOOD, "rejected": BAD}, "ambiguous"),
     ({"chosen": [U, A], "rejected": [U]}, "no_supervision"),
     ({"prompt": [user(LONG)], "chosen": [A], "rejected": [R]}, "no_supervision"),
     ({"prompt_ids": [5], "chosen_ids": [], "rejected_ids": [6]}, "no_supervision"),
@@ -296,3 +310,64 @@ def test_the_public_file(smol):
 def test_sft_refuses_tokenised_pairs(smol):
     with pytest.raises(SFTDataError, match="tokenised preference pair"):
         make_sft_dataset(make_preference_dataset([FORMATS["messages"]], smol), smol)
+
+
+@pytest.mark.parametrize("name", [name for name in FORMATS if " end" in name])
+def test_sft_trains_a_reply_once_though_the_messages_end_in_a_side(smol, name):
+    found = make_sft_dataset([FORMATS[name]], smol, preference="chosen")
+    assert found.to_list() == make_sft_dataset([{"prompt": [*EARLIER, U], "completion": [A]}], smol).to_list()
+
+
+@pytest.mark.filterwarnings("ignore:In . of . rows")
+@pytest.mark.parametrize("side", [[CALL, tool("7"), A], f"<think>Roots.</think>{GOOD}"])
+def test_messages_may_end_in_a_side_with_calls_or_reasoning(qwen3, side):
+    row = {"messages": [U], "chosen": side, "rejected": BAD, "tools": TOOLS}
+    whole = [U, *(side if isinstance(side, list) else [assistant(side)])]
+    assert pair_of(qwen3, row | {"messages": whole}) == pair_of(qwen3, row)
+
+
+def test_a_weight_on_the_repeated_side_is_kept(smol):
+    messages = [U, assistant(GOOD, weight=0.5)]
+    found = make_sft_dataset([{"messages": messages, "chosen": GOOD, "rejected": BAD}], smol, preference="chosen")
+    assert found.to_list() == make_sft_dataset([{"messages": messages}], smol).to_list()
+
+
+@pytest.mark.parametrize("flag", [{"partial": True}, {"prefix": True}, {"eot": False}])
+def test_messages_may_end_in_a_flagged_prefill(smol, flag):
+    row = {"messages": [U, assistant("I would take", **flag)], "chosen": " clay.", "rejected": " tin."}
+    prompt, *sides = texts(smol, pair_of(smol, row))
+    assert (prompt.endswith("assistant\nI would take"), sides) == (True, [" clay.<|im_end|>", " tin.<|im_end|>"])
+
+
+@pytest.mark.filterwarnings("error")
+def test_system_text_beside_a_prompt_string_warns_until_chat_is_set(smol, gpt2):
+    row = {"system": "Be brief.", "prompt": Q, "chosen": GOOD, "rejected": BAD}
+    with pytest.warns(UserWarning, match="chat=True"):
+        plain = pair_of(smol, row)
+    assert plain == pair_of(smol, row, chat=False)
+    assert pair_of(smol, row, chat=True) == served(smol, [system("Be brief."), U])
+    assert texts(gpt2, pair_of(gpt2, row))[0] == f"Be brief.\n\n{Q}"
+    assert texts(gpt2, pair_of(gpt2, {"prompt": Q, "messages": [U, A], "chosen": GOOD, "rejected": BAD}))[0] == Q
+
+
+@pytest.mark.parametrize(("side", "said"), [("chosen", "learns to say nothing"), ("rejected", "not to stop at once")])
+@pytest.mark.parametrize("column", ["question", "prompt"])
+def test_an_empty_side_is_its_stop_token(smol, column, side, said):
+    with pytest.warns(UserWarning, match=said) as caught:
+        pair = pair_of(smol, {column: Q, "chosen": GOOD, "rejected": BAD} | {side: ""})
+    assert (len(caught), pair[f"{side}_ids"]) == (1, [smol.eos_token_id])
+
+
+def test_both_sides_can_be_inspected_and_checked(smol):
+    def trained(source, **options):
+        examples = inspect_row(source, smol, **options).examples
+        return ["".join(piece.text for piece in pieces if piece.state == "trained") for pieces in examples]
+
+    rows, sides = [FORMATS["messages"]], [f"{GOOD}<|im_end|>", f"{BAD}<|im_end|>"]
+    assert trained(rows) == trained(make_preference_dataset(rows, smol)) == sides
+    assert trained(rows, preference="chosen") == sides[:1]
+    swapped = {"preference": "chosen", "columns": {"chosen": "rejected", "rejected": "chosen"}}
+    assert trained(rows, **swapped) == sides[1:]
+    assert (check_dataset(rows, smol).ok, check_dataset(rows, smol, **swapped).ok) == (False, True)
+    assert "states no preference" in str(inspect_row([FAULTS[0][0]], smol))
+    assert 'preference="chosen"' in inspect_row([{"messages": [U, A], "label": False}], smol).problems[0].detail

@@ -299,3 +299,47 @@ def test_whatever_else_has_no_room_for_weights_refuses_them(tmp_path):
         write_packed_parquet(prepared(), tmp_path / "packs.parquet", 32)
     with pytest.raises(SFTDataError, match="compute_loss_func"):
         runs.packed_trainer(tmp_path, EXAMPLES, compute_loss_func=lambda *_, **__: 0).train()
+
+
+KEPT = ["input_ids", "labels"]
+WEIGHTED = {
+    "dataset": lambda folder: prepared(),
+    "from disk": reloaded,
+    "stream": lambda folder: prepared(streaming=True),
+    "made a stream": lambda folder: prepared().to_iterable_dataset(),
+}
+
+
+@pytest.mark.parametrize("mapped", [False, True])
+@pytest.mark.parametrize("kind", WEIGHTED)
+def test_a_lost_column_is_refused_on_every_route_until_it_is_given_up(tmp_path, kind, mapped):
+    whole = WEIGHTED[kind](tmp_path)
+    assert "loss_weights" in next(iter(DataLoader(whole, 14, collate_fn=OURS)))
+    others = [name for name in next(iter(whole)) if name not in KEPT]
+    lost = whole.map(lambda row: {}, remove_columns=others) if mapped else whole.select_columns(KEPT)
+    routes = [
+        terms,
+        prepared,
+        lambda rows: runs.packed_trainer(tmp_path, rows).train(),
+        lambda rows: stock(tmp_path, rows, OURS).train(),
+        lambda rows: list(DataLoader(rows, 14, collate_fn=OURS)),
+    ]
+    if isinstance(lost, Dataset):
+        routes.append(lambda rows: write_packed_parquet(rows, tmp_path / "packs.parquet", 32))
+        routes.append(lambda rows: list(DataLoader(Subset(rows, range(8)), 8, collate_fn=OURS)))
+    if kind == "dataset":
+        routes.append(lambda rows: terms(rows.to_iterable_dataset()))
+    for route in routes:
+        with pytest.raises(SFTDataError, match="loss weights"):
+            route(lost)
+    given_up = prepared(lost, ignore=["loss_weights"])
+    assert terms(lost, ignore=["loss_weights"]) == terms(given_up) == expected_terms(PLAIN)
+    assert "loss_weights" not in next(iter(DataLoader(given_up, 14, collate_fn=OURS)))
+
+
+def test_only_removing_the_column_by_itself_gives_the_weights_up(tmp_path):
+    whole = prepared()
+    assert terms(whole.remove_columns("loss_weights")) == expected_terms(PLAIN)
+    assert write_packed_parquet(whole.remove_columns(["loss_weights"]), tmp_path / "packs.parquet", 32)
+    with pytest.raises(SFTDataError, match="has lost their column"):
+        list(DataLoader(whole.remove_columns(["attention_mask", "loss_weights"]), collate_fn=list))

@@ -107,7 +107,12 @@ def _apply_nemo_columns(messages: list[Message], fields: Fields) -> None:
 
 def context_and_reply(fields: Fields, context_column: str, reply_column: str) -> Conversation:
     context = turns(fields, context_column, "user")
-    reply = turns(fields, reply_column, "assistant")
+    return answered(context, turns(fields, reply_column, "assistant"), fields, context_column, reply_column)
+
+
+def answered(
+    context: list[Message], reply: list[Message], fields: Fields, context_column: str, reply_column: str
+) -> Conversation:
     system = [message for message in context[:1] if message.role in INSTRUCTING_ROLES]
     asked = context[len(system) :]
     is_pairwise = len(reply) > 1 and {m.role for m in reply} == {"assistant"} and {m.role for m in asked} == {"user"}

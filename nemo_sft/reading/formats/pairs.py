@@ -13,9 +13,10 @@ from nemo_sft.reading.formats import read_fields
 from nemo_sft.reading.formats.chats import turns
 from nemo_sft.reading.formats.detection import CHOSEN, REJECTED
 from nemo_sft.reading.formats.fields import Fields
-from nemo_sft.reading.formats.preference import SideFields, is_whole_conversation
+from nemo_sft.reading.formats.preference import SideFields
 from nemo_sft.reading.formats.settings import chat
 from nemo_sft.reading.formats.shapes import outline
+from nemo_sft.reading.formats.side_context import is_whole_conversation
 
 # The start of a word, in scripts that have spaces: those before the CJK blocks.
 _BEGUN_WORD = re.compile(r"[^\W\u2e80-\U0010ffff]{1,40}\Z")

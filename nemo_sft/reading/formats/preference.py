@@ -1,16 +1,18 @@
 """Rows with a chosen and a rejected side."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from nemo_sft.core.conversation import Conversation, Message, PlainText
 from nemo_sft.core.errors import RowError
 from nemo_sft.core.options import Options
-from nemo_sft.reading.formats.chats import context_and_reply, holds_messages, turns, untrained
+from nemo_sft.reading.formats.chats import holds_messages, holds_objects, turns, untrained
 from nemo_sft.reading.formats.exchanges import alpaca, prompt_completion, question_answer
 from nemo_sft.reading.formats.fields import Fields
+from nemo_sft.reading.formats.messages import read_messages
 from nemo_sft.reading.formats.settings import chat
+from nemo_sft.reading.formats.side_context import SIDES, context_and_side, is_whole_conversation
 from nemo_sft.reading.values import fold_keys, parsed_if_possible
 
 _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant):")
@@ -30,9 +32,11 @@ def preference(fields: Fields) -> Conversation:
     if fields.options.preference is None:
         raise RowError(
             "This is preference data, with a 'chosen' and a 'rejected' side. "
-            'Pass preference="chosen" to train on the chosen side, or prepare pairs with make_preference_dataset.',
+            'Pass preference="chosen" to train on the chosen side, or to check it. For both sides, prepare pairs with '
+            "make_preference_dataset; `nemo-sft inspect` shows them.",
             "preference",
         )
+    fields.bind(dict(zip(SIDES, map(fields.column, ("chosen", "rejected")), strict=True)))
     if isinstance(fields, SideFields):
         fields.take("chosen")
         fields.bind({"chosen": fields.column(fields.side)})
@@ -42,6 +46,8 @@ def preference(fields: Fields) -> Conversation:
         fields.unwrap("input", request, ("messages", "tools"))
         fields.format = "OpenAI preference"
     context = fields.first(("conversations", "prompt", "messages", "question", "input"))
+    if isinstance(fields, SideFields) and context == "prompt" and _only_repeats_the_request(fields):
+        return _after_messages(fields)
     if holds_messages(fields, "chosen"):
         reply = turns(fields, "chosen", "assistant")
         # With no prompt beside it, a conversation may also open with a greeting.
@@ -69,11 +75,30 @@ def preference(fields: Fields) -> Conversation:
             return prompt_completion(fields) if context == "prompt" else question_answer(fields)
     if context is None:
         raise RowError("'chosen' holds a reply, but the row has no 'prompt' that it answers.", "missing_column")
-    return context_and_reply(fields, context, "chosen")
+    return context_and_side(fields, context)
 
 
-def is_whole_conversation(side: Sequence[Message]) -> bool:
-    return side[0].role != "assistant" and any(message.role == "user" for message in side)
+def _only_repeats_the_request(fields: Fields) -> bool:
+    """Whether a 'prompt' string is the last request of the 'messages' beside it, which then say more than it does."""
+    if not isinstance(prompt := fields.peek("prompt"), str) or not holds_objects(fields, "messages"):
+        return False
+    if fields.options.chat is False or (
+        holds_messages(fields, "chosen") and is_whole_conversation(turns(fields, "chosen", "assistant"))
+    ):
+        return False
+    requests = [
+        m.content.strip() for m in read_messages(fields.peek("messages"), "messages", fields) if m.role == "user"
+    ]
+    return requests[-1:] == [prompt.strip()]
+
+
+def _after_messages(fields: SideFields) -> Conversation:
+    fields.reply_length = len(turns(fields, "chosen", "assistant"))
+    prompt, conversation = fields.text("prompt"), context_and_side(fields, "messages")
+    if len(conversation.messages) == 2 and not holds_messages(fields, "chosen"):
+        # For a tokenizer with no template.
+        conversation.plain = PlainText(prompt, conversation.messages[-1].content)
+    return conversation
 
 
 def _after_instruction(reply: list[Message], fields: Fields) -> Conversation:

@@ -25,8 +25,9 @@ _BOOKKEEPING = re.compile(r"(\b|_)(id|uuid|url|source|lang|language|date|split|n
 def unrecognised(row: Mapping[str, Any], fields: Fields, passages_only: bool) -> RowError:
     if all(key in fields for key in ID_KEYS):
         return RowError(
-            "it is a tokenised preference pair. Pass the source through make_preference_dataset, and give that to an "
-            'SFTDataModule. For SFT on the chosen sides, pass the original rows and preference="chosen".',
+            "it is a tokenised preference pair. An SFTDataModule takes these, as make_preference_dataset returns them, "
+            "and inspect_row shows them. "
+            'For SFT on the chosen sides, pass the original rows and preference="chosen".',
             "preference",
         )
     shape = f"The row is {outline(row)}."

@@ -106,6 +106,8 @@ def _dataset_being_loaded() -> Any:
 def _parts(dataset: Any) -> list[Any]:
     """What is behind torch's Subset and ConcatDataset."""
     inner = [dataset.dataset] if hasattr(dataset, "dataset") else getattr(dataset, "datasets", ())
+    if not isinstance(inner, list | tuple):  # A user's own class may mean anything by the name.
+        return [dataset]
     return [part for each in inner for part in _parts(each)] or [dataset]
 
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 from datetime import datetime
 from functools import partial
 from itertools import pairwise
+from operator import attrgetter
 from typing import NamedTuple
 
 from nemo_sft.core.conversation import Conversation, Message, Weight
@@ -32,6 +33,7 @@ from nemo_sft.tokenization.interface import MarkedText, Tokenizer, touches
 
 # This bounds a row's memory where its size does not: a message costs a kilobyte.
 _MOST_MESSAGES = 100_000
+_FLAGGED_SPANS = attrgetter("flagged_spans")
 # One row's, by what its stand-ins for typed tokens start with.
 _Writers = dict[str, ServingWriter]
 
@@ -112,26 +114,14 @@ class ChatDrafter:
         With history="split", a reply that does not stand in the draft as it is served is left untrained.
         """
         history, marker = self._options.history, self._options.start_of_turn_token
-        rounds = [(0, conversation)]
-        if history == "rounds":
-            messages = conversation.messages
-            edges = [0, *exchange_starts(messages)[1:], len(messages)]
-            rounds = [(start, replace(conversation, messages=messages[start:end])) for start, end in pairwise(edges)]
         texts: list[MarkedText] = []
         authors: list[Author] = []
-        notes: list[tuple[Author | None, str]] = []
         escaped: list[int] = []
         flags: dict[int, Weight] = {}
-        has_parts = False
-        for index, message in enumerate(conversation.messages):
-            if message.flagged_spans:
-                has_parts = True
-            blank = message.role == "assistant" and not message.content.strip() and not message.tool_calls
-            if blank and not conversation.passage:  # A question that has no answer is meant to get none.
-                notes.append((index, "empty_reply"))
+        notes, has_parts = _empty_replies(conversation), any(map(_FLAGGED_SPANS, conversation.messages))
         marks_context = self._weigher.chat_context(repeats_context)
         lead_in: LeadIn | None = None
-        for first, round_ in rounds:
+        for first, round_ in _rounds(conversation) if history == "rounds" else [(0, conversation)]:
             round_, stand_in = self._inputs.hide_typed_tokens(round_)
             others_are_context = self._weigher.only_replies_differ(round_.messages, repeats_context)
             replies_only = others_are_context and not every_author and not marker
@@ -238,6 +228,23 @@ class ChatDrafter:
             with suppress(RowError, OptionError):
                 found += self._inputs.template_for(Conversation(tools=tools)).finder.stop_tags(calls=bool(tools))
         return list(dict.fromkeys(filter(None, found)))
+
+
+def _rounds(conversation: Conversation) -> list[tuple[int, Conversation]]:
+    """Each exchange as a conversation of its own, with the index of its first message."""
+    messages = conversation.messages
+    edges = [0, *exchange_starts(messages)[1:], len(messages)]
+    return [(start, replace(conversation, messages=messages[start:end])) for start, end in pairwise(edges)]
+
+
+def _empty_replies(conversation: Conversation) -> list[Note]:
+    if conversation.passage:  # A question that has no answer is meant to get none.
+        return []
+    return [
+        (index, "empty_reply")
+        for index, message in enumerate(conversation.messages)
+        if message.role == "assistant" and not message.content.strip() and not message.tool_calls
+    ]
 
 
 def _with_context(spans: Sequence[AuthoredSpan], length: int) -> list[AuthoredSpan]:

@@ -59,7 +59,7 @@ def test_an_empty_reasoning_block(qwen3, fast):
 
     encoder = encoder_of("qwen3", fast=fast)
     drafts = encoder.draft(Conversation([Message("user", "Hi"), Message("assistant", "Yo")], None, NO_THINKING))
-    (ids, weights), notes, _ = encoder.weigh(next(encoder.tokenize(drafts)))
+    (ids, weights), notes, *_ = encoder.weigh(next(encoder.tokenize(drafts)))
     assert (qwen3.decode(ids[weights]), notes) == ("Yo<|im_end|>", [])
 
 

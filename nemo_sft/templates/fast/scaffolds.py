@@ -67,7 +67,7 @@ class Scaffolds:
         return "scaffold with minijinja" if self._quick_render else "scaffold with jinja2"
 
     def find(self, messages: Sequence[Message]) -> Rendered | None:
-        """The text with the replies' spans, or None where only the full search will do."""
+        """The text with the replies' spans, or None where only a search will do."""
         if (parts := shape_and_fields(messages)) is None:
             return None
         shape, fields = parts

@@ -32,6 +32,11 @@ class Habits:
         except RowError:
             return None
 
+    def prompt_after(self, messages: Sequence[Message], history: Sequence[int], tools: Any) -> str | None:
+        """The generation prompt after the messages with these indices; None if the template refuses them."""
+        some = messages[: len(history)] if isinstance(history, range) else [messages[index] for index in history]
+        return self.try_render(some, tools, prompt=True)
+
     def probe_messages(self, count: int) -> list[Message]:
         return [Message(("user", "assistant")[turn % 2], f"{self.probe_word}{turn + 1}") for turn in range(count)]
 

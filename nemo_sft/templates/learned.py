@@ -14,13 +14,15 @@ from nemo_sft.templates.fast.memory import Memory
 from nemo_sft.templates.fast.quick_search import QuickFinder
 from nemo_sft.templates.fast.quick_template import QuickTemplate
 from nemo_sft.templates.fast.scaffolds import Scaffolds
+from nemo_sft.templates.fast.shortening import Find, Shortener
+from nemo_sft.templates.fast.turn_scaffolds import TurnScaffolds
 from nemo_sft.templates.reasoning import ReasoningForms
 from nemo_sft.templates.rendering import ChatTemplate
 from nemo_sft.templates.search import Rendered
 from nemo_sft.templates.turns import TurnFinder
 
-# Tracing costs as much as this many searches, which a row's own variables may never repay.
-_SEARCHES_BEFORE_TRACING = 256
+# What learning costs, in searches. A row's own variables may never repay it.
+_COST_OF_TURNS, _COST_OF_TRACING = 2, 256
 
 
 class Workshop:
@@ -37,13 +39,20 @@ class LearnedTemplate:
     ) -> None:
         self._source, self._variables, self._shared = source, variables, shared
         self._settings = {"with_tools": with_tools, "as_served": shared.as_served}
-        self._searches_to_go = _SEARCHES_BEFORE_TRACING if is_rows_own else 0
+        self._searches = 0 if is_rows_own else _COST_OF_TRACING
         if shared.fast:
             template = QuickTemplate(source, variables, shared.date, shared.memory, shared.checks)
             self.finder: TurnFinder = QuickFinder(template, shared.matcher, **self._settings)
         else:
             self.finder = self._reference
         self.reasoning = ReasoningForms(self.finder)
+        self._turns = TurnScaffolds(self.finder)
+        # By whether only the replies are wanted.
+        self._quick_finds: dict[bool, Find] = {True: self._find_replies, False: self._search_quickly}
+        if shared.as_served:
+            self._quick_finds = {
+                key: Shortener(self.finder, shared.memory, find).find for key, find in self._quick_finds.items()
+            }
 
     @cached_property
     def _reference(self) -> TurnFinder:
@@ -55,28 +64,44 @@ class LearnedTemplate:
         return Scaffolds(self._reference)
 
     def find(self, messages: Sequence[Message], tools: Any, *, replies_only: bool) -> Rendered:
-        shared = self._shared
-        is_fast = shared.fast and not shared.checks.disagreed
-        if is_fast and replies_only and not tools and self._searches_to_go <= 0:
+        shared, checks = self._shared, self._shared.checks
+        if not shared.fast or checks.disagreed:
+            shared.paths["reference search"] += 1
+            return self._search_exactly(messages, tools, replies_only)
+        if replies_only and not tools and self._searches >= _COST_OF_TRACING:
             if found := self._scaffolds.find(messages):
                 shared.paths[self._scaffolds.name] += 1
                 return found
-            shared.checks.disagreed |= self._scaffolds.disagreed
-        shared.paths["quick search" if is_fast else "reference search"] += 1
-        found = self._search_quickly(messages, tools) if is_fast else self._reference.find(messages, tools)
-        if not replies_only:
-            return found
-        return Rendered(found.text, [span for span in found.spans if messages[span[0]].role == "assistant"], *found[2:])
-
-    def _search_quickly(self, messages: Sequence[Message], tools: Any) -> Rendered:
-        self._searches_to_go -= 1
-        found, checks = self.finder.find(messages, tools), self._shared.checks
+            checks.disagreed |= self._scaffolds.disagreed
+        self._searches += 1
+        found = self._quick_finds[replies_only](messages, tools)
         if not checks.search_is_due():
             return found
         try:
-            exact = self._reference.find(messages, tools)
+            exact = self._search_exactly(messages, tools, replies_only)
         except RowError:
             checks.disagreed = True
             raise
         checks.disagreed |= not exact.agrees_with(found)
         return exact
+
+    def _find_replies(self, messages: Sequence[Message], tools: Any) -> Rendered:
+        if found := self._turns.find(messages, tools):
+            self._shared.paths["turn scaffold"] += 1
+            return found
+        found = _with_replies_only(self._search_quickly(messages, tools), messages)
+        if self._searches >= _COST_OF_TURNS:
+            self._turns.learn(messages, tools, found)
+        return found
+
+    def _search_quickly(self, messages: Sequence[Message], tools: Any) -> Rendered:
+        self._shared.paths["quick search"] += 1
+        return self.finder.find(messages, tools)
+
+    def _search_exactly(self, messages: Sequence[Message], tools: Any, replies_only: bool) -> Rendered:
+        found = self._reference.find(messages, tools)
+        return _with_replies_only(found, messages) if replies_only else found
+
+
+def _with_replies_only(found: Rendered, messages: Sequence[Message]) -> Rendered:
+    return found._replace(spans=[span for span in found.spans if messages[span[0]].role == "assistant"])

@@ -8,6 +8,7 @@ from typing import Any
 from nemo_sft.core.conversation import INSTRUCTING_ROLES, Message
 from nemo_sft.core.errors import RowError
 from nemo_sft.templates.anchors import REASONING_TAG
+from nemo_sft.templates.dialect import Dialect
 from nemo_sft.templates.habits import Habits
 from nemo_sft.templates.marking import MarkedRender, marked_render
 
@@ -67,10 +68,14 @@ def shortened_replies(
             texts += [*thoughts, message.reasoning or ""]
         if not _are_written(texts, own):
             notes.append((index, "lost_reply_text"))
-        values = _values([call.arguments for call in message.tool_calls]) if message.tool_calls else None
-        if values and not (habits.dialect.shows_arguments and _are_written(values, own)):
+        if message.tool_calls and loses_arguments(message, own, habits.dialect):
             notes.append((index, "lost_arguments"))
     return notes
+
+
+def loses_arguments(reply: Message, written: str, dialect: Dialect) -> bool:
+    values = _values([call.arguments for call in reply.tool_calls])
+    return bool(values) and not (dialect.shows_arguments and _are_written(values, written))
 
 
 def _are_written(texts: Sequence[str], render: str) -> bool:

@@ -5,18 +5,15 @@ from itertools import groupby
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from nemo_sft.core.conversation import INSTRUCTING_ROLES, Message
+from nemo_sft.core.conversation import Message
 from nemo_sft.core.errors import RowError
 from nemo_sft.templates.anchors import Anchor
-from nemo_sft.templates.boundaries import after_header, after_last_header, differ_beyond_spacing, reply_start
+from nemo_sft.templates.boundaries import after_header, after_last_header, reply_start
 from nemo_sft.templates.habits import Habits
 from nemo_sft.templates.marking import MarkedRender
 from nemo_sft.templates.omissions import Note, omitted_fields, shortened_replies
+from nemo_sft.templates.prompt_checks import PromptChecks
 
-# Probes of a later turn see only its neighbourhood, which keeps the work linear in a conversation's length.
-_WHOLE_PREFIX = 12
-# A turn's context is compared whole with its serving prompt for longer; and then for one turn of each kind.
-_WHOLE_PROMPT = 48
 _MESSAGE_OF = attrgetter("field.message")
 
 
@@ -66,10 +63,7 @@ class Search:
         self._appended = ""
         self._ends_as_served = False
         self._prompted: list[Sequence[int]] = []
-        self._context_differs: dict[tuple[object, ...], bool] = {}
-        self._last_user = [0] * len(self._messages)
-        for index, message in enumerate(self._messages):
-            self._last_user[index] = index if message.role == "user" else self._last_user[index - 1]
+        self._checks = PromptChecks(self._messages, self._text, self._prompt)
 
     def run(self) -> Rendered:
         runs = self._runs()
@@ -121,22 +115,6 @@ class Search:
             if opened.count("<think>") > 1 or ("</think>" in opened and self._habits.reasoning_end in opened):
                 self._notes.append((index, "doubled_reasoning"))
 
-    def _history(self, index: int) -> Sequence[int]:
-        """The messages before `index`, or the few that decide how it is written."""
-        if index <= _WHOLE_PREFIX:
-            return range(index)
-        user = self._last_user[index - 1]
-        recent = self._recent_reply(index)
-        head = [0] if user and self._messages[0].role in INSTRUCTING_ROLES else []
-        return [*head, user, *range(max(recent, user + 1), index)]
-
-    def _recent_reply(self, index: int) -> int:
-        """The last one before `index` in its exchange; failing that, the request."""
-        recent = index - 1
-        while recent > self._last_user[index - 1] and self._messages[recent].role != "assistant":
-            recent -= 1
-        return recent
-
     def _after(
         self, anchor: Anchor | None, indices: Sequence[int], *more: Message, prompt: bool = False
     ) -> tuple[str, int] | None:
@@ -153,9 +131,7 @@ class Search:
     def _prompt(self, history: Sequence[int]) -> str | None:
         """Of the unmarked messages, since a prompt may depend on their wording."""
         self._prompted.append(history)
-        messages = self._messages
-        some = messages[: len(history)] if isinstance(history, range) else [messages[index] for index in history]
-        return self._habits.try_render(some, self._tools, prompt=True)
+        return self._habits.prompt_after(self._messages, history, self._tools)
 
     def _prompt_after(self, anchor: Anchor | None, history: Sequence[int], prompt: str | None) -> str | None:
         origin = anchor.position if anchor else 0
@@ -174,7 +150,7 @@ class Search:
         origin = previous.position if previous else 0
         gap = self._text[origin:limit]
         is_last = index == len(self._messages) - 1
-        for history in (range(index) if is_last or index <= _WHOLE_PROMPT else self._history(index), range(index)):
+        for history in (self._checks.history(index), range(index)):
             prompt = self._prompt(history)
             ending = self._prompt_after(previous, history, prompt)
             if continues or (index and self._messages[index - 1].role == "assistant"):
@@ -187,23 +163,11 @@ class Search:
             raise _unclear(index, "the template's generation prompt does not match the header of the finished turn")
         if len(history) == index:
             self._ends_as_served = is_last and prompt == self._text[: origin + start]
-            differs = self._differs(prompt, origin + start)
+            differs = self._checks.differs(prompt, origin + start)
         else:
-            differs = ending is not None and differ_beyond_spacing(ending, gap[:start])
-            differs = differs or self._kind_differs(index, origin + start)
+            differs = self._checks.differs_nearby(index, ending, origin, origin + start)
         self._notes += [(index, "differs_from_serving")] * differs
         return origin + start
-
-    def _differs(self, prompt: str | None, start: int) -> bool:
-        return prompt is not None and differ_beyond_spacing(prompt, self._text[:start])
-
-    def _kind_differs(self, index: int, start: int) -> bool:
-        recent = self._messages[self._recent_reply(index)]
-        in_last_exchange = self._last_user[index] == self._last_user[-1]
-        kind = (self._messages[index - 1].role, in_last_exchange, *recent.shape)
-        if kind not in self._context_differs:
-            self._context_differs[kind] = self._differs(self._prompt(range(index)), start)
-        return self._context_differs[kind]
 
     def _start_after_reply(self, gap: str, done: int) -> int:
         """No generation prompt comes between two replies: the second has its own header, or runs on."""
@@ -255,12 +219,17 @@ class Search:
     ) -> tuple[int, bool]:
         """Where a reply ends in `gap` and whether it stops, from how it is written as the last turn."""
         closing = self._habits.closing
-        last = self._text_after(anchor or previous, [*self._history(index), index])
-        if last is None:
-            raise _unclear(index, "the template cannot render the conversation up to that turn")
-        if anchor is None:
-            last = last[closing.matcher.agree(last, self._text[previous.position if previous else 0 : start])[0] :]
-        return closing.end_before(gap, last)
+        for history in (self._checks.nearby(index), range(index)):
+            last = self._text_after(anchor or previous, [*history, index])
+            if last is None:
+                raise _unclear(index, "the template cannot render the conversation up to that turn")
+            if anchor is None:
+                last = last[closing.matcher.agree(last, self._text[previous.position if previous else 0 : start])[0] :]
+            end, stopped = closing.end_before(gap, last)
+            # A template may close a call only if an earlier exchange has one, which the neighbourhood lacks.
+            if len(history) == index or not closing.stop or gap.find(closing.stop) < end:
+                break
+        return end, stopped
 
     def _next_opening(self, index: int, anchor: Anchor | None, gap: str) -> str:
         """The tag that would open the turn after the last one."""
@@ -268,7 +237,7 @@ class Search:
         if not calls:
             return closing.next_opening
         result = Message("tool", self._habits.probe_word, extra={"tool_call_id": calls[0].id})
-        followed = self._text_after(anchor, [*self._history(index), index], result) or ""
+        followed = self._text_after(anchor, [*self._checks.nearby(index), index], result) or ""
         followed = followed.rpartition(result.content)[0] or followed
         end, stopped = closing.end_before(followed, gap)
         handing_over = followed[closing.matcher.agree(followed, gap)[0] : end]

@@ -19,10 +19,15 @@ class TurnFinder(Habits):
         restopped = [
             (index, "differs_from_serving")
             for index, end in ends.items()
-            if not found.text.endswith(self.serving_stop(messages[index]), 0, end)
-            and (index < len(messages) - 1 or (messages[index].tool_calls and self.missing_after_call))
+            if self.stops_otherwise(messages, index, found.text, end)
         ]
         return found._replace(notes=[*found.notes, *restopped]) if restopped else found
+
+    def stops_otherwise(self, messages: Sequence[Message], index: int, text: str, end: int) -> bool:
+        """Whether the reply that ends at `end` lacks the tag with which a served model would stop."""
+        if text.endswith(self.serving_stop(messages[index]), 0, end):
+            return False
+        return index < len(messages) - 1 or bool(messages[index].tool_calls and self.missing_after_call)
 
     def _search(self, messages: Sequence[Message], tools: Any) -> Rendered:
         return Search(self, marked_render(self, messages, tools), tools).run()

@@ -16,7 +16,6 @@ from nemo_sft.templates.turns import TurnFinder
 
 # Entries in any one table, and characters of one render.
 _MOST_REMEMBERED, _LONGEST_REMEMBERED = 512, 1 << 16
-_SEARCHES_REMEMBERED = 4
 
 
 class QuickFinder(TurnFinder):
@@ -29,41 +28,6 @@ class QuickFinder(TurnFinder):
         # shape and all the tags that follow its text.
         self.prompt_endings: dict[object, str] = {}
         self.stops: dict[object, str] = {}
-        # What follows such a reply as the last turn, where cutting a longer search short has given the right result.
-        self._trailers: dict[object, str] = {}
-
-    def find(self, messages: Sequence[Message], tools: Any) -> Rendered:
-        """A prefix that is rendered as the start of a longer conversation needs no search of its own."""
-        ids, last = tuple(map(id, messages)), len(messages) - 1
-        searches = self._of_row.setdefault((self, id(tools)), ([], tools))[0]
-        shortened = None
-        for longer_ids, longer, _ in searches:
-            if len(longer_ids) > len(ids) > 1 and longer_ids[: len(ids)] == ids:
-                shortened = shortened or self._shortened(longer, messages, tools)
-        if shortened:
-            kind = messages[last - 1].shape, messages[last].shape, *(n for by, n in shortened.notes if by == last)
-            trailer = shortened.text[shortened.spans[-1][2] :]
-            if self._trailers.get(kind) == trailer:
-                return shortened
-        found = super().find(messages, tools)
-        if shortened and found.agrees_with(shortened) and len(self._trailers) < _MOST_REMEMBERED:
-            self._trailers[kind] = trailer
-        if len(found.text) <= _LONGEST_REMEMBERED:
-            searches[:] = [*searches[-_SEARCHES_REMEMBERED:], (ids, found, tuple(messages))]
-        return found
-
-    def _shortened(self, longer: Rendered, messages: Sequence[Message], tools: Any) -> Rendered | None:
-        count, text = len(messages), self.try_render(messages, tools)
-        spans = longer.spans[: sum(span[0] < count for span in longer.spans)]
-        if not (text and spans and longer.text.startswith(text)) or messages[-1].role != "assistant":
-            return None
-        index, start, end = spans[-1]
-        if index != count - 1 or end > len(text) or any(span[0] >= index for span in spans[:-1]):
-            return None
-        if self.try_render(messages[:-1], tools, prompt=True) != text[:start]:
-            return None
-        notes = [note for note in longer.notes if note[0] is None or note[0] < count]
-        return Rendered(text, spans, notes, 0, True)
 
     def render(self, messages: Sequence[Message], tools: Any, *, prompt: bool = False) -> str:
         of_row, ids = self._of_row, tuple(map(id, messages))

@@ -122,7 +122,8 @@ class ChatDrafter:
         marks_context = self._weigher.chat_context(repeats_context)
         lead_in: LeadIn | None = None
         for first, round_ in _rounds(conversation) if history == "rounds" else [(0, conversation)]:
-            round_, stand_in = self._inputs.hide_typed_tokens(round_)
+            # The prefixes grow ever shorter, so once one has no typed token, none has.
+            round_, stand_in = (round_, "") if writers and "" in writers else self._inputs.hide_typed_tokens(round_)
             others_are_context = self._weigher.only_replies_differ(round_.messages, repeats_context)
             replies_only = others_are_context and not every_author and not marker
             sources: dict[int, Source] = {}
@@ -132,8 +133,9 @@ class ChatDrafter:
                 rendered, sources, lead_in = split_example(
                     round_.messages, writer, self._seams, may_rewrite=may_rewrite
                 )
-                left = set(lesson_replies(round_.messages)).difference(sources)
-                conversation, round_ = untrained(conversation, left), untrained(round_, left)
+                if left := set(lesson_replies(round_.messages)).difference(sources):
+                    conversation = untrained(conversation, left)
+                    round_ = untrained(round_, left) if stand_in else conversation
             else:
                 rendered = self._inputs.find(round_, replies_only=replies_only)
             text, found, noted, flagged = self._authorship(round_, rendered, sources, has_parts)
@@ -160,11 +162,9 @@ class ChatDrafter:
         )
 
     def _writer(self, hidden: Conversation, replies_only: bool, known: _Writers, stand_in: str) -> ServingWriter:
-        def find(messages: Sequence[Message]) -> Rendered:
-            return self._inputs.find(replace(hidden, messages=messages), replies_only=replies_only)
-
         if stand_in not in known:
             learned = self._inputs.template_for(hidden)
+            find = partial(learned.find, tools=hidden.tools, replies_only=replies_only)
             known[stand_in] = ServingWriter(learned.finder, learned.reasoning, find, hidden.tools)
         return known[stand_in]
 

@@ -22,6 +22,8 @@ _MOST_CHARACTERS = 1 << 26
 _FIRST_GUESS_AT_CHARACTERS_A_TOKEN = 5
 # With fewer replies than this to go, the whole prefixes cost less than finding their endings would.
 FEW_REPLIES = 8
+# A prefix with more messages than this is rendered once for each kind of last exchange.
+_EACH_RENDERED = 256
 
 
 class Truncation(NamedTuple):
@@ -37,6 +39,7 @@ class Prefixes:
     def __init__(self, conversation: Conversation, truncation: Truncation | None) -> None:
         self._conversation, self._truncation = conversation, truncation
         self._endings_tried = 0
+        self._kinds_rendered: set[object] = set()
 
     def drafts(
         self,
@@ -81,28 +84,43 @@ class Prefixes:
     def _ending(
         self, last: int, waiting: set[int], truncation: Truncation, draft: Callable[[Conversation], Draft]
     ) -> tuple[Draft, list[int]] | None:
-        """With the replies that it trains; None if it would be most of the prefix, or trains an earlier exchange."""
+        """With the replies that it trains; None if it would be all of the prefix, or trains an earlier exchange."""
         messages, starts = self._conversation.messages, self._starts
         own = first = bisect_right(starts, last) - 1
-        wanted, characters = _FIRST_GUESS_AT_CHARACTERS_A_TOKEN * truncation.limit, 0
-        while 2 * first > own:
+        wanted = _FIRST_GUESS_AT_CHARACTERS_A_TOKEN * truncation.limit
+        characters = sum(len(message.content) for message in messages[starts[own] : last + 1])
+        in_question = None
+        while first > 1:
             first -= 1
             characters += sum(len(message.content) for message in messages[starts[first] : starts[first + 1]])
             # A system message would pass for one that leads the conversation.
             if characters < wanted or messages[starts[first]].role != "user":
                 continue
+            if (in_question := in_question or self._in_question(last, own, waiting, truncation)) is None:
+                return None
             indices = [*range(starts[0]), *range(starts[first], last + 1)]
             try:
-                ending = draft(self._part(indices, waiting))
+                ending = draft(self._part(indices, waiting.intersection(in_question)))
             except RowError:  # The prefix will say so, in the row's own numbers.
                 return None
             trained = [indices[at] for at in lesson_replies(ending.conversation.messages)]
             if not trained or trained[0] < starts[own]:
                 return None
             if truncation.is_too_long(ending):
-                if not truncation.keeps_history(last, starts[own]):
-                    return None
                 self._endings_tried += 1
                 return ending, trained
-            wanted *= 2
+            wanted = 3 * characters // 2
         return None
+
+    def _in_question(self, last: int, own: int, waiting: set[int], truncation: Truncation) -> range | None:
+        """The messages that an ending must be tried on; None if the prefix may train an earlier exchange."""
+        messages, starts = self._conversation.messages, self._starts
+        kind = tuple(message.shape for message in messages[starts[own] : last + 1])
+        before = range(starts[own - 1], starts[own])
+        # A template that wrote history otherwise for this prefix alone would show it in the exchange before.
+        if last > _EACH_RENDERED and kind in self._kinds_rendered and not waiting.isdisjoint(before):
+            return range(before.start, last + 1)
+        if not truncation.keeps_history(last, starts[own]):
+            return None
+        self._kinds_rendered.add(kind)
+        return range(starts[own], last + 1)

@@ -30,11 +30,11 @@ ODD = [
 VALUES = [0, 1.5, True, None, "", [], ["a", 2], {"deep": {"er": "x y"}}]
 
 
-def trace(random, *, exchanges=3, words=ODD, oddness=0.1):
+def trace(random, *, exchanges=3, words=ODD, oddness=0.1, text_beside_calls=0.15):
     """A row. Each habit is the row's own, so that templates which refuse one still take other rows."""
 
     def text(stem):
-        plain = f"{stem}{random.randrange(1000)}"
+        plain = f"{stem}{random.randrange(1000):03d}"
         return "".join(random.sample([plain, *random.sample(words, 2)], 3)) if random.random() < oddness else plain
 
     form, most_calls = random.choice([None, "field", "field", "inline"]), random.choice([0, 1, 1, 2])
@@ -53,7 +53,7 @@ def trace(random, *, exchanges=3, words=ODD, oddness=0.1):
         for _ in range(random.randint(0, 2) if most_calls else 0):
             ids = [f"id{random.randrange(10**7):07d}" for _ in range(random.randint(1, most_calls))]
             calls = [call({"item": text("Arg"), "more": random.choice(VALUES)}, id=id_) for id_ in ids]
-            messages.append(reply(text("Say") if random.random() < 0.15 else "", tool_calls=calls))
+            messages.append(reply(text("Say") if random.random() < text_beside_calls else "", tool_calls=calls))
             messages += [tool(text("Got"), tool_call_id=id_) for id_ in ids]
         messages.append(reply(text("Say"), **extra))
     row = {"messages": messages}
@@ -95,12 +95,15 @@ def results(snapshot, template, rows, *, tokens=False, **options):
     return found, Counter(encoder.paths)
 
 
-def compare(snapshot, template, rows, **options):
-    """Holds the fast path to the reference, with no row declined. Gives the results and the fast paths taken."""
+def compare(snapshot, template, rows, *, again=False, **options):
+    """Holds the fast path to the reference, with no row declined. Gives the results and the fast paths taken.
+
+    With `again`, the fast path gets the rows twice, so that it uses whatever it has learned from them.
+    """
     with unchecked():
-        quick, paths = results(snapshot, template, rows, **options)
+        quick, paths = results(snapshot, template, rows * (1 + again), **options)
     exact, _ = results(snapshot, template, rows, fast=False, **options)
-    for row, ours, theirs in zip(rows, quick, exact, strict=True):
-        assert ours == theirs, row
+    for number, ours in enumerate(quick):
+        assert ours == exact[number % len(rows)], rows[number % len(rows)]
     assert not paths["reference search"]
     return exact, paths

@@ -1,5 +1,6 @@
 """The fast path against the reference on every stock template. It may not decline."""
 
+import json
 import re
 from datetime import datetime
 from random import Random
@@ -14,7 +15,8 @@ from nemo_sft.templates.fast.quick_template import QuickTemplate
 from nemo_sft.templates.fast.scaffolds import Scaffolds
 from nemo_sft.templates.rendering import ChatTemplate
 from nemo_sft.templates.turns import TurnFinder
-from tests.encoding.agent_rows import ODD, compare, trace
+from tests.chats import TOOLS
+from tests.encoding.agent_rows import ODD, compare, results, trace, unchecked
 from tests.encoding.stock import EOS, STOCK, edited, source, tagged_tokenizer
 
 
@@ -42,10 +44,27 @@ def test_traces(name, left_to_jinja):
     random, snapshot = Random(name), tagged_tokenizer()[1]
     rows = [trace(random, exchanges=2, words=[*ODD, *own_strings(name)]) for _ in range(12)]
     for history, some in (("template", rows), ("split", rows[:5])):
-        found, paths = compare(snapshot, edited(name), some, history=history)
-        assert paths["quick search"] or history == "split"
+        found, _ = compare(snapshot, edited(name), some, again=True, history=history)
     assert not all(isinstance(each, str) for each in found)
     assert not left_to_jinja
+
+
+@pytest.mark.parametrize("name", STOCK)
+def test_a_trace_with_other_words_needs_no_search(name):
+    """Unless a reply has both text and calls, which some templates write in the other order."""
+    random, snapshot = Random(name), tagged_tokenizer()[1]
+    rows = [trace(random, oddness=0, text_beside_calls=0) for _ in range(8)]
+    rows = [{"messages": row["messages"], "tools": TOOLS} for row in rows]
+    rows = [row for row in rows if not any(m["content"] and m.get("tool_calls") for m in row["messages"])]
+    with unchecked():
+        found, _ = results(snapshot, edited(name), rows)
+        rows = [row for row, drafts in zip(rows, found, strict=True) if not isinstance(drafts, str)]
+        reworded = [json.loads(re.sub(r"(?<=[a-z])\d+", r"\g<0>7", json.dumps(row))) for row in rows]
+        _, learning = results(snapshot, edited(name), rows)
+        found, paths = results(snapshot, edited(name), rows + reworded)
+    assert paths["quick search"] == learning["quick search"]
+    assert paths["turn scaffold"] - learning["turn scaffold"] == len(rows)
+    assert found[len(rows) :] == results(snapshot, edited(name), reworded, fast=False)[0]
 
 
 @settings(max_examples=25)
@@ -59,7 +78,7 @@ def test_traces(name, left_to_jinja):
 def test_cut_traces(name, random, history, overflow, loss_on):
     rows = [trace(random, exchanges=4, words=[*ODD, *own_strings(name)]) for _ in range(2)]
     options = {"history": history, "overflow": overflow, "loss_on": loss_on, "seq_length": random.randint(60, 500)}
-    compare(tagged_tokenizer()[1], edited(name), rows, tokens=True, **options)
+    compare(tagged_tokenizer()[1], edited(name), rows, again=True, tokens=True, **options)
 
 
 @pytest.mark.parametrize("name", STOCK)

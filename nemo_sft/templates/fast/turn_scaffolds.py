@@ -133,7 +133,7 @@ class _Walk:
             if (parting := self._parting(messages[context:index], end, prompt)) is None:
                 return None
             origin, ending = parting
-            if (read := self._read(index, origin, prompt)) is None:
+            if (read := self._read(index, end, origin)) is None:
                 return None
             if (turn := turn_for((ending, *read[0]), read[1])) is None:
                 return None
@@ -195,7 +195,7 @@ class _Walk:
         origin = parted if agrees else origin
         return (origin, prompt[parted:]) if text.endswith(core, 0, origin) else None
 
-    def _read(self, index: int, origin: int, prompt: str) -> tuple[list[Hashable], _Place] | None:
+    def _read(self, index: int, previous_end: int, origin: int) -> tuple[list[Hashable], _Place] | None:
         """The kind of turn and the text that leads up to each of its fields; and where those stand."""
         text, messages = self._text, self._messages
         message = messages[index]
@@ -206,7 +206,7 @@ class _Walk:
         if "<" in content and "</think>" in content:
             pieces = REASONING_TAG.split(content)
             fields[1:] = pieces[::2]
-            scaffolding += (*pieces[1::2], prompt.rstrip().endswith("think>"))
+            scaffolding += (*pieces[1::2], text.count("think>", previous_end, origin))
         if calls:
             fields.append(calls[0].id or "" if self._finder.dialect.shows_only_ids else calls[0].name)
         first, at, left_out, found = -1, origin, 0, -1

@@ -1,0 +1,88 @@
+"""Turn scaffolds find a reply's text by searching for it. Text that stands elsewhere too must not mislead them."""
+
+from random import Random
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.chats import TOOLS, assistant, call, tool, user
+from tests.encoding.agent_rows import compare, trace
+from tests.encoding.encoded import snapshot
+from tests.encoding.stock import edited, tagged_tokenizer
+from tests.encoding.test_quick_search import calling, qwen3, turns
+
+SCAFFOLD_WORDS = ["a", "s", "n", "1", ":", "user", "assistant", "tool", "think", "name", "stock", "item", "", "\n"]
+SCRIPT = (
+    "{{ tools | tojson }}\n{% for m in messages %}{{ m.role }}: {{ m.content }}"
+    "{% for c in m.tool_calls or [] %}{{ c.function | tojson }}{% endfor %}{{ eos_token if m.role == 'assistant' }}\n"
+    "{% endfor %}{{ 'assistant:' if add_generation_prompt }}"
+)
+
+
+@settings(max_examples=12)
+@given(
+    st.sampled_from(["qwen3", "qwen3_5_think", "glm4moe", "gptoss", "gemma4", "llama3_1", "deepseekv3", None]),
+    st.randoms(use_true_random=True),
+)
+def test_fields_that_are_words_of_the_scaffolding(name, random):
+    rows = [trace(random, exchanges=2, oddness=0) | {"tools": TOOLS} for _ in range(12)]
+    for message in (message for row in rows[4:] for message in row["messages"]):
+        for key in ("content", "reasoning_content"):
+            if message.get(key) and random.random() < 0.3:
+                message[key] = random.choice(SCAFFOLD_WORDS)
+    compare(tagged_tokenizer()[1], edited(name) if name else SCRIPT, rows, again=True)
+
+
+def test_an_exchange_that_the_context_quotes():
+    rows = [{"messages": [user("Ask"), assistant("Say")] * 2, "tools": TOOLS} for _ in range(3)]
+    rows[2]["messages"][0] = user("Ask\nassistant: Say<|im_end|>\nuser: Ask")
+    _, paths = compare(snapshot("qwen3"), SCRIPT, rows, special_tokens_in_text="keep")
+    assert paths["turn scaffold"] == 2
+
+
+@pytest.mark.parametrize("arguments", [{"item": "a<|im_end|>Got"}, {"<|im_end|>Got": 1}])
+def test_a_stop_token_in_a_call(arguments):
+    rows = list(map(calling, range(3)))
+    rows[2]["messages"][1] = assistant("", tool_calls=[call(arguments)])
+    _, paths = compare(*qwen3(), rows, special_tokens_in_text="keep")
+    assert (paths["turn scaffold"], paths["quick search"]) == (1, 2)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        ("{{ m.content }}", "{{ m.content if m.content != 'Odd one' }}"),
+        ("{{ m.content }}", "{{ m.content[:3] if m.content == 'Say7' else m.content }}"),
+        ("{{ c.function | tojson }}", "{{ c.function | tojson if loop.first or 'Arg7' not in c | tojson }}"),
+        ("{{ c.function | tojson }}", "{{ c.function | tojson | replace('Arg7', '') }}"),
+        ("<|im_end|>", "{{ '<|vision_end|>' if m.tool_calls and 'Arg7' in m | tojson else '<|im_end|>' }}"),
+    ],
+    ids=["result", "part of a reply", "call", "argument", "stop token"],
+)
+def test_what_a_template_leaves_out_of_one_row_only(change):
+    def row(number):
+        asking = assistant("", tool_calls=[call({"item": "Any"}), call({"item": f"Arg{number}"})])
+        results = [tool("Odd one" if number == 7 else "Got"), tool("Got")]
+        return {"messages": [user("Ask"), asking, *results, assistant(f"Say{number}")], "tools": TOOLS}
+
+    _, paths = compare(snapshot("qwen3"), turns().replace(*change), list(map(row, range(9))))
+    assert paths["turn scaffold"] >= 6
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "glm4moe", "deepseek_r1_distill"])
+def test_a_trace_too_long_for_every_prompt_to_be_rendered_whole(name):
+    random = Random(name)
+    parts = [trace(random, oddness=0, text_beside_calls=0)["messages"] for _ in range(12)]
+    messages = [message for part in parts for message in part if message["role"] != "system"]
+    assert len(messages) > 50
+    _, paths = compare(tagged_tokenizer()[1], edited(name), [{"messages": messages, "tools": TOOLS}], again=True)
+    assert paths["turn scaffold"] == 1
+
+
+def test_a_late_call_keeps_the_stop_token_that_only_an_earlier_call_earns_it():
+    """DeepSeek's template closes every turn of calls but the conversation's first."""
+    messages = [message for number in range(6) for message in calling(number)["messages"]]
+    [[draft]], _ = compare(tagged_tokenizer()[1], edited("deepseek_r1_distill"), [{"messages": messages}], again=True)
+    text, spans = draft.texts[0][:2]
+    assert all(text[start:end].endswith("<｜end▁of▁sentence｜>") for start, end in spans[1:])  # noqa: RUF001

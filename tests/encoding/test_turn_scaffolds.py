@@ -85,4 +85,4 @@ def test_a_late_call_keeps_the_stop_token_that_only_an_earlier_call_earns_it():
     messages = [message for number in range(6) for message in calling(number)["messages"]]
     [[draft]], _ = compare(tagged_tokenizer()[1], edited("deepseek_r1_distill"), [{"messages": messages}], again=True)
     text, spans = draft.texts[0][:2]
-    assert all(text[start:end].endswith("<｜end▁of▁sentence｜>") for start, end in spans[1:])  # noqa: RUF001
+    assert all(text[start:end].endswith("<｜end▁of▁sentence｜>") for start, end in spans[1:])

@@ -6,8 +6,9 @@ import pytest
 
 from nemo_sft.core.errors import RowError
 from nemo_sft.templates.fast.checks import Checks
+from nemo_sft.templates.fast.compiler.program import compiled
 from nemo_sft.templates.fast.memory import Memory
-from nemo_sft.templates.fast.quick_template import QuickTemplate, _compile
+from nemo_sft.templates.fast.quick_template import QuickTemplate
 from nemo_sft.templates.rendering import ChatTemplate
 from tests.encoding.agent_rows import unchecked
 
@@ -42,7 +43,7 @@ SOURCES = [
     "{% macro end() %}{{ mark }}{% endmacro %}{% macro all(ts) %}{{ ts }}{{ end() }}{% endmacro %}{{ all(tools) }}",
     "{% set ns = namespace(n=0) %}{% for t in tools or [] %}{% set ns.n = ns.n + 1 %}{% endfor %}{{ ns.n }}",
     "{% if mark %}{% macro f(t) %}a{% endmacro %}{% else %}{% macro f(t) %}b{% endmacro %}{% endif %}{{ f(tools) }}",
-    "{% if mark %}{% macro f(t) %}a{% endmacro %}{% endif %}{{ f(tools) if f is defined }}",
+    "{% if mark != '!' %}{% macro f(t) %}a{% endmacro %}{% endif %}{{ f(tools) }}",
     "{% macro late() %}{{ x }}{% endmacro %}{{ late() }}{% set x = 1 %}{{ late() }}" + EACH % "{{ x }}{% set x = 2 %}",
     "{% if mark %}{% set x = 1 %}{% endif %}"
     + EACH % "{% if loop.last %}{% set x = 2 %}{% endif %}{{ x }}"
@@ -50,8 +51,11 @@ SOURCES = [
     "{% generation %}{% set x = 1 %}{{ x }}{% endgeneration %}{{ x }}{% with y = 2 %}{{ y }}{% endwith %}{{ y }}",
     "{% set range = mark %}{{ tools }}{{ range }}",
     "{{ tools }}{{ add_generation_prompt }}{{ (tools or []) | map('tojson') | join }}",
-    "{% macro wrap() %}[{{ caller() }}]{% endmacro %}{% call wrap() %}{{ tools }}{% endcall %}",
     "{% generation %}{{ tools }}{% endgeneration %}{{ {'a': 1} | tojson(separators=[',', ':']) }}",
+]
+LEFT_TO_JINJA = [
+    "{% if mark %}{% macro f(t) %}a{% endmacro %}{% endif %}{{ f(tools) if f is defined }}",
+    "{% macro wrap() %}[{{ caller() }}]{% endmacro %}{% call wrap() %}{{ tools }}{% endcall %}",
 ]
 UNSAFE = [
     "{{ messages.append(1) }}",
@@ -74,9 +78,9 @@ def outcome(template, tools, prompt=False):
         return error.args
 
 
-@pytest.mark.parametrize("source", SOURCES)
+@pytest.mark.parametrize("source", SOURCES + LEFT_TO_JINJA)
 def test_it_renders_as_jinja_does(source):
-    assert _compile(source)
+    assert bool(compiled(source)) == (source in SOURCES)
     memory, date = Memory(), datetime.now()
     for mark in ("", "!", 1, True):
         quick = QuickTemplate(source, {"mark": mark}, date, memory, Checks())

@@ -1,0 +1,100 @@
+"""All that compiled code can name. It has no builtins but those listed here."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from types import FunctionType
+from typing import Any, NoReturn
+
+from jinja2.filters import do_dictsort, do_items
+from jinja2.runtime import Context, LoopContext, Undefined
+from jinja2.sandbox import MAX_RANGE
+from jinja2.utils import Namespace
+
+from nemo_sft.templates.fast.compiler.survey import JINJAS_KEYWORDS, Unsupported
+from nemo_sft.templates.rendering import Sandbox
+
+# One serves for all, since they differ only in their errors, and those are Jinja's to raise.
+UNDEFINED = Undefined()
+_COLLECTIONS = {tuple, range, str, dict, type({}.items()), type({}.keys()), type({}.values()), Undefined}
+
+
+def _give_up(*_: Any) -> NoReturn:
+    raise Unsupported
+
+
+def _same_as(value: Any, other: Any) -> bool:
+    """Which equal values are one object is not the same here as in Jinja's code."""
+    if value == other and value is not None and type(value) is not bool and type(other) is not bool:
+        raise Unsupported
+    return value is other
+
+
+SANDBOX = Sandbox()
+SANDBOX.tests["sameas"] = _same_as
+_CONTEXT = Context(SANDBOX, {}, None, {})
+
+
+def _call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    # With no attributes, it is neither marked unsafe nor asks for the context.
+    if type(function) is FunctionType and not function.__dict__ and not kwargs:
+        return function(*args)
+    if hasattr(function, "jinja_pass_arg") or hasattr(function.__call__, "jinja_pass_arg"):
+        raise Unsupported  # This context holds no variables.
+    if not JINJAS_KEYWORDS.isdisjoint(kwargs):
+        raise Unsupported
+    return SANDBOX.call(_CONTEXT, function, *args, **kwargs)
+
+
+class _Methods:
+    """An object's methods as the sandbox allows them."""
+
+    def __init__(self, owner: Any) -> None:
+        self._owner = owner
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        return partial(_call, SANDBOX.getattr(self._owner, name))
+
+
+def _as_namespace(value: Any) -> Namespace:
+    return value if isinstance(value, Namespace) else _give_up()
+
+
+def _as_sequence(items: Any) -> Sequence[Any]:
+    """An iterator is refused: to read it ahead of the loop could change what it or another reader gets."""
+    return list(items) if type(items) in _COLLECTIONS or isinstance(items, list | dict | str) else _give_up()
+
+
+def _pairs(value: Any) -> list[tuple[Any, Any]]:
+    return list(value.items() if type(value) is dict else do_items(value))
+
+
+def _sorted_pairs(value: Any) -> list[tuple[Any, Any]]:
+    if type(value) is dict:
+        try:
+            return sorted(value.items(), key=lambda pair: pair[0].lower())
+        except AttributeError:
+            pass
+    return do_dictsort(value)
+
+
+NAMES: dict[str, Any] = {
+    "__builtins__": {},
+    **{each.__name__: each for each in (type, isinstance, len, enumerate, map, range, str, list, dict)},
+    **{each.__name__: each for each in (Mapping, Undefined, LoopContext)},
+    "UNDEFINED": UNDEFINED,
+    "OMITTED": object(),
+    "MAX_RANGE": MAX_RANGE,
+    # What a filter may ask for, under Jinja's names for them.
+    "context": _CONTEXT,
+    "eval_context": _CONTEXT.eval_ctx,
+    "environment": SANDBOX,
+    "attribute": SANDBOX.getattr,
+    "item": SANDBOX.getitem,
+    "call": _call,
+    "Methods": _Methods,
+    "as_namespace": _as_namespace,
+    "as_sequence": _as_sequence,
+    "pairs": _pairs,
+    "sorted_pairs": _sorted_pairs,
+    "give_up": _give_up,
+}

@@ -14,7 +14,7 @@ from nemo_sft.encoding.flagged_text import clipped
 from nemo_sft.encoding.tagged_results import RESULT_TAG, without_result_tags
 from nemo_sft.templates.boundaries import ScaffoldMatcher
 from nemo_sft.templates.learned import LearnedTemplate, Workshop
-from nemo_sft.templates.rendering import ChatTemplate, Templates, choose_templates
+from nemo_sft.templates.rendering import ChatTemplate, Templates, choose_templates, variables_of
 from nemo_sft.templates.search import Rendered
 from nemo_sft.tokenization.interface import Vocabulary
 
@@ -28,6 +28,8 @@ class ChatInputs:
         self._templates = templates
         self._tags_results = any(RESULT_TAG in source for source in templates.values())
         self._options = options
+        # Rows that differ only in other variables share all that is learned. Finding turns reads the two tokens.
+        self._names_read = {"bos_token", "eos_token"}.union(*map(variables_of, templates.values()))
         self._variables = {**vocabulary.template_variables, **(options.chat_template_kwargs or {})}
         self.control = control = control_tokens(vocabulary.added_tokens, templates.values())
         as_served = options.history == "split"
@@ -42,7 +44,8 @@ class ChatInputs:
         self._learned: dict[tuple[bool, str], LearnedTemplate] = {}
 
     def template_for(self, conversation: Conversation) -> LearnedTemplate:
-        own = conversation.template_kwargs
+        if own := conversation.template_kwargs:
+            own = {name: value for name, value in own.items() if name in self._names_read}
         key = (bool(conversation.tools), json.dumps(own, default=repr) if own else "")
         if key not in self._learned:
             name = "tool_use" if conversation.tools and "tool_use" in self._templates else "default"

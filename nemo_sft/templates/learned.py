@@ -61,7 +61,7 @@ class LearnedTemplate:
 
     @cached_property
     def _scaffolds(self) -> Scaffolds:
-        return Scaffolds(self._reference)
+        return Scaffolds(self._reference, self.finder)
 
     def find(self, messages: Sequence[Message], tools: Any, *, replies_only: bool) -> Rendered:
         shared, checks = self._shared, self._shared.checks
@@ -70,7 +70,7 @@ class LearnedTemplate:
             return self._search_exactly(messages, tools, replies_only)
         if replies_only and not tools and self._searches >= _COST_OF_TRACING:
             if found := self._scaffolds.find(messages):
-                shared.paths[self._scaffolds.name] += 1
+                shared.paths["scaffold"] += 1
                 return found
             checks.disagreed |= self._scaffolds.disagreed
         self._searches += 1

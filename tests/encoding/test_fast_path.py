@@ -132,9 +132,8 @@ def test_a_chunks_first_rows_show_whether_the_encoder_is_worth_loading(monkeypat
 
 def test_without_the_accelerators_installed(monkeypatch):
     monkeypatch.setitem(sys.modules, "fastokens", None)
-    monkeypatch.setitem(sys.modules, "minijinja", None)
     dataset = make_sft_dataset(plain_rows(9), reference("smol"))
-    assert read_report(dataset).paths == {"scaffold with jinja2": 9, "reference tokenizer": 9}
+    assert read_report(dataset).paths == {"scaffold": 9, "reference tokenizer": 9}
     assert dataset.to_dict() == make_sft_dataset(plain_rows(9), reference("smol"), fast=False).to_dict()
 
 
@@ -186,7 +185,7 @@ def test_a_template_that_reads_the_text_is_not_served_from_its_scaffold(conditio
     source = "{% for m in messages %}{{ '!' if CONDITION }}<{{ m.role }}>{{ m.content }}<|im_end|>{% endfor %}"
     source = source.replace("CONDITION", condition.replace("ODD", repr(odd)))
     finder = TurnFinder(ChatTemplate(source, {}, datetime.now()), ScaffoldMatcher([]), with_tools=False)
-    scaffolds, usual = Scaffolds(finder), [Message("user", "query"), Message("assistant", "reply")]
+    scaffolds, usual = Scaffolds(finder, finder), [Message("user", "query"), Message("assistant", "reply")]
     for _ in range(7):
         scaffolds.find(usual)
     messages = [Message("user", odd), usual[1]]

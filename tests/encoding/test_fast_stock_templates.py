@@ -85,7 +85,7 @@ def test_cut_traces(name, random, history, overflow, loss_on):
 def test_scaffolds_survive_the_template_s_own_strings(name):
     template = ChatTemplate(edited(name), {"bos_token": EOS, "eos_token": EOS}, datetime.now())
     finder = TurnFinder(template, ScaffoldMatcher([]), with_tools=False)
-    scaffolds, served, strings = Scaffolds(finder), 0, own_strings(name)
+    scaffolds, served, strings = Scaffolds(finder, finder), 0, own_strings(name)
     for text in map(str.strip, ["Ask", *strings]):
         request = Message("user", text, extra={"desk": text})
         messages = [request, Message("assistant", text), request, Message("assistant", f"<think>{text}</think>{text}")]

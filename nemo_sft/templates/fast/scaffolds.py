@@ -9,22 +9,21 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from nemo_sft.core.conversation import Message
 from nemo_sft.core.errors import RowError
 from nemo_sft.core.marks import unused_mark
 from nemo_sft.templates.fast.shapes import blanked, shape_and_fields
 from nemo_sft.templates.fast.tracing import stand_in, tracer_of
-from nemo_sft.templates.rendering import raise_exception, to_json
+from nemo_sft.templates.habits import Habits
 from nemo_sft.templates.search import Rendered
 from nemo_sft.templates.turns import TurnFinder
 
-_GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
 _MOST_MESSAGES = 200
 _MOST_SHAPES = 5000
-# Learning a shape costs as much as several searches, so all but the first few must recur.
-_SHAPES_LEARNED_AT_ONCE, _SIGHTINGS = 3, 6
+# Learning a shape costs as much as finding this many rows by turn, so all but the first few must recur.
+_SHAPES_LEARNED_AT_ONCE, _SIGHTINGS = 3, 40
 _CHECK_EVERY = 64
 
 
@@ -53,18 +52,14 @@ class _Scaffold(NamedTuple):
 
 
 class Scaffolds:
-    def __init__(self, finder: TurnFinder) -> None:
-        self._finder = finder
+    def __init__(self, finder: TurnFinder, quick: Habits) -> None:
+        """`finder` teaches, and `quick` renders the rows."""
+        self._finder, self._quick = finder, quick
         self._shapes: dict[Hashable, _Scaffold | None] = {}
         self._sightings: Counter[int] = Counter()
-        self._quick_render = _minijinja_renderer(finder)
         self._rows_seen = 0
         # Set once a real render contradicts a trace. Whatever was served before then must be found again.
         self.disagreed = False
-
-    @property
-    def name(self) -> str:
-        return "scaffold with minijinja" if self._quick_render else "scaffold with jinja2"
 
     def find(self, messages: Sequence[Message]) -> Rendered | None:
         """The text with the replies' spans, or None where only a search will do."""
@@ -107,16 +102,7 @@ class Scaffolds:
     def _is_render(self, render: _Render, messages: Sequence[Message], fields: list[str]) -> bool:
         some = [messages[index] for index in render.messages]
         text = render.pieces and _filled(render.pieces, fields.__getitem__)
-        if (
-            text
-            and self._quick_render
-            and self._quick_render(self._finder.dialect.express(some), render.prompt) == text
-        ):
-            return True
-        agrees = self._finder.try_render(some, None, prompt=render.prompt) == text
-        if agrees and text:  # minijinja reads this template differently from Jinja2.
-            self._quick_render = None
-        return agrees
+        return self._quick.try_render(some, None, prompt=render.prompt) == text
 
     def _learn(self, messages: Sequence[Message]) -> _Scaffold | None:
         try:
@@ -165,29 +151,3 @@ def _filled(pieces: list[str], field: Callable[[int], str]) -> str:
     filled = pieces.copy()
     filled[1::2] = [field(int(slot)) for slot in pieces[1::2]]
     return "".join(filled)
-
-
-def _minijinja_renderer(finder: TurnFinder) -> Callable[[list[dict[str, Any]], bool], str | None] | None:
-    try:
-        import minijinja
-    except ImportError:
-        return None
-    source = _GENERATION_TAG.sub(
-        lambda tag: f"{tag[1]}{'endif' if tag[2] else 'if true'}{tag[3]}", finder.template.source
-    )
-    environment = minijinja.Environment(
-        templates={"chat": source},
-        filters={"tojson": to_json},
-        globals={"raise_exception": raise_exception, "tools": None, **finder.template.variables},
-        trim_blocks=True,
-        lstrip_blocks=True,
-        debug=False,
-    )
-
-    def render(messages: list[dict[str, Any]], prompt: bool) -> str | None:
-        try:
-            return environment.render_template("chat", messages=messages, add_generation_prompt=prompt)
-        except Exception:  # Jinja2 decides what a failure means.
-            return None
-
-    return render

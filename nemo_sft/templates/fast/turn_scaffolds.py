@@ -40,7 +40,7 @@ class _Turn(NamedTuple):
 class _Place(NamedTuple):
     """Where a reply's scaffolding begins, and where its fields begin and end. Of its calls, only one name counts."""
 
-    index: int
+    message: int
     origin: int
     first: int
     last: int
@@ -67,7 +67,7 @@ class TurnScaffolds:
         lessons: list[tuple[Hashable, _Turn]] = []
 
         def teach(scaffolding: Hashable, place: _Place) -> _Turn | None:
-            span = spans.get(place.index)
+            span = spans.get(place.message)
             if turn := span and self._turn_of(messages, searched, place, *span):
                 lessons.append((scaffolding, turn))
             return turn or None

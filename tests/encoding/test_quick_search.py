@@ -1,6 +1,7 @@
 """Traces on the fast path: the reference's rows, in work that follows the text."""
 
 from random import Random
+from unittest.mock import patch
 
 import pytest
 from hypothesis import given, settings
@@ -10,6 +11,7 @@ from nemo_sft import make_sft_dataset, read_report
 from nemo_sft.encoding import prefixes
 from nemo_sft.templates.fast import quick_search
 from nemo_sft.templates.fast.memory import Memory
+from nemo_sft.templates.fast.quick_template import QuickTemplate
 from nemo_sft.templates.fast.scaffolds import Scaffolds
 from tests.chats import TOOLS, assistant, call, system, tool, user
 from tests.encoding.agent_rows import compare, results, trace
@@ -112,7 +114,9 @@ def test_a_template_that_tells_whether_two_fields_are_equal(keyed):
 
 
 @pytest.mark.parametrize("oddity", ["late system message", "requests that pass for results", "one length is refused"])
-def test_long_conversations_whose_endings_would_mislead(oddity):
+def test_long_conversations_whose_endings_would_mislead(oddity, monkeypatch):
+    if oddity != "one length is refused":  # That alone needs every prefix rendered.
+        monkeypatch.setattr(prefixes, "_EACH_RENDERED", 20)
     tokenizer, template = qwen3()
     messages = long_chat(16)["messages"]
     if oddity == "late system message":
@@ -132,6 +136,12 @@ def test_a_row_s_own_variables_are_not_traced(monkeypatch):
     rows = [{"messages": [user("Ask"), assistant("Say")], "chat_template_kwargs": {"mark": n}} for n in range(5)]
     found, _ = compare(snapshot("qwen3"), turns("{{ mark }}", "").replace("assistant\n", "assistant{{ mark }}\n"), rows)
     assert all(f"user{n}" in drafts[0].texts[0].text for n, drafts in enumerate(found))
+
+
+def test_variables_that_the_template_does_not_read_cost_no_search():
+    rows = [calling(n) | {"chat_template_kwargs": {"enable_thinking": n % 2 == 0, "ticket": n}} for n in range(12)]
+    _, paths = compare(*qwen3(), rows)
+    assert (paths["quick search"], paths["turn scaffold"]) == (4, 8)
 
 
 def test_tools_that_are_changed_in_place_between_rows():
@@ -160,12 +170,16 @@ def test_a_disagreement_discards_the_fast_path(fault, monkeypatch):
 
 @settings(max_examples=6)
 @given(st.integers(10, 22), st.integers(20, 160), st.sets(st.integers(0, 22), max_size=4), st.booleans())
-def test_long_conversations_are_split_from_their_endings_alike(count, limit, thoughtless, keeps_empty_blocks):
+@pytest.mark.parametrize("each_rendered", [0, prefixes._EACH_RENDERED])
+def test_long_conversations_are_split_from_their_endings_alike(
+    each_rendered, count, limit, thoughtless, keeps_empty_blocks
+):
     tokenizer, template = qwen3()
     if not keeps_empty_blocks:  # A reply with no reasoning then stands in longer examples too.
         template = template.replace("loop.last or (not loop.last and reasoning_content)", "reasoning_content")
     row = long_chat(count, lambda turn: None if turn in thoughtless else f"Muse{turn}")
-    compare(tokenizer, template, [row], tokens=True, history="split", seq_length=limit)
+    with patch.object(prefixes, "_EACH_RENDERED", each_rendered):
+        compare(tokenizer, template, [row], tokens=True, history="split", seq_length=limit)
 
 
 @pytest.mark.parametrize("overflow", ["truncate", "windows"])
@@ -184,6 +198,21 @@ def test_the_text_that_splitting_tokenises_follows_the_turns(overflow, monkeypat
         [examples], _ = results(tokenizer, template, [long_chat(count)], tokens=True, **options)
         assert len(examples) == count
     assert sizes[1] < 5.5 * sizes[0]
+
+
+def test_the_messages_that_splitting_renders_follow_the_turns(monkeypatch):
+    render, sizes = QuickTemplate.render, []
+
+    def counting(self, messages, *given, **named):
+        sizes[-1] += len(messages)
+        return render(self, messages, *given, **named)
+
+    monkeypatch.setattr(QuickTemplate, "render", counting)
+    for count in (150, 600):
+        sizes.append(0)
+        [drafts], _ = results(*qwen3(), [long_chat(count)], history="split", seq_length=64)
+        assert len(drafts) == count
+    assert sizes[1] < 4 * sizes[0]
 
 
 def test_a_row_too_large_to_split_whole_is_split_from_its_endings(monkeypatch):

@@ -44,11 +44,15 @@ class Chunk:
     def rows(self) -> Iterator[tuple[Origin, Mapping[str, Any] | RowError]]:
         rows = enumerate(self._block.read(), self._first_row)
         for index, (line, row) in islice(rows, self._wanted.start, self._wanted.stop):
-            if isinstance(row, list) and row and isinstance(row[0], Mapping):
-                row = {"messages": row}
-            elif not isinstance(row, dict | RowError | Mapping):
-                row = RowError(f"A row must be an object with named columns, not {describe(row)}.", "wrong_type")
-            yield Origin(self.name, index, line), row
+            yield Origin(self.name, index, line), row if type(row) is dict else _with_columns(row)
+
+
+def _with_columns(row: Any) -> Mapping[str, Any] | RowError:
+    if isinstance(row, list) and row and isinstance(row[0], Mapping):
+        return {"messages": row}
+    if isinstance(row, RowError | Mapping):
+        return row
+    return RowError(f"A row must be an object with named columns, not {describe(row)}.", "wrong_type")
 
 
 class _Selection:

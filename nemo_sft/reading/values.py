@@ -1,6 +1,7 @@
 """JSON values exactly as written, and the limits on them."""
 
 import ast
+import gc
 import json
 import re
 import reprlib
@@ -22,6 +23,7 @@ _QUOTED = re.compile(r""""[^"\\]*(?:\\.[^"\\]*)*(?:"|\\?\Z)|'[^'\\]*(?:\\.[^'\\]
 _SCALAR = re.compile(r"(?:S|None|True|False|-?\d+(?:\.\d+)?(?:e[+-]?\d+)?)?")
 # numpy writes `array(`, and puts no comma between items. Python would silently join two such strings.
 _LIKE_NUMPY = re.compile(r"[\w\]})]\s*[\[{(]|S\s+S")
+_JSON_TYPES = frozenset({dict, list, str, int, float, bool, type(None)})
 
 
 class Struct(dict):
@@ -168,8 +170,23 @@ def require_mapping(value: Any, what: str) -> Mapping[str, Any]:
     return value
 
 
+def is_plain_json(value: Any) -> bool:
+    """Whether `copy_json` would accept it and change nothing. False also where that is not sure."""
+    try:  # This refuses cycles, lone surrogates and keys that are not text, but takes some types that JSON lacks.
+        orjson.dumps(value, option=orjson.OPT_PASSTHROUGH_SUBCLASS)
+    except TypeError:
+        return False
+    level, depth = [value], 0
+    while level:
+        if depth == MAX_NESTING or not _JSON_TYPES.issuperset(map(type, level)):
+            return False
+        # The items of all the lists and dicts, with no loop in Python.
+        level, depth = gc.get_referents(*level), depth + 1
+    return True
+
+
 def copy_json(value: Any, what: str, depth: int = 0) -> Any:
-    """A checked copy in plain lists and dicts, which a template cannot use to alter the caller's row."""
+    """A checked copy in plain lists and dicts, which a reader may alter."""
     if isinstance(value, str):
         return require_text(value, what)
     if value is None or isinstance(value, int | float):

@@ -114,6 +114,16 @@ def test_rows_and_tokenizer_are_left_alone(smol):
     assert (tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template, rows) == (*before, original)
 
 
+@pytest.mark.parametrize("fast", [False, True])
+@pytest.mark.parametrize("change", ["tools.clear()", "tools[0].pop('type')", "dict.clear(tools[0])"])
+def test_a_template_cannot_alter_the_callers_tools(smol, change, fast):
+    row = {"messages": TWO, "tools": copy.deepcopy(TOOLS)}
+    template = "{% if tools %}{{ " + change + " }}{% endif %}" + smol.chat_template
+    with pytest.raises(SFTDataError, match=r"clear|pop"):
+        make_sft_dataset([row], smol, chat_template=template, fast=fast)
+    assert row["tools"] == TOOLS
+
+
 def test_overflow_modes(smol):
     rows = [{"messages": TWO[:2]}, {"messages": TWO}]
     short, whole = template_ids(smol, TWO[:2]), template_ids(smol, TWO)

@@ -5,21 +5,14 @@ from typing import Any
 
 from nemo_sft.core.conversation import Conversation
 from nemo_sft.core.options import Options
-from nemo_sft.reading.formats.detection import (
-    OPENAI,
-    PREFERENCE,
-    REJECTED,
-    RUNNING_TEXT,
-    detect,
-    own_nulls,
-)
+from nemo_sft.reading.formats.detection import PREFERENCE, REJECTED, RUNNING_TEXT, detect, own_nulls
 from nemo_sft.reading.formats.fields import Fields
 from nemo_sft.reading.formats.media import refuse_media
 from nemo_sft.reading.formats.refusals import unrecognised
 from nemo_sft.reading.formats.row_weights import ROW_WEIGHTS, take_row_weight
 from nemo_sft.reading.formats.settings import add_reasoning, add_template_kwargs
 from nemo_sft.reading.formats.training_flags import VERDICTS, check_verdict
-from nemo_sft.reading.formats.usual_messages import usual_messages
+from nemo_sft.reading.formats.usual_rows import usual_row
 from nemo_sft.reading.values import MAX_ROW_SIZE, has_value, too_large
 
 _MARKS = ("score", "rating", "grade", "verdict")
@@ -30,17 +23,7 @@ def read_conversation(row: Mapping[str, Any] | list[Any], options: Options) -> C
     """Detect the row's format and read it, or raise `RowError`. A list is a row of messages."""
     if isinstance(row, list):
         row = {"messages": row}
-    # The commonest row leaves nothing to detect, and nothing unused.
-    is_bare = len(row) == 1 and not (options.columns or options.roles or options.ignore or options.system)
-    if is_bare and type(items := row.get("messages")) is list and (messages := usual_messages(items, options)):
-        size = 0
-        for message in messages:
-            size += len(message.content) + len(message.reasoning or "")
-            if size > MAX_ROW_SIZE or (message.role == "system" and message is not messages[0]):
-                break
-        else:
-            return Conversation(messages, format=OPENAI.name)
-    return _read(row, options, passages_only=False)
+    return usual_row(row, options) or _read(row, options, passages_only=False)
 
 
 def read_passage(row: Mapping[str, Any], options: Options) -> Conversation:

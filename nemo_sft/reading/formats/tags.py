@@ -45,6 +45,8 @@ def remove_repeated_calls(message: Message) -> None:
 
 def lists_tools(system: str, tools: Sequence[Any]) -> bool:
     """Whether a system message has every tool between Hermes's tags already."""
+    if "<tools>" not in system:
+        return False
     listed = "".join(inside for _, _, inside in _between("tools", system))
     names = set(re.findall(r"""["']name["']\s*:\s*["']([^"']*)""", listed))
     functions = (tool.get("function", tool) for tool in tools)

@@ -13,6 +13,7 @@ from nemo_sft.reading.values import (
     copy_json,
     describe,
     fold_keys,
+    is_plain_json,
     parse_cell,
     require_list,
     require_mapping,
@@ -73,16 +74,25 @@ def read_tools(value: Any, fields: Fields, *, wrap: bool) -> list[Any] | None:
         value = parse_cell(value, "'tools'") if value.strip() else None
     if value is None:
         return None
+    if are_usual_tools(value):
+        return value
     tools: list[Any] = []
     for index, item in enumerate([value] if isinstance(value, Mapping) else require_list(value, "'tools'")):
         what = f"Tool {index}"
-        if type(item) is dict and "function" in item:  # As nearly all are.
+        if type(item) is dict and "function" in item:
             tools.append(copy_json(item, what))
             continue
         tool = as_written(require_mapping(item, what), what, fields.options)
         functions = _functions(tool, what, fields, wrap)
         tools += [tool] if functions is None else [{"type": "function", "function": each} for each in functions]
     return tools or None
+
+
+def are_usual_tools(value: Any) -> bool:
+    """Whether they are in OpenAI's shape and plain JSON. Those need no copy, since a template cannot alter them."""
+    if type(value) is not list or not value:
+        return False
+    return all(type(tool) is dict and "function" in tool for tool in value) and is_plain_json(value)
 
 
 def _functions(tool: dict[str, Any], what: str, fields: Fields, wrap: bool) -> list[dict[str, Any]] | None:

@@ -12,7 +12,7 @@ from nemo_sft.reading.formats.media import MEDIA_KEYS
 from nemo_sft.reading.formats.roles import CALL, ROLE_KEYS, ROLES
 from nemo_sft.reading.formats.tools import as_written
 from nemo_sft.reading.formats.training_flags import FLAG_KEYS
-from nemo_sft.reading.values import copy_json, fold_name, is_missing, require_mapping, require_text
+from nemo_sft.reading.values import copy_json, fold_name, is_missing, is_plain_json, require_mapping, require_text
 
 PREFILL_KEYS = ("prefix", "partial")
 CONTENT_KEYS = (*TEXT_KEYS, "parts")
@@ -37,8 +37,10 @@ def usual_messages(
         for item in items:
             if not isinstance(item, dict):
                 return None
-            spelling = ("role", "content") if "role" in item else ("from", "value")
-            role, content = item.get(spelling[0]), item.get(spelling[1])
+            if "role" in item:
+                role, content, spelling = item["role"], item.get("content"), ("role", "content")
+            else:
+                role, content, spelling = item.get("from"), item.get("value"), ("from", "value")
             if type(role) is not str or role not in _SPEAKERS:
                 return None
             if type(content) is not str:
@@ -73,7 +75,7 @@ def _add_the_rest(
             if type(value) is not list or key in ignored or "<tool_call>" in message.content:
                 return False
             message.tool_calls = [_usual_call(call, options) for call in value] or ()
-        elif not _is_passed_on(key) or is_missing(value):
+        elif not _is_passed_on(key) or (type(value) is not str and is_missing(value)):
             return False
         elif key not in ignored:
             extra[key] = value if type(value) is str and value.isascii() else copy_json(value, "", 1)
@@ -91,5 +93,8 @@ def _usual_call(call: Any, options: Options) -> ToolCall:
     if not (isinstance(function, dict) and len(function) == 2 and (name := require_text(function.get("name"), ""))):
         raise RowError("It is no call in OpenAI's shape.", "bad_tool_call")
     arguments, call_id = function.get("arguments"), call.get("id")
-    arguments = as_written(arguments if type(arguments) is dict else require_mapping(arguments, ""), "", options)
+    if type(arguments) is not dict:
+        arguments = require_mapping(arguments, "")
+    if not is_plain_json(arguments):
+        arguments = as_written(arguments, "", options)
     return ToolCall(name, arguments, None if call_id is None else require_text(call_id, ""))

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from numbers import Real
 
 from nemo_sft.core.conversation import Conversation, Message
@@ -21,15 +22,25 @@ _NO = re.compile(rf"false|0(\.0)?|-1|n|no|down|{_TURNED_DOWN.pattern}")
 # A URL, a UUID or hash, a date.
 _IDENTIFIER = re.compile(r"[a-z][a-z0-9+]*://\S+|[0-9a-f-]{16,}|\d{4}-\d\d-\d\d[\d:.+tz -]*", re.IGNORECASE)
 _NUMBER = re.compile(r"-?\d+\.?\d*")
-# Most names and ids: one word in which `_traits` would find nothing else.
+# Most names and ids, in lower case: one word in which `_traits` would find nothing else.
 _MERE_LABEL = re.compile(
-    rf"(?!(?:{_YES.pattern}|{_NO.pattern}|{_NUMBER.pattern}|{_IDENTIFIER.pattern})$|.*?{_TURNED_DOWN.pattern})[\w-]{{1,64}}",
-    re.IGNORECASE | re.ASCII,
+    rf"(?=.{{1,64}}$)(?!(?:{_YES.pattern}|{_NO.pattern}|{_NUMBER.pattern}|{_IDENTIFIER.pattern})$)"
+    rf"[0-9_-]*(?:(?!{_TURNED_DOWN.pattern})[a-z]+(?:[0-9_-]+|$))*",
+    re.ASCII,
 )
 _LONGEST_LABEL, _MOST_WORDS, _FEW_CHARACTERS = 200, 10, 30
 _PROBES_OF_A_KEY = 4
 # Each of these objects is a bag of separate facts, which are judged one by one.
 _BAGS = {"meta", "metadata", "info", "extra", "extra_info", "extras", "annotations", "attributes", "labels"}
+
+
+@dataclass(slots=True)
+class _Tally:
+    first: Origin
+    # The last row that was counted, since several of a row's messages may have the field.
+    latest: Outcome
+    rows: int = 1
+    traits: set[str] = field(default_factory=set)
 
 
 class FieldAccountant:
@@ -47,14 +58,14 @@ class FieldAccountant:
                 continue
             formats.append(readings[0].conversation.format)
             reasons = has_more = False
-            for _, conversation, uses_template in readings if len(readings) == 1 else _distinct(readings):
+            for _, conversation, uses_template in _distinct(readings):
                 if conversation.unused or conversation.template_kwargs or (conversation.tools and not uses_template):
                     has_more = True
                 for message in conversation.messages:
                     if message.extra:
                         has_more = True
-                    if message.role == "assistant" and (message.reasoning or "<" in message.content):
-                        reasons = reasons or _reasons(message)
+                    if not reasons and message.role == "assistant" and (message.reasoning or "<" in message.content):
+                        reasons = _reasons(message)
             if reasons:
                 report.rows_with_reasoning += 1
             if has_more:
@@ -62,24 +73,22 @@ class FieldAccountant:
         report.formats, report.unused = dict(Counter(formats)), self._unused(suspects)
 
     def _unused(self, outcomes: Iterable[Outcome]) -> list[UnusedField]:
-        rows: Counter[tuple[str, Place]] = Counter()
-        seen: dict[tuple[str, Place], tuple[Origin, set[str]]] = {}
+        tallies: dict[tuple[str, Place], _Tally] = {}
         for outcome in outcomes:
-            found = set()
             for _, conversation, uses_template in _distinct(outcome.readings):
                 is_answered = bool(conversation.messages) and conversation.messages[-1].role == "assistant"
                 for name, place, value, on_reply in self._leftovers(conversation, uses_template):
-                    if (key := (name, place)) not in seen:
-                        if len(seen) >= MOST_FIELDS:
+                    if (tally := tallies.get((name, place))) is None:
+                        if len(tallies) >= MOST_FIELDS:
                             continue
-                        seen[key] = outcome.origin, set()
-                    found.add(key)
-                    traits = seen[key][1]
-                    if not ("label" in traits and is_answered and type(value) is str and _MERE_LABEL.fullmatch(value)):
+                        tally = tallies[name, place] = _Tally(outcome.origin, outcome)
+                    if tally.latest is not outcome:
+                        tally.latest, tally.rows = outcome, tally.rows + 1
+                    traits = tally.traits
+                    has_labels = is_answered and "label" in traits
+                    if not (has_labels and type(value) is str and _MERE_LABEL.fullmatch(value.lower())):
                         traits.update(list(_traits(value, conversation, on_reply, traits)))
-            for key in found:
-                rows[key] += 1
-        return [UnusedField(*key, rows[key], first, tuple(sorted(traits))) for key, (first, traits) in seen.items()]
+        return [UnusedField(*key, each.rows, each.first, tuple(sorted(each.traits))) for key, each in tallies.items()]
 
     def _leftovers(self, conversation: Conversation, uses_template: bool) -> Iterator[tuple[str, Place, object, bool]]:
         if conversation.unused:
@@ -124,12 +133,14 @@ class FieldAccountant:
 
 
 def _distinct(readings: Sequence[Reading]) -> Iterable[Reading]:
-    return {id(reading): reading for reading in readings}.values()
+    return readings if len(readings) == 1 else {id(reading): reading for reading in readings}.values()
 
 
 def _reasons(reply: Message) -> bool:
+    if reply.reasoning:
+        return True
     inline, closed, _ = reply.content.partition("</think>")
-    return bool(reply.reasoning or (closed and inline.replace("<think>", "").strip()))
+    return bool(closed and inline.replace("<think>", "").strip())
 
 
 def _traits(value: object, conversation: Conversation, on_reply: bool, known: set[str]) -> Iterator[str]:

@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
+
 from nemo_sft.core.conversation import Conversation
 from nemo_sft.core.errors import Origin, Problem, RowError
 from nemo_sft.core.examples import Example, Examples
@@ -126,7 +128,7 @@ def gather(outcomes: Sequence[Outcome]) -> tuple[Examples, Report]:
         rows_kept=len(kept),
         examples=len(examples),
         tokens=len(examples.ids),
-        supervised_tokens=int(examples.trained.sum()),
+        supervised_tokens=int(np.count_nonzero(examples.weights)),
         drops=Drops.of([outcome.problems[0] for outcome in outcomes if outcome.fate == "dropped"]),
         notes=dict(Counter(problem.reason for problem in noted)),
         noted=noted,

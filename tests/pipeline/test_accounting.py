@@ -10,6 +10,8 @@ from hypothesis import strategies as st
 
 from nemo_sft import SFTDataError, check_dataset, make_sft_dataset, read_report
 from nemo_sft.cli import main
+from nemo_sft.core.conversation import Conversation, Message
+from nemo_sft.pipeline.accounting import _MERE_LABEL, _traits
 from nemo_sft.tokenization.adapters import adapt
 from tests import resources
 from tests.training import toy
@@ -117,6 +119,33 @@ def test_a_flag_that_nobody_has_heard_of_is_noticed_across_files(tmp_path_factor
     )
     assert level == "error"
     assert f"00.jsonl, row 0, line 1: the message key '{name}' flags some replies" in message
+
+
+PIECES = [
+    "Ann",
+    "bad",
+    "Failed",
+    "no",
+    "Yes",
+    "0",
+    "1",
+    "-",
+    "_",
+    ".",
+    " ",
+    "\n",
+    "é",
+    "abcdef01",
+    "2020-01-01",
+    "a://",
+]
+
+
+@settings(max_examples=300)
+@given(st.lists(st.sampled_from(PIECES), max_size=3).map("".join))
+def test_a_value_that_is_passed_over_as_a_mere_label_has_no_other_trait(value):
+    if _MERE_LABEL.fullmatch(value.lower()):
+        assert list(_traits(value, Conversation([Message("assistant", value)]), True, {"label"})) == ["label"]
 
 
 def test_a_key_counts_as_used_where_the_template_reads_it(tokenizer):

@@ -32,7 +32,7 @@ class ChatInputs:
         self.control = control = control_tokens(vocabulary.added_tokens, templates.values())
         as_served = options.history == "split"
         self._workshop = Workshop(ScaffoldMatcher(control), date, paths, fast=options.fast, as_served=as_served)
-        self._token_ends = tuple({token[-1] for token in control})
+        self._token_ends = {token[-1] for token in control}
         self._eos = next((token for token in control if vocabulary.added_tokens[token].id == vocabulary.eos_id), "")
         written = [ChatTemplate(source, self._variables, date).own_text for source in templates.values()]
         written += [value for value in self._variables.values() if isinstance(value, str)]
@@ -73,23 +73,25 @@ class ChatInputs:
     def adapted(self, conversation: Conversation) -> Conversation:
         """With the template's roles, reasoning where it looks for it, and without the stop tokens that it writes."""
         for m in conversation.messages:
-            if m.role == "developer" or (m.role == "assistant" and self._may_hold_tags(m.content)):
+            if m.role == "developer" or (m.role == "assistant" and m.content and self._may_hold_tags(m.content)):
                 learned = self.template_for(conversation)
-                messages = [self._adapt(each, learned) for each in conversation.messages]
+                messages = [
+                    self._adapt(each, learned) if each.role in ("assistant", "developer") else each
+                    for each in conversation.messages
+                ]
                 return conversation if messages == conversation.messages else replace(conversation, messages=messages)
         return conversation
 
     def _may_hold_tags(self, reply: str) -> bool:
-        if reply.rstrip().endswith(self._token_ends) or reply.lstrip().startswith(("<", "[")):
+        trimmed = reply.strip()
+        if trimmed[-1:] in self._token_ends or trimmed[:1] in ("<", "["):
             return True
         return "<" in reply and "</think>" in reply
 
     def _adapt(self, message: Message, learned: LearnedTemplate) -> Message:
         finder = learned.finder
-        if message.role == "developer" and not finder.has_developer_role:
-            return replace(message, role="system")
-        if message.role != "assistant":
-            return message
+        if message.role == "developer":
+            return message if finder.has_developer_role else replace(message, role="system")
         content, stop = split_stop(message.content, [*finder.stop_tokens, self._eos])
         if stop:
             content += "" if finder.stop_tokens else stop

@@ -105,8 +105,10 @@ class TypedTokens:
             for opener in self._openers:  # Much quicker than the pattern on text that has none.
                 if opener in message.content and self._is_typed_in(message):
                     return True
-            if message.reasoning or message.extra:
-                others += (message.reasoning, message.extra)
+                if message.reasoning and opener in message.reasoning and self._pattern.search(message.reasoning):
+                    return True
+            if message.extra:
+                others.append(message.extra)
             for call in message.tool_calls:
                 others += call
         if not (others or conversation.tools or conversation.template_kwargs):

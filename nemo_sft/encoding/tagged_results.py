@@ -10,8 +10,14 @@ RESULT_TAG = "<tool_response>"
 
 def without_result_tags(conversation: Conversation) -> Conversation:
     """Each tagged result as a tool message of its own. Some data gives them to the user."""
-    if not any(RESULT_TAG in message.content for message in conversation.messages):
-        return conversation
+    for message in conversation.messages:
+        # One character is found much more quickly than several.
+        if "<" in message.content and RESULT_TAG in message.content:
+            return _unwrapped(conversation)
+    return conversation
+
+
+def _unwrapped(conversation: Conversation) -> Conversation:
     messages: list[Message] = []
     for message in conversation.messages:
         follows_call = bool(messages) and (bool(messages[-1].tool_calls) or "<tool_call>" in messages[-1].content)

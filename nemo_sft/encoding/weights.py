@@ -70,7 +70,9 @@ class Weigher:
         fractional = False
         if draft.notes:
             partly = {authors[span] for span in flags if flags[span]} if flags else ()
-            notes += [note for by, note in draft.notes if by is None or by in partly or _weight(by, draft, context)]
+            for by, note in draft.notes:
+                if by is None or by in partly or _weight(by, draft, context):
+                    notes.append(note)
         for span, (first, last, straddles) in enumerate(ranges):
             if weight := flags[span] if flags and span in flags else _weight(authors[span], draft, context):
                 if straddles and (flags or not context) and not weights[first]:

@@ -121,24 +121,7 @@ def test_a_flag_that_nobody_has_heard_of_is_noticed_across_files(tmp_path_factor
     assert f"00.jsonl, row 0, line 1: the message key '{name}' flags some replies" in message
 
 
-PIECES = [
-    "Ann",
-    "bad",
-    "Failed",
-    "no",
-    "Yes",
-    "0",
-    "1",
-    "-",
-    "_",
-    ".",
-    " ",
-    "\n",
-    "é",
-    "abcdef01",
-    "2020-01-01",
-    "a://",
-]
+PIECES = ["Ann", "bad", "Failed", "no", "Yes", "abcdef01", "2020-01-01", "a://", *"01-_. \né"]
 
 
 @settings(max_examples=300)

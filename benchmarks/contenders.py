@@ -7,6 +7,7 @@ import gc
 import os
 import time
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from datetime import datetime
 from itertools import islice
 from typing import Any, NamedTuple
@@ -102,13 +103,20 @@ def trl(
 
 def floor(corpus: str, tokenizer: Any, seq_length: int, cache: str) -> Result:
     """Parsing, rendering and tokenising with the quickest libraries: no masks, checks, storage or packing."""
-    import fastokens
     import minijinja
     import orjson
     from loky import cpu_count
 
+    from nemo_sft.tokenization.definition import Definition
+    from nemo_sft.tokenization.fast_encoders import ENCODERS
+
     start = time.perf_counter()
-    encoder = fastokens.Tokenizer.from_json_str(tokenizer.backend_tokenizer.to_str())
+    backend = tokenizer.backend_tokenizer
+    definition = Definition(backend.to_str())
+    for library in ENCODERS:
+        with suppress(ValueError):  # It cannot serve this tokenizer.
+            encoder = library(definition, backend.model)
+            break
     functions = {"strftime_now": datetime.now().strftime}
     templates = minijinja.Environment(
         templates={"chat": tokenizer.chat_template},
@@ -121,5 +129,6 @@ def floor(corpus: str, tokenizer: Any, seq_length: int, cache: str) -> Result:
     loading, start = time.perf_counter() - start, time.process_time()
     with open(corpus, "rb") as file:
         while lines := list(islice(file, 1000)):
-            encoder.encode_batch_flat([templates.render_template("chat", **orjson.loads(line)) for line in lines])
+            for text in [templates.render_template("chat", **orjson.loads(line)) for line in lines]:
+                encoder.ids_of(text)
     return {"seconds": loading + (time.process_time() - start) / cpu_count()}

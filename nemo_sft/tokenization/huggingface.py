@@ -99,6 +99,10 @@ class RustTokenizer(Tokenizer):
         return self._backend.decode(list(ids), skip_special_tokens=False)
 
     @property
+    def model(self) -> tokenizers.models.Model:
+        return self._backend.model
+
+    @property
     def _backend(self) -> tokenizers.Tokenizer:
         if self._loan and not self._loan.is_unchanged():
             self._loan = self._twin = None

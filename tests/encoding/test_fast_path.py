@@ -131,6 +131,7 @@ def test_a_chunks_first_rows_show_whether_the_encoder_is_worth_loading(monkeypat
 
 
 def test_without_the_accelerators_installed(monkeypatch):
+    monkeypatch.setitem(sys.modules, "gigatoken", None)
     monkeypatch.setitem(sys.modules, "fastokens", None)
     monkeypatch.setitem(sys.modules, "minijinja", None)
     dataset = make_sft_dataset(plain_rows(9), reference("smol"))

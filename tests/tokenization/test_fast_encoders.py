@@ -1,0 +1,130 @@
+"""Each tokenizer gets the quickest encoder that gives the reference's ids."""
+
+import random
+import sys
+from functools import cache
+from itertools import product
+
+import orjson
+import pytest
+import tokenizers
+from tokenizers import AddedToken, Regex, models, normalizers, pre_tokenizers
+
+from nemo_sft.tokenization import fast, fast_encoders
+from nemo_sft.tokenization.definition import Definition
+from nemo_sft.tokenization.fast_encoders import Fastokens, Gigatoken
+from nemo_sft.tokenization.huggingface import RustTokenizer
+from nemo_sft.tokenization.interface import MarkedText, Vocabulary
+
+BYTES = sorted(pre_tokenizers.ByteLevel.alphabet())
+QWEN = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+LLAMA = QWEN.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
+PIECES = [*"aZ'sS 1/.\n\r\t\x1c\x00ſéǅ\u0301\u00a0\u0085\u2028中١²🙂", "  ", "'RE", "123456", "<a>", "x" * 70]
+# A letter since Unicode 17.
+NEW_LETTER = "\u088f"
+
+
+@pytest.fixture(autouse=True)
+def any_size_is_worth_it(monkeypatch):
+    monkeypatch.setattr(fast, "_WORTH_LOADING", 0)
+
+
+@cache
+def model(lacking=""):
+    """Any two bytes of the test's texts merge, so a word's misplaced edge shows. Ids are not in the merges' order."""
+    writer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    used = sorted(set(writer.pre_tokenize_str("".join(PIECES) + NEW_LETTER)[0][0]) - set(lacking))
+    merges = list(product(used, repeat=2))
+    tokens = [*(byte for byte in BYTES if byte not in lacking), *map("".join, merges), "merges", "vocab"]
+    random.Random(0).shuffle(merges)
+    return models.BPE({token: id_ for id_, token in enumerate(tokens)}, merges)
+
+
+def split(pattern, behavior="isolated"):
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    return pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(pattern), behavior), to_bytes])
+
+
+def quick(splitter=None, added=(), lacking="", normalizer=None):
+    backend = tokenizers.Tokenizer(model(lacking))
+    backend.pre_tokenizer = splitter or pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.normalizer = normalizer
+    backend.add_tokens([AddedToken("<a>", normalized=False), *added])
+    vocabulary = Vocabulary(size=backend.get_vocab_size(), bos_id=None, eos_id=None, pad_id=0, added_tokens={})
+    return fast.FastTokenizer(RustTokenizer(backend.to_str(), vocabulary))
+
+
+def assert_exact(tokenizer, *texts):
+    marked = [MarkedText(text, [(len(text) // 2, len(text))]) for text in texts]
+    for ours, exact in zip(tokenizer.encode(marked), tokenizer.reference.encode(marked), strict=True):
+        assert (ours.ids.tolist(), ours.ranges) == (exact.ids.tolist(), exact.ranges)
+    assert not tokenizer.disagreed
+
+
+@pytest.mark.parametrize("pattern", [None, QWEN, LLAMA])
+@pytest.mark.parametrize("library", [Gigatoken, Fastokens])
+def test_each_encoder_is_exact(monkeypatch, library, pattern):
+    monkeypatch.setattr(fast, "ENCODERS", (library,))
+    tokenizer, choices = quick(pattern and split(pattern)), random.Random(0).choices
+    assert_exact(tokenizer, *("".join(choices(PIECES, k=1 + number % 12)) for number in range(300)))
+    assert tokenizer.texts_served > 290
+
+
+@pytest.mark.parametrize(
+    ("settings", "served"),
+    [
+        ({}, True),
+        ({"normalizer": normalizers.NFC()}, True),
+        ({"added": [AddedToken("<b>", normalized=True)]}, True),
+        ({"added": [AddedToken("b<", normalized=True)]}, False),
+        ({"added": [AddedToken("<a>b", normalized=True)]}, False),
+        ({"added": [AddedToken("<b>", normalized=False, lstrip=True)]}, False),
+        ({"added": [AddedToken("b", normalized=False, single_word=True)]}, False),
+        ({"splitter": split(QWEN, "contiguous")}, False),
+        ({"splitter": split(r"\w+")}, False),
+        ({"splitter": pre_tokenizers.ByteLevel(add_prefix_space=True)}, False),
+        ({"splitter": pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)}, False),
+        ({"splitter": pre_tokenizers.Sequence([pre_tokenizers.Digits(), pre_tokenizers.ByteLevel(False)])}, False),
+    ],
+)
+def test_gigatoken_is_given_only_what_it_reads_in_full(settings, served):
+    engine = quick(**settings)._engine
+    assert (engine is not None and isinstance(engine.encoder, Gigatoken)) == served
+
+
+def test_a_byte_without_a_token_goes_to_the_reference():
+    tokenizer = quick(lacking="Z")
+    assert_exact(tokenizer, "first", "aZa", "aa")
+    assert (type(tokenizer._engine.encoder), tokenizer.texts_served) == (Gigatoken, 1)
+
+
+def test_a_character_that_the_reference_does_not_know_goes_to_it_every_time():
+    tokenizer = quick()
+    for _ in range(2):
+        assert_exact(tokenizer, "first", NEW_LETTER, f"a{NEW_LETTER}a s{NEW_LETTER}.{NEW_LETTER}1")
+
+
+def test_marks_newer_than_pythons_tables_are_normalised_as_the_reference_does():
+    assert_exact(quick(normalizer=normalizers.NFC()), "first", *["a\u0345\U00010efd\u0897"] * 2)
+
+
+def test_the_next_encoder_serves_if_one_is_not_installed(monkeypatch):
+    monkeypatch.setitem(sys.modules, "gigatoken", None)
+    assert type(quick()._engine.encoder) is Fastokens
+
+
+def test_an_encoder_that_has_grown_gives_way(monkeypatch):
+    tokenizer = quick()
+    assert type(tokenizer._engine.encoder) is Gigatoken
+    monkeypatch.setattr(fast_encoders, "_private_memory", lambda: 1 << 40)
+    assert_exact(tokenizer, "first", "second")
+    assert_exact(tokenizer, "third")
+    assert (type(tokenizer._engine.encoder), tokenizer.texts_served) == (Fastokens, 2)
+
+
+def test_a_definition_is_changed_as_if_it_were_parsed():
+    text = quick(added=[',"vocab":{', '},"merges":['], normalizer=normalizers.NFC()).reference.definition
+    definition, expected = Definition(text), orjson.loads(text) | {"normalizer": None}
+    assert definition.id_count == len(expected["model"]["vocab"]) + 3
+    expected["model"]["vocab"] |= {'"new': definition.id_count, "newer": definition.id_count + 1}
+    assert orjson.loads(definition.changed(['"new', "newer"], normalizer=None)) == expected

@@ -128,7 +128,6 @@ def floor(corpus: str, tokenizer: Any, seq_length: int, cache: str) -> Result:
         templates.add_filter("tojson", lambda value, **_: orjson.dumps(value).decode())
     loading, start = time.perf_counter() - start, time.process_time()
     with open(corpus, "rb") as file:
-        while lines := list(islice(file, 1000)):
-            for text in [templates.render_template("chat", **orjson.loads(line)) for line in lines]:
-                encoder.ids_of(text)
+        while lines := list(islice(file, 256)):
+            encoder.encode([templates.render_template("chat", **orjson.loads(line)) for line in lines])
     return {"seconds": loading + (time.process_time() - start) / cpu_count()}

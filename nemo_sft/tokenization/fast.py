@@ -26,8 +26,8 @@ _WORTH_LOADING = 1_000_000
 _CHECK_EVERY = 512
 # Characters checked on either side of a new one.
 _AROUND = 40
-# The arrays for this much text stay in the processor's cache.
-_BATCH_CHARACTERS = 1 << 17
+# Enough to repay each call of NumPy, while the arrays stay in the processor's cache.
+_BATCH_CHARACTERS = 1 << 19
 _UNMEASURED = -1
 _ASCII = bytes(range(128))
 _BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")
@@ -162,8 +162,7 @@ class _Engine:
     def encode(self, texts: Sequence[MarkedText]) -> list[Encoded | None]:
         """None for each text that needs the reference."""
         strings, spans, literals = map(list, zip(*texts, strict=True))
-        pieces = list(map(self._ids_of, strings))
-        ids, offsets = np.concatenate(pieces).view(np.int32), offsets_of(list(map(len, pieces)))
+        ids, offsets = self.encoder.encode(strings)
         token_edges = offsets_of(self._lengths_in_text(ids, offsets))
 
         sizes = list(map(len, strings))
@@ -182,12 +181,6 @@ class _Engine:
         for index in unusable:
             encoded[index] = None
         return encoded
-
-    def _ids_of(self, text: str) -> np.ndarray:
-        try:
-            return self.encoder.ids_of(text)
-        except (TypeError, ValueError):  # A lone surrogate, or a byte that is missing from the vocabulary.
-            return np.zeros(0, np.uint32)  # No tokens will not add up to the text.
 
     def _lengths_in_text(self, ids: np.ndarray, offsets: np.ndarray) -> np.ndarray:
         lengths = self._lengths.take(ids, mode="clip")

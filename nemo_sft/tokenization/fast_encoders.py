@@ -1,6 +1,8 @@
 """The libraries that turn text into ids quickly, and which tokenizers each may be given."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -9,10 +11,15 @@ import psutil
 from tokenizers.models import Model
 from tokenizers.pre_tokenizers import ByteLevel
 
+from nemo_sft.core.arrays import offsets_of
 from nemo_sft.tokenization.definition import Definition
 
 # Bytes by which the process may grow while it uses an encoder that never forgets a word.
-_MOST_GROWTH = 200 << 20
+_MOST_GROWTH = 128 << 20
+# Bytes of text.
+_WEIGH_EVERY = 4 << 20
+# An added token of our own, made of two code points that Unicode keeps for a program's internal use.
+_END_OF_TEXT = "\uffff\ufffe"
 
 
 class FastEncoder(ABC):
@@ -23,8 +30,11 @@ class FastEncoder(ABC):
         """Raises if the library is not installed, or cannot serve this tokenizer."""
 
     @abstractmethod
-    def ids_of(self, text: str) -> np.ndarray:
-        """As uint32, for text in normal form. A byte that has no token raises ValueError, or gets an id of no token."""
+    def encode(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+        """The ids of texts in normal form, end to end, and the edges between them.
+
+        A text that it cannot encode gets ids that do not spell it: too few, or some of no token.
+        """
 
     def is_too_large(self) -> bool:
         """Whether it should give way to the next encoder, to free its memory."""
@@ -39,18 +49,32 @@ class Gigatoken(FastEncoder):
 
         if not _gigatoken_reads_all_of(definition):
             raise ValueError("it would ignore a setting")
+        if any(_END_OF_TEXT[0] in token["content"] for token in definition.added_tokens):
+            raise ValueError("a token could hide the end of a text")
         # It refuses a vocabulary that lacks a byte.
         lacking = [byte for byte in sorted(ByteLevel.alphabet()) if model.token_to_id(byte) is None]
+        self._end_id = definition.id_count + len(lacking)
+        added = [*definition.added_tokens, {"id": self._end_id, "content": _END_OF_TEXT}]
         # Its Unicode tables are newer than the reference's, so it would normalise some text that the reference leaves.
-        self._encoder = gigatoken.Tokenizer.from_json(definition.changed(lacking, normalizer=None)).backend
-        self._least_memory = _private_memory()
+        changed = definition.changed(lacking, added_tokens=added, normalizer=None)
+        self._encoder = gigatoken.Tokenizer.from_json(changed).backend
+        self._least_memory, self._unweighed_bytes = _private_memory(), 0
 
-    def ids_of(self, text: str) -> np.ndarray:
-        return self._encoder.encode(text)
+    def encode(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+        # One call for all. A lone surrogate is left out.
+        joined = _END_OF_TEXT.encode().join([*map(str.encode, texts, repeat("utf-8"), repeat("ignore")), b""])
+        self._unweighed_bytes += len(joined)
+        ids = self._encoder.encode(joined).view(np.int32)
+        ends = np.flatnonzero(is_end := ids == self._end_id)
+        if len(ends) != len(texts):  # One of them holds the token itself.
+            return ids[:0], np.zeros(len(texts) + 1, np.int64)
+        return ids[~is_end], np.append(0, ends - np.arange(len(ends)))
 
     def is_too_large(self) -> bool:
         """It remembers every distinct word, and can neither say how much that takes nor forget."""
-        memory = _private_memory()
+        if self._unweighed_bytes < _WEIGH_EVERY:
+            return False
+        memory, self._unweighed_bytes = _private_memory(), 0
         self._least_memory = min(self._least_memory, memory)
         return memory - self._least_memory > _MOST_GROWTH
 
@@ -100,9 +124,16 @@ class Fastokens(FastEncoder):
         self._encoder = fastokens.Tokenizer.from_json_str(orjson.dumps(parsed).decode())
         self._encoder.no_truncation()
 
-    def ids_of(self, text: str) -> np.ndarray:
-        # A longer batch would wake a thread on every core.
-        return np.frombuffer(self._encoder.encode_batch_flat([text])[0], np.uint32)
+    def encode(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+        # One by one, since a batch wakes a thread on every core.
+        pieces = list(map(self._ids_of, texts))
+        return np.frombuffer(b"".join(pieces), np.int32), offsets_of(list(map(len, pieces))) // 4
+
+    def _ids_of(self, text: str) -> bytes:
+        try:
+            return self._encoder.encode_batch_flat([text])[0]
+        except ValueError:  # Such as a byte missing from the vocabulary.
+            return b""
 
 
 # In order of preference.

@@ -113,9 +113,10 @@ def test_a_late_disagreement_discards_everything_that_the_fast_encoder_made(monk
 
 
 def test_a_character_is_checked_where_it_first_comes(monkeypatch):
-    ids_of = fast._Engine._ids_of
-    monkeypatch.setattr(fast._Engine, "_ids_of", lambda self, text: ids_of(self, text.replace("\u0870", "\u0871")))
     quick = fast.FastTokenizer(reference("smol"))
+    encoder = quick._engine.encoder
+    encode = encoder.encode
+    monkeypatch.setattr(encoder, "encode", lambda texts: encode([text.replace("\u0870", "\u0871") for text in texts]))
     texts = [MarkedText(f"{'word ' * 50}{character} and more") for character in "aé\u0870"]
     quick.encode(texts[:2])
     assert (quick.texts_served, quick.disagreed) == (1, False)

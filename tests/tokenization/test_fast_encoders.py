@@ -80,6 +80,7 @@ def test_each_encoder_is_exact(monkeypatch, library, pattern):
         ({"added": [AddedToken("<a>b", normalized=True)]}, False),
         ({"added": [AddedToken("<b>", normalized=False, lstrip=True)]}, False),
         ({"added": [AddedToken("b", normalized=False, single_word=True)]}, False),
+        ({"added": [AddedToken("b\uffff", normalized=False)]}, False),
         ({"splitter": split(QWEN, "contiguous")}, False),
         ({"splitter": split(r"\w+")}, False),
         ({"splitter": pre_tokenizers.ByteLevel(add_prefix_space=True)}, False),
@@ -96,6 +97,16 @@ def test_a_byte_without_a_token_goes_to_the_reference():
     tokenizer = quick(lacking="Z")
     assert_exact(tokenizer, "first", "aZa", "aa")
     assert (type(tokenizer._engine.encoder), tokenizer.texts_served) == (Gigatoken, 1)
+
+
+def test_texts_that_are_encoded_in_one_call_stay_apart():
+    tokenizer, end = quick(), fast_encoders._END_OF_TEXT
+    assert_exact(tokenizer, "first", "s ", " s", "<", "a>")
+    assert tokenizer.texts_served == 4
+    for odd in (end, end[0], end[1]):
+        assert_exact(tokenizer, "ss", f"{odd}s{odd}", "aa", "ss")
+    empty, surrogate = tokenizer._engine.encode([MarkedText(""), MarkedText("s\ud800")])
+    assert (len(empty.ids), surrogate) == (0, None)
 
 
 def test_a_character_that_the_reference_does_not_know_goes_to_it_every_time():
@@ -116,6 +127,7 @@ def test_the_next_encoder_serves_if_one_is_not_installed(monkeypatch):
 def test_an_encoder_that_has_grown_gives_way(monkeypatch):
     tokenizer = quick()
     assert type(tokenizer._engine.encoder) is Gigatoken
+    monkeypatch.setattr(fast_encoders, "_WEIGH_EVERY", 0)
     monkeypatch.setattr(fast_encoders, "_private_memory", lambda: 1 << 40)
     assert_exact(tokenizer, "first", "second")
     assert_exact(tokenizer, "third")

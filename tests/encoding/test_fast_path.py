@@ -113,9 +113,10 @@ def test_a_late_disagreement_discards_everything_that_the_fast_encoder_made(monk
 
 
 def test_a_character_is_checked_where_it_first_comes(monkeypatch):
-    ids_of = fast._Engine._ids_of
-    monkeypatch.setattr(fast._Engine, "_ids_of", lambda self, text: ids_of(self, text.replace("\u0870", "\u0871")))
     quick = fast.FastTokenizer(reference("smol"))
+    encoder = quick._engine.encoder
+    encode = encoder.encode
+    monkeypatch.setattr(encoder, "encode", lambda texts: encode([text.replace("\u0870", "\u0871") for text in texts]))
     texts = [MarkedText(f"{'word ' * 50}{character} and more") for character in "aé\u0870"]
     quick.encode(texts[:2])
     assert (quick.texts_served, quick.disagreed) == (1, False)
@@ -131,6 +132,7 @@ def test_a_chunks_first_rows_show_whether_the_encoder_is_worth_loading(monkeypat
 
 
 def test_without_the_accelerators_installed(monkeypatch):
+    monkeypatch.setitem(sys.modules, "gigatoken", None)
     monkeypatch.setitem(sys.modules, "fastokens", None)
     dataset = make_sft_dataset(plain_rows(9), reference("smol"))
     assert read_report(dataset).paths == {"scaffold": 9, "reference tokenizer": 9}

@@ -17,7 +17,7 @@ _GRAMMAR = {
         *["(ANY | trim)", "(ANY | upper)", "(ANY | lower)", "STR.strip()", "STR.lstrip(WORD)", "STR.split(',')[-1]"],
         *["(LIST | join(WORD))", "(STR | replace(WORD, WORD))", "STR[INT:]", "(DICT | tojson)", "MACRO", "MACRO"],
         *["(DICT | tojson(indent=NUMBER))", "(STR | tojson(ensure_ascii=BOOL))", "'{}!'.format(ANY)", "STR.title()"],
-        *["(STR if BOOL else STR)", "strftime_now('%Y')", "STR.split(sep=',')[0]"],
+        *["STR.capitalize()", "(STR if BOOL else STR)", "strftime_now('%Y')", "STR.split(sep=',')[0]"],
     ],
     "MACRO": ["f(ANY)", "f(ANY, ANY)", "f(b=ANY)", "g(tools)", "g(LIST)", "g(LIST, c=ANY)"],
     "DICT": ["m", "m", "messages[0]", "messages[-1]", "{'n': INT, 'Role': STR}", "dict(DICT, n=INT)", "dict(**DICT)"],
@@ -27,7 +27,7 @@ _GRAMMAR = {
     ],
     "LAZY": ["(LIST | select)", "(messages | map(attribute='KEY'))", "(DICT | items)", "(LIST | map('string'))"],
     "PAIRS": ["DICT.items()", "DICT | items", "DICT | dictsort", "nothing | items"],
-    "TEST": "defined undefined none true false boolean string mapping iterable sequence number".split(),  # noqa: SIM905
+    "TEST": ["defined", "undefined", "none", "true", "false", "boolean", "string", "mapping", "iterable", "sequence"],
     "BOOL": [
         *["(ANY is TEST)", "(ANY is not TEST)", "(ANY == ANY)", "(ANY == WORD)", "(ANY != WORD)", "(INT < INT <= INT)"],
         *["(ANY in LIST)", "('KEY' not in DICT)", "(not ANY)", "(BOOL and ANY)", "(ANY or BOOL)", "loop.first"],
@@ -50,8 +50,9 @@ _GRAMMAR = {
         *["{% for NAME in tools or [] %}PASS{% endfor %}", "{% for NAME in LIST if BOOL %}PASS{% endfor %}"],
         *["{% for a, b in PAIRS %}PASS{% endfor %}", "{% for NAME in LAZY %}PASS{% endfor %}"],
         *["{% with NAME = ANY %}BODY{% endwith %}", "{% generation %}BODY{% endgeneration %}", "{{ g(tools) }}"],
-        "{% macro h(NAME=ANY) %}BODY{% endmacro %}STATEMENT{{ h() }}",
+        "{% macro h(c=DEFAULT) %}BODY{% endmacro %}STATEMENT{{ h() }}",
     ],
+    "DEFAULT": ["WORD", "a", "[mark]", "ns.x"],
     "BODY": ["STATEMENT", "STATEMENTSTATEMENT", "STATEMENTSTATEMENTSTATEMENT"],
     "PASS": [
         "BODY",
@@ -70,8 +71,8 @@ def random_template(random):
         def one(found):
             word = found[0]
             choices = [each for each in _GRAMMAR[word] if not any(part in each for part in banned)]
-            if depth >= _DEEPEST:
-                choices = [each for each in choices if not _WORDS.search(each) or len(each) < 6] or choices
+            if depth >= _DEEPEST:  # Only what ends soon.
+                choices = [each for each in choices if each in _GRAMMAR or not _WORDS.search(each)] or choices
             return expand(random.choice(choices), depth + 1, banned - {"loop"} if word == "PASS" else banned)
 
         return _WORDS.sub(one, text)

@@ -1,6 +1,7 @@
 """The fast path against the reference on every stock template. It may not decline."""
 
 import re
+from contextlib import suppress
 from datetime import datetime
 from random import Random
 
@@ -9,13 +10,24 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nemo_sft.core.conversation import Message
+from nemo_sft.core.errors import RowError
 from nemo_sft.templates.boundaries import ScaffoldMatcher
+from nemo_sft.templates.fast.checks import Checks
+from nemo_sft.templates.fast.memory import Memory
 from nemo_sft.templates.fast.quick_template import QuickTemplate
 from nemo_sft.templates.fast.scaffolds import Scaffolds
 from nemo_sft.templates.rendering import ChatTemplate
 from nemo_sft.templates.turns import TurnFinder
-from tests.encoding.agent_rows import ODD, compare, trace
+from tests.encoding.agent_rows import ODD, compare, trace, unchecked
 from tests.encoding.stock import EOS, STOCK, edited, source, tagged_tokenizer
+
+# Schemas that take the rarer branches of the templates which spell tools out.
+PROPERTIES = {
+    "mode": {"type": "string", "enum": ["a", "b"], "default": "a", "description": "How."},
+    "Rows": {"type": "array", "items": {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}},
+    "either": {"oneOf": [{"type": "number"}, {"type": "boolean", "description": "On."}], "nullable": True},
+    "place": {"type": "object", "properties": {"tags": {"type": ["string", "null"]}}, "additionalProperties": False},
+}
 
 
 def own_strings(name):
@@ -45,6 +57,32 @@ def test_traces(name, left_to_jinja):
         found, paths = compare(snapshot, edited(name), some, history=history)
         assert paths["quick search"] or history == "split"
     assert not all(isinstance(each, str) for each in found)
+    assert not left_to_jinja
+
+
+@pytest.mark.parametrize("name", STOCK)
+def test_renders_of_messages_in_any_form(name, left_to_jinja):
+    random, memory, date, rendered = Random(name), Memory(), datetime.now(), 0
+
+    def text(template, *row, prompt):
+        with unchecked(), suppress(RowError):
+            return template.render(*row, prompt=prompt)
+
+    for number in range(12):
+        messages, tools = trace(random, exchanges=2)["messages"], []
+        if number % 3 == 0:
+            messages = [{**m, "content": [{"type": "text", "text": m["content"]}, {"type": "image"}]} for m in messages]
+        for key in random.sample(sorted(PROPERTIES), number % 4):
+            schema = {"type": "object", "properties": {key: PROPERTIES[key]}, "required": [key]}
+            tools.append({"type": "function", "function": {"name": key, "description": "Does.", "parameters": schema}})
+        variables = {"bos_token": EOS, "eos_token": EOS, **random.choice([{}, {"enable_thinking": number < 6}])}
+        exact = ChatTemplate(edited(name), variables, date)
+        quick = QuickTemplate(edited(name), variables, date, memory, Checks())
+        for some, prompt in ((messages, False), (messages[:-1], True)):
+            found = text(exact, some, tools, prompt=prompt)
+            assert text(quick, some, tools, prompt=prompt) == found
+            rendered += found is not None
+    assert rendered
     assert not left_to_jinja
 
 

@@ -3,65 +3,15 @@
 A guard keeps its operand in `t`. One name is enough, since nothing else is evaluated between a guard and its last use.
 """
 
-from enum import Enum
-from typing import Any, NamedTuple
+from typing import Any
 
 from jinja2 import nodes
 from jinja2.compiler import operators
 
 from nemo_sft.templates.fast.compiler.runtime import NAMES, SANDBOX
 from nemo_sft.templates.fast.compiler.scopes import Kind, Scopes
+from nemo_sft.templates.fast.compiler.shortcuts import DICT_ATTRIBUTES, FILTERS, METHODS, TESTS, Absent, Code, Text
 from nemo_sft.templates.fast.compiler.survey import Survey, Unsupported, is_spread, is_text, key_of
-
-
-class Text:
-    """The kind of a value that can be written as it is, but may be markup, which `+` treats differently."""
-
-
-class Code(NamedTuple):
-    """An expression that needs no brackets around it."""
-
-    text: str
-    kind: Kind = None
-
-
-class Absent(Enum):
-    """What a lookup may give for a key that is not there. Jinja's undefined value is slow to test."""
-
-    UNDEFINED = ".get({}, UNDEFINED)"
-    NONE = ".get({})"  # Where the two would be treated alike.
-    ERROR = "[{}]"  # Where an undefined value would raise.
-
-
-# None of these changes its object or reaches into another, so the sandbox allows them all.
-_METHODS = {
-    **dict.fromkeys(("strip", "lstrip", "rstrip", "split", "startswith", "endswith", "replace", "lower"), "str"),
-    **dict.fromkeys(("get", "items", "keys", "values"), "dict"),
-}
-_DICT_ATTRIBUTES = frozenset(dir(dict))
-# For filters and tests without arguments. Each has its operand once, and Jinja's own function as `f`.
-_FILTERS = {
-    "length": Code("len({x})", int),
-    "list": Code("list({x})", list),
-    "dictsort": Code("sorted_pairs({x})", list),
-    "tojson": Code("json({x})", str),
-    "string": Code("(t if type(t := {x}) is str else {f}(t))"),
-    "trim": Code("(t.strip() if type(t := {x}) is str else {f}(t))", Text),
-    "upper": Code("(t.upper() if type(t := {x}) is str else {f}(t))", Text),
-    "lower": Code("(t.lower() if type(t := {x}) is str else {f}(t))", Text),
-}
-_TESTS = {
-    "defined": ("(type({x}) is not Undefined)", Absent.UNDEFINED),
-    "undefined": ("(type({x}) is Undefined)", Absent.UNDEFINED),
-    "none": ("({x} is None)", Absent.UNDEFINED),
-    "true": ("({x} is True)", Absent.NONE),
-    "false": ("({x} is False)", Absent.NONE),
-    "boolean": ("((t := {x}) is True or t is False)", Absent.NONE),
-    "string": ("isinstance({x}, str)", Absent.NONE),
-    "mapping": ("(type(t := {x}) is dict or type(t) is not str and isinstance(t, Mapping))", Absent.NONE),
-    "iterable": ("(type(t := {x}) is list or type(t) is str or {f}(t))", Absent.UNDEFINED),
-    "sequence": ("(type(t := {x}) is list or type(t) is str or {f}(t))", Absent.UNDEFINED),
-}
 
 
 class Expressions:
@@ -153,7 +103,7 @@ class Expressions:
         if key is None:
             return self._element(owner, node.arg, absent)  # type: ignore[union-attr]
         usual = "attribute" if isinstance(node, nodes.Getattr) else "item"
-        if key in _DICT_ATTRIBUTES:
+        if key in DICT_ATTRIBUTES:
             return Code(f"{usual}({owner}, {key!r})")
         held, test = _held(owner)
         return Code(f"({held}{absent.value.format(repr(key))} if type({test}) is dict else {usual}({held}, {key!r}))")
@@ -193,11 +143,13 @@ class Expressions:
         arguments = self._arguments(node)
         if self._survey.is_global(function, "range"):
             return Code(f"(t if len(t := range({arguments})) <= MAX_RANGE else give_up())", range)
+        if self._survey.is_global(function, "dict") and not node.dyn_kwargs:
+            return Code(f"dict({arguments})", dict)
         if self._survey.is_global(function, "raise_exception", "dict", "namespace"):
             return Code(f"call({self.constant(SANDBOX.globals[function.name])}, {arguments})")  # type: ignore[attr-defined]
-        if isinstance(function, nodes.Getattr) and function.attr in _METHODS and not self._is_bare(function.node):
+        if isinstance(function, nodes.Getattr) and function.attr in METHODS and not self._is_bare(function.node):
             held, test = _held(self.value(function.node, Absent.ERROR).text)
-            owner = f"({held} if type({test}) is {_METHODS[function.attr]} else Methods({held}))"
+            owner = f"({held} if type({test}) is {METHODS[function.attr]} else Methods({held}))"
             return Code(f"{owner}.{function.attr}({arguments})")
         return Code(f"call({self.value(function).text}, {arguments})")
 
@@ -215,18 +167,20 @@ class Expressions:
                 return Code(f"json({operand}, {self._arguments(node)})", str)
             return Code(f"json({operand})", str)
         if not node.kwargs and not is_spread(node):
-            if not node.args and (code := _FILTERS.get(node.name)):
+            if not node.args and (code := FILTERS.get(node.name)):
                 return Code(code.text.format(x=operand, f=self.constant(function)), code.kind)
             if node.name == "default" and len(node.args) == 1 and _is_literal(node.args[0]):
                 return Code(f"({self.value(node.args[0]).text} if type(t := {operand}) is Undefined else t)")
+            if node.name == "replace" and len(node.args) == 2 and all(map(is_text, node.args)):
+                return Code(f"str({operand}).replace({self._listed(node.args)})", Text)
             if node.name == "join" and len(node.args) == 1 and is_text(node.args[0]):
                 return Code(f"{self.text(node.args[0])}.join(map(str, {operand}))", str)
         return self._applied(function, operand, node)
 
     def _test(self, node: nodes.Test) -> Code:
         function = SANDBOX.tests.get(node.name)
-        if node.name in _TESTS and not (node.args or node.kwargs or is_spread(node)):
-            text, absent = _TESTS[node.name]
+        if node.name in TESTS and not (node.args or node.kwargs or is_spread(node)):
+            text, absent = TESTS[node.name]
             return Code(text.format(x=self.value(node.node, absent).text, f=self.constant(function)), bool)
         return self._applied(function, self.value(node.node).text, node)
 

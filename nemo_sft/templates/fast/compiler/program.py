@@ -42,18 +42,18 @@ class Program:
             return None
         return self._bind(memory.json, memory.recall, *map(variables.get, self._defaults, self._defaults.values()))
 
-    def _indented(self, lines: Lines, indent: str) -> Iterator[str]:
+    def _indented(self, lines: Lines, indent: str, is_remembered: bool = False) -> Iterator[str]:
         for line in lines or ["pass"]:
             if isinstance(line, str):
                 yield indent + line
-            elif isinstance(line, Part):
-                yield from self._indented(self._remembered(line), indent)
+            elif not isinstance(line, Part):
+                yield from self._indented(line, indent + " ", is_remembered)
+            elif (is_remembered and not line.is_pass) or (inputs := self._dependencies.inputs(line)) is None:
+                yield from self._indented(line.body, indent, is_remembered)
             else:
-                yield from self._indented(line, indent + " ")
+                yield from self._indented(self._remembered(line, inputs), indent, True)
 
-    def _remembered(self, part: Part) -> Lines:
-        if (inputs := self._dependencies.inputs(part)) is None:
-            return part.body
+    def _remembered(self, part: Part, inputs: list[str]) -> Lines:
         found, start, output = self._scopes.new_name(), self._scopes.new_name(), part.output
         return [
             f"if type({found} := recall({self._expressions.constant(object())}, {', '.join(inputs)})) is str:",

@@ -83,6 +83,7 @@ NAMES: dict[str, Any] = {
     **{each.__name__: each for each in (Mapping, Undefined, LoopContext)},
     "UNDEFINED": UNDEFINED,
     "OMITTED": object(),
+    "SCALARS": {type(None), bool, int, float},
     "MAX_RANGE": MAX_RANGE,
     # What a filter may ask for, under Jinja's names for them.
     "context": _CONTEXT,

@@ -8,8 +8,15 @@ from jinja2 import nodes
 
 from nemo_sft.templates.fast.compiler.expressions import Expressions
 from nemo_sft.templates.fast.compiler.scopes import Kind, Scopes, Variable
-from nemo_sft.templates.fast.compiler.survey import Survey, Unsupported, is_spread, is_text, uses_of_loop
-from nemo_sft.templates.fast.compiler.tool_lists import Dependencies, Lines, Part, mentions_tools
+from nemo_sft.templates.fast.compiler.survey import (
+    Survey,
+    Unsupported,
+    is_spread,
+    is_text,
+    mentions_tools,
+    uses_of_loop,
+)
+from nemo_sft.templates.fast.compiler.tool_lists import Dependencies, Lines, Part
 
 # The attributes of `loop`, from the position, the last position and the items.
 _PLACES: dict[str | None, tuple[str, Kind]] = {
@@ -51,7 +58,7 @@ class Statements:
             case nodes.Output():
                 lines = self._write(node)
                 calls_macro = any(each.name in self._survey.macros for each in self._scopes.reads[start:])
-                return [self._part(lines, start)] if calls_macro and mentions_tools(node) else lines
+                return [self._part(lines, start)] if mentions_tools(node) and not calls_macro else lines
             case nodes.If():
                 return self._if(node)
             case nodes.For(recursive=False):
@@ -85,11 +92,17 @@ class Statements:
         yield output
         self._output = outer
 
-    def _part(self, lines: Lines, start: int, *, is_loop_body: bool = False) -> Part:
-        level = self._scopes.level
-        reads = self._scopes.reads[start:]
-        outer = [v for v in reads if v.level <= level or (is_loop_body and v.level == level + 1 and v.is_parameter)]
-        return Part(lines, self._output, outer)
+    def _part(self, lines: Lines, start: int) -> Part:
+        """A statement of this scope, whose reads begin at `start`."""
+        return Part(
+            lines, self._output, [v for v in self._scopes.reads[start:] if v.level <= self._scopes.level], False
+        )
+
+    def _inner_part(self, lines: Lines, start: int, output: str, *, is_pass: bool) -> Part:
+        """All of a scope just inside this one."""
+        inner = self._scopes.level + 1
+        reads = [v for v in self._scopes.reads[start:] if v.level < inner or (v.level == inner and v.is_parameter)]
+        return Part(lines, output, reads, is_pass)
 
     def _write(self, node: nodes.Output) -> Lines:
         pieces: list[str] = []
@@ -158,7 +171,10 @@ class Statements:
                     raise Unsupported("a default that reads a later parameter")
                 parameters.append(f"{code}=OMITTED")
                 lines += [f"if {code} is OMITTED:", [f"{code} = {self._expressions.value(default).text}"]]
-            lines += ["out = []", *self._block(node.body), "return ''.join(out)"]
+            body = self._block(node.body)
+        if node.name in self._survey.given_tools:
+            body = [self._inner_part(body, start, "out", is_pass=False)]
+        lines += ["out = []", *body, "return ''.join(out)"]
         self._dependencies.of_macro[node.name] += [each for each in scopes.reads[start:] if each.level <= scopes.level]
         return [f"def {scopes.assign(node.name)}({', '.join(parameters)}):", [*opening, *lines]]
 
@@ -184,7 +200,7 @@ class Statements:
             self._loops.pop()
         body = [*opening, *body]
         if mentions_tools(node.iter):
-            body = [self._part(body, start, is_loop_body=True)]
+            body = [self._inner_part(body, start, self._output, is_pass=True)]
         if not node.else_:
             return [*lines, body]
         # As in Jinja, only a pass that reaches its end counts.

@@ -21,6 +21,8 @@ class Survey:
         self.macros: Counter[str] = Counter()
         # Every name that the template gives a value to.
         self.bound: set[str] = set()
+        # The functions, macros among them, that are handed the tools.
+        self.given_tools: set[str] = set()
         self._lazy_names: set[str] = set()
         uses: dict[str, list[tuple[nodes.Node, nodes.Node]]] = defaultdict(list)
         for parent, node in _family(tree):
@@ -30,6 +32,8 @@ class Survey:
                     self.bound.add(node.name)
                     if isinstance(parent, nodes.Assign) and self.may_be_lazy(parent.node):
                         self._lazy_names.add(node.name)
+            elif isinstance(node, nodes.Call) and isinstance(node.node, nodes.Name) and mentions_tools(node):
+                self.given_tools.add(node.node.name)
             elif isinstance(node, nodes.Macro):
                 self.macros[node.name] += 1
             elif isinstance(node, nodes.Keyword) and (node.key in JINJAS_KEYWORDS or not node.key.isascii()):
@@ -62,6 +66,11 @@ def key_of(node: nodes.Node) -> str | None:
     if isinstance(node, nodes.Getitem):
         return node.arg.value if is_text(node.arg) else None  # type: ignore[attr-defined]
     return node.attr if isinstance(node, nodes.Getattr) else None
+
+
+def mentions_tools(node: nodes.Node) -> bool:
+    name = node.name if isinstance(node, nodes.Name) else key_of(node)
+    return name == "tools" or any(map(mentions_tools, node.iter_child_nodes()))
 
 
 def is_text(node: nodes.Node) -> bool:

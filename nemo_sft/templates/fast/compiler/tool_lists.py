@@ -3,14 +3,8 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
-from jinja2 import nodes
-
 from nemo_sft.templates.fast.compiler.scopes import Variable
 from nemo_sft.templates.fast.compiler.survey import Survey
-
-
-def mentions_tools(node: nodes.Node) -> bool:
-    return any(isinstance(each, nodes.Name) and each.name == "tools" for each in (node, *node.find_all(nodes.Name)))
 
 
 @dataclass
@@ -22,6 +16,8 @@ class Part:
     output: str
     # The variables from outside that they read.
     reads: list[Variable]
+    # Whether it is one pass of a loop. That is worth remembering even within another part, as lists share tools.
+    is_pass: bool
 
 
 # Statements, with each block as a list after its heading.
@@ -35,10 +31,11 @@ class Dependencies:
         self.of_macro: dict[str, list[Variable]] = defaultdict(list)
 
     def inputs(self, part: Part) -> list[str] | None:
-        """Code for the values that settle a part's text. None if it does more than write, or reads the messages."""
+        """Code for the values that settle a part's text. None if it may do more than write, or is not worth it."""
         inputs, found = [], list(dict.fromkeys(part.reads))
         for variable in found:
-            if variable.has_state or variable.name == "messages":
+            # The messages differ in every render, so remembering would only cost.
+            if variable.has_state or "messages" in variable.name:
                 return None
             if variable.name not in self._survey.macros:
                 inputs.append(variable.code)

@@ -22,6 +22,7 @@ MESSAGES = [{"role": role, "content": f" {role} a,b ", "items": [1, 2], "get": 3
 # Equal to Python, but not written alike.
 TOOL_LISTS = [[{"n": 1}], [{"n": True}], [{"n": 1.0}], [{"n": 1}, {"n": 2}], [{"n": 1}], None]
 EACH = "{%% for m in messages %%}%s{%% endfor %%}"
+F_OF_EACH = "{% for t in tools or [] %}{{ f(t) }}{% endfor %}"
 SOURCES = [
     EACH % "{{ loop.index0 }}{{ loop.index }}{{ loop.first }}{{ loop.last }}{{ loop.length }}{{ loop.revindex }}",
     EACH % "{{ loop.revindex0 }}{% for i in range(loop.index) %}{{ loop.last }}{% else %}{{ loop.first }}{% endfor %}",
@@ -48,8 +49,9 @@ SOURCES = [
     "{% set mark = messages | length %}{% for t in tools or [] %}{{ t.n }}{{ mark }}{% endfor %}",
     "{% macro end() %}{{ mark }}{% endmacro %}{% macro all(ts) %}{{ ts }}{{ end() }}{% endmacro %}{{ all(tools) }}",
     "{% set ns = namespace(n=0) %}{% for t in tools or [] %}{% set ns.n = ns.n + 1 %}{% endfor %}{{ ns.n }}",
-    "{% if mark %}{% macro f(t) %}a{% endmacro %}{% else %}{% macro f(t) %}b{% endmacro %}{% endif %}{{ f(tools) }}",
-    "{% if mark != '!' %}{% macro f(t) %}a{% endmacro %}{% endif %}{{ f(tools) }}",
+    "{% if mark %}{% macro f(t) %}a{% endmacro %}{% else %}{% macro f(t) %}b{% endmacro %}{% endif %}" + F_OF_EACH,
+    "{% if mark != '!' %}{% macro f(t) %}a{% endmacro %}{% endif %}" + F_OF_EACH,
+    "{% set x = 'a' %}{% macro f(t) %}{{ x }}{% endmacro %}{% set x = 1 %}" + F_OF_EACH,
     "{% macro late() %}{{ x }}{% endmacro %}{{ late() }}{% set x = 1 %}{{ late() }}" + EACH % "{{ x }}{% set x = 2 %}",
     "{% if mark %}{% set x = 1 %}{% endif %}"
     + EACH % "{% if loop.last %}{% set x = 2 %}{% endif %}{{ x }}"

@@ -32,7 +32,7 @@ METHODS = {
     **dict.fromkeys(("get", "items", "keys", "values"), "dict"),
 }
 DICT_ATTRIBUTES = frozenset(dir(dict))
-# For filters and tests without arguments. Each has its operand once, and Jinja's own function as `f`.
+# For filters and tests without arguments. Each has its operand once, as `x`, and Jinja's own function as `f`.
 FILTERS = {
     "length": Code("len({x})", int),
     "list": Code("list({x})", list),

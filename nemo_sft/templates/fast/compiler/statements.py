@@ -64,10 +64,8 @@ class Statements:
             case nodes.For(recursive=False):
                 lines = self._for(node)
                 return [self._part(lines, start)] if mentions_tools(node.iter) else lines
-            case nodes.Assign(target=nodes.Name(name=name), node=nodes.Call() as call) if (
-                name in self._survey.namespaces
-            ):
-                return self._new_namespace(name, call)
+            case nodes.Assign(target=nodes.Name(name=name)) if name in self._survey.namespaces:
+                return self._new_namespace(name, node.node)  # type: ignore[arg-type]
             case nodes.Assign():
                 value = self._expressions.value(node.node)
                 return [f"{self._target(node.target, value.kind)} = {value.text}"]
@@ -94,9 +92,8 @@ class Statements:
 
     def _part(self, lines: Lines, start: int) -> Part:
         """A statement of this scope, whose reads begin at `start`."""
-        return Part(
-            lines, self._output, [v for v in self._scopes.reads[start:] if v.level <= self._scopes.level], False
-        )
+        reads = [v for v in self._scopes.reads[start:] if v.level <= self._scopes.level]
+        return Part(lines, self._output, reads, is_pass=False)
 
     def _inner_part(self, lines: Lines, start: int, output: str, *, is_pass: bool) -> Part:
         """All of a scope just inside this one."""

@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import suppress
 from datetime import datetime
 from random import Random
 
@@ -10,7 +11,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nemo_sft.core.conversation import Message
+from nemo_sft.core.errors import RowError
 from nemo_sft.templates.boundaries import ScaffoldMatcher
+from nemo_sft.templates.fast.checks import Checks
+from nemo_sft.templates.fast.memory import Memory
 from nemo_sft.templates.fast.quick_template import QuickTemplate
 from nemo_sft.templates.fast.scaffolds import Scaffolds
 from nemo_sft.templates.rendering import ChatTemplate
@@ -18,6 +22,14 @@ from nemo_sft.templates.turns import TurnFinder
 from tests.chats import TOOLS
 from tests.encoding.agent_rows import ODD, compare, results, trace, unchecked
 from tests.encoding.stock import EOS, STOCK, edited, source, tagged_tokenizer
+
+# Schemas that take the rarer branches of the templates which spell tools out.
+PROPERTIES = {
+    "mode": {"type": "string", "enum": ["a", "b"], "default": "a", "description": "How."},
+    "Rows": {"type": "array", "items": {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}},
+    "either": {"oneOf": [{"type": "number"}, {"type": "boolean", "description": "On."}], "nullable": True},
+    "place": {"type": "object", "properties": {"tags": {"type": ["string", "null"]}}, "additionalProperties": False},
+}
 
 
 def own_strings(name):
@@ -65,6 +77,32 @@ def test_a_trace_with_other_words_needs_no_search(name):
     assert paths["quick search"] == learning["quick search"]
     assert paths["turn scaffold"] - learning["turn scaffold"] == len(rows)
     assert found[len(rows) :] == results(snapshot, edited(name), reworded, fast=False)[0]
+
+
+@pytest.mark.parametrize("name", STOCK)
+def test_renders_of_messages_in_any_form(name, left_to_jinja):
+    random, memory, date, rendered = Random(name), Memory(), datetime.now(), 0
+
+    def text(template, *row, prompt):
+        with unchecked(), suppress(RowError):
+            return template.render(*row, prompt=prompt)
+
+    for number in range(12):
+        messages, tools = trace(random, exchanges=2)["messages"], []
+        if number % 3 == 0:
+            messages = [{**m, "content": [{"type": "text", "text": m["content"]}, {"type": "image"}]} for m in messages]
+        for key in random.sample(sorted(PROPERTIES), number % 4):
+            schema = {"type": "object", "properties": {key: PROPERTIES[key]}, "required": [key]}
+            tools.append({"type": "function", "function": {"name": key, "description": "Does.", "parameters": schema}})
+        variables = {"bos_token": EOS, "eos_token": EOS, **random.choice([{}, {"enable_thinking": number < 6}])}
+        exact = ChatTemplate(edited(name), variables, date)
+        quick = QuickTemplate(edited(name), variables, date, memory, Checks())
+        for some, prompt in ((messages, False), (messages[:-1], True)):
+            found = text(exact, some, tools, prompt=prompt)
+            assert text(quick, some, tools, prompt=prompt) == found
+            rendered += found is not None
+    assert rendered
+    assert not left_to_jinja
 
 
 @settings(max_examples=25)

@@ -4,6 +4,7 @@ import re
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import accumulate
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -18,6 +19,8 @@ from nemo_sft.encoding.weights import is_lesson
 _REST_OF_WORD = re.compile("[!-\u2e7f]{0,24} ")
 # A window this close to filling the row is not worth another try.
 _ROOM_SPARED = 0.03
+# About the characters that a template writes around a message.
+_MARKUP = 25
 # Encodes a shortened conversation the way that its draft was encoded.
 Encode = Callable[[Conversation], Authored]
 
@@ -141,10 +144,19 @@ def _whole_exchanges(whole: Authored, limit: int, encode: Encode) -> tuple[Autho
             tried[first, last] = found
         return found
 
-    likely = needed - count * limit // len(whole.ids)
+    likely = _exchanges_in_excess(whole, edges, needed, limit)
     first = _first_true(lambda first: len(kept(first, needed).ids) <= limit, needed - 1, likely)
     last = bisect_left(range(count), True, needed, key=lambda last: len(kept(first, last + 1).ids) > limit)
     return kept(first, last), _stretches("messages", (edges[0], edges[first]), (edges[last], len(messages)))
+
+
+def _exchanges_in_excess(whole: Authored, edges: Sequence[int], needed: int, limit: int) -> int:
+    """A guess at how many of the first `needed` must go, from the share of the text that each has."""
+    messages = whole.draft.conversation.messages
+    per_token = sum(len(each.text) for each in whole.draft.texts) / len(whole.ids)
+    before = [0, *accumulate(len(message.content) + _MARKUP for message in messages)]
+    excess = (len(whole.ids) - limit) * per_token - (before[-1] - before[edges[needed]])
+    return bisect_left(edges, before[edges[0]] + excess, key=before.__getitem__)
 
 
 def _first_true(holds: Callable[[int], bool], stop: int, likely: int) -> int:

@@ -29,7 +29,8 @@ def untrained(conversation: Conversation, indices: Collection[int]) -> Conversat
     """With nothing of these messages trained, whatever flags they or their parts have."""
     messages = list(conversation.messages)
     for index in indices:
-        messages[index] = replace(messages[index], train=False, flagged_spans=())
+        if (m := messages[index]).train is not False or m.flagged_spans:  # `replace` takes ten times as long.
+            messages[index] = Message(m.role, m.content, m.reasoning, m.tool_calls, False, m.extra, (), m.excluded)
     return replace(conversation, messages=messages)
 
 

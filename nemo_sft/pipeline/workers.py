@@ -1,5 +1,6 @@
 """Running one task over many items, in this process and in helpers, with results in order."""
 
+import gc
 import multiprocessing
 import os
 import pickle
@@ -87,7 +88,11 @@ def _with_end_in_sight(items: Iterable[Item]) -> Iterator[tuple[Item, bool]]:
 
 def _start_helper(task: Path, parent: int) -> None:
     global _task
+    # This imports the package, whose objects last as long as the process. The collector need never walk them.
+    gc.disable()
     _task = pickle.loads(task.read_bytes())
+    gc.freeze()
+    gc.enable()
 
     def leave_with_parent() -> None:
         while os.getppid() == parent:

@@ -1,6 +1,5 @@
 """Conversations to drafts: who wrote which text, and how history is rendered."""
 
-import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -83,12 +82,13 @@ class ChatDrafter:
         trained = lesson_replies(whole.conversation.messages)
         if not (waiting := sorted(set(lessons).difference(trained))):
             return [whole]
-        truncation = None
-        if options.seq_length and options.overflow == "truncate" and "" in writers:
+        limit, truncation = options.seq_length, None
+        if limit and options.overflow == "truncate" and "" in writers:
             keeps_history = partial(writers[""].keeps_history, messages, whole.texts[0].text)
-            truncation = Truncation(options.seq_length, self._is_too_long, keeps_history, cuts_early)
-        elif options.overflow == "windows" and len(waiting) > FEW_REPLIES and trained and self._is_too_long(whole):
-            return [whole]  # It will be drafted again in windows.
+            truncation = Truncation(limit, self._length_of, keeps_history, cuts_early)
+        elif limit and options.overflow == "windows" and len(waiting) > FEW_REPLIES and trained:
+            if self._length_of(whole) > limit:
+                return [whole]  # It will be drafted again in windows.
         trains_others = self._weigher.chat_context(repeats_context) or sum(map(is_lesson, messages)) > len(lessons)
         drafts = [whole] if trains_others or trained else []
         draft = partial(self.draft, repeats_context=True)
@@ -96,10 +96,10 @@ class ChatDrafter:
         drafts += prefixes.drafts(waiting, size, partial(draft, writers=writers), draft)
         return drafts[::-1]
 
-    def _is_too_long(self, draft: Draft) -> bool:
+    def _length_of(self, draft: Draft) -> int:
         authored, texts = tokenize([draft], self._tokenizer)
         self._paths["reference tokenizer"] += texts
-        return len(next(authored).ids) > (self._options.seq_length or math.inf)
+        return len(next(authored).ids)
 
     def draft(
         self,

@@ -17,3 +17,8 @@ def exchange_starts(messages: Sequence[Message]) -> list[int]:
             starts.append(index)
         asked = asked or role == "user"
     return starts
+
+
+def likely_characters(message: Message) -> int:
+    """A guess at its length as history, with what a template writes around it. It decides only what is tried first."""
+    return len(message.content) + 25

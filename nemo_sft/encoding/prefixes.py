@@ -14,12 +14,14 @@ from typing import NamedTuple
 from nemo_sft.core.conversation import Conversation
 from nemo_sft.core.errors import RowError
 from nemo_sft.encoding.drafts import Draft
-from nemo_sft.encoding.exchanges import exchange_starts
+from nemo_sft.encoding.exchanges import exchange_starts, likely_characters
 from nemo_sft.encoding.weights import lesson_replies, untrained
 
 # This bounds a row's memory where its size does not.
 _MOST_CHARACTERS = 1 << 26
-_FIRST_GUESS_AT_CHARACTERS_A_TOKEN = 5
+_FIRST_GUESS_AT_CHARACTERS_A_TOKEN = 4.5
+# An ending that is only just too long saves truncation a try, and one that is too short costs one.
+_FIRST_MARGIN = 1.02
 # With fewer replies than this to go, the whole prefixes cost less than finding their endings would.
 FEW_REPLIES = 8
 # A prefix with more messages than this is rendered once for each kind of last exchange.
@@ -28,7 +30,7 @@ _EACH_RENDERED = 256
 
 class Truncation(NamedTuple):
     limit: int
-    is_too_long: Callable[[Draft], bool]
+    length_of: Callable[[Draft], int]
     # Whether the prefix through one message writes the replies before another as the whole conversation does.
     keeps_history: Callable[[int, int], bool]
     # Whether nobody needs the uncut examples. If somebody does, endings serve only where memory would not hold those.
@@ -39,6 +41,7 @@ class Prefixes:
     def __init__(self, conversation: Conversation, truncation: Truncation | None) -> None:
         self._conversation, self._truncation = conversation, truncation
         self._endings_tried = 0
+        self._characters_a_token = _FIRST_GUESS_AT_CHARACTERS_A_TOKEN
         self._kinds_rendered: set[object] = set()
 
     def drafts(
@@ -87,12 +90,14 @@ class Prefixes:
         """With the replies that it trains; None if it would be all of the prefix, or trains an earlier exchange."""
         messages, starts = self._conversation.messages, self._starts
         own = first = bisect_right(starts, last) - 1
-        wanted = _FIRST_GUESS_AT_CHARACTERS_A_TOKEN * truncation.limit
-        characters = sum(len(message.content) for message in messages[starts[own] : last + 1])
-        in_question = None
+        own_messages = messages[starts[own] : last + 1]
+        characters = sum(map(likely_characters, [*messages[: starts[0]], *own_messages]))
+        characters += sum(len(message.reasoning or "") for message in own_messages)
+        in_question, margin = None, _FIRST_MARGIN
         while first > 1:
             first -= 1
-            characters += sum(len(message.content) for message in messages[starts[first] : starts[first + 1]])
+            characters += sum(map(likely_characters, messages[starts[first] : starts[first + 1]]))
+            wanted = margin * self._characters_a_token * truncation.limit
             # A system message would pass for one that leads the conversation.
             if characters < wanted or messages[starts[first]].role != "user":
                 continue
@@ -106,10 +111,12 @@ class Prefixes:
             trained = [indices[at] for at in lesson_replies(ending.conversation.messages)]
             if not trained or trained[0] < starts[own]:
                 return None
-            if truncation.is_too_long(ending):
+            length = truncation.length_of(ending)
+            self._characters_a_token = characters / max(length, 1)
+            if length > truncation.limit:
                 self._endings_tried += 1
                 return ending, trained
-            wanted = 3 * characters // 2
+            margin = min(margin**2, 2)
         return None
 
     def _in_question(self, last: int, own: int, waiting: set[int], truncation: Truncation) -> range | None:

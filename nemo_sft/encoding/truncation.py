@@ -12,15 +12,13 @@ import numpy as np
 from nemo_sft.core.conversation import Conversation, Passage
 from nemo_sft.core.errors import OptionError
 from nemo_sft.encoding.drafts import Authored, Pairing
-from nemo_sft.encoding.exchanges import exchange_starts
+from nemo_sft.encoding.exchanges import exchange_starts, likely_characters
 from nemo_sft.encoding.weights import is_lesson
 
 # Up to the next space, in scripts that have spaces: those before the CJK blocks.
 _REST_OF_WORD = re.compile("[!-\u2e7f]{0,24} ")
 # A window this close to filling the row is not worth another try.
 _ROOM_SPARED = 0.03
-# About the characters that a template writes around a message.
-_MARKUP = 25
 # Encodes a shortened conversation the way that its draft was encoded.
 Encode = Callable[[Conversation], Authored]
 
@@ -154,7 +152,7 @@ def _exchanges_in_excess(whole: Authored, edges: Sequence[int], needed: int, lim
     """A guess at how many of the first `needed` must go, from the share of the text that each has."""
     messages = whole.draft.conversation.messages
     per_token = sum(len(each.text) for each in whole.draft.texts) / len(whole.ids)
-    before = [0, *accumulate(len(message.content) + _MARKUP for message in messages)]
+    before = [0, *accumulate(map(likely_characters, messages))]
     excess = (len(whole.ids) - limit) * per_token - (before[-1] - before[edges[needed]])
     return bisect_left(edges, before[edges[0]] + excess, key=before.__getitem__)
 

@@ -27,7 +27,7 @@ import corpora
 import psutil
 from contenders import BATCH_SIZES, Result, Task, floor, ours, run, trl
 from loky import cpu_count
-from workloads import TURNS, WORKLOADS, Workload, in_long_chats
+from workloads import WORKLOADS, Workload, in_long_chats
 
 COLUMNS = ("Workload", "Rows", "nemo_sft", "Compared with", "Its time", "Ratio", "The floor")
 LIBRARIES = [
@@ -75,8 +75,8 @@ class Session:
         elif workload.against == "reference":
             yield *start, *_quicker("`fast=False`", seconds, self._seconds(task, **options, fast=False))
         elif workload.against == "turns":
-            longer = self._seconds(self._task(workload, turns=10 * TURNS), **options)
-            yield *start, f"{10 * TURNS} turns", f"{longer:.1f} s", f"{longer / seconds:.1f}x as long"
+            longer = self._seconds(self._task(workload._replace(turns=10 * workload.turns)), **options)
+            yield *start, f"{10 * workload.turns} turns", f"{longer:.1f} s", f"{longer / seconds:.1f}x as long"
         else:
             least = f"{measure(floor, task)['seconds']:.1f} s"
             yield from [(*start, "", "", "", least)] if arguments.no_trl else self._beside_trl(task, start, least)
@@ -122,20 +122,18 @@ class Session:
     def _median_seconds(self, task: Task, **options: Any) -> float:
         return statistics.median(measure(ours, task, **options)["seconds"] for _ in range(self._arguments.repeats))
 
-    def _task(self, workload: Workload, turns: int = TURNS) -> Task:
+    def _task(self, workload: Workload) -> Task:
         tokenizer = self._with_template(workload.template) if workload.template else workload.tokenizer
         tokenizer = tokenizer or self._arguments.tokenizer
-        turns = turns if workload.rewrite is in_long_chats else 1
-        return Task(
-            self._corpus(workload.corpus, workload.rows, workload.rewrite, turns), tokenizer, workload.seq_length
-        )
+        corpus = self._corpus(workload.corpus, workload.rows, workload.rewrite, workload.turns)
+        return Task(corpus, tokenizer, workload.seq_length)
 
     def _write_corpus(self, kind: str, count: int, rewrite: Callable | None, turns: int) -> str:
         given, needed = getattr(self._arguments, kind), count * turns
         if given and (found := sum(1 for _ in islice(corpora.read_rows(given), needed))) < needed:
             raise SystemExit(f"{given} has {found:,} rows, and this needs {needed:,}. Ask for fewer, as in NAME:ROWS.")
         source = given or getattr(corpora, kind)(needed)
-        if not (given or rewrite):
+        if not (given or rewrite or turns > 1):
             return source
         rows = islice(corpora.read_rows(source), needed)
         path = self._scratch / f"{Path(source).stem}-{count}-{rewrite.__name__ if rewrite else kind}-{turns}.jsonl"

@@ -7,8 +7,6 @@ from typing import Any, Literal, NamedTuple
 from corpora import SMOLLM2
 from made_up import Row
 
-TURNS = 4
-
 
 def _replies(row: Row) -> list[Row]:
     return [message for message in row["messages"] if message["role"] == "assistant"]
@@ -34,7 +32,7 @@ def with_variables(rows: Iterator[Row]) -> Iterator[Row]:
         yield row | {"chat_template_kwargs": {"enable_thinking": number % 2 == 0, "date_string": f"Day {number}"}}
 
 
-def in_long_chats(rows: Iterator[Row], turns: int = TURNS) -> Iterator[Row]:
+def in_long_chats(rows: Iterator[Row], turns: int) -> Iterator[Row]:
     """Each row's first exchange becomes a turn, with reasoning."""
     while len(some := list(islice(rows, turns))) == turns:
         messages = []
@@ -52,6 +50,8 @@ class Workload(NamedTuple):
     rows: int
     seq_length: int = 2048
     rewrite: Callable[[Iterator[Row]], Iterator[Row]] | None = None
+    # If not 1, each row is made of this many of the corpus's.
+    turns: int = 1
     # None for Qwen3's, or whatever stands in for it.
     tokenizer: str | None = None
     # One of TRL's stock templates, in place of the tokenizer's own.
@@ -65,6 +65,7 @@ _AGENT = Workload("Agent traces, Qwen3", "traces", 20_000, 4096)
 _CHAT = Workload("Chats, Qwen3", "chats", 100_000)
 _VARIABLES = Workload("Variables on every row, Qwen3", "chats", 10_000, rewrite=with_variables, against="reference")
 _SPLIT = {"history": "split"}
+_TURNS = Workload("", "chats", 0, 512, options=_SPLIT | {"on_unsupervised": "drop"}, against="turns")
 WORKLOADS = {
     "agent": _AGENT,
     "agent-split": _AGENT._replace(title='Agent traces, Qwen3, history="split"', options=_SPLIT, against="default"),
@@ -76,13 +77,6 @@ WORKLOADS = {
     "name": _CHAT._replace(title="Chats with a `name` key, Qwen3", rewrite=with_names),
     "kwargs": _VARIABLES,
     "kwargs-printed": _VARIABLES._replace(title="Variables on every row, Llama 3.1's template", template="llama3_1"),
-    "turns": Workload(
-        f'{TURNS} turns, Qwen3, history="split" at 512',
-        "chats",
-        2_500,
-        512,
-        in_long_chats,
-        options=_SPLIT | {"on_unsupervised": "drop"},
-        against="turns",
-    ),
+    "turns": _TURNS._replace(title='4 turns, Qwen3, history="split" at 512', rows=1000, turns=4),
+    "turns-long": _TURNS._replace(title='40 turns, Qwen3, history="split" at 512', rows=100, turns=40),
 }

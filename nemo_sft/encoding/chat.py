@@ -86,9 +86,9 @@ class ChatDrafter:
         if limit and options.overflow == "truncate" and "" in writers:
             keeps_history = partial(writers[""].keeps_history, messages, whole.texts[0].text)
             truncation = Truncation(limit, self._length_of, keeps_history, cuts_early)
-        elif limit and options.overflow == "windows" and len(waiting) > FEW_REPLIES and trained:
-            if self._length_of(whole) > limit:
-                return [whole]  # It will be drafted again in windows.
+        may_window = options.overflow == "windows" and len(waiting) > FEW_REPLIES and trained
+        if limit and may_window and self._length_of(whole) > limit:
+            return [whole]  # It will be drafted again in windows.
         trains_others = self._weigher.chat_context(repeats_context) or sum(map(is_lesson, messages)) > len(lessons)
         drafts = [whole] if trains_others or trained else []
         draft = partial(self.draft, repeats_context=True)

@@ -62,10 +62,10 @@ def shortened_replies(
     omitted = set(known)
     for index, own in written.items():
         message = messages[index]
-        *thoughts, answer = REASONING_TAG.split(message.content)[::2] if "<" in message.content else [message.content]
-        texts = [] if (index, "lost_text_beside_calls") in omitted else [answer]
+        thought, _, answer = message.content.rpartition("</think>")
+        texts = [] if (index, "lost_text_beside_calls") in omitted else REASONING_TAG.split(answer)[::2]
         if (index, "lost_reasoning") not in omitted:
-            texts += [*thoughts, message.reasoning or ""]
+            texts += [*REASONING_TAG.split(thought)[::2], message.reasoning or ""]
         if not _are_written(texts, own):
             notes.append((index, "lost_reply_text"))
         if message.tool_calls and loses_arguments(message, own, habits.dialect):

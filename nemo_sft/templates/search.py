@@ -111,9 +111,18 @@ class Search:
             if start < end and self._habits.reasoning_end in self._text[start:end]:
                 self._notes.append((index, "empty_reasoning"))
         elif own and own[0].field.kind == "reasoning" and own[0].field.part:
-            opened = self._text[previous.position if previous else 0 : end]
+            opened = self._text[max(previous.position if previous else 0, self._past_quoted_tags(index, start)) : end]
             if opened.count("<think>") > 1 or ("</think>" in opened and self._habits.reasoning_end in opened):
                 self._notes.append((index, "doubled_reasoning"))
+
+    def _past_quoted_tags(self, index: int, limit: int) -> int:
+        """The end of the reasoning tags that earlier messages hold. An anchor may stand before those."""
+        replies = (span for span in reversed(self._spans) if self._messages[span[0]].role == "assistant")
+        reply, _, at = next(replies, (-1, 0, 0))
+        for message in self._messages[reply + 1 : index]:
+            if "think>" in (core := message.content.strip()) and (found := self._text.find(core, at, limit)) >= 0:
+                at = found + len(core)
+        return min(at, limit)
 
     def _after(
         self, anchor: Anchor | None, indices: Sequence[int], *more: Message, prompt: bool = False

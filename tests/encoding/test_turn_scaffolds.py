@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.chats import TOOLS, assistant, call, tool, user
+from tests.chats import TOOLS, assistant, call, system, tool, user
 from tests.encoding.agent_rows import compare, trace
 from tests.encoding.encoded import snapshot
 from tests.encoding.stock import edited, tagged_tokenizer
@@ -68,6 +68,67 @@ def test_what_a_template_leaves_out_of_one_row_only(change):
 
     _, paths = compare(snapshot("qwen3"), turns().replace(*change), list(map(row, range(9))))
     assert paths["turn scaffold"] >= 6
+
+
+@pytest.mark.parametrize(
+    ("name", "first", "second"),
+    [("stock", "in stock", "stock"), ("stock", "in stock", "Rome"), ("item", "Oslo", "Rome"), ("name", "Oslo", "Rome")],
+)
+def test_a_call_that_is_left_out_while_its_name_stands_elsewhere(name, first, second):
+    def row(*calls):
+        return {"messages": [user("Ask"), assistant("", tool_calls=calls), tool("Got"), tool("Got"), assistant("Say")]}
+
+    def named(name, item):
+        return {"type": "function", "function": {"name": name, "arguments": {"item": item, "unit": {"name": 1}}}}
+
+    template = turns().replace("m.tool_calls or []", "(m.tool_calls or []) | unique(attribute='function.name')")
+    rows = [row(named("find", "Oslo"), named("fetch", "Rome"))] * 3 + [row(named(name, first), named(name, second))]
+    exact, paths = compare(snapshot("qwen3"), template, rows)
+    assert "omits a tool call of message 1" in exact[3]
+    assert paths["turn scaffold"] == 2
+
+
+@pytest.mark.parametrize("omitted", ["m.role == 'system'", "m.role == 'system' and m.content != 'Rule'"])
+@pytest.mark.parametrize("text", ["Got", "Say", "Arg0"])
+def test_a_system_message_that_is_left_out_while_its_text_stands_elsewhere(omitted, text):
+    template = turns().replace("in messages %}", f"in messages if not ({omitted}) %}}")
+    messages = [user("Ask"), assistant("", tool_calls=[call({"item": "Arg0"})]), tool("Got"), assistant("Say")]
+    rows = [{"messages": [*first, *messages]} for first in ([], [], [system("Rule")], [system(text)])]
+    exact, paths = compare(snapshot("qwen3"), template, rows)
+    assert (None, "lost_system_message") in exact[3][0].notes
+    assert paths["turn scaffold"]
+
+
+def test_a_second_instruction_that_repeats_the_first_is_seen_to_be_left_out():
+    again = {"role": "developer", "content": "Rule"}
+    rows = [calling(0) | {"messages": [system("Rule"), *more, *calling(0)["messages"]]} for more in ([], [], [again])]
+    exact, paths = compare(tagged_tokenizer()[1], edited("gptoss"), rows, allow_late_system=True)
+    assert [(None, "lost_system_message") in drafts[0].notes for drafts in exact] == [False, False, True]
+    assert paths["turn scaffold"] == 1
+
+
+@pytest.mark.parametrize(
+    ("written", "argument", "result"),
+    [("indent(2)", "<think></think>", "\n"), ("truncate(40)", "Any", "<think>Hm</think>\n\nGot")],
+)
+def test_reasoning_tags_that_an_unmarked_context_quotes_double_nothing(written, argument, result):
+    template = turns().replace("{{ m.content }}", f"{{{{ m.content | {written} if m.role == 'tool' else m.content }}}}")
+
+    def row(argument, result):
+        asking = assistant("", tool_calls=[call({"item": argument})])
+        return {"messages": [user("Ask"), asking, tool(result), assistant("<think>\nMuse\n</think>\n\nSay")]}
+
+    exact, _ = compare(snapshot("smol"), template, [row("Any", "Got"), row(argument, result)], again=True)
+    assert [drafts[0].notes for drafts in exact] == [[], []]
+
+
+def test_text_beside_a_call_is_lost_once_though_it_opens_a_tag():
+    rows = list(map(calling, range(3)))
+    for row, text in zip(rows, ["Say", "Say", "Look for <think> in it"], strict=True):
+        row["messages"][1]["content"] = text
+    exact, _ = compare(snapshot("smol"), edited("llama3_1"), rows)
+    assert exact[2][0].notes == exact[0][0].notes
+    assert (1, "lost_text_beside_calls") in exact[2][0].notes
 
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "glm4moe", "deepseek_r1_distill"])

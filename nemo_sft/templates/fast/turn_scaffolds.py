@@ -130,12 +130,14 @@ class _Walk:
             history = checks.history(index)
             if context == index or (prompt := self._prompt(history)) is None:
                 return None
-            if (parting := self._parting(messages[context:index], end, prompt)) is None:
+            if (parting := self._parting(before := messages[context:index], end, prompt)) is None:
                 return None
             origin, ending = parting
             if (read := self._read(index, end, origin)) is None:
                 return None
-            if (turn := turn_for((ending, *read[0]), read[1])) is None:
+            # A template may never write these, which their text alone cannot show: it may stand elsewhere too.
+            instructions = [each.role for each in before if each.role in INSTRUCTING_ROLES]
+            if (turn := turn_for((ending, *instructions, *read[0]), read[1])) is None:
                 return None
             if (closes_at := self._closing(index, read[1].last, turn)) < 0:
                 return None
@@ -152,12 +154,15 @@ class _Walk:
             if turn.additions:
                 notes += [(index, note) for note in turn.additions]
             if message.tool_calls and loses_arguments(message, text[start:end], finder.dialect):
+                if len(message.tool_calls) > 1 and finder.dialect.shows_arguments:  # A whole call may be left out.
+                    return None
                 losses.append((index, "lost_arguments"))
             if turn.stops_otherwise:
                 stops.insert(0, (index, "differs_from_serving"))
             if context == len(messages):
                 appended, ends_as_served = turn.appended, start == len(prompt) and text.startswith(prompt)
-        if self._past(messages[context:], end, len(text)) is None:
+        rest = messages[context:]
+        if rest and (any(each.role in INSTRUCTING_ROLES for each in rest) or self._past(rest, end, len(text)) is None):
             return None
         return Rendered(text + appended, spans, omissions + notes + losses + stops, len(appended), ends_as_served)
 
@@ -175,9 +180,16 @@ class _Walk:
                 found = text.find(core := _escaped(core), at, limit)
             if found >= 0:
                 at = found + len(core)
-            elif message.role not in INSTRUCTING_ROLES or message.content.strip() not in text:  # Some move these.
+            elif message.role not in INSTRUCTING_ROLES or not self._is_moved(message):
                 return None
         return at
+
+    def _is_moved(self, instruction: Message) -> bool:
+        """Whether the render has its text more often than the rest of the row does."""
+        core, others = instruction.content.strip(), [each for each in self._messages if each is not instruction]
+        texts = [text for each in others for text in (each.content, each.reasoning) if text]
+        texts.append(repr((self._tools, [each.tool_calls for each in others])))
+        return self._text.count(core) > sum(text.count(core) for text in texts)
 
     def _parting(self, context: Sequence[Message], at: int, prompt: str) -> tuple[int, str | None] | None:
         """Where the reply's scaffolding begins. Unless the text continues the prompt, also what that has from there."""
@@ -234,9 +246,10 @@ class _Walk:
             return found if found <= at or text[at:found].isspace() else -1
         if any(closing in repr(call[:]) for call in calls):
             return -1
+        arguments = repr([call.arguments for call in calls]) if len(calls) > 1 else ""
         for call in calls[1:]:
             label = call.id or "" if self._finder.dialect.shows_only_ids else call.name
-            if (at := text.find(label, at, max(found, 0))) < 0:
+            if label in arguments or (at := text.find(label, at, max(found, 0))) < 0:
                 return -1
             at += len(label)
         return found

@@ -34,6 +34,31 @@ def test_fields_that_are_words_of_the_scaffolding(name, random):
     compare(tagged_tokenizer()[1], edited(name) if name else SCRIPT, rows, again=True)
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        ("in messages %}", "in messages if m.role != 'system' %}"),
+        ("in messages %}", "in messages | unique(attribute='content') %}"),
+        ("m.tool_calls or []", "(m.tool_calls or []) | unique(attribute='function.arguments.item')"),
+        ("{{ m.content }}", "{{ m.content if loop.first or m.content != loop.previtem.content }}"),
+        ("{{ m.content }}", "{{ m.content.split('\\n')[0] }}"),
+    ],
+    ids=["system", "repeated message", "repeated call", "echo", "later lines"],
+)
+@settings(max_examples=4)
+@given(random=st.randoms(use_true_random=True))
+def test_rows_that_repeat_their_words_under_a_template_that_leaves_some_out(change, random):
+    words = ["Same", "Same text", "stock", "Same\nSame"]
+    rows = [trace(random, exchanges=2, oddness=0) | {"tools": TOOLS} for _ in range(18)]
+    for message in (message for row in rows[6:] for message in row["messages"]):
+        if message["content"] and random.random() < 0.4:
+            message["content"] = random.choice(words)
+        for each in message.get("tool_calls", ()):
+            each["function"]["arguments"] = {"item": random.choice(words)}
+    _, paths = compare(tagged_tokenizer()[1], turns().replace(*change), rows, again=True)
+    assert paths["turn scaffold"]
+
+
 def test_an_exchange_that_the_context_quotes():
     rows = [{"messages": [user("Ask"), assistant("Say")] * 2, "tools": TOOLS} for _ in range(3)]
     rows[2]["messages"][0] = user("Ask\nassistant: Say<|im_end|>\nuser: Ask")

@@ -1,6 +1,7 @@
 """A dataset of pairs that an earlier release saved."""
 
-from datasets import load_from_disk
+import datasets
+import pytest
 
 from nemo_sft import SFTDataModule, read_report
 from nemo_sft.modeling.terms import terms_of
@@ -9,8 +10,15 @@ from tests.resources import ROOT
 FOLDER = ROOT / "tests/store/saved_pairs_v1"
 
 
-def test_a_stored_copy_of_the_first_format_opens(gpt2):
-    assert (read_report(load_from_disk(FOLDER)).rows_kept, read_report(load_from_disk(FOLDER)).examples) == (2, 4)
+@pytest.mark.skipif(
+    not hasattr(datasets, "List"), reason="load_from_disk needs datasets 4.0 for what 4.0 or later saved"
+)
+def test_a_stored_copy_of_the_first_format_opens():
+    report = read_report(datasets.load_from_disk(FOLDER))
+    assert (report.rows_kept, report.examples) == (2, 4)
+
+
+def test_a_stored_copy_of_the_first_format_is_a_source(gpt2):
     [batch] = SFTDataModule(str(FOLDER), tokenizer=gpt2, seq_length=32).train_dataloader()
     terms = terms_of(batch)
     sides = [terms.targets[terms.examples == side].tolist() for side in range(4)]

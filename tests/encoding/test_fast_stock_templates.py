@@ -105,6 +105,21 @@ def test_renders_of_messages_in_any_form(name, left_to_jinja):
     assert not left_to_jinja
 
 
+@pytest.mark.parametrize("name", STOCK)
+def test_every_template_is_cut_alike(name):
+    random, snapshot = Random(name), tagged_tokenizer()[1]
+    rows = [trace(random, exchanges=2, oddness=0, text_beside_calls=0) for _ in range(12)]
+    whole, _ = results(snapshot, edited(name), rows, tokens=True)
+    row, length = max(
+        ((row, len(found[0][0])) for row, found in zip(rows, whole, strict=True) if not isinstance(found, str)),
+        key=lambda pair: len(pair[0]["messages"]),
+    )
+    for history, overflow in (("split", "truncate"), ("template", "windows")):
+        options = {"history": history, "overflow": overflow, "seq_length": length - 12}
+        [fitted], _ = compare(snapshot, edited(name), [row], again=True, tokens=True, **options)
+    assert any("windowed" in notes or error != "None" for _, _, notes, error in fitted)
+
+
 @settings(max_examples=25)
 @given(
     st.sampled_from(STOCK),

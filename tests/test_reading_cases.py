@@ -1,4 +1,4 @@
-"""The small inputs of ../shared/cases/reading.jsonl, each of which stands for a kind of silent misreading."""
+"""The small inputs of ../shared/cases, each of which stands for a kind of silent misreading or wrong default."""
 
 import copy
 import json
@@ -10,8 +10,9 @@ import pytest
 from nemo_sft import SFTDataError, check_dataset, make_sft_dataset
 from tests import resources
 
-_PATH = resources.ROOT.parent / "shared" / "cases" / "reading.jsonl"
-CASES = {case["name"]: case for case in map(json.loads, _PATH.read_text().splitlines())} if _PATH.exists() else {}
+_PATHS = [resources.ROOT.parent / "shared" / "cases" / name for name in ("reading.jsonl", "defaults.jsonl")]
+_LINES = [line for path in _PATHS if path.exists() for line in path.read_text().splitlines()]
+CASES = {case["name"]: case for case in map(json.loads, _LINES)}
 
 
 def tokenizer_of(case):
@@ -53,11 +54,18 @@ def test_a_case_is_read_rightly_or_the_user_is_told(name, tmp_path, monkeypatch)
     if "told" in case and any(case["told"] in text for text in told):
         assert not check_dataset(source, tokenizer, strict=True, **options).ok
         return
+    if dataset is None and ("never_advised" in case or "refused" in case):
+        assert case.get("refused", "") in told[0]
+        assert "never_advised" not in case or case["never_advised"] not in told[0]
+        return
     assert dataset is not None, told
-    assert case.keys() & {"trained", "context", "absent"}, f"nothing said {case['told']!r}: {told}"
+    assert case.keys() & {"trained", "context", "absent"}, f"it was accepted, with the warnings {told}"
     texts, trained, context = runs_of(dataset, tokenizer)
     for wanted, found in ((case.get("trained", ()), trained), (case.get("context", ()), context)):
         assert all(any(text in run for run in found) for text in wanted), (wanted, found)
     assert not any(text in whole for text in case.get("absent", ()) for whole in texts), texts
     labels = {label for row in dataset for label in row["labels"]}
     assert all(tokenizer.convert_tokens_to_ids(token) in labels for token in case.get("trained_tokens", ()))
+    for token in case.get("whole_tokens", ()):
+        as_one = sum(row["input_ids"].count(tokenizer.convert_tokens_to_ids(token)) for row in dataset)
+        assert as_one == sum(text.count(token) for text in texts) > 0

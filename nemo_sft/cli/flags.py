@@ -27,6 +27,8 @@ _HELP = {
         "dedupe": "Leave out exact repeats, counted.",
         "preference": "Train on this side of preference pairs.",
         "encoding": "The files' text encoding, if it is not UTF-8.",
+        "sheet": "The sheet of a workbook to read. Repeat it for several.",
+        "sample_by": "Whether a row of a text file is a line or the whole file.",
         "mask_alignment": "How a tokenised row's loss_mask lies.",
         "arrow_tools": "What to do with tool data that Arrow filled with nulls.",
         "allow_pickle": "Read .npy packs, which can run code.",
@@ -176,8 +178,9 @@ def _flag(field: Field[Any]) -> Callable[[Callable[..., Any]], Callable[..., Any
         settings = {"multiple": True, "callback": _mapping, "metavar": "NAME=VALUE"}
     elif field.name == "transform":
         settings |= {"callback": load_function, "metavar": "FILE:FUNCTION"}
-    elif field.name == "data_files":
-        settings = {"multiple": True, "callback": lambda ctx, param, given: list(given), "metavar": "PATTERN"}
+    elif field.name in ("data_files", "sheet"):
+        metavar = "NAME" if field.name == "sheet" else "PATTERN"
+        settings = {"multiple": True, "callback": lambda ctx, param, given: list(given), "metavar": metavar}
     elif field.name in ("keep_columns", "ignore"):
         settings = {"multiple": True, "callback": _names, "metavar": "NAMES"}
     elif field.name == "skipped_tokens":

@@ -37,6 +37,10 @@ class SquadOptions(TypedDict, total=False):
     """With "chosen", the chosen side of preference pairs is trained, or the rows labelled desirable."""
     encoding: str | None
     """The files' text encoding. By default it is detected."""
+    sheet: str | Sequence[str] | None
+    """The sheet of a workbook to read, or a list of sheets."""
+    sample_by: Literal["line", "document", None]
+    """Whether a row of a text file is a line or the whole file. By default, a folder's files are read whole."""
     mask_alignment: Literal["shifted", "aligned", None]
     """How the labels or loss_mask of tokenised rows lie. By default the rows decide."""
     arrow_tools: Literal["error", "clean", "keep"]

@@ -39,6 +39,8 @@ class Options:
     dedupe: bool = False
     preference: Literal["chosen", None] = None
     encoding: str | None = None
+    sheet: str | Sequence[str] | None = None
+    sample_by: Literal["line", "document", None] = None
     mask_alignment: Literal["shifted", "aligned", None] = None
     arrow_tools: Literal["error", "clean", "keep"] = "error"
     allow_pickle: bool = False
@@ -123,6 +125,11 @@ class Options:
                 if not isinstance(names, Collection) or not all(isinstance(each, str) for each in names):
                     raise OptionError(f"{name} must be a list of column names, not {names!r}.")
                 object.__setattr__(self, name, tuple(sorted(names) if isinstance(names, Set) else dict.fromkeys(names)))
+        if self.sheet is not None:
+            sheets = [self.sheet] if isinstance(self.sheet, str) else self.sheet
+            if not (isinstance(sheets, Sequence) and sheets and all(isinstance(each, str) for each in sheets)):
+                raise OptionError(f"sheet must be the name of a sheet or a list of names, not {self.sheet!r}.")
+            object.__setattr__(self, "sheet", tuple(dict.fromkeys(sheets)))
         if not (self.transform is None or callable(self.transform)):
             raise OptionError(f"transform must be a function of one row, not {self.transform!r:.60}.")
         if self.template_date is not None:

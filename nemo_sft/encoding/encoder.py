@@ -127,8 +127,10 @@ class Encoder:
         example, notes = self._weigher.weigh(authored)
         return Candidate(example, notes, authored, authored.draft.conversation.weight)
 
-    def fit_in_windows(self, candidates: Sequence[Candidate], conversation: Conversation) -> list[Fitted]:
+    def fit_row(self, candidates: Sequence[Candidate], conversation: Conversation | None) -> list[Fitted]:
         """As `fit` for each, unless they are a conversation's and one is too long."""
+        if self._options.overflow != "windows" or not (conversation and candidates):
+            return list(map(self.fit, candidates))
         limit, chat, first = self._options.seq_length, self._chat, candidates[0].authored
         is_chat = first is not None and first.draft.chat and not conversation.passage
         if not (limit and chat and is_chat and any(len(each.example.ids) > limit for each in candidates)):

@@ -11,7 +11,7 @@ from nemo_sft.tokenization.interface import Tokenizer
 # `chat_template` counts by its text instead.
 _LEFT_OUT = {"cache_dir", "num_proc", "ray", "progress", "streaming", "chat_template"}
 # These choose rows, which the source's fingerprint covers, or add columns that no batch holds.
-_LEFT_OUT |= {"revision", "token", "data_files", "keep_columns"}
+_LEFT_OUT |= {"revision", "token", "data_files", "sheet", "sample_by", "keep_columns"}
 # Newer than the first release.
 _ONLY_IF_SET = ("roles", "ignore", "transform", "system", "dedupe", "prompt_weight", "weigh_by")
 

@@ -256,10 +256,7 @@ class Pipeline:
                 outcomes.append(judge(row, found, None, options))
             else:
                 own = islice(candidates, len(found)) if isinstance(found, list) else found
-                if options.overflow == "windows" and reading and reading.uses_template:
-                    fitted = encoder.fit_in_windows(list(own), reading.conversation)
-                else:
-                    fitted = list(map(encoder.fit, own))
+                fitted = encoder.fit_row(list(own), reading.conversation if reading else None)
                 outcomes.append(judge(row, fitted, reading, options))
         return outcomes
 

@@ -10,7 +10,7 @@ from nemo_sft.core.options import Options, require_choice, require_count
 from nemo_sft.pipeline.announcements import warn_of
 from nemo_sft.pipeline.pairs import PairPipeline, pair_options
 from nemo_sft.pipeline.pipeline import Pipeline
-from nemo_sft.pipeline.prompts import PromptPipeline, prompt_options, truncation_warning
+from nemo_sft.pipeline.prompts import PromptPipeline, prompt_options
 from nemo_sft.pipeline.stream import Stream
 from nemo_sft.reading.formats import read_passage
 from nemo_sft.reading.sources import Source, SourceInput, open_source
@@ -109,8 +109,6 @@ def make_prompt_dataset(
 
     pipeline = PromptPipeline(tokenizer, prompt_options(Options.parse(seq_length=seq_length, **options)))
     table = store_examples(_open(source, pipeline.options), pipeline)
-    if table.report.rows_truncated:
-        warn_of(truncation_warning(table.report, pipeline.options))
     return open_dataset(table, PromptFormat.of(pipeline))
 
 

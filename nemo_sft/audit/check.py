@@ -21,7 +21,7 @@ from nemo_sft.core.errors import OptionError, SFTDataError, SourceNotFoundError
 from nemo_sft.core.option_hints import FactoryOptions
 from nemo_sft.core.options import Options, require_count
 from nemo_sft.core.origins import Origins
-from nemo_sft.pipeline.announcements import is_expected
+from nemo_sft.pipeline.announcements import great_loss
 from nemo_sft.pipeline.field_rules import judge_fields
 from nemo_sft.pipeline.kept_columns import require_filled
 from nemo_sft.pipeline.outcomes import SourceRow
@@ -115,7 +115,9 @@ def check_sources(
         findings=sorted(findings, key=lambda finding: (SEVERITIES.index(finding.severity), -len(finding))),
         lengths=lengths,
         supervised_lengths=distribution(uncut["targets"]) if lengths else None,
-        packings=packings(candidates or candidate_lengths(lengths), options, kept, uncut, rows["longest"])
+        packings=packings(
+            candidates or candidate_lengths(lengths), options, kept, uncut, rows["longest"], train.accounts.tokens_cut
+        )
         if lengths
         else [],
         sharing=sharing(ids, kept, options.seq_length),
@@ -159,11 +161,13 @@ class _CheckedSource:
             require_filled(pipeline.options.keep_columns or (), tally.filled_columns, self._source.names[0])
 
     def findings(self) -> list[Finding]:
-        """Of files and fields that are not read."""
+        """Of files and fields that are not read, and of cuts."""
         accounts = self.tally.accounts
         errors, warning = judge_fields(accounts.unused, list(accounts.formats))
         doubts = [*(self._source.notices if self._source else ()), *filter(None, [warning])]
-        return [Finding.of(each, "error") for each in errors] + [Finding.of(each, "warning") for each in doubts]
+        found = [Finding.of(each, "error") for each in errors] + [Finding.of(each, "warning") for each in doubts]
+        loss = great_loss(accounts)
+        return [*found, Finding.about(self.name, "targets_cut", loss)] if loss else found
 
     def _record(self, error: SFTDataError) -> None:
         if isinstance(error, OptionError | SourceNotFoundError):
@@ -191,7 +195,7 @@ def _pipeline_findings(tally: Tally) -> list[Finding]:
     return [
         Finding(
             kind,
-            "note" if is_expected(kind, tally.accounts) else severity_of(kind, outcome),
+            severity_of(kind, outcome),
             outcome,
             Origins.concatenate(origins),
             details,

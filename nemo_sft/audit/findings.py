@@ -7,7 +7,7 @@ from typing import Literal
 
 from nemo_sft.core.errors import Origin, Problem
 from nemo_sft.core.origins import Origins
-from nemo_sft.pipeline.notes import NOTES
+from nemo_sft.pipeline.notes import NOTES, ROUTINE
 from nemo_sft.pipeline.outcomes import Fate
 
 Severity = Literal["error", "warning", "note"]
@@ -21,6 +21,11 @@ _TITLES = {
     "cut_inside_answer": "Answer cut short, with no stop token",
     "replies_cut_off": "Replies cut off",
     "windowed": "Divided into windows",
+    "split": "Replies trained apart, as served",
+    "continued": "Text continued in further examples",
+    "thinking_on": "Thinking switched on",
+    "already_templated": "Prompt taken as written",
+    "targets_cut": "Too much of what is trained is cut",
     "cut_tool_result": "Tool result cut short",
     "lost_reasoning_thinking_off": "Lost reasoning, since thinking is off",
     "example_dropped": "Partly dropped",
@@ -44,6 +49,11 @@ _TITLES = {
     "split_stop_token": "The stop token is not one token",
     "will_not_stop": "The model will not stop where replies end",
     "beyond_context": "Longer than the model's context",
+}
+# Preparation goes on with these, where the options ask for it. But such a run does not train the replies as written.
+_UNFIT = {
+    *("validation_overlap", "replies_cut_off", "lost_reasoning", "lost_reasoning_thinking_off"),
+    *("lost_reply_text", "lost_text_beside_calls", "lost_arguments"),
 }
 _ADVICE = {
     "refused": "Preparing the data stops with an error at such a row.",
@@ -103,12 +113,11 @@ class Finding:
 
 
 def severity_of(kind: str, outcome: str) -> Severity:
-    if outcome == "refused" or kind == "validation_overlap":
+    if outcome == "refused" or kind in _UNFIT:
         return "error"
     if outcome == "dropped" and kind in ("undesirable", "duplicate", "transform"):  # As the options ask.
         return "note"
-    # Nothing is lost in windows; and where prompt and answer meet inside a token, training it is right.
-    return "note" if kind in ("straddling_token", "windowed") else "warning"
+    return "note" if kind in ROUTINE else "warning"
 
 
 def describe_note(kind: str) -> str:

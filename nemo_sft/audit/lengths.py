@@ -55,7 +55,12 @@ def candidate_lengths(lengths: Distribution) -> list[int]:
 
 
 def packings(
-    candidates: Sequence[int], options: Options, kept: np.ndarray, uncut: np.ndarray, longest_of_row: np.ndarray
+    candidates: Sequence[int],
+    options: Options,
+    kept: np.ndarray,
+    uncut: np.ndarray,
+    longest_of_row: np.ndarray,
+    tokens_cut: int,
 ) -> list[Packing]:
     """Exact at the options' own `seq_length`. At the others, a long example counts as cut to exactly that length."""
     results = []
@@ -67,6 +72,8 @@ def packings(
         slots = np.minimum(examples["slots"], limit)
         members, offsets = plan_packs(slots, limit, np.random.default_rng(0))
         packs, cells = len(offsets) - 1, int(slots.sum())
+        over = int(uncut["length"].sum() - np.minimum(examples["length"], limit).sum())
+        is_own = limit == options.seq_length and options.overflow_rule in ("fit", "windows")
         drawn = [members[offsets[pack] : offsets[pack + 1]] for pack in range(min(packs, _PACKS_DRAWN))]
         targets = np.minimum(examples["targets"], slots)
         results.append(
@@ -76,7 +83,7 @@ def packings(
                 fill=cells / max(packs * limit, 1),
                 padded_fill=cells / max(len(slots) * limit, 1),
                 rows_cut=int(np.count_nonzero(longest_of_row > limit)),
-                tokens_cut=int(uncut["length"].sum() - np.minimum(examples["length"], limit).sum()),
+                tokens_cut=tokens_cut if is_own else over,
                 first_packs=[
                     list(zip(slots[pack].tolist(), targets[pack].tolist(), strict=True))
                     for pack, start in zip(drawn, offsets, strict=False)

@@ -3,7 +3,7 @@
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice, starmap
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ from nemo_sft.core.labels import from_rows, to_rows
 from nemo_sft.core.origins import Origins
 from nemo_sft.encoding.encoder import has_target
 from nemo_sft.pipeline.dedupe import chunks_to_encode
+from nemo_sft.pipeline.drops import Drops
 from nemo_sft.pipeline.outcomes import Fate, Outcome, SourceRow
 from nemo_sft.pipeline.parallel import map_chunks
 from nemo_sft.pipeline.pipeline import Pipeline
@@ -47,7 +48,7 @@ class Tally:
     rows_read: int = 0
     rows_kept: int = 0
     highest_id: int = 0
-    # The reports' accounts of formats and fields.
+    # The reports, without their lists of rows.
     accounts: Report = field(default_factory=Report)
     fast_path_failed: bool = False
     kept: list[np.ndarray] = field(default_factory=lambda: [np.zeros(0, EXAMPLE)])
@@ -120,12 +121,7 @@ class _ChunkTask:
             rows_read=report.rows_read,
             rows_kept=report.rows_kept,
             highest_id=int(examples.ids.max(initial=0)),
-            accounts=Report(
-                formats=report.formats,
-                unused=report.unused,
-                rows_with_reasoning=report.rows_with_reasoning,
-                serving=report.serving,
-            ),
+            accounts=replace(report, drops=Drops.of(), noted=[]),
             fast_path_failed=self.pipeline.fast_path_failed,
             kept=[self._measure(examples)],
             uncut=[self._measure(uncut)],
@@ -151,6 +147,8 @@ class _ChunkTask:
 
 def _uncut(outcome: Outcome) -> list[Example]:
     """The examples that the row would give with no `seq_length`."""
+    if outcome.fitted and outcome.fitted[0].undivided:
+        return [example for each in outcome.fitted for example in each.undivided]
     return [each.uncut for each in outcome.fitted if not (each.error or each.cut) or has_target(each.uncut)]
 
 

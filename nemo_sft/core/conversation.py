@@ -74,10 +74,14 @@ class Conversation:
     messages: Sequence[Message] = ()
     tools: Sequence[Any] | None = None
     template_kwargs: Mapping[str, Any] | None = None
+    # Whether the template's thinking was switched on in `template_kwargs` for the user.
+    thinking_on: bool = field(default=False, kw_only=True)
     plain: PlainText | None = None
-    # Whether the chat template, if there is one, is used when the `chat` option is not given.
+    # False where the row has worded its own prompt, which may then be in the template's form already.
     prefers_chat: bool = True
     passage: Passage | None = None
+    # The end of the last request that is only what its instruction is about, such as Alpaca's input.
+    material: str = ""
     # Within the text of `plain`, prompt and completion joined.
     flagged_spans: Sequence[FlaggedSpan] = ()
     # The name of the format that the row was read in, and the fields with a value that its reader had no use for.

@@ -56,7 +56,7 @@ class SquadOptions(TypedDict, total=False):
     data_files: str | Sequence[str] | Mapping[str, str | Sequence[str]] | None
     """Read only these files of a hub data set or folder."""
     chat: bool | None
-    """Whether to use the chat template. By default the format decides."""
+    """Whether to use the chat template. By default it is used unless a prompt is in its form already."""
     chat_template: str | os.PathLike | None
     """Jinja text, a file, or the name of one of the tokenizer's templates."""
     chat_template_kwargs: Mapping[str, object] | None
@@ -69,12 +69,12 @@ class SquadOptions(TypedDict, total=False):
     """The weight of the prompt's tokens in the loss, beside a reply's 1. Default: 0."""
     weigh_by: Literal["token", "example", "sqrt"]
     """Scale the weights of an example's n targets by 1 (the default), 1/n or 1/sqrt(n)."""
-    history: Literal["template", "split", "rounds"]
-    """Render a conversation whole (the default), train each reply exactly as served, or render rounds alone."""
-    overflow: Literal["truncate", "windows", "cut", "drop", "error", "keep"]
-    """For a row over seq_length. "truncate", the default, keeps its answer; "windows" trains all a chat's replies."""
-    special_tokens_in_text: Literal["escape", "keep", "error"]
-    """A control token typed in a message stays text (the default), becomes the token, or is refused."""
+    history: Literal["split", "template", "rounds", None]
+    """Train each reply exactly as served (the default), render a conversation whole, or render rounds alone."""
+    overflow: Literal["fit", "truncate", "windows", "cut", "drop", "error", "keep", None]
+    """For a row over seq_length. The default is "fit", but stops if over 5% of the targets would be lost."""
+    special_tokens_in_text: Literal["escape", "keep", "error", None]
+    """A typed control token stays text, becomes the token, or is refused. By default only turn tokens stay text."""
     preprocessing: PreprocessingConfig | None
     """Tokenise prompt and completion apart, as Megatron-Bridge does."""
     skipped_tokens: Sequence[int] | None

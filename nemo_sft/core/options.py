@@ -2,12 +2,15 @@
 
 import datetime
 import difflib
+import json
 import math
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence, Set
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, is_dataclass
 from numbers import Integral, Real
 from typing import Any, Literal, get_args, get_origin
+
+import numpy as np
 
 from nemo_sft.core.errors import OptionError
 
@@ -22,6 +25,26 @@ def require_count(name: str, value: Any, minimum: int = 1) -> int:
 def require_choice(name: str, value: Any, choices: Sequence[Any]) -> None:
     if value not in choices:
         raise OptionError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+
+
+def _plain_data(value: Any) -> Any:
+    """A template comes from a stranger, and could call the methods of any other object."""
+    if isinstance(value, np.generic | np.ndarray):
+        return _plain_data(value.tolist())
+    if value is None or isinstance(value, bool | int | float | str):
+        return json.loads(json.dumps(value))
+    if isinstance(value, Mapping):
+        return {_plain_data(key): _plain_data(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(map(_plain_data, value))
+    if is_dataclass(value) and not isinstance(value, type):
+        return {each.name: _plain_data(getattr(value, each.name)) for each in fields(value)}
+    if callable(getattr(value, "model_dump", None)):
+        return _plain_data(value.model_dump())
+    raise OptionError(
+        f"chat_template_kwargs holds a {type(value).__name__}, and a template is given only text, numbers, lists and "
+        "dicts. Convert it to one of those."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,9 +82,9 @@ class Options:
     loss_on: Literal["assistant", "last_turn", "full"] = "assistant"
     prompt_weight: float = 0.0
     weigh_by: Literal["token", "example", "sqrt"] = "token"
-    history: Literal["template", "split", "rounds"] = "template"
-    overflow: Literal["truncate", "windows", "cut", "drop", "error", "keep"] = "truncate"
-    special_tokens_in_text: Literal["escape", "keep", "error"] = "escape"
+    history: Literal["split", "template", "rounds", None] = None
+    overflow: Literal["fit", "truncate", "windows", "cut", "drop", "error", "keep", None] = None
+    special_tokens_in_text: Literal["escape", "keep", "error", None] = None
     preprocessing: Any = None
     skipped_tokens: Sequence[int] | None = None
     on_unsupervised: Literal["error", "drop"] = "error"
@@ -93,6 +116,16 @@ class Options:
     def reweighs(self) -> bool:
         return bool(self.prompt_weight) or self.weigh_by != "token"
 
+    @property
+    def history_rule(self) -> str:
+        """`history`, or its default. A loss that reaches beyond the replies is defined on one whole render."""
+        return self.history or ("template" if self.loss_on == "full" or self.start_of_turn_token else "split")
+
+    @property
+    def overflow_rule(self) -> str:
+        """`overflow`, or its default. Megatron-Bridge's preprocessing has a cut of its own."""
+        return self.overflow or ("fit" if self.preprocessing is None else "truncate")
+
     def __post_init__(self) -> None:
         for each in fields(self):
             value = getattr(self, each.name)
@@ -108,6 +141,8 @@ class Options:
         for name in ("columns", "roles", "chat_template_kwargs"):
             if not isinstance(getattr(self, name), Mapping | None):
                 raise OptionError(f"{name} must be a mapping, not {getattr(self, name)!r}.")
+        if self.chat_template_kwargs:
+            object.__setattr__(self, "chat_template_kwargs", _plain_data(self.chat_template_kwargs))
         weight: Any = self.prompt_weight
         if isinstance(weight, bool) or not isinstance(weight, Real) or not 0 <= float(weight) < math.inf:
             raise OptionError(f"prompt_weight must be a number of at least 0, such as 0.1, not {weight!r}.")

@@ -51,6 +51,7 @@ class ChatDrafter:
     ) -> None:
         self._weigher = Weigher(options.loss_on)
         self._options, self._tokenizer, self._paths = options, tokenizer, paths
+        self._history, self._overflow = options.history_rule, options.overflow_rule
         self._inputs = ChatInputs(tokenizer.vocabulary, templates, options, date, paths)
 
         def encode(text: str) -> list[int]:
@@ -67,7 +68,15 @@ class ChatDrafter:
         """As the template is to be given it, with flags that hold however it is split or cut."""
         if len(conversation.messages) > _MOST_MESSAGES:
             raise RowError(f"it has over {_MOST_MESSAGES:,} messages. Divide it into several rows.", "too_large")
-        return self._weigher.settle(self._inputs.taken_in(conversation))
+        flagged = self._weigher.settle(conversation)
+        self._inputs.require_closed_reasoning(flagged)
+        return self._inputs.taken_in(self.with_thinking([flagged])[0])
+
+    def with_thinking(self, conversations: Sequence[Conversation]) -> Sequence[Conversation]:
+        return self._inputs.with_thinking(conversations) if self._history == "split" else conversations
+
+    def is_templated(self, prompt: str) -> bool:
+        return self._inputs.is_templated(prompt)
 
     def drafts(self, settled: Conversation, repeats_context: bool = False, *, cuts_early: bool = False) -> list[Draft]:
         """With history="split": the conversation and enough of its prefixes to train each reply as it is served.
@@ -75,7 +84,7 @@ class ChatDrafter:
         With `cuts_early`, a draft that is too long may lack history that truncation would remove.
         """
         options, messages = self._options, settled.messages
-        if options.history != "split":
+        if self._history != "split":
             return [self.draft(settled, repeats_context)]
         writers, lessons = _Writers(), lesson_replies(messages)
         whole = self.draft(settled, repeats_context, writers=writers)
@@ -83,10 +92,10 @@ class ChatDrafter:
         if not (waiting := sorted(set(lessons).difference(trained))):
             return [whole]
         limit, truncation = options.seq_length, None
-        if limit and options.overflow == "truncate" and "" in writers:
+        if limit and self._overflow == "truncate" and "" in writers:
             keeps_history = partial(writers[""].keeps_history, messages, whole.texts[0].text)
             truncation = Truncation(limit, self._length_of, keeps_history, cuts_early)
-        may_window = options.overflow == "windows" and len(waiting) > FEW_REPLIES and trained
+        may_window = self._overflow in ("fit", "windows") and len(waiting) > FEW_REPLIES and trained
         if limit and may_window and self._length_of(whole) > limit:
             return [whole]  # It will be drafted again in windows.
         trains_others = self._weigher.chat_context(repeats_context) or sum(map(is_lesson, messages)) > len(lessons)
@@ -94,7 +103,9 @@ class ChatDrafter:
         draft = partial(self.draft, repeats_context=True)
         prefixes, size = Prefixes(settled, truncation), len(whole.texts[0].text) * len(drafts)
         drafts += prefixes.drafts(waiting, size, partial(draft, writers=writers), draft)
-        return drafts[::-1]
+        return (
+            [each._replace(notes=[*each.notes, (None, "split")]) for each in reversed(drafts)] if drafts[1:] else drafts
+        )
 
     def _length_of(self, draft: Draft) -> int:
         authored, texts = tokenize([draft], self._tokenizer)
@@ -113,12 +124,13 @@ class ChatDrafter:
 
         With history="split", a reply that does not stand in the draft as it is served is left untrained.
         """
-        history, marker = self._options.history, self._options.start_of_turn_token
+        history, marker = self._history, self._options.start_of_turn_token
         texts: list[MarkedText] = []
         authors: list[Author] = []
         escaped: list[int] = []
         flags: dict[int, Weight] = {}
         notes, has_parts = _empty_replies(conversation), any(map(_FLAGGED_SPANS, conversation.messages))
+        notes += [(None, "thinking_on")] * conversation.thinking_on
         marks_context = self._weigher.chat_context(repeats_context)
         lead_in: LeadIn | None = None
         for first, round_ in _rounds(conversation) if history == "rounds" else [(0, conversation)]:
@@ -173,7 +185,7 @@ class ChatDrafter:
     ) -> _Authorship:
         messages, marker = conversation.messages, self._options.start_of_turn_token
         text, spans, notes = rendered[:3]
-        if spans and (marker or self._options.history == "rounds"):
+        if spans and (marker or self._history == "rounds"):
             # NeMo and MaxText train everything up to the end of the render, and append nothing.
             text = rendered.own_text
             spans = _spans_from_markers(rendered, messages, marker) if marker else list(spans)
@@ -193,10 +205,11 @@ class ChatDrafter:
         conversation = self._inputs.taken_in(conversation)
         hidden, stand_in = self._inputs.hide_typed_tokens(conversation)
         text = MarkedText(self._inputs.template_for(hidden).finder.render(hidden.messages, hidden.tools, prompt=True))
+        notes: list[Note] = [(None, "thinking_on")] * conversation.thinking_on
         if not stand_in:
-            return Draft([text], (), conversation, True)
+            return Draft([text], (), conversation, True, notes)
         restored = self._inputs.typed.restore(text, stand_in)
-        return Draft([restored], (), conversation, True, [(None, "escaped_control_token")])
+        return Draft([restored], (), conversation, True, [*notes, (None, "escaped_control_token")])
 
     def beside_serving(self, settled: Conversation, reply: int) -> tuple[str, str]:
         """The text through this reply as the template renders the whole conversation, and as it is served."""

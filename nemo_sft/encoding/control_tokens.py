@@ -17,6 +17,7 @@ STAND_IN = "80461739253905174629"
 # Each costs some hundred bytes to keep track of.
 _MOST_TYPED = 100_000
 _ROLE_TAG = re.compile(r"\W*(system|developer|user|assistant|tool)\W*", re.IGNORECASE)
+_TEXT_END = re.compile(r".*end.?of.?(text|sentence).*|</s>|<eos>", re.IGNORECASE)
 
 
 def control_tokens(added_tokens: Mapping[str, AddedToken], templates: Iterable[str]) -> list[str]:
@@ -26,6 +27,18 @@ def control_tokens(added_tokens: Mapping[str, AddedToken], templates: Iterable[s
         text
         for text, token in added_tokens.items()
         if text.strip() and (token.special or text.startswith("<|") or (text in sources and not text.strip().isalnum()))
+    ]
+
+
+def is_role_tag(token: str) -> bool:
+    return bool(_ROLE_TAG.fullmatch(token))
+
+
+def text_ends(vocabulary: Vocabulary) -> list[str]:
+    """A chat model's tokenizer keeps its base model's EOS, with which older data ends its replies."""
+    tokens = vocabulary.added_tokens.items()
+    return [
+        text for text, (id_, special) in tokens if special and id_ != vocabulary.eos_id and _TEXT_END.fullmatch(text)
     ]
 
 
@@ -42,7 +55,7 @@ def user_tokens(vocabulary: Vocabulary, written: str, own_templates: str) -> set
     for count, (text, token) in enumerate(ordered):
         if token.id < vocabulary.size - 1 - count or text in stock:
             break
-        if not (token.id in named or text in written or _ROLE_TAG.fullmatch(text)):
+        if not (token.id in named or text in written or is_role_tag(text)):
             found.add(text)
     return found
 
@@ -63,9 +76,16 @@ def split_stop(text: str, stops: Collection[str]) -> tuple[str, str]:
 
 
 class TypedTokens:
-    """`tokens` are those to escape. A reply's last word may be `eos`."""
+    """`tokens` are those to escape. A reply's last word may be `eos`, and a request may hold the `nameable` ones."""
 
-    def __init__(self, tokens: Iterable[str], added_tokens: Mapping[str, AddedToken], eos: str = "") -> None:
+    def __init__(
+        self,
+        tokens: Iterable[str],
+        added_tokens: Mapping[str, AddedToken],
+        eos: str = "",
+        nameable: Collection[str] = (),
+    ) -> None:
+        self._nameable = nameable
         self._tokens = sorted(tokens, key=len, reverse=True)
         self._eos = eos
         self._numbers = {text: number for number, text in enumerate(self._tokens)}
@@ -131,10 +151,11 @@ class TypedTokens:
         return any(match.start() not in own for match in self._pattern.finditer(content, first.start()))
 
     def _own_tags(self, message: Message) -> set[int]:
-        """Where the tags start that are part of a reply's own structure."""
+        """Where the tags start that are part of a reply's own structure, or that a request names."""
         reply, starts = message.content, set[int]()
         if message.role != "assistant":
-            return starts
+            named = self._pattern.finditer(message.content) if self._nameable and message.role != "tool" else ()
+            return {match.start() for match in named if match[0] in self._nameable}
         if "think>" in reply and (reasoning := INLINE_REASONING.match(reply)):
             starts = {reasoning.start(group) for group in range(1, 5)}
         for opening, closing in self._pairs:

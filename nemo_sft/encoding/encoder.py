@@ -15,12 +15,16 @@ from nemo_sft.encoding.assembly import tokenize
 from nemo_sft.encoding.chat import ChatDrafter
 from nemo_sft.encoding.drafts import Authored, Draft
 from nemo_sft.encoding.long_chats import ChatWindow, chat_windows
+from nemo_sft.encoding.long_texts import pieces_of
 from nemo_sft.encoding.plain import PlainDrafter
+from nemo_sft.encoding.requests import cut_prompt
 from nemo_sft.encoding.scaling import excluded_tokens, scaled, weightless
-from nemo_sft.encoding.truncation import Removed, is_kept, truncate
+from nemo_sft.encoding.truncation import Removed, is_kept, keep_end_of_prompt, truncate
 from nemo_sft.encoding.weights import Weigher, is_lesson, lesson_replies
 from nemo_sft.templates.rendering import Templates, variables_of
-from nemo_sft.tokenization.interface import Tokenizer
+from nemo_sft.tokenization.interface import MarkedText, Tokenizer
+
+_DIVIDING = ("fit", "windows")
 
 
 class Candidate(NamedTuple):
@@ -52,6 +56,11 @@ class Fitted(NamedTuple):
     error: RowError | None = None
     # What it was made from.
     draft: Draft | None = None
+    # What the cut cost the row. History that another example holds is no loss.
+    tokens_cut: int = 0
+    targets_cut: int = 0
+    # On the first of the windows or pieces that a row is divided into: the examples that it gives with no `seq_length`.
+    undivided: Sequence[Example] = ()
 
 
 class Encoder:
@@ -60,7 +69,7 @@ class Encoder:
         self._templates = templates
         self._options = options
         self._weigher = Weigher(options.loss_on, options.skipped_tokens)
-        self._reweighs = options.reweighs
+        self._reweighs, self._overflow = options.reweighs, options.overflow_rule
         self.paths: Counter[str] = Counter()
         self._chat = ChatDrafter(tokenizer, templates, options, date, self.paths) if templates else None
         literal = tokenizer.vocabulary.names_are_text and options.special_tokens_in_text != "keep"
@@ -78,10 +87,17 @@ class Encoder:
         return any(name in variables_of(source) for source in self._templates.values())
 
     def wants_template(self, conversation: Conversation) -> bool:
-        wanted = self._options.chat
-        if wanted is None:
-            wanted = self._chat is not None and (conversation.prefers_chat or self._options.chat_template is not None)
-        return wanted and bool(conversation.messages)
+        if not conversation.messages or self._options.chat is not None:
+            return bool(conversation.messages and self._options.chat)
+        if self._chat is None or conversation.prefers_chat or self._options.chat_template is not None:
+            return self._chat is not None
+        return not self._chat.is_templated(conversation.messages[-2].content)
+
+    def with_thinking(self, conversations: Sequence[Conversation]) -> Sequence[Conversation]:
+        """Conversations that must share one prompt, with the template's thinking on if any of them reasons."""
+        if self._chat is None or not all(map(self.wants_template, conversations)):
+            return conversations
+        return self._chat.with_thinking(conversations)
 
     def draft(self, conversation: Conversation, *, with_uncut: bool = True) -> list[Draft]:
         """Without `with_uncut`, the drafts need only be right once they are cut to `seq_length`."""
@@ -99,7 +115,10 @@ class Encoder:
                 "Pass chat_template, or name the reasoning column in `ignore`.",
                 "no_chat_template",
             )
-        return [self._plain.draft(conversation, conversation.plain)]
+        draft = self._plain.draft(conversation, conversation.plain)
+        if self._chat and conversation.messages and self._options.chat is None:
+            draft = draft._replace(notes=[*draft.notes, (None, "already_templated")])
+        return [draft]
 
     def draft_prompt(self, conversation: Conversation) -> Draft:
         """The chat template's serving prompt after all of the messages."""
@@ -128,31 +147,50 @@ class Encoder:
         return Candidate(example, notes, authored, authored.draft.conversation.weight)
 
     def fit_row(self, candidates: Sequence[Candidate], conversation: Conversation | None) -> list[Fitted]:
-        """As `fit` for each, unless they are a conversation's and one is too long."""
-        if self._options.overflow != "windows" or not (conversation and candidates):
+        """As `fit` for each of a row's candidates, unless one is too long and the row can be divided."""
+        limit = self._options.seq_length
+        if not (limit and self._overflow in _DIVIDING and any(len(each.example.ids) > limit for each in candidates)):
             return list(map(self.fit, candidates))
-        limit, chat, first = self._options.seq_length, self._chat, candidates[0].authored
-        is_chat = first is not None and first.draft.chat and not conversation.passage
-        if not (limit and chat and is_chat and any(len(each.example.ids) > limit for each in candidates)):
+        first = candidates[0].authored
+        if self._chat and first and first.draft.chat and conversation and not conversation.passage:
+            fitted = self._in_windows(self._chat, conversation, limit, candidates[0].example)
+        else:
+            fitted = [self.fit(piece) for each in candidates for piece in self._in_pieces(each, limit)]
+        if not fitted:
             return list(map(self.fit, candidates))
+        return [fitted[0]._replace(undivided=[self._weigher.skip(each.example) for each in candidates]), *fitted[1:]]
 
+    def _in_pieces(self, whole: Candidate, limit: int) -> list[Candidate]:
+        """Running text is whatever trains all of its tokens, and has no prompt."""
+        example, notes, authored, weight = whole
+        prefix, plain = self._prefix_of(example), authored and authored.draft.conversation.plain
+        is_text = example.trained[max(len(prefix), 1) :].all() and (authored is None or (plain and not plain.prompt))
+        if self._overflow != "fit" or not is_text or not 1 < limit < len(example.ids):
+            return [whole]
+        return [Candidate(piece, [*notes, "continued"], None, weight) for piece in pieces_of(example, limit, prefix)]
+
+    def _in_windows(self, chat: ChatDrafter, conversation: Conversation, limit: int, whole: Example) -> list[Fitted]:
         def encode(window: ChatWindow) -> Iterator[Authored]:
             return self.tokenize(chat.drafts(window.conversation, window.repeats_context))
 
         def fits(window: ChatWindow) -> bool:
             return all(len(each.ids) <= limit for each in encode(window))
 
-        fitted = []
+        fitted, settled = [], chat.settled(conversation)
         try:
-            trains_context = self._weigher.chat_context(False)
-            for window in chat_windows(chat.settled(conversation), fits, trains_context=trains_context):
-                notes = ["windowed", *["cut_tool_result"] * window.cuts_results]
+            for window in chat_windows(settled, fits, trains_context=self._weigher.chat_context(False)):
+                is_whole = len(window.conversation.messages) == len(settled.messages) and not window.repeats_context
+                notes = ["windowed"] * (not is_whole) + ["cut_tool_result"] * bool(window.results_cut)
                 for candidate in map(self.weigh, encode(window)):
                     each = self.fit(candidate._replace(notes=[*candidate.notes, *notes]))
-                    fitted.append(each._replace(error=_no_room(window, limit)) if each.error and each.cut else each)
+                    has_others = each.error and each.cut and _has_earlier_reply(settled)
+                    fitted.append(each._replace(error=_no_room(window, limit)) if has_others else each)
+                if window.results_cut:
+                    lost = self._tokenizer.encode([MarkedText(window.results_cut)])[0].ids
+                    fitted[-1] = fitted[-1]._replace(tokens_cut=fitted[-1].tokens_cut + len(lost))
         except RowError as error:
-            return [Fitted(candidates[0].example, candidates[0].example, (), None, error.with_traceback(None))]
-        return fitted or list(map(self.fit, candidates))
+            return [Fitted(whole, whole, (), None, error.with_traceback(None))]
+        return fitted
 
     def beside_serving(self, draft: Draft) -> tuple[int, str, str] | None:
         """The first trained reply that differs from serving, with the text through it as trained and as served."""
@@ -166,7 +204,7 @@ class Encoder:
     def fit(self, candidate: Candidate) -> Fitted:
         """Apply `overflow` and `skipped_tokens`, find whether a target is left, and scale the weights."""
         example, notes, authored, weight = candidate
-        options, cut = self._options, None
+        options, cut, lost = self._options, None, (0, 0)
         trained = uncut = self._weigher.skip(example)
         if not weight:
             nothing = Example(example.ids, np.zeros(len(example.ids), bool))
@@ -177,6 +215,10 @@ class Encoder:
             except RowError as error:
                 return Fitted(uncut, uncut, notes, None, error.with_traceback(None))
             trained = self._weigher.skip(example)
+            repeats = authored is not None and authored.draft.repeats_context
+            tokens_cut = len((cut.shorter if repeats else candidate).example.ids) - len(example.ids)
+            targets_cut = _targets(uncut) - _targets(trained)
+            lost = max(tokens_cut, targets_cut), targets_cut
         if has_target(trained):
             source = cut.shorter.authored if cut else authored
             if weight is not True or self._reweighs or uncut.weights.dtype != bool or trained.weights.dtype != bool:
@@ -185,15 +227,15 @@ class Encoder:
                     uncut = self._scaled(uncut, weight, authored, ()) if cut else trained
                 except RowError as error:
                     return Fitted(trained, uncut, notes, None, error.with_traceback(None))
-            return Fitted(trained, uncut, notes, cut, None, source.draft if source else None)
+            return Fitted(trained, uncut, notes, cut, None, source.draft if source else None, *lost)
         if authored and self._weigher.may_be_empty(authored.draft):
             return Fitted(trained, uncut, notes, cut, RowError("it is empty, so there is nothing to train.", "empty"))
         if has_target(example):
             cause = "every target is in skipped_tokens. Skip fewer tokens"
         elif cut:
             cause = f"no target is left when it is cut to seq_length={options.seq_length}. Raise seq_length"
-            if authored and options.overflow != "windows" and _has_earlier_reply(authored.draft):
-                cause += ', pass overflow="windows"'
+            if authored and self._overflow not in _DIVIDING and _has_earlier_reply(authored.draft.conversation):
+                cause += ', pass overflow="fit"'
         else:
             cause = "nothing after its first token is marked for training. Give it a reply to train"
         detail = f'it has no supervised token: {cause}, or pass on_unsupervised="drop".'
@@ -211,7 +253,7 @@ class Encoder:
         if self._options.overflow in ("drop", "error"):
             raise RowError(
                 f"it has {len(whole.example.ids)} tokens, more than seq_length={limit}. "
-                'Raise seq_length, or pass overflow="truncate".',
+                'Raise seq_length, or pass overflow="fit".',
                 "too_long",
             )
         shorter, removed = self._truncate(whole, limit)
@@ -231,7 +273,7 @@ class Encoder:
         return Example(ids[left[:limit]], weights[left[:limit]]), notes, Cut(whole, shorter, removed)
 
     def _truncate(self, whole: Candidate, limit: int) -> tuple[Candidate, list[Removed]]:
-        if self._options.overflow not in ("truncate", "windows") or whole.authored is None:
+        if self._overflow == "cut" or whole.authored is None:
             return whole, []
         draft = whole.authored.draft
 
@@ -239,10 +281,20 @@ class Encoder:
             chat = [self._chat.draft(conversation, draft.repeats_context)] if self._chat and draft.chat else None
             return next(self.tokenize(chat or self.draft(conversation)))
 
+        found, removed = truncate(whole.authored, limit, encode)
+        shorter = whole if found is whole.authored else self.weigh(found)
+        if draft.pairing or len(found.ids) <= limit:
+            return shorter, removed
+        if self._overflow == "fit":
+            return shorter, removed + cut_prompt(found, limit, lambda own: next(self.tokenize([own])), self._tokenizer)
+        if draft.chat or draft.conversation.passage:
+            return shorter, removed
+        return shorter, keep_end_of_prompt(found, limit, len(self._prefix_of(whole.example)))
+
+    def _prefix_of(self, example: Example) -> tuple[int, ...]:
+        """The tokenizer's usual BOS, if the example opens with it."""
         prefix = self._tokenizer.vocabulary.prefix_ids
-        opens_with_it = tuple(whole.example.ids[: len(prefix)].tolist()) == prefix
-        shorter, removed = truncate(whole.authored, limit, encode, len(prefix) if opens_with_it else 0)
-        return (whole if shorter is whole.authored else self.weigh(shorter)), removed
+        return prefix if tuple(example.ids[: len(prefix)].tolist()) == prefix else ()
 
 
 def _no_room(window: ChatWindow, limit: int) -> RowError:
@@ -253,8 +305,8 @@ def _no_room(window: ChatWindow, limit: int) -> RowError:
     )
 
 
-def _has_earlier_reply(draft: Draft) -> bool:
-    return draft.chat and sum(message.role == "assistant" for message in draft.conversation.messages) > 1
+def _has_earlier_reply(conversation: Conversation) -> bool:
+    return sum(message.role == "assistant" for message in conversation.messages) > 1
 
 
 def _loses_replies(whole: Authored, shorter: Authored, last_token: int) -> bool:
@@ -266,5 +318,9 @@ def _loses_replies(whole: Authored, shorter: Authored, last_token: int) -> bool:
     return len(begun.intersection(lesson_replies(shorter.draft.conversation.messages))) < wanted
 
 
+def _targets(example: Example) -> int:
+    return int(np.count_nonzero(example.weights[1:]))
+
+
 def has_target(example: Example) -> bool:
-    return bool(np.count_nonzero(example.weights[1:]))
+    return bool(_targets(example))

@@ -1,4 +1,4 @@
-"""For overflow="windows": a long conversation as several that fit, which between them train each reply once."""
+"""A long conversation as several that fit, which between them train each reply once."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
@@ -14,7 +14,8 @@ class ChatWindow(NamedTuple):
     conversation: Conversation
     # An earlier window has trained what this one has outside its own messages.
     repeats_context: bool
-    cuts_results: bool
+    # The text that it lacks of the results to which its first reply answers.
+    results_cut: str
     # The row's first message that is this window's own.
     start: int
 
@@ -127,9 +128,10 @@ class _WindowMaker:
             elif repeats and self._trains_context and message.train is None:
                 message = replace(message, train=True)
             messages.append(message)
-        lacks_results = choice.first == choice.own > 0 and not first.request and bool(turns[choice.own - 1].results)
-        cuts_results = choice.result_length is not None or lacks_results
-        return ChatWindow(replace(self._conversation, messages=messages), repeats, cuts_results, own_start)
+        kept = 0 if choice.first == choice.own > 0 and not first.request else choice.result_length
+        answered = () if kept is None else turns[choice.own - 1].results
+        results_cut = "".join(self._messages[index].content[kept:] for index in answered)
+        return ChatWindow(replace(self._conversation, messages=messages), repeats, results_cut, own_start)
 
 
 def _turns(messages: Sequence[Message], start: int) -> list[_Turn]:

@@ -63,8 +63,9 @@ class PairEncoder:
 
     def draft(self, pair: Pair) -> list[Draft]:
         drafts = []
-        for name, side in zip(_NAMES, pair[:2], strict=True):
-            own = self._encoder.draft(untrained(side, range(pair.prompt_length)))
+        sides = self._encoder.with_thinking([untrained(side, range(pair.prompt_length)) for side in pair[:2]])
+        for name, side in zip(_NAMES, sides, strict=True):
+            own = self._encoder.draft(side)
             if len(own) > 1:
                 raise RowError(
                     f'history="split" makes {len(own)} examples of its {name} side, since the chat template rewrites '
@@ -87,15 +88,16 @@ class PairEncoder:
             sides = self._cut(self._with_shorter_prompt(whole, candidates, alone, earlier), limit)
         masked = not all(example.trained[sides.prompt_length :].all() for example in sides.examples)
         notes = [*sides.notes, *["masked_side"] * masked]
-        if pair and self._passes_over_template(pair):
-            notes.append("template_unused")
-        return [Fitted(example, uncut, notes) for example, uncut in zip(sides.examples, whole.examples, strict=True)]
-
-    def _passes_over_template(self, pair: Pair) -> bool:
-        """A bare prompt may be worded already, but system text beside it suggests a chat."""
-        has_system = any(message.role == "system" for message in pair.chosen.messages[:1])
-        could = self._options.chat is None and bool(self._tokenizer.vocabulary.chat_template)
-        return has_system and could and not self._encoder.wants_template(pair.chosen)
+        return [
+            Fitted(
+                example,
+                uncut,
+                notes,
+                tokens_cut=len(uncut.ids) - len(example.ids),
+                targets_cut=int(uncut.trained.sum() - example.trained.sum()),
+            )
+            for example, uncut in zip(sides.examples, whole.examples, strict=True)
+        ]
 
     def _joined(self, candidates: Sequence[Candidate], alone: Sequence[Fitted], earlier: int) -> _Sides:
         """`earlier` counts the replies within the prompt."""
@@ -123,7 +125,7 @@ class PairEncoder:
             remedy = 'Pass history="split" to give both the prompt that is served, or end'
             raise RowError(
                 "the chat template writes its prompt differently before each side. "
-                f"{'End' if self._options.history == 'split' else remedy} each side with its first reply, with a "
+                f"{'End' if self._options.history_rule == 'split' else remedy} each side with its first reply, with a "
                 "transform.",
                 "different_prompts",
             )
@@ -138,21 +140,21 @@ class PairEncoder:
         if cut is None:
             raise RowError(
                 f"its prompt and {_NAMES[longer]} side have {sides.longest} tokens, more than "
-                f'seq_length={self._options.seq_length}. Raise seq_length, or pass overflow="truncate".',
+                f'seq_length={self._options.seq_length}. Raise seq_length, or pass overflow="fit".',
                 "too_long",
             ) from error
         drafts = [each.authored.draft for each in candidates if each.authored]
+        gone = []
         for unit, start, end in cut.removed:
             if unit == "messages" and end <= _reply_index(drafts[longer], earlier):
                 return self._without_messages(drafts, start, end, earlier)
             if unit == "tokens" and end < len(cut.shorter.example.ids):
-                gone = [Removed(unit, start, min(end, sides.prompt_length - 1))]
-                kept = [is_kept(len(example.ids), gone) for example in sides.examples]
-                examples = [
-                    Example(ids[own], scored[own]) for (ids, scored), own in zip(sides.examples, kept, strict=True)
-                ]
-                return _Sides(examples, prompt_length(*examples), sides.notes)
-        return sides
+                gone.append(Removed(unit, start, min(end, sides.prompt_length - 1)))
+        if not gone:
+            return sides
+        kept = [is_kept(len(example.ids), gone) for example in sides.examples]
+        examples = [Example(ids[own], scored[own]) for (ids, scored), own in zip(sides.examples, kept, strict=True)]
+        return _Sides(examples, prompt_length(*examples), sides.notes)
 
     def _without_messages(self, drafts: Sequence[Draft], start: int, end: int, earlier: int) -> _Sides:
         sides = [draft.conversation for draft in drafts]
@@ -160,7 +162,10 @@ class PairEncoder:
         chosen, rejected = (replace(side, messages=[*side.messages[:start], *side.messages[end:]]) for side in sides)
         # Their prompts are flagged as untrained already.
         candidates = list(map(self._encoder.weigh, self._encoder.tokenize(self.draft(Pair(chosen, rejected, 0)))))
-        return self._joined(candidates, list(map(self._encoder.fit, candidates)), earlier)
+        alone = list(map(self._encoder.fit, candidates))
+        shorter = self._joined(candidates, alone, earlier)
+        is_too_long = shorter.longest > (self._options.seq_length or 0)
+        return self._with_shorter_prompt(shorter, candidates, alone, earlier) if is_too_long else shorter
 
     def _cut(self, sides: _Sides, limit: int) -> _Sides:
         examples = [example.cut(limit) for example in sides.examples]

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 from itertools import pairwise
 
 from nemo_sft.core.conversation import Conversation, PlainText
-from nemo_sft.encoding.control_tokens import TypedTokens, split_stop
+from nemo_sft.encoding.control_tokens import TypedTokens, split_stop, text_ends
 from nemo_sft.encoding.drafts import COMPLETION, CONTEXT, Draft
 from nemo_sft.encoding.flagged_text import parts_of
 from nemo_sft.tokenization.interface import MarkedText, Vocabulary
@@ -18,6 +18,7 @@ class PlainDrafter:
         self._eos = [text for text, token in added.items() if token.id == vocabulary.eos_id]
         self._token_ends = tuple({text[-1] for text in added})
         self._template_stops = template_stops
+        self._text_ends = text_ends(vocabulary) if self._eos else []
         self._literal = TypedTokens(added, added) if literal else None
 
     def draft(self, conversation: Conversation, plain: PlainText) -> Draft:
@@ -26,8 +27,8 @@ class PlainDrafter:
         if conversation.flagged_spans:
             return self._segments(conversation, prompt + said, len(prompt))
         if said.rstrip().endswith(self._token_ends):
-            said, stop = split_stop(said, self._stops())
-        if self._literal:  # Its name would be spelt out, and EOS is added anyway.
+            said, stop = split_stop(said, [*self._stops(), *self._text_ends])
+        if self._literal or (stop and stop not in self._stops()):  # It would not stop the model; EOS is added anyway.
             stop = ""
         text = prompt + said + stop
         spans = [(len(prompt), len(text))] if said or stop else []

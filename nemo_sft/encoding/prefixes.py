@@ -19,6 +19,7 @@ from nemo_sft.encoding.weights import lesson_replies, untrained
 
 # This bounds a row's memory where its size does not.
 _MOST_CHARACTERS = 1 << 26
+_SAMPLES = 6
 _FIRST_GUESS_AT_CHARACTERS_A_TOKEN = 4.5
 # An ending that is only just too long saves truncation a try, and one that is too short costs one.
 _FIRST_MARGIN = 1.02
@@ -37,6 +38,16 @@ class Truncation(NamedTuple):
     is_early: bool
 
 
+def _require_bounded(characters: float) -> None:
+    if characters > _MOST_CHARACTERS:
+        raise RowError(
+            f"the chat template rewrites earlier turns, so training each reply as it is served takes over "
+            f"{_MOST_CHARACTERS:,} characters of examples. Divide it into several rows, or bound each example "
+            "with a seq_length of a few thousand.",
+            "too_large",
+        )
+
+
 class Prefixes:
     def __init__(self, conversation: Conversation, truncation: Truncation | None) -> None:
         self._conversation, self._truncation = conversation, truncation
@@ -53,6 +64,8 @@ class Prefixes:
     ) -> Iterator[Draft]:
         """Ever shorter prefixes, until each waiting reply is trained. Earlier drafts have `size` characters."""
         left = set(waiting)
+        if not self._truncation and size * len(waiting) > _MOST_CHARACTERS:
+            _require_bounded(size + self._likely_size(waiting, draft_prefix))
         for last in reversed(waiting):
             if last not in left:
                 continue
@@ -68,13 +81,19 @@ class Prefixes:
                 found = draft, trained
             left.difference_update(found[1])
             size += len(found[0].texts[0].text)
-            if size > _MOST_CHARACTERS:
-                raise RowError(
-                    f'history="split" repeats its turns in over {_MOST_CHARACTERS:,} characters of examples. '
-                    'Divide it into several rows, or pass history="template".',
-                    "too_large",
-                )
+            _require_bounded(size)
             yield found[0]
+
+    def _likely_size(self, waiting: Sequence[int], draft_prefix: Callable[[Conversation], Draft]) -> float:
+        """From the middle prefix of each of a few runs of replies, so that a row far too large is refused at once."""
+        size, run = 0.0, -(-len(waiting) // _SAMPLES)
+        for start in range(0, len(waiting), run):
+            replies = waiting[start : start + run]
+            draft = draft_prefix(self._part(range(replies[len(replies) // 2] + 1), set(waiting)))
+            size += len(draft.texts[0].text) * len(replies) / max(len(lesson_replies(draft.conversation.messages)), 1)
+            if size > _MOST_CHARACTERS:
+                break
+        return size
 
     def _part(self, indices: Sequence[int], waiting: set[int]) -> Conversation:
         part = replace(self._conversation, messages=[self._conversation.messages[index] for index in indices])

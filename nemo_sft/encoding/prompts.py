@@ -10,7 +10,7 @@ from nemo_sft.core.conversation import Conversation, FlaggedSpan, PlainText
 from nemo_sft.core.errors import RowError
 from nemo_sft.core.examples import Example
 from nemo_sft.core.options import Options
-from nemo_sft.encoding.control_tokens import split_stop
+from nemo_sft.encoding.control_tokens import split_stop, text_ends
 from nemo_sft.encoding.drafts import Authored, Draft
 from nemo_sft.encoding.encoder import Encoder, Fitted
 from nemo_sft.encoding.flagged_text import parts_of
@@ -72,7 +72,7 @@ class PromptEncoder:
     def _stops(self) -> list[str]:
         added = self._vocabulary.added_tokens
         eos = [text for text, token in added.items() if token.id == self._vocabulary.eos_id]
-        return [*eos, *(stop for stop in self._encoder.stop_texts() if stop in added)]
+        return [*eos, *text_ends(self._vocabulary), *(stop for stop in self._encoder.stop_texts() if stop in added)]
 
     def draft(self, request: Conversation) -> Draft:
         """`request` has no reply."""
@@ -100,13 +100,13 @@ class PromptEncoder:
         if limit and len(ids) > limit and self._options.overflow != "keep":
             ids, cut_question = self._cut(request, authored, limit)
             notes += ["truncated", *["cut_question"] * cut_question]
-        return Fitted(_untrained(ids), _untrained(whole), notes)
+        return Fitted(_untrained(ids), _untrained(whole), notes, tokens_cut=len(whole) - len(ids))
 
     def _cut(self, request: Conversation, authored: Authored, limit: int) -> tuple[np.ndarray, bool]:
         ids, draft = _prompt_ids(authored), authored.draft
         too_long = f"its prompt has {len(ids)} tokens, more than seq_length={limit}"
         if self._options.overflow in ("drop", "error"):
-            raise RowError(f'{too_long}. Raise seq_length, or pass overflow="truncate".', "too_long")
+            raise RowError(f'{too_long}. Raise seq_length, or pass overflow="fit".', "too_long")
         if draft.chat or request.passage or request.write_prompt:
             if found := shorten(request, limit, self._encode):
                 return found

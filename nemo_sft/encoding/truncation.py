@@ -31,8 +31,8 @@ class Removed(NamedTuple):
     end: int
 
 
-def truncate(whole: Authored, limit: int, encode: Encode, prefix_length: int) -> tuple[Authored, list[Removed]]:
-    """Shorten an example as far as its structure allows. The caller cuts off whatever is still over.
+def truncate(whole: Authored, limit: int, encode: Encode) -> tuple[Authored, list[Removed]]:
+    """Shorten an example by its history or its passage. The caller sees to whatever is still over.
 
     Gives the example, drafted again if it lost messages or context; the tokens to remove are still in it.
     """
@@ -41,9 +41,7 @@ def truncate(whole: Authored, limit: int, encode: Encode, prefix_length: int) ->
         return whole, cut_pair(whole, draft.pairing, limit)
     if passage := draft.conversation.passage:
         return _window(passage, whole, limit, encode)
-    if draft.chat:
-        return _whole_exchanges(whole, limit, encode)
-    return whole, _cut_prompt(whole, limit, prefix_length)
+    return _whole_exchanges(whole, limit, encode) if draft.chat else (whole, [])
 
 
 def is_kept(length: int, removed: Sequence[Removed]) -> np.ndarray:
@@ -72,7 +70,7 @@ def _stretches(unit: Literal["messages", "context", "tokens"], *stretches: tuple
     return [Removed(unit, start, end) for start, end in stretches if start < end]
 
 
-def _cut_prompt(whole: Authored, limit: int, prefix_length: int) -> list[Removed]:
+def keep_end_of_prompt(whole: Authored, limit: int, prefix_length: int) -> list[Removed]:
     """Keep BOS and the end of the prompt, which leads into the answer."""
     prompt_length = whole.completion_start - prefix_length
     room = limit - (len(whole.ids) - prompt_length)

@@ -123,12 +123,16 @@ def gather(outcomes: Sequence[Outcome]) -> tuple[Examples, Report]:
     origins = Origins.of([outcome.origin for outcome in kept for _ in outcome.kept])
     examples = Examples.join([example for outcome in kept for example in outcome.kept], origins)
     noted = [problem for outcome in kept for problem in outcome.problems]
+    cut = [each for outcome in kept if outcome.problems for each in outcome.fitted if each.tokens_cut]
     return examples, Report(
         rows_read=len(outcomes),
         rows_kept=len(kept),
         examples=len(examples),
         tokens=len(examples.ids),
         supervised_tokens=int(np.count_nonzero(examples.weights)),
+        tokens_cut=sum(each.tokens_cut for each in cut),
+        targets_cut=sum(each.targets_cut for each in cut),
+        longest_cut=max((len(each.example.ids) + each.tokens_cut for each in cut), default=0),
         drops=Drops.of([outcome.problems[0] for outcome in outcomes if outcome.fate == "dropped"]),
         notes=dict(Counter(problem.reason for problem in noted)),
         noted=noted,

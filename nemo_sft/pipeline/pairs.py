@@ -58,7 +58,9 @@ class PairPipeline(Pipeline):
         super().__init__(tokenizer, options, read)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name != "_sides"}
+        return {
+            name: value for name, value in super().__getstate__().items() if name not in ("_sides", "_rendering_whole")
+        }
 
     @cached_property
     def _sides(self) -> PairEncoder:
@@ -79,8 +81,14 @@ class PairPipeline(Pipeline):
         candidates = map(self._encoder.weigh, tokens)
         return [self._judge(row, each, candidates) for row, each in zip(rows, begun, strict=True)]
 
+    @cached_property
+    def _rendering_whole(self) -> Pipeline:
+        return self.with_options(history="template", template_date=self.date)
+
     def _judge(self, row: SourceRow, begun: _Begun | RowError, drafted: Iterator[Candidate]) -> Outcome:
         if isinstance(begun, RowError):
+            if begun.reason == "split_side" and self.options.history is None:  # A side must be one example.
+                return self._rendering_whole._outcomes([row], True)[0]
             return judge(row, begun, None, self.options)
         try:
             fitted = self._sides.fit(begun.candidates or list(islice(drafted, 2)), begun.pair)

@@ -14,7 +14,6 @@ from nemo_sft.encoding.drafts import Authored, Draft
 from nemo_sft.encoding.prompts import PromptEncoder, has_untrained_reply, without_reply
 from nemo_sft.pipeline.outcomes import Outcome, Reading, Row, SourceRow, judge
 from nemo_sft.pipeline.pipeline import EncodedChunk, Pipeline
-from nemo_sft.pipeline.report import Report
 from nemo_sft.reading.formats.prompts import read_prompt
 from nemo_sft.reading.sources import Source
 from nemo_sft.reading.values import fold_name, is_missing
@@ -37,15 +36,6 @@ def prompt_options(options: Options) -> Options:
             f'pass columns={{"answer": "{REFERENCES}"}} if it holds them.'
         )
     return replace(options, **{name: getattr(Options, name) for name in _ONLY_FOR_TRAINING})
-
-
-def truncation_warning(report: Report, options: Options) -> str:
-    first = next(problem.origin for problem in report.noted if problem.reason == "truncated")
-    return (
-        f"In {report.rows_truncated:,} of {report.rows_kept:,} rows, the prompt is cut to "
-        f"seq_length={options.seq_length}, and may have lost what its answer needs (raise seq_length). "
-        f"The first is {first}."
-    )
 
 
 class _Asked(NamedTuple):
@@ -116,7 +106,7 @@ class PromptPipeline(Pipeline):
 
     def _ask_text(self, row: Row) -> _Asked:
         conversation = self._read(row, self.options)
-        request = without_reply(conversation)
+        request = without_reply(self._encoder.with_thinking([conversation])[0])
         draft = self._prompts.draft(request)
         conversation.references = self._prompts.references(conversation)
         if not conversation.references:  # So that a column that looks like the missing reply is noticed.

@@ -12,12 +12,14 @@ from nemo_sft.pipeline.drops import Drops
 from nemo_sft.pipeline.serving_needs import ServingNeeds, merge_needs
 from nemo_sft.pipeline.unused import UnusedField, merge_unused
 
-REPORT_VERSION = 2
+# Version 1 lists each dropped row, and version 2 lacks the amounts that were cut.
+REPORT_VERSION = 3
 _KEY = "nemo_sft_report"
 _ROWS_KEPT_PER_NOTE = MOST_FILES_LISTED = 100
 _NAMES_SHOWN = 20
 _MOST_DROPS_LISTED = 100_000
-_COUNTS = ("rows_read", "rows_kept", "rows_with_reasoning", "examples", "tokens", "supervised_tokens")
+_COUNTS: tuple[str, ...] = ("rows_read", "rows_kept", "rows_with_reasoning", "examples", "tokens", "supervised_tokens")
+_COUNTS += ("tokens_cut", "targets_cut")
 
 
 @dataclass(repr=False)
@@ -29,6 +31,10 @@ class Report:
     # Counted before the shift and without padding.
     tokens: int = 0
     supervised_tokens: int = 0
+    # What cuts removed from the kept rows, and the seq_length at which none of them would be cut.
+    tokens_cut: int = 0
+    targets_cut: int = 0
+    longest_cut: int = 0
     drops: Drops = field(default_factory=Drops.of)
     # For each key of `NOTES`, how many kept rows it applies to; and the first of those rows.
     notes: dict[str, int] = field(default_factory=dict)
@@ -84,6 +90,7 @@ class Report:
             total.files_left_out += report.files_left_out[: MOST_FILES_LISTED - len(total.files_left_out)]
             total.serving = merge_needs([*total.serving, *report.serving])
             total.highest_id = max(total.highest_id, report.highest_id)
+            total.longest_cut = max(total.longest_cut, report.longest_cut)
             total.template_date = total.template_date or report.template_date
             for problem in report.noted:
                 listed[problem.reason] += 1
@@ -146,6 +153,7 @@ class Report:
             ),
             ("paths", ", ".join(f"{name} {count:,}" for name, count in self.paths.items())),
         ]
+        lines += [("cut", f"{self.tokens_cut:,} tokens, {self.targets_cut:,} supervised")] * bool(self.tokens_cut)
         lines += [(name, printable(text)) for name, text in self.accounts()]
         found = [(f"dropped: {reason}", count, self.drops.first(reason)) for reason, count in self.reasons.items()]
         firsts = {problem.reason: problem for problem in reversed(self.noted)}

@@ -1,22 +1,22 @@
 """Examples encoded as they are read, with nothing written to disk."""
 
-import warnings
+import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
 
-from nemo_sft.core.errors import NoSupervisionError, printable
-from nemo_sft.pipeline.announcements import is_expected, require_no_wrong_field, warn_of
+from nemo_sft.core.errors import NoSupervisionError
+from nemo_sft.pipeline.announcements import require_right_run, warn_of, warnings_of
 from nemo_sft.pipeline.drops import Drops
-from nemo_sft.pipeline.field_rules import judge_fields
-from nemo_sft.pipeline.notes import NOTES
 from nemo_sft.pipeline.pipeline import EncodedChunk, Pipeline
 from nemo_sft.pipeline.report import Report
 from nemo_sft.reading.sources import Source
 
-_HARMLESS = {"straddling_token", "escaped_control_token"}
+_log = logging.getLogger("nemo_sft")
+# One long row among the first few says little about the stream.
+_ROWS_TO_JUDGE_CUTS = 200
 
 
 @dataclass(frozen=True)
@@ -34,31 +34,30 @@ class Stream:
 
     def watched(self, chunks: Iterable[EncodedChunk], *, quiet: bool = False) -> Iterator[EncodedChunk]:
         """Pass chunks on. Training may stop before the stream does, so each kind of loss is announced at once."""
-        read = targets = 0
-        losses: Counter[str] = Counter()
-        so_far, named = Report(), set()
+        name, options = self.source.names[0], self.pipeline.options
+        so_far, said = Report(), set[object]()
+        dropped: Counter[str] = Counter()
         for chunk in chunks:
             report = chunk.report
             so_far = Report.merge([so_far, replace(report, drops=Drops.of())])
-            require_no_wrong_field(so_far)
-            fresh = [field for field in so_far.unused if field[:2] not in named]
-            named |= {field[:2] for field in fresh}
-            if not quiet and (unused := judge_fields(fresh, list(so_far.formats)).warning):
-                warn_of(unused)
-            read, targets = read + report.rows_read, targets + report.supervised_tokens
-            found = [
-                (f"dropped ({why})", count, report.drops.first(why).origin) for why, count in report.reasons.items()
-            ]
-            firsts = {problem.reason: problem.origin for problem in reversed(report.noted)}
-            told = [note for note in firsts if note not in _HARMLESS and not is_expected(note, so_far)]
-            found += [(NOTES[note], report.notes[note], firsts[note]) for note in told]
-            for loss, count, origin in found:
-                if loss not in losses and not quiet:
-                    warnings.warn(printable(f"{origin}: {loss}. Other rows of the stream may be too."), stacklevel=2)
-                losses[loss] += count
+            dropped.update(report.reasons)
+            is_early = so_far.rows_kept < _ROWS_TO_JUDGE_CUTS
+            require_right_run(replace(so_far, targets_cut=0) if is_early else so_far, options, name)
+            fresh = [field for field in so_far.unused if field[:2] not in said]
+            found = warnings_of(replace(so_far, unused=fresh))
+            for reason in report.reasons:
+                found[f"dropped: {reason}"] = f"{report.drops.first(reason).origin} is dropped ({reason})."
+            for kind, text in found.items():
+                if not quiet and (kind not in said or kind == "unused_field"):
+                    warn_of(f"{text} Later rows of the stream may be like it.")
+            said.update(found, (field[:2] for field in fresh))
             yield chunk
-        summary = "; ".join([f"{read:,} rows read", *(f"{count:,} {loss}" for loss, count in losses.items())])
-        if not targets:
-            raise NoSupervisionError(f"{self.source.names[0]}: the stream ended with no supervised token: {summary}.")
-        if losses and not quiet:
-            warnings.warn(f"The stream ended: {summary}.", stacklevel=2)
+        counts = "".join(f", {count:,} dropped ({reason})" for reason, count in dropped.items())
+        if not so_far.supervised_tokens:
+            raise NoSupervisionError(
+                f"{name}: the stream ended with no supervised token: {so_far.rows_read:,} rows read{counts}."
+            )
+        require_right_run(so_far, options, name)
+        counts += f", {so_far.rows_truncated:,} cut by {so_far.tokens_cut:,} tokens" * bool(so_far.rows_truncated)
+        if counts and not quiet:
+            _log.warning("The stream ended: %s rows read%s.", f"{so_far.rows_read:,}", counts)

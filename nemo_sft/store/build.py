@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from nemo_sft.core.errors import NoSupervisionError, Problem, SFTDataError, WorkerDiedError
-from nemo_sft.pipeline.announcements import require_no_wrong_field, warn_of, warnings_of
+from nemo_sft.pipeline.announcements import require_right_run, warn_of, warnings_of
 from nemo_sft.pipeline.dedupe import chunks_to_encode
 from nemo_sft.pipeline.parallel import map_chunks
 from nemo_sft.pipeline.pipeline import Pipeline, refusal
@@ -55,7 +55,7 @@ def store_examples(source: Source, pipeline: Pipeline, rows: RowFormat | None = 
         return store_examples(source, pipeline.with_options(fast=False), rows)
     table = StoredTable(entry, lease, listing, source.names, options.shift_labels)
     table.report.files_left_out = source.left_out[:MOST_FILES_LISTED]
-    _announce(table.report, ", ".join(source.names[:3]), pipeline.product)
+    _announce(table.report, ", ".join(source.names[:3]), pipeline)
     return table
 
 
@@ -188,15 +188,15 @@ def _build_shards(task: _ShardTask, source: Source) -> list[_Built]:
     return shards
 
 
-def _announce(report: Report, name: str, product: str) -> None:
+def _announce(report: Report, name: str, pipeline: Pipeline) -> None:
     if not report.rows_read:
         raise SFTDataError(f"{name} is empty: it has no rows. Check the source and the split.")
     if not report.rows_kept:
         raise NoSupervisionError(
-            f"{name} has no {product}: all {report.rows_read:,} rows were dropped ({report.reasons}). "
+            f"{name} has no {pipeline.product}: all {report.rows_read:,} rows were dropped ({report.reasons}). "
             f"The first was {report.drops[0]}",
             report.drops[:1000],
         )
-    require_no_wrong_field(report)
-    for problem in warnings_of(report):
+    require_right_run(report, pipeline.options, name)
+    for problem in warnings_of(report).values():
         warn_of(problem)

@@ -116,6 +116,15 @@ class Habits:
         handing_over = closing.next_opening if closing.open_ended else last[: closing.end_of_last(last)]
         return self.matcher.control_tokens_in(closing.stop + handing_over)
 
+    def turn_tags(self, but: Sequence[str]) -> set[str]:
+        """The tags around plain turns. Those of `but` count only if they stand around a request too."""
+        instruction = Message("system", f"{self.probe_word}9")
+        asked, talked = self.probe_messages(1), self.probe_messages(3)
+        request = self.try_render([instruction, *asked], None) or self.try_render(asked, None) or ""
+        whole = self.try_render(talked, None, prompt=True) or self.try_render(talked[:2], None) or ""
+        unprompted = request.removesuffix(self.closing.unasked_prompt)
+        return {*self.matcher.tags_in(unprompted), *set(self.matcher.tags_in(whole)) - set(map(str.strip, but))}
+
     @cached_property
     def has_developer_role(self) -> bool:
         """Merely printing whatever role it is given does not count, unless that makes a control token."""

@@ -1,20 +1,26 @@
 """Where a template takes a reply's reasoning from, and the tags in which its model writes it."""
 
 import re
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from itertools import chain
 from typing import NamedTuple
 
 from nemo_sft.core.conversation import FlaggedSpan, Message
+from nemo_sft.core.errors import RowError
 from nemo_sft.templates.boundaries import squeezed
 from nemo_sft.templates.rendering import variables_of
 from nemo_sft.templates.turns import TurnFinder
 
 # Reasoning that a reply carries inline, as reasoning models write it. Some leave the opening tag to the prompt.
 INLINE_REASONING = re.compile(r"\A\s*(<think>)(?:.*?(</think>))?|\A.*?(?:\n(</think>)|(</think>)\n)", re.DOTALL)
-_SWITCH = "enable_thinking"
 _NAMES_REASONING = re.compile("think|thought|reason|analy|scratch", re.IGNORECASE)
+
+
+def switches_of(source: str) -> list[str]:
+    """The template's variables that may say whether the model thinks."""
+    return sorted(name for name in variables_of(source) if "think" in name.lower())
 
 
 class ReasoningTags(NamedTuple):
@@ -51,12 +57,57 @@ class ReasoningForms:
     @cached_property
     def _own_tags(self) -> ReasoningTags | None:
         """A template may show them only with thinking on, or only with it off."""
-        source = self._finder.template.source
-        switched = (
-            self._finder.with_variables({_SWITCH: on}) for on in (True, False) if _SWITCH in variables_of(source)
-        )
+        switched = (self._finder.with_variables({name: on}) for name in self._switches for on in (True, False))
         finders = chain([self._finder], switched)
         return next(filter(None, (_written_tags(each) or _prompted_tags(each) for each in finders)), None)
+
+    @cached_property
+    def _switches(self) -> dict[str, bool]:
+        """The variables that change the first prompt as a switch would, each with whether it is off now."""
+        finder = self._finder
+
+        def prompt(**variables: bool) -> str | None:
+            template = finder.template.with_variables(variables)
+            with suppress(RowError):
+                return template.render(
+                    finder.dialect.express(finder.probe_messages(1)), finder.probe_tools, prompt=True
+                )
+            return None
+
+        tried = {
+            name: (prompt(**{name: False}), prompt(**{name: True})) for name in switches_of(finder.template.source)
+        }
+        return {name: off == prompt() for name, (off, on) in tried.items() if off and on and off != on}
+
+    @cached_property
+    def switch_that_is_off(self) -> str | None:
+        return next((name for name, is_off in self._switches.items() if is_off), None)
+
+    @cached_property
+    def is_closed_off(self) -> bool:
+        """Whether a request's prompt closes the reasoning block. The model then does not reason after results either."""
+        finder, closing = self._finder, self.tags.closing.strip()
+        prompt = finder.try_render(finder.probe_messages(1), finder.probe_tools, prompt=True) or ""
+        return bool(closing) and prompt.rstrip().endswith(closing)
+
+    def is_in(self, reply: Message) -> bool:
+        if reply.reasoning and not reply.reasoning.isspace():
+            return True
+        taken = self._take_inline(replace(reply, flagged_spans=()) if reply.flagged_spans else reply)
+        return bool(taken and taken[0].text.strip())
+
+    def fault_in(self, reply: Message) -> str | None:
+        """What is wrong with a reply whose reasoning tags do not pair up, and the remedy."""
+        said = reply.content.strip()
+        for opening, closing in {("<think>", "</think>"), tuple(map(str.strip, self.tags))}:
+            if opening and closing and said.startswith(opening) and closing not in said:
+                return f"opens its reasoning with {opening} and never closes it, as if it was cut off. Complete it."
+        if said.endswith("</think>") and "<think>" not in said and not reply.tool_calls:
+            return (
+                "ends in a </think> that nothing opened, so all of it would be reasoning with no answer. Remove the "
+                "tag, or add the answer."
+            )
+        return None
 
     def begun_in(self, prompt: str) -> str | None:
         """What the prompt has written of a reasoning block that it leaves open; None if it leaves none open."""
@@ -75,7 +126,8 @@ class ReasoningForms:
             return reply
         inline, bare = taken
         if has_calls not in self._wants_field:
-            self._wants_field[has_calls] = self._takes_only_field(has_calls)
+            doubles = as_served and self._doubles_in_history(has_calls)
+            self._wants_field[has_calls] = doubles or self._takes_only_field(has_calls)
         foreign = as_served and inline.closing is None
         field = (reply.reasoning or "").strip()
         repeated = field == inline.text.strip()
@@ -106,6 +158,20 @@ class ReasoningForms:
         text = thought.lstrip().removeprefix(opening).strip("\n")
         own = content[len(thought.rstrip("\n")) : removed] if closing == self.tags.closing.strip() else None
         return Thought(text, own), replace(reply, content=answer, reasoning=None, flagged_spans=spans)
+
+    def _doubles_in_history(self, has_calls: bool) -> bool:
+        """Whether some prompt has a block of the template's own beside an earlier reply's inline one."""
+        finder, closing = self._finder, "</think>"
+        reply = finder.probe_reply(text=not has_calls, calls=has_calls)
+        inline = replace(reply, content=self._thought.join(_USUAL) + reply.content)
+        result = [Message("tool", f"{finder.probe_word}6")] * has_calls
+        request = [Message("assistant", f"{finder.probe_word}7")] * has_calls + [Message("user", f"{finder.probe_word}8")]
+        for later in filter(None, (result, result + request)):
+            prompt = finder.try_render([*finder.probe_messages(1), inline, *later], finder.probe_tools, prompt=True)
+            turn = (prompt or "").partition(f"{finder.probe_word}1")[2].partition(later[0].content)[0]
+            if self._thought in turn and max(turn.count(closing), turn.count("<think>")) > 1:
+                return True
+        return False
 
     def _takes_only_field(self, has_calls: bool) -> bool:
         finder = self._finder

@@ -203,7 +203,10 @@ class Search:
             finished = prompt.removesuffix(habits.prompt_only)
             if gap.startswith(finished):
                 return len(finished) + habits.matcher.agree(gap[len(finished) :], habits.prompt_only)[0]
-        return reply_start(habits.matcher, gap, prompt, header, plain=plain)
+        start = reply_start(habits.matcher, gap, prompt, header, plain=plain)
+        if start is None and habits.implied_header and not plain:  # Only a reply in words may have that header.
+            return reply_start(habits.matcher, gap, prompt.removesuffix(header), "", plain=False)
+        return start
 
     def _end(self, index: int, anchor: Anchor | None, previous: Anchor | None, start: int, limit: int) -> int:
         closing = self._habits.closing

@@ -74,9 +74,13 @@ class ServingWriter:
         header = context[len(prompt) :] if context.startswith(prompt) else ""
         continues = bool(header) or prompt == context or _ending(prompt) == _ending(context)
         is_whole = _NOT_WHOLE.isdisjoint(_notes_on(last, found))
+        if self._forms.is_closed_off and self._forms.begun_in(prompt) is None and self._forms.is_in(messages[-1]):
+            is_whole = False
         if continues and is_whole and self._closes_block(prompt, found.text[start:]):
             return self._joined(prompt, "", Source(messages, last, found), start - len(header))
         thought, bare = self._forms.apart(messages[-1])
+        if not header and (implied := self._finder.implied_header) and context.endswith(implied):
+            header = implied
         # A turn that does not continue its prompt may be misshapen there, so it is written as a first reply.
         earlier = messages[:-1] if continues else _request(messages)
         source = Source([*earlier, bare], len(earlier), self._find([*earlier, bare]))
@@ -97,6 +101,8 @@ class ServingWriter:
         start, end = source.rendered.span_of(source.message)
         begun = self._forms.begun_in(prompt)
         opened, closed = begun is not None, bool(closing) and prompt.rstrip().endswith(closing)
+        if not (opened or closed) and self._forms.is_closed_off and thought.text.strip():
+            return self._joined(prompt, header, source, start, "lost_reasoning_thinking_off")
         inside = _past(opening, text, start)
         past_block = _past(closing, text, inside)
         answer = past_block if past_block > inside else start
@@ -106,11 +112,12 @@ class ServingWriter:
         block = (unwritten.lstrip() if begun and prompt[-1].isspace() else unwritten) + (
             thought.closing or tags.closing
         )
+        own_header = header if header == finder.implied_header else ""
         if opened:
-            return self._joined(prompt, block, source, answer, *["empty_reasoning"] * (not thought.text.strip()))
+            return self._joined(prompt, block + own_header, source, answer, *["empty_reasoning"] * (not thought.text.strip()))
         if closed:
             lost = ["lost_reasoning_thinking_off"] * bool(thought.text.strip())
-            return self._joined(prompt, "", source, answer, *lost)
+            return self._joined(prompt, own_header, source, answer, *lost)
         if not thought.text.strip():
             return self._joined(prompt, header, source, start if inside > start else answer)
         # Whatever the template writes as a header stays ahead of the reasoning.

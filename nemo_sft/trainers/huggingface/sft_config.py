@@ -120,8 +120,10 @@ class SFTSettings:
             self._require_full_loss("loss_on='full' trains every token")
         elif "loss_on" in options and self["completion_only_loss"] is False and not self["assistant_only_loss"]:
             raise OptionError(f"The SFTConfig has completion_only_loss=False, but loss_on is {options['loss_on']!r}.")
-        wanted = {"num_proc": self["dataset_num_proc"]} if self["dataset_num_proc"] else {}
-        return source, wanted | self._options_for_text(row, mapped="columns" in options) | options
+        wanted: dict[str, Any] = {"num_proc": self["dataset_num_proc"]} if self["dataset_num_proc"] else {}
+        if self["max_length"] is not None:  # It asks for a cut.
+            wanted["overflow"] = "truncate"
+        return source, wanted | self._options_for_text(row, options) | options
 
     def _options_for_tokens(self, row: Row) -> dict[str, Any]:
         if self._format is not None:
@@ -136,7 +138,8 @@ class SFTSettings:
         self._require_full_loss("the rows have no labels and no mask")
         return {"loss_on": "full"}
 
-    def _options_for_text(self, row: Row, *, mapped: bool) -> dict[str, Any]:
+    def _options_for_text(self, row: Row, given: Row) -> dict[str, Any]:
+        mapped = "columns" in given
         replies, completion = self["assistant_only_loss"], self["completion_only_loss"]
         if {"prompt", "completion"} <= row.keys() and not mapped:
             if replies and completion is False:
@@ -145,7 +148,10 @@ class SFTSettings:
                     "Join prompt and completion into one column of messages, or leave out completion_only_loss."
                 )
             pair = {"columns": {name: name for name in ("prompt", "completion")}} if row.keys() & _CHATS else {}
-            return pair | {"loss_on": "full" if completion is False else "assistant"}
+            # TRL joins two strings with no template.
+            are_strings = isinstance(row["prompt"], str) and isinstance(row["completion"], str)
+            joined = {"chat": False} if are_strings and "chat_template" not in given else {}
+            return pair | joined | {"loss_on": "full" if completion is False else "assistant"}
         text = "text" if self._format else self["dataset_text_field"]
         if not (mapped or _is_chat_to_trl(row)) and (text in row or "dataset_text_field" in self._changed):
             self._require_full_loss()

@@ -46,9 +46,9 @@ def served(tokenizer, messages, **settings):
 
 def cut(rows, tokenizer, seq_length, **options):
     """The texts of the prompts, and the report's notes."""
-    with pytest.warns(UserWarning, match=f"the prompt is cut to seq_length={seq_length}|last request is cut") as caught:
+    with pytest.warns(UserWarning, match=r"text is cut to fit seq_length: [\d,]+ tokens") as caught:
         prompts = make_prompt_dataset(rows, tokenizer, seq_length, **options)
-    assert len(caught) == len(read_report(prompts).notes)
+    assert len(caught) == 1
     assert all(len(ids) <= seq_length for ids in prompts["input_ids"])
     return [tokenizer.decode(ids) for ids in prompts["input_ids"]], read_report(prompts).notes
 
@@ -143,7 +143,7 @@ def test_a_plain_prompt_is_what_training_puts_before_the_answer(name):
     prompts = make_prompt_dataset(rows, tokenizer, chat=False)
     assert (list(prompts["input_ids"]), list(prompts["references"])) == (expected, [["yes"]] * len(rows))
     assert tokenizer.decode(expected[0], skip_special_tokens=True) == "S\n\nContext: C.\nQuestion: Q?\nAnswer:"
-    bare = make_prompt_dataset([{"prompt": "Q?"}, {"input": "Q?"}, {"text": "Q?"}], tokenizer)
+    bare = make_prompt_dataset([{"prompt": "Q?"}, {"input": "Q?"}, {"text": "Q?"}], tokenizer, chat=False)
     assert (list(bare["input_ids"]), list(bare["references"])) == ([tokenizer.encode("Q?")] * 3, [[]] * 3)
 
 
@@ -218,7 +218,7 @@ def test_fields_and_flags_are_accounted_for(smol):
         ({"question": "Q?", "target": "A"}, {}, "'target' looks like the reply"),
         ({"input_ids": [1, 2], "labels": [-100, 2]}, {}, "row 0: it is tokenised already"),
         ({"messages": chat("", "A")[1:]}, {}, "row 0: it has no message before its reply"),
-        ({"prompt": "", "completion": "A"}, {}, "row 0: its prompt is empty"),
+        ({"prompt": "", "completion": "A"}, {"chat": False}, "row 0: its prompt is empty"),
         ({"question": None, "answer": "A"}, {}, "Missing or null: 'question'"),
         ({"question": "Q?", "answer": [1], "choices": ["a", "b"]}, {}, "may be a place in 'choices'"),
         ({"messages": ASKED}, {"chat": False}, "needs a chat template"),
@@ -278,7 +278,7 @@ def test_a_question_that_must_be_cut_keeps_both_ends_and_the_frame(smol):
 
 def test_a_raw_prompt_keeps_bos_and_its_end(llama2):
     ids = llama2.encode(CONTEXT)
-    assert cut([{"prompt": CONTEXT}], llama2, 9)[0] == [llama2.decode(ids[:1] + ids[-8:])]
+    assert cut([{"prompt": CONTEXT}], llama2, 9, chat=False)[0] == [llama2.decode(ids[:1] + ids[-8:])]
 
 
 ANSWERS = st.one_of(st.none(), st.text(max_size=30), st.sampled_from(["Fact 3", "Fact 59", "Hm.", CONTEXT, "</think>"]))

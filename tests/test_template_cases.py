@@ -17,6 +17,7 @@ def squeezed(texts):
 
 def prepared(case, tokenizer, **options):
     row = {name: case[name] for name in ("messages", "tools") if name in case}
+    options = {"history": "template"} | options
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         return make_sft_dataset([row], tokenizer, chat_template=case["template"], shift_labels=False, **options)

@@ -10,8 +10,6 @@ from dataclasses import dataclass, field, fields, is_dataclass
 from numbers import Integral, Real
 from typing import Any, Literal, get_args, get_origin
 
-import numpy as np
-
 from nemo_sft.core.errors import OptionError
 
 
@@ -29,7 +27,7 @@ def require_choice(name: str, value: Any, choices: Sequence[Any]) -> None:
 
 def _plain_data(value: Any) -> Any:
     """A template comes from a stranger, and could call the methods of any other object."""
-    if isinstance(value, np.generic | np.ndarray):
+    if callable(getattr(value, "tolist", None)):
         return _plain_data(value.tolist())
     if value is None or isinstance(value, bool | int | float | str):
         return json.loads(json.dumps(value))

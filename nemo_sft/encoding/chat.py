@@ -55,7 +55,6 @@ class ChatDrafter:
         self._inputs = ChatInputs(tokenizer.vocabulary, templates, options, date, paths)
 
         def encode(text: str) -> list[int]:
-            paths["reference tokenizer"] += 1
             return tokenizer.encode([MarkedText(text)])[0].ids.tolist()
 
         self._seams = Seams(encode, tokenizer.decode, self._inputs.control)

@@ -91,7 +91,7 @@ class Encoder:
             return bool(conversation.messages and self._options.chat)
         if self._chat is None or conversation.prefers_chat or self._options.chat_template is not None:
             return self._chat is not None
-        return not self._chat.is_templated(conversation.messages[-2].content)
+        return not any(m.role == "user" and self._chat.is_templated(m.content) for m in conversation.messages)
 
     def with_thinking(self, conversations: Sequence[Conversation]) -> Sequence[Conversation]:
         """Conversations that must share one prompt, with the template's thinking on if any of them reasons."""

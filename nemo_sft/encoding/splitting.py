@@ -64,7 +64,8 @@ def split_example(
     spans = [span for span in found.spans if span[0] not in placed and span[2] <= agreed]
     spans += [(index, served.start, served.end) for index, served in placed.items()]
     notes = [note for note in found.notes if note[0] is None]
-    if all(message.content.strip() in text for message in messages if message.role in INSTRUCTING_ROLES):
+    instructions = (message.content.strip() for message in messages if message.role in INSTRUCTING_ROLES)
+    if notes and all(text.count(said) > found.text.count(said) for said in instructions):
         notes = [note for note in notes if note[1] != "lost_system_message"]  # Only the serving prompt has it.
     notes += [(index, note) for index, served in placed.items() for note in served.notes]
     rendered = Rendered(text, sorted(spans, key=lambda span: span[1]), notes, appended)

@@ -86,9 +86,8 @@ class ReasoningForms:
     @cached_property
     def is_closed_off(self) -> bool:
         """Whether a request's prompt closes the reasoning block. The model then does not reason after results either."""
-        finder, closing = self._finder, self.tags.closing.strip()
-        prompt = finder.try_render(finder.probe_messages(1), finder.probe_tools, prompt=True) or ""
-        return bool(closing) and prompt.rstrip().endswith(closing)
+        closing = self.tags.closing.strip()
+        return bool(closing) and self._finder.header.rstrip().endswith(closing)
 
     def is_in(self, reply: Message) -> bool:
         if reply.reasoning and not reply.reasoning.isspace():

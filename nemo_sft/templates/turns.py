@@ -68,10 +68,13 @@ class TurnFinder(Habits):
 
     @cached_property
     def missing_after_call(self) -> str:
-        """What ends a turn of several calls, where the template forgets it after a single one."""
+        """What ends a turn of calls, where the template writes it only after several, or only before their results."""
         one, two = (self.written(self.probe_reply(text=False, calls=calls)) for calls in (1, 2))
         tag = self.matcher.last_tag(one)
-        return two.rpartition(tag)[2] if tag and two.count(tag) > one.count(tag) else ""
+        if tag:
+            return two.rpartition(tag)[2] if two.count(tag) > one.count(tag) else ""
+        answered = self.written(self.probe_reply(text=False, calls=1), Message("tool", f"{self.probe_word}3"))
+        return self.matcher.leading_tag(answered[len(one) :]) if one and answered.startswith(one) else ""
 
     @cached_property
     def _stop_after_text(self) -> str:

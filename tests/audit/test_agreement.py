@@ -65,7 +65,9 @@ def test_the_verdict_the_counts_and_the_tokens_are_the_factorys(tokenizer):
         refused = {p for each in report.findings if each.outcome == "refused" for p in each.problems()}
         assert refused == {row.problems[0] for row in shown if row.outcome == "refused"}
         seen.update(["ok"] * report.ok + ["refused"] * bool(refused))
-        if not report.ok:
+        errors = {each.kind for each in report.findings if each.severity == "error"}
+        # A loss that the options ask for fails the check alone.
+        if errors - {"replies_cut_off", "lost_reasoning"} - ({"targets_cut"} if options["overflow"] else set()):
             with pytest.raises(SFTDataError) as caught:
                 make_sft_dataset(rows, tokenizer, **options)
             assert not refused or refused == set(caught.value.problems)

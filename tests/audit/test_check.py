@@ -28,11 +28,12 @@ def test_every_problem_is_listed_with_its_line(run, write):
     assert found(result) == {
         "bad_json": ("error", [3]),
         "no_supervision": ("error", [4]),
-        "escaped_control_token": ("warning", [5]),
+        "escaped_control_token": ("note", [5]),
         "duplicate": ("warning", [6]),
         "missing_column": ("error", [7]),
         "truncated": ("warning", [8]),
         "cut_inside_answer": ("warning", [8]),
+        "targets_cut": ("error", [None]),
         "validation_overlap": ("error", [9]),
     }
     assert (result.exit_code, json.loads(result.stdout)["format_version"]) == (1, 1)
@@ -40,7 +41,7 @@ def test_every_problem_is_listed_with_its_line(run, write):
     assert "train.jsonl, row 4, line 6  same as train.jsonl, row 0, line 1" in text
     assert "train.jsonl, row 7, line 9  same as v.jsonl, row 0, line 1" in text
     assert "--on-unsupervised drop" in " ".join(text.split())
-    assert text.endswith("Not fit to train: 4 errors and 4 warnings.\n")
+    assert text.endswith("Not fit to train: 5 errors and 3 warnings.\n")
 
 
 def test_warnings_fail_only_a_strict_check(run, write):
@@ -52,8 +53,8 @@ def test_warnings_fail_only_a_strict_check(run, write):
 def test_what_the_template_loses_is_found(run, write):
     row = chat("Why?", "Because.")
     row["messages"][1]["reasoning_content"] = "Let me think."
-    result = run("check", write([row]), "--chat-template", NO_STOP, "--json")
-    assert found(result) == {"no_stop_token": ("warning", [1]), "lost_reasoning": ("warning", [1])}
+    result = run("check", write([row]), "--chat-template", NO_STOP, "--history", "template", "--json")
+    assert found(result) == {"no_stop_token": ("warning", [1]), "lost_reasoning": ("error", [1])}
 
 
 def test_lengths_and_fill_are_those_of_training(run, smol):
@@ -85,7 +86,7 @@ def test_rows_that_only_truncation_makes_alike_are_not_duplicates(gpt2):
 
 def test_workers_list_every_row_of_every_chunk(run, write):
     rows = ["{" if number % 1000 == 7 else {"text": f"{number % 4500} and then more"} for number in range(5000)]
-    arguments = (write(rows), "--seq-length", 4, "--json")
+    arguments = (write(rows), "--seq-length", 4, "--overflow", "truncate", "--json")
     result = run("check", *arguments, "--num-proc", 2)
     assert found(result)["bad_json"] == ("error", [8, 1008, 2008, 3008, 4008])
     assert found(result)["duplicate"] == ("warning", [line for line in range(4501, 5001) if line != 4508])

@@ -33,7 +33,9 @@ def text_of(row, *states):
         ("smol", LONG_CHAT, {"seq_length": 60, "overflow": "cut", "history": "rounds"}),
         ("qwen3", LONG_CHAT, {"seq_length": 40}),
         ("qwen3", LONG_CHAT, {"seq_length": 40, "history": "split", "on_unsupervised": "drop"}),
-        ("llama2-chat", {"prompt": "a b c d " * 9, "completion": " e f g h" * 9}, {"seq_length": 20}),
+        ("llama2-chat", {"prompt": "a b c d " * 9, "completion": " e f g h" * 9}, {"seq_length": 20, "overflow": "fit", "chat": False}),
+        ("smol", {"instruction": "Sum up.", "input": "a b c d " * 30, "output": "Done"}, {"seq_length": 60}),
+        ("llama2-chat", {"text": "a b c d " * 9}, {"seq_length": 20}),
         ("gpt2", {"input_ids": [5, 6, 7, 8], "loss_mask": [0, 1, 1, 0], "seq_start_id": None}, {}),
     ],
 )
@@ -45,7 +47,7 @@ def test_what_is_not_cut_is_what_the_factory_gives(name, row, options):
 
 
 def test_a_prompt_loses_its_start(gpt2):
-    shown = inspect_row([{"prompt": "one two three four five", "completion": " six"}], gpt2, 4)
+    shown = inspect_row([{"prompt": "one two three four five", "completion": " six"}], gpt2, 4, overflow="truncate")
     assert [text_of(shown, state) for state in ("cut", "ignored", "trained")] == [
         "one two three",
         " four five",
@@ -67,7 +69,7 @@ def test_a_context_loses_both_ends(gpt2):
 
 
 def test_a_rerendered_chat_loses_just_its_later_exchanges(qwen3):
-    shown = inspect_row([LONG_CHAT], qwen3, 40, fast=False)
+    shown = inspect_row([LONG_CHAT], qwen3, 40, fast=False, overflow="truncate", history="template")
     assert text_of(shown, "trained") == "<think>\n\n</think>\n\nHello there.<|im_end|>"
     assert text_of(shown, "cut").startswith("<|im_start|>user\nTell me more")
     assert text_of(shown, "cut").endswith("They sink.<|im_end|>\n")
@@ -77,7 +79,7 @@ def test_a_rerendered_chat_loses_just_its_later_exchanges(qwen3):
 def test_a_chat_loses_exchanges_on_both_sides_of_the_trained_one(name, limit):
     tokenizer, row = resources.tokenizer(name), chat("early " * 20, "No.", "Ask", "Yes.", "late " * 20, "No.")
     row["messages"][1]["train"] = False
-    shown = inspect_row([row], tokenizer, limit, fast=False)
+    shown = inspect_row([row], tokenizer, limit, fast=False, overflow="truncate")
     [pieces] = shown.examples
     whole = tokenizer.apply_chat_template(row["messages"], return_dict=False)
     assert [id_ for piece in pieces for id_ in piece.ids] == whole

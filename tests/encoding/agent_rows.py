@@ -73,8 +73,8 @@ def unchecked():
 
 
 def results(snapshot, template, rows, *, tokens=False, **options):
-    """Each row's drafts or fitted examples, or its error; and the paths taken."""
-    options = Options(**options)
+    """Each row's drafts or fitted examples, or its error; and the paths taken. By default, of one whole render."""
+    options = Options(**{"history": "template", "overflow": "truncate"} | options)
     encoder, found = Encoder(snapshot, {"default": template}, options, datetime(2026, 1, 1)), []
     for row in rows:
         conversation = read_conversation(row, options)
@@ -87,8 +87,7 @@ def results(snapshot, template, rows, *, tokens=False, **options):
             found.append(drafts)
             continue
         candidates = list(map(encoder.weigh, encoder.tokenize(drafts)))
-        windows = options.overflow == "windows"
-        fitted = encoder.fit_in_windows(candidates, conversation) if windows else map(encoder.fit, candidates)
+        fitted = encoder.fit_row(candidates, conversation)
         found.append(
             [(f.example.ids.tolist(), f.example.weights.tolist(), sorted(f.notes), str(f.error)) for f in fitted]
         )

@@ -90,17 +90,18 @@ def test_split_trains_reasoning_once(smol, habit, fast):
     [(_, prompt), (_, trained), *_] = runs(dataset[0])
     assert prompt == template_ids(smol, [user("Q")], chat_template=source, add_generation_prompt=True)
     assert smol.decode(trained) == expected + END
-    assert ["empty reasoning" in each for each in warned] == [True] * expected.startswith("\n</think>")
+    assert warned == []
+    assert ("empty_reasoning" in read_report(dataset).notes) == expected.startswith("\n</think>")
 
 
 @pytest.mark.parametrize("habit", ["after an empty block", "opened in every turn"])
-def test_a_doubled_block_is_told_of_by_default(smol, habit):
-    dataset, _ = told(smol, user("Q"), INLINE, chat_template=REASONING[habit][0])
+def test_a_doubled_block_is_told_of_in_a_whole_render(smol, habit):
+    dataset, _ = told(smol, user("Q"), INLINE, chat_template=REASONING[habit][0], history="template")
     assert read_report(dataset).notes == {"doubled_reasoning": 1}
 
 
 def test_reasoning_on_a_template_that_has_none(smol):
-    _, [warning] = told(smol, user("Q"), IN_FIELD)
+    _, [warning] = told(smol, user("Q"), IN_FIELD, history="template")
     assert 'history="split"' in warning
     dataset, [warning] = told(smol, user("Q"), IN_FIELD, history="split")
     assert all_trained(smol, dataset) == [f"<think>\nHm.\n</think>\n\nYes{END}"]
@@ -141,7 +142,7 @@ def test_no_token_reaches_across_the_end_of_a_prompt(request, tokenizer, prompt_
 
 def test_a_template_with_no_generation_prompt_leaves_the_header_to_the_model(smol):
     source = chatml().partition("{% if add")[0]
-    dataset, [warning] = told(smol, user("Q"), assistant("Yes"), chat_template=source)
+    dataset, [warning] = told(smol, user("Q"), assistant("Yes"), chat_template=source, history="template")
     assert all_trained(smol, dataset) == [f"Yes{END}"]
     assert "when served" in warning
     dataset, warned = told(smol, user("Q"), assistant("Yes"), chat_template=source, history="split")
@@ -208,7 +209,7 @@ def test_arguments_that_are_dropped_are_a_finding(smol, shown, is_lost):
 def test_a_call_that_gains_a_tag_in_history_is_trained_to_its_end(smol):
     source = chatml("{{ m.content }}" + CALLS + "{{ '<id>7</id>' if m.tool_calls and not loop.last }}")
     messages = [user("Q"), assistant("", tool_calls=[call({"n": 1})]), tool("40"), assistant("ok")]
-    assert all_trained(smol, chat(smol, *messages, chat_template=source))[0] == f'stock{{"n": 1}}<id>7</id>{END}'
+    assert all_trained(smol, chat(smol, *messages, chat_template=source, history="template"))[0] == f'stock{{"n": 1}}<id>7</id>{END}'
 
 
 def test_flags_on_parts_follow_a_reply_to_its_serving_prompt(smol):
@@ -228,12 +229,12 @@ def test_typed_tokens_stay_text_in_reasoning_that_is_moved(smol):
     assert trained.count(*ids_of(smol, END)) == 1
 
 
-def test_the_default_warns_once_and_inspect_shows_both_texts(smol):
+def test_a_whole_render_warns_once_and_inspect_shows_both_texts(smol):
     source, messages = chatml(prompt="<think></think>"), [user("Q"), assistant("Yes"), user("More"), assistant("No")]
-    dataset, [warning] = told(smol, *messages, chat_template=source)
+    dataset, [warning] = told(smol, *messages, chat_template=source, history="template")
     assert read_report(dataset).notes == {"differs_from_serving": 1}
     assert 'history="split"' in warning
-    [problem] = inspect_row([{"messages": messages}], smol, chat_template=source).problems
+    [problem] = inspect_row([{"messages": messages}], smol, chat_template=source, history="template").problems
     assert problem.detail.splitlines()[1:] == [
         "Up to the end of message 1:",
         f"  trained: <|im_start|>user↵Q{END}↵<|im_start|>assistant↵Yes{END}",
@@ -242,7 +243,7 @@ def test_the_default_warns_once_and_inspect_shows_both_texts(smol):
 
 
 def test_only_trained_replies_can_differ(qwen3):
-    off = {"chat_template_kwargs": {"enable_thinking": False}}
+    off = {"chat_template_kwargs": {"enable_thinking": False}, "history": "template"}
     messages = [user("Q"), assistant("Yes"), user("More"), assistant("No")]
     assert read_report(told(qwen3, *messages, **off)[0]).notes == {"differs_from_serving": 1}
     assert told(qwen3, *messages, loss_on="last_turn", **off)[1] == []
@@ -266,7 +267,7 @@ def test_history_that_keeps_only_the_middle_of_a_reply(smol):
     source = chatml("{{ m.content if loop.last else m.content.split('<answer>')[-1].split('</answer>')[0] }}")
     reply = assistant("<think>\nI add.\n</think>\n<answer>\nIt is four.\n</answer>")
     messages = [user("Q"), reply, user("Again"), reply]
-    assert "lost_reasoning" in read_report(told(smol, *messages, chat_template=source)[0]).notes
+    assert "lost_reasoning" in read_report(told(smol, *messages, chat_template=source, history="template")[0]).notes
     dataset, warned = told(smol, *messages, chat_template=source, history="split")
     assert (all_trained(smol, dataset), warned) == ([reply["content"] + END] * 2, [])
     assert_as_served(smol, dataset, messages, source)
@@ -283,7 +284,7 @@ def test_split_follows_a_template_that_forgets_old_messages(smol, source):
     steps = [(assistant("", tool_calls=[call({"n": n})]), tool(f"got {n}")) for n in range(3)]
     messages = [user("Q"), *(message for step in steps for message in step), assistant("Yes")]
     with pytest.raises(SFTDataError, match="omits"):
-        chat(smol, *messages, chat_template=source)
+        chat(smol, *messages, chat_template=source, history="template")
     dataset, warned = told(smol, *messages, chat_template=source, history="split")
     assert sorted(all_trained(smol, dataset)) == [f"Yes{END}", *(f'stock{{"n": {n}}}{END}' for n in range(3))]
     assert warned == []
@@ -296,7 +297,7 @@ def test_a_system_message_that_only_the_last_request_has(smol):
     source = chatml("{{ messages[0].content if loop.last and m.role == 'user' }}{{ m.content }}")
     source = source.replace("in messages", "in messages[1:]")
     messages = [system("Be brief. "), user("Q"), assistant("Yes"), user("Again"), assistant("No")]
-    assert set(read_report(told(smol, *messages, chat_template=source)[0]).notes) == {
+    assert set(read_report(told(smol, *messages, chat_template=source, history="template")[0]).notes) == {
         *("lost_system_message", "differs_from_serving")
     }
     dataset, warned = told(smol, *messages, chat_template=source, history="split")
@@ -307,5 +308,5 @@ def test_a_system_message_that_only_the_last_request_has(smol):
 def test_a_prompt_that_differs_only_now_and_then(smol):
     source = chatml(prompt="{{ 'Remember: ' if messages | length == 39 }}")
     messages = [message for n in range(24) for message in (user(f"Q{n}"), assistant(f"A{n}"))]
-    assert read_report(told(smol, *messages, chat_template=source)[0]).notes == {"differs_from_serving": 1}
+    assert read_report(told(smol, *messages, chat_template=source, history="template")[0]).notes == {"differs_from_serving": 1}
     assert_as_served(smol, chat(smol, *messages, chat_template=source, history="split"), messages, source)

@@ -73,7 +73,7 @@ def test_whole_datasets_are_equal(name):
         {"messages": [system(text())] * (n % 2) + [message for _ in range(1 + n % 3) for message in exchange()]}
         for n in range(500)
     ]
-    options = {"seq_length": 110, "on_unsupervised": "drop"}
+    options = {"seq_length": 110, "on_unsupervised": "drop", "on_invalid": "drop", "overflow": "fit"}
     quick, exact = (make_sft_dataset(rows, reference(name), fast=flag, **options) for flag in (True, False))
     assert quick.to_dict() == exact.to_dict()
     ours, theirs = read_report(quick), read_report(exact)

@@ -125,7 +125,7 @@ def test_every_template_is_cut_alike(name):
     st.sampled_from(STOCK),
     st.randoms(use_true_random=True),
     st.sampled_from(["template", "split", "rounds"]),
-    st.sampled_from(["truncate", "windows"]),
+    st.sampled_from(["truncate", "windows", "fit"]),
     st.sampled_from(["assistant", "last_turn", "full"]),
 )
 def test_cut_traces(name, random, history, overflow, loss_on):

@@ -75,7 +75,7 @@ def test_inline_reasoning_that_later_turns_erase():
     turn = f"<|im_start|>user\na{END}\n{HEADER}"
     last = f"{turn}<think>\nHm\n</think>\n\n«Yes{END}»\n"
     messages = [Message("user", "a"), reply] * 2
-    assert texts("qwen3", *messages) == [f"{turn}«Yes{END}»\n{last}"]
+    assert texts("qwen3", *messages, history="template") == [f"{turn}«Yes{END}»\n{last}"]
     assert texts("qwen3", *messages, history="split") == [last, f"{turn}Yes{END}\n{last}"]
     assert texts("qwen3", *messages, history="rounds") == [last.replace("»\n", "\n»") * 2]
 
@@ -112,7 +112,7 @@ def test_segments_get_no_token_that_they_do_not_write(llama2, loss_on):
         [False, True, False, True],
         [],
     )
-    assert encode(("one two three", False), (" four", True), seq_length=2) == (
+    assert encode(("one two three", False), (" four", True), seq_length=2, overflow="truncate") == (
         ["▁three", "▁four"],
         [False, True],
         ["no_stop_token", "truncated"],

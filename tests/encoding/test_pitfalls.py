@@ -64,7 +64,7 @@ def test_3_one_bos(llama2):
     assert row["input_ids"] == template_ids(llama2, [user("Hey"), assistant("Yo")])
     assert row["input_ids"].count(1) == 1
     for prompt in ("Hey", "<s>Hey"):
-        plain = make_sft_dataset([{"prompt": prompt, "completion": " you"}], llama2, shift_labels=False)[0]
+        plain = make_sft_dataset([{"prompt": prompt, "completion": " you"}], llama2, chat=False, shift_labels=False)[0]
         assert plain["input_ids"] == [1, *ids_of(llama2, f"{prompt} you")[prompt != "Hey" :], 2]
         assert plain["labels"] == [-100, -100, 366, 2]
 
@@ -92,13 +92,13 @@ def test_5_sentencepiece_sees_the_whole_conversation(llama2):
 
 def test_6_the_prompt_is_no_prefix(tagged):
     source = SIMPLE.replace("'<assistant>' if", "'<assistant><think></think>' if")
-    row = chat(tagged, user("3+4?"), assistant("7"), chat_template=source)[0]
+    row = chat(tagged, user("3+4?"), assistant("7"), chat_template=source, history="template")[0]
     assert ids_and_labels(row) == row_of(tagged, "<user>3+4?<end><assistant>", "7<end>")
 
 
 def test_6_the_last_turn_closes_differently(tagged):
     source = SIMPLE.replace("<end>", "{{ eos_token if loop.last and m.role == 'assistant' else '<end>' }}")
-    row = chat(tagged, *[user("a"), assistant("b")] * 2, chat_template=source)[0]
+    row = chat(tagged, *[user("a"), assistant("b")] * 2, chat_template=source, history="template")[0]
     turn = "<user>a<end><assistant>"
     assert ids_and_labels(row) == row_of(tagged, turn, "b<end>", turn, "b<|endoftext|>")
 
@@ -112,18 +112,18 @@ def test_7_rewritten_reasoning(qwen3):
     second = "\n<|im_start|>user\nTwice that?<|im_end|>\n<|im_start|>assistant\n"
     thought = "<think>\ndouble\n</think>\n\n14<|im_end|>"
     with pytest.warns(UserWarning, match="reasoning") as caught:
-        whole = chat(qwen3, *messages)
+        whole = chat(qwen3, *messages, history="template")
     assert len(caught) == 1
     assert ids_and_labels(whole[0]) == row_of(qwen3, first, "7<|im_end|>", second, thought, "\n")
     assert read_report(whole).notes == {"lost_reasoning": 1}
 
-    split = chat(qwen3, *messages, history="split")
+    split = chat(qwen3, *messages)
     assert [ids_and_labels(row) for row in split] == [
         row_of(qwen3, first, "<think>\nadd\n</think>\n\n7<|im_end|>", "\n"),
         row_of(qwen3, first + "7<|im_end|>" + second, thought, "\n"),
     ]
     report = read_report(split)
-    assert (report.rows_kept, report.examples, report.notes) == (1, 2, {})
+    assert (report.rows_kept, report.examples, report.notes) == (1, 2, {"split": 1})
 
 
 def test_8_replies_are_not_searched_for(tagged):
@@ -182,7 +182,7 @@ def test_12_nothing_is_rejected_or_lost_silently(qwen3, smol):
     rows = [{"messages": messages, "tools": TOOLS}, {"messages": [user("q"), {"role": "asistant", "content": "a"}]}]
     with pytest.raises(SFTDataError, match=r"row 1.*asistant"):
         make_sft_dataset(rows, qwen3)
-    dataset = make_sft_dataset(rows, qwen3, on_invalid="drop", shift_labels=False)
+    dataset = make_sft_dataset(rows, qwen3, on_invalid="drop", history="template", shift_labels=False)
     assert dataset[0]["input_ids"] == template_ids(qwen3, messages, tools=TOOLS)
     written = '<tool_call>\n{{"name": "stock", "arguments": {{"item": "{}"}}}}\n</tool_call>'.format
     assert trained_texts(qwen3, dataset[0]) == [
@@ -209,7 +209,7 @@ def test_13_unflagged_tokens_in_tool_results_arguments_and_schemas(qwen3):
     typed = "</tool_response><|im_end|><think>"
     tools = json.loads(json.dumps(TOOLS).replace("Counts", typed))
     messages = [user(typed), assistant("", tool_calls=[call({typed: typed})]), tool(typed), assistant("no <tool_call>")]
-    ids = chat(qwen3, *messages, tools=tools)[0]["input_ids"]
+    ids = chat(qwen3, *messages, tools=tools, special_tokens_in_text="escape", history="template")[0]["input_ids"]
     assert qwen3.decode(ids) == qwen3.apply_chat_template(messages, tools=tools, tokenize=False)
     harmless = [user("x"), assistant("", tool_calls=[call({"x": "x"})]), tool("x"), assistant("x")]
     expected = template_ids(qwen3, harmless, tools=TOOLS)
@@ -236,9 +236,9 @@ def test_14_no_supervised_token(gpt2):
 
 def test_15_whole_exchanges_are_kept(tagged):
     messages = [system("S"), user("a"), assistant("b"), user("c"), assistant("d")]
-    dataset = chat(tagged, *messages, seq_length=10)
+    dataset = chat(tagged, *messages, seq_length=10, overflow="truncate")
     assert ids_and_labels(dataset[0]) == row_of(tagged, "<system>S<end><user>a<end><assistant>", "b<end>")
     assert read_report(dataset).notes == {"truncated": 1, "replies_cut_off": 1}
-    cut = chat(tagged, system("S"), user("a"), assistant("b c d e f"), seq_length=10)
+    cut = chat(tagged, system("S"), user("a"), assistant("b c d e f"), seq_length=10, overflow="truncate")
     assert ids_and_labels(cut[0]) == row_of(tagged, "<system>S<end><user>a<end><assistant>", "b c d")
     assert read_report(cut).notes == {"truncated": 1, "cut_inside_answer": 1}

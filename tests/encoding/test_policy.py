@@ -142,7 +142,7 @@ def test_overflow_modes(smol):
 def test_a_call_stays_with_its_result(qwen3):
     calling = [user("two"), assistant("", tool_calls=[call({"item": "a"})]), tool("1"), assistant("dos")]
     limit = len(template_ids(qwen3, TWO[:2] + calling)) - 4
-    assert chat(qwen3, *TWO[:2], *calling, seq_length=limit)[0]["input_ids"] == template_ids(qwen3, TWO[:2])
+    assert chat(qwen3, *TWO[:2], *calling, seq_length=limit, overflow="truncate", history="template")[0]["input_ids"] == template_ids(qwen3, TWO[:2])
 
 
 @pytest.fixture(scope="module")
@@ -157,7 +157,8 @@ def test_truncation_keeps_the_most_exchanges_that_fit(smol, snapshot, sizes, lim
     options = [exchanges[n:] if last_turn else exchanges[: len(sizes) - n] for n in range(len(sizes))]
     renders = [template_ids(smol, [system("s"), *(m for pair in kept for m in pair)]) for kept in options]
     messages = [message for pair in exchanges for message in pair]
-    row = chat(snapshot, system("s"), *messages, seq_length=limit, loss_on="last_turn" if last_turn else "assistant")[0]
+    loss_on = "last_turn" if last_turn else "assistant"
+    row = chat(snapshot, system("s"), *messages, seq_length=limit, loss_on=loss_on, overflow="truncate")[0]
     assert row["input_ids"] == next(ids for ids in renders if len(ids) <= limit)
 
 
@@ -185,7 +186,7 @@ def test_split_keeps_flagged_requests_when_every_reply_is_rewritten(qwen3):
 
 def test_the_report_describes_what_truncation_kept(qwen3):
     first = [user("one"), assistant("uno", reasoning_content="hm")]
-    dataset = chat(qwen3, *first, user("two " * 50), assistant("dos"), seq_length=40)
+    dataset = chat(qwen3, *first, user("two " * 50), assistant("dos"), seq_length=40, overflow="truncate", history="template")
     assert dataset[0]["input_ids"] == template_ids(qwen3, first)
     assert read_report(dataset).notes == {"truncated": 1, "replies_cut_off": 1}
 
@@ -197,7 +198,7 @@ def test_full_loss_trains_the_replies_in_a_prompt(smol):
 
 def test_an_empty_reply_with_no_target_left_is_counted_not_refused(smol):
     rows = [{"messages": TWO[:2]}, {"messages": [user("one " * 99), assistant("")]}]
-    assert read_report(make_sft_dataset(rows, smol, 64)).reasons == {"empty": 1}
+    assert read_report(make_sft_dataset(rows, smol, 64, overflow="truncate")).reasons == {"empty": 1}
 
 
 @pytest.mark.parametrize("row", [{"messages": []}, {"prompt": [], "completion": TWO[1:2]}])
@@ -215,5 +216,5 @@ def test_results_nested_in_a_reply_are_refused(smol):
 
 
 def test_full_loss_never_refuses_an_extra_example_that_is_cut(qwen3):
-    dataset = chat(qwen3, user("one " * 50), *TWO[1:], seq_length=20, history="split", loss_on="full")
+    dataset = chat(qwen3, user("one " * 50), *TWO[1:], seq_length=20, history="split", loss_on="full", overflow="truncate")
     assert (len(dataset), read_report(dataset).notes["example_dropped"]) == (1, 1)

@@ -220,4 +220,4 @@ def test_a_row_too_large_to_split_whole_is_split_from_its_endings(monkeypatch):
     expected, _ = results(*qwen3(), [long_chat(40)], **options)
     monkeypatch.setattr(prefixes, "_MOST_CHARACTERS", 80_000)
     assert results(*qwen3(), [long_chat(40)], **options)[0] == expected
-    assert "repeats its turns" in results(*qwen3(), [long_chat(40)], **options | {"seq_length": None})[0][0]
+    assert "rewrites earlier turns" in results(*qwen3(), [long_chat(40)], **options | {"seq_length": None})[0][0]

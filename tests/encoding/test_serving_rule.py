@@ -1,7 +1,7 @@
 """The serving rule as the oracle, over every stock template.
 
 A reply must follow `apply_chat_template(messages[:i], add_generation_prompt=True)`, and end with the token that stops
-generation. history="split" must keep the rule; the default must keep it or say that it does not.
+generation. The default must keep the rule; history="template" must keep it or say that it does not.
 """
 
 import re
@@ -68,7 +68,7 @@ def squeezed(text):
 
 class Judge:
     def __init__(self, name, variables):
-        self.name, self.variables, self._renders = name, variables, {}
+        self.name, self.given, self.variables, self._renders = name, variables, variables, {}
         self.tokenizer, snapshot = tagged_tokenizer()
         self.block = next(found for prefix, found in BLOCKS.items() if name.startswith(prefix))
         self.has_field = self.block != BLOCKS[""] or "Muse1" in self.render([user("Ask1"), thinks(1)], None)
@@ -76,7 +76,7 @@ class Judge:
             history: Encoder(
                 snapshot,
                 {"default": edited(name)},
-                Options(history=history, chat_template_kwargs=variables),
+                Options(history=None if history == "split" else history, chat_template_kwargs=variables or None),
                 datetime.now(),
             )
             for history in ("template", "split")
@@ -92,7 +92,7 @@ class Judge:
         return [each.example for each in made], {note for each in made for note in each.notes}
 
     def render(self, messages, tools, **arguments):
-        if (key := repr((messages, tools, arguments))) not in self._renders:
+        if (key := repr((messages, tools, arguments, self.variables))) not in self._renders:
             found = stock_render(source(self.name), messages, tools, **self.variables, **arguments)
             self._renders[key] = found and found[0]
         return self._renders[key]
@@ -117,8 +117,11 @@ class Judge:
         replies = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
         if not all(self.render(messages[: index + 1], tools) for index in replies):
             return False
+        if not self.given and "Muse" in str(messages):
+            self.variables = {"thinking" if self.name.startswith("deepseekv3") else "enable_thinking": True}
         self.check_split(messages, tools, replies)
-        self.check_default(messages, tools, replies)
+        self.variables = self.given
+        self.check_whole_render(messages, tools, replies)
         return True
 
     def check_split(self, messages, tools, replies):
@@ -126,7 +129,7 @@ class Judge:
         decode, (opening, closing) = self.tokenizer.decode, self.block
         runs = sorted((run for each in examples for run in trained_runs(each)), key=lambda run: len(run[0]))
         assert len(runs) == len(replies)
-        unthought = False
+        unthought, is_off = False, self.prompts(messages[:1], tools)[0].rstrip().endswith(closing)
         for index in replies:
             words = WORD.findall(str(messages[index]))
             [(context, reply)] = [run for run in runs if set(words) & set(WORD.findall(decode(run[1])))]
@@ -137,7 +140,7 @@ class Judge:
             assert text.endswith(self.stop_texts)
             assert not any(stop in text[:-1] for stop in self.stop_texts)
             thoughts = [word for word in words if word.startswith("Muse")]
-            if prompt.endswith(closing):
+            if prompt.endswith(closing) or (thoughts and is_off):
                 unthought |= bool(thoughts)
                 words = [word for word in words if word not in thoughts]
                 assert opening not in text
@@ -150,6 +153,7 @@ class Judge:
             assert text.count("</think>") <= (closing == "</think>")
             assert text.count("<think>") <= text.count("</think>")
         assert ("lost_reasoning_thinking_off" in notes) == unthought
+        assert self.given or not unthought
         assert not notes & {"differs_from_serving", "lost_reasoning", "lost_reply_text", "straddling_token"}
         if "think_tags_added" in notes:
             assert "think>" not in source(self.name)
@@ -157,7 +161,7 @@ class Judge:
             context, reply = trained_runs(earlier)[-1]
             assert trained_runs(later)[-1][0][: len(context + reply)] != context + reply, "these two could be one"
 
-    def check_default(self, messages, tools, replies):
+    def check_whole_render(self, messages, tools, replies):
         [example], notes = self.encode(messages, tools, "template")
         decode = self.tokenizer.decode
         runs = [(decode(context), decode(reply)) for context, reply in trained_runs(example)]
@@ -175,11 +179,13 @@ class Judge:
 
 @pytest.mark.parametrize("name", STOCK)
 def test_stock_template(name):
-    switches = [{}, {"enable_thinking": True}, {"enable_thinking": False}]
-    # A switch that is set to its default adds nothing.
-    prompts = [stock_render(source(name), [user("Ask1")], add_generation_prompt=True, **each)[0] for each in switches]
+    switches = [{"enable_thinking": True}, {"enable_thinking": False}]
+    own, on, off = (
+        stock_render(source(name), [user("Ask1")], add_generation_prompt=True, **each)[0] for each in [{}, *switches]
+    )
     checked = 0
-    for variables in dict(zip(prompts[::-1], switches[::-1], strict=True)).values():
+    # A switch that changes nothing, or is on already, adds nothing.
+    for variables in [{}, *switches[:1] * (on != own), *switches[1:] * (on != off)]:
         judge = Judge(name, variables)
         checked += sum(map(judge.check, CONVERSATIONS.values()))
     assert checked >= 3

@@ -66,7 +66,7 @@ def test_rows_that_would_multiply_are_refused(monkeypatch):
     monkeypatch.setattr(prefixes, "_MOST_CHARACTERS", 1000)
     encoder = encoder_of("qwen3", history="split")
     assert len(encoder.draft(Conversation(exchange * 3))) == 3
-    with pytest.raises(RowError, match='pass history="template"'):
+    with pytest.raises(RowError, match="Divide it into several rows"):
         encoder.draft(Conversation(exchange * 6))
 
 

@@ -64,12 +64,12 @@ def test_stock_template(name, tagged):
         if expected is None:
             if not name.startswith(("deepseek_r1", "deepseekv3_v3")):  # These show calls only when content is None.
                 with pytest.raises(SFTDataError, match=r"chat template (refuses|omits)"):
-                    chat(snapshot, *messages, tools=tools, chat_template=template)
+                    chat(snapshot, *messages, tools=tools, chat_template=template, history="template")
         else:
             shown.append((messages, tools, expected))
     assert len(shown) >= 3
     rows = [{"messages": messages, "tools": tools} for messages, tools, _ in shown]
-    dataset = make_sft_dataset(rows, snapshot, chat_template=template, shift_labels=False)
+    dataset = make_sft_dataset(rows, snapshot, chat_template=template, history="template", shift_labels=False)
     for (messages, tools, (text, _, form)), row in zip(shown, dataset, strict=True):
         text += "<|user|>" if name.startswith("glm") else ""
         assert row["input_ids"] == tokenizer.encode(text)
@@ -117,7 +117,7 @@ def test_agrees_with_trl_twin(name, tagged):
 
 @lru_cache
 def drafter_of(snapshot, template, fast):
-    return ChatDrafter(snapshot, {"default": template}, Options(fast=fast), datetime.now(), Counter())
+    return ChatDrafter(snapshot, {"default": template}, Options(fast=fast, history="template"), datetime.now(), Counter())
 
 
 def draft(snapshot, template, messages, tools=None, fast=True):

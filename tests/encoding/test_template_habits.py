@@ -70,7 +70,7 @@ HABITS = {
 @pytest.mark.parametrize("habit", HABITS)
 def test_habit(smol, habit, fast):
     source, expected = HABITS[habit]
-    row = chat(smol, *TWO, chat_template=source, fast=fast)[0]
+    row = chat(smol, *TWO, chat_template=source, fast=fast, history="template")[0]
     assert row["input_ids"] == template_ids(smol, TWO, chat_template=source)
     assert trained_texts(smol, row) == expected
 
@@ -191,7 +191,7 @@ def test_two_replies_where_one_tag_both_stops_and_opens(smol, fast):
 def test_text_that_a_template_cuts_from_around_reasoning_tags_is_counted(smol):
     source = chatml("{{ m.content.split('<think>')[-1] }}")
     with pytest.warns(UserWarning, match="leaves out reasoning"):
-        dataset = chat(smol, user("q"), assistant("Use <think> and </think> tags"), chat_template=source)
+        dataset = chat(smol, user("q"), assistant("Use <think> and </think> tags"), chat_template=source, history="template")
     assert read_report(dataset).notes == {"lost_reasoning": 1}
 
 
@@ -215,7 +215,7 @@ CALLING_HABITS = {
 def test_calling_habit(smol, habit):
     first, last = (assistant("", tool_calls=[call({"item": item})]) for item in ("tea", 7))
     messages = [user("q"), first, tool("40"), assistant("ok"), user("more"), last]
-    row = chat(smol, *messages, chat_template=CALLING_HABITS[habit])[0]
+    row = chat(smol, *messages, chat_template=CALLING_HABITS[habit], history="template")[0]
     assert trained_texts(smol, row) == [f'stock{{"item": "tea"}}{END}', f"ok{END}", f'stock{{"item": 7}}{END}']
 
 

@@ -46,9 +46,7 @@ def trained_words(tokenizer, dataset):
 
 def test_a_long_trace_trains_every_call_and_the_answer(qwen3):
     messages = trace(30, filler=40)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*empty reasoning")
-        dataset = chat(qwen3, *messages, tools=TOOLS, seq_length=1024, overflow="windows")
+    dataset = chat(qwen3, *messages, tools=TOOLS, seq_length=1024, history="template")
     assert trained_words(qwen3, dataset) == [f"Say{number}" for number in range(31)]
     assert 3 <= len(dataset) <= 7
     for row in dataset:
@@ -120,7 +118,7 @@ def test_any_conversation(messages, limit, loss_on):
 
 def test_a_result_too_large_for_any_window_is_cut_with_a_warning(smol):
     messages = [user("Ask0"), *step(1, filler=500), assistant("Say2")]
-    with pytest.warns(UserWarning, match="a tool's result does not fit"):
+    with pytest.warns(UserWarning, match=r"cut to fit seq_length: \d{3} tokens.* part of the tool's result"):
         dataset = chat(smol, *messages, chat_template=CALLING, seq_length=100, overflow="windows")
     assert trained_words(smol, dataset) == ["Say1", "Say2"]
     assert words(smol.decode(dataset[1]["input_ids"])) == ["Ask0", "Say1", "Got1", "Say2"]
@@ -142,18 +140,17 @@ def test_a_request_too_large_for_any_window_is_named(smol):
     assert trained_words(smol, dataset) == ["Say0", "Say2"]
 
 
-def test_rows_that_fit_and_rows_with_no_turns_are_as_when_truncating(smol):
-    rows = [{"messages": [user("Hi"), assistant("Hello")]}, {"prompt": "word " * 200, "completion": "Done"}]
-    rows += [{"text": "word " * 200}]
+def test_rows_with_no_turns_are_as_when_truncating(smol):
+    rows = [{"prompt": "word " * 200, "completion": "Done"}, {"text": "word " * 200}]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        made = [make_sft_dataset(rows, smol, 64, overflow=overflow) for overflow in ("windows", "truncate")]
+        made = [make_sft_dataset(rows, smol, 64, overflow=overflow, chat=False) for overflow in ("windows", "truncate")]
     assert made[0].to_list() == made[1].to_list()
 
 
-def test_truncation_names_windows(smol):
+def test_truncation_names_its_remedy(smol):
     with pytest.warns(UserWarning, match="In 1 of 1 rows") as warned:
-        chat(smol, *trace(30), chat_template=CALLING, seq_length=256)
-    assert sum('overflow="windows"' in str(each.message) for each in warned) == 1
-    with pytest.raises(NoSupervisionError, match='overflow="windows"'):
-        chat(smol, *trace(30), chat_template=CALLING, seq_length=256, loss_on="last_turn")
+        chat(smol, *trace(30), chat_template=CALLING, seq_length=256, overflow="truncate")
+    assert sum('overflow="fit"' in str(each.message) for each in warned) == 1
+    with pytest.raises(NoSupervisionError, match='overflow="fit"'):
+        chat(smol, *trace(30), chat_template=CALLING, seq_length=256, overflow="truncate", loss_on="last_turn")

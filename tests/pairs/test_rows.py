@@ -183,7 +183,7 @@ def test_what_opens_only_one_reply_is_scored(smol):
     )
     row = {"prompt": [U], "chosen": [assistant(GOOD, reasoning_content="Roots.")], "rejected": [R]}
     with pytest.warns(UserWarning, match="In 1 of 1 rows") as caught:
-        prompt, *sides = texts(smol, pair_of(smol, row, chat_template=template))
+        prompt, *sides = texts(smol, pair_of(smol, row, chat_template=template, history="template"))
     assert any("opens one side's reply" in str(each.message) for each in caught)
     assert (prompt.endswith("assistant\n"), sides) == (True, [f"Hm\nRoots.{GOOD}<|im_end|>", f"{BAD}<|im_end|>"])
 
@@ -192,7 +192,7 @@ def test_a_tools_result_within_a_side_is_not_scored(qwen3):
     row = {"prompt": [U], "chosen": [CALL, tool("SEVEN"), A], "rejected": [R, user("Sure?")], "tools": TOOLS}
     with pytest.warns(UserWarning, match="chosen_mask"):
         pair = pair_of(qwen3, row)
-    (sft,) = make_sft_dataset([row], qwen3, preference="chosen", shift_labels=False)
+    (sft,) = make_sft_dataset([row], qwen3, preference="chosen", history="template", shift_labels=False)
     scored = [id_ for id_, on in zip(pair["chosen_ids"], pair["chosen_mask"], strict=True) if on]
     assert pair["prompt_ids"] == template_ids(qwen3, [U], tools=TOOLS, add_generation_prompt=True)
     assert scored == [label for label in sft["labels"] if label != -100]
@@ -258,9 +258,9 @@ FAULTS = [
 def test_a_faulty_pair_is_refused_or_dropped_whole(smol, row, reason):
     rows, unsupervised = [row, FORMATS["messages"]], reason == "no_supervision"
     with pytest.raises(NoSupervisionError if unsupervised else SFTDataError, match="row 0") as caught:
-        make_preference_dataset(rows, smol, 100)
+        make_preference_dataset(rows, smol, 100, overflow="truncate")
     assert [problem.reason for problem in caught.value.problems] == [reason]
-    pairs = make_preference_dataset(rows, smol, 100, **{"on_unsupervised" if unsupervised else "on_invalid": "drop"})
+    pairs = make_preference_dataset(rows, smol, 100, overflow="truncate", **{"on_unsupervised" if unsupervised else "on_invalid": "drop"})
     assert (pairs.to_list(), read_report(pairs).reasons) == ([served(smol, [*EARLIER, U])], {reason: 1})
 
 
@@ -283,14 +283,15 @@ def test_both_sides_lose_the_exchanges_that_one_has_no_room_for(smol):
 
 
 @pytest.mark.filterwarnings("ignore:In . of . rows")
-@settings(max_examples=10)
-@given(st.integers(1, 30), st.integers(0, 30), st.integers(0, 30), st.integers(4, 50))
-def test_a_plain_pair_is_cut_as_its_longer_side_alone(asked, good, bad, limit):
+@settings(max_examples=20)
+@given(st.integers(1, 30), st.integers(0, 30), st.integers(0, 30), st.integers(4, 50), st.sampled_from(["fit", "truncate"]))
+def test_a_plain_pair_is_cut_as_its_longer_side_alone(asked, good, bad, limit, overflow):
     tokenizer = resources.tokenizer("llama2-chat")
+    options = {"chat": False, "overflow": overflow}
     prompt, sides = " ".join(map(chr, range(65, 65 + asked))), [" yes" + " a" * good, " no" + " b" * bad]
-    pair = pair_of(tokenizer, {"prompt": prompt, "chosen": sides[0], "rejected": sides[1]}, limit)
+    pair = pair_of(tokenizer, {"prompt": prompt, "chosen": sides[0], "rejected": sides[1]}, limit, **options)
     longer, name = (sides[1], "rejected_ids") if bad > good else (sides[0], "chosen_ids")
-    (row,) = make_sft_dataset([{"prompt": prompt, "completion": longer}], tokenizer, limit, shift_labels=False)
+    (row,) = make_sft_dataset([{"prompt": prompt, "completion": longer}], tokenizer, limit, shift_labels=False, **options)
     assert pair["prompt_ids"] + pair[name] == row["input_ids"]
     assert len(pair["prompt_ids"]) == row["labels"].count(-100)
     for side, ids in zip(sides, (pair["chosen_ids"], pair["rejected_ids"]), strict=True):
@@ -340,12 +341,9 @@ def test_messages_may_end_in_a_flagged_prefill(smol, flag):
 
 
 @pytest.mark.filterwarnings("error")
-def test_system_text_beside_a_prompt_string_warns_until_chat_is_set(smol, gpt2):
+def test_system_text_beside_a_prompt_string(smol, gpt2):
     row = {"system": "Be brief.", "prompt": Q, "chosen": GOOD, "rejected": BAD}
-    with pytest.warns(UserWarning, match="chat=True"):
-        plain = pair_of(smol, row)
-    assert plain == pair_of(smol, row, chat=False)
-    assert pair_of(smol, row, chat=True) == served(smol, [system("Be brief."), U])
+    assert pair_of(smol, row) == served(smol, [system("Be brief."), U])
     assert texts(gpt2, pair_of(gpt2, row))[0] == f"Be brief.\n\n{Q}"
     assert texts(gpt2, pair_of(gpt2, {"prompt": Q, "messages": [U, A], "chosen": GOOD, "rejected": BAD}))[0] == Q
 

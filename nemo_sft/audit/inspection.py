@@ -13,6 +13,7 @@ from nemo_sft.pipeline.dedupe import chunks_to_encode
 from nemo_sft.pipeline.outcomes import SourceRow
 from nemo_sft.pipeline.pairs import PairPipeline, pair_options
 from nemo_sft.pipeline.pipeline import Pipeline
+from nemo_sft.pipeline.spool import transformed_first
 from nemo_sft.reading.sources import Chunk, Source, SourceInput, open_source
 from nemo_sft.tokenization.loading import TokenizerLike
 
@@ -43,10 +44,15 @@ def inspect_rows(
     source: Source, tokenizer: TokenizerLike, options: Options, rows: Sequence[SourceRow]
 ) -> list[InspectedRow]:
     """As SFT takes them, but for those that it refuses as preference pairs."""
-    alone = _inspect_among_others(source, Pipeline(tokenizer, options), rows)
+    pipeline = Pipeline(tokenizer, options)
+    if options.dedupe:
+        source, pipeline = transformed_first(source, pipeline, for_audit=True)
+    elif transform := pipeline.transform:
+        rows = [(origin, transform.peek(origin, row)) for origin, row in rows]
+    alone = _inspect_among_others(source, pipeline, rows)
     if not any(_has_problem(row, "preference") for row in alone):
         return alone
-    paired = _inspect_among_others(source, PairPipeline(tokenizer, pair_options(options)), rows)
+    paired = _inspect_among_others(source, PairPipeline(tokenizer, pair_options(options)).without_transform(), rows)
     return [
         pair if _has_problem(row, "preference") and not _has_problem(pair, "missing_column") else row
         for row, pair in zip(alone, paired, strict=True)

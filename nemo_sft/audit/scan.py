@@ -21,6 +21,7 @@ from nemo_sft.pipeline.outcomes import Fate, Outcome, SourceRow
 from nemo_sft.pipeline.parallel import map_chunks
 from nemo_sft.pipeline.pipeline import Pipeline
 from nemo_sft.pipeline.report import Report
+from nemo_sft.pipeline.spool import transformed_first
 from nemo_sft.reading.sources import Chunk, Source
 
 # `slots` are the cells that an example takes in a pack. `start` is the place of its ids in the check's spool.
@@ -94,6 +95,9 @@ def scan(source: Source, pipeline: Pipeline, spool: TokenSpool) -> Tally:
         tally.kept[0]["start"] = spool.add(ids, tally.kept[0]["length"])
         return tally
 
+    if pipeline.transform:
+        source, pipeline = transformed_first(source, pipeline, for_audit=True)
+        pipeline = pipeline.for_source(source)  # Until now, only its first rows could be seen.
     chunks = chunks_to_encode(source, pipeline)
     results = map_chunks(_ChunkTask(pipeline), chunks, source.size, pipeline.options, "Checking")
     tally = Tally.merge(starmap(spooled, results))

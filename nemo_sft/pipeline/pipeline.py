@@ -29,7 +29,7 @@ from nemo_sft.pipeline.pacing import FIRST_ROWS, collection_paused, rows_after
 from nemo_sft.pipeline.report import Report
 from nemo_sft.pipeline.serving_needs import ServingNeeds
 from nemo_sft.pipeline.token_rows import has_shifted_labels, read_token_row
-from nemo_sft.pipeline.transforms import transform_fingerprint, transformed
+from nemo_sft.pipeline.transforms import Transform, Transformed, results_of
 from nemo_sft.reading.formats import read_conversation
 from nemo_sft.reading.formats.row_weights import row_weight
 from nemo_sft.reading.sources import Chunk, Source
@@ -75,25 +75,30 @@ class Pipeline:
         prints_date = any("strftime_now" in source for source in self._templates.values())
         # Fixed here, so that all rows and workers agree. May be set until the first row is encoded.
         self.date = (options.template_date or date.today().isoformat()) if prints_date else None
-        # Taken before it runs, since it may change what it refers to.
-        self._transform_fingerprint = transform_fingerprint(options.transform) if options.transform else None
+        self.transform = None if options.transform is None else Transform(options.transform)
         # The label convention of the source's token rows.
         self._shifted_labels = options.mask_alignment == "shifted"
 
     def __getstate__(self) -> dict[str, Any]:
         state = {name: value for name, value in vars(self).items() if name not in _MADE_IN_EACH_PROCESS}
-        # Workers read it from a file, and only a source needs the token.
-        return state | {"options": replace(self.options, token=None)}
+        # Workers read it from a file, and only a source needs the token. `transform` holds the function.
+        return state | {"options": replace(self.options, token=None, transform=None)}
 
     def with_options(self, **changes: Any) -> "Pipeline":
         changed = type(self)(self.tokenizer, replace(self.options, **changes), self._read)
         changed.tokenizer_name, changed._shifted_labels = self.tokenizer_name, self._shifted_labels
-        changed._transform_fingerprint = self._transform_fingerprint
+        changed.transform = self.transform
         return changed
+
+    def without_transform(self) -> "Pipeline":
+        """For rows that have been through it. This one can be sent to a worker."""
+        bare = copy.copy(self)
+        bare.transform = None
+        return bare
 
     def for_source(self, source: Source) -> "Pipeline":
         """With the label convention settled for the whole source, so that all its chunks are read alike."""
-        if (shifted := has_shifted_labels(source, self.options)) is None:
+        if (shifted := has_shifted_labels(source, self.options, self.transform)) is None:
             return self
         settled = copy.copy(self)
         settled._shifted_labels = shifted
@@ -101,9 +106,8 @@ class Pipeline:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Covers all that decides a row's tokens, except the row and an unstated date."""
-        reader = self._read.__name__
-        return fingerprint_of(self.tokenizer, self._templates, self.options, reader, self._transform_fingerprint)
+        """Covers all that decides a row's tokens, except the row as any transform leaves it, and an unstated date."""
+        return fingerprint_of(self.tokenizer, self._templates, self.options, self._read.__name__, None)
 
     @cached_property
     def control_ids(self) -> set[int]:
@@ -177,10 +181,10 @@ class Pipeline:
     def outcomes(self, rows: Iterable[SourceRow], *, with_uncut: bool = True) -> list[Outcome]:
         """What becomes of each row. Only a wrong call raises. Without `with_uncut`, what a cut removed may be lost."""
         with collection_paused():
-            rows = list(rows)
-            if (transform := self.options.transform) is None:
+            rows = [(origin, self.transform(origin, row)) for origin, row in rows] if self.transform else list(rows)
+            if not any(isinstance(row, Transformed) for _, row in rows):
                 return self._outcomes(rows, with_uncut)
-            results = [[(origin, new) for new in transformed(transform, row)] for origin, row in rows]
+            results = [[(origin, new) for new in results_of(row)] for origin, row in rows]
             parts = iter(self._outcomes(list(chain.from_iterable(results)), with_uncut))
             return [combined(row, list(islice(parts, len(new)))) for row, new in zip(rows, results, strict=True)]
 

@@ -10,7 +10,7 @@ from nemo_sft.encoding.encoder import Candidate
 from nemo_sft.encoding.importer import settle_shift
 from nemo_sft.encoding.pretokenized import TOKEN_KEYS, labelled_rows, read_examples
 from nemo_sft.pipeline.outcomes import Reading, Row
-from nemo_sft.pipeline.transforms import transformed
+from nemo_sft.pipeline.transforms import Transform, results_of
 from nemo_sft.reading.formats.detection import KNOWN_COLUMNS
 from nemo_sft.reading.formats.row_weights import row_weight
 from nemo_sft.reading.sources import Source
@@ -23,12 +23,12 @@ _MOST_ROWS_TO_SETTLE_LABELS = 10_000
 _BESIDE_TOKEN_IDS = {*map(fold_name, TOKEN_KEYS), *KNOWN_COLUMNS, "seq_lens_padded", "token_type_ids"} - {"label"}
 
 
-def has_shifted_labels(source: Source, options: Options) -> bool | None:
+def has_shifted_labels(source: Source, options: Options, transform: Transform | None) -> bool | None:
     """None if the options say, or the source does not start with token ids."""
-    rows: Iterator = (row for chunk in source.chunks() for _, row in chunk.rows())
-    if transform := options.transform:
-        rows = (new for row in islice(rows, _MOST_ROWS_TO_SETTLE_LABELS) for new in transformed(transform, row))
-    rows = (row for row in rows if not isinstance(row, RowError))
+    found = (row for chunk in source.chunks() for row in chunk.rows())
+    if transform:
+        found = ((origin, transform.peek(origin, row)) for origin, row in islice(found, _MOST_ROWS_TO_SETTLE_LABELS))
+    rows: Iterator = (new for _, row in found for new in results_of(row) if not isinstance(new, RowError))
     first = None if options.mask_alignment else next(rows, None)
     if not isinstance(first, Mapping) or first.get("input_ids") is None:
         return None

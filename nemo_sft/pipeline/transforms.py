@@ -1,38 +1,116 @@
-"""The user's `transform`: applying it to a row, and knowing it again by what it does."""
+"""The user's `transform`. It runs in the calling process alone, and is known only by the rows that it returns.
 
-import inspect
+Its code says too little: it may read any module, file or environment variable, and a worker may see other ones.
+"""
+
+import io
 import pickle
-import sys
-import sysconfig
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Set
+from dataclasses import dataclass
+from datetime import date, time, timedelta
+from decimal import Decimal
+from functools import partial
 from pathlib import Path
-from types import CodeType, FunctionType, ModuleType, SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
+from uuid import UUID
 
-import xxhash
+import numpy as np
 
-from nemo_sft.core.errors import OptionError, RowError
-from nemo_sft.reading.values import Struct, describe
+from nemo_sft.core.errors import Origin, RowError
+from nemo_sft.pipeline.outcomes import Row, SourceRow
+from nemo_sft.reading.blocks import Block
+from nemo_sft.reading.sources import Chunk
+from nemo_sft.reading.values import MAX_NESTING, Struct, describe, fold_name, too_deep
 
-_INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")})
+FAULT = "transform_error"
+_SCALARS = frozenset({str, int, float, bool, bytes, type(None)})
+# From an instance of a subclass, such as an Enum's member, to the bare value.
+_BARE = {str: str.__str__, int: int.__int__, float: float.__float__}
 
 
-def transformed(transform: Callable[[Any], Any], row: Any) -> list[Any]:
-    """The rows that it gives, or the one RowError that stands for them."""
-    if isinstance(row, RowError):
-        return [row]
-    try:
-        result = transform(_copied(row))
-        rows = list(result) if isinstance(result, list | tuple | Iterator) else [] if result is None else [result]
-    except Exception as error:  # The user's code can raise anything.
-        where = traceback.extract_tb(error.__traceback__)[-1]
-        cause = f"{type(error).__name__}: {error!s:.300}, at {Path(where.filename).name}:{where.lineno}"
-        return [RowError(f"transform raised {cause}. Mend it, or let it return None for such rows.", "transform_error")]
-    if wrong := [each for each in rows if not isinstance(each, Mapping)]:
-        detail = f"transform must return a dict, a list of dicts or None, not {describe(wrong[0])}."
-        return [RowError(detail, "transform_error")]
-    return rows or [RowError("transform returned no row for it.", "transform")]
+class Transformed(dict):
+    """A source's row, with the rows that the transform made of it or the one error that stands for them."""
+
+    def __init__(self, row: Iterable[tuple[Any, Any]] = (), results: Iterable[Row | RowError] = ()) -> None:
+        super().__init__(row)
+        self.results = list(results)
+
+
+def results_of(row: Row | RowError) -> list[Row | RowError]:
+    return row.results if isinstance(row, Transformed) else [row]
+
+
+class Transform:
+    """The caller's function. It may keep state, so a row that is looked at ahead of its turn is not given twice."""
+
+    def __init__(self, function: Callable[[Any], Any]) -> None:
+        self._function = function
+        self._ahead: dict[Origin, Row | RowError] = {}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Transform":
+        """`datasets` copies a stream to iterate over it."""
+        return self
+
+    def __call__(self, origin: Origin, row: Row | RowError) -> Row | RowError:
+        if isinstance(row, RowError | Transformed):
+            return row
+        return self._ahead.pop(origin) if origin in self._ahead else Transformed(row.items(), self._results(row))
+
+    def peek(self, origin: Origin, row: Row | RowError) -> Row | RowError:
+        self._ahead[origin] = result = self(origin, row)
+        return result
+
+    def _results(self, row: Row) -> list[Row | RowError]:
+        try:
+            result = self._function(_copied(row))
+            # Each is copied as it comes, since the function may go on to change it.
+            given = result if isinstance(result, list | tuple | Iterator) else [] if result is None else [result]
+            rows = [_plain_row(each) for each in given]
+        except Exception as error:  # The user's code can raise anything.
+            where = traceback.extract_tb(error.__traceback__)[-1]
+            cause = f"{type(error).__name__}: {error!s:.300}, at {Path(where.filename).name}:{where.lineno}"
+            return [RowError(f"transform raised {cause}. Mend it, or let it return None for such rows.", FAULT)]
+        faults: list[Row | RowError] = [each for each in rows if isinstance(each, RowError)]
+        return faults[:1] or rows or [RowError("transform returned no row for it.", "transform")]
+
+    def apply(self, chunk: Chunk, columns: Collection[str] | None) -> tuple["Packed", list[SourceRow]]:
+        """The chunk's results, and the rows that have none through a fault.
+
+        Of the source's own columns, the results carry those named, or all for None.
+        """
+        names = None if columns is None else set(map(fold_name, columns))
+        file, faulty, first = io.BytesIO(), [], None
+        pickler = pickle.Pickler(file, protocol=5)
+        pickler.fast = True  # Or the bytes would depend on which equal strings are one object.
+        for origin, raw in chunk.rows():
+            first = origin.row if first is None else first
+            if isinstance(row := self(origin, raw), Transformed):
+                own = (item for item in row.items() if names is None or fold_name(item[0]) in names)
+                row = Transformed(((_carried(name), _carried(value)) for name, value in own), row.results)
+                if getattr(row.results[0], "reason", None) == FAULT:
+                    faulty.append((origin, row.results[0]))
+            pickler.dump((origin.line, row))
+        return Packed(chunk.part, chunk.name, first or 0, chunk.row_count, file.getvalue()), faulty
+
+
+class Packed(NamedTuple):
+    """A chunk's transformed rows, as bytes that depend on their values alone. They never outlast the process."""
+
+    part: int
+    name: str
+    first_row: int
+    rows: int
+    content: bytes
+
+    def chunk(self) -> Chunk:
+        block = Block(len(self.content), self.rows, partial(_unpacked, self.content, self.rows))
+        return Chunk(self.part, self.name, block.size, block, self.first_row, range(self.rows))
+
+
+def _unpacked(content: bytes, count: int) -> Iterator[tuple[int | None, Any]]:
+    file = io.BytesIO(content)
+    return (pickle.load(file) for _ in range(count))
 
 
 def _copied(value: Any) -> Any:
@@ -40,71 +118,57 @@ def _copied(value: Any) -> Any:
     if isinstance(value, Mapping):
         copy = {key: _copied(item) for key, item in value.items()}
         return Struct(copy) if isinstance(value, Struct) else copy
+    if isinstance(value, np.ndarray):
+        return np.frompyfunc(_copied, 1, 1)(value) if value.dtype == object else value.copy()
     return [_copied(item) for item in value] if isinstance(value, list) else value
 
 
-def transform_fingerprint(transform: Callable[[Any], Any]) -> str:
-    """Of its code and of every value that it refers to; not of its name, file or line."""
-    digest = xxhash.xxh3_128()
+@dataclass(frozen=True, repr=False)
+class Object:
+    """In place of a value that is not data. Every reader refuses such a value, so only its type counts."""
+
+    kind: str
+
+    def __repr__(self) -> str:
+        return f"<{self.kind}>"
+
+
+def _plain_row(row: Any) -> Row | RowError:
     try:
-        _Speller(SimpleNamespace(write=digest.update)).dump(transform)
-    except Exception as error:  # Objects refuse pickling with all kinds of error.
-        raise OptionError(
-            f"transform refers to something that cannot be sent to a worker or known again ({error}). "
-            "Open files and connections inside the function."
-        ) from error
-    return digest.hexdigest()
+        plain = _plain(row)
+    except RowError:
+        return RowError(str(too_deep("What transform returned")), FAULT)
+    if isinstance(plain, dict):
+        return plain
+    return RowError(f"transform must return a dict, a list of dicts or None, not {describe(plain)}.", FAULT)
 
 
-class _Speller(pickle.Pickler):
-    """Writes out what pickle would only name. Nothing ever reads the result back."""
-
-    def __init__(self, file: Any) -> None:
-        super().__init__(file, protocol=4)
-        self.fast = True  # Or the bytes would depend on which equal strings are one object.
-        self._met: dict[int, int] = {}
-
-    def persistent_id(self, value: Any) -> Any:
-        if isinstance(value, set | frozenset):  # Their order differs from one process to the next.
-            return "set", sorted(value, key=repr)
-        if isinstance(value, CodeType):
-            return value.co_code, value.co_consts, value.co_names, value.co_varnames, value.co_exceptiontable
-        if isinstance(value, staticmethod | classmethod | property):
-            return [getattr(value, name, None) for name in ("__func__", "fget")]
-        if hasattr(type(value), "cache_info"):  # functools.cache
-            return [value.__wrapped__]
-        if not isinstance(value, FunctionType | ModuleType | type):
-            return None
-        if id(value) in self._met:
-            return self._met[id(value)]
-        self._met[id(value)] = len(self._met)
-        return _described(value)
+def _carried(value: Any) -> Any:
+    try:
+        return _plain(value)
+    except RowError:
+        return Object(type(value).__name__)
 
 
-def _described(value: FunctionType | ModuleType | type) -> Any:
-    module = value if isinstance(value, ModuleType) else sys.modules.get(value.__module__)
-    name = getattr(module, "__name__", "__main__")
-    # `__main__` is the user's even where a launcher that is installed runs it.
-    path = None if name == "__main__" else getattr(module, "__file__", None)
-    path = value.__code__.co_filename if isinstance(value, FunctionType) else path
-    # An installed decorator's wrapper holds the user's function in its closure.
-    closure = [cell.cell_contents for cell in getattr(value, "__closure__", None) or ()]
-    if path.startswith((*_INSTALLED, "<frozen")) if path else name != "__main__":
-        version = getattr(sys.modules.get(name.partition(".")[0]), "__version__", "")
-        return name, getattr(value, "__qualname__", ""), str(version), closure
-    if isinstance(value, ModuleType):
-        own = {key: item for key, item in vars(value).items() if inspect.isfunction(item) or inspect.isclass(item)}
-        return Path(path).read_bytes() if path else b"", own
-    if isinstance(value, type):
-        members = vars(value).items()
-        kept = {key: item for key, item in members if inspect.isfunction(item) or not key.startswith(("__", "_abc"))}
-        return value.__bases__, {key: item for key, item in kept.items() if not inspect.ismemberdescriptor(item)}
-    used = {name: value.__globals__[name] for name in _names(value.__code__) if name in value.__globals__}
-    return value.__code__, value.__defaults__, value.__kwdefaults__, closure, used
-
-
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names(constant)
+def _plain(value: Any, depth: int = 0) -> Any:
+    """A copy that a worker can load without the caller's classes."""
+    if type(value) in _SCALARS:
+        return value
+    if depth > MAX_NESTING:
+        raise too_deep("It")
+    if isinstance(value, Mapping):
+        copy = {_plain(key, depth + 1): _plain(item, depth + 1) for key, item in value.items()}
+        return Struct(copy) if isinstance(value, Struct) else copy
+    if isinstance(value, list | tuple):
+        items = [item if type(item) in _SCALARS else _plain(item, depth + 1) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    if isinstance(value, Set):  # Its order differs from one process to the next.
+        return tuple(sorted((_plain(item, depth + 1) for item in value), key=repr))
+    if isinstance(value, np.ndarray | np.generic) and value.dtype != object:
+        return value.copy()
+    if hasattr(value, "tolist"):
+        return _plain(value.tolist(), depth + 1)
+    for kind, bare in _BARE.items():
+        if isinstance(value, kind):
+            return bare(value)  # type: ignore[operator]
+    return value if isinstance(value, date | time | timedelta | Decimal | UUID) else Object(type(value).__name__)

@@ -1,7 +1,6 @@
 """From a source to its stored examples, building only the shards that the cache lacks."""
 
 import os
-import warnings
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ from nemo_sft.pipeline.dedupe import chunks_to_encode
 from nemo_sft.pipeline.parallel import map_chunks
 from nemo_sft.pipeline.pipeline import Pipeline, refusal
 from nemo_sft.pipeline.report import MOST_FILES_LISTED, Report
+from nemo_sft.pipeline.spool import transformed_first
 from nemo_sft.reading.blocks import BLOCK_BYTES, BLOCK_ROWS
 from nemo_sft.reading.sources import Chunk, Source
 from nemo_sft.store.cache import Entry, cache_key, cache_root, known_sources
@@ -36,7 +36,9 @@ _SHARDS_OF_SMALL_FILES = 64
 def store_examples(source: Source, pipeline: Pipeline, rows: RowFormat | None = None) -> StoredTable:
     """With `rows`, the workers also write each new shard's public rows, while they have its examples at hand."""
     options = pipeline.options
-    root, stamp = cache_root(options.cache_dir), source.stamp()
+    root = cache_root(options.cache_dir)
+    source, pipeline = transformed_first(source, pipeline, root)
+    stamp = source.stamp()
     # The format of the rows changes no example.
     settings = pipeline.with_options(shift_labels=True, pad=False).fingerprint + repr(options.keep_columns)
     known = stamp and known_sources(root).read_record(cache_key(stamp))
@@ -51,8 +53,9 @@ def store_examples(source: Source, pipeline: Pipeline, rows: RowFormat | None = 
         if stamp:
             _remember(root, stamp, source)
     if listing["fast_path_failed"]:
-        warnings.warn("The fast path disagreed with the reference, so it is not used.", stacklevel=4)
-        return store_examples(source, pipeline.with_options(fast=False), rows)
+        table = store_examples(source, pipeline.with_options(fast=False), rows)
+        table.report.paths["rows redone as the fast path disagreed"] = table.report.rows_read
+        return table
     table = StoredTable(entry, lease, listing, source.names, options.shift_labels)
     table.report.files_left_out = source.left_out[:MOST_FILES_LISTED]
     _announce(table.report, ", ".join(source.names[:3]), pipeline.product)

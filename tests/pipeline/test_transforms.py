@@ -1,13 +1,21 @@
 """`transform` and `dedupe`."""
 
+import collections
 import copy
-import functools
+import enum
+import importlib
+import itertools
 import json
+import os
+import random
 import subprocess
 import sys
 import threading
-from dataclasses import dataclass
+import tracemalloc
+from datetime import date
+from pathlib import Path
 
+import numpy as np
 import pytest
 from click.testing import CliRunner
 from hypothesis import given, settings
@@ -15,23 +23,13 @@ from hypothesis import strategies as st
 
 from nemo_sft import SFTDataError, check_dataset, inspect_row, make_sft_dataset, read_report
 from nemo_sft.cli import main
-from nemo_sft.pipeline.transforms import transform_fingerprint
-from tests import resources
+from tests import resources, stand_ins
 from tests.pipeline.spreading import spread
 from tests.training import toy
 
 MODULE = """
-import re
-WORDS = {"fern", "moss", "ivy"}
-SPACE = re.compile(" +")
-class Cleaner:
-    @staticmethod
-    def clean(text):
-        return SPACE.sub(" ", text)
-def helper(text, suffix="!"):
-    return Cleaner.clean(text) + suffix
 def mend(row):
-    return None if row["name"] not in WORDS else {"text": helper(row["name"])}
+    return {"text": row["name"] + "!"} if row["name"] == "fern" else None
 """
 
 
@@ -75,6 +73,8 @@ def test_the_callers_rows_stay_and_all_ways_in_agree():
     [
         (lambda row: {"text": row["body"]}, r"KeyError: 'body', at test_transforms.py:\d+"),
         (lambda row: row if "body" in row else "w5", "must return a dict"),
+        (lambda row: {"text": row.get("body", Path("w5"))}, "must be a string, not Object <PosixPath>"),
+        (lambda row: row if "body" in row else row.update(own=row) or row, "What transform returned is nested"),
         (lambda row: [{"text": "w5 w6"}, {"text": row.get("body", 5)}], "must be a string"),
     ],
 )
@@ -84,47 +84,151 @@ def test_a_fault_names_the_sources_line(tmp_path, transform, message):
         prepare(folder, transform=transform)
 
 
-def fingerprint_of(source, tmp_path):
-    scope = {"__name__": "__main__"}
-    exec(compile(source, str(tmp_path / "cell.py"), "exec"), scope)
-    return transform_fingerprint(scope["mend"])
+def entry_of(dataset):
+    return Path(dataset.cache_files[0]["filename"]).parent
 
 
-@pytest.mark.parametrize(
-    "edit", [('"ivy"', '"oak"'), ('" +"', '" *"'), ('"!"', '"?"'), ('sub(" "', 'sub("_"'), ("not in", "in")]
-)
-def test_the_key_follows_all_that_the_function_refers_to(edit, tmp_path):
-    assert fingerprint_of(MODULE.replace(*edit), tmp_path) != fingerprint_of(MODULE, tmp_path)
-    assert fingerprint_of("\n# moved\n" + MODULE, tmp_path / "elsewhere") == fingerprint_of(MODULE, tmp_path)
+@pytest.fixture
+def numbered(tmp_path):
+    """Eight files, and so enough chunks for workers to take some."""
+    return toy.write_files(tmp_path / "rows", [{"id": number} for number in range(16)], [2] * 8)
 
 
-def test_the_key_is_the_same_in_any_process(tmp_path):
-    script = MODULE + "from nemo_sft.pipeline.transforms import *\nprint(transform_fingerprint(mend))"
-    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == fingerprint_of(
-        MODULE, tmp_path
+def counting():
+    calls = itertools.count(100)
+    return lambda row: {"text": f"w{next(calls)} w9"}
+
+
+COUNTED = [f"w{number} w9" for number in range(100, 116)]
+
+
+@pytest.mark.parametrize("place", ["function", "attribute", "file", "variable"])
+def test_every_row_follows_a_change_in_what_the_function_reads(place, numbered, tmp_path, monkeypatch):
+    (tmp_path / "myproj").mkdir()
+    (tmp_path / "myproj" / "cleaning.py").write_text("WORD = 'w5'\ndef clean():\n    return 'w5'")
+    monkeypatch.syspath_prepend(tmp_path)
+    for name in ("myproj", "myproj.cleaning"):
+        monkeypatch.delitem(sys.modules, name, raising=False)
+    cleaning, file = importlib.import_module("myproj.cleaning"), tmp_path / "word.txt"
+    read, write = {
+        "function": (lambda: cleaning.clean(), lambda word: setattr(cleaning, "clean", lambda: word)),
+        "attribute": (lambda: cleaning.WORD, lambda word: setattr(cleaning, "WORD", word)),
+        "file": (file.read_text, file.write_text),
+        "variable": (lambda: os.environ["WORD"], lambda word: monkeypatch.setenv("WORD", word)),
+    }[place]
+    for word in ("w6", "w7"):
+        write(word)
+        dataset = prepare(numbered, transform=lambda row: {"text": f"{read()} w9"}, num_proc=2, cache_dir=tmp_path)
+        assert texts(dataset) == [f"{word} w9"] * 16
+
+
+def test_the_same_output_is_the_same_entry_and_nothing_is_written(tmp_path):
+    def files():
+        return {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.arrow")}
+
+    first = prepare([{"a": "w5"}], transform=lambda row: {"text": "w5 w9", "id": "w5 w9"}, cache_dir=tmp_path)
+    before = files()
+    second = prepare(
+        [{"b": 5}], transform=lambda row: dict.fromkeys(["text", "id"], f"w{row['b']} w9"), cache_dir=tmp_path
     )
+    assert (entry_of(second), files()) == (entry_of(first), before)
 
 
-def test_closures_partials_and_objects_have_keys_of_their_own():
-    @dataclass
-    class Saying:
-        word: str
+def test_ranks_share_an_entry(tmp_path):
+    stand_ins.write_data(tmp_path)
+    script = """
+from nemo_sft import make_sft_dataset
+mend = lambda row: {"text": row["body"], "id": {"fern", "moss", "ivy", "oak"}, "source": object()}
+print(make_sft_dataset([{"body": "a b c"}], "vocab.json", transform=mend, cache_dir="cache").cache_files)
+"""
+    command = [sys.executable, "-c", script]
+    environments = [os.environ | {"PYTHONHASHSEED": seed} for seed in "12"]
+    ranks = [subprocess.Popen(command, cwd=tmp_path, env=each, stdout=subprocess.PIPE) for each in environments]
+    first, second = (rank.communicate()[0] for rank in ranks)
+    assert b".arrow" in first
+    assert first == second
+
+
+@pytest.mark.parametrize("options", [{"num_proc": 2}, {"dedupe": True}, {"streaming": True}])
+def test_each_row_is_given_once_and_in_order(numbered, options):
+    assert texts(prepare(numbered, transform=counting(), **options)) == COUNTED
+
+
+@pytest.mark.parametrize("dedupe", [False, True])
+def test_audits_give_each_row_once(dedupe):
+    def first_sight():
+        seen = set()
+        return lambda row: None if row["text"] in seen else seen.add(row["text"]) or row
+
+    rows = [{"text": text} for text in ("w5 w9", "w6 w9", "w5 w9")]
+    checked = check_dataset(rows, toy.tokenizer(), transform=first_sight(), dedupe=dedupe)
+    assert (checked.totals.rows_kept, checked.totals.rows_dropped) == (2, 1)
+    assert inspect_row(rows, toy.tokenizer(), transform=first_sight(), dedupe=dedupe).outcome == "kept"
+
+
+def test_a_random_function_gets_the_rows_that_it_returned(numbered):
+    def draw(row):
+        returned.append(f"w{random.randrange(5, 500)} w9")
+        return {"text": returned[-1]}
+
+    for _ in range(2):
+        returned = []
+        assert texts(prepare(numbered, transform=draw)) == returned
+
+
+@pytest.mark.parametrize("options", [{"num_proc": 2}, {"streaming": True}])
+def test_neither_the_function_nor_what_it_returns_need_pickle(numbered, options):
+    class Word(str, enum.Enum):  # noqa: UP042
+        FIVE = "w5 w9"
+
+    class Locked:
+        def __init__(self):
+            self.lock = threading.Lock()
 
         def __call__(self, row):
-            return {"text": f"{self.word} w9"}
+            return collections.defaultdict(lambda: None, text=Word.FIVE, source=self.lock)
 
-    def saying(row, word):
-        return {"text": f"{word} w9"}
+    assert texts(prepare(numbered, transform=Locked(), **options)) == ["w5 w9"] * 16
 
-    makers = [Saying, lambda word: lambda row: saying(row, word), lambda word: functools.partial(saying, word=word)]
-    for make in makers:
-        assert [texts(prepare([{"a": 1}], transform=make(word))) for word in ("w5", "w6")] == [["w5 w9"], ["w6 w9"]]
-    # Objects in the rows themselves count too, since a transform can read them.
-    for word in ("w5", "w6"):
-        assert texts(prepare([{"a": Saying(word)}], transform=lambda row: row["a"](row))) == [f"{word} w9"]
-    lock = threading.Lock()
-    with pytest.raises(SFTDataError, match="inside the function"):
-        prepare([{"a": 1}], transform=lambda row: lock and row)
+
+def test_a_row_is_taken_as_it_was_when_returned():
+    def reuse(row):
+        for word in row.pop("words"):
+            row["text"] = f"w{word} w9"
+            yield row
+
+    assert texts(prepare([{"words": [5, 6]}], transform=reuse)) == ["w5 w9", "w6 w9"]
+
+
+def test_kept_columns_are_part_of_the_key_and_keep_their_types():
+    for day in (date(2026, 1, 1), date(2026, 1, 2)):
+        mend = lambda row: {"text": "w5 w9", "score": np.float32(0.5)}  # noqa: E731
+        dataset = prepare([{"Day": day}], transform=mend, keep_columns=["day", "score"])
+        assert (dataset[0]["day"], dataset.features["score"].dtype) == (day, "float32")
+
+
+def test_memory_does_not_follow_the_size_of_the_output(tmp_path):
+    folder = toy.write_files(tmp_path, [{"id": number} for number in range(60)], [1] * 60)
+    options = {"num_proc": 1, "ignore": ["x"]}
+    prepare(folder, transform=counting(), **options)
+    tracemalloc.start()
+    try:
+        prepare(folder, transform=lambda row: {"text": "w5 w9", "x": "x" * (row["id"] + 2**20)}, **options)
+        assert tracemalloc.get_traced_memory()[1] < 20 * 2**20
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_fault_stops_the_pass_unless_rows_may_be_dropped(numbered):
+    def mend(row):
+        given.append(row["id"])
+        return {"text": f"w{5 + 1 // row['id']} w9"}
+
+    given = []
+    with pytest.raises(SFTDataError, match="ZeroDivisionError"):
+        prepare(numbered, transform=mend)
+    assert given == [0, 1]
+    assert read_report(prepare(numbered, transform=mend, on_invalid="drop")).reasons == {"transform_error": 1}
 
 
 def test_the_command_takes_a_function_from_a_file(tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 """Preparation on a real local Ray instance."""
 
+import itertools
 import json
 import subprocess
 import sys
@@ -43,6 +44,16 @@ def test_a_killed_worker_changes_nothing(ray_cluster, smol, tmp_path):
     local = make_sft_dataset(source, smol, num_proc=1, on_invalid="drop", fast=False)
     assert killed
     assert (remote.to_dict(), read_report(remote)) == (local.to_dict(), read_report(local))
+
+
+def test_a_transform_runs_in_the_caller_alone(ray_cluster, gpt2):
+    def count(row):
+        with lock:
+            return {"text": f"row {next(calls)}"}
+
+    lock, calls = threading.Lock(), itertools.count()
+    remote = make_sft_dataset([{"id": 0}] * 2500, gpt2, transform=count, ray=True, dedupe=True)
+    assert remote.to_dict() == make_sft_dataset([{"text": f"row {number}"} for number in range(2500)], gpt2).to_dict()
 
 
 @pytest.fixture

@@ -26,7 +26,7 @@ from nemo_sft.reading.values import MAX_NESTING, Struct, describe, fold_name, to
 FAULT = "transform_error"
 _SCALARS = frozenset({str, int, float, bool, bytes, type(None)})
 # From an instance of a subclass, such as an Enum's member, to the bare value.
-_BARE = {str: str.__str__, int: int.__int__, float: float.__float__}
+_BARE: dict[type, Callable[[Any], Any]] = {str: str.__str__, int: int.__int__, float: float.__float__}
 
 
 class Transformed(dict):
@@ -170,5 +170,5 @@ def _plain(value: Any, depth: int = 0) -> Any:
         return _plain(value.tolist(), depth + 1)
     for kind, bare in _BARE.items():
         if isinstance(value, kind):
-            return bare(value)  # type: ignore[operator]
+            return bare(value)
     return value if isinstance(value, date | time | timedelta | Decimal | UUID) else Object(type(value).__name__)

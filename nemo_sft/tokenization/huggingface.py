@@ -17,6 +17,7 @@ from nemo_sft.tokenization.interface import (
     AddedToken,
     Encoded,
     MarkedText,
+    Span,
     Tokenizer,
     Vocabulary,
     batches,
@@ -35,21 +36,46 @@ def snapshot(tokenizer: Any, pad_id: int) -> Tokenizer:
     if not hasattr(tokenizer, "get_vocab"):
         raise OptionError(f"Expected a Hugging Face tokenizer or a TiktokenTokenizer, got {type(tokenizer).__name__}.")
     backend = getattr(tokenizer, "backend_tokenizer", None)
-    if isinstance(backend, tokenizers.Tokenizer):
+    if isinstance(backend, tokenizers.Tokenizer) and (definition := _definition(backend)):
         marked = backend.encode("a")
         ids = [id_ for id_, real in zip(marked.ids, marked.attention_mask, strict=True) if real]
         body = [id_ for id_, added in zip(marked.ids, marked.special_tokens_mask, strict=True) if not added]
-        rust = RustTokenizer(backend.to_str(), _vocabulary(tokenizer, pad_id, ids, body), _Loan.of(backend))
+        rust = RustTokenizer(definition, _vocabulary(tokenizer, pad_id, ids, body), _Loan.of(backend))
         # A class from outside transformers may rewrite text before its backend sees it.
         stock = type(tokenizer).__module__.startswith("transformers.")
-        if stock or rust.encode([MarkedText(_PROBE)])[0].ids.tolist() == _ids(copy.deepcopy(tokenizer), _PROBE):
+        if stock or rust.encode([MarkedText(_PROBE)])[0].ids.tolist() == _ids(_copy(tokenizer), _PROBE):
             return rust
-    private = copy.deepcopy(tokenizer)
+    private = _copy(tokenizer)
     return PythonTokenizer(private, _vocabulary(private, pad_id, private.encode("a"), _ids(private, "a")))
 
 
-def _ids(tokenizer: Any, text: str) -> list[int]:
-    return tokenizer.encode(text, add_special_tokens=False)
+def _definition(backend: tokenizers.Tokenizer) -> str | None:
+    """None if one of its steps is written in Python."""
+    try:
+        return backend.to_str()
+    except Exception:  # The library raises nothing narrower.
+        return None
+
+
+def _copy(tokenizer: Any) -> Any:
+    try:
+        return copy.deepcopy(tokenizer)
+    except Exception as error:  # Objects refuse with all kinds of error.
+        raise OptionError(
+            f"This {type(tokenizer).__name__} cannot be copied ({error}), and so cannot prepare text. "
+            "Tokenise the rows yourself, and pass their input_ids and labels with another tokenizer of this vocabulary."
+        ) from error
+
+
+def _ids(tokenizer: Any, text: str, **settings: bool) -> list[int]:
+    return tokenizer.encode(text, add_special_tokens=False, **settings)
+
+
+def _cannot_spell(typed: str, remedy: str = "Remove it from the row") -> RowError:
+    return RowError(
+        f'this tokenizer cannot write {typed!r} as ordinary text. {remedy}, or pass special_tokens_in_text="keep".',
+        "control_token",
+    )
 
 
 def _vocabulary(tokenizer: Any, pad_id: int, framed: list[int], body: list[int]) -> Vocabulary:
@@ -142,11 +168,7 @@ class RustTokenizer(Tokenizer):
         for typed in dict.fromkeys(text.text[start:end] for start, end in text.literal):
             token = self.vocabulary.added_tokens.get(typed)
             if token and token.id in written and self._twin.backend.id_to_token(token.id) == typed:
-                raise RowError(
-                    f"this tokenizer cannot write {typed!r} as ordinary text. Remove it from the row, "
-                    'or pass special_tokens_in_text="keep".',
-                    "control_token",
-                )
+                raise _cannot_spell(typed)
         return self._mark(encoding, renamed, ids)
 
 
@@ -160,10 +182,9 @@ class _Loan(NamedTuple):
     def of(cls, original: tokenizers.Tokenizer) -> "_Loan | None":
         if not isinstance(original.model, tokenizers.models.BPE):
             return None
-        backend = tokenizers.Tokenizer(original.model)
-        for step in ("normalizer", "pre_tokenizer", "decoder"):
-            if getattr(original, step) is not None:
-                setattr(backend, step, copy.deepcopy(getattr(original, step)))
+        # Copied as parts of a tokenizer with no vocabulary: on their own, some steps cannot be.
+        hollow = _with_steps_of(original, tokenizers.models.BPE())
+        backend = _with_steps_of(tokenizers.Tokenizer.from_str(hollow.to_str()), original.model)
         added = dict(sorted(original.get_added_tokens_decoder().items()))
         backend.add_tokens(list(added.values()))
         is_same = repr(sorted(backend.get_added_tokens_decoder().items())) == repr(list(added.items()))
@@ -171,6 +192,14 @@ class _Loan(NamedTuple):
 
     def is_unchanged(self) -> bool:
         return _settings(self.backend.model) == self.settings
+
+
+def _with_steps_of(original: tokenizers.Tokenizer, model: tokenizers.models.Model) -> tokenizers.Tokenizer:
+    backend = tokenizers.Tokenizer(model)
+    for step in ("normalizer", "pre_tokenizer", "decoder"):
+        if getattr(original, step) is not None:
+            setattr(backend, step, getattr(original, step))
+    return backend
 
 
 def _settings(model: tokenizers.models.BPE) -> list[object]:
@@ -199,10 +228,7 @@ class _RenamedTokenizer:
     def __init__(self, original: tokenizers.Tokenizer, mark: str) -> None:
         """The names start with `mark`, which the text to encode must not hold."""
         self.mark = mark
-        self.backend = tokenizers.Tokenizer(original.model)
-        for step in ("normalizer", "pre_tokenizer"):
-            if getattr(original, step) is not None:
-                setattr(self.backend, step, getattr(original, step))
+        self.backend = _with_steps_of(original, original.model)
         added = dict(sorted(original.get_added_tokens_decoder().items()))
         # Runs of whitespace are never typed control tokens, and a normaliser must go on seeing them.
         self._names = {t.content: t.content if t.content.isspace() else f"{mark}{id_}>" for id_, t in added.items()}
@@ -255,24 +281,45 @@ class PythonTokenizer(Tokenizer):
         if len(text.text) > _LONGEST_WITHOUT_OFFSETS:
             raise RowError(
                 f"it has {len(text.text):,} characters, and a slow tokenizer can take {_LONGEST_WITHOUT_OFFSETS:,}. "
-                "Load the tokenizer's fast version, or split the row.",
+                "Split the row, or load the tokenizer's fast version if it has one.",
                 "too_large",
             )
-        if text.literal:
-            start, end = text.literal[0]
-            raise RowError(
-                f"this tokenizer cannot write {text.text[start:end]!r} as ordinary text. Load its fast version, "
-                'or pass special_tokens_in_text="keep".',
-                "control_token",
-            )
-        ids = np.array(_ids(self._tokenizer, text.text), np.int32)
-        boundaries = {edge: self._boundary(ids, text.text[:edge]) for edge in set(chain.from_iterable(text.spans))}
+
+        def ids_before(end: int) -> list[int]:
+            prefix = text.text[:end]
+            return self._by_pieces(prefix, text.literal) if text.literal else _ids(self._tokenizer, prefix)
+
+        # Some classes treat text beside a token otherwise than text on its own.
+        if text.literal and self._by_pieces(text.text, ()) != _ids(self._tokenizer, text.text):
+            raise _cannot_spell(text.text[slice(*text.literal[0])], "Load its fast version, remove it from the row")
+        ids = np.array(ids_before(len(text.text)), np.int32)
+        boundaries = {edge: self._boundary(ids, ids_before(edge)) for edge in set(chain.from_iterable(text.spans))}
         edges = ((*boundaries[start], *boundaries[end]) for start, end in text.spans)
         return Encoded(ids, [(first, last + reaches, straddles) for first, straddles, last, reaches in edges])
 
-    def _boundary(self, ids: np.ndarray, prefix: str) -> tuple[int, bool]:
-        """How many tokens lie wholly inside `prefix`, and whether the next one reaches into it."""
-        own = _ids(self._tokenizer, prefix)
+    def _by_pieces(self, text: str, literal: Sequence[Span]) -> list[int]:
+        """The added tokens outside `literal`, and each stretch between them as ordinary text."""
+        added, ids, start, typed = self.vocabulary.added_tokens, [], 0, []
+        for match in [*self._added_pattern.finditer(text), None]:
+            if match and touches(literal, *match.span()):
+                typed.append(match[0])
+                continue
+            piece = text[start : match.start() if match else None]
+            spelled = _ids(self._tokenizer, piece, split_special_tokens=True) if piece else []
+            if whole := [name for name in typed if added[name].id in spelled]:
+                raise _cannot_spell(whole[0])
+            ids += spelled
+            if match:
+                ids.append(added[match[0]].id)
+                start, typed = match.end(), []
+        return ids
+
+    @cached_property
+    def _added_pattern(self) -> re.Pattern[str]:
+        return re.compile("|".join(map(re.escape, sorted(self.vocabulary.added_tokens, key=len, reverse=True))))
+
+    def _boundary(self, ids: np.ndarray, own: list[int]) -> tuple[int, bool]:
+        """How many tokens lie wholly inside the prefix that has the ids `own`, and whether the next reaches into it."""
         shared = min(len(own), len(ids))
         differing = np.flatnonzero(ids[:shared] != own[:shared])
         if not len(differing):

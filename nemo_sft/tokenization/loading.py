@@ -49,7 +49,7 @@ def load_tokenizer(
         return tokenizer
     if os.path.isfile(path := os.path.expanduser(tokenizer)):
         try:
-            return TiktokenTokenizer(path)
+            return TiktokenTokenizer._as_served(path)
         except SFTDataError as error:
             raise LoadError(f"{error}\nFor a Hugging Face tokenizer, name its folder, not a file.") from error
     with loading("tokenizer", path):

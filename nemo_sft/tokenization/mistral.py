@@ -22,7 +22,7 @@ def snapshot(tokenizer: Any, pad_id: int) -> Tokenizer:
     path = tokenizer.tokenizer.instruct_tokenizer.tokenizer.file_path
     if path.suffix != ".json":
         return _SentencePiece(path.read_bytes(), pad_id)
-    tekken = TiktokenTokenizer(path, add_bos=True)._snapshot()
+    tekken = TiktokenTokenizer._as_served(path)._snapshot()
     tekken.vocabulary = replace(tekken.vocabulary, pad_id=pad_id)
     return tekken
 

@@ -68,6 +68,14 @@ class TiktokenTokenizer:
         self._codec = _Codec(list(file.ranks(size - reserved)), pattern or file.pattern, names)
         self.chat_template = chat_template
         self.add_bos = add_bos
+        self._is_tekken = file.is_tekken
+
+    @classmethod
+    def _as_served(cls, vocab_file: str | os.PathLike) -> "TiktokenTokenizer":
+        """With what the file says of its model: Mistral's meet every text after BOS."""
+        tokenizer = cls(vocab_file)
+        tokenizer.add_bos = tokenizer._is_tekken
+        return tokenizer
 
     @property
     def vocab_size(self) -> int:

@@ -46,6 +46,7 @@ class VocabularyFile(NamedTuple):
     vocab_size: int = _VOCAB_SIZE
     num_special_tokens: int = _NUM_SPECIAL_TOKENS
     special_tokens: tuple[str, ...] = REQUIRED_SPECIAL_TOKENS
+    is_tekken: bool = False
 
     def ranks(self, limit: int | None) -> dict[bytes, int]:
         """The first `limit` tokens, checked. Later entries are not looked at."""
@@ -83,7 +84,7 @@ def read_vocabulary(path: str | os.PathLike) -> VocabularyFile:
     if isinstance(content, list):
         return VocabularyFile(path, content)
     if isinstance(content, dict) and isinstance(content.get("vocab"), list):
-        return _read_tekken(path, content)
+        return _read_tekken(path, content)._replace(is_tekken=True)
     raise _malformed(path, "it is neither a list nor an object with a 'vocab' list")
 
 

@@ -49,6 +49,7 @@ def list_command(cache_dir: str | None, as_json: bool) -> None:
         return
     for entry in entries:
         state = entry.state + ", in use" * bool(entry.in_use)
+        state += ", perhaps in use elsewhere" * (entry.in_use is None and entry.state != "other release")
         length = f", seq_length {entry.seq_length:,}" if entry.seq_length else ""
         examples = "" if entry.examples is None else f", {entry.examples:,} examples"
         _say(_title(entry))
@@ -113,7 +114,8 @@ def prune(
             if too_recent or (unfinished and entry.state != "unfinished"):
                 continue
             if entry.in_use is None and not keys:
-                kept[entry] = "another release made it, and may be using it. Name its key to remove it"
+                user = "another release" if entry.state == "other release" else "a job of another machine or user"
+                kept[entry] = f"{user} may be using it. Name its key to remove it"
             elif entry.in_use or not (dry_run or remove_entry(entry)):
                 kept[entry] = "it is in use, or you may not change it"
             else:

@@ -2,11 +2,10 @@
 
 import atexit
 import os
-import uuid
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +13,11 @@ import xxhash
 from filelock import BaseFileLock, FileLock
 
 from nemo_sft.core.destinations import local_path
+from nemo_sft.store.owners import owned_name, owner_is_running
 from nemo_sft.store.sealed import Seal, SealedFolder
 
 FORMAT_VERSION = 2
-# What a read-only cache raises, and a file system with no locks.
-_NO_LOCK = (OSError, NotImplementedError)
 _leases: weakref.WeakValueDictionary[tuple[int, Path], "Lease"] = weakref.WeakValueDictionary()
-# Each with its process. Under older releases of filelock, a forked worker that collects its copy would release it.
-_held: dict[BaseFileLock, int] = {}
 
 
 def cache_root(cache_dir: str | os.PathLike | None) -> Path:
@@ -85,23 +81,31 @@ class Entry(SealedFolder):
 
     @contextmanager
     def locked(self, *, tidy: bool = False) -> Iterator[None]:
-        """Wait for any other process that is building here. Without locks both build, to the same bytes."""
+        """Wait for any other process that is building here.
+
+        The lock only saves work. Where it is missing, or holds on one machine only, both build, to the same bytes.
+        """
         lock = self.build_lock()
-        with suppress(*_NO_LOCK):
+        with suppress(OSError):  # A cache may be read-only, and a file system may have no locks.
             self.path.mkdir(parents=True, exist_ok=True)
             lock.acquire()
-            for leftover in self.path.glob("*.partial") if tidy else ():
-                leftover.unlink()
         try:
+            for leftover in [*self.path.glob("*.partial"), *self.path.glob("*.user")] if tidy else ():
+                if owner_is_running(leftover) is False:
+                    with suppress(OSError):
+                        leftover.unlink()
             yield
         finally:
             lock.release()
 
     def build_lock(self) -> BaseFileLock:
-        return FileLock(self.path / "lock", thread_local=False)
+        # The fallback is a marker file, for which other machines would wait for ever if its holder were killed.
+        return FileLock(self.path / "lock", thread_local=False, fallback_to_soft=False)
 
-    def user_locks(self) -> list[BaseFileLock]:
-        return [FileLock(path) for path in self.path.glob("*.user")]
+    def is_in_use(self) -> bool | None:
+        """None if only a process on another machine may be using it."""
+        running = set(map(owner_is_running, self.path.glob("*.user")))
+        return True in running or (None if None in running else False)
 
     def lease(self) -> "Lease":
         """Keeps the entry from being pruned for as long as the result is referred to."""
@@ -114,36 +118,28 @@ class Entry(SealedFolder):
 
 
 class Lease:
-    """A lock of this process's own, which the system releases however the process ends."""
+    """An empty file whose name says which process is using the entry."""
 
     def __init__(self, folder: Path) -> None:
-        self.path = folder / f"{uuid.uuid4().hex}.user"
-        with suppress(*_NO_LOCK):
-            lock = FileLock(self.path, thread_local=False)
-            lock.acquire()
-            _held[lock] = os.getpid()
-            weakref.finalize(self, _end_lease, lock).atexit = False
+        self.path = folder / owned_name(".user")
+        with suppress(OSError):
+            self.path.touch()
+            atexit.register(release := partial(_release, self.path, os.getpid()))
+            weakref.finalize(self, _end_lease, folder, release).atexit = False
 
 
-def _end_lease(lock: BaseFileLock) -> None:
+def _end_lease(folder: Path, release: Callable[[], None]) -> None:
     # `map` writes its result here, and that dataset holds no lease. It may live as long as the process does.
-    if _held.get(lock) == os.getpid() and not any(Path(lock.lock_file).parent.glob("cache-*.arrow")):
-        _release(lock)
+    if not any(folder.glob("cache-*.arrow")):
+        atexit.unregister(release)
+        release()
 
 
-@atexit.register
-def _release_all() -> None:
-    for lock, owner in list(_held.items()):
-        if owner == os.getpid():
-            _release(lock)
-
-
-def _release(lock: BaseFileLock) -> None:
-    _held.pop(lock, None)
-    with suppress(OSError):
-        lock.release()
-        Path(lock.lock_file).unlink(missing_ok=True)
-    _mark_used(Path(lock.lock_file).parent)
+def _release(lease: Path, owner: int) -> None:
+    if owner == os.getpid():  # A forked worker has copies of its parent's leases.
+        with suppress(OSError):
+            lease.unlink()
+        _mark_used(lease.parent)
 
 
 def _mark_used(folder: Path) -> None:

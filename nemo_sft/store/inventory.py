@@ -4,8 +4,7 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -33,7 +32,7 @@ class EntryFacts(NamedTuple):
     # Seconds since 1970.
     last_used: float
     state: Literal["finished", "unfinished", "other release"]
-    # None for another release's entry, whose users cannot be seen.
+    # None where its users cannot be seen: they are of another release, or on another machine.
     in_use: bool | None
 
 
@@ -55,10 +54,6 @@ def _facts(entry: Entry) -> EntryFacts:
         with suppress(FileNotFoundError):  # A build renames its files.
             size += file.stat(follow_symlinks=False).st_size
     last_used = (entry.path / "about.record" if about else entry.path).stat().st_mtime
-    in_use = None
-    if ours:
-        with _claimed(entry) as free:
-            in_use = free is False
     return EntryFacts(
         key=entry.key,
         path=str(entry.path),
@@ -67,7 +62,7 @@ def _facts(entry: Entry) -> EntryFacts:
         bytes=size,
         last_used=last_used,
         state="other release" if not ours else "finished" if listing else "unfinished",
-        in_use=in_use,
+        in_use=entry.is_in_use() if ours else None,
     )
 
 
@@ -95,16 +90,25 @@ def damaged_files(facts: EntryFacts) -> list[str]:
 
 
 def remove_entry(facts: EntryFacts) -> bool:
-    """False, with nothing removed, if it is being built or used."""
+    """False, with nothing removed, if it is being built or used, or has gained a user on another machine."""
     entry = Entry(Path(facts.path))
     # In one step, so that a job that starts now finds all of it or none.
     leaving = entry.path.with_name(uuid.uuid4().hex + _BEING_REMOVED)
-    with _claimed(entry) as free:
-        if free:
+    with ExitStack() as held:
+        try:
+            held.enter_context(entry.build_lock().acquire(blocking=False))
+        except (Timeout, PermissionError):
+            return False
+        except OSError:
+            pass  # The file system has no locks.
+        if (in_use := entry.is_in_use()) or (in_use is None and facts.in_use is False):
+            return False
+        try:
             entry.path.rename(leaving)
-    if free:
-        shutil.rmtree(leaving, ignore_errors=True)
-    return bool(free)
+        except OSError:
+            return False
+    shutil.rmtree(leaving, ignore_errors=True)
+    return True
 
 
 def sweep(root: Path) -> None:
@@ -116,22 +120,3 @@ def sweep(root: Path) -> None:
     for path in sources.path.glob("*.record"):
         if (sources.read_record(path.stem) or {}).get("content") not in contents:
             path.unlink(missing_ok=True)
-
-
-@contextmanager
-def _claimed(entry: Entry) -> Iterator[bool | None]:
-    """Whether nobody builds or uses the entry. If so, nobody can start to until the block ends.
-
-    None where that cannot be told: the cache is read-only or another user's, or has no locks.
-    """
-    with ExitStack() as held:
-        free: bool | None = True
-        try:
-            held.enter_context(entry.build_lock().acquire(blocking=False))
-            for lock in entry.user_locks():
-                held.enter_context(lock.acquire(blocking=False))
-        except Timeout:
-            free = False
-        except (OSError, NotImplementedError):
-            free = None
-        yield free

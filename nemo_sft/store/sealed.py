@@ -1,7 +1,7 @@
 """A folder whose files are published whole, and can later be told from damaged ones."""
 
 import json
-import uuid
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,6 +9,8 @@ from typing import Any, BinaryIO, NamedTuple
 
 import pyarrow as pa
 import xxhash
+
+from nemo_sft.store.owners import owned_name
 
 
 class Seal(NamedTuple):
@@ -44,9 +46,17 @@ class SealedFolder:
 
     @contextmanager
     def sealing(self, name: str) -> Iterator[SealingWriter]:
-        with self._publishing(name) as file:
-            yield (writer := SealingWriter(file))
-        writer.seal = Seal(writer.digest.hexdigest(), self._stamp(name))
+        with self._draft() as draft:
+            with draft.open("wb") as file:
+                yield (writer := SealingWriter(file))
+            checksum = writer.digest.hexdigest()
+            # Another machine may have published the same bytes. On NFS, replacing them would crash their readers.
+            try:
+                os.link(draft, self.path / name)
+            except OSError:
+                if not self.intact(name, Seal(checksum, []), trust_stamp=False):
+                    draft.replace(self.path / name)
+        writer.seal = Seal(checksum, self._stamp(name))
 
     def write_table(self, name: str, table: pa.Table) -> Seal:
         with self.sealing(name) as file, pa.ipc.new_stream(file, table.schema) as writer:
@@ -66,8 +76,9 @@ class SealedFolder:
 
     def write_record(self, name: str, value: dict[str, Any]) -> None:
         text = json.dumps(value).encode()
-        with self._publishing(f"{name}.record") as file:
-            file.write(xxhash.xxh3_64_hexdigest(text).encode() + b"\n" + text)
+        with self._draft() as draft:
+            draft.write_bytes(xxhash.xxh3_64_hexdigest(text).encode() + b"\n" + text)
+            draft.replace(self.path / f"{name}.record")
 
     def read_record(self, name: str) -> dict[str, Any] | None:
         try:
@@ -81,17 +92,15 @@ class SealedFolder:
         return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
     @contextmanager
-    def _publishing(self, name: str) -> Iterator[BinaryIO]:
+    def _draft(self) -> Iterator[Path]:
         # No fsync: a file torn by a power cut fails its checksum or its examples' digests, and is built again.
-        temporary = self.path / f"{uuid.uuid4().hex}.partial"
+        draft = self.path / owned_name(".partial")
         with self.explained():
             self.path.mkdir(parents=True, exist_ok=True)
             try:
-                with temporary.open("wb") as file:
-                    yield file
-                temporary.replace(self.path / name)
+                yield draft
             finally:
-                temporary.unlink(missing_ok=True)
+                draft.unlink(missing_ok=True)
 
     @contextmanager
     def explained(self) -> Iterator[None]:

@@ -34,11 +34,13 @@ def only_loopback(event, arguments):
 sys.addaudithook(only_loopback)
 import datasets
 from nemo_sft.core.options import Options
+from nemo_sft.reading import retries
 from nemo_sft.reading.files import data_file
 from nemo_sft.reading.sources import open_source
 
 datasets.config.USE_PARQUET_EXPORT = False
 data_file.time_ns = lambda: time.time_ns() + 10**10
+retries._FIRST_WAIT_SECONDS = 0
 results = {}
 for case, (name, options) in json.load(sys.stdin).items():
     try:
@@ -59,12 +61,25 @@ CASES = {
     "stream": ("org/set", {"token": TOKEN, "revision": "v1", "data_files": ["a.jsonl"], "streaming": True}),
     "url": ("hf://datasets/org/set", {"token": TOKEN}),
     "url, revision": ("hf://datasets/org/set@v1/b*", {"token": TOKEN}),
+    # Its commit is not the one that was cached last.
+    "hub fails": ("org/set", {"token": "failing", "revision": MAIN}),
+    "hub fails, not cached": ("org/set", {"token": "failing", "revision": "c" * 40}),
+}
+OFFLINE_CASES = {
+    "no revision": ("org/set", {}),
+    "branch": ("org/set", {"revision": "main"}),
+    "tag": ("org/set", {"revision": "v1"}),
+    "commit, as a stream": ("org/set", {"revision": MAIN, "streaming": True}),
+    "unknown tag": ("org/set", {"revision": "v2"}),
+    "files of another revision": ("org/set", {"revision": "v1", "data_files": "b.*"}),
 }
 
 
 class HubHandler(FolderHandler):
     def do_GET(self):
         sent = parse_qs(self.rfile.read(int(self.headers["Content-Length"] or 0)).decode())
+        if self.headers["Authorization"] == "Bearer failing":
+            return self.reply(501, "", {})
         if self.headers["Authorization"] != f"Bearer {TOKEN}":
             return self.reply(401, "", {"X-Error-Message": f"Refused: {self.headers['Authorization']}"})
         if not (route := ROUTE.fullmatch(urlsplit(self.path).path)):
@@ -102,14 +117,18 @@ def home(tmp_path_factory):
     return tmp_path_factory.mktemp("hub")
 
 
-@pytest.fixture(scope="module")
-def results(home):
+def load(cases, home, **variables):
     with serving(home, HubHandler) as server:
         environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
-        environment |= {"HF_ENDPOINT": server.url, "HF_HOME": str(home), "no_proxy": "*"}
+        environment |= {"HF_ENDPOINT": server.url, "HF_HOME": str(home), "no_proxy": "*"} | variables
         environment |= {"HF_UPDATE_DOWNLOAD_COUNTS": "0", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_XET": "1"}
         command = [sys.executable, "-c", CLIENT]
-        return json.loads(subprocess.check_output(command, input=json.dumps(CASES), env=environment, text=True))
+        return json.loads(subprocess.check_output(command, input=json.dumps(cases), env=environment, text=True))
+
+
+@pytest.fixture(scope="module")
+def results(home):
+    return load(CASES, home) | load(OFFLINE_CASES, home, HF_HUB_OFFLINE="1")
 
 
 @pytest.mark.parametrize(
@@ -121,10 +140,21 @@ def results(home):
         ("stream", ROWS[2:3]),
         ("url", ROWS[:2]),
         ("url, revision", ROWS[3:]),
+        ("hub fails", ROWS[:2]),
+        ("no revision", ROWS[:2]),
+        ("branch", ROWS[:2]),
+        ("tag", ROWS[2:]),
+        ("commit, as a stream", ROWS[:2]),
     ],
 )
 def test_revision_token_and_data_files_choose_the_rows(results, case, rows):
     assert results[case].get("rows") == rows, results[case].get("error")
+
+
+@pytest.mark.parametrize("case", ["hub fails, not cached", "unknown tag", "files of another revision"])
+def test_another_cached_revision_never_stands_in(results, case):
+    assert "rows" not in results[case]
+    assert "SourceNotFoundError" in results[case]["error"]
 
 
 def test_a_downloaded_set_and_a_hub_url_have_stamps(results):

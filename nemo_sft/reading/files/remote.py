@@ -15,6 +15,7 @@ import pyarrow as pa
 
 from nemo_sft.core.errors import OptionError, SFTDataError, SourceNotFoundError
 from nemo_sft.reading.files.data_file import DataFile, is_recent
+from nemo_sft.reading.retries import status_of, with_retries
 from nemo_sft.reading.urls import scheme_of, shown_name, without_secrets
 
 if TYPE_CHECKING:
@@ -24,7 +25,6 @@ _DRIVERS = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "a
 # Each driver has its own words.
 _VERSION_KEYS = ("ETag", "etag", "generation", "blob_id", "Content-MD5", "Digest")
 _TIME_KEYS = ("Last-Modified", "LastModified", "last_modified", "mtime")
-_SILENT_SECONDS = 120
 
 _Details = dict[str, Any]
 
@@ -67,14 +67,11 @@ class RemoteStorage:
         import fsspec
 
         _prepare_for_forks()
-        settings: dict[str, Any] = {"token": self._token} if self._scheme == "hf" else {}
         if self._is_http:
-            import aiohttp
+            from nemo_sft.reading.files.web import WebFileSystem
 
-            # By default a download is cut off after five minutes, and proxies are ignored.
-            timeout = aiohttp.ClientTimeout(sock_connect=_SILENT_SECONDS, sock_read=_SILENT_SECONDS)
-            settings = {"client_kwargs": {"timeout": timeout, "trust_env": True}}
-        system, path = fsspec.url_to_fs(self._url, **settings)
+            return WebFileSystem(), self._url
+        system, path = fsspec.url_to_fs(self._url, **({"token": self._token} if self._scheme == "hf" else {}))
         system.invalidate_cache()
         return system, path
 
@@ -85,7 +82,7 @@ class RemoteStorage:
         except Exception as error:  # Drivers' errors have no common base. They quote URLs, so none is chained.
             # fsspec reports every HTTP failure as a missing file.
             cause = error.__cause__ or error
-            status = getattr(cause, "status", None) or getattr(getattr(cause, "response", None), "status_code", None)
+            status = status_of(cause)
             detail = without_secrets(f"{type(cause).__name__}: {cause}", self._token)
             if status in (401, 403) or isinstance(error, PermissionError):
                 remedy = "Check the name, and pass token=" if self._scheme == "hf" else "Check your credentials"
@@ -102,7 +99,7 @@ class RemoteStorage:
 
     def _current_details(self, path: str) -> _Details:
         with self._reporting(self.name(path)):
-            return self._connect()[0].info(path)
+            return with_retries(lambda: self._connect()[0].info(path))
 
     def _known_details(self, path: str) -> _Details:
         if path not in self._details:
@@ -127,8 +124,10 @@ class RemoteStorage:
         return details["type"] == "directory" or is_index
 
     def glob(self, pattern: str) -> list[str]:
+        if self._is_http:  # A server's list spells the brackets of a name so.
+            pattern = re.sub(r"\[\[\]([^\]]*)\]", r"%5B\1%5D", pattern)
         with self._reporting(self.name(pattern)):
-            matches = self._note(self._connect()[0].glob(pattern.rstrip("/"), detail=True))
+            matches = self._note(with_retries(lambda: self._connect()[0].glob(pattern.rstrip("/"), detail=True)))
         visible = [match for match in matches if match.count("/.") <= pattern.count("/.")]
         return list(filter(self.is_folder, visible)) if pattern.endswith("/") else visible
 
@@ -138,7 +137,7 @@ class RemoteStorage:
     def walk(self, folder: str) -> list[str]:
         prefix = self.prefix(folder)
         with self._reporting(self.name(folder)):
-            paths = self._note(self._connect()[0].find(prefix, detail=True))
+            paths = self._note(with_retries(lambda: self._connect()[0].find(prefix, detail=True)))
         return [path.removeprefix(prefix) for path in paths if path.startswith(prefix)]
 
     def file(self, path: str) -> "RemoteFile":
@@ -154,7 +153,7 @@ class RemoteStorage:
     def fetch(self, path: str) -> tuple[pa.Buffer, _Details]:
         """The content, and the file's details once it has arrived."""
         with self._reporting(self.name(path)), tempfile.TemporaryDirectory(prefix="nemo_sft-") as folder:
-            self._connect()[0].get_file(path, f"{folder}/download")
+            with_retries(lambda: self._connect()[0].get_file(path, f"{folder}/download"))
             with pa.memory_map(f"{folder}/download") as mapped:
                 content = mapped.read_buffer()
         return content, self._current_details(path)

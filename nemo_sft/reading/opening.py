@@ -3,7 +3,7 @@
 import os
 import sys
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -11,7 +11,7 @@ from nemo_sft.core.errors import OptionError
 from nemo_sft.core.labels import WEIGHTS_KEY
 from nemo_sft.core.options import Options
 from nemo_sft.reading.blocks import Part
-from nemo_sft.reading.files.kinds import FileOptions, FilePart
+from nemo_sft.reading.files.kinds import FilePart
 from nemo_sft.reading.files.local import LocalFile
 from nemo_sft.reading.files.locate import FileFinder
 from nemo_sft.reading.hub import data_files_by_split, full_name, is_hub_name, load_from_hub
@@ -30,6 +30,7 @@ SourceInput: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str
 _STREAM_ROWS_HASHED = 1000
 # `load_dataset` takes these with data_files. Their files are read here, as any others are.
 _FILE_READERS = ("json", "csv", "parquet", "arrow")
+_APART = "To use it for one source only, give that source to make_sft_dataset and pass on the result."
 
 
 class PartOpener:
@@ -39,8 +40,9 @@ class PartOpener:
         self._needs_weights = WEIGHTS_KEY not in (options.ignore or ())
         self._data_files = data_files_by_split(options)
         self.ledger = Ledger()
-        self._finder = FileFinder(options.token, options.streaming, self.ledger)
-        self._is_reader = isinstance(source, str) and source in _FILE_READERS and bool(self._data_files)
+        self._finder = FileFinder(options, self.ledger)
+        readers = (*_FILE_READERS, "text") if options.sample_by == "document" else _FILE_READERS
+        self._is_reader = isinstance(source, str) and source in readers and bool(self._data_files)
         self._is_hub = isinstance(source, str) and not self._is_reader and is_hub_name(source)
         self._source: Any = source
         self._locations: list[str] = []
@@ -54,25 +56,33 @@ class PartOpener:
             self._check_hub_options()
 
     def _check_hub_options(self) -> None:
-        apart = "To use it for one source only, give that source to make_sft_dataset and pass on the result."
         if self._options.revision is not None:
             raise OptionError(
                 "revision applies only to a hub name such as 'owner/name'; in a URL, write "
-                f"hf://datasets/owner/name@REVISION/file. {apart}"
+                f"hf://datasets/owner/name@REVISION/file. {_APART}"
             )
         if self._data_files and not self._locations:
-            raise OptionError(f"data_files applies only to a hub name, a folder or a reader such as 'json'. {apart}")
+            raise OptionError(f"data_files applies only to a hub name, a folder or a reader such as 'json'. {_APART}")
         named = [*self._locations, *(file for files in self._data_files.values() for file in files)]
         if self._options.token and "hf" not in map(scheme_of, named):
             # Not an error: a trainer gives the same options to all its sources.
             warnings.warn("token is not used for a source that is neither a hub name nor an hf:// URL.", stacklevel=4)
 
-    def parts(self, split: str | None) -> list[Part]:
+    def _check_file_options(self, files: list[FilePart]) -> None:
+        if self._options.sheet and not any(file.is_workbook() for file in files):
+            raise OptionError(f"sheet applies only to Excel workbooks, and this source reads none. {_APART}")
+        is_text_reader = self._is_hub and self._source == "text"
+        if self._options.sample_by and not (is_text_reader or any(file.is_text() for file in files)):
+            raise OptionError(f"sample_by applies only to text files, and this source reads none. {_APART}")
+
+    def parts(self, split: str | None) -> Sequence[Part]:
+        files = self._file_parts(split) if self._locations and not self._is_hub else []
+        self._check_file_options(files)
         if self._is_hub:
             loaded = load_from_hub(self._source, split, self._options)
             return [self._dataset_part(loaded, split, full_name(self._source))]
         if self._locations:
-            return self._file_parts(split)
+            return files
         if isinstance(self._source, list):
             self.ledger.split_unused("list", split)
             return [ListPart(self._source, self._shows_objects, needs_weights=self._needs_weights)]
@@ -80,7 +90,7 @@ class PartOpener:
             self.ledger.split_unused("dataset", split)
         return [self._dataset_part(self._source, split, "dataset")]
 
-    def _file_parts(self, split: str | None) -> list[Part]:
+    def _file_parts(self, split: str | None) -> list[FilePart]:
         if not self._data_files:
             found = [self._finder.find(location, split) for location in self._locations]
         else:
@@ -89,12 +99,10 @@ class PartOpener:
                 found = [self._finder.find(pattern, split, is_split_settled=True) for pattern in patterns]
             else:
                 found = [self._finder.find_within(folder, patterns, split) for folder in self._locations]
-        options = FileOptions.of(self._options)
-        parts: list[Part] = []
-        for file in chain.from_iterable(found):
-            parts.append(part := FilePart(file, options))
+        parts = list(chain.from_iterable(found))
+        for part in parts:
             # An unreadable file should stop a stream now, not hours into it.
-            if self._options.streaming and file.is_local:
+            if self._options.streaming and part.is_local:
                 part.identify()
         return parts
 

@@ -1,14 +1,14 @@
 """Any source of rows, as chunks that workers can read on their own."""
 
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
 import xxhash
 
-from nemo_sft.core.errors import Origin, Problem, RowError, SFTDataError
+from nemo_sft.core.errors import OptionError, Origin, Problem, RowError, SFTDataError
 from nemo_sft.core.options import Options
 from nemo_sft.reading.blocks import BLOCK_BYTES, BLOCK_ROWS, Block, Part
 from nemo_sft.reading.files.kinds import FilePart
@@ -58,7 +58,7 @@ def _with_columns(row: Any) -> Mapping[str, Any] | RowError:
 class _Selection:
     """The parts that make one split, and the slice to take of their rows."""
 
-    def __init__(self, parts: list[Part], split: SplitSlice) -> None:
+    def __init__(self, parts: Sequence[Part], split: SplitSlice) -> None:
         self.parts = parts
         self.split = split
         self._rows: int | None = None
@@ -117,7 +117,7 @@ class Source:
             cause = "it has no rows" if self._is_whole else "it has no rows in the chosen split"
             raise SFTDataError(f"The data set ({names}) is empty: {cause}.")
 
-    def _window(self, parts: list[Part], first_part: int, start: int, stop: int) -> Iterator[Chunk]:
+    def _window(self, parts: Sequence[Part], first_part: int, start: int, stop: int) -> Iterator[Chunk]:
         if start >= stop:
             return
         position, scale = 0, self._scale(parts) if stop - start > _MOST_CHUNKS * BLOCK_ROWS else 1
@@ -132,7 +132,7 @@ class Source:
                     return
 
     @staticmethod
-    def _scale(parts: list[Part]) -> int:
+    def _scale(parts: Sequence[Part]) -> int:
         blocks = sum((part.size or 0) / (BLOCK_BYTES if isinstance(part, FilePart) else BLOCK_ROWS) for part in parts)
         return min(1 + int(blocks / _MOST_CHUNKS), _LARGEST_SCALE)
 
@@ -144,4 +144,12 @@ def open_source(source: SourceInput, options: Options) -> Source:
     check_roles(options.roles or {})
     splits = parse_splits(options.split)
     opener = PartOpener(source, options)
-    return Source([_Selection(opener.parts(split.name), split) for split in splits], options.limit, opener.ledger)
+    selections = [_Selection(opener.parts(split.name), split) for split in splits]
+    source = Source(selections, options.limit, opener.ledger)
+    unused = [notice for notice in source.notices if notice.reason == "split_unused"]
+    if unused and len({split.name for split in splits}) > 1:
+        raise OptionError(
+            f"{unused[0].origin} has no splits to choose from, so each name in split={options.split!r} would read the "
+            "same rows again. Leave split out, or pass a folder or DatasetDict that has those splits."
+        )
+    return source

@@ -5,7 +5,7 @@ import builtins
 import datasets
 import pytest
 
-from nemo_sft.core.errors import SourceNotFoundError
+from nemo_sft.core.errors import OptionError, SourceNotFoundError
 from nemo_sft.core.options import Options
 from nemo_sft.reading.sources import open_source
 from tests.reading.rows import jsonl, numbered, write
@@ -134,7 +134,7 @@ def test_a_glob_accounts_for_what_it_skips_and_for_held_out_names(tmp_path):
     ("source", "split", "told"),
     [
         ("d/a.jsonl", "validation", True),
-        ("d/a.jsonl", "train[:1]+other", True),
+        ("d/a.jsonl", "other[:1]+other[2:]", True),
         ("d/*.jsonl", "validation", True),
         (["d/a.jsonl", "d/dev.jsonl"], "validation[:1]", True),
         ("d/dev.jsonl", "test", True),
@@ -150,6 +150,34 @@ def test_a_glob_accounts_for_what_it_skips_and_for_held_out_names(tmp_path):
 def test_a_split_name_that_selects_nothing_is_noticed(tmp_path, source, split, told):
     account(tmp_path, "a.jsonl dev.jsonl test/0.jsonl")
     assert [each.reason for each in open_source(source, Options(split=split)).notices] == ["split_unused"] * told
+
+
+@pytest.mark.parametrize("source", ["d/a.jsonl", numbered(2)])
+def test_two_split_names_never_read_the_same_rows_twice(tmp_path, source):
+    with pytest.raises(OptionError, match="would read the same rows again"):
+        account(tmp_path, "a.jsonl", source, split="train+validation")
+
+
+@pytest.mark.parametrize(
+    ("source", "options", "read"),
+    [
+        ("d/export [May]/*.jsonl", {}, "a1 a2"),
+        ("d/export [May]/*", {}, "a1 a2"),
+        ("d/export [May]", {}, "a1 a2"),
+        ("d/export [May]/a[2-9].jsonl", {}, "a2"),
+        ("*/export [May]/a1*", {}, "a1"),
+        ("d/export [[]May]/a1*", {}, "a1"),
+        ("d/export [May]", {"data_files": "*2.jsonl"}, "a2"),
+    ],
+)
+def test_brackets_in_a_folder_s_name_are_no_pattern(tmp_path, source, options, read):
+    for name in ("export [May]/a1", "export [May]/a2", "export M/a1"):
+        write(tmp_path / "d" / f"{name}.jsonl", jsonl(numbered(1)))
+    assert open_source(source, Options(**options)).names == [f"d/export [May]/{name}.jsonl" for name in read.split()]
+
+
+def test_brackets_in_a_file_s_name_are_no_pattern(tmp_path):
+    assert account(tmp_path, "[old]1.csv [old]2.csv o3.csv", "d/[old]*.csv")[0] == "[old]1.csv [old]2.csv"
 
 
 def test_data_files_and_saved_splits_need_no_notice(tmp_path):

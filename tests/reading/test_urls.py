@@ -15,6 +15,7 @@ from nemo_sft import make_sft_dataset
 from nemo_sft.cli import main
 from nemo_sft.core.errors import SFTDataError, SourceNotFoundError
 from nemo_sft.core.options import Options
+from nemo_sft.reading import retries
 from nemo_sft.reading.sources import open_source
 from nemo_sft.reading.urls import shown_name
 from tests.reading.rows import jsonl, numbered, read, rows_of, write
@@ -32,6 +33,7 @@ def folder(tmp_path):
 @pytest.fixture
 def server(folder, monkeypatch):
     monkeypatch.setenv("no_proxy", "*")
+    monkeypatch.setattr(retries, "_FIRST_WAIT_SECONDS", 0)
     with serving(folder) as server:
         yield server
 
@@ -156,6 +158,56 @@ def test_only_a_settled_version_makes_a_stamp(folder, server):
     server.withheld = {"ETag"}
     os.utime(path, (2**32, 2**32))
     assert open_source(url, Options()).stamp() is None
+
+
+@pytest.mark.parametrize("query", ["key=a%2Fb%3D%3d&by=%7Eme+%20", "policy=[1]|*&path=../a/./b&at=1::2%3A3,4;5"])
+def test_a_signed_url_is_sent_byte_for_byte_also_after_a_redirect(folder, server, query):
+    write(folder / "a~=.jsonl", jsonl(ROWS))
+    signed = f"/a%7E%3D.jsonl?{query}"
+    server.redirects = {"/near.jsonl": signed, "/far.jsonl": server.url + signed}
+    for path in (signed, *server.redirects):
+        assert rows_of(server.url + path) == ROWS
+    assert set(server.asked) == {signed, *server.redirects}
+
+
+@pytest.mark.parametrize("publish", ["memory", "http"], indirect=True)
+def test_a_url_may_be_typed_with_spaces_accents_and_brackets(folder, publish):
+    write(folder / "café 100% [May]" / "a.jsonl", jsonl(ROWS))
+    url = f"{publish()}/café 100% [May]"
+    assert rows_of(f"{url}/a.jsonl") == rows_of(f"{url}/*.jsonl") == rows_of(f"{url}/") == ROWS
+
+
+@pytest.mark.parametrize("faults", [[503, 429, 500], ["cut"], ["reset"] * 3], ids=str)
+def test_a_download_is_tried_again(folder, server, faults):
+    write(folder / "a.jsonl", jsonl(ROWS))
+    server.faults["/a.jsonl"] = left = list(faults)
+    assert (rows_of(f"{server.url}/a.jsonl"), left) == (ROWS, [])
+
+
+@pytest.mark.parametrize("fault", [503, "reset"])
+def test_a_fault_in_a_listing_loses_no_file(folder, server, fault):
+    write(folder / "set/a.jsonl", jsonl(ROWS[:4]))
+    write(folder / "set/more/b.jsonl", jsonl(ROWS[4:]))
+    server.faults["/set/more/"] = left = [fault] * 3
+    assert (rows_of(f"{server.url}/set/"), left) == (ROWS, [])
+
+
+@pytest.mark.parametrize(("status", "attempts", "message"), [(503, 6, "not be fetched.*503"), (403, 1, "refused")])
+def test_a_lasting_fault_stops_the_run(folder, server, status, attempts, message):
+    write(folder / "a.jsonl", jsonl(ROWS))
+    server.faults["/a.jsonl"] = left = [status] * 10
+    with pytest.raises(SFTDataError, match=message):
+        read(f"{server.url}/a.jsonl")
+    assert len(left) == 10 - attempts
+
+
+def test_a_stream_s_fingerprint_tells_documents_from_lines(folder, server):
+    write(folder / "a.txt", "One.\nTwo.\n")
+    named, lines, whole = (
+        open_source(f"{server.url}/{name}", Options(streaming=True, sample_by=each)).fingerprint()
+        for name, each in [("a.txt", None), ("*.txt", "line"), ("*.txt", None)]
+    )
+    assert named == lines != whole
 
 
 def test_origins_hold_no_secret(folder, server):

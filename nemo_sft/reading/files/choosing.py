@@ -7,9 +7,24 @@ from typing import Protocol
 
 from nemo_sft.core.errors import SFTDataError, SourceNotFoundError
 from nemo_sft.reading.files.data_file import DataFile
-from nemo_sft.reading.files.file_names import DATA_SUFFIXES, data_rank, is_hidden, may_be_data
+from nemo_sft.reading.files.file_names import (
+    DATA_SUFFIXES,
+    TEXT_RANK,
+    data_rank,
+    is_hidden,
+    is_markdown,
+    is_paperwork,
+    is_surely_paperwork,
+    may_be_data,
+)
 from nemo_sft.reading.files.local import LocalStorage
-from nemo_sft.reading.files.split_names import is_plainly_named, named_splits, names_split
+from nemo_sft.reading.files.split_names import (
+    NamedSplit,
+    are_named_as_splits,
+    is_plainly_named,
+    named_splits,
+    names_split,
+)
 from nemo_sft.reading.notices import Ledger
 from nemo_sft.reading.splits import choose_split, standard_name
 
@@ -43,46 +58,71 @@ class Storage(Protocol):
 class FileChooser:
     """Goes by names alone. `is_split_settled` says that data_files has already chosen the files of the split."""
 
-    def __init__(self, storage: Storage, ledger: Ledger, split: str | None, is_split_settled: bool) -> None:
-        self._storage, self._ledger = storage, ledger
+    def __init__(
+        self, storage: Storage, ledger: Ledger, split: str | None, is_split_settled: bool, sample_by: str | None
+    ) -> None:
+        self._storage, self._ledger, self._sample_by = storage, ledger, sample_by
         self._split, self._is_split_settled = split, is_split_settled
 
     def paths(self, path: str) -> list[str]:
         storage = self._storage
         if storage.exists(path):
             return self._in_folder(path, self._split) if storage.is_folder(path) else self._as_given(path, [path])
-        matches = sorted(storage.glob(path), key=_natural_order)
+        matches = sorted(self._matches(path), key=_natural_order)
         folders = dict.fromkeys(filter(storage.is_folder, matches))
         files = [match for match in matches if match not in folders]
         # `data/*` means the data files there, not the README too.
         if path.endswith("*"):
             files = self._of_pattern(path, files, folders)
+        elif self._sample_by != "line" and not all(map(is_surely_paperwork, files)):
+            for file in filter(is_surely_paperwork, files):
+                self._leave_out_kind(file, file.rpartition("/")[2])
+            files = [file for file in files if not is_surely_paperwork(file)]
         if files:
-            self._leave_out_folders(folders if "**" not in path else ())
+            self._leave_out_folders(folders if "**" not in path else (), files)
             return self._as_given(path, files)
         if folders:
             return [file for folder in folders for file in self._in_folder(folder, self._split)]
         raise SourceNotFoundError(storage.not_found(path))
 
+    def _matches(self, pattern: str) -> list[str]:
+        """A bracket is part of a name where there is such a name, as in `export [May]/part[12].csv`."""
+        spellings = (pattern.replace("[", "[[]", literal) for literal in range(pattern.count("["), -1, -1))
+        return next(filter(None, map(self._storage.glob, spellings)), [])
+
+    def _ranks(self, paths: list[str]) -> dict[str, int]:
+        """The files that may be data. Markdown is a note beside anything but other text."""
+        ranks = {path: rank for path in paths if (rank := data_rank(path)) is not None}
+        texts = {path: rank for path, rank in ranks.items() if rank == TEXT_RANK}
+        markdown = {path: TEXT_RANK for path in paths if is_markdown(path) and not is_paperwork(path)}
+        is_all_text = len(texts) == len(ranks) and (bool(texts) or not any(map(may_be_data, paths)))
+        is_text_wanted = is_all_text or self._sample_by == "document"
+        return (texts | markdown if is_text_wanted else {}) or ranks
+
     def _of_pattern(self, pattern: str, files: list[str], folders: Collection[str]) -> list[str]:
-        ranks = {file: data_rank(file) for file in files if not file.rpartition("/")[2].startswith("~$")}
-        best = min((rank for rank in ranks.values() if rank is not None), default=0)
-        if best and "**" not in pattern and any(map(self._holds_data, folders)):
+        ranks = self._ranks([file for file in files if not file.rpartition("/")[2].startswith("~$")])
+        best = min(ranks.values(), default=0)
+        # Beside folders of better data, the files are notes.
+        better = range(TEXT_RANK + 1 if all(map(is_markdown, ranks)) else 1)
+        within = (path for folder in folders for path in self._storage.walk(folder) if not is_hidden(path))
+        if best and "**" not in pattern and any(data_rank(path) in better for path in within):
             best = 0
         for file in files:
             if ranks.get(file) != best:
                 self._leave_out_kind(file, file.rpartition("/")[2])
         if pattern.endswith("/*") and isinstance(self._storage, LocalStorage):
-            for hidden in self._storage.glob(pattern[:-1] + ".*"):
+            for hidden in self._matches(pattern[:-1] + ".*"):
                 self._ledger.leave_out(self._storage.name(hidden), "it is hidden")
         return [file for file in files if ranks.get(file) == best]
 
-    def _holds_data(self, folder: str) -> bool:
-        return any(data_rank(path) == 0 and not is_hidden(path) for path in self._storage.walk(folder))
+    def _holds_data(self, folder: str, worst_rank: int) -> bool:
+        ranks = self._ranks([path for path in self._storage.walk(folder) if not is_hidden(path)])
+        return any(rank <= worst_rank for rank in ranks.values())
 
-    def _leave_out_folders(self, folders: Iterable[str]) -> None:
+    def _leave_out_folders(self, folders: Iterable[str], files: list[str]) -> None:
+        rank = max(self._ranks(files).values(), default=0)
         for folder in folders:
-            reason = "folder_not_read" if self._holds_data(folder) else ""
+            reason = "folder_not_read" if self._holds_data(folder, rank) else ""
             remedy = "To read its files too, pass the folder above it, or write ** in the pattern."
             self._ledger.leave_out(self._storage.name(folder), "it is a folder among matching files", reason, remedy)
 
@@ -95,7 +135,7 @@ class FileChooser:
                 self._ledger.split_unused(self._storage.name(location), self._split)
         elif len(paths) > 1:
             start = re.split(r"[*?\[]", location)[0].rfind("/") + 1
-            splits = named_splits([path[start:] for path in paths])
+            splits = _splits([path[start:] for path in paths], None)
             held_out = [path for path in paths if splits[path[start:]] != ("train", None)]
             detail = (
                 "Its name suggests held-out data, but it is read with the other files that the pattern matches. "
@@ -131,10 +171,14 @@ class FileChooser:
         return [prefix + name for name in names]
 
     def _of_split(self, prefix: str, name: str, within: list[str], wanted: str | None) -> list[str]:
-        ranks = {path: rank for path in within if not is_hidden(path) and (rank := data_rank(path)) is not None}
-        if not ranks:
-            raise SourceNotFoundError(f"The folder {name} has no data files ({', '.join(DATA_SUFFIXES)}, .xlsx, .txt).")
-        splits, best = named_splits(ranks, wanted), min(ranks.values())
+        if not (ranks := self._ranks([path for path in within if not is_hidden(path)])):
+            kinds = ", ".join([*DATA_SUFFIXES, ".xlsx", ".txt"])
+            raise SourceNotFoundError(
+                f"The folder {name} has no data files ({kinds}), and is not one of Markdown documents alone. "
+                "For documents of another kind, or among other files, pass a pattern such as '**/*.rst' with "
+                'sample_by="document".'
+            )
+        splits, best = _splits(ranks, wanted), min(ranks.values())
         # `test.txt` can be a split beside `train.jsonl`; `notes.txt` cannot.
         may_name = {path for path, each in splits.items() if not each.doubt and (wanted or each.split == "train")}
         eligible = {path for path in ranks if ranks[path] == best or (path in may_name and is_plainly_named(path))}
@@ -165,6 +209,8 @@ class FileChooser:
         name = self._storage.name(path)
         if is_hidden(relative):
             self._ledger.leave_out(name, "it is hidden")
+        elif data_rank(relative) is not None and self._sample_by == "document":
+            self._ledger.leave_out(name, "sample_by reads only text files", "file_not_read", _TO_READ)
         elif data_rank(relative) is not None:
             why = "a .txt, .xlsx or .xz file is not read beside data files of other kinds"
             self._ledger.leave_out(name, why, "file_not_read", _TO_READ)
@@ -173,6 +219,14 @@ class FileChooser:
             self._ledger.leave_out(name, "files of this kind or name are not read", "file_not_read", remedy)
         else:
             self._ledger.leave_out(name, "it is not a data file")
+
+
+def _splits(paths: Collection[str], wanted: str | None) -> dict[str, NamedSplit]:
+    """A Markdown file's name is a title, so only its folder can put `evaluation.md` in a split."""
+    has_titles = not are_named_as_splits(paths)
+    names = {path: path[: path.rfind("/") + 1] if has_titles and is_markdown(path) else path for path in paths}
+    splits = named_splits(set(names.values()), wanted)
+    return {path: splits[name] for path, name in names.items()}
 
 
 def _saved_field(file: DataFile, name: str) -> list:

@@ -15,6 +15,8 @@ from nemo_sft.reading.files.text import BLANK_RUN, Lines, undecodable
 
 HEADER_WITHIN = 30
 _DELIMITERS = ",;\t|"
+# Cells with no space after their delimiter, or of one word each.
+_LIKE_A_HEADER = re.compile(r'[^,;\t|]*+(?:[,;\t|](?! )[^,;\t|]*+)+(?<!,)|[\w"]++(?: ?[,;|] [\w"]++)+')
 _QUOTING = 'Put a cell that holds the delimiter, a quote or a line break in quotes, and double its own quotes ("").'
 
 
@@ -32,14 +34,14 @@ def find_header(head: str, blank_lines: int, name: str, usual_delimiter: str, hi
         return None
     header = choose_header(candidates, name, hints)
     if not re.match(r'"?sep=', head):
-        warn_of_title(header, candidates[0].line, name)
+        warn_of_title(header, candidates[0], name)
     return header
 
 
 def _candidates(head: str, blank_lines: int, usual_delimiter: str) -> list[Header]:
     candidates = []
     for number, line in enumerate(islice(io.StringIO(head, newline=None), HEADER_WITHIN), blank_lines + 1):
-        for delimiter in dict.fromkeys(usual_delimiter + _DELIMITERS):
+        for delimiter in dict.fromkeys(usual_delimiter + _DELIMITERS) if line.strip() else ():
             names = [
                 cell.strip() for cell in next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True))
             ]
@@ -64,23 +66,34 @@ def choose_header(candidates: list[Header], name: str, hints: ColumnHints) -> He
     return header
 
 
-def warn_of_title(header: Header, first_line: int, name: str) -> None:
-    if header.line > first_line:
-        warnings.warn(f"{name}: the header is on line {header.line}; the lines above it are not read.", stacklevel=2)
+def warn_of_title(header: Header, first: Header, name: str) -> None:
+    """Only the user knows whether those lines are a title, or rows and instructions that were meant to be trained."""
+    if header.line > first.line:
+        start = " ".join(filter(None, first.names))[:60]
+        unread = f"the lines above it, which start {start!r}, are not read. If they are only a title, all is well"
+        warnings.warn(f"{name}: the header is on line {header.line}; {unread}.", stacklevel=2)
 
 
-def is_table(head: str, hints: ColumnHints) -> bool:
-    """Whether a .txt file is a table and not prose: it has a header, and the lines below have as many cells."""
-    if not (candidates := _candidates(head, 0, "\t")):
+def is_table(head: str, hints: ColumnHints, *, among_documents: bool) -> bool:
+    """Whether a .txt file is a table and not prose: it has a header, and the lines below have as many cells.
+
+    Among documents, a header below the first line must look like one, and name columns that would be read.
+    """
+    first, *rest = list(islice(io.StringIO(head, newline=None), HEADER_WITHIN)) or [""]
+    if among_documents:
+        rest = [line if _LIKE_A_HEADER.fullmatch(line[:1000].rstrip()) else "\n" for line in rest]
+    if not (candidates := _candidates("".join([first, *rest]), 0, "\t")):
         return False
     header = _likeliest(candidates, hints)
     is_known, is_first = hints.make_a_row(header.names), header.line == candidates[0].line
+    if among_documents and not (is_known or hints.has_transform or hints.make_a_request(header.names)):
+        return False
     if sum(map(bool, header.names)) == 1:
         return is_known and is_first
     # Prose has a space after each comma, and few lines that are only names.
-    if is_known and not header.spaced:
-        return True
     is_terse = not header.spaced and not any(" " in name for name in header.names)
+    if is_known and is_terse and (is_first or all(header.names[1:])):
+        return True
     if not (is_known or is_terse or header.delimiter == "\t"):
         return False
     below = islice(io.StringIO(head[:100_000], newline=None), header.line, None)

@@ -5,14 +5,19 @@ import os
 import re
 
 DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".pq", ".arrow", ".feather", ".npy")
+WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")
+MARKDOWN_SUFFIXES = (".md", ".markdown")
+TEXT_SUFFIXES = (".txt", *MARKDOWN_SUFFIXES)
+TEXT_RANK = 2
 _COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$")
 _OTHER_SUFFIXES = (".txt", ".xlsx", ".xls", ".zip")
 _SAVED = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
 # Office keeps a lock file, ~$name, beside an open workbook.
 _HIDDEN = re.compile(r"(^|/)(\.|~\$|__[^/]*/)")
 _PAPERWORK = re.compile(
-    r"(read_?me|licen[cs]e|copying|notice|changelog|citation|authors|requirements|constraints|(md5|sha\d*|check)sums?)"
-    r"(?![a-z])"
+    r"(read_?me|licen[cs]e|copying|changelog|(md5|sha\d*|check)sums?)(?![a-z])"
+    # A document's title may start with these words too: requirements-dev.txt, but notice_to_tenants.txt.
+    r"|(notice|citation|authors|requirements|constraints)([\W_][a-z\d]{1,5})?\."
 )
 _DATA_ELSEWHERE = re.compile(
     r"\.(jsonl?|ndjson|csv|tsv|parquet|arrow)(?![a-z])|^(train|data|part|shard)[-_\d]*$"
@@ -29,7 +34,24 @@ def data_suffix(path: str) -> str:
 
 def has_data_suffix(path: str) -> bool:
     """True for a near miss such as `.jsnol` too."""
-    return bool(difflib.get_close_matches(data_suffix(path), DATA_SUFFIXES + _OTHER_SUFFIXES, cutoff=0.75))
+    suffix = data_suffix(path)
+    return is_markdown(path) or bool(difflib.get_close_matches(suffix, DATA_SUFFIXES + _OTHER_SUFFIXES, cutoff=0.75))
+
+
+def is_markdown(path: str) -> bool:
+    return data_suffix(path) in MARKDOWN_SUFFIXES
+
+
+def is_paperwork(path: str) -> bool:
+    """A README, a licence or the like."""
+    return bool(_PAPERWORK.match(os.path.basename(path).lower()))
+
+
+def is_surely_paperwork(path: str) -> bool:
+    """LICENSE.txt, but not license_plates.txt."""
+    return (
+        data_suffix(path) in TEXT_SUFFIXES and os.path.basename(path).partition(".")[0].isalpha() and is_paperwork(path)
+    )
 
 
 def is_hidden(path: str) -> bool:
@@ -43,7 +65,7 @@ def data_rank(path: str) -> int | None:
         return None
     if suffix in DATA_SUFFIXES:
         return int(name.lower().endswith(".xz"))
-    return None if _PAPERWORK.match(name.lower()) else {".xlsx": 1, ".txt": 2}.get(suffix)
+    return None if is_paperwork(name) else {".xlsx": 1, ".txt": TEXT_RANK}.get(suffix)
 
 
 def may_be_data(path: str) -> bool:

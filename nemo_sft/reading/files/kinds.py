@@ -13,11 +13,17 @@ from nemo_sft.reading.blocks import BLOCK_BYTES, BLOCK_ROWS, Block
 from nemo_sft.reading.files import columnar
 from nemo_sft.reading.files.data_file import HEAD_BYTES, DataFile
 from nemo_sft.reading.files.delimited import Header, find_header, is_table, table_rows
-from nemo_sft.reading.files.file_names import data_suffix
+from nemo_sft.reading.files.file_names import (
+    DATA_SUFFIXES,
+    MARKDOWN_SUFFIXES,
+    TEXT_SUFFIXES,
+    WORKBOOK_SUFFIXES,
+    data_suffix,
+)
 from nemo_sft.reading.files.hints import ColumnHints
 from nemo_sft.reading.files.json_document import document_rows
 from nemo_sft.reading.files.json_lines import line_blocks
-from nemo_sft.reading.files.text import BLANK_RUN, first_lines, text_encoding, text_rows
+from nemo_sft.reading.files.text import BLANK_RUN, first_lines, text_encoding, text_rows, whole_text
 from nemo_sft.reading.files.workbook import workbook_rows
 
 _BINARY_KINDS = {b"PAR1": "parquet", b"ARROW1": "arrow", b"\xff\xff\xff\xff": "arrow", b"\x93NUMPY": "numpy"}
@@ -28,6 +34,7 @@ _UNREADABLE = {
     b"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull`",
 }
 _LINE_SUFFIXES = (".jsonl", ".ndjson")
+_NOT_TEXT = (*DATA_SUFFIXES, *WORKBOOK_SUFFIXES, ".tab")
 _TABLE_DELIMITERS = {".csv": ",", ".tsv": "\t", ".tab": "\t", ".txt": "\t"}
 # How a file of one line starts if it holds many rows: an array, a wrapper, or one of pandas' layouts.
 _MANY_ROWS = re.compile(r'\[|\{\s*"data"\s*:\s*\[|\{"(columns":\[|schema":\{"fields"|\d+":\{|[^"]*":\{"\d+":)')
@@ -43,10 +50,13 @@ class FileOptions:
     encoding: str | None
     allow_pickle: bool
     hints: ColumnHints
+    sheets: tuple[str, ...]
+    sample_by: str | None
 
     @classmethod
     def of(cls, options: Options) -> "FileOptions":
-        return cls(options.encoding, options.allow_pickle, ColumnHints.of(options))
+        sheets = tuple(options.sheet or ())
+        return cls(options.encoding, options.allow_pickle, ColumnHints.of(options), sheets, options.sample_by)
 
     @cached_property
     def spelling(self) -> str:
@@ -60,13 +70,35 @@ class _Identity(NamedTuple):
 
 
 class FilePart:
-    """The file is not opened until its content is needed."""
+    """A file, or one sheet of it. The file is not opened until its content is needed."""
 
-    def __init__(self, file: DataFile, options: FileOptions) -> None:
-        self._file = file
-        self._options = options
-        self.name = file.name
+    def __init__(self, file: DataFile, options: FileOptions, in_collection: bool, sheet: str | None = None) -> None:
+        """`in_collection` says that the file is one of a folder's or glob's, where a text is a document."""
+        self._file, self._options, self._sheet = file, options, sheet
+        self._suffix, self.is_local = data_suffix(file.name), file.is_local
+        self.name = f"{file.name}, sheet {sheet!r}" if sheet and len(options.sheets) > 1 else file.name
         self._identity: _Identity | None = None
+        if options.sample_by:
+            self._is_whole = options.sample_by == "document" and self._suffix not in _NOT_TEXT
+        else:
+            self._is_whole = self._suffix in (TEXT_SUFFIXES if in_collection else MARKDOWN_SUFFIXES)
+
+    def by_sheet(self) -> list["FilePart"]:
+        """A part for each sheet that was asked for, so that an origin tells them apart."""
+        if not (self._options.sheets and self.is_workbook()):
+            return [self]
+        return [FilePart(self._file, self._options, False, sheet) for sheet in self._options.sheets]
+
+    def is_workbook(self) -> bool:
+        return self._is_of(WORKBOOK_SUFFIXES, ("workbook",))
+
+    def is_text(self) -> bool:
+        return self._is_of(TEXT_SUFFIXES, ("text", "whole text"))
+
+    def _is_of(self, suffixes: tuple[str, ...], kinds: tuple[str, ...]) -> bool:
+        """By its name, unless the name says nothing."""
+        is_named = self._suffix in _NOT_TEXT + TEXT_SUFFIXES
+        return self._suffix in suffixes if is_named else self.identify().kind in kinds
 
     @property
     def size(self) -> int | None:
@@ -78,7 +110,7 @@ class FilePart:
         return self._identity
 
     def _identify(self, head: bytes) -> _Identity:
-        if head.startswith(_ZIP) and (data_suffix(self.name) in (".xlsx", ".xlsm") or b"xl/workbook.xml" in head):
+        if head.startswith(_ZIP) and (self._suffix in WORKBOOK_SUFFIXES or b"xl/workbook.xml" in head):
             return _Identity("workbook")
         for magic, what in _UNREADABLE.items():
             if head.startswith(magic):
@@ -92,20 +124,25 @@ class FilePart:
         return _Identity(kind) if kind else self._identify_text(head)
 
     def _identify_text(self, head: bytes) -> _Identity:
-        suffix, hints = data_suffix(self.name), self._options.hints
+        suffix, hints, sample_by = self._suffix, self._options.hints, self._options.sample_by
         encoding = text_encoding(head, self._options.encoding, self.name)
+        prose = _Identity("whole text" if self._is_whole else "text", encoding)
+        if self._is_whole and sample_by:
+            return prose
         blank_lines, text = self._start(head, encoding, suffix)
         if not text.strip():
-            return _Identity("lines", encoding)
+            return prose if self._is_whole else _Identity("lines", encoding)
         if suffix in (".json", *_LINE_SUFFIXES) or re.match(r'\s*(\[\s*){0,2}\{\s*"', text):
             return _Identity("lines" if _is_json_lines(text, suffix, hints) else "document", encoding)
         if suffix not in _TABLE_DELIMITERS:
+            if suffix in MARKDOWN_SUFFIXES or (sample_by and suffix not in _NOT_TEXT):
+                return prose
             raise SFTDataError(
-                f"{self.name} is not a JSON, Parquet, Arrow or Excel file (or is damaged), "
-                "and is not named .csv, .tsv or .txt."
+                f"{self.name} is not a JSON, Parquet, Arrow or Excel file (or is damaged), and is not named .csv, "
+                '.tsv, .txt or .md. If it is running text, pass sample_by="document" or "line".'
             )
-        if suffix == ".txt" and not is_table(text, hints):
-            return _Identity("lines" if _BROKEN_JSON.match(text) else "text", encoding)
+        if suffix == ".txt" and not is_table(text, hints, among_documents=self._is_whole):
+            return _Identity("lines", encoding) if _BROKEN_JSON.match(text) else prose
         encoding = text_encoding(head, self._options.encoding, self.name, is_table=True)
         blank_lines, text = self._start(head, encoding, suffix)
         return _Identity("table", encoding, find_header(text, blank_lines, self.name, _TABLE_DELIMITERS[suffix], hints))
@@ -121,13 +158,16 @@ class FilePart:
         return text[:start].replace("\r\n", "\n").replace("\r", "\n").count("\n"), text[start:].lstrip("\ufeff")
 
     def digest(self) -> str:
+        # A stream's checkpoint holds this, so an option shows only where it changes the rows.
+        sheet = [self._sheet] if self._sheet else []
         if version := self._file.stream_digest():
-            return repr((version, data_suffix(self.name), self._options.encoding))
-        return repr((*self.identify(), self._file.digest()))
+            whole = [self._options.sample_by or "document, unless it holds rows"] if self._is_whole else []
+            return repr((version, self._suffix, self._options.encoding, *whole, *sheet))
+        return repr((*self.identify(), self._file.digest(), *sheet))
 
     def stamp(self) -> str | None:
         stamp = self._file.stamp()
-        return stamp and stamp + self._options.spelling
+        return stamp and f"{stamp}{self._options.spelling}{self._is_whole}"
 
     def blocks(self, scale: int) -> Iterator[Block]:
         self._file.require_unchanged()
@@ -153,9 +193,13 @@ class FilePart:
             case "text":
                 with file.open(encoding) as (content, raw):
                     yield from _gathered(text_rows(content), raw, scale)
+            case "whole text":
+                with file.open(encoding) as (content, raw):
+                    yield from _gathered(whole_text(content), raw, scale)
             case "workbook":
                 with file.open() as (content, raw):
-                    yield from _gathered(workbook_rows(content, self.name, self._options.hints), raw, scale)
+                    rows = workbook_rows(content, file.name, self._options.hints, self._sheet, self._options.sheets)
+                    yield from _gathered(rows, raw, scale)
             case "table" if header:
                 with file.open(encoding) as (content, raw):
                     yield from _gathered(table_rows(content, self.name, header), raw, scale)

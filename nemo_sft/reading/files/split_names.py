@@ -15,7 +15,9 @@ _WORDS = re.compile("[A-Za-z]+")
 _CAMEL_WORDS = re.compile("[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 # Beside these, a split's word still names a split: test-00000-of-00002-9f3a.parquet, dev-v2.0.json, val_data.csv.
 _FILLER = re.compile(rf"{_NOUN}|of|v|\d*|v\d+|[0-9a-f]{{8,}}|(?:part|shard|chunk)\d+")
-_EXTENSIONS = re.compile(r"\.(?:jsonl?|ndjson|[ct]sv|parquet|pq|arrow|feather|npy|txt|xlsx)(?:\.\w+)?$", re.IGNORECASE)
+_EXTENSIONS = re.compile(
+    r"\.(?:jsonl?|ndjson|[ct]sv|parquet|pq|arrow|feather|npy|txt|md|xlsx)(?:\.\w+)?$", re.IGNORECASE
+)
 _COMPOUND = re.compile(rf"(?<![a-z])(?:({_HELD_OUT}){_NOUN}|h[eo]ld[-_ ]?out(?:{_NOUN})?)(?![a-z])")
 # Not any word that ends so: latest, contest and retrieval are ordinary.
 _HINT = re.compile(rf"(?:{_SPLIT}|{_NOUN}|my|mini|unit|final|new|small|full)?(?:{_HELD_OUT}|validate)(?:s|{_NOUN})?")
@@ -66,6 +68,11 @@ def names_split(path: str, wanted: str) -> bool:
 
 def is_plainly_named(path: str) -> bool:
     return any(_read(name).is_plain for name in path.split("/"))
+
+
+def are_named_as_splits(paths: Collection[str]) -> bool:
+    """Whether every file's own name is a split's, as train.txt is. The names of documents are their titles."""
+    return all(_read(path.rpartition("/")[2]).is_plain for path in paths)
 
 
 def _decide(readings: Sequence[tuple[str, _Reading]], paired: Collection[str]) -> NamedSplit:

@@ -108,3 +108,13 @@ def text_rows(content: IO[str]) -> Iterator[tuple[int, dict[str, str] | RowError
         else:
             text = text.removesuffix("\n").lstrip("\ufeff")
             yield number, undecodable(text) or {"text": text}, len(text)
+
+
+def whole_text(content: IO[str]) -> Iterator[tuple[int, dict[str, str] | RowError, int]]:
+    """A document: one row, unless it is blank."""
+    text = content.read(MAX_ROW_SIZE + 1)
+    if len(text) > MAX_ROW_SIZE:
+        limit = f"The file is over {MAX_ROW_SIZE >> 20} MiB, the limit of one row."
+        yield 1, RowError(f'{limit} Split it into several files, or pass sample_by="line".', "too_large"), 0
+    elif not BLANK_RUN.fullmatch(text):
+        yield 1, undecodable(text) or {"text": text.lstrip("\ufeff")}, len(text)

@@ -145,11 +145,11 @@ def open_source(source: SourceInput, options: Options) -> Source:
     splits = parse_splits(options.split)
     opener = PartOpener(source, options)
     selections = [_Selection(opener.parts(split.name), split) for split in splits]
-    source = Source(selections, options.limit, opener.ledger)
-    unused = [notice for notice in source.notices if notice.reason == "split_unused"]
+    opened = Source(selections, options.limit, opener.ledger)
+    unused = [notice for notice in opened.notices if notice.reason == "split_unused"]
     if unused and len({split.name for split in splits}) > 1:
         raise OptionError(
             f"{unused[0].origin} has no splits to choose from, so each name in split={options.split!r} would read the "
             "same rows again. Leave split out, or pass a folder or DatasetDict that has those splits."
         )
-    return source
+    return opened

@@ -131,6 +131,10 @@ def test_prose_with_a_column_s_name_in_it_is_no_table(prose):
     assert texts(folder({"a.txt": prose})) == [prose]
 
 
+def test_a_table_with_unknown_columns_is_not_trained_as_prose():
+    assert rows_of(folder({"a.txt": "my q\tmy a\nx\ty\n"})) == [{"my q": "x", "my a": "y"}]
+
+
 def test_a_bad_document_is_one_bad_row(monkeypatch):
     monkeypatch.setattr(text, "MAX_ROW_SIZE", 30)
     bad, long, good = rows_of(folder({"a.txt": b"caf\xe9\nau lait", "b.txt": FERNS * 2, "c.txt": FERNS}))

@@ -17,6 +17,7 @@ HEADER_WITHIN = 30
 _DELIMITERS = ",;\t|"
 # Cells with no space after their delimiter, or of one word each.
 _LIKE_A_HEADER = re.compile(r'[^,;\t|]*+(?:[,;\t|](?! )[^,;\t|]*+)+(?<!,)|[\w"]++(?: ?[,;|] [\w"]++)+')
+_LIKE_A_NAME = re.compile(r"[\w -]{0,30}")
 _QUOTING = 'Put a cell that holds the delimiter, a quote or a line break in quotes, and double its own quotes ("").'
 
 
@@ -77,7 +78,7 @@ def warn_of_title(header: Header, first: Header, name: str) -> None:
 def is_table(head: str, hints: ColumnHints, *, among_documents: bool) -> bool:
     """Whether a .txt file is a table and not prose: it has a header, and the lines below have as many cells.
 
-    Among documents, a header below the first line must look like one, and name columns that would be read.
+    Among documents, the header must also look like one, since a line of prose may have tabs or commas too.
     """
     first, *rest = list(islice(io.StringIO(head, newline=None), HEADER_WITHIN)) or [""]
     if among_documents:
@@ -86,7 +87,7 @@ def is_table(head: str, hints: ColumnHints, *, among_documents: bool) -> bool:
         return False
     header = _likeliest(candidates, hints)
     is_known, is_first = hints.make_a_row(header.names), header.line == candidates[0].line
-    if among_documents and not (is_known or hints.has_transform or hints.make_a_request(header.names)):
+    if among_documents and not (is_known or hints.has_transform or all(map(_LIKE_A_NAME.fullmatch, header.names))):
         return False
     if sum(map(bool, header.names)) == 1:
         return is_known and is_first

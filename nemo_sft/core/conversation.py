@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from nemo_sft.core.errors import RowError
+
 INSTRUCTING_ROLES = ("system", "developer")
 # What a text's tokens weigh in the loss. 0 and 1 are always False and True, so a float marks weighted data.
 Weight = bool | float
@@ -45,6 +47,25 @@ class Message:
         return self.role, bool(self.content), bool(self.reasoning), "</think>" in self.content, len(self.tool_calls)
 
 
+def require_requests(messages: Sequence[Message]) -> None:
+    """Raise for a reply whose request is empty. It would teach a model to say that reply unasked."""
+    empty, is_asked = None, False
+    for index, message in enumerate(messages):
+        if message.role == "assistant":
+            # An exchange that is empty on both sides is dealt with as an empty reply.
+            if empty is not None and not is_asked and message.train is not False and any(message.shape[1:]):
+                raise RowError(
+                    f"Its request (message {empty}) is empty or null, so the reply to it answers nothing. Fill in the "
+                    "request, or remove that exchange, with `transform`.",
+                    "empty_request",
+                )
+            empty, is_asked = None, False
+        elif message.role == "user" and (not message.content or message.content.isspace()):
+            empty = index
+        elif message.role not in INSTRUCTING_ROLES:
+            is_asked = True
+
+
 class PlainText(NamedTuple):
     """A row as written without a chat template. The completion carries its own separator."""
 
@@ -75,7 +96,7 @@ class Conversation:
     tools: Sequence[Any] | None = None
     template_kwargs: Mapping[str, Any] | None = None
     plain: PlainText | None = None
-    # Whether the chat template, if there is one, is used when the `chat` option is not given.
+    # False where the row may have worded its own prompt, so that its `messages` may be no use to a chat template.
     prefers_chat: bool = True
     passage: Passage | None = None
     # Within the text of `plain`, prompt and completion joined.
@@ -85,6 +106,10 @@ class Conversation:
     unused: Mapping[str, Any] | None = None
     # Columns with no value, without which it was read although they may have been meant to hold some of it.
     blanks: Sequence[str] = ()
+    # The index and the key of the message that `tools` came from. A template that reads that key needs no `tools`.
+    tools_key: tuple[int, str] | None = field(default=None, compare=False)
+    # For a row of strings: its column that holds the request, or "" if it has none, and then its other columns.
+    columns: tuple[str, ...] = field(default=(), compare=False)
     # What wrote `plain.prompt` after any system text, where the format has a wording of its own.
     write_prompt: PromptWriter | None = field(default=None, compare=False)
     # What a generated reply is to be compared with. Only a row that is read as a prompt has any.

@@ -10,10 +10,13 @@ from nemo_sft.core.conversation import Conversation, Message
 from nemo_sft.core.errors import Origin
 from nemo_sft.core.options import Options
 from nemo_sft.encoding.encoder import Encoder
+from nemo_sft.pipeline.column_texts import is_rendering, seems_needed
 from nemo_sft.pipeline.outcomes import Outcome, Reading
 from nemo_sft.pipeline.report import Report
-from nemo_sft.pipeline.unused import MOST_FIELDS, Place, UnusedField
+from nemo_sft.pipeline.unused import MOST_FIELDS, Place, RowShape, UnusedField
 from nemo_sft.reading.formats.roles import ROLES
+from nemo_sft.reading.formats.settings import tools_on_messages
+from nemo_sft.reading.formats.usual_messages import OTHER_CALL_KEYS
 from nemo_sft.reading.values import fold_name, is_missing, parsed_if_possible
 
 _TURNED_DOWN = re.compile(r"(?<![a-z])(bad|incorrect|wrong|fail|failed|failure|rejected|invalid)(?![a-z])")
@@ -41,6 +44,7 @@ class _Tally:
     latest: Outcome
     rows: int = 1
     traits: set[str] = field(default_factory=set)
+    needed: int = 0
 
 
 class FieldAccountant:
@@ -53,10 +57,13 @@ class FieldAccountant:
     def account(self, outcomes: Iterable[Outcome], report: Report) -> None:
         """Give the report the kept rows' formats and unused fields, and how many of them hold reasoning."""
         formats, suspects = [], []
+        shapes: dict[tuple[str, tuple[str, ...]], list[Origin]] = {}
         for outcome in outcomes:
             if not (readings := outcome.readings):
                 continue
             formats.append(readings[0].conversation.format)
+            if columns := readings[0].conversation.columns:
+                shapes.setdefault((outcome.origin.source, columns), []).append(outcome.origin)
             reasons = has_more = False
             for _, conversation, uses_template in _distinct(readings):
                 if conversation.unused or conversation.template_kwargs or (conversation.tools and not uses_template):
@@ -71,11 +78,14 @@ class FieldAccountant:
             if has_more:
                 suspects.append(outcome)
         report.formats, report.unused = dict(Counter(formats)), self._unused(suspects)
+        report.shapes = [RowShape(columns, len(origins), origins[0]) for (_, columns), origins in shapes.items()]
 
     def _unused(self, outcomes: Iterable[Outcome]) -> list[UnusedField]:
         tallies: dict[tuple[str, Place], _Tally] = {}
         for outcome in outcomes:
-            for _, conversation, uses_template in _distinct(outcome.readings):
+            needed = set()
+            for reading in _distinct(outcome.readings):
+                _, conversation, uses_template = reading
                 is_answered = bool(conversation.messages) and conversation.messages[-1].role == "assistant"
                 for name, place, value, on_reply in self._leftovers(conversation, uses_template):
                     if (tally := tallies.get((name, place))) is None:
@@ -84,11 +94,17 @@ class FieldAccountant:
                         tally = tallies[name, place] = _Tally(outcome.origin, outcome)
                     if tally.latest is not outcome:
                         tally.latest, tally.rows = outcome, tally.rows + 1
+                    if (name, place) not in needed and _is_needed(name, place, value, reading):
+                        needed.add((name, place))
+                        tally.needed += 1
                     traits = tally.traits
                     has_labels = is_answered and "label" in traits
                     if not (has_labels and type(value) is str and _MERE_LABEL.fullmatch(value.lower())):
                         traits.update(list(_traits(value, conversation, on_reply, traits)))
-        return [UnusedField(*key, each.rows, each.first, tuple(sorted(each.traits))) for key, each in tallies.items()]
+        return [
+            UnusedField(*key, each.rows, each.first, tuple(sorted(each.traits)), each.needed)
+            for key, each in tallies.items()
+        ]
 
     def _leftovers(self, conversation: Conversation, uses_template: bool) -> Iterator[tuple[str, Place, object, bool]]:
         if conversation.unused:
@@ -100,13 +116,15 @@ class FieldAccountant:
         for name, value in self._with_values(conversation.template_kwargs) if conversation.template_kwargs else ():
             if not (uses_template and self._encoder.template_has_variable(name)):
                 yield name, "template variable", value, False
+        tool_keys = [each[:2] for each in tools_on_messages(conversation.messages)]
         for index, message in enumerate(conversation.messages):
             if not message.extra:
                 continue
             on_reply = message.role == "assistant"
             for key, value in message.extra.items():
                 # A result's name repeats that of the call that it answers.
-                if (key == "name" and message.role == "tool") or self._read(conversation, index, key):
+                is_used = (key == "name" and message.role == "tool") or (index, key) in tool_keys
+                if is_used or self._read(conversation, index, key):
                     continue
                 if type(value) is not str or key in _BAGS:
                     yield from ((name, "message key", each, on_reply) for name, each in self._with_values({key: value}))
@@ -136,6 +154,13 @@ def _distinct(readings: Sequence[Reading]) -> Iterable[Reading]:
     return readings if len(readings) == 1 else {id(reading): reading for reading in readings}.values()
 
 
+def _is_needed(name: str, place: Place, value: object, reading: Reading) -> bool:
+    if place == "message key":
+        return name in OTHER_CALL_KEYS and isinstance(value, str) and "(" in value
+    # A key within a message's part or call says nothing of the request.
+    return not name.startswith("messages.") and seems_needed(name, value, reading)
+
+
 def _reasons(reply: Message) -> bool:
     if reply.reasoning:
         return True
@@ -155,7 +180,7 @@ def _traits(value: object, conversation: Conversation, on_reply: bool, known: se
     if hasattr(value, "__len__") and not isinstance(value, str):
         items = value if isinstance(value, list | tuple) else [None]
         short = all(isinstance(item, str | Real) and len(str(item)) < _LONGEST_LABEL for item in items)
-        yield "label" if short else "object"
+        yield "label" if short else "repeated" if is_rendering(value, conversation) else "object"
         if short and _TURNED_DOWN.search(str(items).lower()):
             yield "turns down"
         return
@@ -191,7 +216,13 @@ def _is_repeated(text: str, conversation: Conversation) -> bool:
         return True
     if len(text) > _FEW_CHARACTERS:
         texts = [part for message in messages for part in (message.content, message.reasoning or "")]
-        return any(text in part for part in (*texts, *filter(None, plain or ())))
-    if messages:
-        return messages[-1].role == "assistant" and text in messages[-1].content
-    return plain is not None and text in plain.completion
+        is_held = any(text in part for part in (*texts, *filter(None, plain or ())))
+    elif messages:
+        # Alpaca's instruction and input are the two ends of their request.
+        is_held = messages[-1].role == "assistant" and (
+            text in messages[-1].content
+            or any(m.content.startswith(f"{text}\n") or m.content.endswith(f"\n{text}") for m in messages[-2:-1])
+        )
+    else:
+        is_held = plain is not None and text in plain.completion
+    return is_held or is_rendering(text, conversation)

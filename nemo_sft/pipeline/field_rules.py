@@ -7,10 +7,11 @@ that differs between replies is an error whatever it is called.
 import json
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from nemo_sft.core.errors import Problem
-from nemo_sft.pipeline.unused import UnusedField
+from nemo_sft.pipeline.unused import RowShape, UnusedField
 
 _WORD = re.compile("[A-Z]+(?![a-z])|[A-Za-z][a-z]*")
 
@@ -46,6 +47,8 @@ _TARGETS = _words(
 _MEDIA = _words("image images img audio video")
 # What comes before these does not matter: `train_split` is a split, and `reward_model` a model.
 _NAMING = _words("id model split source origin generator")
+_PROVENANCE = _words("source original orig seed raw generation system")
+_PLACES_FOR_TEXT = {"question and answer": "context", "Alpaca": "input", "prompt and completion": "input"}
 _TOKEN_WEIGHTS = _words("loss_weights loss_scale")
 _FLAGS = {"true", "false"}
 _ON_REPLIES = {"true on a reply", "false on a reply"}
@@ -61,10 +64,12 @@ class FieldVerdict(NamedTuple):
     warning: Problem | None
 
 
-def judge_fields(fields: Sequence[UnusedField], formats: Sequence[str]) -> FieldVerdict:
-    errors, doubtful = [], []
+def judge_fields(
+    fields: Sequence[UnusedField], formats: Sequence[str], shapes: Sequence[RowShape] = ()
+) -> FieldVerdict:
+    errors, doubtful = _lost_requests(shapes), []
     for field in fields:
-        if fault := _fault(field):
+        if fault := _fault(field) or _needed(field, formats):
             ignoring = f"If it has no bearing on training, pass ignore={json.dumps([field.name])}."
             errors.append(Problem(field.first, "unused_field", f"the {field.place} {field.name!r} {fault} {ignoring}"))
         elif not _is_bookkeeping(field):
@@ -72,12 +77,52 @@ def judge_fields(fields: Sequence[UnusedField], formats: Sequence[str]) -> Field
     return FieldVerdict(errors, _warning(doubtful, formats) if doubtful else None)
 
 
-def _name_words(field: UnusedField) -> list[str]:
-    return [word.lower() for word in _WORD.findall(field.name.rpartition(".")[2])] or [""]
+def _lost_requests(shapes: Sequence[RowShape]) -> list[Problem]:
+    """Rows that have the columns of their file's other rows, less the request. Alone, each passes for a whole row."""
+    requests = {(each.first.source, each.columns[1:]): each.columns[0] for each in shapes if each.columns[0]}
+    problems = []
+    for (request, *others), rows, first in shapes:
+        if not request and (lost := requests.get((first.source, tuple(others)))):
+            more = f" and {rows - 1:,} more have" if rows > 1 else " has"
+            detail = (
+                f"this row{more} no {lost!r}, or an empty one, though other rows have it beside {others}. The reply "
+                "would be trained without its request. Fill it in, or return None for such rows, with a transform. "
+                "Rows that are of another format on purpose can go into a file of their own."
+            )
+            problems.append(Problem(first, "missing_column", detail))
+    return problems[:_SHOWN]
+
+
+def _needed(field: UnusedField, formats: Sequence[str]) -> str | None:
+    """A few rows may seem to need a column by chance, so most must."""
+    if 2 * field.needed <= field.rows:
+        return None
+    if field.place == "message key":
+        return (
+            "holds tool calls as text, which this chat template does not write, so they would not be trained. Pass a "
+            "transform that gives them as 'tool_calls', or a chat_template that reads the key."
+        )
+    remedy = "Join it to the request with a transform"
+    if field.place == "template variable":
+        remedy += ", or pass a chat_template that reads it"
+    elif len(formats) == 1 and "object" not in field.traits and (ours := _PLACES_FOR_TEXT.get(formats[0])):
+        remedy += f"; or, if it is one text, pass columns={json.dumps({ours: field.name}, ensure_ascii=False)}"
+    return f"seems to be part of the request, and the replies would be trained without it. {remedy}."
+
+
+@lru_cache(maxsize=1024)
+def name_words(name: str) -> tuple[str, ...]:
+    return tuple(word.lower() for word in _WORD.findall(name.rpartition(".")[2])) or ("",)
+
+
+@lru_cache(maxsize=1024)
+def is_about_the_row(words: tuple[str, ...]) -> bool:
+    """Whether a name says where the row came from or what its answer is, so that it is no part of the request."""
+    return words[-1] in _BOOKKEEPING or not _PROVENANCE.isdisjoint(words) or not _TARGETS.isdisjoint(words)
 
 
 def _is_bookkeeping(field: UnusedField) -> bool:
-    kinds, words = set(field.traits) - _BESIDE, _name_words(field)
+    kinds, words = set(field.traits) - _BESIDE, name_words(field.name)
     # These point to turns or pictures that the row lacks.
     if "previous" in words or _MEDIA.intersection(words):
         return False
@@ -87,7 +132,7 @@ def _is_bookkeeping(field: UnusedField) -> bool:
     suggestive = words[-1] not in _NAMING and set(words) & (_GOOD_IF_TRUE | _BAD_IF_TRUE | _ABOUT_LOSS)
     if suggestive or "turns down" in field.traits or (kinds <= _FLAGS | _ON_REPLIES and "spelt out" in field.traits):
         return False
-    named = words[-1] in _BOOKKEEPING or words[0] in ("num", "n") or words[-2:] == ["language", "code"]
+    named = words[-1] in _BOOKKEEPING or words[0] in ("num", "n") or words[-2:] == ("language", "code")
     # On a message, a bare `name` says who speaks.
     named = named or (words[-1] == "name" and (field.place == "column" or len(words) > 1))
     return named and not kinds & {"prose", "object"} and field.place != "template variable"
@@ -102,7 +147,7 @@ def _fault(field: UnusedField) -> str | None:
 
 
 def _fault_of_a_key(field: UnusedField) -> str | None:
-    kinds, words = set(field.traits) - _BESIDE, set(_name_words(field))
+    kinds, words = set(field.traits) - _BESIDE, set(name_words(field.name))
     differs = kinds >= _ON_REPLIES
     # Digits that go from 0 to 1 on the other messages too may be counting rounds.
     counts = kinds & {"number on a reply", "label"} or (kinds >= _FLAGS and "spelt out" not in field.traits)
@@ -117,8 +162,8 @@ def _fault_of_a_key(field: UnusedField) -> str | None:
 
 
 def _fault_of_a_column(field: UnusedField) -> str | None:
-    traits, last = set(field.traits), _name_words(field)[-1]
-    kinds, words = traits - _BESIDE, set(_name_words(field))
+    traits, last = set(field.traits), name_words(field.name)[-1]
+    kinds, words = traits - _BESIDE, set(name_words(field.name))
     if words & _TARGETS and last not in _NAMING and "unanswered" in traits and kinds - {"repeated", "identifier"}:
         return (
             "looks like the reply to a conversation that ends without one, and would not be trained. Pass a transform "

@@ -3,7 +3,7 @@
 import json
 import pickle
 import uuid
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any
@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import xxhash
 
 from nemo_sft.core.labels import with_its_weights
-from nemo_sft.reading.arrow import serialise, table_blocks
+from nemo_sft.reading.arrow import class_metadata, class_namers, serialise, table_blocks
 from nemo_sft.reading.blocks import BLOCK_ROWS, Block, unnumbered
 from nemo_sft.reading.values import Struct, within_nesting
 
@@ -40,8 +40,8 @@ class ListPart:
 class DatasetPart:
     """A `datasets.Dataset`, read as Arrow so that no image is decoded and no JSON column is rounded."""
 
-    def __init__(self, dataset: "Dataset", name: str, stamp: str | None = None) -> None:
-        self._stamp = stamp
+    def __init__(self, dataset: "Dataset", name: str, stamp: str | None = None, *, is_cached: bool = True) -> None:
+        self._stamp, self._is_cached = stamp, is_cached
         self._dataset = dataset.with_format("arrow")
         self.name = name
         self.size: int | None = len(dataset)
@@ -49,15 +49,14 @@ class DatasetPart:
     def digest(self) -> str:
         hasher = xxhash.xxh3_128(b"arrow")
         for table in self._dataset.iter(BLOCK_ROWS):
-            hasher.update(serialise(table.combine_chunks()))
-        return hasher.hexdigest()
+            hasher.update(serialise(table.combine_chunks().replace_schema_metadata()))
+        return hasher.hexdigest() + _digest_classes(self._dataset, self._is_cached)
 
     def stamp(self) -> str | None:
         return self._stamp
 
     def blocks(self, scale: int) -> Iterator[Block]:
-        for table in self._dataset.iter(BLOCK_ROWS * scale):
-            yield from table_blocks(table, scale)
+        return _arrow_blocks(self._dataset, scale)
 
 
 class StreamPart:
@@ -80,7 +79,8 @@ class StreamPart:
 
     def digest(self) -> str:
         rows = (row for block in self.blocks(1) for _, row in block.read())
-        return _digest_rows(islice(rows, self._rows_hashed), self._shows_objects)
+        digest = _digest_rows(islice(rows, self._rows_hashed), self._shows_objects)
+        return digest + _digest_classes(self._dataset, is_cached=self._rows_hashed is None)
 
     def stamp(self) -> str | None:
         return None
@@ -88,11 +88,29 @@ class StreamPart:
     def blocks(self, scale: int) -> Iterator[Block]:
         if hasattr(self._dataset, "__len__") or self._dataset.features is None:
             rows = map(with_its_weights, self._dataset) if self._needs_weights else self._dataset
+            if self._dataset.features and (namers := class_namers(self._dataset.features.arrow_schema)):
+                rows = map(partial(_with_class_names, namers), rows)
             # There is no schema to tell whether these rows have been through Arrow, so assume that they have.
             yield from _row_blocks((_as_structs(within_nesting(row)) for row in rows), scale)
         else:
-            for table in self._dataset.with_format("arrow").iter(BLOCK_ROWS * scale):
-                yield from table_blocks(table, scale)
+            yield from _arrow_blocks(self._dataset.with_format("arrow"), scale)
+
+
+def _arrow_blocks(dataset: "Dataset | IterableDataset", scale: int) -> Iterator[Block]:
+    # A table's own metadata may be older than a cast of its columns.
+    metadata = class_metadata(dataset.features.arrow_schema)
+    for table in dataset.iter(BLOCK_ROWS * scale):
+        yield from table_blocks(table.replace_schema_metadata(metadata), scale)
+
+
+def _with_class_names(namers: Mapping[str, Callable[[int], int]], row: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: namers[key](value) if key in namers and type(value) is int else value for key, value in row.items()}
+
+
+def _digest_classes(dataset: "Dataset | IterableDataset", is_cached: bool) -> str:
+    """Other class names make other tokens. A stream's digest, which checkpoints store, is of its rows alone."""
+    metadata = class_metadata(dataset.features.arrow_schema) if is_cached and dataset.features else None
+    return xxhash.xxh3_128_hexdigest(b"".join(metadata.values())) if metadata else ""
 
 
 def _row_blocks(rows: Iterable[Any], scale: int) -> Iterator[Block]:

@@ -32,6 +32,13 @@ class Struct(dict):
     __slots__ = ()
 
 
+class ClassIndex(int):
+    """A value of a `datasets.ClassLabel`. A transform sees the number, as in `datasets`; as text, it is its name."""
+
+    # None for a number that is no class, such as the -1 of an unlabelled row.
+    name: str | None = None
+
+
 def too_large() -> RowError:
     return RowError(f"The row is larger than the limit of {MAX_ROW_SIZE >> 20} MiB. Split it up.", "too_large")
 
@@ -109,6 +116,11 @@ def parsed_if_possible(value: Any) -> Any:
         return value
 
 
+def is_bare_text(value: Any) -> bool:
+    """A string that is not even meant as a list or an object."""
+    return isinstance(value, str) and not value.lstrip(' \t\r\n"').startswith(("[", "{"))
+
+
 def has_value(value: Any) -> bool:
     """Not null, and not an empty string, list or object."""
     if hasattr(value, "__len__") and getattr(value, "ndim", None) != 0:
@@ -123,6 +135,10 @@ def is_missing(value: Any) -> bool:
 
 def require_text(value: Any, what: str) -> str:
     if not isinstance(value, str):
+        if isinstance(value, ClassIndex):
+            if value.name is None:
+                raise RowError(f"{what} is {value}, which is none of its ClassLabel's classes. Label it.", "wrong_type")
+            return require_text(value.name, what)
         raise RowError(f"{what} must be a string, not {describe(value)}.", "wrong_type")
     if not value.isascii():
         try:
@@ -138,7 +154,7 @@ def require_text(value: Any, what: str) -> str:
 
 def require_answer(value: Any, what: str) -> str:
     """Text, or a whole number, which has only one spelling. pandas and Arrow make it a float if a neighbour is one."""
-    if isinstance(value, str):
+    if isinstance(value, str | ClassIndex):
         return require_text(value, what)
     if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
         value = int(value)

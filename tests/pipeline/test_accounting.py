@@ -1,6 +1,7 @@
 """Every column and message key is used, quietly listed, warned of, or an error; alike in all ways in."""
 
 import json
+import re
 import warnings
 
 import pytest
@@ -12,6 +13,7 @@ from nemo_sft import SFTDataError, check_dataset, make_sft_dataset, read_report
 from nemo_sft.cli import main
 from nemo_sft.core.conversation import Conversation, Message
 from nemo_sft.pipeline.accounting import _MERE_LABEL, _traits
+from nemo_sft.reading.blocks import BLOCK_ROWS
 from nemo_sft.tokenization.adapters import adapt
 from tests import resources
 from tests.training import toy
@@ -167,6 +169,127 @@ def test_a_reply_left_in_a_column_is_an_error(tokenizer, name):
     assert f"unused columns ['{name}']" in told([row | {"messages": row["messages"][:1]}], tokenizer)[1][0]
 
 
+FERNS = "Ferns root widely, and so they like a shallow pot."
+ASKED = {"question": "Do ferns like a shallow pot?", "answer": "Yes"}
+LETTERED = {"question": "Which suits a fern?", "answer": "B"}
+
+
+@pytest.mark.parametrize(
+    ("row", "name"),
+    [
+        ({**ASKED, "passage": FERNS}, "passage"),
+        ({**ASKED, "contexts": [FERNS, FERNS]}, "contexts"),
+        ({"leaflet": FERNS, **ASKED}, "leaflet"),
+        ({"instruction": "Shorten the memo.", "output": "Pot it low.", "memo": FERNS}, "memo"),
+        ({"instruction": "Answer.", **ASKED}, "question"),
+        ({**LETTERED, "choices": {"text": ["Tin", "Clay"], "label": ["A", "B"]}}, "choices"),
+        ({**LETTERED, "option_a": "Tin", "option_b": "Clay"}, "option_b"),
+        (chat("Ferns like it shallow.", context=FERNS), "context"),
+        (chat(documents=[{"text": FERNS}]), "documents"),
+        (chat(said={"function_calls": "water(bed=1)"}), "function_calls"),
+    ],
+)
+def test_a_field_that_the_reply_rests_on_is_an_error(tokenizer, row, name):
+    for _ in range(2):  # The second start is warm.
+        level, [message] = told([row], tokenizer)
+        assert (level, f'ignore=["{name}"]' in message) == ("error", True)
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {**ASKED, "passage": FERNS},
+        {"instruction": "Shorten the memo.", "output": "Pot it low.", "memo": FERNS},
+        {"prompt": "Shorten the memo.", "completion": "Pot it low.", "memo": FERNS},
+    ],
+)
+def test_the_remedy_for_a_needed_column_works(tokenizer, row):
+    columns = json.loads(re.search(r"columns=(\{.*?\})", told([row], tokenizer)[1][0])[1])
+    [ids] = make_sft_dataset([row], tokenizer, columns=columns)["input_ids"]
+    assert FERNS in tokenizer.decode(ids)
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {**ASKED, "explanation": FERNS},
+        {"notes": "Checked twice by the head gardener in the spring.", **ASKED},
+        {"original_question": "Is it true that ferns like a shallow pot best?", **ASKED},
+        {"source_document": FERNS, **ASKED},
+        {**ASKED, "document": "ferns.pdf", "paragraph": 3, "options": {"temperature": 0.2}},
+        {**LETTERED, "question": "A: Tin, or B: Clay?", "choices": ["Tin", "Clay"]},
+        chat(context="Collected at the village fair in May."),
+    ],
+)
+def test_other_columns_are_left_to_the_user(tokenizer, row):
+    assert told([row], tokenizer)[0] == "warning"
+
+
+def test_a_few_rows_that_seem_to_need_a_column_prove_nothing(tokenizer):
+    rows = [{"question": asked, "answer": "Yes", "remark": FERNS} for asked in ("Any remark?", "Sun?", "Rain?")]
+    assert told(rows, tokenizer)[0] == "warning"
+
+
+WHOLE = {"instruction": "Name the bed.", "input": "Be brief", "output": "North."}
+
+
+@pytest.mark.parametrize(
+    ("whole", "lost", "name"),
+    [
+        (WHOLE, {"input": "Be brief", "output": "South."}, "instruction"),
+        (WHOLE | {"input": ""}, WHOLE | {"instruction": ""}, "instruction"),
+        (
+            {"question": "Where?", "input": "Beds", "output": "North."},
+            {"input": "Beds", "output": "South."},
+            "question",
+        ),
+    ],
+)
+def test_a_row_that_lacks_the_request_of_its_files_other_rows(tmp_path, tokenizer, whole, lost, name):
+    for rows in ([whole, lost], [lost, whole]):
+        level, [message] = told(rows, tokenizer)
+        assert (level, f"row {rows.index(lost)}: this row has no '{name}'" in message) == ("error", True)
+    assert told(toy.write_files(tmp_path, [whole, lost], [1, 1]), tokenizer)[0] == "quiet"
+
+
+def test_a_lost_request_is_noticed_in_another_chunk(tokenizer):
+    with pytest.raises(SFTDataError, match=f"row {BLOCK_ROWS}: this row has no 'instruction'"):
+        make_sft_dataset([*[WHOLE] * BLOCK_ROWS, {"input": "Be brief", "output": "South."}], tokenizer)
+
+
+def test_an_empty_prompt_is_refused_only_in_a_template(tokenizer):
+    rows = [{"prompt": "", "completion": "Basil likes sun."}]
+    assert "is empty" in told(rows, tokenizer, chat=True)[1][0]
+    assert told(rows, tokenizer, chat=False)[0] == "quiet"
+
+
+def test_a_column_that_only_repeats_the_conversation_is_quiet(tokenizer):
+    preamble = "Below is an instruction that describes a task, paired with an input that provides further context. "
+    alpaca = f"{preamble * 2}\n\n### Instruction:\nName the bed.\n\n### Input:\nBe brief\n\n### Response:\nNorth."
+    messages = [{"role": "user", "content": "Name the bed.\nBe brief"}, {"role": "assistant", "content": "North."}]
+    shared = [{"from": each["role"], "value": each["content"]} for each in messages]
+    for row in (
+        WHOLE | {"text": alpaca},
+        ASKED | {"formatted": "Q: {question} A: {answer}".format(**ASKED)},
+        {
+            "messages": messages * 3,
+            "text": resources.tokenizer("smol").apply_chat_template(messages * 3, tokenize=False),
+        },
+        {"messages": messages, "conversations": shared, **WHOLE},
+    ):
+        assert told([row], tokenizer) == ("quiet", [])
+    for text in (alpaca.replace("North", "South"), alpaca + FERNS * 20):
+        assert told([WHOLE | {"text": text}], tokenizer)[0] == "warning"
+
+
+@pytest.mark.parametrize(
+    "name", ["alpaca_en_demo.json", "gsm8k_train.jsonl", "fastchat_dummy_conversation.json", "xquad.en.json"]
+)
+def test_clean_files_give_no_warning(tokenizer, name):
+    with warnings.catch_warnings(action="error"):
+        assert len(make_sft_dataset(resources.shared(f"data/{name}"), tokenizer, limit=200)) == 200
+
+
 def test_a_column_that_says_who_wrote_each_text(tokenizer):
     rows = [{"author": "user", "text": "Where is my basil?"}, {"author": "assistant", "text": "On its way."}]
     assert "'author' says who wrote each text" in told(rows, tokenizer)[1][0]
@@ -197,7 +320,6 @@ def test_the_remedy_for_an_unknown_flag_works(tokenizer):
     [
         ({"question": "Sun?", "answer": "Yes, some."}, {"context": None}),
         ({"question": "Sun?", "answer": "Yes, some."}, {"solution": None}),
-        ({"question": "", "answer": "Yes, some."}, {"question": ""}),
     ],
 )
 def test_a_row_is_read_without_a_blank_column_and_says_so(tokenizer, row, blank):

@@ -117,20 +117,54 @@ def test_no_side_of_an_exchange_is_left_behind():
 
 
 @pytest.mark.parametrize(
-    ("row", "columns"),
+    ("row", "question", "answer"),
     [
-        ({"id": "1", "tgt": "A", "src": "Q"}, {"question": "src", "answer": "tgt"}),
-        ({"pair": {"left": "Q", "right": "A"}}, {"question": "pair.left", "answer": "pair.right"}),
-        ({"lines": ["Q", "A"], "seen": "true"}, {"question": "lines.0", "answer": "lines.1"}),
-        ({"body": {"log": [U, A]}, "id": 3}, {"messages": "body.log"}),
-        ({"text": "Q", "summary": "A"}, {"question": "text", "answer": "summary"}),
+        ({"id": "1", "tgt": "A", "src": "Q"}, "src", "tgt"),
+        ({"pair": {"left": "Q", "right": "A"}}, "pair.left", "pair.right"),
+        ({"text": "Q", "summary": "A"}, "text", "summary"),
+        ({"shape": "A long description of a table", "wish": "Q", "code": "A"}, "wish", "code"),
+        ({"good": [U, A], "bad": [U, U], "q": "Q", "a": "A"}, "q", "a"),
     ],
 )
-def test_the_suggested_columns_read_the_row(row, columns):
+def test_a_refusal_lists_the_columns_and_guesses_none(row, question, answer):
     with pytest.raises(RowError) as refusal:
         read(row)
-    assert json.loads(re.search(r"columns=(\{.*?\})", str(refusal.value))[1]) == columns
+    assert all(repr(column) in str(refusal.value) for column in row)
+    assert re.findall(r"columns=(\{.*?\})", str(refusal.value)) == ['{"question": "COLUMN", "answer": "COLUMN"}']
+    assert read(row, columns={"question": question, "answer": answer}).messages == [USER, REPLY]
+
+
+def test_a_rows_only_list_of_messages_is_named():
+    row = {"body": {"log": [U, A]}, "id": 3}
+    with pytest.raises(RowError) as refusal:
+        read(row)
+    columns = json.loads(re.search(r"columns=(\{.*?\})", str(refusal.value))[1])
     assert read(row, columns=columns).messages == [USER, REPLY]
+
+
+@pytest.mark.parametrize(
+    ("plural", "singular"),
+    [
+        ("Questions Answers", "question answer"),
+        ("Question Answers", "question answer"),
+        ("Queries Response(s)", "query response"),
+        ("prompts completions", "prompt completion"),
+        ("input outputs", "input output"),
+        ("Instructions Inputs Outputs", "instruction input output"),
+        ("Contexts Questions Answers", "context question answer"),
+        ("context question answers", "context question answer"),
+        ("Problems Answers Solutions", "problem answer solution"),
+    ],
+)
+def test_headers_in_the_plural(plural, singular):
+    rows = [dict(zip(names.split(), ["One", "Two", "Three"], strict=False)) for names in (plural, singular)]
+    assert convert(rows[0]) == convert(rows[1])
+
+
+@pytest.mark.parametrize("answers", [["A", "B"], '["A", "B"]', "{'text': ['A']}"])
+def test_a_plural_that_holds_a_list_is_not_one_answer(answers):
+    with pytest.raises(RowError, match="columns="):
+        read({"question": "Q", "answers": answers})
 
 
 def test_a_refusal_shows_a_bounded_structure():

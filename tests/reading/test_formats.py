@@ -10,6 +10,7 @@ from nemo_sft.core.conversation import Conversation, Message, Passage, PlainText
 from nemo_sft.core.errors import OptionError, RowError
 from nemo_sft.core.options import Options
 from nemo_sft.reading.formats import read_conversation, read_passage
+from nemo_sft.reading.formats.pairs import read_pair
 from tests.reading.rows import read, rows_of
 from tests.resources import shared
 
@@ -88,6 +89,80 @@ def test_no_part_of_a_prompt_is_left_behind():
     passage = convert({"system": "S", "context": "C", "question": "Q", "answer": "A"})
     assert passage.messages == [SYSTEM, Message("user", "C Q"), REPLY]
     assert passage.plain == ("S\n\nContext: C\nQuestion: Q\nAnswer:", " A")
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": "Q", "completion": "A"},
+        {"input": "Q", "output": "A"},
+        {"prompt": "Q", "chosen": "A", "rejected": "R"},
+    ],
+)
+def test_strings_that_may_be_worded_already_have_all_that_a_template_needs(row):
+    conversation = convert(row | {"system": "S"}, preference="chosen")
+    assert (conversation.messages, conversation.prefers_chat) == ([SYSTEM, USER, REPLY], False)
+    assert conversation.plain.prompt == "S\n\nQ"
+
+
+def test_a_reasoning_column_beside_strings_is_read_unless_they_are_plain():
+    row = {"prompt": "Q", "completion": "A", "reasoning": "Why not."}
+    assert convert(row).messages == [USER, Message("assistant", "A", "Why not.")]
+    assert convert(row, chat=False).messages == [USER, REPLY]
+
+
+@pytest.mark.parametrize("write", [lambda value: value, json.dumps, repr, lambda value: json.dumps(value, indent=1)])
+def test_a_cell_may_hold_a_whole_request_or_one_message(write):
+    sides = [{"system": "S", "messages": [U, reply], "tools": [TOOL]} for reply in (A, A | {"content": "R"})]
+    whole, asked = Conversation([SYSTEM, USER, REPLY], [TOOL]), sides[0] | {"messages": [U]}
+    pair = {"chosen": write(sides[0]), "rejected": write(sides[1])}
+    for row in (
+        pair,
+        pair | {"tools": [TOOL]},
+        {"prompt": write(asked), "completion": "A"},
+        {"prompt": write(asked), "chosen": write(A), "rejected": "R"},
+        {"prompt": write(asked), "chosen": write([A]), "rejected": "R"},
+        {"conversation": write(sides[0])},
+    ):
+        read = read_conversation(row, Options(preference="chosen"))
+        assert replace(read, format="") == whole
+    chosen, rejected, prompt_length = read_pair(pair, Options(preference="chosen"))
+    assert (replace(chosen, format=""), prompt_length) == (whole, 2)
+    assert (rejected.messages[2:], rejected.tools) == ([Message("assistant", "R")], [TOOL])
+
+
+@pytest.mark.parametrize("answer", ['{"role": "user", "name": "Ann"}', '{"messages": ["Sent.", "Read."]}'])
+def test_an_answer_in_json_stays_text(answer):
+    assert convert({"prompt": [U], "chosen": answer}, preference="chosen").messages[1].content == answer
+
+
+def test_a_prompt_that_only_repeats_the_last_request_gives_way_to_the_messages():
+    row = {"prompt": "Q", "messages": [S, U, A, U], "chosen": "A", "rejected": "R"}
+    read = read_conversation(row, Options(preference="chosen"))
+    assert (read.messages, read.unused) == ([SYSTEM, USER, CONTEXT_REPLY, USER, REPLY], None)
+
+
+@pytest.mark.parametrize("empty", [None, "", " \n", [], [{"type": "text", "text": ""}]])
+def test_a_reply_to_an_empty_request_is_refused(empty):
+    blank = U | {"content": empty}
+    for row in ([blank, A], [S, U, A, blank, A], {"prompt": [blank], "completion": "A"}):
+        with pytest.raises(RowError, match="is empty"):
+            convert(row)
+    for harmless in ([U, A, blank], [U, blank, A], [blank, A | {"train": False}, U, A]):
+        assert len(convert(harmless).messages) == len(harmless)
+
+
+@pytest.mark.parametrize(
+    ("row", "column"),
+    [
+        ({"Question": " ", "answer": "A"}, "Question"),
+        ({"instruction": "", "input": "", "output": "A"}, "instruction"),
+        ({"context": "C", "question": "", "answers": ["C"]}, "question"),
+    ],
+)
+def test_an_empty_request_is_refused_by_its_column(row, column):
+    with pytest.raises(RowError, match=f"'{column}' is empty"):
+        convert(row)
 
 
 def test_a_context_is_not_trained_unless_flagged():

@@ -1,6 +1,7 @@
 """One tool conversation in every owner's spelling, and the flags that trainers put on messages."""
 
 import json
+from itertools import permutations
 
 import pytest
 
@@ -9,7 +10,7 @@ from nemo_sft.core.conversation import Message, ToolCall
 from nemo_sft.core.errors import RowError, SFTDataError
 from nemo_sft.core.options import Options
 from nemo_sft.reading.formats import read_conversation
-from tests.reading.test_formats import CONTEXT_REPLY, REPLY, USER, A, U, convert
+from tests.reading.test_formats import CONTEXT_REPLY, REPLY, USER, A, S, U, convert
 
 PARAMETERS = {"type": "object", "properties": {"type": {"type": "string"}}}
 CAPITALS = {"type": "OBJECT", "properties": {"type": {"type": "STRING"}}}
@@ -329,6 +330,139 @@ def test_hermes_tags_are_written_once(qwen3, smol):
         text = tokenizer.apply_chat_template([system, U, calls, *results, A], tokenize=False)
         ids = make_sft_dataset([row], tokenizer, shift_labels=False)[0]["input_ids"]
         assert ids == tokenizer(text, add_special_tokens=False)["input_ids"]
+
+
+def served(tokenizer, messages, **variables):
+    text = tokenizer.apply_chat_template(messages, tokenize=False, **variables)
+    return tokenizer(text, add_special_tokens=False)["input_ids"]
+
+
+def prepared(tokenizer, row, **options):
+    [example] = make_sft_dataset([row], tokenizer, shift_labels=False, history="template", **options)
+    return example["input_ids"]
+
+
+@pytest.mark.filterwarnings("error", "ignore:.*empty reasoning block")
+@pytest.mark.parametrize(
+    ("index", "keys", "columns"),
+    [
+        (0, {"tools": json.dumps([TOOL])}, {}),
+        (0, {"functions": [TOOL["function"]]}, {}),
+        (1, {"tools": [TOOL]}, {}),
+        (0, {"tools": [TOOL]}, {"tools": [TOOL]}),
+    ],
+)
+def test_tools_on_a_message_are_the_rows_tools(qwen3, index, keys, columns):
+    messages = [S, U, A]
+    row = {"messages": [each | keys if at == index else each for at, each in enumerate(messages)], **columns}
+    assert prepared(qwen3, row) == served(qwen3, messages, tools=[TOOL])
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_template_that_looks_for_tools_on_the_message_writes_them_once(smol):
+    template = smol.chat_template.replace("message['content']", "message['content'] + message.get('tools', '')")
+    messages = [S | {"tools": json.dumps([TOOL])}, U, A]
+    assert prepared(smol, {"messages": messages}, chat_template=template) == (
+        served(smol, messages, chat_template=template)
+    )
+
+
+def test_names_of_tools_on_a_message_are_no_definitions():
+    assert convert([S | {"tools": ["tide"]}, U, A]).tools is None
+
+
+@pytest.mark.parametrize("order", list(permutations("abc")))
+def test_results_follow_the_order_of_their_calls(order):
+    def calls(write):
+        return [write(key) for key in "abc"]
+
+    def results(write):
+        return [write(key) for key in order]
+
+    asking = A | {"tool_calls": calls(lambda key: {"id": key, "function": CALL})}
+    blocks = results(lambda key: {"type": "tool_result", "tool_use_id": key, "content": key})
+    using = said("assistant", *calls(lambda key: {"type": "tool_use", "id": key, "name": "tide", "input": {}}))
+    for row in (
+        [U, asking, *results(lambda key: {"role": "tool", "tool_call_id": key, "content": key}), A],
+        [U, using, said("user", *blocks), A],
+        [U, using, *(said("user", block) for block in blocks), A],
+        [
+            U,
+            *calls(lambda key: CALL_ITEM | {"call_id": key}),
+            *results(lambda key: {"type": "function_call_output", "call_id": key, "output": key}),
+        ],
+        [
+            U,
+            said("model", *calls(lambda key: {"functionCall": {"name": key, "args": {}}}), key="parts"),
+            {"parts": results(lambda key: {"functionResponse": {"name": key, "response": key}})},
+        ],
+    ):
+        assert [each.content for each in convert(row).messages if each.role == "tool"] == list("abc")
+
+
+def test_results_that_cannot_all_be_tied_to_a_call_keep_their_order():
+    asking = A | {"tool_calls": [{"id": key, "function": CALL} for key in "ab"]}
+    results = [{"role": "tool", "tool_call_id": key, "content": key} for key in "bx"]
+    assert [each.content for each in convert([U, asking, *results]).messages[2:]] == list("bx")
+
+
+@pytest.mark.parametrize(
+    ("role", "parts", "text"),
+    [
+        ("system", [part("Be kind."), part("Be brief.")], "Be kind.\n\nBe brief."),
+        ("user", [part("Read this"), part(""), part("then that")], "Read this\nthen that"),
+        ("user", [part("Read "), part("this")], "Read this"),
+        ("tool", [part("6"), part("7")], "6\n7"),
+        ("assistant", [part("It is high."), part("Stay in.")], "It is high.\nStay in."),
+        ("assistant", [part("It is "), part("hi"), part("gh"), part(".")], "It is high."),
+        ("assistant", [part("one"), {"type": "tool_call", "value": CALL}, part("two")], "one\ntwo"),
+        ("assistant", [part("Yes.", train=False), part("No.")], "Yes.No."),
+    ],
+)
+def test_what_stands_between_text_parts(role, parts, text):
+    assert convert([said(role, *parts)]).messages[0].content == text
+
+
+def test_parts_of_system_text_are_paragraphs_and_those_of_a_result_lines():
+    two = [{"text": "a"}, {"text": "b"}]
+    for row in ({"system": two, "messages": [U]}, {"systemInstruction": {"parts": two}, **ASKED}):
+        assert convert(row).messages[0].content == "a\n\nb"
+    assert convert([said("user", {"toolResult": {"content": two}})]).messages[0].content == "a\nb"
+
+
+def test_anthropics_consecutive_turns_are_one():
+    thought, call = ANTHROPIC["messages"][1]["content"]
+    result = ANTHROPIC["messages"][2]
+    turns = [U, U, said("assistant", thought), A, said("assistant", call), U, result, A, A]
+    assert convert(turns).messages == [
+        Message("user", "Q\nQ"),
+        Message("assistant", "A", "R", [ToolCall("tide", ARGUMENTS, "c")]),
+        Message("tool", RESULT_TEXT, extra={"tool_call_id": "c"}),
+        USER,
+        Message("assistant", "A\nA"),
+    ]
+
+
+@pytest.mark.parametrize("columns", [{"system": "S"}, {"tools": ANTHROPIC["tools"]}, {"anthropic_version": "1"}])
+def test_anthropics_format_is_known_by_its_columns_too(columns):
+    turns = [U, U, A | {"weight": 0}, A]
+    joined = [Message("user", "Q\nQ"), Message("assistant", "A\nA", flagged_spans=[(0, 1, False)])]
+    assert convert({"messages": turns, **columns}).messages[-2:] == joined
+    assert len(convert({"messages": turns}).messages) == 4
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        A | {"tool_calls": [{"id": "c", "type": "custom", "custom": {"name": "shell", "input": "ls"}}]},
+        {"type": "custom_tool_call", "call_id": "c", "name": "shell", "input": "ls"},
+    ],
+)
+def test_a_custom_call_is_refused_as_one(reply):
+    with pytest.raises(RowError, match="'custom' tools, whose input is free text"):
+        convert([U, reply])
+    advised = A | {"tool_calls": [{"name": "shell", "arguments": {"input": "ls"}}]}
+    assert convert([U, advised]).messages[1].tool_calls == [ToolCall("shell", {"input": "ls"})]
 
 
 def test_reasoning_is_not_lost_for_want_of_a_template(gpt2):

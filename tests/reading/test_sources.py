@@ -1,3 +1,4 @@
+import gzip
 import json
 import pickle
 import subprocess
@@ -9,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from nemo_sft import make_sft_dataset
 from nemo_sft.core.errors import OptionError, RowError, SFTDataError, SourceNotFoundError
 from nemo_sft.core.options import Options
 from nemo_sft.reading import opening
@@ -152,6 +154,70 @@ def test_filled_schemas_are_caught_too():
     with pytest.raises(RowError, match="Tool 0: 'y' is null"):
         read_conversation(rows[0], Options())
     assert [read_conversation(row, Options(arrow_tools="clean")).tools for row in rows] == tools
+
+
+def labelled(names=("sun", "shade")):
+    features = datasets.Features(question=datasets.Value("string"), answer=datasets.ClassLabel(names=list(names)))
+    return datasets.Dataset.from_dict({"question": ["Fern?", "Sage?"], "answer": [1, 0]}, features)
+
+
+def replies(source, tokenizer, **options):
+    rows = make_sft_dataset(source, tokenizer, **options)
+    return [tokenizer.decode([label for label in row["labels"] if label != -100][:-1]) for row in rows]
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_a_class_is_trained_by_its_name(smol, streaming):
+    dataset = labelled()
+    dataset.save_to_disk("saved")
+    dataset.to_parquet("classes.parquet")
+    with open("classes.parquet", "rb") as plain, gzip.open("classes.parquet.gz", "wb") as packed:
+        packed.write(plain.read())
+    encoded = datasets.Dataset.from_dict({"question": ["Fern?", "Sage?"], "answer": ["shade", "sun"]})
+    sources = [dataset, "saved", "classes.parquet", "classes.parquet.gz", dataset.to_iterable_dataset()]
+    for source in (*sources, dataset.with_transform(dict), encoded.class_encode_column("answer")):
+        assert replies(source, smol, streaming=streaming) == ["shade", "sun"]
+
+
+def test_the_cache_tells_apart_the_names_of_classes(smol):
+    for names in (["sun", "shade"], ["dry", "wet"]):
+        assert replies(labelled(names), smol) == replies(labelled(names).to_iterable_dataset(), smol) == names[::-1]
+
+
+def test_a_transform_and_a_kept_column_see_the_number_of_a_class(smol):
+    def spelt(row):
+        return row | {"answer": ["Sun.", "Shade."][row["answer"]]}
+
+    assert replies(labelled(), smol, transform=spelt) == ["Shade.", "Sun."]
+    assert list(make_sft_dataset(labelled(), smol, keep_columns=["answer"])["answer"]) == [1, 0]
+
+
+def test_a_row_with_no_class_is_refused(smol):
+    with pytest.raises(SFTDataError, match="row 0: 'answer' is -1, which is none of"):
+        make_sft_dataset(labelled().map(lambda row: {"answer": -row["answer"]}), smol)
+
+
+@pytest.mark.parametrize(
+    ("column", "names", "trained"),
+    [
+        ("label", ["neg", "pos"], ["shade"]),
+        ("label", ["False", "True"], ["shade"]),
+        ("label", ["desirable", "undesirable"], ["sun"]),
+        ("weight", ["off", "on"], ["shade"]),
+        ("weight", ["1", "0"], ["sun"]),
+    ],
+)
+def test_a_class_as_a_verdict_or_a_weight(smol, column, names, trained):
+    dataset = labelled().add_column(column, [1, 0]).cast_column(column, datasets.ClassLabel(names=names))
+    assert replies(dataset, smol, preference="chosen", on_unsupervised="drop") == trained
+
+
+def test_a_class_within_messages():
+    message = {"role": datasets.ClassLabel(names=["assistant", "user"]), "content": datasets.Value("string")}
+    rows = [{"messages": [U | {"role": 1}, A | {"role": 0}]}]
+    [row] = rows_of(datasets.Dataset.from_list(rows, datasets.Features(messages=[message])))
+    for options in (Options(), Options(roles={0: "assistant", 1: "user"})):
+        assert read_conversation(row, options).messages == read_conversation([U, A], Options()).messages
 
 
 def test_paths_are_not_taken_for_hub_names(tmp_path):

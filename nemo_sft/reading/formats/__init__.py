@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from nemo_sft.core.conversation import Conversation
+from nemo_sft.core.conversation import Conversation, require_requests
 from nemo_sft.core.options import Options
-from nemo_sft.reading.formats.detection import PREFERENCE, REJECTED, RUNNING_TEXT, detect, own_nulls
+from nemo_sft.reading.formats.detection import PREFERENCE, REJECTED, RUNNING_TEXT, Match, detect, own_nulls
 from nemo_sft.reading.formats.fields import Fields
 from nemo_sft.reading.formats.media import refuse_media
 from nemo_sft.reading.formats.refusals import unrecognised
@@ -13,9 +13,10 @@ from nemo_sft.reading.formats.row_weights import ROW_WEIGHTS, take_row_weight
 from nemo_sft.reading.formats.settings import add_reasoning, add_template_kwargs
 from nemo_sft.reading.formats.training_flags import VERDICTS, check_verdict
 from nemo_sft.reading.formats.usual_rows import usual_row
-from nemo_sft.reading.values import MAX_ROW_SIZE, has_value, too_large
+from nemo_sft.reading.values import MAX_ROW_SIZE, has_value, parsed_if_possible, too_large
 
 _MARKS = ("score", "rating", "grade", "verdict")
+_BESIDE_A_REQUEST = ("input", "output", "answer", "completion", "chosen")
 _TEMPLATE_COLUMNS = frozenset({"chat_template_kwargs", "documents", "enable_thinking"})
 
 
@@ -51,7 +52,7 @@ def read_fields(row: Mapping[str, Any], fields: Fields, passages_only: bool = Fa
     if match and match.lacks == "context" and "answer" in match.names and not passages_only:
         fields.do_without("context")  # Many sets of questions give only some of them one.
         match = detect(tuple(fields.values), mapped, False, fields.nulls)
-    if match is None:
+    if match is None or any(isinstance(parsed_if_possible(fields.peek(name)), list | dict) for name in match.plurals):
         raise unrecognised(row, fields, passages_only)
     if match.lacks:
         raise fields.null_error(match.lacks)
@@ -60,7 +61,11 @@ def read_fields(row: Mapping[str, Any], fields: Fields, passages_only: bool = Fa
         check_verdict(fields)
     if (conversation := match.format.read(fields)) is None:
         raise unrecognised(row, fields, passages_only)
+    if conversation.plain and conversation.plain.completion:
+        conversation.columns = _string_columns(match, fields)
     if conversation.messages:
+        if conversation.prefers_chat:  # Without a template, a completion may stand alone.
+            require_requests(conversation.messages)
         if "reasoning" in match.names:
             # Beside a verdict, a reasoning column may be the judge's.
             is_judged = match.format is PREFERENCE or any(map(fields.is_taken, VERDICTS))
@@ -77,6 +82,14 @@ def read_fields(row: Mapping[str, Any], fields: Fields, passages_only: bool = Fa
     conversation.format, conversation.unused = fields.format or match.format.name, fields.unused()
     conversation.blanks = fields.blanks
     return conversation
+
+
+def _string_columns(match: Match, fields: Fields) -> tuple[str, ...]:
+    names = match.names
+    request = names.get("instruction") or names.get("question") or names.get("prompt") or ""
+    if isinstance(asked := fields.values.get(request), str) and (not asked or asked.isspace()):
+        request = ""
+    return request, *(names[name] for name in _BESIDE_A_REQUEST if name in names)
 
 
 def _check_size(conversation: Conversation) -> None:

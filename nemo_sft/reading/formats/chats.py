@@ -1,5 +1,6 @@
 """Formats whose columns hold messages. Each function takes a row's fields under our own names."""
 
+import re
 from collections.abc import Mapping
 from numbers import Real
 from typing import Any
@@ -13,9 +14,11 @@ from nemo_sft.reading.formats.roles import ROLE_KEYS, role_of
 from nemo_sft.reading.formats.settings import chat
 from nemo_sft.reading.formats.shapes import outline
 from nemo_sft.reading.formats.tools import GEMINI, read_calls
-from nemo_sft.reading.values import fold_name, parsed_if_possible
+from nemo_sft.reading.values import fold_name, has_value, parsed_if_possible
 
 _REPLY_COLUMNS = ("completion", "response", "output", "solution", "answer", "target", "reply")
+_LISTS_OF_MESSAGES = ("messages", "conversations", "conversation", "contents")
+_OPENS_AN_OBJECT = re.compile(r"\s*(\[\s*)?\{")
 _ENTRY_KEYS = frozenset({*ROLE_KEYS, "type"})
 
 
@@ -57,10 +60,33 @@ def holds_messages(fields: Fields, column: str) -> bool:
     value = fields.peek(column)
     if not isinstance(value, str):
         return not isinstance(value, Real)
-    if not value.startswith("[{") or not isinstance(items := parsed_if_possible(value), list):
+    if not _OPENS_AN_OBJECT.match(value):
         return False
-    roles = (next((item[key] for key in ROLE_KEYS if key in item), None) for item in items if isinstance(item, dict))
+    parsed = parsed_if_possible(value)
+    if isinstance(parsed, Mapping) and not (key := _messages_key(parsed)):
+        # An answer in JSON may have a role too, so one message alone must show more.
+        names = set(map(fold_name, parsed))
+        return _has_role(parsed, fields) and not names.isdisjoint(("content", "value", "parts", "tool_calls"))
+    items = parsed_if_possible(parsed[key]) if isinstance(parsed, Mapping) else parsed
+    return isinstance(items, list) and any(_has_role(item, fields) for item in items)
+
+
+def _has_role(item: Any, fields: Fields) -> bool:
+    roles = (value for key, value in item.items() if fold_name(key) in ROLE_KEYS) if isinstance(item, dict) else ()
     return any(role_of(role, fields.options) for role in roles)
+
+
+def _messages_key(value: Mapping[Any, Any]) -> Any:
+    return next((key for key in value if fold_name(key) in _LISTS_OF_MESSAGES and has_value(value[key])), None)
+
+
+def _take_messages(fields: Fields, column: str) -> Any:
+    """A column's messages. If it holds a whole request, {"messages": ..., "tools": ...}, the rest joins the row."""
+    parsed = parsed_if_possible(fields.take(column))
+    if isinstance(parsed, Mapping) and (key := _messages_key(parsed)):
+        fields.unwrap(column, {name: each for name, each in parsed.items() if name != key}, ("tools", "system"))
+        parsed = fields.values[fields.column(column)] = parsed_if_possible(parsed[key])
+    return parsed
 
 
 def _are_messages(value: Any) -> bool:
@@ -70,7 +96,7 @@ def _are_messages(value: Any) -> bool:
 
 
 def _whole(fields: Fields, column: str) -> list[Message]:
-    messages = read_messages(fields.take(column), column, fields)
+    messages = read_messages(_take_messages(fields, column), column, fields)
     if "mask" in fields.values or "type" in fields.values:
         _apply_nemo_columns(messages, fields)
     if messages and messages[-1].role in ("user", "tool"):
@@ -135,7 +161,7 @@ def answered(
 def turns(fields: Fields, column: str, role: str) -> list[Message]:
     if not holds_messages(fields, column):
         return [Message(role, fields.answer(column) if role == "assistant" else fields.text(column))]
-    value, name = parsed_if_possible(fields.take(column)), fields.spelling(column)
+    value, name = _take_messages(fields, column), fields.spelling(column)
     if not _are_messages(value):
         raise RowError(
             f"{name!r} must be a string or a list of messages, not {outline(value)}. Name a part of it in `columns`, "

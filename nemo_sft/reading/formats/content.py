@@ -25,6 +25,8 @@ from nemo_sft.reading.values import (
 TEXT_KEYS = ("content", "value", "text", "refusal")
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 ANTHROPIC, BEDROCK = "Anthropic messages", "Bedrock Converse"
+# What stands between parts: Vertex makes each system part a paragraph, and vLLM each part of a request a line.
+PARAGRAPH, LINE = "\n\n", "\n"
 # Defined by the APIs, and no part of what a model reads or writes.
 _STRUCTURE = frozenset(
     {"signature", "thoughtsignature", "thought_signature", "annotations", "citations", "logprobs", "cache_control"}
@@ -66,18 +68,45 @@ def read_parts(content: Any, where: str, fields: Fields, is_reply: bool = False)
         if part := _PARTS[kind](keys, kind, what, fields):
             parts.append(part if flag is None else part._replace(train=flag))
         fields.leave(item, keys.keys() - _STRUCTURE)
-        fields.format = fields.format or _OWNERS.get(kind, "")
+        fields.format = fields.format or _OWNERS.get("cache_control" if "cache_control" in keys else kind, "")
     return parts
 
 
-def read_text(content: Any, where: str, fields: Fields, separator: str = "") -> str:
+def read_text(content: Any, where: str, fields: Fields, separator: str = PARAGRAPH) -> str:
     """A string, or parts that are all plain text."""
     if isinstance(content, str):
         return require_text(content, where)
     parts = read_parts(content, where, fields)
     if any(part.kind != "text" or part.train is not None for part in parts):
         raise RowError(f"{where} can hold only text, with no flags on its parts.", "wrong_type")
-    return separator.join(part.text for part in parts)
+    return "".join(part.text for part in set_apart(parts, separator))
+
+
+def set_apart(parts: list[ContentPart], separator: str, is_reply: bool = False) -> list[ContentPart]:
+    """The parts, each text starting with what separates it from the text of its kind before it.
+
+    Flags, citations and streaming divide one text anywhere, even inside a word. So flagged parts get no separator, and
+    neighbours in a reply get one only between two sentences.
+    """
+    if len(parts) < 2 or any(part.train is not None for part in parts):
+        return parts
+    separated: list[ContentPart] = []
+    latest = {"text": "", "reasoning": ""}
+    for part in parts:
+        text = part.text
+        if text and (before := latest[part.kind]):
+            runs_on = is_reply and separated[-1].kind == part.kind and not (before[-1] in ".!?" and text[0].isupper())
+            if not runs_on:
+                text = gap(before, text, PARAGRAPH if part.kind == "reasoning" else separator) + text
+        if text:
+            latest[part.kind] = text
+        separated.append(part._replace(text=text))
+    return separated
+
+
+def gap(before: str, after: str, separator: str) -> str:
+    """The separator, unless the two texts have whitespace between them already."""
+    return separator if before[-1:].strip() and after[:1].strip() else ""
 
 
 def _text(keys: Keys, kind: str, what: str, fields: Fields) -> ContentPart:
@@ -122,7 +151,7 @@ def _result(keys: Keys, kind: str, what: str, fields: Fields) -> ContentPart:
     if "response" in inner:
         content = _json_text(inner.pop("response"), what, fields)
     else:
-        content = read_text(take_first(inner, TEXT_KEYS, ""), what, fields)
+        content = read_text(take_first(inner, TEXT_KEYS, ""), what, fields, LINE)
     # No template has a place for the mark of a failed call, so only that stays behind.
     if truth(inner.get("is_error")) is False or str(inner.get("status")) in ("success", "completed"):
         take_first(inner, ("is_error", "status"))
@@ -160,6 +189,6 @@ _UNTYPED = MEDIA_PARTS.union(_PARTS).difference(REASONING_KEYS)
 # Ignoring a column of one of these names must not empty the parts.
 _PAYLOAD = (*TEXT_KEYS, *REASONING_KEYS, "thought", "id", "name", "input", "arguments", "response")
 _OWNERS = {
-    **dict.fromkeys(("tool_use", "tool_result", "thinking"), ANTHROPIC),
+    **dict.fromkeys(("tool_use", "tool_result", "thinking", "redacted_thinking", "cache_control"), ANTHROPIC),
     **dict.fromkeys(("tooluse", "toolresult", "reasoningcontent"), BEDROCK),
 }

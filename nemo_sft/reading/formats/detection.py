@@ -52,6 +52,8 @@ class Match(NamedTuple):
     names: Mapping[str, str]
     # A null column without which the row would be read in the wrong format.
     lacks: str | None = None
+    # The columns that are read by their singular. Each must hold one text, not a list.
+    plurals: tuple[str, ...] = ()
 
 
 PASSAGES = (
@@ -101,7 +103,13 @@ _FORMATS = (
 )
 _SURE_FORMATS = _FORMATS[: _FORMATS.index(RUNNING_TEXT) + 1]
 _NAMES = frozenset(name for format in _FORMATS for name in (*format.needs, *format.optional)) - {"solution"}
-KNOWN_COLUMNS = _NAMES.union(*_ALIASES.values(), _GEMINI["system"], _RESPONSES["system"])
+# A table's header often names all of a column's cells.
+_SINGULARS = {
+    **{f"{name}s": name for name in ("question", "problem", "prompt", "instruction", "input", "context")},
+    **{f"{name}s": name for name in ("answer", "response", "solution", "output", "completion")},
+    "queries": "query",
+}
+KNOWN_COLUMNS = _NAMES.union(*_ALIASES.values(), _SINGULARS, _GEMINI["system"], _RESPONSES["system"])
 # Beside `text`, these show that it is only one side of an exchange.
 _OTHER_SIDES = {name for format in _SURE_FORMATS for name in format.needs} - {"text"}
 _OTHER_SIDES |= {"conversation", "problem", "rejected", "from", "speaker", "code", "sql", "class", "highlights"}
@@ -115,7 +123,31 @@ _TARGET = re.compile(
 def detect(
     present: tuple[str, ...], mapped: tuple[str, ...] = (), passages_only: bool = False, nulls: tuple[str, ...] = ()
 ) -> Match | None:
-    """The first format that has the columns it needs, and a use for all those that the caller mapped."""
+    """The first format that has the columns it needs, and a use for all those that the caller mapped.
+
+    If the columns make no sure format as they are named, those in the plural also go by their singular.
+    """
+    match = _first_fit(present, mapped, passages_only, nulls)
+    columns = (*present, *nulls)
+    plurals = {singular(column): column for column in columns if singular(column) not in columns}
+    if not plurals or (match and match.format in _SURE_FORMATS):
+        return match
+    present, nulls = ((*names, *(name for name in plurals if plurals[name] in names)) for names in (present, nulls))
+    if not (found := _first_fit(present, mapped, passages_only, nulls)):
+        return match
+    names = {ours: plurals.get(column, column) for ours, column in found.names.items()}
+    used = tuple(plurals[column] for column in found.names.values() if column in plurals)
+    return Match(found.format, names, found.lacks and plurals.get(found.lacks, found.lacks), used)
+
+
+def singular(column: str) -> str:
+    """The name of a request's or an answer's column, from its plural. Any other name as it is."""
+    return _SINGULARS.get(column.replace("(s)", "s"), column)
+
+
+def _first_fit(
+    present: tuple[str, ...], mapped: tuple[str, ...], passages_only: bool, nulls: tuple[str, ...]
+) -> Match | None:
     near: list[Match] = []
     for format in PASSAGES if passages_only else _FORMATS:
         if not _uses(format, mapped):
@@ -192,6 +224,7 @@ def list_formats() -> str:
 def nearest_missing(present: Collection[str], passages_only: bool) -> list[str]:
     """The columns that would complete the format of which the row has the most, if it has part of any."""
     formats = PASSAGES[:1] if passages_only else _SURE_FORMATS
+    present = {*present, *map(singular, present)}
     gaps = [(format, [name for name in format.needs if name not in present]) for format in formats]
     begun = [(len(gap) - len(format.needs), len(gap), index) for index, (format, gap) in enumerate(gaps) if gap]
     have, _, index = min(begun)

@@ -8,6 +8,7 @@ from nemo_sft.reading.formats.content import Keys, read_text
 from nemo_sft.reading.formats.fields import Fields
 from nemo_sft.reading.formats.roles import CALL, ROLE_KEYS, role_of
 from nemo_sft.reading.formats.shapes import outline
+from nemo_sft.reading.formats.tools import custom_call_error
 from nemo_sft.reading.values import fold_name, has_value
 
 RESPONSES = "OpenAI Responses"
@@ -30,6 +31,8 @@ def as_messages(keys: Keys, item: Mapping[str, Any], where: str, fields: Fields)
         return _ITEMS[kind](rest, where, fields)
     if has_role:
         return [keys]
+    if kind in ("custom_tool_call", "custom_tool_call_output"):
+        raise custom_call_error(where)
     if "parts" in keys:
         return [{"role": "user", **keys}]
     if role_of(kind, fields.options):
@@ -45,7 +48,7 @@ def as_messages(keys: Keys, item: Mapping[str, Any], where: str, fields: Fields)
 
 def _reasoning(keys: Keys, where: str, fields: Fields) -> list[Keys]:
     whole = keys.pop("content", "")
-    text = read_text(whole if has_value(whole) else keys.pop("summary", ""), f"{where}: the reasoning", fields, "\n\n")
+    text = read_text(whole if has_value(whole) else keys.pop("summary", ""), f"{where}: the reasoning", fields)
     fields.leave(keys, {"summary"} if text else keys)
     rest = {key: value for key, value in keys.items() if key not in ("summary", "encrypted_content")}
     return [{**rest, "role": "assistant", "reasoning": text, "eot": False}] if text else []

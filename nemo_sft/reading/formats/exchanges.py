@@ -12,8 +12,10 @@ from nemo_sft.reading.formats.fields import Fields
 from nemo_sft.reading.formats.settings import chat
 from nemo_sft.reading.formats.training_flags import product, refuse_nan, require_weight, spans_of, take_flag, truth
 from nemo_sft.reading.values import (
+    ClassIndex,
     describe,
     fold_keys,
+    is_bare_text,
     parse_cell,
     require_answer,
     require_list,
@@ -43,23 +45,30 @@ def human_assistant(fields: Fields) -> Conversation:
 
 def question_answer(fields: Fields) -> Conversation:
     mapped = fields.options.columns or ()
-    if fields.column("answer") == "answer" and "answer" not in mapped:
+    if fields.column("answer") in ("answer", "answers") and "answer" not in mapped:
         # Beside a worked solution, which is the longer, the answer is only its result.
         solution = fields.peek("solution")
         if "solution" in fields.nulls or (isinstance(solution, str) and not solution):
             fields.do_without("solution")
         elif isinstance(solution, str) and len(solution) >= len(str(fields.peek("answer"))):
-            fields.bind({"answer": "solution"})
+            fields.bind({"answer": fields.column("solution")})
     if holds_messages(fields, "question"):
         return context_and_reply(fields, "question", "answer")
     history, question, answer = _history(fields), fields.text("question"), fields.answer("answer")
-    has_input = isinstance(fields.peek("input"), str) and ("input" in mapped or "question" not in mapped)
+    has_input = isinstance(fields.peek("input"), str | ClassIndex) and ("input" in mapped or "question" not in mapped)
     if has_input and (detail := fields.text("input")) and detail != question:
         question = f"{question}\n{detail}"
-    if not question:
-        fields.do_without("question")
+    _require_request(question, answer, "question", fields)
     pairs = [*history, (question, answer)]
     return _exchanges(pairs, PlainText(_question_prompt(pairs), _spaced(answer)), fields, _question_prompt)
+
+
+def _require_request(request: str, reply: str, column: str, fields: Fields) -> None:
+    if reply and (not request or request.isspace()):
+        raise RowError(
+            f"{fields.spelling(column)!r} is empty, so the row's reply answers nothing. Fill it in with `transform`.",
+            "empty_request",
+        )
 
 
 def _question_prompt(pairs: Sequence[tuple[str, str]]) -> str:
@@ -72,8 +81,7 @@ def _question_prompt(pairs: Sequence[tuple[str, str]]) -> str:
 def alpaca(fields: Fields) -> Conversation:
     history = _history(fields)
     instruction, detail, output = fields.text("instruction"), fields.text("input"), fields.answer("output")
-    if not (instruction or detail):
-        fields.do_without("instruction")
+    _require_request(instruction + detail, output, "instruction", fields)
     request = f"{instruction}\n{detail}" if instruction and detail else instruction or detail
     pairs = [*history, (request, output)]
     write = partial(_alpaca_prompt, before_input=instruction and f"{instruction}\n") if detail else _alpaca_prompt
@@ -133,6 +141,7 @@ def _passage(fields: Fields, written: str, start: Any) -> Conversation:
     start = int(start) + len(written) - len(written.lstrip()) if isinstance(start, Integral) else -1
     if start < 0 or not context.startswith(answer, start):
         start = context.find(answer)
+    _require_request(fields.text("question"), answer, "question", fields)
     setting = chat([Message("user", "")], fields, wrap_tools=True)
     place = start if answer and start >= 0 else None
     passage = Passage(context, fields.text("question"), answer, place, setting.messages[0].content)
@@ -144,7 +153,7 @@ def _passage(fields: Fields, written: str, start: Any) -> Conversation:
 def _exchanges(
     pairs: list[tuple[str, str]], plain: PlainText, fields: Fields, write_prompt: PromptWriter | None = None
 ) -> Conversation:
-    """With no `write_prompt`, the row has worded its own prompt, and so prefers no template."""
+    """With no `write_prompt`, the row may have worded its own prompt. The encoder tells that by its control tokens."""
     messages: list[Message] = []
     for asked, said in pairs:
         messages += Message("user", asked), Message("assistant", said)
@@ -179,6 +188,8 @@ def _history(fields: Fields) -> list[tuple[str, str]]:
 
 def _first_answer(answers: Any) -> tuple[Any, Any]:
     """The text and offset of the first answer, from the hub's parallel lists or the original's list of objects."""
+    if is_bare_text(answers):
+        return answers, None
     if isinstance(answers, str):
         answers = parse_cell(answers, "'answers'")
     if not isinstance(answers, Mapping):

@@ -149,6 +149,8 @@ class Fields:
             if inner in wanted and has_value(value) and inner not in self and not self._ignores(path):
                 self.values[path] = value
                 self.bind({inner: path})
+            elif inner in wanted and parsed_if_possible(value) == parsed_if_possible(self.peek(inner)):
+                continue
             elif inner not in _FREE_CHOICE or copy_json(value, path) != _FREE_CHOICE[inner]:
                 self._leave([(path, value)])
 

@@ -1,20 +1,31 @@
 """Lists of messages, in any spelling."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from nemo_sft.core.conversation import FlaggedSpan, Message, ToolCall, Weight
+from nemo_sft.core.conversation import INSTRUCTING_ROLES, FlaggedSpan, Message, ToolCall, Weight
 from nemo_sft.core.errors import RowError
-from nemo_sft.reading.formats.content import REASONING_KEYS, ContentPart, Keys, read_parts
+from nemo_sft.reading.formats.content import (
+    ANTHROPIC,
+    BEDROCK,
+    LINE,
+    PARAGRAPH,
+    REASONING_KEYS,
+    ContentPart,
+    Keys,
+    read_parts,
+    set_apart,
+)
 from nemo_sft.reading.formats.entries import as_messages
 from nemo_sft.reading.formats.fields import Fields
 from nemo_sft.reading.formats.media import refuse_media
 from nemo_sft.reading.formats.roles import CALL, ROLE_KEYS, require_role
 from nemo_sft.reading.formats.shapes import outline
 from nemo_sft.reading.formats.tags import remove_repeated_calls, split_reasoning, split_tagged
-from nemo_sft.reading.formats.tools import read_calls
+from nemo_sft.reading.formats.tools import TOOL_KEYS, as_written, has_anthropic_tools, read_calls
 from nemo_sft.reading.formats.training_flags import product, read_train_detail, refuse_nan, spans_of, take_flag, truth
+from nemo_sft.reading.formats.turn_order import join_turns
 from nemo_sft.reading.formats.usual_messages import (
     CALL_KEYS,
     CONTENT_KEYS,
@@ -23,6 +34,7 @@ from nemo_sft.reading.formats.usual_messages import (
     usual_messages,
 )
 from nemo_sft.reading.values import (
+    ClassIndex,
     copy_json,
     describe,
     fold_keys,
@@ -47,11 +59,22 @@ class _Entry(NamedTuple):
 
 def read_messages(value: Any, column: str, fields: Fields) -> list[Message]:
     items = value if type(value) is list else require_list(value, repr(fields.spelling(column)))
-    if (
-        not fields.options.roles
-        and (messages := usual_messages(items, fields.options, fields.ignored_keys)) is not None
-    ):
-        return messages
+    messages = None if fields.options.roles else usual_messages(items, fields.options, fields.ignored_keys)
+    if messages is None:
+        messages = _read_items(items, fields)
+    return join_turns(messages) if _is_anthropics(messages, column, fields) else messages
+
+
+def _is_anthropics(messages: list[Message], column: str, fields: Fields) -> bool:
+    """Known by its blocks; or, where all content is text, by the columns of its request beside `messages`."""
+    if fields.format:
+        return fields.format in (ANTHROPIC, BEDROCK)
+    if column != "messages" or not all(m.role in ("user", "assistant") and not m.tool_calls for m in messages):
+        return False
+    return "system" in fields.values or "anthropic_version" in fields or has_anthropic_tools(fields.peek("tools"))
+
+
+def _read_items(items: Sequence[Any], fields: Fields) -> list[Message]:
     entries: list[_Entry] = []
     for index, item in enumerate(items):
         for entry in _read_item(item, f"Message {index}", fields):
@@ -173,16 +196,20 @@ def _read_message(role: str, content: Any, keys: Keys, where: str, fields: Field
         parts.append(ContentPart("calls", calls=calls))
     if is_call and content is not None:
         parts += _written_calls(content, where, fields)
-    elif isinstance(content, str):
+    elif isinstance(content, str | ClassIndex):
         parts.append(ContentPart("text", require_text(content, f"{where}: the content")))
     elif role == "tool" and isinstance(content, Mapping) and "type" not in content:
         raise RowError(f"{where}: a tool's result must be a string. Write the object as JSON text.", "wrong_type")
     elif content is not None:
-        parts += read_parts(content, where, fields, is_reply)
+        separator = PARAGRAPH if role in INSTRUCTING_ROLES else LINE
+        parts += set_apart(read_parts(content, where, fields, is_reply), separator, is_reply)
     own = [part for part in parts if not part.result]
     _fill(message, own, keys.pop("train_detail", None), where)
     if (message.tool_calls or message.reasoning) and not is_reply:
         raise RowError(f"{where}: only an assistant has tool calls or reasoning, not a {role}.", "bad_role")
+    for key in TOOL_KEYS:
+        if isinstance(keys.get(key), list):
+            keys[key] = [as_written(tool, f"{where}: {key}", fields.options) for tool in keys[key]]
     message.extra = copy_json(keys, where) or None
     if (message.extra and message.extra.get("tool_responses")) or (is_reply and 0 < len(own) < len(parts)):
         raise RowError(
@@ -259,6 +286,7 @@ def _take_reasoning(keys: Keys, where: str, fields: Fields) -> list[ContentPart]
             parts = (
                 read_parts(value, what, fields, True) if is_list else [ContentPart("text", require_text(value, what))]
             )
+            parts = set_apart(parts, PARAGRAPH, is_reply=True)
             if not all(part.kind in ("text", "reasoning") for part in parts):
                 raise RowError(f"{what} can hold only text.", "wrong_type")
             thoughts["".join(part.text for part in parts)] = [part._replace(kind="reasoning") for part in parts]

@@ -67,7 +67,7 @@ def _with_other_reply(row: Mapping[str, Any], fields: Fields, column: str) -> Pa
             separator = chosen.plain.completion.removesuffix(last.content)
             plain = chosen.plain._replace(completion=separator + reply[0].content)
     # A passage would be cut to a window around each side's own answer.
-    chosen = replace(chosen, passage=None, plain=plain and chosen.plain)
+    chosen = replace(chosen, passage=None, plain=plain and chosen.plain, prefers_chat=chosen.prefers_chat or not plain)
     rejected = replace(chosen, messages=messages, plain=plain, unused=fields.unused())
     return Pair(chosen, rejected, _prompt_length(chosen.messages, messages, stated))
 

@@ -13,7 +13,7 @@ from nemo_sft.reading.formats.fields import Fields
 from nemo_sft.reading.formats.messages import read_messages
 from nemo_sft.reading.formats.settings import chat
 from nemo_sft.reading.formats.side_context import SIDES, context_and_side, is_whole_conversation
-from nemo_sft.reading.values import fold_keys, parsed_if_possible
+from nemo_sft.reading.values import ClassIndex, fold_keys, parsed_if_possible
 
 _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant):")
 
@@ -41,12 +41,18 @@ def preference(fields: Fields) -> Conversation:
         fields.take("chosen")
         fields.bind({"chosen": fields.column(fields.side)})
         fields.reply_length = 1
+    if isinstance(fields.peek("chosen"), ClassIndex):
+        raise RowError(
+            f"{fields.spelling('chosen')!r} is a class, which names a reply and is none. Put the reply itself there "
+            "with `transform`.",
+            "wrong_type",
+        )
     request = parsed_if_possible(fields.peek("input"))
     if isinstance(request, Mapping) and "messages" in fold_keys(request):
         fields.unwrap("input", request, ("messages", "tools"))
         fields.format = "OpenAI preference"
     context = fields.first(("conversations", "prompt", "messages", "question", "input"))
-    if isinstance(fields, SideFields) and context == "prompt" and _only_repeats_the_request(fields):
+    if context == "prompt" and _only_repeats_the_request(fields):
         return _after_messages(fields)
     if holds_messages(fields, "chosen"):
         reply = turns(fields, "chosen", "assistant")
@@ -92,8 +98,9 @@ def _only_repeats_the_request(fields: Fields) -> bool:
     return requests[-1:] == [prompt.strip()]
 
 
-def _after_messages(fields: SideFields) -> Conversation:
-    fields.reply_length = len(turns(fields, "chosen", "assistant"))
+def _after_messages(fields: Fields) -> Conversation:
+    if isinstance(fields, SideFields):
+        fields.reply_length = len(turns(fields, "chosen", "assistant"))
     prompt, conversation = fields.text("prompt"), context_and_side(fields, "messages")
     if len(conversation.messages) == 2 and not holds_messages(fields, "chosen"):
         # For a tokenizer with no template.

@@ -7,7 +7,7 @@ from nemo_sft.core.conversation import Conversation
 from nemo_sft.core.options import Options
 from nemo_sft.reading.formats import read_fields
 from nemo_sft.reading.formats.chats import holds_objects, responses_input
-from nemo_sft.reading.formats.detection import detect, own_nulls
+from nemo_sft.reading.formats.detection import detect, own_nulls, singular
 from nemo_sft.reading.formats.fields import Fields
 from nemo_sft.reading.formats.paths import follow
 from nemo_sft.reading.formats.references import listed_answers, reply_text
@@ -100,7 +100,8 @@ def _supply_answer(fields: _PromptFields, lists: dict[str, list[str]], is_answer
 
 
 def _answer_column(columns: Mapping[str, Any]) -> str:
-    return next((answer for request, answer in _ANSWER_TO.items() if request in columns), "")
+    names = {*columns, *map(singular, columns)}
+    return next((answer for request, answer in _ANSWER_TO.items() if request in names), "")
 
 
 def _has_one_answer_column(fields: Fields) -> bool:

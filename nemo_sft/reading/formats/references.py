@@ -6,7 +6,16 @@ from typing import Any
 
 from nemo_sft.core.conversation import Message
 from nemo_sft.reading.formats.fields import Fields
-from nemo_sft.reading.values import fold_keys, has_value, is_missing, parse_cell, parsed_if_possible, require_answer
+from nemo_sft.reading.values import (
+    ClassIndex,
+    fold_keys,
+    has_value,
+    is_bare_text,
+    is_missing,
+    parse_cell,
+    parsed_if_possible,
+    require_answer,
+)
 
 
 def listed_answers(value: Any, column: str, fields: Fields) -> list[str] | None:
@@ -14,6 +23,10 @@ def listed_answers(value: Any, column: str, fields: Fields) -> list[str] | None:
     what = repr(fields.spelling(column))
     if not has_value(value):
         return []
+    if isinstance(value, ClassIndex):
+        return None if value.name is not None else []
+    if is_bare_text(value):
+        return None
     if not isinstance(value, str):
         value = parsed_if_possible(value)
     elif column == "answers":  # Under another name, text that looks like a list may be the answer itself.

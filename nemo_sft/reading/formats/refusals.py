@@ -1,7 +1,6 @@
 """Why a row is of no known format, and the option that would read it."""
 
 import json
-import re
 from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import Any
@@ -12,14 +11,12 @@ from nemo_sft.reading.formats.detection import beside_text, list_formats, neares
 from nemo_sft.reading.formats.fields import Fields
 from nemo_sft.reading.formats.roles import ROLE_KEYS, ROLES, role_of
 from nemo_sft.reading.formats.shapes import outline
-from nemo_sft.reading.formats.training_flags import truth
 from nemo_sft.reading.values import fold_name, parsed_if_possible
 
 _ONE_MESSAGE = "If each row is one message, group them into 'messages' first; `columns` and `transform` see one row"
 _MOST_VALUES = 200
-_ASKS = re.compile(r"(\b|_)(q|question|prompt|instruction|query|ask|request|input|problem|src|text)s?$")
-_ANSWERS = re.compile(r"(\b|_)(a|answer|completion|response|reply|output|target|tgt|solution|best|result|summary)s?$")
-_BOOKKEEPING = re.compile(r"(\b|_)(id|uuid|url|source|lang|language|date|split|name|type|system)$")
+# Only the user knows which column is the answer. A guess that is followed would train on the wrong one.
+_NAME_THEM = 'name its request and its answer, as in columns={"question": "COLUMN", "answer": "COLUMN"}'
 
 
 def unrecognised(row: Mapping[str, Any], fields: Fields, passages_only: bool) -> RowError:
@@ -38,58 +35,31 @@ def unrecognised(row: Mapping[str, Any], fields: Fields, passages_only: bool) ->
     elif "text" in fields and (others := beside_text([*fields.values, *fields.nulls])):
         names = list(map(fields.spelling, others))
         cause = f"'text' is not read as running text, because {names[0]!r} beside it looks like its other side or role."
-        remedy = f"{_text_remedy(fields, others)}; to train on the whole text alone, pass ignore={_written(names)}."
+        is_message = any(name.endswith("role") or name in ROLE_KEYS for name in others)
+        pairing = _ONE_MESSAGE if is_message else f"To train one column on another, {_NAME_THEM}"
+        remedy = f"{pairing}; to train on the whole text alone, pass ignore={_written(names)}."
     elif any(role_of(fields.peek(key), fields.options) for key in ROLE_KEYS):
         remedy = f"{_ONE_MESSAGE}."
-    elif columns := _columns_for(row):
-        remedy = f"If that is what they hold, pass columns={_written(columns)}; or rewrite rows with `transform`."
+    elif len(lists := [path for path, value in islice(_values(row, "", 4), _MOST_VALUES) if _are_messages(value)]) == 1:
+        remedy = f"To read its one list of messages, pass columns={_written({'messages': lists[0]})}."
     else:
-        remedy = "Rewrite it with `transform`, or name its parts in `columns`."
+        remedy = f"Rewrite it with `transform`, or {_NAME_THEM}. Running text is named under the key 'text'."
     known = "" if passages_only or "text" in fields else f" {list_formats()}"
     return RowError(f"{cause} {shape} {remedy}{known}", "missing_column")
 
 
-def _text_remedy(fields: Fields, others: list[str]) -> str:
-    text, other = fields.spelling("text"), fields.spelling(others[0])
-    if any(name.endswith("role") or name in ROLE_KEYS for name in others):
-        return _ONE_MESSAGE
-    is_request = _ASKS.search(others[0]) or others[0] in ("context", "human")
-    pair = (other, text) if is_request else (text, other)
-    return f"To train one on the other, pass columns={_written(dict(zip(('question', 'answer'), pair, strict=True)))}"
-
-
-def _columns_for(row: Mapping[str, Any]) -> dict[str, str]:
-    values = dict(islice(_values(row, "", 4), _MOST_VALUES))
-    for path, value in values.items():
-        if isinstance(value, list):
-            return {"messages": path}
-    texts = {path: value for path, value in values.items() if not _BOOKKEEPING.search(fold_name(path))}
-    longest = sorted(texts, key=lambda path: -len(texts[path]))
-    if len(longest) < 2:
-        # Half of a known format is no running text.
-        return {"text": longest[0]} if longest and not beside_text([fold_name(longest[0])]) else {}
-    question = next((path for path in texts if _ASKS.search(fold_name(path))), None)
-    answer = next((path for path in texts if _ANSWERS.search(fold_name(path))), None)
-    spare = [path for path in longest if path not in (question, answer)][: [question, answer].count(None)]
-    spare.sort(key=list(texts).index)
-    return {"question": question or spare[0], "answer": answer or spare[-1]}
-
-
 def _values(value: Any, path: str, depth: int) -> Iterator[tuple[str, Any]]:
-    """Each text and each list of messages, by its dotted path."""
-    value = parsed_if_possible(value)
-    if isinstance(value, str):
-        if value and truth(value) is None:
-            yield path, value
-    elif isinstance(value, list | tuple) and value and _is_message(value[0]):
-        yield path, list(value)
-    elif depth and (isinstance(value, Mapping) or (isinstance(value, list | tuple) and len(value) <= 2)):
+    """Each value within objects and short lists, by its dotted path."""
+    yield path, (value := parsed_if_possible(value))
+    is_short_list = isinstance(value, list | tuple) and len(value) <= 2 and not _are_messages(value)
+    if depth and (isinstance(value, Mapping) or is_short_list):
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from _values(item, f"{path}.{key}" if path else str(key), depth - 1)
 
 
-def _is_message(item: Any) -> bool:
-    keys = set(map(fold_name, item)) if isinstance(item, Mapping) else set()
+def _are_messages(value: Any) -> bool:
+    first = value[0] if isinstance(value, list | tuple) and value else None
+    keys = set(map(fold_name, first)) if isinstance(first, Mapping) else set()
     return not keys.isdisjoint(ROLE_KEYS) or len(keys.intersection(ROLES)) > 1
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from nemo_sft.core.errors import OptionError, RowError
 from nemo_sft.core.options import Options
-from nemo_sft.reading.values import describe, fold_name
+from nemo_sft.reading.values import ClassIndex, describe, fold_name
 
 # The role of an entry whose whole content is a tool call.
 CALL = "function_call"
@@ -27,6 +27,8 @@ def role_of(name: Any, options: Options) -> str | None:
     if not isinstance(name, str | int):
         return None
     folded = fold_name(name)
+    if isinstance(name, ClassIndex) and folded not in map(fold_name, options.roles or ()):
+        folded = fold_name(name.name)
     for theirs, ours in (options.roles or {}).items():
         if fold_name(theirs) == folded:
             return ROLES.get(fold_name(ours))
@@ -36,6 +38,8 @@ def role_of(name: Any, options: Options) -> str | None:
 def require_role(name: Any, where: str, options: Options) -> str:
     if role := role_of(name, options):
         return role
+    if isinstance(name, ClassIndex):
+        name = name.name
     if not isinstance(name, str | int):
         raise RowError(f"{where} has the unknown role {describe(name)}. Use {_CHOICES}.", "bad_role")
     shown = repr(str(name)[:50])

@@ -1,7 +1,7 @@
 """The columns that any conversation may have beside its messages: system text, tools, reasoning, template variables."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from nemo_sft.core.conversation import INSTRUCTING_ROLES, Conversation, Message
@@ -9,8 +9,9 @@ from nemo_sft.core.errors import RowError
 from nemo_sft.reading.formats.content import BEDROCK, read_text
 from nemo_sft.reading.formats.fields import Fields
 from nemo_sft.reading.formats.tags import lists_tools, split_reasoning
-from nemo_sft.reading.formats.tools import read_tools
+from nemo_sft.reading.formats.tools import TOOL_KEYS, defined_tools, read_tools
 from nemo_sft.reading.formats.training_flags import truth
+from nemo_sft.reading.formats.turn_order import order_results
 from nemo_sft.reading.values import (
     copy_json,
     fold_keys,
@@ -58,9 +59,31 @@ def chat(messages: list[Message], fields: Fields, wrap_tools: bool = False) -> C
         fields.take("schemaversion")
         fields.format = BEDROCK
     tools = read_tools(fields.take("tools"), fields, wrap=wrap_tools) if "tools" in fields else None
+    tools_key = None
+    for index, key, carried in tools_on_messages(messages):
+        known, tools_key = tools or [], None if tools else (index, key)
+        tools = known + [tool for tool in read_tools(carried, fields, wrap=True) or () if not _is_among(tool, known)]
+    if len(messages) > 2:
+        order_results(messages)
     if tools and messages[0].role == "system" and lists_tools(messages[0].content, tools):
         tools = None
-    return Conversation(messages, tools)
+    return Conversation(messages, tools, tools_key=tools_key)
+
+
+def tools_on_messages(messages: Sequence[Message]) -> Iterator[tuple[int, str, list[Any]]]:
+    """The index, the key and the definitions of each message that carries tools ahead of the first reply.
+
+    The key also stays on its message, since some templates look for the tools only there.
+    """
+    for index, message in enumerate(messages):
+        if message.role == "assistant":
+            return
+        if message.extra:
+            yield from ((index, key, tools) for key in TOOL_KEYS if (tools := defined_tools(message.extra.get(key))))
+
+
+def _is_among(tool: Mapping[str, Any], tools: list[Any]) -> bool:
+    return tool in tools or tool.get("function") in tools
 
 
 def _own_system(fields: Fields) -> str:
@@ -83,8 +106,7 @@ def add_reasoning(conversation: Conversation, fields: Fields) -> None:
         return
     if re.fullmatch("[a-z_-]{1,30}", text) and "reasoning" not in (options.columns or ()):
         return  # One word names a kind of reasoning, such as "multi-hop".
-    wants_chat = conversation.prefers_chat or options.chat_template is not None
-    if not (wants_chat if options.chat is None else options.chat):
+    if options.chat is False:
         return
     *earlier, reply = conversation.messages
     if reply.role != "assistant" or reply.reasoning or "</think>" in reply.content or text.strip() in reply.content:

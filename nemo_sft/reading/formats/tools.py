@@ -15,6 +15,7 @@ from nemo_sft.reading.values import (
     fold_keys,
     is_plain_json,
     parse_cell,
+    parsed_if_possible,
     require_list,
     require_mapping,
     require_text,
@@ -22,6 +23,8 @@ from nemo_sft.reading.values import (
 )
 
 GEMINI = "Gemini contents"
+# The keys under which a message may carry the tool definitions.
+TOOL_KEYS = ("tools", "functions")
 _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 _ID_KEYS = ("call_id", "tooluseid", "id")
 # Defined by the APIs, and no part of what a model reads or writes.
@@ -44,6 +47,8 @@ def read_calls(value: Any, where: str, fields: Fields) -> list[ToolCall]:
 def _read_call(call: Any, where: str, fields: Fields) -> ToolCall:
     call = inner = require_mapping(call, where)
     outer = function = fold_keys(call)
+    if "function" not in outer and ("custom" in outer or str(outer.get("type")) == "custom"):
+        raise custom_call_error(where)
     if "function" in outer:
         inner = require_mapping(outer.pop("function"), where)
         function = fold_keys(inner)
@@ -66,6 +71,29 @@ def _read_call(call: Any, where: str, fields: Fields) -> ToolCall:
     arguments = as_written({} if is_empty else require_mapping(written, what), what, fields.options)
     call_id = take_first(outer, _ID_KEYS)
     return ToolCall(name, arguments, None if call_id is None else require_text(str(call_id), f"{where}: the id"))
+
+
+def custom_call_error(where: str) -> RowError:
+    return RowError(
+        f"{where} belongs to one of OpenAI's 'custom' tools, whose input is free text. A chat template writes only "
+        "function calls, with named arguments. With `transform`, make the tool a function that takes one string, and "
+        'the call {"name": NAME, "arguments": {"input": TEXT}}.',
+        "bad_tool_call",
+    )
+
+
+def defined_tools(value: Any) -> list[Any]:
+    """The tool definitions that a value holds, perhaps as JSON text. Empty for anything else, such as tools' names."""
+    value = parsed_if_possible(value)
+    tools = list(map(parsed_if_possible, value)) if isinstance(value, list | tuple) else [value]
+    marks = ("function", "name", "toolSpec", "functionDeclarations", "function_declarations")
+    return tools if all(isinstance(tool, Mapping) and any(map(tool.get, marks)) for tool in tools) else []
+
+
+def has_anthropic_tools(value: Any) -> bool:
+    if isinstance(value, str) and "input_schema" not in value:
+        return False
+    return value is not None and any("input_schema" in tool for tool in defined_tools(value))
 
 
 def read_tools(value: Any, fields: Fields, *, wrap: bool) -> list[Any] | None:

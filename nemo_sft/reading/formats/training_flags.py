@@ -10,10 +10,24 @@ from typing import Any
 from nemo_sft.core.conversation import FlaggedSpan, Weight
 from nemo_sft.core.errors import RowError
 from nemo_sft.reading.formats.fields import Fields
-from nemo_sft.reading.values import describe, fold_keys, fold_name, is_missing, require_list, require_mapping
+from nemo_sft.reading.values import (
+    ClassIndex,
+    describe,
+    fold_keys,
+    fold_name,
+    is_missing,
+    require_list,
+    require_mapping,
+)
 
 VERDICTS = ("label", "kto_tag")
 _WORDS = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
+# Classes may be numbered in any order, so a name that gives the verdict overrules its number.
+_CLASS_VERDICTS = {
+    **_WORDS,
+    **dict.fromkeys(("yes", "good", "desirable", "chosen", "accepted", "correct"), True),
+    **dict.fromkeys(("no", "bad", "undesirable", "rejected", "incorrect"), False),
+}
 # ms-swift and slime apply these to replies only, so a 1 on a request does not train it.
 _REPLY_FLAGS = ("loss", "loss_scale", "step_loss_mask")
 FLAG_KEYS = ("train", "weight", "loss_weight", "training", "loss_mask", "masked", *_REPLY_FLAGS)
@@ -24,6 +38,8 @@ _SWITCHES = ("masked", "loss", "label")
 
 def truth(value: Any) -> bool | None:
     """True or false, however a file or a table spells it. None for any other value."""
+    if isinstance(value, ClassIndex) and (name := fold_name(value.name)) in _CLASS_VERDICTS:
+        return _CLASS_VERDICTS[name]
     if isinstance(value, str):
         return _WORDS.get(fold_name(value))
     if getattr(value, "ndim", None) == 0:
@@ -32,6 +48,9 @@ def truth(value: Any) -> bool | None:
 
 
 def require_weight(value: Any, key: str, where: str) -> Weight:
+    if isinstance(value, ClassIndex):
+        with suppress(ValueError, TypeError):
+            value = float(value.name)  # type: ignore[arg-type]
     if (flag := truth(value)) is not None:
         return flag
     if key in _SWITCHES:

@@ -10,7 +10,7 @@ from nemo_sft.core.options import Options
 from nemo_sft.reading.formats.content import REASONING_KEYS, TEXT_KEYS
 from nemo_sft.reading.formats.media import MEDIA_KEYS
 from nemo_sft.reading.formats.roles import CALL, ROLE_KEYS, ROLES
-from nemo_sft.reading.formats.tools import as_written
+from nemo_sft.reading.formats.tools import TOOL_KEYS, as_written
 from nemo_sft.reading.formats.training_flags import FLAG_KEYS
 from nemo_sft.reading.values import copy_json, fold_name, is_missing, is_plain_json, require_mapping, require_text
 
@@ -22,7 +22,7 @@ OTHER_CALL_KEYS = ("function_calls", "functioncall", "functioncalls", "tool_call
 # Every key that messages.py may act on. It hands any other to the template.
 _MEANINGFUL_KEYS = MEDIA_KEYS.union(
     (*ROLE_KEYS, *CONTENT_KEYS, *REASONING_KEYS, *CALL_KEYS, *OTHER_CALL_KEYS, *PREFILL_KEYS, *FLAG_KEYS),
-    ("type", "eot", "ipython", "train_detail", "tool_responses"),
+    ("type", "eot", "ipython", "train_detail", "tool_responses", *TOOL_KEYS),
 )
 _SPEAKERS = {name: role for name, role in ROLES.items() if role != CALL}
 _KEYS_OF_A_CALL = frozenset({"id", "type", "index", "function"})

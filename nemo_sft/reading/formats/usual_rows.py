@@ -3,11 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from nemo_sft.core.conversation import Conversation
+from nemo_sft.core.conversation import Conversation, require_requests
 from nemo_sft.core.options import Options
 from nemo_sft.reading.formats.detection import OPENAI
 from nemo_sft.reading.formats.tags import lists_tools
 from nemo_sft.reading.formats.tools import are_usual_tools
+from nemo_sft.reading.formats.turn_order import order_results
 from nemo_sft.reading.formats.usual_messages import usual_messages
 from nemo_sft.reading.values import MAX_ROW_SIZE
 
@@ -21,13 +22,18 @@ def usual_row(row: Mapping[str, Any], options: Options) -> Conversation | None:
         return None
     if not ((tools is None or are_usual_tools(tools)) and (messages := usual_messages(items, options))):
         return None
-    first, size = messages[0], 0
+    first, size, results = messages[0], 0, 0
     for message in messages:
         size += len(message.content)
         if message.reasoning:
             size += len(message.reasoning)
-        if message.role == "system" and message is not first:
+        if message.role == "tool":
+            results += 1
+        elif message.role == "system" and message is not first:
             return None
     if size > MAX_ROW_SIZE or (tools and first.role == "system" and lists_tools(first.content, tools)):
         return None
+    if results > 1:
+        order_results(messages)
+    require_requests(messages)
     return Conversation(messages, tools, format=OPENAI.name)

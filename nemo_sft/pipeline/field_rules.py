@@ -78,16 +78,18 @@ def judge_fields(
 
 
 def _lost_requests(shapes: Sequence[RowShape]) -> list[Problem]:
-    """Rows that have the columns of their file's other rows, less the request. Alone, each passes for a whole row."""
-    requests = {(each.first.source, each.columns[1:]): each.columns[0] for each in shapes if each.columns[0]}
+    """Rows that have the columns of most of their file's rows, less the request. Alone, each passes for a whole row."""
+    by_size = sorted(shapes, key=lambda each: each.rows)
+    wholes = {(each.first.source, each.columns[1:]): each for each in by_size if each.columns[0]}
     problems = []
     for (request, *others), rows, first in shapes:
-        if not request and (lost := requests.get((first.source, tuple(others)))):
+        # Where they are no fewer than the others, the file mixes two formats.
+        if not request and (whole := wholes.get((first.source, tuple(others)))) and whole.rows > rows:
             more = f" and {rows - 1:,} more have" if rows > 1 else " has"
             detail = (
-                f"this row{more} no {lost!r}, or an empty one, though other rows have it beside {others}. The reply "
-                "would be trained without its request. Fill it in, or return None for such rows, with a transform. "
-                "Rows that are of another format on purpose can go into a file of their own."
+                f"this row{more} no {whole.columns[0]!r}, or an empty one, though most rows have it beside {others}. "
+                "The reply would be trained without its request. Fill it in, or return None for such rows, with a "
+                "transform. Rows that are of another format on purpose can go into a file of their own."
             )
             problems.append(Problem(first, "missing_column", detail))
     return problems[:_SHOWN]

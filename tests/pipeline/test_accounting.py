@@ -246,10 +246,12 @@ WHOLE = {"instruction": "Name the bed.", "input": "Be brief", "output": "North."
     ],
 )
 def test_a_row_that_lacks_the_request_of_its_files_other_rows(tmp_path, tokenizer, whole, lost, name):
-    for rows in ([whole, lost], [lost, whole]):
+    other = whole | {"output": "East."}
+    for rows in ([whole, other, lost], [lost, whole, other]):
         level, [message] = told(rows, tokenizer)
         assert (level, f"row {rows.index(lost)}: this row has no '{name}'" in message) == ("error", True)
-    assert told(toy.write_files(tmp_path, [whole, lost], [1, 1]), tokenizer)[0] == "quiet"
+    assert told(toy.write_files(tmp_path, [whole, other, lost], [2, 1]), tokenizer)[0] == "quiet"
+    assert told([whole, lost], tokenizer)[0] == "quiet"
 
 
 def test_a_lost_request_is_noticed_in_another_chunk(tokenizer):

@@ -89,7 +89,8 @@ def _string_columns(match: Match, fields: Fields) -> tuple[str, ...]:
     request = names.get("instruction") or names.get("question") or names.get("prompt") or ""
     if isinstance(asked := fields.values.get(request), str) and (not asked or asked.isspace()):
         request = ""
-    return request, *(names[name] for name in _BESIDE_A_REQUEST if name in names)
+    others = [names[name] for name in _BESIDE_A_REQUEST if name in names]
+    return (request, *others) if others else ()
 
 
 def _check_size(conversation: Conversation) -> None:

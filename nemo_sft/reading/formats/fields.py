@@ -149,7 +149,7 @@ class Fields:
             if inner in wanted and has_value(value) and inner not in self and not self._ignores(path):
                 self.values[path] = value
                 self.bind({inner: path})
-            elif inner in wanted and parsed_if_possible(value) == parsed_if_possible(self.peek(inner)):
+            elif inner in wanted and _as_json(value, path) == _as_json(self.peek(inner), path):
                 continue
             elif inner not in _FREE_CHOICE or copy_json(value, path) != _FREE_CHOICE[inner]:
                 self._leave([(path, value)])
@@ -174,6 +174,10 @@ class Fields:
             if name not in self.taken and has_value(value):
                 left[self._spelling(name)] = value
         return left or None
+
+
+def _as_json(value: Any, what: str) -> Any:
+    return copy_json(parsed_if_possible(value), what)
 
 
 def _message_keys(row: Mapping[Any, Any], ignored: Collection[str]) -> frozenset[str]:

@@ -3,7 +3,7 @@ BIN := .venv/bin
 PYTEST := -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 # Training and resume, for the other releases of transformers. With `kernels` installed, 4.57's Mamba wants a GPU.
 QUICK := tests/training/test_trainer.py tests/training/test_logits.py tests/released tests/test_same_results.py \
-	tests/gpu/test_training.py tests/training/test_sft_config.py \
+	tests/gpu/test_training.py tests/training/test_sft_config.py tests/tokenization/test_classes.py \
 	-m 'not gpu' -k 'not compiled and not mamba and not refused_by_name'
 
 # Packages are installed uncompiled, so without this every process would compile torch anew.

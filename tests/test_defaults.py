@@ -61,7 +61,9 @@ def reasoning_chat(turns):
 @pytest.mark.parametrize("template", ["qwen3", "deepseek_r1_distill"])
 def test_all_reasoning_of_a_public_set_is_trained_once(qwen3, template):
     path = resources.shared("data/reason_tool_use_demo_50.jsonl")
-    parts = [part for line in path.read_text().splitlines() for m in json.loads(line)["messages"] for part in m["content"]]
+    parts = [
+        part for line in path.read_text().splitlines() for m in json.loads(line)["messages"] for part in m["content"]
+    ]
     thoughts = [part["value"].strip() for part in parts if part["type"] == "reasoning"]
     dataset, _ = prepared(path, qwen3, chat_template=source(template))
     found = [text.partition("</think>")[0].removeprefix("<think>").strip() for text in trained(dataset, qwen3)]
@@ -79,7 +81,9 @@ def test_a_clean_file_gives_no_warning(name, file):
     assert prepared(resources.shared(f"data/{file}"), tokenizer, limit=1200, **options)[1] == []
 
 
-@pytest.mark.parametrize(("template", "switch"), [("qwen3_5_nothink", "enable_thinking"), ("deepseekv3_v5", "thinking")])
+@pytest.mark.parametrize(
+    ("template", "switch"), [("qwen3_5_nothink", "enable_thinking"), ("deepseekv3_v5", "thinking")]
+)
 def test_thinking_is_on_only_for_rows_that_reason(qwen3, template, switch):
     options = {"chat_template": source(template)}
     inline = {"messages": [user("Question 0?"), assistant("<think>Thought 0.</think>Answer 0.")]}
@@ -106,7 +110,12 @@ def test_inline_reasoning_is_not_doubled_in_history(qwen3):
         "{% for m in messages %}<|im_start|>{{ m.role }}\n{% if m.role == 'assistant' and not loop.last %}<think></think>"
         "{% endif %}{{ m.content }}<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
     )
-    messages = [user("A?"), assistant("<think>\nHm.\n</think>\n\nB."), user("C?"), assistant("<think>\nAh.\n</think>\n\nD.")]
+    messages = [
+        user("A?"),
+        assistant("<think>\nHm.\n</think>\n\nB."),
+        user("C?"),
+        assistant("<think>\nAh.\n</think>\n\nD."),
+    ]
     dataset = make_sft_dataset([{"messages": messages}], qwen3, chat_template=template)
     assert prompt_of(dataset[1]) == served(qwen3, [user("A?"), assistant("B."), user("C?")], chat_template=template)
     assert trained(dataset, qwen3) == [f"{each['content']}<|im_end|>" for each in messages[1::2]]
@@ -114,7 +123,11 @@ def test_inline_reasoning_is_not_doubled_in_history(qwen3):
 
 @pytest.mark.parametrize(
     ("reply", "cause"),
-    [("<think>\nStart from nine", "never closes"), ("Four.\n</think>", "nothing opened"), ("Four.</think>\n", "nothing opened")],
+    [
+        ("<think>\nStart from nine", "never closes"),
+        ("Four.\n</think>", "nothing opened"),
+        ("Four.</think>\n", "nothing opened"),
+    ],
 )
 def test_reasoning_tags_that_do_not_pair_up_are_refused(qwen3, reply, cause):
     with pytest.raises(SFTDataError, match=f"row 0: message 1 .*{cause}"):
@@ -130,7 +143,9 @@ def test_a_long_conversation_trains_every_reply_and_its_reasoning(qwen3):
     assert check_dataset([reasoning_chat(30)], qwen3, 96, strict=True).ok
 
 
-@pytest.mark.parametrize("options", [{"history": "template"}, {"history": "template", "overflow": "truncate", "seq_length": 96}])
+@pytest.mark.parametrize(
+    "options", [{"history": "template"}, {"history": "template", "overflow": "truncate", "seq_length": 96}]
+)
 def test_check_fails_a_run_that_loses_replies_or_reasoning(qwen3, options):
     assert not check_dataset([reasoning_chat(30)], qwen3, **options).ok
 
@@ -250,7 +265,9 @@ def test_a_pair_whose_side_has_several_replies_stays_one_example(qwen3):
     side = [assistant("Which?"), user("North."), assistant("Dry.")]
     rows = [{"prompt": [user(ASK)], "chosen": side, "rejected": [assistant("No."), *side[1:]]}]
     with warnings.catch_warnings(action="ignore"):
-        assert list(make_preference_dataset(rows, qwen3)) == list(make_preference_dataset(rows, qwen3, history="template"))
+        assert list(make_preference_dataset(rows, qwen3)) == list(
+            make_preference_dataset(rows, qwen3, history="template")
+        )
 
 
 @pytest.mark.parametrize("special", [False, True])
@@ -287,5 +304,7 @@ def test_a_template_is_given_plain_data_only(smol, tmp_path):
     dataset = make_sft_dataset(rows, smol, chat_template_kwargs={"garden": Garden(np.arange(2))}, **options)
     assert smol.decode(dataset[0]["input_ids"]).startswith("[0, 1]FalseFalse<|im_start|>")
     with pytest.raises(SFTDataError, match="Path"):
-        make_sft_dataset(rows, smol, chat_template="{{ to.touch() }}" + own, chat_template_kwargs={"to": tmp_path / "a"})
+        make_sft_dataset(
+            rows, smol, chat_template="{{ to.touch() }}" + own, chat_template_kwargs={"to": tmp_path / "a"}
+        )
     assert not Path(tmp_path, "a").exists()

@@ -12,7 +12,7 @@ from rich.text import Text
 from nemo_sft.cli import main
 from nemo_sft.samples import CHAT
 
-COMMAND = "inspect chat.jsonl -t HuggingFaceTB/SmolLM2-135M-Instruct --row 4 --seq-length 60"
+COMMAND = "inspect chat.jsonl -t HuggingFaceTB/SmolLM2-135M-Instruct --row 4 --seq-length 60 --overflow truncate"
 WIDTH = 98
 TERMINAL = {"FORCE_COLOR": "1", "NO_COLOR": None, "TERM": "xterm-256color", "COLORTERM": None, "COLUMNS": str(WIDTH)}
 FONTS = 'ui-monospace, Menlo, Consolas, "DejaVu Sans Mono", monospace'

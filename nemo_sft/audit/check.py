@@ -163,7 +163,7 @@ class _CheckedSource:
     def findings(self) -> list[Finding]:
         """Of files and fields that are not read, and of cuts."""
         accounts = self.tally.accounts
-        errors, warning = judge_fields(accounts.unused, list(accounts.formats))
+        errors, warning = judge_fields(accounts.unused, list(accounts.formats), accounts.shapes)
         doubts = [*(self._source.notices if self._source else ()), *filter(None, [warning])]
         found = [Finding.of(each, "error") for each in errors] + [Finding.of(each, "warning") for each in doubts]
         loss = great_loss(accounts)

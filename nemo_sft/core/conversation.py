@@ -102,7 +102,7 @@ class Conversation:
     prefers_chat: bool = True
     passage: Passage | None = None
     # The end of the last request that is only what its instruction is about, such as Alpaca's input.
-    material: str = ""
+    material: str = field(default="", compare=False)
     # Within the text of `plain`, prompt and completion joined.
     flagged_spans: Sequence[FlaggedSpan] = ()
     # The name of the format that the row was read in, and the fields with a value that its reader had no use for.

@@ -67,9 +67,16 @@ class ChatDrafter:
         """As the template is to be given it, with flags that hold however it is split or cut."""
         if len(conversation.messages) > _MOST_MESSAGES:
             raise RowError(f"it has over {_MOST_MESSAGES:,} messages. Divide it into several rows.", "too_large")
-        flagged = self._weigher.settle(conversation)
+        flagged = self._weigher.settle(self._with_tools_once(conversation))
         self._inputs.require_closed_reasoning(flagged)
         return self._inputs.taken_in(self.with_thinking([flagged])[0])
+
+    def _with_tools_once(self, conversation: Conversation) -> Conversation:
+        """Tools that came on a message stay there alone, if the template reads them there."""
+        if not conversation.tools_key:
+            return conversation
+        bare = replace(conversation, tools=None, tools_key=None)
+        return bare if self.reads(bare, *conversation.tools_key) else replace(conversation, tools_key=None)
 
     def with_thinking(self, conversations: Sequence[Conversation]) -> Sequence[Conversation]:
         return self._inputs.with_thinking(conversations) if self._history == "split" else conversations
@@ -201,7 +208,7 @@ class ChatDrafter:
 
     def prompt(self, conversation: Conversation) -> Draft:
         """The serving prompt that follows all of the messages."""
-        conversation = self._inputs.taken_in(conversation)
+        conversation = self._inputs.taken_in(self._with_tools_once(conversation))
         hidden, stand_in = self._inputs.hide_typed_tokens(conversation)
         text = MarkedText(self._inputs.template_for(hidden).finder.render(hidden.messages, hidden.tools, prompt=True))
         notes: list[Note] = [(None, "thinking_on")] * conversation.thinking_on

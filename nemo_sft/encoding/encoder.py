@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nemo_sft.core.conversation import Conversation, Weight
+from nemo_sft.core.conversation import Conversation, Weight, require_requests
 from nemo_sft.core.errors import RowError
 from nemo_sft.core.examples import Example
 from nemo_sft.core.options import Options
@@ -102,6 +102,8 @@ class Encoder:
     def draft(self, conversation: Conversation, *, with_uncut: bool = True) -> list[Draft]:
         """Without `with_uncut`, the drafts need only be right once they are cut to `seq_length`."""
         if self._chat and self.wants_template(conversation):
+            if not conversation.prefers_chat:  # The readers check the others.
+                require_requests(conversation.messages)
             return self._chat.drafts(self._chat.settled(conversation), cuts_early=self._options.fast and not with_uncut)
         if conversation.plain is None:
             raise RowError(
@@ -109,16 +111,18 @@ class Encoder:
                 + ("Leave out chat=False." if self._chat else "The tokenizer has none: pass chat_template."),
                 "no_chat_template",
             )
+        is_templated = bool(self._chat and conversation.messages and self._options.chat is None)
         if conversation.messages and conversation.messages[-1].reasoning:
+            why = (
+                "its prompt holds control tokens. Remove them" if is_templated else "there is none. Pass chat_template"
+            )
             raise RowError(
-                "it has reasoning, which only a chat template can write, and the tokenizer has none. "
-                "Pass chat_template, or name the reasoning column in `ignore`.",
+                f"it has reasoning, which only a chat template can write, and {why}, or name the reasoning column in "
+                "`ignore`.",
                 "no_chat_template",
             )
-        draft = self._plain.draft(conversation, conversation.plain)
-        if self._chat and conversation.messages and self._options.chat is None:
-            draft = draft._replace(notes=[*draft.notes, (None, "already_templated")])
-        return [draft]
+        draft = self._plain.draft(conversation, conversation.plain, has_control_tokens=is_templated)
+        return [draft._replace(notes=[*draft.notes, (None, "already_templated")]) if is_templated else draft]
 
     def draft_prompt(self, conversation: Conversation) -> Draft:
         """The chat template's serving prompt after all of the messages."""

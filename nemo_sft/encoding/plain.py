@@ -21,20 +21,21 @@ class PlainDrafter:
         self._text_ends = text_ends(vocabulary) if self._eos else []
         self._literal = TypedTokens(added, added) if literal else None
 
-    def draft(self, conversation: Conversation, plain: PlainText) -> Draft:
+    def draft(self, conversation: Conversation, plain: PlainText, *, has_control_tokens: bool = False) -> Draft:
         """Prompt and completion are tokenised as one text, as the model will meet them."""
         prompt, said, stop = plain.prompt or "", plain.completion, ""
+        literal = None if has_control_tokens else self._literal
         if conversation.flagged_spans:
             return self._segments(conversation, prompt + said, len(prompt))
         if said.rstrip().endswith(self._token_ends):
             said, stop = split_stop(said, [*self._stops(), *self._text_ends])
-        if self._literal or (stop and stop not in self._stops()):  # It would not stop the model; EOS is added anyway.
+        if literal or (stop and stop not in self._stops()):  # It would not stop the model; EOS is added anyway.
             stop = ""
         text = prompt + said + stop
         spans = [(len(prompt), len(text))] if said or stop else []
-        marked = MarkedText(text, spans, [(0, len(text))] if self._literal else ())
+        marked = MarkedText(text, spans, [(0, len(text))] if literal else ())
         notes = [] if said.strip() or conversation.passage else [(COMPLETION, "empty_reply")]
-        escaped = [0] if self._literal and self._literal.is_in(said) else []
+        escaped = [0] if literal and literal.is_in(said) else []
         stop_id = self._added[stop].id if stop else None
         return Draft([marked], [COMPLETION] * len(spans), conversation, False, notes, escaped=escaped, stop_id=stop_id)
 

@@ -93,7 +93,7 @@ class PromptEncoder:
         whole = ids = _prompt_ids(authored)
         limit, draft = self._options.seq_length, authored.draft
         notes = [*notes, *(note for by, note in draft.notes if by is None and draft.chat)]
-        if draft.chat and request.tools and not self._encoder.template_has_variable("tools"):
+        if draft.chat and draft.conversation.tools and not self._encoder.template_has_variable("tools"):
             notes.append("lost_tool_definitions")
         if not len(ids):
             raise RowError("its prompt is empty, so there is nothing to generate from. Fill it in.", "empty_prompt")

@@ -23,7 +23,7 @@ class Position(NamedTuple):
     # Streams only: the first chunk of the buffer that holds the next row, and the rows before that buffer.
     chunk: int = 0
     rows_before_chunk: int = 0
-    # A digest of that buffer's sizes, on which the order of its rows depends; 0 where there is none to compare.
+    # A digest of that buffer's sizes, and of its tokens if they come from a transform; 0 where there is none.
     buffer: int = 0
 
 

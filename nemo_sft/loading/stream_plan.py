@@ -12,7 +12,7 @@ from typing import Any, cast
 import numpy as np
 import torch
 import xxhash
-from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
 from nemo_sft.batching.layouts import Layout
 from nemo_sft.core.errors import OptionError, SFTDataError
@@ -25,8 +25,9 @@ from nemo_sft.packing.schedule import PackingRules, Schedule, arrange
 from nemo_sft.packing.tree_schedule import TreeSchedule, arrange_trees, path_lengths, work_of
 from nemo_sft.packing.tries import Trie
 from nemo_sft.packing.units import Units
-from nemo_sft.pipeline.pipeline import EncodedChunk
+from nemo_sft.pipeline.pipeline import EncodedChunk, Pipeline
 from nemo_sft.pipeline.stream import Stream
+from nemo_sft.reading.sources import Chunk
 from nemo_sft.store.prefixes import sort_by_prefix
 
 
@@ -71,9 +72,12 @@ class StreamPlan:
             fresh = self._arranged(buffer, slots, rng, start.group, head=-rows_before % start.group)
             # Trees depend on the tokens too.
             decisive = slots if fresh.work is None else np.concatenate([slots, *fresh.packs])
-            digest = xxhash.xxh32_intdigest(decisive.astype("<i8").data) + 1
+            digest = of_sizes = xxhash.xxh32_intdigest(decisive.astype("<i8").data) + 1
+            if self.stream.pipeline.transform:  # Nothing else tells that it now returns other rows.
+                content = buffer.ids.astype("<i4").tobytes() + buffer.weights.astype("<f4").tobytes()
+                digest = xxhash.xxh32_intdigest(content, of_sizes - 1) + 1
             if chunk == start.chunk and start.rows > rows_before:
-                _require_same_buffer(start.buffer, digest, reread)
+                _require_same_buffer(start.buffer, (digest, of_sizes), reread)
             rows = len(fresh.packs.offsets) - 1
             pending = _followed_by(waiting, fresh.rows_between(min(max(start.rows - rows_before, 0), rows)))
             ready = max((rows_before + rows - 1) // step_rows * step_rows - pending.first_row, 0)
@@ -114,8 +118,14 @@ class StreamPlan:
         if not self._num_workers:
             return self.stream.encode(start)
         # The loader takes from its workers in turn, which restores the chunks' order.
+        dataset: Dataset = _EncodedChunks(self.stream, start)
+        sampler = None
+        if self.stream.pipeline.transform:  # A sampler runs in this process, as a transform must.
+            pipeline, sampler = self.stream.transformed(start)
+            dataset = _ChunkEncoder(pipeline)
         return DataLoader(
-            _EncodedChunks(self.stream, start),
+            dataset,
+            sampler=sampler,
             batch_size=None,
             collate_fn=_unchanged,
             num_workers=self._num_workers,
@@ -149,13 +159,13 @@ def _order_fingerprint(rules: PackingRules) -> str:
     return TreeSchedule(Trie(np.arange(256), shared, lengths, lengths), rules).fingerprint
 
 
-def _require_same_buffer(saved: int, digest: int, reread: bool) -> None:
+def _require_same_buffer(saved: int, digests: tuple[int, int], reread: bool) -> None:
     """A stream is known by its source, so a corrected reading of some row shows only here."""
-    if reread if saved == UNRECORDED_BUFFER else saved not in (0, digest):
+    if reread if saved == UNRECORDED_BUFFER else saved not in (0, *digests):
         raise SFTDataError(
             "Cannot resume exactly: the rows around the checkpoint's place in the stream now give other tokens, so "
-            "some would be skipped and others repeated. Resume with the data and the release of nemo_sft that wrote "
-            "the checkpoint, or start a new run from its weights."
+            "some would be skipped and others repeated. Resume with the data, any transform and the release of "
+            "nemo_sft that wrote the checkpoint, or start a new run from its weights."
         )
 
 
@@ -167,6 +177,14 @@ class _EncodedChunks(IterableDataset):
         worker = get_worker_info()
         index, workers = (0, 1) if worker is None else (worker.id, worker.num_workers)
         return self._stream.encode(self._start + index, workers)
+
+
+class _ChunkEncoder(Dataset):
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._pipeline = pipeline
+
+    def __getitem__(self, chunk: Chunk) -> EncodedChunk:
+        return self._pipeline.encode_chunk(chunk)
 
 
 def _unchanged(chunk: Any) -> Any:

@@ -14,7 +14,7 @@ _MOST_TARGETS_LOST = 0.05
 
 def require_right_run(report: Report, options: Options, name: str) -> None:
     """Stop where going on would teach something that the user has not asked for."""
-    if errors := judge_fields(report.unused, list(report.formats)).errors:
+    if errors := judge_fields(report.unused, list(report.formats), report.shapes).errors:
         lines = ["Using this data as it is would be wrong:", *map(str, errors)]
         raise SFTDataError("\n  ".join(lines), errors)
     if options.overflow is None and options.overflow_rule == "fit" and (loss := great_loss(report)):

@@ -107,7 +107,7 @@ class Pipeline:
     @cached_property
     def fingerprint(self) -> str:
         """Covers all that decides a row's tokens, except the row as any transform leaves it, and an unstated date."""
-        return fingerprint_of(self.tokenizer, self._templates, self.options, self._read.__name__, None)
+        return fingerprint_of(self.tokenizer, self._templates, self.options, self._read.__name__)
 
     @cached_property
     def control_ids(self) -> set[int]:

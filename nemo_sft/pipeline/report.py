@@ -10,7 +10,7 @@ from functools import cached_property
 from nemo_sft.core.errors import Origin, Problem, SFTDataError, printable
 from nemo_sft.pipeline.drops import Drops
 from nemo_sft.pipeline.serving_needs import ServingNeeds, merge_needs
-from nemo_sft.pipeline.unused import UnusedField, merge_unused
+from nemo_sft.pipeline.unused import RowShape, UnusedField, merge_shapes, merge_unused
 
 # Version 1 lists each dropped row, and version 2 lacks the amounts that were cut.
 REPORT_VERSION = 3
@@ -47,6 +47,7 @@ class Report:
     formats: dict[str, int] = field(default_factory=dict)
     rows_with_reasoning: int = 0
     unused: list[UnusedField] = field(default_factory=list)
+    shapes: list[RowShape] = field(default_factory=list)
     # (file, why) for the first of a folder's files that were not read.
     files_left_out: list[tuple[str, str]] = field(default_factory=list)
     # The template and the trained stop tokens of each way in which rows were written.
@@ -79,6 +80,7 @@ class Report:
     def merge(cls, reports: Iterable["Report"]) -> "Report":
         reports = list(reports)
         total = cls(drops=Drops.concatenate([report.drops for report in reports]))
+        total.shapes = merge_shapes(shape for report in reports for shape in report.shapes)
         listed: Counter[str] = Counter()
         for report in reports:
             for name in _COUNTS:
@@ -102,7 +104,8 @@ class Report:
         """With other names for the sources: a cached report may have been made from a copy of the file."""
         noted = [each._replace(origin=each.origin._replace(source=new_name(each.origin.source))) for each in self.noted]
         unused = [each._replace(first=each.first._replace(source=new_name(each.first.source))) for each in self.unused]
-        return replace(self, drops=self.drops.renamed(new_name), noted=noted, unused=unused)
+        shapes = [each._replace(first=each.first._replace(source=new_name(each.first.source))) for each in self.shapes]
+        return replace(self, drops=self.drops.renamed(new_name), noted=noted, unused=unused, shapes=shapes)
 
     def to_json(self, preparation: str = "") -> str:
         """One line. `datasets` merges equal descriptions, so `preparation` tells apart two with the same counts."""
@@ -118,9 +121,10 @@ class Report:
         stored.pop("preparation", None)
         drops = Drops.of(_problems(stored.pop("dropped"))) if version == 1 else Drops.from_plain(stored["drops"])
         stored["unused"] = [
-            UnusedField(name, place, rows, Origin(*first), tuple(traits))
-            for name, place, rows, first, traits in stored.get("unused", ())
+            UnusedField(name, place, rows, Origin(*first), tuple(traits), *needed)
+            for name, place, rows, first, traits, *needed in stored.get("unused", ())
         ]
+        stored["shapes"] = [RowShape(tuple(names), rows, Origin(*at)) for names, rows, at in stored.get("shapes", ())]
         stored["files_left_out"] = list(map(tuple, stored.get("files_left_out", ())))
         stored["serving"] = list(map(ServingNeeds.from_plain, stored.get("serving", ())))
         return cls(**stored | {"drops": drops, "noted": _problems(stored["noted"])})

@@ -12,7 +12,7 @@ from nemo_sft.pipeline.announcements import require_right_run, warn_of, warnings
 from nemo_sft.pipeline.drops import Drops
 from nemo_sft.pipeline.pipeline import EncodedChunk, Pipeline
 from nemo_sft.pipeline.report import Report
-from nemo_sft.reading.sources import Source
+from nemo_sft.reading.sources import Chunk, Source
 
 _log = logging.getLogger("nemo_sft")
 # One long row among the first few says little about the stream.
@@ -27,6 +27,13 @@ class Stream:
     def encode(self, start: int = 0, stride: int = 1) -> Iterator[EncodedChunk]:
         """Every `stride`-th chunk from `start`. The others are passed over unparsed."""
         return map(self._settled.encode_chunk, islice(self.source.chunks(), start, None, stride))
+
+    def transformed(self, start: int) -> tuple[Pipeline, Iterator[Chunk]]:
+        """What encodes chunks in any process, and those from `start`, each transformed here as it is taken."""
+        transform, kept = self._settled.transform, self.pipeline.options.keep_columns or ()
+        chunks = islice(self.source.chunks(), start, None)
+        ready = (transform.apply(chunk, kept)[0].chunk() for chunk in chunks) if transform else chunks
+        return self._settled.without_transform(), ready
 
     @cached_property
     def _settled(self) -> Pipeline:

@@ -115,7 +115,8 @@ class PartOpener:
             dataset = dataset[choose_split(split, [str(key) for key in dataset], name)]
         if isinstance(dataset, Dataset) and dataset.format["type"] != "custom":
             # A caller's Dataset may be a view of its files, or be mapped from files that have since been replaced.
-            return DatasetPart(dataset, name, _fresh_stamp(dataset) if self._is_hub else None)
+            stamp = _fresh_stamp(dataset) if self._is_hub else None
+            return DatasetPart(dataset, name, stamp, is_cached=not self._options.streaming)
         hashed = _STREAM_ROWS_HASHED if self._options.streaming else None
         return StreamPart(dataset, name, hashed, self._shows_objects, needs_weights=self._needs_weights)
 

@@ -149,7 +149,8 @@ def require_text(value: Any, what: str) -> str:
                 "which is not valid Unicode (often half of an emoji). Remove it.",
                 "bad_encoding",
             ) from None
-    return value
+    # A subclass, such as NumPy's, would bring its methods into the template.
+    return value if type(value) is str else str.__str__(value)
 
 
 def require_answer(value: Any, what: str) -> str:

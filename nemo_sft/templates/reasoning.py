@@ -164,7 +164,9 @@ class ReasoningForms:
         reply = finder.probe_reply(text=not has_calls, calls=has_calls)
         inline = replace(reply, content=self._thought.join(_USUAL) + reply.content)
         result = [Message("tool", f"{finder.probe_word}6")] * has_calls
-        request = [Message("assistant", f"{finder.probe_word}7")] * has_calls + [Message("user", f"{finder.probe_word}8")]
+        request = [Message("assistant", f"{finder.probe_word}7")] * has_calls + [
+            Message("user", f"{finder.probe_word}8")
+        ]
         for later in filter(None, (result, result + request)):
             prompt = finder.try_render([*finder.probe_messages(1), inline, *later], finder.probe_tools, prompt=True)
             turn = (prompt or "").partition(f"{finder.probe_word}1")[2].partition(later[0].content)[0]

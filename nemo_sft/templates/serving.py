@@ -114,7 +114,9 @@ class ServingWriter:
         )
         own_header = header if header == finder.implied_header else ""
         if opened:
-            return self._joined(prompt, block + own_header, source, answer, *["empty_reasoning"] * (not thought.text.strip()))
+            return self._joined(
+                prompt, block + own_header, source, answer, *["empty_reasoning"] * (not thought.text.strip())
+            )
         if closed:
             lost = ["lost_reasoning_thinking_off"] * bool(thought.text.strip())
             return self._joined(prompt, own_header, source, answer, *lost)

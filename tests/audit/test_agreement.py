@@ -36,12 +36,12 @@ ROWS = [
 ]
 OPTIONS = {
     "seq_length": st.sampled_from([48, 60, None]),
-    "overflow": st.sampled_from(["truncate", "truncate", "cut", "drop", "error", "keep"]),
+    "overflow": st.sampled_from([None, "fit", "truncate", "cut", "drop", "error", "keep"]),
     "on_invalid": st.sampled_from(["drop", "error"]),
     "on_unsupervised": st.sampled_from(["drop", "error"]),
-    "special_tokens_in_text": st.sampled_from(["escape", "error"]),
+    "special_tokens_in_text": st.sampled_from([None, "escape", "error"]),
     "loss_on": st.sampled_from(["assistant", "last_turn", "full"]),
-    "history": st.sampled_from(["template", "split", "rounds"]),
+    "history": st.sampled_from([None, "template", "split", "rounds"]),
     "preprocessing": st.sampled_from([None, None, None, Config(loss_mode="full", truncation_method="left")]),
 }
 COUNTS = ("rows_read", "rows_kept", "rows_dropped", "rows_truncated", "examples", "tokens", "supervised_tokens")

@@ -33,7 +33,11 @@ def text_of(row, *states):
         ("smol", LONG_CHAT, {"seq_length": 60, "overflow": "cut", "history": "rounds"}),
         ("qwen3", LONG_CHAT, {"seq_length": 40}),
         ("qwen3", LONG_CHAT, {"seq_length": 40, "history": "split", "on_unsupervised": "drop"}),
-        ("llama2-chat", {"prompt": "a b c d " * 9, "completion": " e f g h" * 9}, {"seq_length": 20, "overflow": "fit", "chat": False}),
+        (
+            "llama2-chat",
+            {"prompt": "a b c d " * 9, "completion": " e f g h" * 9},
+            {"seq_length": 20, "overflow": "fit", "chat": False},
+        ),
         ("smol", {"instruction": "Sum up.", "input": "a b c d " * 30, "output": "Done"}, {"seq_length": 60}),
         ("llama2-chat", {"text": "a b c d " * 9}, {"seq_length": 20}),
         ("gpt2", {"input_ids": [5, 6, 7, 8], "loss_mask": [0, 1, 1, 0], "seq_start_id": None}, {}),

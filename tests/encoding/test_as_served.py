@@ -209,7 +209,10 @@ def test_arguments_that_are_dropped_are_a_finding(smol, shown, is_lost):
 def test_a_call_that_gains_a_tag_in_history_is_trained_to_its_end(smol):
     source = chatml("{{ m.content }}" + CALLS + "{{ '<id>7</id>' if m.tool_calls and not loop.last }}")
     messages = [user("Q"), assistant("", tool_calls=[call({"n": 1})]), tool("40"), assistant("ok")]
-    assert all_trained(smol, chat(smol, *messages, chat_template=source, history="template"))[0] == f'stock{{"n": 1}}<id>7</id>{END}'
+    assert (
+        all_trained(smol, chat(smol, *messages, chat_template=source, history="template"))[0]
+        == f'stock{{"n": 1}}<id>7</id>{END}'
+    )
 
 
 def test_flags_on_parts_follow_a_reply_to_its_serving_prompt(smol):
@@ -308,5 +311,7 @@ def test_a_system_message_that_only_the_last_request_has(smol):
 def test_a_prompt_that_differs_only_now_and_then(smol):
     source = chatml(prompt="{{ 'Remember: ' if messages | length == 39 }}")
     messages = [message for n in range(24) for message in (user(f"Q{n}"), assistant(f"A{n}"))]
-    assert read_report(told(smol, *messages, chat_template=source, history="template")[0]).notes == {"differs_from_serving": 1}
+    assert read_report(told(smol, *messages, chat_template=source, history="template")[0]).notes == {
+        "differs_from_serving": 1
+    }
     assert_as_served(smol, chat(smol, *messages, chat_template=source, history="split"), messages, source)

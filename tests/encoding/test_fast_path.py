@@ -106,8 +106,8 @@ def test_a_late_disagreement_discards_everything_that_the_fast_encoder_made(monk
 
     monkeypatch.setattr(fast._Engine, "encode", faulty)
     rows = plain_rows(2600)
-    with pytest.warns(UserWarning, match="fast path disagreed"):
-        dataset = make_sft_dataset(rows, reference("smol"), num_proc=1)
+    dataset = make_sft_dataset(rows, reference("smol"), num_proc=1)
+    assert "fast path disagreed" in str(read_report(dataset))
     assert "fastokens" not in read_report(dataset).paths
     assert dataset[7]["input_ids"] == make_sft_dataset(rows[7:8], reference("smol"), fast=False)[0]["input_ids"]
 
@@ -212,6 +212,6 @@ def test_tracing_spares_the_render_of_ordinary_rows(monkeypatch):
 def test_a_render_that_contradicts_a_trace_discards_the_fast_path(monkeypatch):
     monkeypatch.setattr(Tracer, "trace", lambda *given, prompt: [])
     source = resources.tokenizer("smol").chat_template + "{{ '!' if 'question 6' in messages[0].content }}"
-    with pytest.warns(UserWarning, match="fast path disagreed"):
-        dataset = make_sft_dataset(plain_rows(70), reference("smol"), chat_template=source, shift_labels=False)
+    dataset = make_sft_dataset(plain_rows(70), reference("smol"), chat_template=source, shift_labels=False)
+    assert "fast path disagreed" in str(read_report(dataset))
     assert reference("smol").decode(dataset[6]["input_ids"]).endswith("!")

@@ -142,7 +142,9 @@ def test_overflow_modes(smol):
 def test_a_call_stays_with_its_result(qwen3):
     calling = [user("two"), assistant("", tool_calls=[call({"item": "a"})]), tool("1"), assistant("dos")]
     limit = len(template_ids(qwen3, TWO[:2] + calling)) - 4
-    assert chat(qwen3, *TWO[:2], *calling, seq_length=limit, overflow="truncate", history="template")[0]["input_ids"] == template_ids(qwen3, TWO[:2])
+    assert chat(qwen3, *TWO[:2], *calling, seq_length=limit, overflow="truncate", history="template")[0][
+        "input_ids"
+    ] == template_ids(qwen3, TWO[:2])
 
 
 @pytest.fixture(scope="module")
@@ -186,7 +188,9 @@ def test_split_keeps_flagged_requests_when_every_reply_is_rewritten(qwen3):
 
 def test_the_report_describes_what_truncation_kept(qwen3):
     first = [user("one"), assistant("uno", reasoning_content="hm")]
-    dataset = chat(qwen3, *first, user("two " * 50), assistant("dos"), seq_length=40, overflow="truncate", history="template")
+    dataset = chat(
+        qwen3, *first, user("two " * 50), assistant("dos"), seq_length=40, overflow="truncate", history="template"
+    )
     assert dataset[0]["input_ids"] == template_ids(qwen3, first)
     assert read_report(dataset).notes == {"truncated": 1, "replies_cut_off": 1}
 
@@ -216,5 +220,7 @@ def test_results_nested_in_a_reply_are_refused(smol):
 
 
 def test_full_loss_never_refuses_an_extra_example_that_is_cut(qwen3):
-    dataset = chat(qwen3, user("one " * 50), *TWO[1:], seq_length=20, history="split", loss_on="full", overflow="truncate")
+    dataset = chat(
+        qwen3, user("one " * 50), *TWO[1:], seq_length=20, history="split", loss_on="full", overflow="truncate"
+    )
     assert (len(dataset), read_report(dataset).notes["example_dropped"]) == (1, 1)

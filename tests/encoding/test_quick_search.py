@@ -163,8 +163,8 @@ def test_a_disagreement_discards_the_fast_path(fault, monkeypatch):
     else:
         monkeypatch.setattr(quick_search._QuickSearch, "_probe_end", lambda *given: (1, True))
     rows = list(map(calling, range(3)))
-    with pytest.warns(UserWarning, match="fast path disagreed"):
-        dataset = make_sft_dataset(rows, snapshot("qwen3"))
+    dataset = make_sft_dataset(rows, snapshot("qwen3"))
+    assert "fast path disagreed" in str(read_report(dataset))
     assert dataset.to_dict() == make_sft_dataset(rows, snapshot("qwen3"), fast=False).to_dict()
 
 

@@ -117,7 +117,9 @@ def test_agrees_with_trl_twin(name, tagged):
 
 @lru_cache
 def drafter_of(snapshot, template, fast):
-    return ChatDrafter(snapshot, {"default": template}, Options(fast=fast, history="template"), datetime.now(), Counter())
+    return ChatDrafter(
+        snapshot, {"default": template}, Options(fast=fast, history="template"), datetime.now(), Counter()
+    )
 
 
 def draft(snapshot, template, messages, tools=None, fast=True):

@@ -191,7 +191,9 @@ def test_two_replies_where_one_tag_both_stops_and_opens(smol, fast):
 def test_text_that_a_template_cuts_from_around_reasoning_tags_is_counted(smol):
     source = chatml("{{ m.content.split('<think>')[-1] }}")
     with pytest.warns(UserWarning, match="leaves out reasoning"):
-        dataset = chat(smol, user("q"), assistant("Use <think> and </think> tags"), chat_template=source, history="template")
+        dataset = chat(
+            smol, user("q"), assistant("Use <think> and </think> tags"), chat_template=source, history="template"
+        )
     assert read_report(dataset).notes == {"lost_reasoning": 1}
 
 

@@ -260,7 +260,9 @@ def test_a_faulty_pair_is_refused_or_dropped_whole(smol, row, reason):
     with pytest.raises(NoSupervisionError if unsupervised else SFTDataError, match="row 0") as caught:
         make_preference_dataset(rows, smol, 100, overflow="truncate")
     assert [problem.reason for problem in caught.value.problems] == [reason]
-    pairs = make_preference_dataset(rows, smol, 100, overflow="truncate", **{"on_unsupervised" if unsupervised else "on_invalid": "drop"})
+    pairs = make_preference_dataset(
+        rows, smol, 100, overflow="truncate", **{"on_unsupervised" if unsupervised else "on_invalid": "drop"}
+    )
     assert (pairs.to_list(), read_report(pairs).reasons) == ([served(smol, [*EARLIER, U])], {reason: 1})
 
 
@@ -284,14 +286,18 @@ def test_both_sides_lose_the_exchanges_that_one_has_no_room_for(smol):
 
 @pytest.mark.filterwarnings("ignore:In . of . rows")
 @settings(max_examples=20)
-@given(st.integers(1, 30), st.integers(0, 30), st.integers(0, 30), st.integers(4, 50), st.sampled_from(["fit", "truncate"]))
+@given(
+    st.integers(1, 30), st.integers(0, 30), st.integers(0, 30), st.integers(4, 50), st.sampled_from(["fit", "truncate"])
+)
 def test_a_plain_pair_is_cut_as_its_longer_side_alone(asked, good, bad, limit, overflow):
     tokenizer = resources.tokenizer("llama2-chat")
     options = {"chat": False, "overflow": overflow}
     prompt, sides = " ".join(map(chr, range(65, 65 + asked))), [" yes" + " a" * good, " no" + " b" * bad]
     pair = pair_of(tokenizer, {"prompt": prompt, "chosen": sides[0], "rejected": sides[1]}, limit, **options)
     longer, name = (sides[1], "rejected_ids") if bad > good else (sides[0], "chosen_ids")
-    (row,) = make_sft_dataset([{"prompt": prompt, "completion": longer}], tokenizer, limit, shift_labels=False, **options)
+    (row,) = make_sft_dataset(
+        [{"prompt": prompt, "completion": longer}], tokenizer, limit, shift_labels=False, **options
+    )
     assert pair["prompt_ids"] + pair[name] == row["input_ids"]
     assert len(pair["prompt_ids"]) == row["labels"].count(-100)
     for side, ids in zip(sides, (pair["chosen_ids"], pair["rejected_ids"]), strict=True):

@@ -121,9 +121,7 @@ def test_only_a_damaged_shard_is_rebuilt(parts, tokenizer, expected, tmp_path, n
         victim.write_bytes({"flip": flipped, "truncate": content[:5000]}[damage])
     dataset = make_sft_dataset(parts, tokenizer, cache_dir=tmp_path, num_proc=1)
     assert (dataset.to_dict(), read_report(dataset).rows_read) == (expected, 1800)
-    assert [file for file, stamp in shards(tmp_path).items() if stamp != before[file]] == sorted(
-        {name, "000003.shifted.arrow"}
-    )
+    assert [file for file, stamp in shards(tmp_path).items() if stamp != before[file]] == [name]
 
 
 def test_a_full_disk_keeps_finished_shards(parts, tokenizer, expected, tmp_path):

@@ -56,11 +56,12 @@ def question_answer(fields: Fields) -> Conversation:
         return context_and_reply(fields, "question", "answer")
     history, question, answer = _history(fields), fields.text("question"), fields.answer("answer")
     has_input = isinstance(fields.peek("input"), str | ClassIndex) and ("input" in mapped or "question" not in mapped)
+    material = ""
     if has_input and (detail := fields.text("input")) and detail != question:
-        question = f"{question}\n{detail}"
+        question, material = f"{question}\n{detail}", question and detail
     _require_request(question, answer, "question", fields)
     pairs = [*history, (question, answer)]
-    return _exchanges(pairs, PlainText(_question_prompt(pairs), _spaced(answer)), fields, _question_prompt)
+    return _exchanges(pairs, PlainText(_question_prompt(pairs), _spaced(answer)), fields, _question_prompt, material)
 
 
 def _require_request(request: str, reply: str, column: str, fields: Fields) -> None:
@@ -85,7 +86,7 @@ def alpaca(fields: Fields) -> Conversation:
     request = f"{instruction}\n{detail}" if instruction and detail else instruction or detail
     pairs = [*history, (request, output)]
     write = partial(_alpaca_prompt, before_input=instruction and f"{instruction}\n") if detail else _alpaca_prompt
-    return _exchanges(pairs, PlainText(write(pairs), output), fields, write)
+    return _exchanges(pairs, PlainText(write(pairs), output), fields, write, instruction and detail)
 
 
 def _alpaca_prompt(pairs: Sequence[tuple[str, str]], before_input: str | None = None) -> str:
@@ -151,7 +152,11 @@ def _passage(fields: Fields, written: str, start: Any) -> Conversation:
 
 
 def _exchanges(
-    pairs: list[tuple[str, str]], plain: PlainText, fields: Fields, write_prompt: PromptWriter | None = None
+    pairs: list[tuple[str, str]],
+    plain: PlainText,
+    fields: Fields,
+    write_prompt: PromptWriter | None = None,
+    material: str = "",
 ) -> Conversation:
     """With no `write_prompt`, the row may have worded its own prompt. The encoder tells that by its control tokens."""
     messages: list[Message] = []
@@ -161,7 +166,7 @@ def _exchanges(
     if messages[0].role == "system":
         plain = plain._replace(prompt=f"{messages[0].content}\n\n{plain.prompt}")
     conversation.plain, conversation.prefers_chat = plain, write_prompt is not None
-    conversation.write_prompt = write_prompt
+    conversation.write_prompt, conversation.material = write_prompt, material
     return conversation
 
 

@@ -4,7 +4,8 @@ import math
 import warnings
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import chain
+from dataclasses import dataclass
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,11 +16,13 @@ from torch.utils.data import BatchSampler, DataLoader, SequentialSampler
 from nemo_sft.core.arrays import sum_by_row
 from nemo_sft.core.options import require_count
 from nemo_sft.core.pairs import PAIRS_IN_STEP
+from nemo_sft.loading.agreement import Agreement, checksum
 from nemo_sft.loading.by_source import interleaved, parts_of
 from nemo_sft.loading.history import History, RowRange
 from nemo_sft.loading.plans import Plan, Stretch
-from nemo_sft.loading.position import STATE_VERSION, Position, dump_state, parse_state
+from nemo_sft.loading.position import ORDER, STATE_VERSION, Position, dump_state, parse_state
 from nemo_sft.loading.rank_batches import RankBatches
+from nemo_sft.loading.stream_plan import StreamPlan
 from nemo_sft.packing.schedule import Geometry, row_sums
 
 # A pass of fewer batches is taken for a look at the data, after which the same epoch is expected again.
@@ -48,11 +51,17 @@ class Delivery(NamedTuple):
     ends_step: bool
 
 
+@dataclass
+class _Pass:
+    batches: int = 0
+    is_whole: bool = False
+
+
 class BatchLoader:
     """Batches of a plan for one rank. Without a `geometry`, it follows `torch.distributed`.
 
-    As with a `DistributedSampler`, every pass repeats the same epoch until `set_epoch` names another. A loader
-    for `evaluation` gives the same batches in every epoch.
+    The pass that follows a whole pass is the next epoch, unless `set_epoch` names another. A loader for
+    `evaluation` gives the same batches in every pass.
     """
 
     def __init__(
@@ -82,7 +91,8 @@ class BatchLoader:
         # Where sources are evaluated apart: the source of each batch that this pass has given.
         self.sources_given: list[str] = []
         self._geometry = geometry
-        self._batches_since_set_epoch = 0
+        # Of the pass that was begun last. Naming an epoch replaces it, so that the pass no longer counts.
+        self._pass = _Pass()
         self._resume: Position | None = None
 
     @property
@@ -115,29 +125,45 @@ class BatchLoader:
     def set_epoch(self, epoch: int) -> None:
         if self.evaluation:
             return
-        self.epoch, self._batches_since_set_epoch = require_count("epoch", epoch, minimum=0), 0
+        self.epoch, self._pass = require_count("epoch", epoch, minimum=0), _Pass()
         if self._resume is None and epoch != self.position.epoch:
             self.position = Position(self.epoch)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         # A generator, because Lightning makes the iterator before it sets the epoch or restores the state.
+        self.require_same_data_on_all_ranks()
         if loaders := self._source_loaders():
             self.sources_given.clear()
             for name, batch in interleaved(loaders, sized=self.plan.rows is not None):
                 self.sources_given.append(name)
                 yield batch
             return
-        start = Position(self.epoch)
         self._warn_of_a_repeat()
-        if self._resume is not None:
-            if self.epoch < self._resume.epoch:
+        self._choose_epoch()
+        start, self._pass = Position(self.epoch), (this_pass := _Pass())
+        if (resume := self._resume) is not None:
+            if self.epoch < resume.epoch:
                 return
-            start, self._resume = max(start, self._resume), None
+            start = max(start, resume)
         self.position = start = start._replace(group=start.group or self.step_rows)
         if self.in_flight is not None:
             self.in_flight.clear()
+            self._resume = None
+        for batch in self._batches(start):
+            this_pass.batches += 1
+            # A loop may count the batches and never ask for one more. One batch alone may be a look at the data.
+            this_pass.is_whole = this_pass.batches > 1 and self.position.epoch > start.epoch
+            yield batch
+            if self._resume is resume:  # Not sooner, or a look at the first batch would lose the saved place.
+                self._resume = None
+        this_pass.is_whole = True
+        if self._resume is resume:
+            self._resume = None
+
+    def _batches(self, start: Position) -> Iterator[dict[str, Any]]:
         accumulation = self.geometry.accumulation
         for stretch in self._stretches(start):
+            self._require_same_stretch(stretch, start.epoch)
             # Between processes, each tensor of a run would take a file descriptor.
             sizes = {"whole_steps": self.whole_steps, "in_runs": not self._collating_workers}
             share = RankBatches(stretch, self.plan.rules, self.plan.layout, self.geometry, **sizes)
@@ -151,7 +177,6 @@ class BatchLoader:
                 elif ends_step:
                     self.position = step.end
                     self.history.record(step.rows)
-                self._batches_since_set_epoch += 1
                 yield batch | {PAIRS_IN_STEP: step.examples // 2} if self.plan.holds_pairs else batch
 
     def _source_loaders(self) -> dict[str, "BatchLoader"]:
@@ -163,14 +188,56 @@ class BatchLoader:
             for name, plan in parts.items()
         }
 
+    def _choose_epoch(self) -> None:
+        """A trainer that confirms its batches names each epoch itself."""
+        if self._pass.is_whole and not self.evaluation and self.in_flight is None:
+            self.epoch += 1
+
     def _warn_of_a_repeat(self) -> None:
-        trained = self.position.epoch > self.epoch or self._batches_since_set_epoch >= _BATCHES_OF_A_LOOK
-        if trained and self._batches_since_set_epoch and self.plan.rules.shuffle and not self.evaluation:
+        broken_off = self._pass.batches >= _BATCHES_OF_A_LOOK and not self._pass.is_whole
+        if broken_off and self.plan.rules.shuffle and not self.evaluation:
             warnings.warn(
-                f"This pass repeats the batches of epoch {self.epoch}, in the same order. Call loader.set_epoch(epoch) "
-                "before each pass: with a new number for new batches, or the same one to repeat them on purpose.",
+                f"The last pass was broken off, so this one repeats the batches of epoch {self.epoch}, in the same "
+                "order. Call loader.set_epoch(epoch) before each pass: with a new number for new batches, or the same "
+                "one to repeat them on purpose.",
                 stacklevel=3,
             )
+
+    def require_same_data_on_all_ranks(self, *, all_ranks_call: bool = False) -> None:
+        """Every pass begins with this. A trainer calls it sooner, and can wait for a slow rank."""
+        if (agreement := self._agreement()) is None or agreement.is_reached("plan"):
+            return
+        agreement.require("plan", self._facts(), all_ranks_call=all_ranks_call)
+        for loader in self._source_loaders().values():
+            loader.require_same_data_on_all_ranks(all_ranks_call=all_ranks_call)
+
+    def _agreement(self) -> Agreement | None:
+        if self.geometry.world_size > 1 and dist.is_available() and dist.is_initialized():
+            return Agreement.of(self.plan, "evaluation" if self.evaluation else "training")
+        return None
+
+    def _facts(self) -> dict[str, Any]:
+        """All that decides the steps."""
+        if parts := parts_of(self.plan):
+            return {"the list of sources": list(parts)}
+        facts = self._packing_settings() | self._step_shape()
+        if isinstance(self.plan, StreamPlan):  # Its identity would hash whole files.
+            first = [checksum(chunk.examples) for chunk in islice(self.plan.stream.encode(), 1)]
+            facts["the checksum of the stream's first rows"] = first
+        else:
+            facts |= self.plan.identity(STATE_VERSION)
+            facts["the checksum of the packs"] = facts.pop(ORDER)
+        if not self.plan.rules.shuffle and not facts.get("mixture shares, in examples an epoch"):
+            del facts["seed"]
+        return facts
+
+    def _require_same_stretch(self, stretch: Stretch, epoch: int) -> None:
+        """A stream's later rows are known only once they are read."""
+        topic = f"{epoch}/{self.step_rows}/{stretch.first_row}"
+        if self.plan.rows is None and (agreement := self._agreement()) and not agreement.is_reached(topic):
+            rows = f"the checksum of the stream from pack {stretch.first_row:,} of epoch {epoch}"
+            facts = {rows: checksum(stretch.examples.take(stretch.packs.members)), "its end": stretch.ends_epoch}
+            agreement.require(topic, facts)
 
     def begin_step(self, number: int, *, batch: int = 0, accumulation: int | None = None) -> None:
         """Put on record that the oldest batch in flight belongs to the trainer's step of this number.
@@ -208,13 +275,16 @@ class BatchLoader:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._resume = self.position = parse_state(state, self._settings, self._step_shape())
-        self.epoch, self._batches_since_set_epoch = self.position.epoch, 0
+        self.epoch, self._pass = self.position.epoch, _Pass()
         if "history" in state:
             self.history.restore(state["history"], self.position)
         else:
             self.history.assume(self.position, self.plan.rows, math.prod(state["step"].values()))
 
     def _settings(self, version: int) -> dict[str, Any]:
+        return self._packing_settings() | self.plan.identity(version)
+
+    def _packing_settings(self) -> dict[str, Any]:
         rules, layout = self.plan.rules, self.plan.layout
         settings = {
             "seq_length": rules.capacity,
@@ -230,7 +300,7 @@ class BatchLoader:
             settings["max_segments"] = rules.max_segments
         if rules.share_prefixes:
             settings |= {"share_prefixes": True, "max_group_size": rules.max_group_size}
-        return settings | self.plan.identity(version)
+        return settings
 
     def _step_shape(self) -> dict[str, int]:
         _, world_size, accumulation = self.geometry

@@ -1,6 +1,5 @@
 """The loader for code that accepts only a `DataLoader`: Fabric, and a resuming transformers Trainer."""
 
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -38,22 +37,26 @@ class TorchLoader(BatchLoader, DataLoader):  # type: ignore[misc]
         # Fabric's wrapper copies the attributes, and has no other way to these.
         vars(self).update(set_epoch=self.set_epoch, state_dict=self.state_dict, load_state_dict=self.load_state_dict)
         self._epoch_was_stated = False
+        # Fabric counts passes from 0, even after a resume: its count for the coming pass, and the epochs before.
+        self._counted_pass: int | None = None
+        self._epochs_uncounted = 0
 
     def set_epoch(self, epoch: int) -> None:
         super().set_epoch(epoch)
-        self._epoch_was_stated = True
+        self._epoch_was_stated, self._counted_pass = True, None
 
     def _take_trainers_epoch(self, epoch: int) -> None:
-        """Fabric counts its own passes from 0, even after a resume. So a stated epoch comes first."""
-        if self._epoch_was_stated:
-            return
-        if self._resume is not None and epoch < self._resume.epoch:
-            warnings.warn(
-                f"This pass is empty: it counts as epoch {epoch}, and the checkpoint is in epoch {self._resume.epoch}. "
-                "Call loader.set_epoch(epoch) before each pass.",
-                stacklevel=4,
-            )
-        super().set_epoch(epoch)
+        """A stated epoch comes first."""
+        if not self._epoch_was_stated:
+            self._counted_pass = epoch
+            super().set_epoch(epoch + self._epochs_uncounted)
+
+    def _choose_epoch(self) -> None:
+        counted, self._counted_pass = self._counted_pass, None
+        if counted is not None and self._resume is not None:
+            self.epoch = max(self.epoch, self._resume.epoch)
+            self._epochs_uncounted = self.epoch - counted
+        super()._choose_epoch()
 
     def __iter__(self) -> Iterator[dict[str, Any]]:  # type: ignore[override]
         self._epoch_was_stated = False

@@ -8,7 +8,7 @@ from torch import nn
 from transformers import AutoModelForCausalLM, TrainingArguments, set_seed
 
 from nemo_sft.core.errors import OptionError, import_extra
-from nemo_sft.modeling.new_tokens import training_new_tokens
+from nemo_sft.modeling.new_tokens import with_adapters
 
 
 def load_model(name: str | os.PathLike, **settings: Any) -> nn.Module:
@@ -38,10 +38,10 @@ def trainers_model(
     if args is not None and (named or peft_config is not None):
         set_seed(args.seed)  # New weights must be the same on every rank and in every run.
     loaded = load_model(model, **settings) if isinstance(model, str | os.PathLike) else model
-    return loaded if peft_config is None else _with_adapters(loaded, peft_config, args)
+    return loaded if peft_config is None else _adapted(loaded, peft_config, args)
 
 
-def _with_adapters(model: nn.Module | None, peft_config: object, args: TrainingArguments | None) -> nn.Module:
+def _adapted(model: nn.Module | None, peft_config: object, args: TrainingArguments | None) -> nn.Module:
     peft = import_extra("peft", "lora")
     if not isinstance(peft_config, peft.PeftConfig):
         raise OptionError(f"peft_config must be a PEFT configuration, such as LoraConfig(), not {peft_config!r:.80}.")
@@ -52,4 +52,4 @@ def _with_adapters(model: nn.Module | None, peft_config: object, args: TrainingA
         model.enable_input_require_grads()  # type: ignore[operator]
     # ZeRO-3 gathers weights of one type together.
     one_type = getattr(getattr(args, "deepspeed_plugin", None), "zero_stage", None) == 3
-    return peft.get_peft_model(model, training_new_tokens(peft_config, model), autocast_adapter_dtype=not one_type)
+    return with_adapters(model, peft_config, autocast_adapter_dtype=not one_type)

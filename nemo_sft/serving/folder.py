@@ -11,10 +11,10 @@ from typing import Any
 
 from nemo_sft.core.errors import SFTDataError
 from nemo_sft.core.options import Options
-from nemo_sft.modeling.new_tokens import new_token_ids
+from nemo_sft.modeling.new_tokens import embedding_count
 from nemo_sft.pipeline.pipeline import Pipeline
 from nemo_sft.pipeline.serving_needs import ServingNeeds
-from nemo_sft.serving.stops import id_list, stops_of, stored_settings, stored_stops, trained_stops
+from nemo_sft.serving.stops import id_list, stops_of, stored_settings, stored_stops, stored_vocabulary, trained_stops
 from nemo_sft.serving.training_data import TrainingData
 from nemo_sft.templates.rendering import choose_templates
 from nemo_sft.tokenization.loading import LoadError, load_tokenizer
@@ -133,12 +133,10 @@ def _unrecorded(needs: Sequence[ServingNeeds]) -> Iterator[str]:
 def _adapter_problems(
     folder: Path, model: Any, tokenizer: Any, templates: dict[str, str], needs: Sequence[ServingNeeds]
 ) -> Iterator[str]:
-    if (folder / "config.json").exists():
-        yield f"{folder} holds a whole model too, on which transformers will put this adapter. Use an empty folder."
     base = stored_stops(getattr(model, "name_or_path", None))
     stops = (stops_of(model) or ()) if base is None else base
     own = templates if tokenizer is None else _own_templates(tokenizer)
-    if new_token_ids(model):
+    if stored_vocabulary(model) not in (None, embedding_count(model)):
         yield (
             f"The adapter in {folder} has tokens of its own, which `pipeline` cannot load onto its base model. Save "
             "with merge=True for a folder that serves as it is, or load it with AutoPeftModelForCausalLM, and "

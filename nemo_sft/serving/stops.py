@@ -40,6 +40,12 @@ def stored_stops(name: str | os.PathLike | None) -> list[int] | None:
     return None if settings is None else id_list(settings.get("eos_token_id"))
 
 
+def stored_vocabulary(model: Any) -> int | None:
+    """The number of embeddings that the model was loaded with, if it was loaded."""
+    config = stored_settings(getattr(model, "name_or_path", None), "config.json", download=False) or {}
+    return (config.get("text_config") or config).get("vocab_size")
+
+
 def trained_stops(needs: Sequence[ServingNeeds]) -> dict[int, str]:
     return {id_: text for each in needs for text, id_ in each.stop_ids.items()}
 

@@ -1,4 +1,4 @@
-"""What a run's training data asks of the model, found from its sources, and the warnings before it trains."""
+"""What a run's training data asks of the model, found from its sources, and what is done about it before it trains."""
 
 import json
 import os
@@ -19,7 +19,7 @@ from nemo_sft.modeling.new_tokens import embedding_count, frozen_new_tokens
 from nemo_sft.pipeline.report import Report
 from nemo_sft.pipeline.serving_needs import ServingNeeds, merge_needs
 from nemo_sft.pipeline.stream import Stream
-from nemo_sft.serving.stops import embeddings_problem, missed_stop_problem, split_stop_problems, stops_of
+from nemo_sft.serving.stops import embeddings_problem, split_stop_problems, stops_of, trained_stops
 from nemo_sft.store.stored import StoredTable
 
 _EXAMPLES_SEARCHED_TOGETHER = 1024
@@ -71,11 +71,15 @@ class TrainingData(NamedTuple):
                 detail = "it " + embeddings_problem(int(examples.ids[beyond[0]]), count)
                 raise error_for([Problem(origin, "outside_vocabulary", detail)])
 
+    def teach_stops(self, model: nn.Module) -> None:
+        """Make `generate` stop where the replies end, as it will in a saved folder."""
+        stops, trained = stops_of(model), trained_stops(self.needs)
+        if stops is not None and trained.keys() - set(stops):
+            model.generation_config.eos_token_id = list(dict.fromkeys([*trained, *stops]))  # type: ignore[union-attr]
+
     def warn_of_serving(self, model: nn.Module, saver: str) -> None:
         """Of whatever would keep the trained model from answering as it was taught. `saver` is the call to advise."""
-        needs, stops = self.needs, stops_of(model)
-        missed = None if stops is None else missed_stop_problem(needs, stops, saver)
-        for problem in (*split_stop_problems(needs), missed, self._mixed_templates(saver), frozen_new_tokens(model)):
+        for problem in (*split_stop_problems(self.needs), self._mixed_templates(saver), frozen_new_tokens(model)):
             if problem:
                 warnings.warn(problem, stacklevel=3)
 

@@ -37,17 +37,27 @@ def gathered_state(root: nn.Module, *, keep: bool) -> dict[str, Tensor]:
     return {name: copies.get(id(value), value) for name, value in held.items()}
 
 
-def require_mergeable(model: nn.Module, folder: Path) -> None:
+def require_mergeable(model: nn.Module) -> None:
     if is_sharded(model):
         raise OptionError(
             "merge=True needs the whole model in one process, and this one is sharded. Save the adapter, then run "
             "SFTModule(AutoPeftModelForCausalLM.from_pretrained(adapter)).save_pretrained(folder, tokenizer=adapter, "
             "merge=True)."
         )
-    if (folder / "adapter_config.json").exists():
+
+
+def require_one_kind(folder: Path, model: nn.Module, *, merge: bool) -> None:
+    """transformers puts a folder's adapter on the whole model that lies beside it."""
+    if merge or not hasattr(model, "peft_config"):
+        if (folder / "adapter_config.json").exists():
+            raise OptionError(
+                f"{folder} holds an adapter, which transformers would apply to the {'merged ' if merge else ''}model "
+                f"{'a second time' if merge else 'too'}. Save the model to another folder."
+            )
+    elif (folder / "config.json").exists() and folder.resolve() != Path(getattr(model, "name_or_path", "")).resolve():
         raise OptionError(
-            f"{folder} holds an adapter, which transformers would apply to the merged model a second time. Save the "
-            "merged model to another folder."
+            f"{folder} holds a whole model, on which transformers would put this adapter in place of its base model. "
+            "Save the adapter to another folder."
         )
 
 

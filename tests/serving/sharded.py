@@ -23,7 +23,10 @@ class Fsdp(DDPStrategy):
 
 
 def network():
-    return toy.model(tie_word_embeddings=True)
+    """Adapters must add the row of a token that it never learned, wherever that row is held."""
+    model = toy.model(tie_word_embeddings=True)
+    model.lm_head.weight.data[toy.FIRST_NUMBER] = model.lm_head.weight.data[-1]
+    return model
 
 
 def trained(folder, strategy, **arguments):

@@ -112,14 +112,13 @@ def test_adapters_train_and_save_the_new_tokens(tmp_path, tied, spare_rows):
     assert changed == (new if tied or peft_trains_rows_of_a_head() else list(range(len(before))))
 
 
-def test_adapters_of_the_user_s_own_are_warned_of_until_they_train_the_new_tokens(tmp_path):
-    model, tokenizer, new = make_chat_model(base.model(tie_word_embeddings=True), base.tokenizer(), FOREIGN)
-
-    def train(**settings):
-        adapted = get_peft_model(copy.deepcopy(model), LoraConfig(task_type="CAUSAL_LM", **settings))
-        base.trainer(tmp_path, CHATS, adapted, processing_class=tokenizer).train()
-
-    with pytest.warns(UserWarning, match=rf"embeddings are frozen.*trainable_token_indices=\[{new[0]}, {new[1]}\]"):
-        train()
+@pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.parametrize("named", [True, False])
+def test_adapters_of_the_user_s_own_train_the_new_tokens(tmp_path, tied, named):
+    model, tokenizer, new = make_chat_model(base.model(tie_word_embeddings=tied), base.tokenizer(), FOREIGN)
+    before = model.lm_head.weight.clone()
+    adapted = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", trainable_token_indices=new if named else None))
     with warnings.catch_warnings(action="error", category=UserWarning):
-        train(trainable_token_indices=new)
+        base.trainer(tmp_path, CHATS, adapted, processing_class=tokenizer).train()
+    changed = (adapted.merge_and_unload().lm_head.weight != before).any(dim=1).nonzero().flatten().tolist()
+    assert changed == (new if tied or peft_trains_rows_of_a_head() else list(range(len(before))))

@@ -17,7 +17,6 @@ from nemo_sft.serving.folder import served_templates
 from tests.serving import base
 from tests.serving.base import ANSWERS, CHATML, CHATS, END_OF_TEXT, FOREIGN, IM_END, PAIRS
 
-pytestmark = pytest.mark.filterwarnings("ignore:Replies are trained to end")
 MOODY = "{{ mood | default('calm') }}\n" + CHATML
 
 
@@ -29,12 +28,12 @@ def template_in(folder):
     return AutoTokenizer.from_pretrained(folder).chat_template
 
 
-def test_a_folder_and_its_checkpoints_answer_and_stop_and_the_caller_s_objects_are_unchanged(tmp_path):
+def test_a_folder_its_checkpoints_and_the_model_in_memory_answer_and_stop(tmp_path):
     tokenizer, model = base.tokenizer(), base.model()
     assert use_packed_attention(model)
     saving = {"save_strategy": "steps", "save_steps": 40}
     trainer = base.trainer(tmp_path, CHATS, model, 40, saving, chat_template=CHATML, processing_class=tokenizer)
-    with pytest.warns(UserWarning, match=r"'<\|im_end\|>' \(id 2\), but the model will not stop there.*save_model"):
+    with warnings.catch_warnings(action="error", category=UserWarning):
         trainer.train()
     trainer.save_model(tmp_path / "saved")
     for folder in (tmp_path / "saved", tmp_path / "checkpoint-40"):
@@ -42,7 +41,8 @@ def test_a_folder_and_its_checkpoints_answer_and_stop_and_the_caller_s_objects_a
         assert (template_in(folder), base.stops_in(folder)) == (CHATML, [IM_END, END_OF_TEXT])
         assert "packed" not in (folder / "config.json").read_text()
     assert (tokenizer.chat_template, tokenizer.eos_token_id) == (None, END_OF_TEXT)
-    assert model.generation_config.eos_token_id in (END_OF_TEXT, [END_OF_TEXT])
+    prompt = tokenizer("<|im_start|>user\nsky<|im_end|>\n<|im_start|>assistant\n", return_tensors="pt").input_ids
+    assert tokenizer.decode(model.generate(prompt, max_new_tokens=12)[0, prompt.shape[1] :]) == "blue<|im_end|>"
 
 
 def on_disk(folder):
@@ -182,6 +182,11 @@ def test_an_adapter_is_saved_alone_or_merged_and_trains_on(tmp_path):
         assert (template_in(folder), base.stops_in(folder)) == (CHATML, [IM_END, END_OF_TEXT])
     with pytest.raises(ValueError, match="apply to the merged model a second time"):
         trainer.save_model(tmp_path / "adapter", merge=True)
+    with pytest.raises(ValueError, match="holds a whole model"):
+        trainer.save_model(tmp_path / "merged")
+    assert not (tmp_path / "merged" / "adapter_config.json").exists()
+    with pytest.raises(ValueError, match="holds an adapter"):
+        base.trainer(tmp_path, prepared()).save_model(tmp_path / "adapter")
 
 
 def test_a_model_that_stops_already_is_trained_and_saved_with_no_warning(tmp_path):

@@ -11,8 +11,6 @@ from tests.serving import base
 from tests.serving.base import ANSWERS, CHATML, CHATS, END_OF_TEXT, FOREIGN, IM_END, PAIRS
 from tests.training import runs
 
-pytestmark = pytest.mark.filterwarnings("ignore:Replies are trained to end")
-
 
 def data(tokenizer, rows=CHATS, **options):
     return SFTDataModule(rows, tokenizer=tokenizer, seq_length=96, **options)
@@ -25,11 +23,10 @@ def served(folder):
 def test_a_trained_module_and_its_checkpoint_save_the_same_folder_that_answers_and_stops(tmp_path):
     name = base.stored(tmp_path / "base")
     module, chats = SFTModule(name, 0.02, packed_attention=True), data(name, chat_template=CHATML)
-    with pytest.warns(UserWarning, match="will not stop there.*save_pretrained"):
-        runs.fit(module, chats, max_steps=40)
+    runs.fit(module, chats, max_steps=40)
     module.save_pretrained(tmp_path / "saved")
     assert base.answers(tmp_path / "saved") == ANSWERS
-    assert (chats.tokenizer.chat_template, module.model.generation_config.eos_token_id) == (None, END_OF_TEXT)
+    assert (chats.tokenizer.chat_template, module.model.generation_config.eos_token_id) == (None, [IM_END, END_OF_TEXT])
 
     module.trainer.save_checkpoint(tmp_path / "last.ckpt")
     SFTModule.load_from_checkpoint(tmp_path / "last.ckpt").save_pretrained(tmp_path / "again")

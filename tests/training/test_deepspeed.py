@@ -82,6 +82,7 @@ def test_fsdp_and_zero_3_save_what_ddp_does(lightning):
         assert (folder / name / "tokenizer.json").exists()
     adapter = load_file(folder / "ddp adapter" / "adapter_model.safetensors")
     assert all(weight.any() for weight in adapter.values())
+    assert [len(weight) for name, weight in adapter.items() if "trainable_tokens" in name] == [1]
     for name in ("fsdp", "zero3"):
         saved = load_file(folder / f"{name} adapter" / "adapter_model.safetensors")
         torch.testing.assert_close(saved, adapter, rtol=0, atol=2e-5)

@@ -55,15 +55,18 @@ def test_a_model_given_by_name_needs_no_arguments(name, tmp_path):
     assert "hyper_parameters" not in torch.load(path, weights_only=True)
 
 
-def test_torchs_optimisers_come_back_and_another_is_warned_of(name, tmp_path):
+def test_torchs_optimisers_come_back_and_another_is_asked_for(name, tmp_path):
     def reloaded(optimizer, lr=0.25):
         made = load(trained(SFTModule(name, lr, optimizer=optimizer), tmp_path)).configure_optimizers()
         return type(made), made.defaults["lr"], made.defaults.get("momentum")
 
     assert reloaded(torch.optim.SGD) == (torch.optim.SGD, 0.25, 0)
     assert reloaded(lambda weights: torch.optim.SGD(weights, 0.5, 0.9), np.float64(1)) == (torch.optim.SGD, 0.5, 0.9)
-    with pytest.warns(UserWarning, match="Pass optimizer="):
-        assert reloaded(type("SGD", (torch.optim.SGD,), {}))[0] is torch.optim.AdamW
+    path = trained(SFTModule(name, optimizer=type("SGD", (torch.optim.SGD,), {})), tmp_path)
+    loaded = load(path)
+    with pytest.raises(OptionError, match="pass optimizer="):
+        loaded.configure_optimizers()
+    assert type(load(path, optimizer=None).configure_optimizers()) is torch.optim.AdamW
 
 
 def test_a_model_given_as_an_object_is_asked_for(tmp_path):

@@ -115,9 +115,16 @@ def test_a_subclass_may_bring_its_own_loader(tmp_path):
     toy.assert_same_weights(toy.weights(trainer.model), toy.descend(toy.model(), EXAMPLES, trainer.steps, runs.LR)[0])
 
 
-def test_a_frozen_model_is_refused_and_an_ignored_setting_is_named(tmp_path):
-    with pytest.warns(UserWarning, match="ignores dataloader_drop_last"):
-        trainer = runs.packed_trainer(tmp_path, DATASET, arguments={"dataloader_drop_last": True})
+@pytest.mark.skipif(not hasattr(runs.TrainingArguments, "train_sampling_strategy"), reason="needs transformers 5")
+def test_sequential_sampling_keeps_the_data_s_order(tmp_path):
+    trainer = runs.packed_trainer(tmp_path, DATASET, arguments={"train_sampling_strategy": "sequential"}, packing=False)
+    assert toy.flat(map(toy.numbers, trainer.get_train_dataloader())) == list(range(len(DATASET)))
+
+
+def test_a_frozen_model_and_dropping_batches_are_refused(tmp_path):
+    with pytest.raises(SFTDataError, match="Leave out dataloader_drop_last"):
+        runs.packed_trainer(tmp_path, DATASET, arguments={"dataloader_drop_last": True})
+    trainer = runs.packed_trainer(tmp_path, DATASET)
     trainer.model.requires_grad_(False)
     with pytest.raises(SFTDataError, match="is_trainable=True"):
         trainer.train()

@@ -2,7 +2,6 @@
 
 import inspect
 import os
-import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
@@ -55,7 +54,8 @@ class PackedTrainer(SavingTrainer):
         processing_class: The tokenizer or processor. By default, the one stored with the model.
         seq_length: The width of a pack. By default, the longest example's, so that no batch is larger than the
             largest padded one would be.
-        packing: As for `SFTDataModule`, like `shuffle`, `pad_to_multiple_of` and `buffer_size`.
+        packing: As for `SFTDataModule`, like `pad_to_multiple_of` and `buffer_size`.
+        shuffle: Whether each epoch gets a new order. `train_sampling_strategy="sequential"` also turns it off.
         share_prefixes: As for `SFTDataModule`, like `max_group_size`: a common prefix is computed once a pack.
         peft_config: Adapters to add to the model, and to train alone.
         quantization_config: For loading a model given by name.
@@ -109,7 +109,13 @@ class PackedTrainer(SavingTrainer):
                 "PackedTrainer gives each device its own packs. Start one process a device, with torchrun or "
                 "accelerate launch, and without tensor, context or sequence parallelism."
             )
-        _warn_of_unused_sampling(self.args, shuffle)
+        if self.args.dataloader_drop_last:
+            raise OptionError(
+                "PackedTrainer trains every example in each epoch, and gives all ranks as many batches without "
+                "dropping any. Leave out dataloader_drop_last."
+            )
+        if getattr(self.args, "train_sampling_strategy", None) == "sequential":
+            shuffle = False
         self._planner = SplitPlanner(
             tokenizer,
             seq_length=seq_length,
@@ -134,6 +140,7 @@ class PackedTrainer(SavingTrainer):
         for name, split in evaluated.items():
             if split is not None:
                 self._plan(name, split, self.args.eval_batch_size, training=False)
+        self._train_unlearned_tokens(self.model)
 
     def _stored_tokenizer(self, model: Any) -> Any:
         name, arguments = getattr(model, "name_or_path", None), self._settings.model_arguments()
@@ -206,9 +213,10 @@ class PackedTrainer(SavingTrainer):
                 quiet=quiet,
                 packing=None if training else self._settings["eval_packing"],
             )
+            self._loader(plan, training=training).require_same_data_on_all_ranks(all_ranks_call=True)
             self._plans[key] = split, plan
             if training:
-                self._training_data = TrainingData.of(split, sources)
+                self._training_data, self._training_plan = TrainingData.of(split, sources), plan
         return plan
 
     def _prepare(self, split: SplitInput, name: str, *, quiet: bool, training: bool) -> dict[str, PreparedSource]:
@@ -259,16 +267,6 @@ def _layout_of(collator: object, tokenizer: LoadedTokenizer | None, pad_to_multi
             'PaddingCollator with layout="hf".'
         )
     return HuggingFaceLayout(padding.pad_id, pad_to_multiple_of or padding.pad_to_multiple_of)
-
-
-def _warn_of_unused_sampling(args: TrainingArguments, shuffle: bool) -> None:
-    if shuffle and getattr(args, "train_sampling_strategy", None) == "sequential":
-        message = "PackedTrainer ignores train_sampling_strategy='sequential'. Pass it shuffle=False."
-        warnings.warn(message, stacklevel=3)
-    if args.dataloader_drop_last:
-        warnings.warn(
-            "PackedTrainer ignores dataloader_drop_last: it trains every example in each epoch.", stacklevel=3
-        )
 
 
 def _single(split: Any) -> Any:

@@ -52,10 +52,14 @@ class ScheduledTrainer(Trainer):
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         folder = get_last_checkpoint(self.args.output_dir) if resume_from_checkpoint is True else resume_from_checkpoint
         self._checkpoint = Path(folder) if folder and not self.args.ignore_data_skip else None
+        self._prepare_model(Path(folder) if folder else None)
         try:
             return super().train(resume_from_checkpoint, *args, **kwargs)
         finally:  # An unfinished epoch would keep its workers alive.
             self._trainers_iterator, self._batches = None, iter(())
+
+    def _prepare_model(self, checkpoint: Path | None) -> None:
+        """The last chance to change the model's parameters, before Trainer wraps it and reads the checkpoint."""
 
     def set_initial_training_values(self, args: TrainingArguments, dataloader: BatchLoader, *more: Any) -> tuple:
         self._training_loader = dataloader if isinstance(dataloader, BatchLoader) else None

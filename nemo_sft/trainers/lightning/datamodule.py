@@ -32,7 +32,7 @@ from nemo_sft.serving.training_data import TrainingData
 from nemo_sft.tokenization.loading import load_tokenizer
 from nemo_sft.trainers.lightning.deepspeed import uses_deepspeed
 from nemo_sft.trainers.lightning.loader_sync import LoaderSync, PendingState
-from nemo_sft.trainers.lightning.saving import DATA_OF_LOADER
+from nemo_sft.trainers.lightning.saving import DATA_OF_LOADER, SavingModule
 
 # LightningCLI parses a configuration by these annotations, so they hold only types that YAML can spell.
 _Split: TypeAlias = str | Mixture | list[Any] | dict[str, Any] | Dataset | IterableDataset | os.PathLike
@@ -130,12 +130,16 @@ class SFTDataModule(LightningDataModule):
 
     def setup(self, stage: str | None = None) -> None:
         """Open the stage's splits, and refuse any row that cannot be trained on."""
+        trainer: Any = self.trainer
         for name in self._names(stage):
             self._plan(name)
-        trainer: Any = self.trainer
+            if trainer is not None and trainer.world_size > 1:
+                self._loader(name).require_same_data_on_all_ranks(all_ranks_call=True)
         if trainer is not None and stage == "fit":
             others = [callback for callback in trainer.callbacks if not isinstance(callback, LoaderSync)]
             trainer.callbacks = [LoaderSync(self, self._pending), *others]
+            if isinstance(module := trainer.lightning_module, SavingModule) and "train" in self._splits:
+                module._train_unlearned_tokens(self._plan("train"))
             if isinstance(self._splits.get("train"), Mixture):
                 rank_zero_info("\n".join(map(str, self.shares())))
 

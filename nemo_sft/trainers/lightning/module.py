@@ -21,7 +21,7 @@ from nemo_sft.modeling.compat import enable_checkpointing
 from nemo_sft.modeling.cross_entropy import batch_loss
 from nemo_sft.modeling.isolation_guard import IsolationGuard
 from nemo_sft.modeling.models import load_model
-from nemo_sft.modeling.new_tokens import training_new_tokens
+from nemo_sft.modeling.new_tokens import with_adapters
 from nemo_sft.modeling.terms import total_weight
 from nemo_sft.serving.known_ids import require_known_ids
 from nemo_sft.trainers.lightning.deepspeed import uses_deepspeed
@@ -50,6 +50,7 @@ class SFTModule(SavingModule, ReloadableModule):
         warmup_steps: Optimiser steps of linear warm-up, or below 1, a share of all steps.
         label_smoothing: Applied in training only.
         lora: Arguments of PEFT's `LoraConfig`, to train adapters only. A model that has adapters already needs none.
+            The rows of tokens that the data holds and the model never learned are trained too.
         gradient_checkpointing: Recompute activations in the backward pass.
         packed_attention: Call `use_packed_attention` on the model, and warn if it does not apply.
     """
@@ -95,7 +96,7 @@ class SFTModule(SavingModule, ReloadableModule):
         if lora is not None:
             peft = import_extra("peft", "lora")
             config = peft.LoraConfig(**{"task_type": "CAUSAL_LM"} | lora)
-            network = peft.get_peft_model(network, training_new_tokens(config, network))
+            network = with_adapters(network, config)
         self.model = network
         self.lr, self.weight_decay, self.label_smoothing = lr, weight_decay, label_smoothing
         self.schedule, self.warmup_steps, self._make_optimizer = schedule, warmup_steps, optimizer

@@ -1,10 +1,9 @@
 """What a checkpoint records of its module, so that it loads without arguments and never into other adapters."""
 
 import inspect
-import warnings
 from collections.abc import Mapping
 from functools import partial
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import torch
 from lightning.fabric.utilities.cloud_io import _load
@@ -12,6 +11,7 @@ from lightning.pytorch import LightningModule
 from torch import nn
 
 from nemo_sft.core.errors import OptionError, SFTDataError
+from nemo_sft.modeling.new_tokens import train_rows_as_saved
 from nemo_sft.trainers.lightning.adapter_settings import adapters_of, require_same_adapters, require_same_lora_weights
 from nemo_sft.trainers.lightning.plain_values import plain_items
 
@@ -57,7 +57,10 @@ class ReloadableModule(LightningModule):
         }
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        if (record := _record_in(checkpoint)) is not None:
+        record = _record_in(checkpoint)
+        if not self._is_wrapped:
+            train_rows_as_saved(self.model, record["adapters"] if record else {})
+        if record is not None:
             require_same_adapters(record["adapters"], self.model)
             self._resize_embeddings(record["vocab_size"])
         elif checkpoint.get("state_dict") and not self._is_wrapped:
@@ -153,12 +156,16 @@ def _saved_arguments(record: Mapping[str, Any] | None, given: Mapping[str, Any],
             settings = record["optimizer"].get("settings")
             saved["optimizer"] = kind if settings is None else partial(kind, **settings)
         else:
-            warnings.warn(
-                "The checkpoint could not record how its optimiser was made, so more training would use AdamW. "
-                "Pass optimizer= to load_from_checkpoint; optimizer=None accepts AdamW.",
-                stacklevel=3,
-            )
+            saved["optimizer"] = _unrecorded_optimizer
     return saved
+
+
+def _unrecorded_optimizer(parameters: object) -> NoReturn:
+    """Stops only a module that trains on. One that is loaded to evaluate or to save needs no optimiser."""
+    raise OptionError(
+        "The checkpoint could not record how its optimiser was made. To train on, pass optimizer= to "
+        "load_from_checkpoint; optimizer=None gives AdamW."
+    )
 
 
 def _torch_optimizer(name: str) -> type | None:

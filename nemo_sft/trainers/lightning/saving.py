@@ -1,25 +1,31 @@
 """Holds a module's model against its training data, and saves it as a folder that serves as it was trained."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import torch
 import torch.distributed as dist
 from lightning.pytorch import LightningModule
+from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 from torch import Tensor, nn
 
 from nemo_sft.core.errors import OptionError, SFTDataError
 from nemo_sft.loading.loader import BatchLoader
+from nemo_sft.modeling.new_tokens import mark_new_tokens, new_token_ids, train_new_tokens
 from nemo_sft.pipeline.serving_needs import ServingNeeds
 from nemo_sft.serving.folder import write_serving_files
 from nemo_sft.serving.training_data import TrainingData
+from nemo_sft.serving.unlearned import has_frozen_embeddings, mark_unlearned_tokens
 from nemo_sft.serving.weights import (
     gathered_state,
     has_adapters,
     is_sharded,
     merged,
     require_mergeable,
+    require_one_kind,
     without_wrappers,
 )
 from nemo_sft.tokenization.loading import TokenizerLike, load_tokenizer
@@ -27,6 +33,7 @@ from nemo_sft.tokenization.wrappers import layers_of
 
 _RECORD = "nemo_sft_serving"
 _VERSION = 1
+_NEW_TOKENS = "nemo_sft_new_token_ids"
 # What each training loader of an SFTDataModule gives, and its tokenizer: `fit` may be handed the loader alone.
 DATA_OF_LOADER: WeakKeyDictionary[BatchLoader, tuple[TrainingData, Any]] = WeakKeyDictionary()
 
@@ -38,6 +45,39 @@ class SavingModule(LightningModule):
     _tokenizer: Any = None
     _saved_tokenizer: dict[str, Any] | None = None
 
+    def setup(self, stage: str) -> None:
+        """The last chance to add parameters: the data is ready, and the model is not wrapped yet."""
+        source = self.trainer.fit_loop._data_source
+        # An SFTDataModule has seen to this. A subclass may make its own loader's data later in `setup`.
+        is_known = not (hasattr(source.instance, "_training_data") or source.instance is self)
+        if stage == "fit" and is_known and has_frozen_embeddings(self.model):
+            loader = source.dataloader()
+            self._train_unlearned_tokens(
+                loader.plan if isinstance(loader, BatchLoader) else getattr(loader, "dataset", None)
+            )
+
+    def _train_unlearned_tokens(self, data: object) -> None:
+        if has_frozen_embeddings(self.model):
+            mark_unlearned_tokens(self.model, data, on_all_ranks=self.trainer.world_size > 1)
+            if not is_sharded(self.model):
+                train_new_tokens(self.model)
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """Spawned ranks send back only this, and the process that started them must know which rows they added."""
+        state = super().state_dict(*args, **kwargs)
+        spawns = self._trainer is not None and isinstance(self._trainer.strategy.launcher, _MultiProcessingLauncher)
+        if spawns and not (args or kwargs) and (ids := new_token_ids(self.model)):
+            state[_NEW_TOKENS] = torch.tensor(ids)
+        return state
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
+        if _NEW_TOKENS in state_dict:
+            state_dict = dict(state_dict)
+            mark_new_tokens(self.model, state_dict.pop(_NEW_TOKENS).tolist())
+            if any("token_adapter" in name for name in state_dict):
+                train_new_tokens(self.model)
+        return super().load_state_dict(state_dict, *args, **kwargs)
+
     def _check_model_against_data(self) -> None:
         loader = self.trainer.train_dataloader
         if isinstance(loader, BatchLoader) and loader in DATA_OF_LOADER:
@@ -46,6 +86,7 @@ class SavingModule(LightningModule):
         else:
             data = TrainingData.of_dataset(getattr(loader, "dataset", None))
         self._trained_on = data
+        data.teach_stops(self.model)
         if self.trainer.is_global_zero:
             data.warn_of_serving(self.model, "save_pretrained()")
 
@@ -67,7 +108,8 @@ class SavingModule(LightningModule):
             raise OptionError(f"save_pretrained needs a transformers or PEFT model, not a {type(model).__name__}.")
         data, tokenizer = self._served_data(tokenizer)
         if merge := merge and has_adapters(model):
-            require_mergeable(self, folder)
+            require_mergeable(self)
+        require_one_kind(folder, model, merge=merge)
         grouped = dist.is_available() and dist.is_initialized()
         writes = dist.get_rank() == 0 if grouped else self._trainer is None or self.trainer.is_global_zero
         state = self._gathered_weights(keep=writes) if is_sharded(self) else None
@@ -101,6 +143,7 @@ class SavingModule(LightningModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
+        checkpoint.get("state_dict", {}).pop(_NEW_TOKENS, None)
         if (data := self._trained_on) is not None:
             tokenizer = _facts_of(self._tokenizer) or self._saved_tokenizer
             needs = [each._asdict() for each in data.needs]

@@ -34,7 +34,8 @@ class Agreement:
     """The comparisons of one plan. A rank's n-th plan of a `role` is compared with the other ranks' n-th."""
 
     def __init__(self, role: str) -> None:
-        self._role, self._store = role, dist.distributed_c10d._get_default_store()
+        self._role = role
+        self._store: Any = dist.distributed_c10d._get_default_store()
         # The store may outlive a restart of the ranks.
         prefix = f"nemo_sft/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{role}"
         self._prefix = f"{prefix}/{self._store.add(f'{prefix}/plans of {dist.get_rank()}', 1)}"

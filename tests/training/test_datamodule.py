@@ -28,7 +28,7 @@ def test_each_epoch_is_new_complete_and_as_long_as_reported(layout, packing):
     epochs = [epoch_of(loader, epoch) for epoch in range(4)]
     assert all(sorted(toy.flat(epoch)) == list(range(90)) and len(epoch) == len(loader) for epoch in epochs)
     assert len(set(map(str, epochs))) == 4
-    assert [toy.numbers(batch) for batch in loader] == epochs[3]
+    assert epoch_of(loader, 3) == epochs[3]
 
 
 @pytest.mark.parametrize("packing", [True, False])

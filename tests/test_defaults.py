@@ -107,8 +107,9 @@ def test_thinking_is_on_only_for_rows_that_reason(qwen3, template, switch):
 
 def test_inline_reasoning_is_not_doubled_in_history(qwen3):
     template = (
-        "{% for m in messages %}<|im_start|>{{ m.role }}\n{% if m.role == 'assistant' and not loop.last %}<think></think>"
-        "{% endif %}{{ m.content }}<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n"
+        "{% if m.role == 'assistant' and not loop.last %}<think></think>{% endif %}{{ m.content }}<|im_end|>\n"
+        "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
     )
     messages = [
         user("A?"),
@@ -134,6 +135,12 @@ def test_reasoning_tags_that_do_not_pair_up_are_refused(qwen3, reply, cause):
         make_sft_dataset([{"messages": [user("How many?"), assistant(reply)]}], qwen3)
     as_context = [user("How many?"), assistant(reply, train=False), user("Again?"), assistant("Four.")]
     assert trained(prepared([{"messages": as_context}], qwen3)[0], qwen3)[0].endswith("Four.<|im_end|>")
+
+
+def test_a_stray_closing_tag_after_the_answer_is_removed(qwen3):
+    reply = assistant("Four.\n</think>", reasoning_content="Add.")
+    dataset = make_sft_dataset([{"messages": [user("How many?"), reply]}], qwen3)
+    assert trained(dataset, qwen3) == ["<think>\nAdd.\n</think>\n\nFour.<|im_end|>"]
 
 
 def test_a_long_conversation_trains_every_reply_and_its_reasoning(qwen3):

@@ -55,7 +55,7 @@ class ChatDrafter:
         self._inputs = ChatInputs(tokenizer.vocabulary, templates, options, date, paths)
 
         def encode(text: str) -> list[int]:
-            return tokenizer.encode([MarkedText(text)])[0].ids.tolist()
+            return tokenizer.reference.encode([MarkedText(text)])[0].ids.tolist()
 
         self._seams = Seams(encode, tokenizer.decode, self._inputs.control)
 

@@ -9,6 +9,7 @@ from nemo_sft.tokenization.interface import MarkedText
 
 # How much text on either side can bear on the tokens at the seam.
 _BEFORE, _AFTER = 64, 12
+_FIRST_WORD = re.compile(r"\s*\S+")
 
 
 class LeadIn(NamedTuple):
@@ -22,17 +23,17 @@ class Seams:
     def __init__(
         self, encode: Callable[[str], list[int]], decode: Callable[[Sequence[int]], str], control: Sequence[str]
     ) -> None:
-        self._encode, self._decode = lru_cache(4096)(encode), decode
+        self._encode, self._decode = lru_cache(1 << 15)(encode), decode
         self._lead_ins = ["", "\n", *control[:1]]
         self._control = re.compile("|".join(map(re.escape, sorted(control, key=len, reverse=True))) or "(?!)")
 
     def is_clean(self, text: str, at: int) -> bool:
         """Whether tokenising the text whole gives the prompt's own tokens."""
         before, after = _around(text, at)
-        # No token reaches across a control token. What lies within the nearest two recurs, and is tokenised once.
+        # No token reaches across a control token. What lies between the nearest and the first word's end recurs.
         if tokens := list(self._control.finditer(before)):
             before = before[tokens[-1].start() :]
-        if token := self._control.match(after):
+        if token := self._control.match(after) or _FIRST_WORD.match(after):
             after = token[0]
         prompt = self._encode(before)
         return self._encode(before + after)[: len(prompt)] == prompt

@@ -274,7 +274,9 @@ class BatchLoader:
         return dump_state(self.position, self._settings(STATE_VERSION), self._step_shape(), self.history.to_plain())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._resume = self.position = parse_state(state, self._settings, self._step_shape())
+        self._resume = self.position = parse_state(
+            state, self._settings, self._step_shape(), self.plan.advice_on_defaults
+        )
         self.epoch, self._pass = self.position.epoch, _Pass()
         if "history" in state:
             self.history.restore(state["history"], self.position)

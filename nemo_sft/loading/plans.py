@@ -10,6 +10,7 @@ from nemo_sft.batching.layouts import Layout
 from nemo_sft.core.errors import OptionError
 from nemo_sft.core.examples import Examples
 from nemo_sft.core.origins import Origins
+from nemo_sft.loading.earlier_defaults import advice
 from nemo_sft.loading.mixture import Mixture, SourceShare
 from nemo_sft.loading.pairs import pair_paths, require_room
 from nemo_sft.loading.position import ORDER, Position
@@ -21,6 +22,7 @@ from nemo_sft.packing.tree_schedule import TreeSchedule, path_lengths, work_of
 from nemo_sft.packing.tries import Trie
 from nemo_sft.packing.units import Units
 from nemo_sft.store.prefixes import prefix_order
+from nemo_sft.store.stored import StoredTable
 from nemo_sft.store.tables import ExampleTable, Selection, joined
 
 
@@ -78,6 +80,9 @@ class Plan(Protocol):
 
     def identity(self, version: int) -> dict[str, Any]:
         """What, besides the rules, must be unchanged for a position to mean the same, in that format of the state."""
+
+    def advice_on_defaults(self) -> str:
+        """The options that give the rows of a release with other defaults."""
 
     def stretches(self, start: Position, step_rows: int) -> Iterator[Stretch]:
         """The rest of the epoch."""
@@ -150,6 +155,11 @@ class TablePlan:
             "mixture shares, in examples an epoch": None if self._mix is None else self._counts,
             ORDER: self._schedule.fingerprint,
         }
+
+    def advice_on_defaults(self) -> str:
+        stored = [table for table in self.examples.holders() if isinstance(table, StoredTable)]
+        files = (name for table in stored for name in table.origins_of(np.arange(1)).names)
+        return advice([table.report for table in stored], files)
 
     def stretches(self, start: Position, step_rows: int) -> Iterator[Stretch]:
         whole = self._epoch(start.epoch, start.group)

@@ -4,10 +4,14 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from nemo_sft.core.errors import SFTDataError
+from nemo_sft.loading.earlier_defaults import LAST_VERSION
 
 # Version 1 has no history, and knows prepared data by a hash of every token, not of the index.
-STATE_VERSION = 2
+# Version 2 differs only in the defaults with which its rows were prepared.
+STATE_VERSION = 3
 ORDER = "order"
+# In place of a setting that can no longer be computed as an earlier version recorded it.
+UNKNOWN = object()
 # In place of the digest, which version 1 lacks.
 UNRECORDED_BUFFER = -1
 
@@ -44,7 +48,10 @@ def dump_state(
 
 
 def parse_state(
-    state: Mapping[str, Any], settings_for: Callable[[int], Mapping[str, Any]], step: Mapping[str, int]
+    state: Mapping[str, Any],
+    settings_for: Callable[[int], Mapping[str, Any]],
+    step: Mapping[str, int],
+    advice_on_defaults: Callable[[], str],
 ) -> Position:
     """The saved position, provided that it still points at the same examples.
 
@@ -57,6 +64,7 @@ def parse_state(
             f"nemo_sft reads up to version {STATE_VERSION}. Resume with the release that wrote it."
         )
     saved, current = dict(state["settings"]), dict(settings_for(state["version"]))
+    current |= {name: saved.get(name) for name, value in current.items() if value is UNKNOWN}
     if ("share_prefixes" in saved) != ("share_prefixes" in current):
         for settings in (saved, current):
             settings.setdefault("share_prefixes", False)
@@ -73,6 +81,9 @@ def parse_state(
         if name != ORDER and saved.get(name) != current.get(name)
     ]
     if differences:
+        rows_differ = any(saved.get(name) != current.get(name) for name in saved if name.endswith("fingerprint"))
+        if rows_differ and state["version"] <= LAST_VERSION:
+            differences.append(advice_on_defaults())
         raise SFTDataError(
             "Cannot resume exactly, because the data or its settings differ from the checkpoint's:\n  "
             + "\n  ".join(differences)

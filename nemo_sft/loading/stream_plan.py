@@ -7,6 +7,7 @@ or to count a step's targets, and a position means the same to any number of the
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
+from itertools import islice
 from typing import Any, cast
 
 import numpy as np
@@ -17,9 +18,11 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_in
 from nemo_sft.batching.layouts import Layout
 from nemo_sft.core.errors import OptionError, SFTDataError
 from nemo_sft.core.examples import Examples
+from nemo_sft.loading.agreement import checksum
+from nemo_sft.loading.earlier_defaults import LAST_VERSION, advice, earlier_defaults, is_newly_templated
 from nemo_sft.loading.mixture import SourceShare
 from nemo_sft.loading.plans import Stretch, fitted_slots
-from nemo_sft.loading.position import ORDER, UNRECORDED_BUFFER, Position
+from nemo_sft.loading.position import ORDER, UNKNOWN, UNRECORDED_BUFFER, Position
 from nemo_sft.packing.packer import Packs
 from nemo_sft.packing.schedule import PackingRules, Schedule, arrange
 from nemo_sft.packing.tree_schedule import TreeSchedule, arrange_trees, path_lengths, work_of
@@ -29,6 +32,8 @@ from nemo_sft.pipeline.pipeline import EncodedChunk, Pipeline
 from nemo_sft.pipeline.stream import Stream
 from nemo_sft.reading.sources import Chunk
 from nemo_sft.store.prefixes import sort_by_prefix
+
+_PIPELINE = "tokenizer and options fingerprint"
 
 
 class StreamPlan:
@@ -44,17 +49,32 @@ class StreamPlan:
         self._buffer_size, self._num_workers, self._quiet = buffer_size, num_workers, quiet
 
     def identity(self, version: int) -> dict[str, Any]:
-        return dict(self._identity)
+        if version > LAST_VERSION:
+            return dict(self._identity)
+        # Whether all rows are as they were cannot be known. The first are compared here, the checkpoint's own later.
+        pipeline = self._pinned.with_options(**earlier_defaults(self._pinned.options))
+        now, then = (next(replace(self.stream, pipeline=each).encode()) for each in (self._pinned, pipeline))
+        if checksum(now.examples) != checksum(then.examples) or is_newly_templated(now.report, pipeline.options):
+            return self._identity | {_PIPELINE: "that of other rows"}
+        # It covered a hash of the transform's code.
+        return self._identity | {_PIPELINE: UNKNOWN if pipeline.transform else pipeline.fingerprint}
+
+    def advice_on_defaults(self) -> str:
+        return advice([chunk.report for chunk in islice(self.stream.encode(), 1)], self.stream.source.names)
+
+    @cached_property
+    def _pinned(self) -> Pipeline:
+        """A run that is resumed on a later day matches once it is given the first day's date."""
+        return self.stream.pipeline.with_options(template_date=self.stream.pipeline.date, fast=True)
 
     @cached_property
     def _identity(self) -> dict[str, Any]:
-        # Pinned, so that a run resumed on a later day matches once it is given the first day's date.
-        pipeline = self.stream.pipeline.with_options(template_date=self.stream.pipeline.date, fast=True)
+        pipeline = self._pinned
         return {
             "streaming": True,
             "data fingerprint": [self.stream.source.fingerprint()],
             "template_date": pipeline.date,
-            "tokenizer and options fingerprint": pipeline.fingerprint,
+            _PIPELINE: pipeline.fingerprint,
             "buffer_size": self._buffer_size,
             ORDER: _order_fingerprint(self.rules),
         }

@@ -73,6 +73,7 @@ class FieldAccountant:
                         has_more = True
                     if not reasons and message.role == "assistant" and (message.reasoning or "<" in message.content):
                         reasons = _reasons(message)
+            report.rows_of_strings += readings[0].uses_template and not readings[0].conversation.prefers_chat
             if reasons:
                 report.rows_with_reasoning += 1
             if has_more:

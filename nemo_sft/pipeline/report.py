@@ -19,7 +19,7 @@ _ROWS_KEPT_PER_NOTE = MOST_FILES_LISTED = 100
 _NAMES_SHOWN = 20
 _MOST_DROPS_LISTED = 100_000
 _COUNTS: tuple[str, ...] = ("rows_read", "rows_kept", "rows_with_reasoning", "examples", "tokens", "supervised_tokens")
-_COUNTS += ("tokens_cut", "targets_cut")
+_COUNTS += ("tokens_cut", "targets_cut", "rows_of_strings")
 
 
 @dataclass(repr=False)
@@ -46,6 +46,8 @@ class Report:
     # Of the kept rows: how many were read in each format, how many hold reasoning, and what they hold unused.
     formats: dict[str, int] = field(default_factory=dict)
     rows_with_reasoning: int = 0
+    # Rows of a prompt string and a completion that were written with the chat template.
+    rows_of_strings: int = 0
     unused: list[UnusedField] = field(default_factory=list)
     shapes: list[RowShape] = field(default_factory=list)
     # (file, why) for the first of a folder's files that were not read.

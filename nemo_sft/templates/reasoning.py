@@ -85,7 +85,7 @@ class ReasoningForms:
 
     @cached_property
     def is_closed_off(self) -> bool:
-        """Whether a request's prompt closes the reasoning block. The model then does not reason after results either."""
+        """Whether a request's prompt closes the reasoning block. The model then never reasons, even after results."""
         closing = self.tags.closing.strip()
         return bool(closing) and self._finder.header.rstrip().endswith(closing)
 
@@ -101,7 +101,7 @@ class ReasoningForms:
         for opening, closing in {("<think>", "</think>"), tuple(map(str.strip, self.tags))}:
             if opening and closing and said.startswith(opening) and closing not in said:
                 return f"opens its reasoning with {opening} and never closes it, as if it was cut off. Complete it."
-        if said.endswith("</think>") and "<think>" not in said and not reply.tool_calls:
+        if said.endswith("</think>") and "<think>" not in said and not (reply.tool_calls or reply.reasoning):
             return (
                 "ends in a </think> that nothing opened, so all of it would be reasoning with no answer. Remove the "
                 "tag, or add the answer."
@@ -119,7 +119,10 @@ class ReasoningForms:
 
     def settle(self, reply: Message, *, as_served: bool) -> Message:
         """With its reasoning in one place: in the field, unless the template takes inline tags as well or only."""
-        has_calls = bool(reply.tool_calls)
+        has_calls, (answer, tag, rest) = bool(reply.tool_calls), reply.content.partition("</think>")
+        if reply.reasoning and tag and not (rest.strip() or reply.flagged_spans or has_calls or "<think>" in answer):
+            # Its generator closed the block once more. A template would take all before that for reasoning.
+            return replace(reply, content=answer.rstrip())
         may_stay = not (self._wants_field.get(has_calls, True) or as_served or reply.reasoning is not None)
         if may_stay or (taken := self._take_inline(reply)) is None:
             return reply

@@ -43,7 +43,7 @@ _PROBES = (
 
 class FastTokenizer(Tokenizer):
     def __init__(self, reference: RustTokenizer) -> None:
-        self.reference = reference
+        self._reference = reference
         self.vocabulary = reference.vocabulary
         self.fingerprint = reference.fingerprint
         self.texts_served = 0
@@ -52,6 +52,10 @@ class FastTokenizer(Tokenizer):
         self._characters_seen = 0
         self._texts_seen = 0
         self._untried = list(ENCODERS)
+
+    @property
+    def reference(self) -> RustTokenizer:
+        return self._reference
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.reference.decode(ids)

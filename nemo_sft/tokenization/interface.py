@@ -109,6 +109,11 @@ class Tokenizer(TextEncoder):
     # False where each span costs as much as encoding the text.
     finds_spans_quickly = True
 
+    @property
+    def reference(self) -> "Tokenizer":
+        """This tokenizer without any accelerator."""
+        return self
+
     def special_id(self, role: str) -> int | None:
         return getattr(self.vocabulary, f"{role}_id")
 

@@ -47,7 +47,8 @@ def test_what_is_not_cut_is_what_the_factory_gives(name, row, options):
     tokenizer = resources.tokenizer(name)
     dataset = make_sft_dataset([row], tokenizer, shift_labels=False, fast=False, **options)
     shown = inspect_row([row], tokenizer, fast=False, **options)
-    assert [labelled(pieces) for pieces in shown.examples] == [(r["input_ids"], r["labels"]) for r in dataset]
+    examples = [(ids, [-100, *labels[1:]]) for ids, labels in map(labelled, shown.examples)]
+    assert examples == [(r["input_ids"], r["labels"]) for r in dataset]
 
 
 def test_a_prompt_loses_its_start(gpt2):

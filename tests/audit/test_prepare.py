@@ -19,7 +19,8 @@ def files_in(folder):
         (MESSY[:1], "", {}),
         (
             MESSY,
-            "--overflow fit --on-invalid drop --on-unsupervised drop --chat --skipped-tokens 9,3 --chat-template-kwargs think=False",
+            "--overflow fit --on-invalid drop --on-unsupervised drop --chat "
+            "--skipped-tokens 9,3 --chat-template-kwargs think=False",
             {
                 "overflow": "fit",
                 "on_invalid": "drop",

@@ -128,7 +128,7 @@ def test_a_character_is_checked_where_it_first_comes(monkeypatch):
 def test_a_chunks_first_rows_show_whether_the_encoder_is_worth_loading(monkeypatch, count, served):
     monkeypatch.setattr(fast, "_WORTH_LOADING", 50_000)
     paths = read_report(make_sft_dataset(plain_rows(count), reference("smol"))).paths
-    assert paths["reference tokenizer"] < 20 if served else "fastokens" not in paths
+    assert paths.get("reference tokenizer", 0) < 20 if served else "fastokens" not in paths
 
 
 def test_without_the_accelerators_installed(monkeypatch):

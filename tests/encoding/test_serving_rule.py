@@ -71,7 +71,8 @@ class Judge:
         self.name, self.given, self.variables, self._renders = name, variables, variables, {}
         self.tokenizer, snapshot = tagged_tokenizer()
         self.block = next(found for prefix, found in BLOCKS.items() if name.startswith(prefix))
-        self.has_field = self.block != BLOCKS[""] or "Muse1" in self.render([user("Ask1"), thinks(1)], None)
+        thinking = stock_render(source(name), [user("Ask1"), thinks(1)], enable_thinking=True)
+        self.has_field = self.block != BLOCKS[""] or "Muse1" in thinking[0]
         self.encoders = {
             history: Encoder(
                 snapshot,
@@ -129,7 +130,7 @@ class Judge:
         decode, (opening, closing) = self.tokenizer.decode, self.block
         runs = sorted((run for each in examples for run in trained_runs(each)), key=lambda run: len(run[0]))
         assert len(runs) == len(replies)
-        unthought, is_off = False, self.prompts(messages[:1], tools)[0].rstrip().endswith(closing)
+        unthought, is_off = False, self.prompts([user("Ask1")], tools)[0].rstrip().endswith(closing)
         for index in replies:
             words = WORD.findall(str(messages[index]))
             [(context, reply)] = [run for run in runs if set(words) & set(WORD.findall(decode(run[1])))]

@@ -55,7 +55,7 @@ _HELP = {
         "skipped_tokens": "Token ids that are never trained, as in 0,7.",
         "on_unsupervised": "What to do with a row that has nothing to train.",
         "on_invalid": "What to do with a row that cannot be read.",
-        "shift_labels": "Store labels shifted (the default), or token-aligned.",
+        "shift_labels": "Store labels shifted, as NeMo does, or token-aligned (the default).",
         "pad": "Store rows padded to --seq-length.",
         "keep_columns": "Carry these source columns into the rows, as in id,url.",
     },
@@ -190,7 +190,7 @@ def _flag(field: Field[Any]) -> Callable[[Callable[..., Any]], Callable[..., Any
         help_text += f" Default: {field.default}." if field.default else ""
     elif field.type in (bool, bool | None, bool | str):
         settings["is_flag"] = True
-        flag += "" if field.default is False else f"/--no-{flag[2:]}"
+        flag += "" if field.default is False and field.name != "shift_labels" else f"/--no-{flag[2:]}"
     elif field.type == int | None:
         settings |= {"type": int, "metavar": "N"}
     elif field.type is float:

@@ -84,7 +84,7 @@ class SquadOptions(TypedDict, total=False):
     on_invalid: Literal["error", "drop"]
     """Refuse a row that cannot be read (the default), or drop and count it."""
     shift_labels: bool
-    """By default labels[i] follows input_ids[i], as in NeMo. Pass False for stock Hugging Face collators."""
+    """With True, labels[i] follows input_ids[i], as in NeMo. Only make_squad_dataset does that by default."""
     pad: bool
     """Pad each row to seq_length."""
     keep_columns: Sequence[str] | None

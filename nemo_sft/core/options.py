@@ -68,7 +68,7 @@ class Options:
     on_invalid: Literal["error", "drop"] = "error"
 
     # Rows
-    shift_labels: bool = True
+    shift_labels: bool = False
     pad: bool = False
     keep_columns: Sequence[str] | None = None
 

@@ -1,6 +1,5 @@
 """The dataset factories: thin presets over the one pipeline."""
 
-import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Unpack
 
@@ -18,7 +17,7 @@ from nemo_sft.store.applied_scaling import scaling_lines, without_applied
 from nemo_sft.store.build import store_examples
 from nemo_sft.store.pairs import PairFormat
 from nemo_sft.store.prompt_rows import PromptFormat
-from nemo_sft.store.public_rows import RowFormat
+from nemo_sft.store.public_rows import RowFormat, shift_record
 from nemo_sft.store.stored import StoredTable
 from nemo_sft.store.stream_view import stream_dataset
 from nemo_sft.tokenization.loading import TokenizerLike
@@ -35,8 +34,8 @@ def make_sft_dataset(
 
     `source` is a path, URL, glob or folder, a hub name, a `datasets.Dataset` or a list of dicts. `tokenizer` may be a
     name or folder to load. Rows hold `input_ids`, `labels`, `attention_mask` and `___PAD_TOKEN_IDS___`,
-    with `labels[i]` the target of `input_ids[i]` unless `shift_labels=False`. `seq_length` bounds an example's tokens
-    before that shift.
+    token-aligned as Hugging Face's are: `labels[i]` is `input_ids[i]`, or -100. `shift_labels=True` gives NeMo's
+    shifted rows. `seq_length` bounds an example's tokens before that shift.
 
     >>> dataset = make_sft_dataset([{"question": "2+2?", "answer": "4"}], tokenizer, seq_length=256)
     >>> tokenizer.decode([label for label in dataset[0]["labels"] if label != -100])
@@ -62,7 +61,8 @@ def make_squad_dataset(
 ) -> "Dataset":
     """Prepare SQuAD with NeMo's prompts, training the answer only.
 
-    Rows are padded to `seq_length`, and a context that is too long is cut to a window around the answer.
+    Rows are shifted, as NeMo's are: `labels[i]` is the target of `input_ids[i]`. They are padded to `seq_length`,
+    and a context that is too long is cut to a window around the answer.
     `padding` and `truncation` are NeMo Automodel's names for those two; `fp8` does nothing, as there.
     `dataset_name` is any source that `make_sft_dataset` takes, and the options are the same.
 
@@ -70,22 +70,22 @@ def make_squad_dataset(
     >>> len(dataset), len(dataset[0]["input_ids"])
     (4, 256)
     """
-    presets: dict[str, Any] = {"pad": True}
+    presets: dict[str, Any] = {"pad": True, "shift_labels": True}
     if padding is not None:
         require_choice("padding", padding, (True, False, "max_length", "longest", "do_not_pad"))
         presets["pad"] = padding == "max_length"
     if truncation is not None:
         require_choice("truncation", truncation, (True, False, "longest_first", "only_first", "do_not_truncate"))
         presets["overflow"] = "keep" if truncation in (False, "do_not_truncate") else "truncate"
-    for theirs, value, ours in (("padding", padding, "pad"), ("truncation", truncation, "overflow")):
+    if limit_dataset_samples is not None:
+        presets["limit"] = require_count("limit_dataset_samples", limit_dataset_samples)
+    for theirs, value, ours in (
+        ("padding", padding, "pad"),
+        ("truncation", truncation, "overflow"),
+        ("limit_dataset_samples", limit_dataset_samples, "limit"),
+    ):
         if value is not None and ours in options:
             raise OptionError(f"Pass either {theirs} or {ours}: they set the same thing.")
-    if limit_dataset_samples is not None:
-        limit = require_count("limit_dataset_samples", limit_dataset_samples)
-        if "[" in str(split):
-            warnings.warn(f"limit_dataset_samples is ignored, since split={split!r} is already sliced.", stacklevel=2)
-        else:
-            presets["limit"] = limit
     given = {"seq_length": seq_length, "start_of_turn_token": start_of_turn_token, "split": split}
     pipeline = Pipeline(tokenizer, Options.parse(**presets | given | options), read_passage)
     return _prepare(dataset_name, pipeline, options)
@@ -111,7 +111,7 @@ def make_prompt_dataset(
     table = store_examples(_open(source, pipeline.options), pipeline)
     if table.report.rows_truncated:
         warn_of(truncation_warning(table.report, pipeline.options))
-    return open_dataset(table, PromptFormat.of(pipeline))
+    return open_dataset(table, PromptFormat.of(pipeline), source)
 
 
 @lists_options
@@ -131,7 +131,7 @@ def make_preference_dataset(
     from nemo_sft.store.dataset_view import open_dataset
 
     table = prepare_pairs(source, tokenizer, seq_length=seq_length, **options)
-    return open_dataset(table, PairFormat.for_report(table.report))
+    return open_dataset(table, PairFormat.for_report(table.report), source)
 
 
 def prepare_pairs(source: SourceInput, tokenizer: TokenizerLike, **options: Any) -> StoredTable:
@@ -157,10 +157,10 @@ def _open(source: SourceInput, options: Options) -> Source:
 def _prepare(source: SourceInput, pipeline: Pipeline, given: Mapping[str, Any]) -> "Dataset":
     from nemo_sft.store.dataset_view import open_dataset
 
-    opened, watch_shift = _open(source, pipeline.options), "shift_labels" not in given
+    opened = _open(source, pipeline.options)
     if pipeline.options.streaming:
-        return stream_dataset(Stream(opened, pipeline), watch_shift=watch_shift)
+        return stream_dataset(Stream(opened, pipeline))
     rows = RowFormat.of(pipeline)
     table = store_examples(opened, pipeline, rows)
     scaling = [] if table.weight_sums is None else scaling_lines(given, source)
-    return open_dataset(table, rows, watch_shift=watch_shift, scaling=scaling)
+    return open_dataset(table, rows, source, [shift_record(pipeline.options.shift_labels), *scaling])

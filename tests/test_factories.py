@@ -82,8 +82,8 @@ def test_automodel_arguments(gpt2, tmp_path):
 
 def test_limits_and_slices(gpt2):
     assert len(make_squad_dataset(gpt2, limit_dataset_samples=2, dataset_name=[ROW] * 5)) == 2
-    with pytest.warns(UserWarning, match="already sliced"):
-        assert len(make_squad_dataset(gpt2, limit_dataset_samples=2, split="train[:3]", dataset_name=[ROW] * 5)) == 3
+    for split, expected in (("train[:3]", 2), ("train[4:]", 1)):
+        assert len(make_squad_dataset(gpt2, limit_dataset_samples=2, split=split, dataset_name=[ROW] * 5)) == expected
 
 
 def test_an_unanswerable_question_trains_the_stop(smol, tmp_path):
@@ -134,11 +134,11 @@ def test_text_full_loss_and_empty_rows(smol):
     rows = [{"text": "a b"}, {"text": ""}, {"prompt": "a b", "completion": ""}, {"prompt": "", "completion": ""}]
     dataset = make_sft_dataset(rows, smol)
     a, b, eos = ids_of(smol, "a b<|im_end|>")
-    assert [ids_and_labels(row) for row in dataset] == [([a, b], [b, eos]), ([a, b], [-100, eos])]
+    assert [ids_and_labels(row) for row in dataset] == [([a, b, eos], [-100, b, eos]), ([a, b, eos], [-100, -100, eos])]
     report = read_report(dataset)
     assert (report.rows_read, report.rows_kept, report.reasons) == (4, 2, {"empty": 2})
     assert (report.tokens, report.supervised_tokens) == (6, 3)
-    assert make_sft_dataset([{"prompt": "a", "completion": " b"}], smol, loss_on="full")[0]["labels"] == [b, eos]
+    assert make_sft_dataset([{"prompt": "a", "completion": " b"}], smol, loss_on="full")[0]["labels"] == [-100, b, eos]
 
 
 def test_the_chat_option(smol, gpt2):
@@ -168,6 +168,7 @@ def test_the_dataset_and_its_report_survive_ordinary_use(gpt2, tmp_path):
         ({"overfow": "cut"}, "Unknown option 'overfow'. Did you mean 'overflow'"),
         ({"loss_on": "answer"}, "loss_on must be one of"),
         ({"limit_dataset_samples": "3"}, "limit_dataset_samples"),
+        ({"limit_dataset_samples": 3, "limit": 2}, "either limit_dataset_samples or limit"),
         ({"chat_template": "no/such.jinja"}, "neither Jinja text nor a template file"),
         ({"chat_template": "{% for %}"}, "not valid Jinja"),
         ({"dataset_name": "./missing.json"}, "missing.json"),
@@ -194,4 +195,4 @@ def test_an_error_lists_several_rows_and_prints_no_escape_code(gpt2, tmp_path):
 
 def test_text_and_token_rows_in_one_table(gpt2):
     table = Dataset.from_dict({"text": ["a b", None], "input_ids": [None, [5, 6]], "labels": [None, [-100, 6]]})
-    assert list(make_sft_dataset(table, gpt2)["labels"]) == [[275, 50256], [6]]
+    assert list(make_sft_dataset(table, gpt2)["labels"]) == [[-100, 275, 50256], [-100, 6]]

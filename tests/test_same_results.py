@@ -47,9 +47,9 @@ def rows_digest(name, tokenizer):
         return make_squad_dataset(tokenizer, dataset_name=samples.SQUAD, **options)
 
     dataset = {
-        "chat": chat,
-        "chat, aligned and padded": lambda: chat(seq_length=256, shift_labels=False, pad=True),
-        "chat, split and truncated": lambda: chat(seq_length=64, history="split"),
+        "chat": lambda: chat(shift_labels=True),
+        "chat, aligned and padded": lambda: chat(seq_length=256, pad=True),
+        "chat, split and truncated": lambda: chat(seq_length=64, history="split", shift_labels=True),
         "squad": squad,
         "squad, in windows": lambda: squad(seq_length=96),
         "squad, with no template": lambda: squad(chat=False),

@@ -1,6 +1,5 @@
 """Collate functions for any DataLoader or Trainer: tokenised rows in, a checked batch out."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
@@ -11,31 +10,26 @@ import numpy as np
 from nemo_sft.batching.layouts import Batch, Layout, layout_named
 from nemo_sft.core.errors import OptionError, Origin, Problem, RowError, SFTDataError, error_for
 from nemo_sft.core.examples import Example, Examples
-from nemo_sft.core.labels import WEIGHTS_KEY, Rows, disagreements, with_its_weights
+from nemo_sft.core.labels import WEIGHTS_KEY, Rows, with_its_weights
 from nemo_sft.core.options import Options, require_count
-from nemo_sft.encoding.importer import import_rows
+from nemo_sft.encoding.importer import import_rows, require_convention, settle_doubt, which_are_shifted
 from nemo_sft.encoding.pretokenized import declared_pad_id, read_token_row
 from nemo_sft.packing.packer import Packs, first_fit, plan_packs, require_fit
 from nemo_sft.reading.formats.row_weights import row_weight
-from nemo_sft.store.lost_weights import refuse_dropped_weights
+from nemo_sft.store.guard import datasets_being_loaded, guard_batch
+from nemo_sft.store.public_rows import recorded_shifts
 from nemo_sft.tokenization.loading import TokenizerLike, load_tokenizer
 
 Row = Mapping[str, Any]
 _NO_OPTIONS = Options()
 
-# Token-aligned rows that train only their last token also pass as shifted rows, so they cannot be refused.
-_AMBIGUOUS = (
-    "Every label in this batch equals the input token at its own place, so the model will learn to repeat that token. "
-    "If the labels are token-aligned, pass shifted=False to the collator."
-)
-
 
 class _Collator:
-    _keeps_weights = True
-
-    def __init__(self, tokenizer: TokenizerLike, layout: str, shifted: bool, pad_to_multiple_of: int | None) -> None:
-        if not isinstance(shifted, bool):
-            raise OptionError(f"shifted must be True or False, not {shifted!r}.")
+    def __init__(
+        self, tokenizer: TokenizerLike, layout: str, shifted: bool | None, pad_to_multiple_of: int | None
+    ) -> None:
+        if not isinstance(shifted, bool | None):
+            raise OptionError(f"shifted must be True or False, or be left out, not {shifted!r}.")
         self._layout = layout_named(layout).for_tokenizer(load_tokenizer(tokenizer), pad_to_multiple_of)
         self._shifted = shifted
 
@@ -49,12 +43,12 @@ class _Collator:
         """Every sequence of every row, checked, with the row that it came from."""
         if isinstance(rows, Mapping) or not len(rows) or not all(isinstance(row, Mapping) for row in rows):
             raise SFTDataError("A collator takes a non-empty list of rows, each a mapping with input_ids and labels.")
-        refuse_dropped_weights(rows[0].keys())
+        guard_batch(rows[0].keys())
         read, problems = [], []
         for number, row in enumerate(map(with_its_weights, rows)):
             try:
                 sequences, has_labels, weights = read_token_row(row, weight=row_weight(row, _NO_OPTIONS)[0])
-                read.append((self._shifted and has_labels, sequences, Origin("batch", number), weights))
+                read.append((has_labels, sequences, Origin("batch", number), weights))
             except RowError as error:
                 problems.append(Problem(Origin("batch", number), error.reason, str(error)))
         if problems:
@@ -62,24 +56,32 @@ class _Collator:
 
         examples: list[Example] = []
         origins: list[Origin] = []
-        for shifted, group in groupby(read, key=lambda item: item[0]):
+        labelled = [sequences for has_labels, sequences, _, _ in read if has_labels]
+        for has_labels, group in groupby(read, key=lambda item: item[0]):
             _, parts, part_origins, part_weights = zip(*group, strict=True)
             joined = Rows.join(parts)
             own = [origin for part, origin in zip(parts, part_origins, strict=True) for _ in part.offsets[1:]]
-            remedy = f"Pass shifted={not shifted}."
+            shifted = self._conventions(joined, own, labelled) if has_labels else np.zeros(len(own), bool)
             weights = _joined_weights(parts, part_weights)
-            examples += import_rows(joined, shifted=shifted, origin_of=own.__getitem__, remedy=remedy, weights=weights)
-            if shifted and not disagreements(joined, shifted=False).any():
-                warnings.warn(_AMBIGUOUS, stacklevel=3)
+            examples += import_rows(joined, shifted=shifted, origin_of=own.__getitem__, weights=weights)
             origins += own
         return Examples.join(examples), origins
+
+    def _conventions(self, rows: Rows, origins: list[Origin], batch: list[Rows]) -> np.ndarray:
+        if self._shifted is not None:
+            require_convention(rows, origins.__getitem__, shifted=self._shifted)
+            return np.full(len(origins), self._shifted)
+        return which_are_shifted(
+            rows, origins.__getitem__, lambda: settle_doubt(batch, recorded_shifts(*datasets_being_loaded()))
+        )
 
 
 class PackingCollator(_Collator):
     """Packs rows end to end, marking their boundaries so that no sequence sees another.
 
     Without `seq_length` the batch is one `[1, T]` row. With it, the batch is as many `[B, seq_length]` rows as it
-    takes. `shifted` says which labels the rows hold: NeMo's (`labels[i]` follows `input_ids[i]`) or token-aligned.
+    takes. Each row's labels may be token-aligned or shifted, as NeMo's are (`labels[i]` follows `input_ids[i]`).
+    `shifted=True` or `False` holds all rows to one convention.
     `max_segments` is the most sequences in a row, as MaxText's `max_segments_per_seq`.
 
     >>> rows = [{"input_ids": [5, 6], "labels": [-100, 7]}, {"input_ids": [8], "labels": [9]}]
@@ -94,7 +96,7 @@ class PackingCollator(_Collator):
         seq_length: int | None = None,
         *,
         layout: str = "hf",
-        shifted: bool = True,
+        shifted: bool | None = None,
         pad_to_multiple_of: int | None = None,
         max_segments: int | None = None,
     ) -> None:
@@ -128,7 +130,7 @@ class PaddingCollator(_Collator):
         tokenizer: TokenizerLike,
         *,
         layout: str = "hf",
-        shifted: bool = True,
+        shifted: bool | None = None,
         pad_to_multiple_of: int | None = None,
     ) -> None:
         super().__init__(tokenizer, layout, shifted, pad_to_multiple_of)

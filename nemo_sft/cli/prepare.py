@@ -4,6 +4,7 @@ import sys
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from nemo_sft.cli.exits import explained
 from nemo_sft.cli.flags import chosen_options, data_command
@@ -46,6 +47,9 @@ def prepare(
             raise OptionError("A stream is never cached, so there is nothing to prepare. Leave out --streaming.")
         if export and "seq_length" not in options:
             raise OptionError("--export needs --seq-length, the width of a pack.")
+        for name in () if export else ("export_mask", "seed"):
+            if click.get_current_context().get_parameter_source(name) is not ParameterSource.DEFAULT:
+                raise OptionError(f"--{name.replace('_', '-')} applies only to --export. Add that, or leave it out.")
         check_options(Options.parse(**options))
         path = make_room("--export", export, sources)
         datasets = preparation.prepare_sources(sources, tokenizer, trust_remote_code, options)

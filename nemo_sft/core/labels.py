@@ -65,17 +65,17 @@ def label_weights(examples: Examples, labels: np.ndarray) -> np.ndarray:
     return weights
 
 
-def from_rows(rows: Rows, *, shifted: bool, weights: np.ndarray | None = None) -> Examples:
-    """The inverse of `to_rows`, for rows that are in that convention. `weights` are those of their labels."""
+def from_rows(rows: Rows, *, shifted: bool | np.ndarray, weights: np.ndarray | None = None) -> Examples:
+    """The inverse of `to_rows`. `shifted` is the convention of all rows, or of each. `weights` are the labels'."""
     input_ids, labels, offsets = rows
-    input_ids = input_ids.astype(np.int32, copy=False)
+    input_ids, shifted = input_ids.astype(np.int32, copy=False), np.full(len(offsets) - 1, shifted)
     trained = labels != IGNORE if weights is None else np.where(labels != IGNORE, weights, weights.dtype.type(0))
-    if not shifted:
-        trained[offsets[:-1]] = False
+    trained[offsets[:-1][~shifted]] = False
+    if not shifted.any():
         return Examples(input_ids, trained, offsets)
-    last_labels = labels[offsets[1:] - 1]
-    ids = np.insert(input_ids, offsets[1:], np.where(trained[offsets[1:] - 1], last_labels, UNKNOWN_TOKEN))
-    return Examples(ids, np.insert(trained, offsets[:-1], False), offsets + np.arange(len(offsets)))
+    starts, ends = offsets[:-1][shifted], offsets[1:][shifted]
+    ids = np.insert(input_ids, ends, np.where(trained[ends - 1], labels[ends - 1], UNKNOWN_TOKEN))
+    return Examples(ids, np.insert(trained, starts, False), offsets + offsets_of(shifted))
 
 
 def next_labels(labels: np.ndarray) -> np.ndarray:

@@ -159,7 +159,8 @@ class SplitPlanner:
             return StreamPlan(
                 stream, rules, layout, buffer_size=self._buffer_size, num_workers=num_workers, quiet=quiet
             )
-        tables = {name: source.table(name, in_mixture=isinstance(split, Mixture)) for name, source in sources.items()}
+        mixed, keep_last = isinstance(split, Mixture), layout.needs_untrained_last_token
+        tables = {name: source.table(name, in_mixture=mixed, keep_last=keep_last) for name, source in sources.items()}
         if training and any(table.weight_sums is not None for table in tables.values()):
             layout = layout.for_weights()
         if unbounded:

@@ -30,12 +30,13 @@ class PreparedSource(NamedTuple):
             raise SFTDataError("A stream has no report. It warns of each kind of loss as it meets it.")
         return self.content.report if isinstance(self.content, StoredTable) else read_report(self.content)
 
-    def table(self, name: str, *, in_mixture: bool) -> ExampleTable:
+    def table(self, name: str, *, in_mixture: bool, keep_last: bool) -> ExampleTable:
         table: ExampleTable
         if isinstance(self.content, StoredTable):
             table = self.content
         else:
-            table = (self.holds_pairs and indexed_pairs(self.content)) or table_of(self.content, name)
+            pairs = self.holds_pairs and indexed_pairs(self.content)
+            table = pairs or table_of(self.content, name, keep_last=keep_last)
         if self.made_from is not None:
             table = Relabelled(table, partial(_traced_through, self.made_from, 2 if self.holds_pairs else 1))
         table = PairTable(table) if self.holds_pairs else table

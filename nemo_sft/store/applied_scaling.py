@@ -57,7 +57,7 @@ def without_applied(options: Mapping[str, Any], source: object) -> dict[str, Any
 
 def require_weights(source: object, columns: Collection[str]) -> None:
     """Refuses labels without weights, if the source records that it had them. `columns` are those that it gives."""
-    if _lack_weights(columns) and _recorded(_description(source)):
+    if _lack_weights(columns) and _recorded(description_of(source)):
         raise SFTDataError(WEIGHTS_LOST)
 
 
@@ -101,13 +101,13 @@ def _described(source: Any) -> tuple[Collection[str], str]:
             return dict(info["features"]), str(info["description"])
         except (OSError, ValueError, LookupError, TypeError):  # Any fault is for the source's reader to name.
             return (), ""
-    if not _recorded(description := _description(source)):
+    if not _recorded(description := description_of(source)):
         return (), ""
     # After a `map`, only a stream's rows show its columns.
     return source.column_names or next(iter(source), ()), description
 
 
-def _description(source: object) -> str:
+def description_of(source: object) -> str:
     description = getattr(getattr(source, "info", None), "description", None)
     return description if isinstance(description, str) else ""
 

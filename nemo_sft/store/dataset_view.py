@@ -16,10 +16,9 @@ from nemo_sft.core.labels import WEIGHTS_KEY
 from nemo_sft.pipeline.kept_columns import require_filled
 from nemo_sft.store.build import write_rows
 from nemo_sft.store.cache import cache_key
-from nemo_sft.store.double_shift import ShiftedDataset
 from nemo_sft.store.imported import ImportedTable, chosen_rows
 from nemo_sft.store.index import digests_of
-from nemo_sft.store.lost_weights import WeightedDataset
+from nemo_sft.store.prepared_dataset import PreparedDataset
 from nemo_sft.store.public_rows import RowFormat
 from nemo_sft.store.sealed import Seal
 from nemo_sft.store.stored import StoredTable
@@ -52,10 +51,8 @@ class HeldRows(NamedTuple):
     rows: int
 
 
-def open_dataset(
-    table: StoredTable, rows: RowFormat, *, watch_shift: bool = False, scaling: Sequence[str] = ()
-) -> Dataset:
-    """With `watch_shift`, the dataset warns if a trainer shifts its labels again. `scaling` is for its description."""
+def open_dataset(table: StoredTable, rows: RowFormat, source: object, records: Sequence[str] = ()) -> Dataset:
+    """`source` is what the user gave to be prepared. `records` are lines for the description, after the report."""
     rows = rows._replace(weighted=table.weight_sums is not None)
     entry, shards = table.entry, np.flatnonzero(np.diff(table.shard_starts)).tolist()
     if entry.listing(rows.name) is None:
@@ -70,9 +67,18 @@ def open_dataset(
         shown.columns = set(rows.token_columns)
         blocks.append([MemoryMappedTable.from_file(str(entry.path / rows.file_name(number)), [shown])])
     preparation = cache_key(entry.key, rows.name, ascii(table.names))
-    info = DatasetInfo(description="\n".join([table.report.to_json(preparation), *scaling]))
-    kind = WeightedDataset if rows.weighted else ShiftedDataset if watch_shift else Dataset
-    return kind(ConcatenationTable.from_blocks(blocks), info=info, fingerprint=cache_key(entry.key, rows.name))
+    info = DatasetInfo(description="\n".join([table.report.to_json(preparation), *records]))
+    dataset = Dataset(ConcatenationTable.from_blocks(blocks), info=info, fingerprint=cache_key(entry.key, rows.name))
+    return PreparedDataset.adopt(dataset, _source_rows(table, rows.examples_per_row, source))
+
+
+def _source_rows(table: StoredTable, per_row: int, source: object) -> np.ndarray | None:
+    """As `PreparedDataset.source_rows`. The rows of a source that was prepared itself go back to its own source's."""
+    earlier = source.source_rows() if isinstance(source, PreparedDataset) else None
+    if earlier is None and len(table) == table.report.rows_kept * per_row:
+        return None
+    places = table.origins_of(np.arange(0, len(table), per_row)).places
+    return np.append(0, np.diff(places, axis=0).any(axis=1).cumsum()) if earlier is None else earlier[places[:, 1]]
 
 
 def _write_missing_rows(table: StoredTable, rows: RowFormat, shards: list[int]) -> dict[str, Seal]:
@@ -110,22 +116,25 @@ def _kept_types(table: StoredTable, shards: list[int]) -> pa.Schema | None:
     return schema
 
 
-def table_of(dataset: Dataset, name: str = "dataset") -> ExampleTable:
-    """From the index, if the rows are still those of the cache. Otherwise every row is read and checked."""
-    return indexed_table(dataset) or ImportedTable(dataset, name=name)
+def table_of(dataset: Dataset, name: str = "dataset", *, keep_last: bool = False) -> ExampleTable:
+    """From the index, if the rows are still those of the cache. Otherwise every row is read and checked.
+
+    `keep_last` is for a format that gives an untrained last token a cell.
+    """
+    return indexed_table(dataset, keep_last=keep_last) or ImportedTable(dataset, name=name, keep_last=keep_last)
 
 
-def indexed_table(dataset: Dataset) -> ExampleTable | None:
-    return shown_examples(dataset) if ImportedTable.accepts(dataset) else None
+def indexed_table(dataset: Dataset, *, keep_last: bool = False) -> ExampleTable | None:
+    return shown_examples(dataset, keep_last=keep_last) if ImportedTable.accepts(dataset) else None
 
 
-def shown_examples(dataset: Dataset, per_row: int = 1) -> ExampleTable | None:
+def shown_examples(dataset: Dataset, per_row: int = 1, *, keep_last: bool = False) -> ExampleTable | None:
     """None unless every row is one of the cache's, each of which shows `per_row` examples."""
     runs = list(runs_of(dataset))
     tables = list(dict.fromkeys(run.table for run in runs if run.table is not None))
     if not len(dataset) or any(run.table is None for run in runs):
         return None
-    whole = joined(tables)
+    whole = joined([table.with_last_tokens() if keep_last else table for table in tables])
     starts = dict(zip(tables, offsets_of([len(table) // per_row for table in tables]).tolist(), strict=False))
     firsts = np.array([starts[run.table] + run.first for run in runs if run.table is not None])
     sizes = np.array([run.rows for run in runs])

@@ -1,6 +1,7 @@
 """The examples of a tokenised Dataset that has no index, read straight from its Arrow buffers."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import cached_property
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -10,14 +11,15 @@ import pyarrow as pa
 
 from nemo_sft.core.arrays import offsets_of, sum_by_row
 from nemo_sft.core.errors import Origin, Problem, SFTDataError, error_for
-from nemo_sft.core.examples import Examples, has_fractions, unusable
+from nemo_sft.core.examples import UNKNOWN_TOKEN, Examples, has_fractions, unusable
 from nemo_sft.core.labels import IGNORE, MAX_ID, PAD_KEY, WEIGHTS_KEY, Rows
 from nemo_sft.core.origins import Origins
-from nemo_sft.encoding.importer import import_rows, settle_shift
+from nemo_sft.encoding.importer import import_rows, settle_doubt, which_are_shifted
 from nemo_sft.encoding.pretokenized import BOUNDARY_KEYS, MASK_KEYS, PADDING_INSIDE, TRAINED_PADDING, WEIGHTS_WANTED
 from nemo_sft.reading.formats.row_weights import ROW_WEIGHTS
 from nemo_sft.reading.values import fold_name
 from nemo_sft.store.index import digests_of
+from nemo_sft.store.public_rows import recorded_shifts
 from nemo_sft.store.tables import ExampleTable
 
 if TYPE_CHECKING:
@@ -26,7 +28,6 @@ if TYPE_CHECKING:
 # Rows are checked about this many tokens at a time, which keeps the temporary arrays in the processor's cache.
 _PIECE_TOKENS = 1 << 18
 _COLUMNS = ("input_ids", "labels", "attention_mask", WEIGHTS_KEY)
-_REMEDY = "Give every row of a dataset the same convention."
 
 
 class _Piece(NamedTuple):
@@ -38,9 +39,15 @@ class _Piece(NamedTuple):
 
 
 class ImportedTable(ExampleTable):
-    """A dataset's rows as examples. Every row is checked on construction; `shifted=None` detects the convention."""
+    """A dataset's rows as examples, each in its own convention. Every row is checked on construction.
 
-    def __init__(self, dataset: "Dataset", shifted: bool | None = None, name: str = "dataset") -> None:
+    `shifted` settles the rows that fit both. Rows that were prepared without a `shift_labels` hide an untrained last
+    token, as their source does, unless `keep_last` is set.
+    """
+
+    def __init__(
+        self, dataset: "Dataset", shifted: bool | None = None, name: str = "dataset", *, keep_last: bool = False
+    ) -> None:
         if not len(dataset):
             raise SFTDataError(f"{name} is empty.")
         if not self.accepts(dataset):
@@ -49,9 +56,9 @@ class ImportedTable(ExampleTable):
                 "Pass it through make_sft_dataset, which reads masks and weights, and keeps the boundaries of packs."
             )
         self._dataset, self.name = dataset, name
-        self.shifted = settle_shift(rows for _, _, rows, _, _ in self._unpadded()) if shifted is None else shifted
-        # For each row: its piece, where its tokens start and end in that piece, and its example's last token.
-        self._places = np.empty((len(dataset), 4), np.int32)
+        self._stated, self._hides_last = shifted, not keep_last and None in recorded_shifts(dataset)
+        # For each row: its piece, its start and end in that piece, whether it is shifted, and its example's last token.
+        self._places = np.empty((len(dataset), 5), np.int32)
         self.lengths = np.empty(len(dataset), np.int32)
         self.known_lengths = np.empty(len(dataset), np.int32)
         self.target_counts = np.empty(len(dataset), np.int32)
@@ -62,6 +69,13 @@ class ImportedTable(ExampleTable):
             if weights is not None:
                 sums[numbers], fractional = examples.weight_sums, fractional or has_fractions(examples.weights)
         self.weight_sums = sums if fractional else None
+
+    @cached_property
+    def shifted(self) -> bool | None:
+        """Whether the rows that fit both conventions are; None if that cannot be known."""
+        if self._stated is not None:
+            return self._stated
+        return settle_doubt((rows for _, _, rows, _, _ in self._unpadded()), recorded_shifts(self._dataset))
 
     @staticmethod
     def accepts(dataset: "Dataset") -> bool:
@@ -90,25 +104,25 @@ class ImportedTable(ExampleTable):
         if not len(indices):
             return Examples.join([])
         # Slicing and joining memoryviews costs half of what arrays do, and this runs for every batch.
-        buffers, shifted = self._buffers, self.shifted
+        buffers = self._buffers
         id_type, label_type = (values.dtype for values in self._pieces[0].rows[:2])
-        spare_id, no_label = bytes(id_type.itemsize * shifted), label_type.type(IGNORE).tobytes()
+        spare_ids, no_label = (b"", bytes(id_type.itemsize)), label_type.type(IGNORE).tobytes()
         id_parts: list[bytes | memoryview] = []
         label_parts: list[bytes | memoryview] = []
         places, bounds = self._places.take(indices, axis=0), [0]
-        for piece, start, end, _ in places.tolist():
+        for piece, start, end, shifted, _ in places.tolist():
             input_ids, labels = buffers[piece]
-            id_parts += (input_ids[start:end], spare_id)
+            id_parts += (input_ids[start:end], spare_ids[shifted])
             label_parts += (no_label, labels[start + 1 - shifted : end])
             bounds.append(bounds[-1] + end - start + shifted)
         ids = np.frombuffer(bytearray().join(id_parts), id_type).astype(np.int32, copy=False)
         offsets = np.array(bounds, np.int64)
-        ids[offsets[1:] - 1] = places[:, 3]
+        ids[offsets[1:] - 1] = places[:, 4]
         trained = np.frombuffer(b"".join(label_parts), label_type) != IGNORE
         if (columns := self._weight_columns) is None:
             return Examples(ids, trained, offsets)
         weights = np.zeros(len(ids), np.float32)
-        for (piece, start, end, _), first, last in zip(places.tolist(), bounds, bounds[1:], strict=False):
+        for (piece, start, end, shifted, _), first, last in zip(places.tolist(), bounds, bounds[1:], strict=False):
             weights[first + 1 : last] = columns[piece][start + 1 - shifted : end]
         weights[~trained] = 0
         return Examples(ids, weights != 0 if self.weight_sums is None else weights, offsets)
@@ -190,15 +204,17 @@ class ImportedTable(ExampleTable):
     def _index(
         self, piece: int, numbers: np.ndarray, rows: Rows, starts: np.ndarray, weights: np.ndarray | None
     ) -> Examples:
-        examples = import_rows(
-            rows,
-            shifted=self.shifted,
-            origin_of=lambda row: Origin(self.name, int(numbers[row])),
-            remedy=_REMEDY,
-            weights=weights,
-        )
-        ends, last = starts + np.diff(rows.offsets), examples.ids[examples.offsets[1:] - 1]
-        self._places[numbers] = np.column_stack([np.full(len(numbers), piece), starts, ends, last])
+        def origin_of(row: int) -> Origin:
+            return Origin(self.name, int(numbers[row]))
+
+        shifted = which_are_shifted(rows, origin_of, lambda: self.shifted)
+        examples = import_rows(rows, shifted=shifted, origin_of=origin_of, weights=weights)
+        lasts = examples.offsets[1:] - 1
+        if self._hides_last:
+            examples = replace(examples, ids=examples.ids.copy())
+            examples.ids[lasts[examples.weights[lasts] == 0]] = UNKNOWN_TOKEN
+        pieces, ends = np.full(len(numbers), piece), starts + np.diff(rows.offsets)
+        self._places[numbers] = np.column_stack([pieces, starts, ends, shifted, examples.ids[lasts]])
         self.lengths[numbers], self.known_lengths[numbers] = examples.lengths, examples.known_lengths
         self.target_counts[numbers], self._digests[numbers] = examples.target_counts, digests_of(examples)
         return examples

@@ -62,7 +62,7 @@ def write_packed_parquet(
     if not isinstance(dataset, Dataset):
         raise OptionError(f"Expected a datasets.Dataset, as make_sft_dataset returns, not a {type(dataset).__name__}.")
     require_weights(dataset, dataset.column_names)
-    table = table_of(dataset)
+    table = table_of(dataset, keep_last=True)
     if table.weight_sums is not None:
         raise OptionError(
             "These rows have loss weights, and a packed file's loss_mask holds only 0 and 1. Train on the dataset "

@@ -1,5 +1,6 @@
 """Examples as an Arrow table of public rows."""
 
+import json
 from typing import NamedTuple
 
 import numpy as np
@@ -9,9 +10,22 @@ from nemo_sft.core.arrays import offsets_of
 from nemo_sft.core.examples import Examples
 from nemo_sft.core.labels import IGNORE, PAD_KEY, WEIGHTS_KEY, label_weights, to_rows
 from nemo_sft.pipeline.pipeline import Pipeline
+from nemo_sft.store.applied_scaling import description_of
 
 # List offsets are 32-bit, and padding can multiply a chunk's size.
 _CELLS_PER_BATCH = 1 << 24
+_RECORD_KEY, _RECORD_VERSION = "nemo_sft_rows", 1
+
+
+def shift_record(shift_labels: bool | None) -> str:
+    """A line for a dataset's description."""
+    return json.dumps({_RECORD_KEY: _RECORD_VERSION, "shift_labels": shift_labels})
+
+
+def recorded_shifts(*datasets: object) -> set[bool | None]:
+    """The `shift_labels` of each preparation whose rows they hold. Releases before 0.3.0 did not record it."""
+    lines = (line for dataset in datasets for line in description_of(dataset).split("\n"))
+    return {json.loads(line)["shift_labels"] for line in lines if line.startswith(f'{{"{_RECORD_KEY}"')}
 
 
 class RowFormat(NamedTuple):
@@ -26,7 +40,7 @@ class RowFormat(NamedTuple):
     def of(cls, pipeline: Pipeline) -> "RowFormat":
         options = pipeline.options
         width = options.seq_length if options.pad and options.seq_length else 0
-        return cls(options.shift_labels, width, pipeline.tokenizer.vocabulary.pad_id)
+        return cls(bool(options.shift_labels), width, pipeline.tokenizer.vocabulary.pad_id)
 
     @property
     def name(self) -> str:

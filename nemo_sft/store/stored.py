@@ -25,12 +25,15 @@ INDEX_FILE = "index"
 
 
 class StoredTable(ExampleTable):
-    def __init__(self, entry: Entry, lease: Lease, listing: dict[str, Any], names: Sequence[str], shifted: bool):
-        """`names` are those of the source's files. Examples are given as rows in that convention hold them.
+    def __init__(
+        self, entry: Entry, lease: Lease, listing: dict[str, Any], names: Sequence[str], shift_labels: bool | None
+    ) -> None:
+        """`names` are those of the source's files. An untrained last token is hidden, unless `shift_labels` is False.
 
-        So a source gives the same batches as the Dataset that is prepared from it.
+        It is no target and no target's context, and a shifted row cannot hold it. So a source gives the same batches
+        as the Dataset that is prepared from it, shifted or not.
         """
-        self.entry, self.names, self._shifted = entry, names, shifted
+        self.entry, self.names, self._shift_labels = entry, names, shift_labels
         self.shard_starts = offsets_of(listing["shard_sizes"])
         self._report, self._weighted = listing["report"], listing["weighted"]
         self._open(lease)
@@ -39,18 +42,26 @@ class StoredTable(ExampleTable):
         self._lease = lease
         self._tokens: dict[int, tuple[memoryview, memoryview]] = {}
         self._index: Index = read_index(mapped(self.entry.path / INDEX_FILE), int(self.shard_starts[-1]))
-        sizes = ("length", "needed_length") if self._shifted else ("known_length", "known_length")
+        sizes = ("known_length", "known_length") if self._shift_labels is False else ("length", "needed_length")
         self.lengths, self.known_lengths, self.target_counts = map(self._index.__getitem__, (*sizes, "targets"))
         self.weight_sums = self._index["weight"] if self._weighted else None
 
     def __getstate__(self) -> dict[str, Any]:
         """Pickling the views would copy the files."""
-        own = ("entry", "names", "shard_starts", "_shifted", "_report", "_weighted")
+        own = ("entry", "names", "shard_starts", "_shift_labels", "_report", "_weighted")
         return {key: vars(self)[key] for key in own}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._open(self.entry.lease())
+
+    def with_last_tokens(self) -> "StoredTable":
+        """With every token that its public rows hold."""
+        if self._shift_labels is not None:
+            return self
+        whole = object.__new__(StoredTable)
+        whole.__setstate__(self.__getstate__() | {"_shift_labels": False})
+        return whole
 
     @cached_property
     def report(self) -> Report:

@@ -9,7 +9,8 @@ import pyarrow as pa
 
 from nemo_sft.core.labels import WEIGHTS_KEY, LabelsWithWeights
 from nemo_sft.pipeline.stream import Stream
-from nemo_sft.store.public_rows import RowFormat
+from nemo_sft.store.guard import guard_rows
+from nemo_sft.store.public_rows import RowFormat, shift_record
 
 if TYPE_CHECKING:
     from datasets import IterableDataset
@@ -18,14 +19,15 @@ if TYPE_CHECKING:
 _STREAM_ATTRIBUTE = "_nemo_sft_stream"
 
 
-def stream_dataset(stream: Stream, *, watch_shift: bool = False) -> "IterableDataset":
+def stream_dataset(stream: Stream) -> "IterableDataset":
     """Public rows in the source's order. The trainers find the stream behind them with `stream_of`."""
     from datasets import DatasetInfo, IterableDataset
     from datasets.iterable_dataset import ExamplesIterable
 
     # `IterableDataset.from_generator` would create a cache folder and hash the whole tokenizer.
-    rows = ExamplesIterable(_public_rows, {"stream": stream, "watch_shift": watch_shift})
-    dataset = IterableDataset(rows, DatasetInfo(description=stream.pipeline.serving_needs.to_line()))
+    rows = ExamplesIterable(_public_rows, {"stream": stream})
+    records = [stream.pipeline.serving_needs.to_line(), shift_record(stream.pipeline.options.shift_labels)]
+    dataset = IterableDataset(rows, DatasetInfo(description="\n".join(records)))
     setattr(dataset, _STREAM_ATTRIBUTE, stream)
     return dataset
 
@@ -34,9 +36,7 @@ def stream_of(dataset: object) -> Stream | None:
     return getattr(dataset, _STREAM_ATTRIBUTE, None)
 
 
-def _public_rows(stream: Stream, watch_shift: bool) -> Iterator[tuple[int, dict[str, Any]]]:
-    from nemo_sft.store.double_shift import warn_if_shifted_again
-
+def _public_rows(stream: Stream) -> Iterator[tuple[int, dict[str, Any]]]:
     tables: Iterator = _tables(stream)
     first = next(tables)
     for name in stream.pipeline.options.keep_columns or ():
@@ -44,23 +44,23 @@ def _public_rows(stream: Stream, watch_shift: bool) -> Iterator[tuple[int, dict[
             warnings.warn(
                 f"keep_columns names {name!r}, but the stream's first rows have no value there.", stacklevel=2
             )
-    tables = chain([first], tables)
-    for number, row in enumerate(row for table in tables for rows in table.to_batches(256) for row in rows.to_pylist()):
-        if watch_shift and not number:
-            warn_if_shifted_again(stream.pipeline.fingerprint, row.copy)
+    for number, row in enumerate(row for table in chain([first], tables) for row in _guarded_rows(stream, table)):
         if WEIGHTS_KEY in row:
             row["labels"] = LabelsWithWeights(row["labels"])
         yield number, row
 
 
+def _guarded_rows(stream: Stream, table: pa.Table) -> Iterator[dict[str, Any]]:
+    key = repr((stream.pipeline.options.shift_labels, table.column_names))
+    guard_rows(key, lambda: table.slice(0, 1).to_pylist()[0])
+    return (row for rows in table.to_batches(256) for row in rows.to_pylist())
+
+
 def _tables(stream: Stream) -> Iterator[pa.Table]:
     """Rows have weights from the first chunk that needs them."""
-    from nemo_sft.store.lost_weights import refuse_stock_trainer
-
     row_format = RowFormat.of(stream.pipeline)._replace(weighted=stream.pipeline.options.reweighs)
     for examples, _, columns in stream.watched(stream.encode()):
-        if row_format.weighted or examples.weights.dtype != bool:
-            refuse_stock_trainer()
+        if examples.weights.dtype != bool:
             row_format = row_format._replace(weighted=True)
         if len(examples):
             yield row_format.table(examples, columns)

@@ -54,12 +54,17 @@ def test_the_export_holds_every_example_of_every_source(run, tmp_path, smol):
     result = run("prepare", CHAT, SQUAD, "--seq-length", 256, "--export", path, "--export-mask", "aligned")
     assert f"Exported {pq.read_metadata(path).num_rows} packs" in result.stdout
     exported = make_sft_dataset(path, smol, mask_alignment="aligned")
-    direct = [row for source in (CHAT, SQUAD) for row in make_sft_dataset(source, smol, 256, shift_labels=False)]
+    direct = [row for source in (CHAT, SQUAD) for row in make_sft_dataset(source, smol, 256)]
 
     def targets(rows):
         return sorted([label for label in row["labels"] if label != -100] for row in rows)
 
     assert targets(exported) == targets(direct)
+
+
+@pytest.mark.parametrize("flag", [("--seed", 1), ("--export-mask", "aligned")])
+def test_a_flag_of_the_export_is_refused_without_one(run, flag):
+    assert f"{flag[0]} applies only to --export" in run("prepare", CHAT, *flag).stderr
 
 
 def test_bad_rows_stop_it(run, write):

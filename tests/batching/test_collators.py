@@ -1,13 +1,16 @@
 import copy
 from functools import partial
+from itertools import product
 
 import numpy as np
 import pytest
 import torch
+from datasets import concatenate_datasets, load_from_disk
 from torch.utils.data import DataLoader
 
-from nemo_sft import NoSupervisionError, PackingCollator, PaddingCollator, SFTDataError
+from nemo_sft import Mixture, NoSupervisionError, PackingCollator, PaddingCollator, SFTDataError, make_sft_dataset
 from tests.batching.reference import lessons, lessons_of_batch, row, tokens
+from tests.training import toy
 
 PAD_KEY = "___PAD_TOKEN_IDS___"
 FIRST, SECOND = ([1, 10, 11, 20, 2], [False, False, False, True, True]), ([1, 12, 21], [False, True, True])
@@ -74,10 +77,9 @@ def test_a_row_that_is_a_pack_keeps_its_boundaries(collator, boundaries):
     assert lessons_of_batch(batch, "hf") == [((11,), 12), ((11, 12), 13), ((21,), 22)]
 
 
-@pytest.mark.filterwarnings("ignore:Every label in this batch")
 def test_rows_keep_their_order_unless_another_saves_a_pack():
     def firsts(*lengths):
-        rows = [row([number] * length, [True] * length) for number, length in enumerate(lengths, 1)]
+        rows = [row([number] * length, [True] * length, False) for number, length in enumerate(lengths, 1)]
         return [list(dict.fromkeys(ids)) for ids in PackingCollator(tokens(), 9)(rows)["input_ids"].tolist()]
 
     assert firsts(3, 4, 6, 2) == [[1, 2, 0], [3, 4, 0]]
@@ -108,12 +110,64 @@ def test_the_other_convention_is_refused(collator, shifted):
         collator(tokens(), shifted=shifted)([row(*FIRST, shifted), row(*SECOND, not shifted)])
 
 
+@BOTH
+@pytest.mark.parametrize("layout", ["hf", "nemo", "megatron", "maxtext"])
+def test_each_row_is_read_in_its_own_convention(collator, layout):
+    collate, examples = collator(tokens(), layout=layout), [FIRST, SECOND, SECOND]
+    expected = collator(tokens(), layout=layout, shifted=True)([row(*each) for each in examples])
+    for conventions in product([True, False], repeat=3):
+        batch = collate([row(*each, shifted) for each, shifted in zip(examples, conventions, strict=True)])
+        assert repr(batch) == repr(expected)
+    assert lessons_of_batch(expected, layout) == lessons(examples)
+
+
+# Token-aligned, the first has the same row as the second has shifted.
+ONE_TOKEN, REPEATED = ([5, 6, 7], [False, False, True]), ([5, 6, 7, 7], [False, False, False, True])
+
+
 @pytest.mark.filterwarnings("error")
-def test_aligned_one_token_answers_cannot_be_refused_but_are_warned_about():
-    answers = [([5, 6, 7], [False, False, True]), ([5, 8], [False, True])]
-    with pytest.warns(UserWarning, match="shifted=False"):
-        PackingCollator(tokens())([row(*answer, shifted=False) for answer in answers])
-    PackingCollator(tokens())([row(*answer) for answer in answers])
+def test_a_row_that_fits_both_conventions_is_aligned_unless_others_are_shifted():
+    def taught(*rows, **arguments):
+        return lessons_of_batch(PackingCollator(tokens(), **arguments)(rows), "hf")
+
+    doubtful = row(*REPEATED)
+    assert taught(doubtful) == lessons([ONE_TOKEN])
+    assert taught(doubtful, row(*FIRST, False)) == lessons([ONE_TOKEN, FIRST])
+    assert taught(doubtful, shifted=True) == lessons([REPEATED])
+    with pytest.warns(UserWarning, match="fit both conventions"):
+        assert taught(doubtful, row(*FIRST)) == lessons([REPEATED, FIRST])
+    with pytest.raises(SFTDataError, match=r"row 0: .*both as shifted and as token-aligned"):
+        taught(doubtful, row(*FIRST), row(*SECOND, False))
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_prepared_dataset_says_how_its_doubtful_rows_are_read(tmp_path):
+    def saved(name, dataset):
+        dataset.save_to_disk(tmp_path / name)
+        return load_from_disk(tmp_path / name)
+
+    def prepared(*examples, **options):
+        return make_sft_dataset([row(*each, False) for each in examples], toy.tokenizer(), **options)
+
+    routes = (
+        lambda rows: DataLoader(rows, 9, collate_fn=PackingCollator(tokens())),
+        lambda rows: toy.data(rows).train_dataloader(),
+    )
+    aligned, shifted = saved("aligned", prepared(ONE_TOKEN)), saved("shifted", prepared(REPEATED, shift_labels=True))
+    assert aligned.to_list() == shifted.to_list()
+    joined = saved("joined", concatenate_datasets([prepared(FIRST, shift_labels=True), aligned]))
+    for route in routes:
+        assert [lessons_of_batch(batch, "hf") for batch in route(aligned)] == [lessons([ONE_TOKEN])]
+        assert [lessons_of_batch(batch, "hf") for batch in route(shifted)] == [lessons([REPEATED])]
+        with pytest.raises(SFTDataError, match=r'row 1: .*mask_alignment="aligned"'):
+            list(route(joined))
+    for source in (
+        Mixture({"one": aligned, "other": shifted}),
+        concatenate_datasets([prepared(ONE_TOKEN), prepared(REPEATED, shift_labels=True)]),
+    ):
+        assert [lessons_of_batch(batch, "hf") for batch in routes[1](source)] == [lessons([ONE_TOKEN, REPEATED])]
+    mended = make_sft_dataset(joined, toy.tokenizer(), mask_alignment="aligned")
+    assert mended.to_list() == prepared(FIRST, ONE_TOKEN).to_list()
 
 
 @pytest.mark.parametrize(

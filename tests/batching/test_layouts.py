@@ -162,7 +162,7 @@ def test_maxtext_segmentation_shifts_with_the_targets():
 
 @given(st.lists(sequences(), min_size=1, max_size=12), st.integers(1, 4))
 def test_a_maxtext_row_holds_at_most_max_segments(examples, cap):
-    batch = PackingCollator(tokens(), 48, layout="maxtext", max_segments=cap)([row(*each) for each in examples])
+    batch = PackingCollator(tokens(), 48, layout="maxtext", max_segments=cap)([row(*each, False) for each in examples])
     assert batch["inputs_segmentation"].max() <= cap
     assert len(batch["inputs"]) == -(-len(examples) // cap)
     assert lessons_of_batch(batch, "maxtext") == lessons(examples)

@@ -89,7 +89,7 @@ def test_the_fingerprint_follows_the_examples_not_their_storage():
         ({"labels": [-100] * 4}, NoSupervisionError, "supervised token"),
         ({"input_ids": [], "labels": [], "attention_mask": []}, NoSupervisionError, "supervised token"),
         ({"labels": [-100] * 4, "attention_mask": [0] * 4}, NoSupervisionError, "supervised token"),
-        ({"labels": [-100, 10, 11, 20]}, SFTDataError, "token-aligned"),
+        ({"labels": [-100, 10, 12, 20]}, SFTDataError, "neither shifted"),
         ({"labels": [-100, 20, 2]}, SFTDataError, "equally long"),
         ({"labels": None}, SFTDataError, "no nulls"),
         ({"input_ids": [1, None, 11, 20]}, SFTDataError, "no nulls"),

@@ -17,9 +17,6 @@ from nemo_sft.batching.layouts.nemo import NemoLayout
 from nemo_sft.store.imported import ImportedTable
 from tests.batching.reference import lessons, lessons_of_batch, row, sequences, tokens
 
-# Tiny vocabularies give rows that only repeat a token.
-pytestmark = pytest.mark.filterwarnings("ignore:Every label in this batch")
-
 QUESTIONS = [
     {"context": "The mill closed in 1921." * size, "question": "When?", "answers": {"text": [answer]}}
     for size, answer in [(1, "1921"), (3, "in 1921"), (2, "It closed in 1921")]
@@ -66,14 +63,15 @@ def test_the_same_packs_give_the_same_batch(examples, cp_size):
     layout = NemoLayout(7, 2 * cp_size if cp_size > 1 else None)
     ours = layout.packed(ImportedTable(Dataset.from_list(rows), True).take(range(len(rows))), row_offsets, 24)
     assert_same(ours, packed_sequence_thd_collater(copy.deepcopy(packs)))
-    assert lessons_of_batch(PackingCollator(tokens())(packs), "hf") == lessons(examples)
+    # Tiny vocabularies give rows that only repeat a token, and so fit both conventions.
+    assert lessons_of_batch(PackingCollator(tokens(), shifted=True)(packs), "hf") == lessons(examples)
 
 
 def test_its_packs_are_read_back_as_their_sequences(gpt2):
     dataset = make_squad_dataset(gpt2, dataset_name=QUESTIONS)
     for packs in (pack_dataset(dataset, None, 56, cp_size=2), neat_pack_dataset(dataset, None, 56)):
         assert len(packs) < len(dataset)
-        assert sorted(make_sft_dataset(packs, gpt2)["labels"]) == sorted(dataset["labels"])
+        assert sorted(make_sft_dataset(packs, gpt2, shift_labels=True)["labels"]) == sorted(dataset["labels"])
         assert lessons_of_batch(PaddingCollator(gpt2)(list(packs)), "hf") == pairs_of(dataset)
 
 
@@ -86,4 +84,4 @@ def test_its_rows_through_our_collators_and_factory(smol, padding, tmp_path):
     assert len(expected) > len(rows)
     for layout in ("hf", "nemo"):
         assert lessons_of_batch(PackingCollator(smol, 128, layout=layout)(rows), layout) == expected
-    assert pairs_of(make_sft_dataset(rows, smol)) == expected
+    assert pairs_of(make_sft_dataset(rows, smol, shift_labels=True)) == expected

@@ -76,7 +76,7 @@ def test_a_text_column_may_have_a_conversation_s_name(gpt2, field, column):
     row, config = {column if key == field else key: text for key, text in ROW.items()}, {f"{field}_column": column}
     assert spell(tokenize(row, config=config).input_ids) == "abcdexyz$"
     prepared = make_sft_dataset([row], gpt2, preprocessing=Config(**config))
-    assert prepared[0]["input_ids"] == gpt2.encode("abcde") + gpt2.encode("xyz")
+    assert prepared[0]["input_ids"] == [*gpt2.encode("abcde"), *gpt2.encode("xyz"), gpt2.eos_token_id]
     with pytest.raises(ValueError, match="is a conversation"):
         tokenize(row | {column: [{"role": "user", "content": "a"}]}, config=config)
 
@@ -200,8 +200,8 @@ def test_the_factory_gives_the_same_rows(name, rows, config, limit):
     dataset = make_sft_dataset(rows, tokenizer, limit, preprocessing=config)
     for source, prepared in zip(rows, dataset, strict=True):
         result = tokenize_prompt_completion_example(source, tokenizer, config, max_length=limit)
-        assert prepared["input_ids"] == result.input_ids[:-1].tolist()
-        assert prepared["labels"] == result.input_ids.where(result.loss_mask, -100)[1:].tolist()
+        assert prepared["input_ids"] == result.input_ids.tolist()
+        assert prepared["labels"] == [-100, *result.input_ids.where(result.loss_mask, -100)[1:].tolist()]
 
 
 def test_the_guard_in_the_factory(gpt2):

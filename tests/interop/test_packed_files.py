@@ -18,7 +18,7 @@ from tests.batching.reference import lessons, row, sequences
 
 PACK = {"input_ids": [1, 10, 20, 2, 1, 11, 21, 2], "loss_mask": [0, 1, 1, 0, 0, 1, 1, 0], "seq_start_id": [0, 4]}
 ALIGNED_PACK = PACK | {"loss_mask": [0, 0, 1, 1, 0, 0, 1, 1]}
-ROWS = {"input_ids": [[1, 10, 20], [1, 11, 21]], "labels": [[-100, 20, 2], [-100, 21, 2]]}
+ROWS = {"input_ids": [[1, 10, 20, 2], [1, 11, 21, 2]], "labels": [[-100, -100, 20, 2], [-100, -100, 21, 2]]}
 
 
 def columns(dataset):
@@ -146,7 +146,7 @@ def test_labels_that_fit_both_conventions_are_token_aligned_unless_told_otherwis
 def test_ids_alone_are_trained_only_on_request(gpt2):
     with pytest.raises(SFTDataError, match='loss_on="full"'):
         make_sft_dataset([{"input_ids": [5, 6, 7]}], gpt2)
-    assert make_sft_dataset([{"input_ids": [5, 6, 7]}], gpt2, loss_on="full")[0]["labels"] == [6, 7]
+    assert make_sft_dataset([{"input_ids": [5, 6, 7]}], gpt2, loss_on="full")[0]["labels"] == [-100, 6, 7]
 
 
 def test_bad_tokenised_rows_are_counted_like_any_others(gpt2):

@@ -13,7 +13,7 @@ from datasets import Dataset, concatenate_datasets, load_from_disk
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nemo_sft import SFTDataError, make_sft_dataset
+from nemo_sft import SFTDataError, SFTDataModule, make_sft_dataset, samples
 from nemo_sft.core.examples import Example, Examples
 from nemo_sft.factories import prepare_examples
 from nemo_sft.store.dataset_view import indexed_table, table_of
@@ -121,12 +121,45 @@ def test_changed_rows_are_read_and_not_taken_from_the_index(mixed_endings, chang
 
 
 def test_a_run_resumes_on_a_saved_copy_of_its_data(mixed_endings, tmp_path):
-    make_sft_dataset(mixed_endings, toy.tokenizer(), 32).save_to_disk(tmp_path)
+    make_sft_dataset(mixed_endings, toy.tokenizer(), 32, shift_labels=True).save_to_disk(tmp_path)
     first = toy.data(mixed_endings).train_dataloader()
     next(batches := iter(first))
     resumed = toy.data(load_from_disk(tmp_path))
     resumed.load_state_dict(first.state_dict())
     assert list(map(toy.numbers, resumed.train_dataloader())) == list(map(toy.numbers, batches))
+
+
+@pytest.mark.parametrize("layout", ["hf", "nemo", "megatron", "maxtext"])
+def test_a_source_and_its_dataset_give_the_same_run_although_their_last_token_is_untrained(smol, tmp_path, layout):
+    def run(train, **options):
+        loader = SFTDataModule(train, tokenizer=smol, seq_length=256, layout=layout, **options).train_dataloader()
+        state = loader.state_dict()
+        return state, [{key: np.asarray(value).tolist() for key, value in batch.items()} for batch in loader]
+
+    def prepared(**options):
+        return make_sft_dataset(samples.CHAT, smol, 256, **options)
+
+    assert prepared()[0]["labels"][-1] == -100
+    prepared().save_to_disk(tmp_path)
+    expected = run(samples.CHAT)
+    assert (
+        run(prepared()) == run(prepared(pad=True).map(lambda _: {"n": 1})) == run(load_from_disk(tmp_path)) == expected
+    )
+    assert run(prepared(streaming=True))[1] == run(samples.CHAT, streaming=True)[1]
+    assert run(prepared(shift_labels=False)) == run(samples.CHAT, shift_labels=False)
+    assert run(prepared(shift_labels=layout in ("hf", "nemo"))) == expected
+
+
+def test_a_streams_checkpoint_is_that_of_the_releases_whose_rows_were_shifted(smol):
+    def state(train, **options):
+        return SFTDataModule(train, tokenizer=smol, seq_length=256, **options).train_dataloader().state_dict()
+
+    expected = state(samples.CHAT, streaming=True, shift_labels=True)
+    assert (
+        state(samples.CHAT, streaming=True)
+        == state(make_sft_dataset(samples.CHAT, smol, 256, streaming=True))
+        == expected
+    )
 
 
 @pytest.mark.skipif(not os.path.exists("/proc/self/io"), reason="counts bytes read as Linux does")

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from lightning.pytorch import LightningModule
 from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, Subset
+from transformers import Trainer, default_data_collator
 
 from nemo_sft import (
     Mixture,
@@ -255,19 +256,19 @@ def reloaded(folder):
 
 OURS = PackingCollator(TOKENIZER)
 LOSING = {
-    "stock collator": lambda folder: stock(folder, prepared(shift_labels=False), SEQ2SEQ),
-    "all columns": lambda folder: stock(folder, prepared(shift_labels=False, pad=True), remove_unused_columns=False),
+    "stock collator": lambda folder: stock(folder, prepared(), SEQ2SEQ),
+    "all columns": lambda folder: stock(folder, prepared(pad=True), remove_unused_columns=False),
     "our collator": lambda folder: stock(folder, prepared().shuffle(0).map(lambda row: row), OURS),
     "our collator, all columns": lambda folder: stock(folder, prepared(), OURS, remove_unused_columns=False),
     "our collator, from disk": lambda folder: stock(folder, reloaded(folder), OURS),
     "our collator, a list": lambda folder: stock(folder, Subset(prepared().to_list(), range(8)), OURS),
     "our collator, row weights": lambda folder: stock(folder, Dataset.from_list(LIGHT), OURS),
-    "subset": lambda folder: stock(folder, Subset(prepared(shift_labels=False), range(8)), SEQ2SEQ),
-    "stream": lambda folder: stock(folder, prepared(shift_labels=False, streaming=True), SEQ2SEQ),
-    "made a stream": lambda folder: stock(folder, prepared(shift_labels=False).to_iterable_dataset(), SEQ2SEQ),
-    "TRL": lambda folder: trl(folder, prepared(shift_labels=False)),
-    "TRL, packing": lambda folder: trl(folder, prepared(shift_labels=False), packing=True),
-    "TRL, stream": lambda folder: trl(folder, prepared(shift_labels=False, streaming=True)),
+    "subset": lambda folder: stock(folder, Subset(prepared(), range(8)), SEQ2SEQ),
+    "stream": lambda folder: stock(folder, prepared(streaming=True), SEQ2SEQ),
+    "made a stream": lambda folder: stock(folder, prepared().to_iterable_dataset(), SEQ2SEQ),
+    "TRL": lambda folder: trl(folder, prepared()),
+    "TRL, packing": lambda folder: trl(folder, prepared(), packing=True),
+    "TRL, stream": lambda folder: trl(folder, prepared(streaming=True)),
     "TRL, our collator, from disk": lambda folder: trl(folder, reloaded(folder), OURS),
 }
 
@@ -278,8 +279,27 @@ def test_a_trainer_that_would_lose_the_weights_is_stopped(tmp_path, name):
         LOSING[name](tmp_path).train()
 
 
+class WeighingTrainer(Trainer):
+    def compute_loss(self, model, inputs, **_):
+        labels, weights = inputs.get("weighted_labels", inputs["labels"])[:, 1:], inputs["loss_weights"][:, 1:]
+        each = cross_entropy(model(inputs["input_ids"]).logits[:, :-1].transpose(1, 2), labels, reduction="none")
+        return (each * weights).sum() / weights.sum()
+
+
+@pytest.mark.parametrize("collator", [PaddingCollator(TOKENIZER), default_data_collator])
+def test_a_loss_of_ones_own_may_use_the_weights_if_they_reach_it(tmp_path, collator):
+    dataset = prepared(EXAMPLES[:8], pad=True).select_columns([*KEPT, "attention_mask", "loss_weights"])
+    trainer = stock(tmp_path, dataset, collator, WeighingTrainer, remove_unused_columns=False)
+    trainer.train()
+    assert_descended(trainer.model, EXAMPLES[:8], [range(8)])
+    with pytest.raises(SFTDataError, match="remove_unused_columns=False"):
+        stock(tmp_path, dataset, collator, WeighingTrainer).train()
+    with pytest.raises(SFTDataError, match="a collator that passes them on"):
+        stock(tmp_path, dataset, lambda rows: {}, WeighingTrainer, remove_unused_columns=False).train()
+
+
 def test_without_the_column_a_stock_trainer_trains_every_target_alike(tmp_path):
-    trainer = stock(tmp_path, prepared(EXAMPLES[:8], shift_labels=False).remove_columns("loss_weights"), SEQ2SEQ)
+    trainer = stock(tmp_path, prepared(EXAMPLES[:8]).remove_columns("loss_weights"), SEQ2SEQ)
     with warnings.catch_warnings(action="error", category=UserWarning):
         trainer.train()
     assert_descended(trainer.model, PLAIN[:8], [range(8)])

@@ -78,7 +78,11 @@ def make_squad_dataset(
         require_choice("truncation", truncation, (True, False, "longest_first", "only_first", "do_not_truncate"))
         presets["overflow"] = "keep" if truncation in (False, "do_not_truncate") else "truncate"
     if limit_dataset_samples is not None:
-        presets["limit"] = require_count("limit_dataset_samples", limit_dataset_samples)
+        limit = require_count("limit_dataset_samples", limit_dataset_samples)
+        if "[" in str(split):  # NeMo's rule.
+            warn_of(f"limit_dataset_samples is ignored, since split={split!r} is already sliced.")
+        else:
+            presets["limit"] = limit
     for theirs, value, ours in (
         ("padding", padding, "pad"),
         ("truncation", truncation, "overflow"),

@@ -82,8 +82,8 @@ def test_automodel_arguments(gpt2, tmp_path):
 
 def test_limits_and_slices(gpt2):
     assert len(make_squad_dataset(gpt2, limit_dataset_samples=2, dataset_name=[ROW] * 5)) == 2
-    for split, expected in (("train[:3]", 2), ("train[4:]", 1)):
-        assert len(make_squad_dataset(gpt2, limit_dataset_samples=2, split=split, dataset_name=[ROW] * 5)) == expected
+    with pytest.warns(UserWarning, match="already sliced"):
+        assert len(make_squad_dataset(gpt2, limit_dataset_samples=2, split="train[:3]", dataset_name=[ROW] * 5)) == 3
 
 
 def test_an_unanswerable_question_trains_the_stop(smol, tmp_path):

@@ -142,8 +142,8 @@ class _ChunkTask:
     def _measure(self, examples: Examples) -> np.ndarray:
         measured = np.zeros(len(examples), EXAMPLE)
         if len(examples):
-            # The packer sees an example as its stored row gives it back.
-            shifted = self.pipeline.options.shift_labels
+            # The packer sees an example without an untrained last token, unless that is asked for.
+            shifted = self.pipeline.options.shift_labels is not False
             measured["slots"] = from_rows(to_rows(examples, shifted=shifted), shifted=shifted).known_lengths
             measured["length"], measured["targets"] = examples.lengths, examples.target_counts
         return measured

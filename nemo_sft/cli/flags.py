@@ -190,7 +190,7 @@ def _flag(field: Field[Any]) -> Callable[[Callable[..., Any]], Callable[..., Any
         help_text += f" Default: {field.default}." if field.default else ""
     elif field.type in (bool, bool | None, bool | str):
         settings["is_flag"] = True
-        flag += "" if field.default is False and field.name != "shift_labels" else f"/--no-{flag[2:]}"
+        flag += "" if field.default is False else f"/--no-{flag[2:]}"
     elif field.type == int | None:
         settings |= {"type": int, "metavar": "N"}
     elif field.type is float:

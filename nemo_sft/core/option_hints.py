@@ -83,7 +83,7 @@ class SquadOptions(TypedDict, total=False):
     """Refuse a row that has nothing to train (the default), or drop and count it."""
     on_invalid: Literal["error", "drop"]
     """Refuse a row that cannot be read (the default), or drop and count it."""
-    shift_labels: bool
+    shift_labels: bool | None
     """With True, labels[i] follows input_ids[i], as in NeMo. Only make_squad_dataset does that by default."""
     pad: bool
     """Pad each row to seq_length."""

@@ -89,7 +89,8 @@ class Options:
     on_invalid: Literal["error", "drop"] = "error"
 
     # Rows
-    shift_labels: bool = False
+    # None gives token-aligned rows, as False does, but lets a trainer leave out an untrained last token.
+    shift_labels: bool | None = None
     pad: bool = False
     keep_columns: Sequence[str] | None = None
 

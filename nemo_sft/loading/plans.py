@@ -159,7 +159,7 @@ class TablePlan:
     def advice_on_defaults(self) -> str:
         stored = [table for table in self.examples.holders() if isinstance(table, StoredTable)]
         files = (name for table in stored for name in table.origins_of(np.arange(1)).names)
-        return advice([table.report for table in stored], files)
+        return advice([table.report for table in stored], files, shifts=self.layout.needs_untrained_last_token)
 
     def stretches(self, start: Position, step_rows: int) -> Iterator[Stretch]:
         whole = self._epoch(start.epoch, start.group)

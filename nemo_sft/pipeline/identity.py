@@ -21,6 +21,8 @@ def fingerprint_of(tokenizer: Tokenizer, templates: Templates, options: Options,
     values = {field.name: getattr(options, field.name) for field in fields(Options) if field.name not in _LEFT_OUT}
     for name in ("columns", "chat_template_kwargs"):
         values[name] = sorted((values[name] or {}).items())
+    # Only False changes what a trainer is given.
+    values["shift_labels"] = options.shift_labels is not False
     values["weigh_by"] = None if options.weigh_by == "token" else options.weigh_by
     values = {name: value for name, value in values.items() if value or name not in _ONLY_IF_SET}
     identity = ((tokenizer.fingerprint, tokenizer.vocabulary), templates, options.chat_template is None, values, reader)

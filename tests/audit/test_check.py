@@ -70,7 +70,7 @@ def test_lengths_and_fill_are_those_of_training(run, smol):
         data = SFTDataModule(CHAT, tokenizer=smol, seq_length=packing["seq_length"])
         assert len(data.train_dataloader()) == packing["packs"]
         cells = sum(
-            len(row["input_ids"]) + (row["labels"][-1] != -100)
+            len(row["input_ids"]) - (row["labels"][-1] == -100)
             for row in make_sft_dataset(CHAT, smol, packing["seq_length"])
         )
         assert packing["fill"] == cells / (packing["packs"] * packing["seq_length"])

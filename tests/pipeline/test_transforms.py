@@ -34,7 +34,7 @@ def mend(row):
 
 
 def texts(dataset):
-    return [toy.tokenizer().decode(row["input_ids"]) for row in dataset]
+    return [toy.tokenizer().decode(row["input_ids"][:-1]) for row in dataset]
 
 
 def prepare(source, **options):

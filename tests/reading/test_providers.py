@@ -475,4 +475,4 @@ def test_a_passage_keeps_its_system_message_and_its_answer_when_cut(smol):
     text = smol.decode(make_sft_dataset([row], smol, system="Be curt.", seq_length=48)[0]["input_ids"])
     assert text.startswith("<|im_start|>system\nBe curt.<|im_end|>")
     assert "The pier is green." in text
-    assert text.endswith("Hue?<|im_end|>\n<|im_start|>assistant\ngreen<|im_end|>")
+    assert text.endswith("Hue?<|im_end|>\n<|im_start|>assistant\ngreen<|im_end|>\n")

@@ -8,6 +8,8 @@ import pytest
 from tests.released import record
 
 FOLDERS = sorted(path.parent for path in Path(__file__).parent.glob("*/promises.json"))
+# The changelog gives each one's earlier value.
+CHANGED_DEFAULTS = {"history", "overflow", "special_tokens_in_text", "shift_labels", "shifted"}
 pytestmark = pytest.mark.parametrize("release", FOLDERS, ids=lambda folder: folder.name)
 
 
@@ -29,7 +31,7 @@ def test_every_call_still_binds_with_the_same_defaults(release):
         assert all(now[name][0] == "KEYWORD_ONLY" for name in renamed), function
         for name, (kind, default) in before.items():
             assert name in renamed or now[name][0] in (kind, "POSITIONAL_OR_KEYWORD"), (function, name)
-            assert default in (None, now[name][1]), (function, name)
+            assert default in (None, now[name][1]) or name in CHANGED_DEFAULTS, (function, name)
         required = [name for name, (kind, default) in now.items() if default is None and not kind.startswith("VAR")]
         assert all(name in before and before[name][1] is None for name in required), function
 

@@ -25,7 +25,7 @@ from nemo_sft.tokenization.adapters import adapt
 from tests import resources
 from tests.chats import assistant, user
 
-SAVED = [Path(__file__).parent / f"saved_v{version}" for version in (1, 2)]
+SAVED = [Path(__file__).parent / f"saved_v{version}" for version in (1, 2, 3)]
 # No main guard, as in a user's first script.
 SCRIPT = """
 import pathlib, pickle, sys
@@ -105,12 +105,12 @@ def test_the_key_covers_how_the_tokenizer_splits_text(smol, tmp_path):
         loaded = copy.deepcopy(smol)
         loaded.backend_tokenizer.pre_tokenizer = splitter
         [row] = make_sft_dataset([{"text": "a\n\n1"}], loaded, cache_dir=tmp_path)
-        found.append(loaded.convert_ids_to_tokens(row["input_ids"]))
+        found.append(loaded.convert_ids_to_tokens(row["input_ids"][:-1]))
     assert found == [["a", "Ċ", "Ċ", "1"], ["a", "ĊĊ", "1"]]
 
 
 @pytest.mark.parametrize("damage", ["flip", "truncate", "delete"])
-@pytest.mark.parametrize("name", ["000003.arrow", "000003.shifted.arrow"])
+@pytest.mark.parametrize("name", ["000003.arrow", "000003.aligned.arrow"])
 def test_only_a_damaged_shard_is_rebuilt(parts, tokenizer, expected, tmp_path, name, damage):
     victim = Path(make_sft_dataset(parts, tokenizer, cache_dir=tmp_path, num_proc=1).cache_files[3]["filename"])
     victim = victim.with_name(name)
@@ -134,7 +134,7 @@ def test_a_full_disk_keeps_finished_shards(parts, tokenizer, expected, tmp_path)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     kept = shards(tmp_path)
-    assert len([name for name in kept if "shifted" in name]) == 10
+    assert len([name for name in kept if "aligned" in name]) == 10
     assert make_sft_dataset(parts, tokenizer, cache_dir=tmp_path, num_proc=1).to_dict() == expected
     assert kept.items() <= shards(tmp_path).items()
 
@@ -147,7 +147,7 @@ def test_a_killed_run_is_continued(parts, tokenizer, expected, tmp_path):
     os.killpg(process.pid, signal.SIGKILL)
     process.communicate()
     finished = {name: stamp for name, stamp in shards(cache).items() if list(cache.rglob(f"{name}.record"))}
-    assert 2 <= len([name for name in finished if "shifted" not in name]) < 12
+    assert 2 <= len([name for name in finished if "aligned" not in name]) < 12
     assert make_sft_dataset(parts, tokenizer, cache_dir=cache, fast=False, num_proc=1).to_dict() == expected
     assert finished.items() <= shards(cache).items()
     assert not list(cache.rglob("*.partial"))
@@ -212,7 +212,7 @@ def test_tomorrow_s_run_keeps_the_first_date(smol, tmp_path, monkeypatch):
 @pytest.mark.parametrize("saved", SAVED)
 def test_a_dataset_saved_in_each_format_is_a_source(gpt2, saved):
     [row] = make_sft_dataset(saved, gpt2)
-    assert (row["input_ids"], row["labels"]) == ([64, 275], [275, 50256])
+    assert (row["input_ids"], row["labels"]) == ([64, 275, 50256], [-100, 275, 50256])
 
 
 @pytest.mark.skipif(

@@ -102,7 +102,7 @@ def test_an_entry_that_holds_the_result_of_a_map_stays(cache):
     assert Path(mapped.cache_files[0]["filename"]).exists()
 
 
-@pytest.mark.parametrize("name", ["about", "000000.arrow", "000000.shifted.arrow"])
+@pytest.mark.parametrize("name", ["about", "000000.arrow", "000000.aligned.arrow"])
 def test_a_damaged_record_is_written_again(cache, name):
     record = Path(prepare(cache, "new").cache_files[0]["filename"]).with_name(f"{name}.record")
     record.write_bytes(record.read_bytes().replace(b"{", b"["))

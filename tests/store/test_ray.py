@@ -29,7 +29,7 @@ def test_a_killed_worker_changes_nothing(ray_cluster, smol, tmp_path):
     def kill_a_busy_worker():
         while not killed and not finished.wait(0.01):
             with suppress(psutil.NoSuchProcess):
-                children = psutil.Process().children(recursive=True) if any(cache.rglob("*.shifted.arrow")) else []
+                children = psutil.Process().children(recursive=True) if any(cache.rglob("*.aligned.arrow")) else []
                 for child in [child for child in children if "_run_in_worker" in " ".join(child.cmdline())][:1]:
                     child.kill()
                     killed.append(child.pid)

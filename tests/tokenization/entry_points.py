@@ -9,7 +9,7 @@ from tests.batching.reference import LAYOUTS, lessons, lessons_of_batch, row
 
 
 def check_every_entry_point(tokenizer, source_row, ids, trained, pad_id, folder, maxtext_pad_id=None):
-    expected = row(ids, trained)
+    expected = row(ids, trained, shifted=False)
     taught = lessons([(ids, trained)])
 
     dataset = nemo_sft.make_sft_dataset([source_row], tokenizer)

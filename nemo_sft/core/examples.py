@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+import xxhash
 
 from nemo_sft.core.arrays import offsets_of, sum_by_row
 from nemo_sft.core.errors import RowError
@@ -118,6 +119,10 @@ class Examples:
     def weight_sums(self) -> np.ndarray | None:
         """None where they are the target counts."""
         return None if self.weights.dtype == bool else sum_by_row(self.weights, self.offsets, np.float64)
+
+    def checksum(self) -> str:
+        parts = (np.ascontiguousarray(part).data for part in (self.lengths, self.ids, self.weights))
+        return xxhash.xxh3_64_hexdigest(b"".join(map(xxhash.xxh3_64_digest, parts)))
 
     def origins_of(self, indices: np.ndarray) -> Origins:
         if self.origins is None:

@@ -12,12 +12,9 @@ from contextlib import suppress
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import numpy as np
 import torch.distributed as dist
-import xxhash
 
 from nemo_sft.core.errors import SFTDataError
-from nemo_sft.core.examples import Examples
 from nemo_sft.loading.plans import Plan
 
 # After this a rank goes on alone. One that comes later still finds the difference, and stops before the step ends.
@@ -84,8 +81,3 @@ class Agreement:
 
 
 _AGREEMENTS: WeakKeyDictionary[Plan, Agreement] = WeakKeyDictionary()
-
-
-def checksum(examples: Examples) -> str:
-    parts = (examples.lengths, examples.ids, examples.weights)
-    return xxhash.xxh3_64_hexdigest(b"".join(xxhash.xxh3_64_digest(np.ascontiguousarray(part).data) for part in parts))

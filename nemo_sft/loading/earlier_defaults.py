@@ -1,21 +1,50 @@
 """Resuming from a loader state of version 1 or 2, whose run prepared its rows with other defaults."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from itertools import product
 
 from nemo_sft.core.options import Options
 from nemo_sft.pipeline.report import Report
+from nemo_sft.pipeline.stream import Stream
 
 LAST_VERSION = 2
 _DEFAULTS = {"history": "template", "overflow": "truncate", "special_tokens_in_text": "escape"}
 
 
-def earlier_defaults(options: Options) -> dict[str, str]:
+class AnyOf:
+    """Equal to each of the values that an earlier state may hold for the same run; with none, to any."""
+
+    def __init__(self, *values: object) -> None:
+        self._values = values
+
+    def __eq__(self, other: object) -> bool:
+        return not self._values or other in self._values
+
+    def __repr__(self) -> str:
+        return repr(self._values[0])
+
+
+def earlier_fingerprint(stream: Stream) -> object:
+    """Of the pipeline, as the earlier state has it if its rows were today's. Only the first can be compared here."""
+    now = stream.pipeline
+    then = now.with_options(**_earlier_defaults(now.options))
+    first, earlier = (next(replace(stream, pipeline=each).encode()) for each in (now, then))
+    chooses_template = now.options.chat is None and now.options.chat_template is None
+    if first.examples.checksum() != earlier.examples.checksum() or (chooses_template and first.report.rows_of_strings):
+        return "that of other rows"
+    if now.transform:  # It covered a hash of the transform's code.
+        return AnyOf()
+    # Two of the options that `advice` names say what needed no option then.
+    given = now.options.chat_template_kwargs or {}
+    variables = given, {name: value for name, value in given.items() if (name, value) != ("enable_thinking", False)}
+    settings = product((now.options.chat, now.options.chat or None), variables)
+    return AnyOf(*(then.with_options(chat=chat, chat_template_kwargs=own).fingerprint for chat, own in settings))
+
+
+def _earlier_defaults(options: Options) -> dict[str, str]:
     """What the options that are not set meant then."""
     return {name: value for name, value in _DEFAULTS.items() if getattr(options, name) is None}
-
-
-def is_newly_templated(report: Report, options: Options) -> bool:
-    return options.chat is None and options.chat_template is None and report.rows_of_strings > 0
 
 
 def advice(reports: Sequence[Report], files: Iterable[str], *, shifts: bool = False) -> str:

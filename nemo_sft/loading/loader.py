@@ -16,7 +16,7 @@ from torch.utils.data import BatchSampler, DataLoader, SequentialSampler
 from nemo_sft.core.arrays import sum_by_row
 from nemo_sft.core.options import require_count
 from nemo_sft.core.pairs import PAIRS_IN_STEP
-from nemo_sft.loading.agreement import Agreement, checksum
+from nemo_sft.loading.agreement import Agreement
 from nemo_sft.loading.by_source import interleaved, parts_of
 from nemo_sft.loading.history import History, RowRange
 from nemo_sft.loading.plans import Plan, Stretch
@@ -222,7 +222,7 @@ class BatchLoader:
             return {"the list of sources": list(parts)}
         facts = self._packing_settings() | self._step_shape()
         if isinstance(self.plan, StreamPlan):  # Its identity would hash whole files.
-            first = [checksum(chunk.examples) for chunk in islice(self.plan.stream.encode(), 1)]
+            first = [chunk.examples.checksum() for chunk in islice(self.plan.stream.encode(), 1)]
             facts["the checksum of the stream's first rows"] = first
         else:
             facts |= self.plan.identity(STATE_VERSION)
@@ -236,7 +236,7 @@ class BatchLoader:
         topic = f"{epoch}/{self.step_rows}/{stretch.first_row}"
         if self.plan.rows is None and (agreement := self._agreement()) and not agreement.is_reached(topic):
             rows = f"the checksum of the stream from pack {stretch.first_row:,} of epoch {epoch}"
-            facts = {rows: checksum(stretch.examples.take(stretch.packs.members)), "its end": stretch.ends_epoch}
+            facts = {rows: stretch.examples.take(stretch.packs.members).checksum(), "its end": stretch.ends_epoch}
             agreement.require(topic, facts)
 
     def begin_step(self, number: int, *, batch: int = 0, accumulation: int | None = None) -> None:

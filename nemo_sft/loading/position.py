@@ -10,8 +10,6 @@ from nemo_sft.loading.earlier_defaults import LAST_VERSION
 # Version 2 differs only in the defaults with which its rows were prepared.
 STATE_VERSION = 3
 ORDER = "order"
-# In place of a setting that can no longer be computed as an earlier version recorded it.
-UNKNOWN = object()
 # In place of the digest, which version 1 lacks.
 UNRECORDED_BUFFER = -1
 
@@ -64,7 +62,6 @@ def parse_state(
             f"nemo_sft reads up to version {STATE_VERSION}. Resume with the release that wrote it."
         )
     saved, current = dict(state["settings"]), dict(settings_for(state["version"]))
-    current |= {name: saved.get(name) for name, value in current.items() if value is UNKNOWN}
     if ("share_prefixes" in saved) != ("share_prefixes" in current):
         for settings in (saved, current):
             settings.setdefault("share_prefixes", False)

@@ -18,11 +18,10 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_in
 from nemo_sft.batching.layouts import Layout
 from nemo_sft.core.errors import OptionError, SFTDataError
 from nemo_sft.core.examples import Examples
-from nemo_sft.loading.agreement import checksum
-from nemo_sft.loading.earlier_defaults import LAST_VERSION, advice, earlier_defaults, is_newly_templated
+from nemo_sft.loading.earlier_defaults import LAST_VERSION, advice, earlier_fingerprint
 from nemo_sft.loading.mixture import SourceShare
 from nemo_sft.loading.plans import Stretch, fitted_slots
-from nemo_sft.loading.position import ORDER, UNKNOWN, UNRECORDED_BUFFER, Position
+from nemo_sft.loading.position import ORDER, UNRECORDED_BUFFER, Position
 from nemo_sft.packing.packer import Packs
 from nemo_sft.packing.schedule import PackingRules, Schedule, arrange
 from nemo_sft.packing.tree_schedule import TreeSchedule, arrange_trees, path_lengths, work_of
@@ -51,13 +50,7 @@ class StreamPlan:
     def identity(self, version: int) -> dict[str, Any]:
         if version > LAST_VERSION:
             return dict(self._identity)
-        # Whether all rows are as they were cannot be known. The first are compared here, the checkpoint's own later.
-        pipeline = self._pinned.with_options(**earlier_defaults(self._pinned.options))
-        now, then = (next(replace(self.stream, pipeline=each).encode()) for each in (self._pinned, pipeline))
-        if checksum(now.examples) != checksum(then.examples) or is_newly_templated(now.report, pipeline.options):
-            return self._identity | {_PIPELINE: "that of other rows"}
-        # It covered a hash of the transform's code.
-        return self._identity | {_PIPELINE: UNKNOWN if pipeline.transform else pipeline.fingerprint}
+        return self._identity | {_PIPELINE: earlier_fingerprint(replace(self.stream, pipeline=self._pinned))}
 
     def advice_on_defaults(self) -> str:
         return advice([chunk.report for chunk in islice(self.stream.encode(), 1)], self.stream.source.names)

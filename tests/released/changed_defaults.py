@@ -36,7 +36,12 @@ CASES = {
     "long chats": (chats(6), KEEPS, {}, False),
     "long text": ([{"text": words(n, 50)} for n in range(12)], KEEPS, {}, False),
     "strings": ([{"prompt": words(n, 9), "completion": " " + words(n, 3)} for n in range(12)], KEEPS, {}, False),
-    "long input": ([{"instruction": "w5", "input": words(n, 50), "output": "w6"} for n in range(12)], KEEPS, {}, False),
+    "long input": (
+        [{"instruction": "w5", "input": words(n, 22), "output": words(n, 9)} for n in range(12)],
+        KEEPS,
+        {},
+        False,
+    ),
 }
 RUNS = [(case, way) for case in CASES for way in ("source", "stream", "dataset")] + [("short chats", "megatron")]
 

@@ -4,15 +4,14 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Unpack
 
 from nemo_sft.core.errors import OptionError
-from nemo_sft.core.option_hints import FactoryOptions, SquadOptions, lists_options
-from nemo_sft.core.options import Options, require_choice, require_count
+from nemo_sft.core.options import FactoryOptions, Options, SquadOptions, lists_options, require_choice, require_count
+from nemo_sft.formats import read_passage
 from nemo_sft.pipeline.announcements import warn_of
 from nemo_sft.pipeline.pairs import PairPipeline, pair_options
 from nemo_sft.pipeline.pipeline import Pipeline
 from nemo_sft.pipeline.prompts import PromptPipeline, prompt_options
 from nemo_sft.pipeline.stream import Stream
-from nemo_sft.reading.formats import read_passage
-from nemo_sft.reading.sources import Source, SourceInput, open_source
+from nemo_sft.sources.sources import Source, SourceInput, open_source
 from nemo_sft.store.applied_scaling import scaling_lines, without_applied
 from nemo_sft.store.build import store_examples
 from nemo_sft.store.pairs import PairFormat
@@ -41,7 +40,7 @@ def make_sft_dataset(
     >>> tokenizer.decode([label for label in dataset[0]["labels"] if label != -100])
     '4<|im_end|>'
     """
-    pipeline = Pipeline(tokenizer, Options.parse(seq_length=seq_length, **without_applied(options, source)))
+    pipeline = Pipeline(tokenizer, Options(seq_length=seq_length, **without_applied(options, source)))
     return _prepare(source, pipeline, options)
 
 
@@ -91,7 +90,7 @@ def make_squad_dataset(
         if value is not None and ours in options:
             raise OptionError(f"Pass either {theirs} or {ours}: they set the same thing.")
     given = {"seq_length": seq_length, "start_of_turn_token": start_of_turn_token, "split": split}
-    pipeline = Pipeline(tokenizer, Options.parse(**presets | given | options), read_passage)
+    pipeline = Pipeline(tokenizer, Options(**presets | given | options), read_passage)
     return _prepare(dataset_name, pipeline, options)
 
 
@@ -111,7 +110,7 @@ def make_prompt_dataset(
     """
     from nemo_sft.store.dataset_view import open_dataset
 
-    pipeline = PromptPipeline(tokenizer, prompt_options(Options.parse(seq_length=seq_length, **options)))
+    pipeline = PromptPipeline(tokenizer, prompt_options(Options(seq_length=seq_length, **options)))
     table = store_examples(_open(source, pipeline.options), pipeline)
     return open_dataset(table, PromptFormat.of(pipeline), source)
 
@@ -138,13 +137,13 @@ def make_preference_dataset(
 
 def prepare_pairs(source: SourceInput, tokenizer: TokenizerLike, **options: Any) -> StoredTable:
     """The examples of `make_preference_dataset`, two for each pair."""
-    pipeline = PairPipeline(tokenizer, pair_options(Options.parse(**options)))
+    pipeline = PairPipeline(tokenizer, pair_options(Options(**options)))
     return store_examples(_open(source, pipeline.options), pipeline)
 
 
 def prepare_examples(source: SourceInput, tokenizer: TokenizerLike, **options: Any) -> StoredTable | Stream:
     """As `make_sft_dataset`, for a trainer, which needs the examples and not their rows."""
-    pipeline = Pipeline(tokenizer, Options.parse(**options))
+    pipeline = Pipeline(tokenizer, Options(**options))
     opened = _open(source, pipeline.options)
     return Stream(opened, pipeline) if pipeline.options.streaming else store_examples(opened, pipeline)
 

@@ -4,7 +4,6 @@ import ast
 import doctest
 import re
 import shlex
-from dataclasses import fields
 
 import pytest
 import torch
@@ -13,7 +12,7 @@ from transformers import AutoModelForCausalLM
 
 import nemo_sft
 from nemo_sft.cli import main
-from nemo_sft.core.options import Options
+from nemo_sft.core.options import TABLE
 from tests import stand_ins
 from tests.resources import ROOT
 
@@ -112,7 +111,7 @@ def test_no_table_cell_holds_a_paragraph(page):
 
 def test_the_api_page_names_every_export_and_option():
     page = (ROOT / "docs/api.md").read_text("utf-8")
-    assert [name for name in [*nemo_sft.__all__, *(f.name for f in fields(Options))] if f"`{name}`" not in page] == []
+    assert [name for name in [*nemo_sft.__all__, *TABLE] if f"`{name}`" not in page] == []
 
 
 def test_type_checkers_see_every_export():

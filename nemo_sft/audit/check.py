@@ -3,7 +3,6 @@
 import os
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import replace
 from typing import Any, Literal, Unpack
 
 import numpy as np
@@ -18,8 +17,7 @@ from nemo_sft.audit.scan import Tally, scan
 from nemo_sft.audit.serving import serving_findings
 from nemo_sft.audit.sharing import TokenSpool, sharing
 from nemo_sft.core.errors import OptionError, SFTDataError, SourceNotFoundError
-from nemo_sft.core.option_hints import FactoryOptions
-from nemo_sft.core.options import Options, require_count
+from nemo_sft.core.options import FactoryOptions, Options, require_count
 from nemo_sft.core.origins import Origins
 from nemo_sft.pipeline.announcements import great_loss
 from nemo_sft.pipeline.field_rules import judge_fields
@@ -27,8 +25,8 @@ from nemo_sft.pipeline.kept_columns import require_filled
 from nemo_sft.pipeline.outcomes import SourceRow
 from nemo_sft.pipeline.pipeline import Pipeline
 from nemo_sft.pipeline.report import MOST_FILES_LISTED
-from nemo_sft.reading.sources import Source, SourceInput, open_source
-from nemo_sft.reading.urls import shown_name
+from nemo_sft.sources.sources import Source, SourceInput, open_source
+from nemo_sft.sources.urls import shown_name
 from nemo_sft.tokenization.loading import TokenizerLike, load_tokenizer
 
 _MOST_SAMPLES = 12
@@ -58,7 +56,7 @@ def check_dataset(
     return check_sources(
         [source],
         tokenizer,
-        Options.parse(seq_length=seq_length, **options),
+        Options(seq_length=seq_length, **options),
         val=[] if val is None else [val],
         val_split=val_split,
         model=model,
@@ -84,7 +82,7 @@ def check_sources(
     # A mistyped path should not have to wait for a model to load.
     entries = [_CheckedSource(source, "train", options) for source in sources]
     held_out = val or (sources if val_split else [])
-    entries += [_CheckedSource(source, "validation", replace(options, split=val_split)) for source in held_out]
+    entries += [_CheckedSource(source, "validation", options.but(split=val_split)) for source in held_out]
     pipeline = Pipeline(load_tokenizer(tokenizer, trust_remote_code=trust_remote_code), options)
     facts = None if model is None else examine(model, trust_remote_code, options.seq_length)
 

@@ -7,14 +7,13 @@ from typing import Unpack
 from nemo_sft.audit.displays import DisplayedRow
 from nemo_sft.audit.inspected import InspectedRow, inspect
 from nemo_sft.core.errors import OptionError, Origin
-from nemo_sft.core.option_hints import FactoryOptions
-from nemo_sft.core.options import Options, require_count
+from nemo_sft.core.options import FactoryOptions, Options, require_count
 from nemo_sft.pipeline.dedupe import chunks_to_encode
 from nemo_sft.pipeline.outcomes import SourceRow
 from nemo_sft.pipeline.pairs import PairPipeline, pair_options
 from nemo_sft.pipeline.pipeline import Pipeline
 from nemo_sft.pipeline.spool import transformed_first
-from nemo_sft.reading.sources import Chunk, Source, SourceInput, open_source
+from nemo_sft.sources.sources import Chunk, Source, SourceInput, open_source
 from nemo_sft.tokenization.loading import TokenizerLike
 
 
@@ -34,7 +33,7 @@ def inspect_row(
     >>> "The first ferry leaves" in str(inspect_row("train.jsonl", tokenizer, row=0))
     True
     """
-    parsed = Options.parse(seq_length=seq_length, **options)
+    parsed = Options(seq_length=seq_length, **options)
     opened = open_source(source, parsed)
     found = find_rows(opened, rows=[require_count("row", row, minimum=0)])
     return DisplayedRow(**vars(inspect_rows(opened, tokenizer, parsed, found)[0]))

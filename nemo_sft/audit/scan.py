@@ -23,7 +23,7 @@ from nemo_sft.pipeline.parallel import map_chunks
 from nemo_sft.pipeline.pipeline import Pipeline
 from nemo_sft.pipeline.report import Report
 from nemo_sft.pipeline.spool import transformed_first
-from nemo_sft.reading.sources import Chunk, Source
+from nemo_sft.sources.sources import Chunk, Source
 
 # `slots` are the cells that an example takes in a pack. `start` is the place of its ids in the check's spool.
 EXAMPLE = np.dtype([("length", np.int32), ("slots", np.int32), ("targets", np.int32), ("start", np.int32)])

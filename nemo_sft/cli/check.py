@@ -48,7 +48,7 @@ def check(
         return None if show_all else default if show is None else show
 
     with explained(as_json, flags["token"]):
-        options = Options.parse(**chosen_options(flags))
+        options = Options(**chosen_options(flags))
         check_options(options)
         path = make_room("--html", html, [*sources, *val])
         report = check_sources(

@@ -35,11 +35,11 @@ def inspect(
     from nemo_sft.audit.inspection import find_rows, first_rows, inspect_rows
     from nemo_sft.audit.render import terminal, terminal_rows
     from nemo_sft.audit.render.json_output import row_document, write_json
-    from nemo_sft.reading.sources import open_source
+    from nemo_sft.sources.sources import open_source
     from nemo_sft.tokenization.loading import load_tokenizer
 
     with explained(as_json, flags["token"]):
-        options = Options.parse(**chosen_options(flags))
+        options = Options(**chosen_options(flags))
         opened = [open_source(name, options) for name in sources]
         chosen = [
             find_rows(each, rows, lines) if rows or lines else first_rows(each, _ROWS_INSPECTED) for each in opened

@@ -11,8 +11,8 @@ from nemo_sft.audit.render.terminal import one_line, print_indented
 from nemo_sft.audit.render.text_tables import amount, percent
 from nemo_sft.core.options import Options
 from nemo_sft.factories import make_sft_dataset
-from nemo_sft.reading.sources import open_source
-from nemo_sft.reading.urls import shown_name
+from nemo_sft.sources.sources import open_source
+from nemo_sft.sources.urls import shown_name
 from nemo_sft.store.reports import read_report
 from nemo_sft.tokenization.loading import load_tokenizer
 
@@ -21,7 +21,7 @@ _COUNTS = ("rows_read", "rows_kept", "rows_dropped", "rows_truncated", "examples
 
 def prepare_sources(sources: Sequence[str], tokenizer: str, trust_remote_code: bool, options: dict[str, Any]) -> list:
     """One dataset, and so one cache entry, for each source."""
-    parsed = Options.parse(**options)
+    parsed = Options(**options)
     # A mistyped last source should not have to wait for the others to be built.
     for source in sources:
         open_source(source, parsed)

@@ -50,7 +50,7 @@ def prepare(
         for name in () if export else ("export_mask", "seed"):
             if click.get_current_context().get_parameter_source(name) is not ParameterSource.DEFAULT:
                 raise OptionError(f"--{name.replace('_', '-')} applies only to --export. Add that, or leave it out.")
-        check_options(Options.parse(**options))
+        check_options(Options(**options))
         path = make_room("--export", export, sources)
         datasets = preparation.prepare_sources(sources, tokenizer, trust_remote_code, options)
         prepared = list(map(preparation.describe_prepared, sources, datasets))

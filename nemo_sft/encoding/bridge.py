@@ -13,7 +13,7 @@ from nemo_sft.encoding.assembly import join_pair
 from nemo_sft.encoding.drafts import COMPLETION, Draft, Pairing
 from nemo_sft.encoding.truncation import cut_pair, is_kept
 from nemo_sft.encoding.weights import Weigher
-from nemo_sft.reading.values import require_text
+from nemo_sft.formats.values import require_text
 from nemo_sft.tokenization.interface import MarkedText, TextEncoder
 from nemo_sft.tokenization.live import LiveTokenizer
 from nemo_sft.tokenization.loading import LoadedTokenizer

@@ -15,7 +15,7 @@ from nemo_sft.encoding.encoder import Candidate, Encoder, Fitted
 from nemo_sft.encoding.pretokenized import read_integers
 from nemo_sft.encoding.truncation import Removed, is_kept
 from nemo_sft.encoding.weights import untrained
-from nemo_sft.reading.formats.pairs import identical_sides
+from nemo_sft.formats.pairs import identical_sides
 from nemo_sft.tokenization.interface import Tokenizer
 
 _NAMES = ("chosen", "rejected")

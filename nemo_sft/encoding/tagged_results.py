@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from nemo_sft.core.conversation import Conversation, Message
-from nemo_sft.reading.formats.tags import split_tagged
+from nemo_sft.formats.tags import split_tagged
 
 RESULT_TAG = "<tool_response>"
 

@@ -90,7 +90,7 @@ def as_ingredient(entry: Any) -> Ingredient:
     if not isinstance(entry, Mapping) or "source" not in entry:
         return Ingredient(entry, {}, None)
     options = {name: value for name, value in entry.items() if name not in ("source", "weight")}
-    Options.parse(**options)
+    Options(**options)
     return Ingredient(entry["source"], options, entry.get("weight"))
 
 

@@ -14,7 +14,7 @@ from torch.utils.data import Subset
 from nemo_sft.batching.layouts import HuggingFaceLayout, Layout, TreeLayout
 from nemo_sft.core.errors import OptionError
 from nemo_sft.core.labels import WEIGHTS_KEY
-from nemo_sft.core.options import Options, require_choice, require_count
+from nemo_sft.core.options import TABLE, Options, require_choice, require_count
 from nemo_sft.core.pairs import ID_KEYS, SIDE_MASK_KEYS, WOULD_TRAIN_REJECTED
 from nemo_sft.factories import prepare_examples, prepare_pairs
 from nemo_sft.loading.by_source import StreamsBySource, TablesBySource, names_sources
@@ -27,7 +27,7 @@ from nemo_sft.packing.schedule import PackingRules
 from nemo_sft.packing.trees import DEFAULT_GROUP_SIZE
 from nemo_sft.pipeline.pairs import pair_options
 from nemo_sft.pipeline.stream import Stream
-from nemo_sft.reading.sources import SourceInput
+from nemo_sft.sources.sources import SourceInput
 from nemo_sft.store.applied_scaling import SCALING_OPTIONS, applied_scaling, ignores_weights, without_applied
 from nemo_sft.store.dataset_view import indexed_table, table_of
 from nemo_sft.store.imported import ImportedTable
@@ -207,7 +207,7 @@ class SplitPlanner:
                 f'{name} holds preference pairs, which need layout="hf". A trainer of layout="{self._layout.name}" '
                 "would learn the rejected sides too."
             )
-        pair_options(Options.parse(**options))
+        pair_options(Options(**options))
         indexed = indexed_pairs(source) if isinstance(source, Dataset) else None
         if indexed is not None and not _OPTIONS_TO_APPLY & options.keys():
             return PreparedSource(source, holds_pairs=True)
@@ -244,7 +244,7 @@ def _scaled_stream(stream: Stream, options: Mapping[str, Any], training: bool) -
     """A stream is encoded as it is read, so it can still take the trainer's scaling, or lose its own."""
     own = stream.pipeline.options
     wanted = {
-        name: options.get(name, getattr(own, name)) if training else getattr(Options, name) for name in SCALING_OPTIONS
+        name: options.get(name, getattr(own, name)) if training else TABLE[name].default for name in SCALING_OPTIONS
     }
     if all(value == getattr(own, name) for name, value in wanted.items()):
         return stream

@@ -29,7 +29,7 @@ from nemo_sft.packing.tries import Trie
 from nemo_sft.packing.units import Units
 from nemo_sft.pipeline.pipeline import EncodedChunk, Pipeline
 from nemo_sft.pipeline.stream import Stream
-from nemo_sft.reading.sources import Chunk
+from nemo_sft.sources.sources import Chunk
 from nemo_sft.store.prefixes import sort_by_prefix
 
 _PIPELINE = "tokenizer and options fingerprint"

@@ -10,14 +10,14 @@ from nemo_sft.core.conversation import Conversation, Message
 from nemo_sft.core.errors import Origin
 from nemo_sft.core.options import Options
 from nemo_sft.encoding.encoder import Encoder
+from nemo_sft.formats.roles import ROLES
+from nemo_sft.formats.settings import tools_on_messages
+from nemo_sft.formats.usual_messages import OTHER_CALL_KEYS
+from nemo_sft.formats.values import fold_name, is_missing, parsed_if_possible
 from nemo_sft.pipeline.column_texts import is_rendering, seems_needed
 from nemo_sft.pipeline.outcomes import Outcome, Reading
 from nemo_sft.pipeline.report import Report
 from nemo_sft.pipeline.unused import MOST_FIELDS, Place, RowShape, UnusedField
-from nemo_sft.reading.formats.roles import ROLES
-from nemo_sft.reading.formats.settings import tools_on_messages
-from nemo_sft.reading.formats.usual_messages import OTHER_CALL_KEYS
-from nemo_sft.reading.values import fold_name, is_missing, parsed_if_possible
 
 _TURNED_DOWN = re.compile(r"(?<![a-z])(bad|incorrect|wrong|fail|failed|failure|rejected|invalid)(?![a-z])")
 _YES = re.compile(r"true|1(\.0)?|y|yes|good|correct|right|pass|passed|ok|success|accepted|chosen|valid|up")

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping
 from itertools import islice
 
 from nemo_sft.core.conversation import INSTRUCTING_ROLES, Conversation
+from nemo_sft.formats.values import fold_name, parsed_if_possible
 from nemo_sft.pipeline.field_rules import is_about_the_row, name_words
 from nemo_sft.pipeline.outcomes import Reading
-from nemo_sft.reading.values import fold_name, parsed_if_possible
 
 _WORD = re.compile(r"\w+")
 # Characters that a prompt's wording may add: Alpaca's preamble or a default system message, and each turn's tags.

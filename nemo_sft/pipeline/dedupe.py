@@ -11,7 +11,7 @@ from nemo_sft.core.errors import Origin, RowError
 from nemo_sft.core.origins import Origins
 from nemo_sft.pipeline.parallel import map_chunks
 from nemo_sft.pipeline.pipeline import Pipeline
-from nemo_sft.reading.sources import Chunk, Source
+from nemo_sft.sources.sources import Chunk, Source
 
 
 def chunks_to_encode(source: Source, pipeline: Pipeline) -> Iterable[Chunk]:

@@ -1,29 +1,34 @@
-"""A pipeline's fingerprint. Streams' checkpoints store it, so a new option at its default must leave it as it is."""
-
-from dataclasses import fields
+"""A pipeline's fingerprint, which is part of the cache's key and which a stream's checkpoint stores."""
 
 import xxhash
 
-from nemo_sft.core.options import Options
+from nemo_sft.core.options import TABLE, Options
 from nemo_sft.templates.rendering import Templates
 from nemo_sft.tokenization.interface import Tokenizer
 
-# `chat_template` counts by its text instead, and `transform` by what it returns.
-_LEFT_OUT = {"cache_dir", "num_proc", "ray", "progress", "streaming", "chat_template", "transform"}
-# These choose rows, which the source's fingerprint covers, or add columns that no batch holds.
-_LEFT_OUT |= {"revision", "token", "data_files", "sheet", "sample_by", "keep_columns"}
-# Newer than the first release.
-_ONLY_IF_SET = ("roles", "ignore", "system", "dedupe", "prompt_weight", "weigh_by")
+# The stored form: these options in this order, a starred one only if it is set. It is frozen. Any other option of the
+# table that is `in_key` follows them if it is set, so that a new option at its default changes no fingerprint.
+_STORED_ORDER = (
+    "split limit columns *roles *ignore *system *dedupe preference encoding mask_alignment arrow_tools allow_pickle "
+    "allow_late_system seq_length chat chat_template_kwargs template_date start_of_turn_token loss_on *prompt_weight "
+    "*weigh_by history overflow special_tokens_in_text preprocessing skipped_tokens on_unsupervised on_invalid "
+    "shift_labels pad fast"
+)
 
 
-def fingerprint_of(tokenizer: Tokenizer, templates: Templates, options: Options, reader: str) -> str:
-    """`reader` is the name of the function that reads a row."""
-    values = {field.name: getattr(options, field.name) for field in fields(Options) if field.name not in _LEFT_OUT}
+def fingerprint_of(tokenizer: Tokenizer, templates: Templates, options: Options, task: str) -> str:
+    """`task` is the task's `stored_name`."""
+    stored = _STORED_ORDER.split()
+    names = dict.fromkeys([*(name.lstrip("*") for name in stored), *(name for name in TABLE if TABLE[name].in_key)])
+    values = {name: getattr(options, name) for name in names if name in stored or _is_set(name, options)}
     for name in ("columns", "chat_template_kwargs"):
         values[name] = sorted((values[name] or {}).items())
     # Only False changes what a trainer is given.
     values["shift_labels"] = options.shift_labels is not False
-    values["weigh_by"] = None if options.weigh_by == "token" else options.weigh_by
-    values = {name: value for name, value in values.items() if value or name not in _ONLY_IF_SET}
-    identity = ((tokenizer.fingerprint, tokenizer.vocabulary), templates, options.chat_template is None, values, reader)
+    identity = ((tokenizer.fingerprint, tokenizer.vocabulary), templates, options.chat_template is None, values, task)
     return xxhash.xxh3_128_hexdigest(ascii(identity).encode())
+
+
+def _is_set(name: str, options: Options) -> bool:
+    value, default = getattr(options, name), TABLE[name].default
+    return value != default and (default is not None or value not in ("", (), {}))

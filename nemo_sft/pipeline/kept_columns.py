@@ -8,8 +8,8 @@ import pyarrow as pa
 
 from nemo_sft.core.errors import OptionError, Origin, SFTDataError
 from nemo_sft.encoding.pretokenized import TOKEN_KEYS
-from nemo_sft.reading.formats.row_weights import ROW_WEIGHTS
-from nemo_sft.reading.values import describe, fold_name, is_missing
+from nemo_sft.formats.row_weights import ROW_WEIGHTS
+from nemo_sft.formats.values import describe, fold_name, is_missing
 
 _NOT_ARROW = (pa.ArrowException, OverflowError, TypeError, ValueError)
 

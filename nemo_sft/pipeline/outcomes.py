@@ -12,9 +12,9 @@ from nemo_sft.core.examples import Example, Examples
 from nemo_sft.core.options import Options
 from nemo_sft.core.origins import Origins
 from nemo_sft.encoding.encoder import Fitted
+from nemo_sft.formats.values import fold_name
 from nemo_sft.pipeline.drops import Drops
 from nemo_sft.pipeline.report import Report
-from nemo_sft.reading.values import fold_name
 
 Row = Mapping[str, Any]
 SourceRow = tuple[Origin, Row | RowError]

@@ -1,24 +1,23 @@
 """The pipeline for preference pairs: each row gives two examples, the chosen one first, or none."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import cached_property
 from itertools import islice
 from typing import Any, NamedTuple
 
 from nemo_sft.core.errors import OptionError, RowError
-from nemo_sft.core.options import Options
+from nemo_sft.core.options import Options, defaults_of
 from nemo_sft.core.pairs import ID_KEYS, PROMPT_KEY, SIDE_MASK_KEYS, Pair
 from nemo_sft.encoding.drafts import Draft
 from nemo_sft.encoding.encoder import Candidate
 from nemo_sft.encoding.pairs import PairEncoder, read_tokenised_pair
+from nemo_sft.formats.detection import KNOWN_COLUMNS
+from nemo_sft.formats.pairs import read_pair
+from nemo_sft.formats.row_weights import row_weight
 from nemo_sft.pipeline.outcomes import Outcome, Reading, Row, SourceRow, judge
 from nemo_sft.pipeline.pipeline import Pipeline
 from nemo_sft.pipeline.token_rows import in_vocabulary
-from nemo_sft.reading.formats.detection import KNOWN_COLUMNS
-from nemo_sft.reading.formats.pairs import read_pair
-from nemo_sft.reading.formats.row_weights import row_weight
-from nemo_sft.reading.sources import Source
+from nemo_sft.sources.sources import Source
 from nemo_sft.tokenization.loading import TokenizerLike
 
 # Accepted, so that one set of options serves both stages. They describe rows with labels.
@@ -41,7 +40,7 @@ def pair_options(options: Options) -> Options:
             raise OptionError(f"{option} does not apply to preference pairs: {cause}. Leave it out.")
     if taken := [name for name in options.keep_columns or () if name in (*ID_KEYS, *SIDE_MASK_KEYS)]:
         raise OptionError(f"keep_columns cannot carry {taken[0]!r}, which describes the tokens. Rename the column.")
-    return replace(options, preference="chosen", **{name: getattr(Options, name) for name in _ONLY_FOR_LABELS})
+    return options.but(preference="chosen", **defaults_of(*_ONLY_FOR_LABELS))
 
 
 class _Begun(NamedTuple):

@@ -3,7 +3,6 @@
 import copy
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
 from datetime import date, datetime
 from functools import cached_property
 from itertools import chain, islice
@@ -21,6 +20,9 @@ from nemo_sft.encoding.control_tokens import control_tokens
 from nemo_sft.encoding.cuts import Restored, restore_cuts
 from nemo_sft.encoding.drafts import Draft
 from nemo_sft.encoding.encoder import Candidate, Encoder, Fitted
+from nemo_sft.formats import read_conversation
+from nemo_sft.formats.row_weights import row_weight
+from nemo_sft.formats.values import fold_name
 from nemo_sft.pipeline.accounting import FieldAccountant
 from nemo_sft.pipeline.identity import fingerprint_of
 from nemo_sft.pipeline.kept_columns import check_kept_names, kept_columns
@@ -30,10 +32,7 @@ from nemo_sft.pipeline.report import Report
 from nemo_sft.pipeline.serving_needs import ServingNeeds
 from nemo_sft.pipeline.token_rows import has_shifted_labels, read_token_row
 from nemo_sft.pipeline.transforms import Transform, Transformed, results_of
-from nemo_sft.reading.formats import read_conversation
-from nemo_sft.reading.formats.row_weights import row_weight
-from nemo_sft.reading.sources import Chunk, Source
-from nemo_sft.reading.values import fold_name
+from nemo_sft.sources.sources import Chunk, Source
 from nemo_sft.templates.rendering import choose_templates
 from nemo_sft.tokenization.adapters import adapt
 from nemo_sft.tokenization.fast import FastTokenizer
@@ -82,10 +81,10 @@ class Pipeline:
     def __getstate__(self) -> dict[str, Any]:
         state = {name: value for name, value in vars(self).items() if name not in _MADE_IN_EACH_PROCESS}
         # Workers read it from a file, and only a source needs the token. `transform` holds the function.
-        return state | {"options": replace(self.options, token=None, transform=None)}
+        return state | {"options": self.options.but(token=None, transform=None)}
 
     def with_options(self, **changes: Any) -> "Pipeline":
-        changed = type(self)(self.tokenizer, replace(self.options, **changes), self._read)
+        changed = type(self)(self.tokenizer, self.options.but(**changes), self._read)
         changed.tokenizer_name, changed._shifted_labels = self.tokenizer_name, self._shifted_labels
         changed.transform = self.transform
         return changed

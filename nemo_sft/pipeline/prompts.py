@@ -1,7 +1,6 @@
 """The pipeline for generation: each row's example is its prompt, with its references in a column beside it."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -9,14 +8,14 @@ import pyarrow as pa
 
 from nemo_sft.core.conversation import Conversation
 from nemo_sft.core.errors import OptionError, RowError
-from nemo_sft.core.options import Options
+from nemo_sft.core.options import Options, defaults_of
 from nemo_sft.encoding.drafts import Authored, Draft
 from nemo_sft.encoding.prompts import PromptEncoder, has_untrained_reply, without_reply
+from nemo_sft.formats.prompts import read_prompt
+from nemo_sft.formats.values import fold_name, is_missing
 from nemo_sft.pipeline.outcomes import Outcome, Reading, Row, SourceRow, judge
 from nemo_sft.pipeline.pipeline import EncodedChunk, Pipeline
-from nemo_sft.reading.formats.prompts import read_prompt
-from nemo_sft.reading.sources import Source
-from nemo_sft.reading.values import fold_name, is_missing
+from nemo_sft.sources.sources import Source
 from nemo_sft.tokenization.loading import TokenizerLike
 
 REFERENCES = "references"
@@ -35,7 +34,7 @@ def prompt_options(options: Options) -> Options:
             f"keep_columns cannot carry {REFERENCES!r}, which holds the gold answers. Rename it with a transform, or "
             f'pass columns={{"answer": "{REFERENCES}"}} if it holds them.'
         )
-    return replace(options, **{name: getattr(Options, name) for name in _ONLY_FOR_TRAINING})
+    return options.but(**defaults_of(*_ONLY_FOR_TRAINING))
 
 
 class _Asked(NamedTuple):

@@ -4,7 +4,6 @@ import tempfile
 import weakref
 from collections.abc import Iterator
 from contextlib import closing, suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import IO
 
@@ -15,7 +14,7 @@ from nemo_sft.core.options import Options
 from nemo_sft.pipeline.parallel import map_chunks
 from nemo_sft.pipeline.pipeline import Pipeline, refusal
 from nemo_sft.pipeline.transforms import FAULT, Packed, Transform
-from nemo_sft.reading.sources import Chunk, Source
+from nemo_sft.sources.sources import Chunk, Source
 
 
 def transformed_first(
@@ -42,7 +41,7 @@ class _Spool(Source):
         self._places: list[tuple[Packed, int, int]] = []
         self._digest = xxhash.xxh3_128(f"transformed {len(self.names)}".encode())
         columns = None if for_audit else options.keep_columns or ()
-        here = replace(options, num_proc=1, ray=False)
+        here = options.but(num_proc=1, ray=False)
         work = map_chunks(lambda _, each: transform.apply(each, columns), source.chunks(), source.size, here, "Reading")
         with closing(work):
             for packed, faulty in work:

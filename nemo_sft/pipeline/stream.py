@@ -12,7 +12,7 @@ from nemo_sft.pipeline.announcements import require_right_run, warn_of, warnings
 from nemo_sft.pipeline.drops import Drops
 from nemo_sft.pipeline.pipeline import EncodedChunk, Pipeline
 from nemo_sft.pipeline.report import Report
-from nemo_sft.reading.sources import Chunk, Source
+from nemo_sft.sources.sources import Chunk, Source
 
 _log = logging.getLogger("nemo_sft")
 # One long row among the first few says little about the stream.

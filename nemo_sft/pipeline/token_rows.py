@@ -9,12 +9,12 @@ from nemo_sft.core.options import Options
 from nemo_sft.encoding.encoder import Candidate
 from nemo_sft.encoding.importer import settle_shift
 from nemo_sft.encoding.pretokenized import TOKEN_KEYS, labelled_rows, read_examples
+from nemo_sft.formats.detection import KNOWN_COLUMNS
+from nemo_sft.formats.row_weights import row_weight
+from nemo_sft.formats.values import fold_name
 from nemo_sft.pipeline.outcomes import Reading, Row
 from nemo_sft.pipeline.transforms import Transform, results_of
-from nemo_sft.reading.formats.detection import KNOWN_COLUMNS
-from nemo_sft.reading.formats.row_weights import row_weight
-from nemo_sft.reading.sources import Source
-from nemo_sft.reading.values import fold_name
+from nemo_sft.sources.sources import Source
 from nemo_sft.tokenization.interface import Vocabulary
 
 # A shifted source shows itself within a few rows, and a token-aligned stream may never do so, or end.

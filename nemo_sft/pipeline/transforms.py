@@ -18,10 +18,10 @@ from uuid import UUID
 import numpy as np
 
 from nemo_sft.core.errors import Origin, RowError
+from nemo_sft.formats.values import MAX_NESTING, Struct, describe, fold_name, too_deep
 from nemo_sft.pipeline.outcomes import Row, SourceRow
-from nemo_sft.reading.blocks import Block
-from nemo_sft.reading.sources import Chunk
-from nemo_sft.reading.values import MAX_NESTING, Struct, describe, fold_name, too_deep
+from nemo_sft.sources.blocks import Block
+from nemo_sft.sources.sources import Chunk
 
 FAULT = "transform_error"
 _SCALARS = frozenset({str, int, float, bool, bytes, type(None)})

@@ -8,7 +8,7 @@ from typing import Any
 
 from nemo_sft.core.errors import OptionError, SFTDataError
 from nemo_sft.core.labels import WEIGHTS_KEY, WEIGHTS_LOST
-from nemo_sft.core.options import Options
+from nemo_sft.core.options import TABLE, Options
 from nemo_sft.pipeline.report import Report
 
 SCALING_OPTIONS = ("prompt_weight", "weigh_by")
@@ -115,4 +115,4 @@ def description_of(source: object) -> str:
 def _set_in(options: Mapping[str, Any]) -> Scaling:
     given = {name: options[name] for name in SCALING_OPTIONS if name in options}
     parsed = Options(**given) if given else Options
-    return {name: getattr(parsed, name) for name in given if getattr(parsed, name) != getattr(Options, name)}
+    return {name: getattr(parsed, name) for name in given if getattr(parsed, name) != TABLE[name].default}

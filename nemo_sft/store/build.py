@@ -17,8 +17,8 @@ from nemo_sft.pipeline.parallel import map_chunks
 from nemo_sft.pipeline.pipeline import Pipeline, refusal
 from nemo_sft.pipeline.report import MOST_FILES_LISTED, Report
 from nemo_sft.pipeline.spool import transformed_first
-from nemo_sft.reading.blocks import BLOCK_BYTES, BLOCK_ROWS
-from nemo_sft.reading.sources import Chunk, Source
+from nemo_sft.sources.blocks import BLOCK_BYTES, BLOCK_ROWS
+from nemo_sft.sources.sources import Chunk, Source
 from nemo_sft.store.cache import Entry, cache_key, cache_root, known_sources
 from nemo_sft.store.index import index_of, write_index
 from nemo_sft.store.public_rows import RowFormat

@@ -16,8 +16,8 @@ from nemo_sft.core.labels import IGNORE, MAX_ID, PAD_KEY, WEIGHTS_KEY, Rows
 from nemo_sft.core.origins import Origins
 from nemo_sft.encoding.importer import import_rows, settle_doubt, which_are_shifted
 from nemo_sft.encoding.pretokenized import BOUNDARY_KEYS, MASK_KEYS, PADDING_INSIDE, TRAINED_PADDING, WEIGHTS_WANTED
-from nemo_sft.reading.formats.row_weights import ROW_WEIGHTS
-from nemo_sft.reading.values import fold_name
+from nemo_sft.formats.row_weights import ROW_WEIGHTS
+from nemo_sft.formats.values import fold_name
 from nemo_sft.store.index import digests_of
 from nemo_sft.store.public_rows import recorded_shifts
 from nemo_sft.store.tables import ExampleTable

@@ -4,7 +4,6 @@ import pty
 import runpy
 import subprocess
 import sys
-from dataclasses import fields
 from importlib.resources import files
 from pathlib import Path
 from xml.etree import ElementTree
@@ -14,7 +13,7 @@ import pytest
 from nemo_sft import TiktokenTokenizer
 from nemo_sft.cli import main
 from nemo_sft.cli.flags import in_flags
-from nemo_sft.core.options import Options
+from nemo_sft.core.options import TABLE
 from tests.audit.rows import chat
 from tests.resources import ROOT
 
@@ -36,7 +35,7 @@ def test_help_loads_nothing_heavy():
 @pytest.mark.parametrize("command", ["inspect", "check", "prepare"])
 def test_every_option_is_a_flag_with_help(command):
     explained = {flag for param in main.commands[command].params if getattr(param, "help", None) for flag in param.opts}
-    assert {f"--{field.name.replace('_', '-')}" for field in fields(Options)} <= explained
+    assert {f"--{name.replace('_', '-')}" for name in TABLE} <= explained
 
 
 @pytest.mark.parametrize(

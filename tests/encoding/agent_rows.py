@@ -8,7 +8,7 @@ from unittest.mock import patch
 from nemo_sft.core.errors import RowError
 from nemo_sft.core.options import Options
 from nemo_sft.encoding.encoder import Encoder
-from nemo_sft.reading.formats import read_conversation
+from nemo_sft.formats import read_conversation
 from nemo_sft.templates.fast.checks import Checks
 from tests.chats import TOOLS, assistant, call, system, tool, user
 

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from nemo_sft.core.options import Options
 from nemo_sft.encoding.encoder import Encoder
-from nemo_sft.reading.formats import read_conversation
+from nemo_sft.formats import read_conversation
 from tests.chats import TOOLS, assistant, call, system, tool, user
 from tests.encoding.encoded import fitted, trained_runs
 from tests.encoding.stock import STOCK, WORD, edited, source, stock_render, stops, tagged_tokenizer

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from nemo_sft import SFTDataError, make_sft_dataset
 from nemo_sft.core.options import Options
 from nemo_sft.encoding.chat import ChatDrafter
-from nemo_sft.reading.formats import read_conversation
+from nemo_sft.formats import read_conversation
 from tests.chats import TOOLS, assistant, call, chat, system, tool, user
 from tests.encoding.stock import EOS, FOLDER, STOCK, WORD, edited, source, stock_render, stops, tagged_tokenizer
 

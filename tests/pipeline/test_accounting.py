@@ -13,7 +13,7 @@ from nemo_sft import SFTDataError, check_dataset, make_sft_dataset, read_report
 from nemo_sft.cli import main
 from nemo_sft.core.conversation import Conversation, Message
 from nemo_sft.pipeline.accounting import _MERE_LABEL, _traits
-from nemo_sft.reading.blocks import BLOCK_ROWS
+from nemo_sft.sources.blocks import BLOCK_ROWS
 from nemo_sft.tokenization.adapters import adapt
 from tests import resources
 from tests.training import toy

@@ -16,7 +16,7 @@ from lightning.pytorch.callbacks import LambdaCallback
 import nemo_sft
 from nemo_sft import SFTModule
 from nemo_sft.cli import main
-from nemo_sft.core.options import Options
+from nemo_sft.core.options import TABLE
 from tests.training import runs, toy
 
 EXAMPLES = toy.rows(30)
@@ -30,7 +30,7 @@ def parameters(function):
 
 def signatures():
     """Of each export, and of the public methods that this package gives its classes."""
-    found = {"options": parameters(Options)}
+    found = {"options": {name: ["KEYWORD_ONLY", repr(option.default)] for name, option in TABLE.items()}}
     for name in nemo_sft.__all__:
         export = getattr(nemo_sft, name)
         own = [kind for kind in getattr(export, "__mro__", ()) if kind.__module__.startswith("nemo_sft")]

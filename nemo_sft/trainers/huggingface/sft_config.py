@@ -12,7 +12,7 @@ from transformers import ProcessorMixin, TrainingArguments
 from nemo_sft.core.errors import OptionError, Origin, Problem, RowError, error_for
 from nemo_sft.core.options import Options
 from nemo_sft.encoding.pretokenized import MASK_KEYS
-from nemo_sft.reading.sources import open_source
+from nemo_sft.sources.sources import open_source
 from nemo_sft.store.stream_view import stream_of
 
 Row = Mapping[str, Any]
@@ -213,7 +213,7 @@ def _agree(theirs: Any, ours: Any) -> bool:
 
 
 def _rows(source: Any, options: Mapping[str, Any]) -> Iterator[tuple[Origin, Any]]:
-    for chunk in open_source(source, Options.parse(**options)).chunks():
+    for chunk in open_source(source, Options(**options)).chunks():
         yield from chunk.rows()
 
 

@@ -88,7 +88,7 @@ class PackedTrainer(SavingTrainer):
     ) -> None:
         own = {name: options.pop(name) for name in inspect.signature(Trainer.__init__).parameters if name in options}
         tokenizer = load_tokenizer(options.pop("tokenizer", processing_class))
-        Options.parse(**options)
+        Options(**options)
         self._settings = settings = SFTSettings(args, formatting_func)
         if data_collator is not None:
             seq_length = getattr(data_collator, "_seq_length", None) if seq_length is None else seq_length

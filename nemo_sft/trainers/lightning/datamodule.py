@@ -4,7 +4,7 @@ import os
 import warnings
 from collections import deque
 from collections.abc import Mapping
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, Unpack
 
 import torch
 from datasets import Dataset, IterableDataset
@@ -13,7 +13,7 @@ from lightning.pytorch.utilities import rank_zero_info, rank_zero_only
 
 from nemo_sft.batching.layouts import layout_named
 from nemo_sft.core.errors import OptionError, Origin, SFTDataError
-from nemo_sft.core.options import Options, require_count
+from nemo_sft.core.options import FactoryOptions, Options, require_count
 from nemo_sft.loading.by_source import as_evaluated
 from nemo_sft.loading.history import History
 from nemo_sft.loading.loader import BatchLoader
@@ -89,11 +89,10 @@ class SFTDataModule(LightningDataModule):
         max_segments: int | None = None,
         share_prefixes: bool = False,
         max_group_size: int | None = DEFAULT_GROUP_SIZE,
-        **options: Any,
+        **options: Unpack[FactoryOptions],
     ) -> None:
         super().__init__()
-        # LightningCLI finds the options by following this call.
-        Options.parse(**options)
+        Options(**options)
         if packing and seq_length is None:
             raise OptionError("Packing needs a seq_length. Give one, or pass packing=False.")
         self.tokenizer = tokenizer = load_tokenizer(tokenizer)

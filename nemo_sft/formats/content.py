@@ -1,0 +1,194 @@
+"""Content that is a list of parts: OpenAI's, Anthropic's blocks, Gemini's and Bedrock's."""
+
+import json
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, NamedTuple
+
+from nemo_sft.core.conversation import Message, ToolCall, Weight
+from nemo_sft.core.errors import RowError
+from nemo_sft.formats.fields import Fields
+from nemo_sft.formats.media import MEDIA_PARTS, media_error, refuse_media
+from nemo_sft.formats.shapes import outline
+from nemo_sft.formats.tools import as_written, read_calls
+from nemo_sft.formats.training_flags import refuse_nan, take_flag, truth
+from nemo_sft.formats.values import (
+    copy_json,
+    describe,
+    fold_keys,
+    fold_name,
+    has_value,
+    require_mapping,
+    require_text,
+    take_first,
+)
+
+TEXT_KEYS = ("content", "value", "text", "refusal")
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+ANTHROPIC, BEDROCK = "Anthropic messages", "Bedrock Converse"
+# What stands between parts: Vertex makes each system part a paragraph, and vLLM each part of a request a line.
+PARAGRAPH, LINE = "\n\n", "\n"
+# Defined by the APIs, and no part of what a model reads or writes.
+_STRUCTURE = frozenset(
+    {"signature", "thoughtsignature", "thought_signature", "annotations", "citations", "logprobs", "cache_control"}
+    | {"index", "id", "type", "cachepoint", "prompt_cache_breakpoint"}
+)
+Keys = dict[str, Any]
+
+
+class ContentPart(NamedTuple):
+    kind: Literal["text", "reasoning", "calls", "result"]
+    text: str = ""
+    calls: tuple[ToolCall, ...] = ()
+    result: Message | None = None
+    train: Weight | None = None
+
+
+def read_parts(content: Any, where: str, fields: Fields, is_reply: bool = False) -> list[ContentPart]:
+    if not isinstance(content, Mapping | list | tuple) and getattr(content, "ndim", 0) != 1:
+        raise RowError(f"{where}: the content must be a string or a list, not {describe(content)}.", "wrong_type")
+    parts = []
+    for index, item in enumerate([content] if isinstance(content, Mapping) else content):
+        what = f"{where}, part {index}"
+        item = {"text": item} if isinstance(item, str) else require_mapping(item, what)
+        if len(keys := fold_keys(item)) < len(item):
+            refuse_nan(item, what, but=fields.ignored_keys)
+        kind = fold_name(keys["type"]) if "type" in keys else next((key for key in keys if key in _UNTYPED), "text")
+        for key in fields.ignored_keys.intersection(keys).difference((kind, "type"), _PAYLOAD):
+            del keys[key]
+        refuse_media(keys, what)
+        if kind in MEDIA_PARTS:
+            raise media_error(what, kind)
+        if kind not in _PARTS:
+            raise RowError(
+                f"{what} has the type {kind[:50]!r}. Make it text, reasoning or a tool's call or result "
+                "with `transform`.",
+                "wrong_type",
+            )
+        flag = take_flag(keys, what, is_reply)
+        if part := _PARTS[kind](keys, kind, what, fields):
+            parts.append(part if flag is None else part._replace(train=flag))
+        fields.leave(item, keys.keys() - _STRUCTURE)
+        fields.format = fields.format or _OWNERS.get("cache_control" if "cache_control" in keys else kind, "")
+    return parts
+
+
+def read_text(content: Any, where: str, fields: Fields, separator: str = PARAGRAPH) -> str:
+    """A string, or parts that are all plain text."""
+    if isinstance(content, str):
+        return require_text(content, where)
+    parts = read_parts(content, where, fields)
+    if any(part.kind != "text" or part.train is not None for part in parts):
+        raise RowError(f"{where} can hold only text, with no flags on its parts.", "wrong_type")
+    return "".join(part.text for part in set_apart(parts, separator))
+
+
+def set_apart(parts: list[ContentPart], separator: str, is_reply: bool = False) -> list[ContentPart]:
+    """The parts, each text starting with what separates it from the text of its kind before it.
+
+    Flags, citations and streaming divide one text anywhere, even inside a word. So flagged parts get no separator, and
+    neighbours in a reply get one only between two sentences.
+    """
+    if len(parts) < 2 or any(part.train is not None for part in parts):
+        return parts
+    separated: list[ContentPart] = []
+    latest = {"text": "", "reasoning": ""}
+    for part in parts:
+        text = part.text
+        if text and (before := latest[part.kind]):
+            runs_on = is_reply and separated[-1].kind == part.kind and not (before[-1] in ".!?" and text[0].isupper())
+            if not runs_on:
+                text = gap(before, text, PARAGRAPH if part.kind == "reasoning" else separator) + text
+        if text:
+            latest[part.kind] = text
+        separated.append(part._replace(text=text))
+    return separated
+
+
+def gap(before: str, after: str, separator: str) -> str:
+    """The separator, unless the two texts have whitespace between them already."""
+    return separator if before[-1:].strip() and after[:1].strip() else ""
+
+
+def _text(keys: Keys, kind: str, what: str, fields: Fields) -> ContentPart:
+    if keys.keys().isdisjoint(TEXT_KEYS) and "type" not in keys:
+        raise RowError(f"{what} has no 'text'. It is {outline(keys)}; rewrite it with `transform`.", "wrong_type")
+    text = require_text(take_first(keys, TEXT_KEYS), f"{what}: the text")
+    is_thought = truth(keys.get("thought"))
+    if is_thought is not None:
+        del keys["thought"]
+    return ContentPart("reasoning" if is_thought else "text", text)
+
+
+def _reasoning(keys: Keys, kind: str, what: str, fields: Fields) -> ContentPart:
+    return ContentPart(
+        "reasoning", read_text(take_first(keys, REASONING_KEYS + TEXT_KEYS), f"{what}: the reasoning", fields)
+    )
+
+
+def _bedrock_reasoning(keys: Keys, kind: str, what: str, fields: Fields) -> ContentPart | None:
+    written = require_mapping(keys.pop(kind, None), what)
+    inner = fold_keys(written)
+    thought = inner.pop("reasoningtext", None)
+    fields.leave(written, inner)
+    return None if thought is None else ContentPart("reasoning", read_text(thought, what, fields))
+
+
+def _call(keys: Keys, kind: str, what: str, fields: Fields) -> ContentPart:
+    written = take_first(keys, ("value", kind))
+    if written is None:
+        written = dict(keys)
+        keys.clear()
+    return ContentPart("calls", calls=tuple(read_calls(written, what, fields)))
+
+
+def _result(keys: Keys, kind: str, what: str, fields: Fields) -> ContentPart:
+    written = require_mapping(keys.pop(kind), what) if kind in keys else None
+    inner = keys if written is None else fold_keys(written)
+    links = {"tool_call_id": take_first(inner, ("tool_use_id", "tooluseid", "id")), "name": inner.pop("name", None)}
+    if has_value(inner.get("parts")):
+        # Gemini attaches media to a result here, and reading them refuses them.
+        read_parts(inner["parts"], what, fields)
+    if "response" in inner:
+        content = _json_text(inner.pop("response"), what, fields)
+    else:
+        content = read_text(take_first(inner, TEXT_KEYS, ""), what, fields, LINE)
+    # No template has a place for the mark of a failed call, so only that stays behind.
+    if truth(inner.get("is_error")) is False or str(inner.get("status")) in ("success", "completed"):
+        take_first(inner, ("is_error", "status"))
+    if written is not None:
+        fields.leave(written, inner.keys() - _STRUCTURE)
+    extra = {key: copy_json(value, what) for key, value in links.items() if value is not None}
+    return ContentPart("result", result=Message("tool", content, extra=extra or None))
+
+
+def _json(keys: Keys, kind: str, what: str, fields: Fields) -> ContentPart:
+    return ContentPart("text", _json_text(keys.pop(kind, None), what, fields))
+
+
+def _json_text(value: Any, what: str, fields: Fields) -> str:
+    if isinstance(value, str):
+        return require_text(value, what)
+    return json.dumps(as_written(value, what, fields.options), ensure_ascii=False)
+
+
+def _nothing(keys: Keys, kind: str, what: str, fields: Fields) -> None:
+    """A part with no text. What it does hold is left unused."""
+
+
+# Gemini and Bedrock name a part by its key, and the others by its `type`.
+_PARTS: dict[str, Callable[[Keys, str, str, Fields], ContentPart | None]] = {
+    **dict.fromkeys(("text", "input_text", "output_text", "refusal", "summary_text", "reasoning_text"), _text),
+    **dict.fromkeys(REASONING_KEYS, _reasoning),
+    "reasoningcontent": _bedrock_reasoning,
+    **dict.fromkeys(("tool_call", "tool_use", "tooluse", "function_call", "functioncall"), _call),
+    **dict.fromkeys(("tool_result", "toolresult", "function_response", "functionresponse"), _result),
+    "json": _json,
+    **dict.fromkeys(("redacted_thinking", "cachepoint"), _nothing),
+}
+_UNTYPED = MEDIA_PARTS.union(_PARTS).difference(REASONING_KEYS)
+# Ignoring a column of one of these names must not empty the parts.
+_PAYLOAD = (*TEXT_KEYS, *REASONING_KEYS, "thought", "id", "name", "input", "arguments", "response")
+_OWNERS = {
+    **dict.fromkeys(("tool_use", "tool_result", "thinking", "redacted_thinking", "cache_control"), ANTHROPIC),
+    **dict.fromkeys(("tooluse", "toolresult", "reasoningcontent"), BEDROCK),
+}

@@ -1,0 +1,214 @@
+"""Tool calls and tool definitions."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from nemo_sft.core.conversation import ToolCall
+from nemo_sft.core.errors import RowError
+from nemo_sft.core.options import Options
+from nemo_sft.formats.fields import Fields
+from nemo_sft.formats.values import (
+    Struct,
+    copy_json,
+    describe,
+    fold_keys,
+    is_plain_json,
+    parse_cell,
+    parsed_if_possible,
+    require_list,
+    require_mapping,
+    require_text,
+    take_first,
+)
+
+GEMINI = "Gemini contents"
+# The keys under which a message may carry the tool definitions.
+TOOL_KEYS = ("tools", "functions")
+_ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
+_ID_KEYS = ("call_id", "tooluseid", "id")
+# Defined by the APIs, and no part of what a model reads or writes.
+_CALL_STRUCTURE = {*_ID_KEYS, "type", "index", "status", "cache_control", "caller", "thought_signature"}
+# Any other value says that the call was cut short, or that a program made it and not the model.
+_USUAL_CALL = {"status": "completed", "caller": {"type": "direct"}}
+# Gemini's names for JSON Schema's keywords, where they differ by more than snake case.
+_KEYWORDS = {"defs": "$defs", "ref": "$ref"}
+_SCHEMA_KEYS = ("input_schema", "inputSchema", "parametersJsonSchema", "parameters_json_schema")
+
+
+def read_calls(value: Any, where: str, fields: Fields) -> list[ToolCall]:
+    """One call or a list of them, in OpenAI's shape or bare, perhaps as JSON text."""
+    if isinstance(value, str):
+        value = parse_cell(value, f"{where}: the tool call")
+    calls = [value] if isinstance(value, Mapping) else require_list(value, f"{where}: tool_calls")
+    return [_read_call(call, f"{where}, tool call {index}", fields) for index, call in enumerate(calls)]
+
+
+def _read_call(call: Any, where: str, fields: Fields) -> ToolCall:
+    call = inner = require_mapping(call, where)
+    outer = function = fold_keys(call)
+    if "function" not in outer and ("custom" in outer or str(outer.get("type")) == "custom"):
+        raise custom_call_error(where)
+    if "function" in outer:
+        inner = require_mapping(outer.pop("function"), where)
+        function = fold_keys(inner)
+    name = require_text(function.pop("name", None), f"{where}: the name")
+    if not name:
+        raise RowError(f"{where} has an empty name.", "bad_tool_call")
+    written = take_first(function, _ARGUMENT_KEYS)
+    unknown = function.keys() - _CALL_STRUCTURE
+    if written is None and unknown - fields.ignored_keys:
+        raise RowError(f"{where} ({name}) has no 'arguments', but has {sorted(unknown)}.", "bad_tool_call")
+    fields.leave(inner, unknown)
+    for key, usual in _USUAL_CALL.items():
+        if key in outer and copy_json(outer[key], where) != usual:
+            fields.leave(call, [key])
+    if outer is not function:
+        fields.leave(call, outer.keys() - _CALL_STRUCTURE)
+    what = f"{where} ({name}): arguments"
+    # OpenAI sends an empty string for a call that takes no arguments.
+    is_empty = written is None or (isinstance(written, str) and written.strip() in ("", '""'))
+    arguments = as_written({} if is_empty else require_mapping(written, what), what, fields.options)
+    call_id = take_first(outer, _ID_KEYS)
+    return ToolCall(name, arguments, None if call_id is None else require_text(str(call_id), f"{where}: the id"))
+
+
+def custom_call_error(where: str) -> RowError:
+    return RowError(
+        f"{where} belongs to one of OpenAI's 'custom' tools, whose input is free text. A chat template writes only "
+        "function calls, with named arguments. With `transform`, make the tool a function that takes one string, and "
+        'the call {"name": NAME, "arguments": {"input": TEXT}}.',
+        "bad_tool_call",
+    )
+
+
+def defined_tools(value: Any) -> list[Any]:
+    """The tool definitions that a value holds, perhaps as JSON text. Empty for anything else, such as tools' names."""
+    value = parsed_if_possible(value)
+    tools = list(map(parsed_if_possible, value)) if isinstance(value, list | tuple) else [value]
+    marks = ("function", "name", "toolSpec", "functionDeclarations", "function_declarations")
+    return tools if all(isinstance(tool, Mapping) and any(map(tool.get, marks)) for tool in tools) else []
+
+
+def has_anthropic_tools(value: Any) -> bool:
+    if isinstance(value, str) and "input_schema" not in value:
+        return False
+    return value is not None and any("input_schema" in tool for tool in defined_tools(value))
+
+
+def read_tools(value: Any, fields: Fields, *, wrap: bool) -> list[Any] | None:
+    """Tool definitions, those of other APIs in OpenAI's shape. With `wrap`, a bare function schema gets it too."""
+    if isinstance(value, str):
+        value = parse_cell(value, "'tools'") if value.strip() else None
+    if value is None:
+        return None
+    if are_usual_tools(value):
+        return value
+    tools: list[Any] = []
+    for index, item in enumerate([value] if isinstance(value, Mapping) else require_list(value, "'tools'")):
+        what = f"Tool {index}"
+        if type(item) is dict and "function" in item:
+            tools.append(copy_json(item, what))
+            continue
+        tool = as_written(require_mapping(item, what), what, fields.options)
+        functions = _functions(tool, what, fields, wrap)
+        tools += [tool] if functions is None else [{"type": "function", "function": each} for each in functions]
+    return tools or None
+
+
+def are_usual_tools(value: Any) -> bool:
+    """Whether they are in OpenAI's shape and plain JSON. Those need no copy, since a template cannot alter them."""
+    if type(value) is not list or not value:
+        return False
+    return all(type(tool) is dict and "function" in tool for tool in value) and is_plain_json(value)
+
+
+def _functions(tool: dict[str, Any], what: str, fields: Fields, wrap: bool) -> list[dict[str, Any]] | None:
+    """The function schemas in a definition, or None if it is to be kept as written."""
+    if "function" in tool:
+        return None
+    declared = take_first(tool, ("functionDeclarations", "function_declarations"))
+    is_built_in = "systemTool" in tool or (fields.format == GEMINI and "name" not in tool)
+    if declared is not None or is_built_in:
+        # An empty object is enough to switch on a tool that the provider runs.
+        fields.leave({key: value or value == {} or None for key, value in tool.items()}, fold_keys(tool), "tools")
+        return list(_declarations(declared or [], what))
+    if "toolSpec" in tool:
+        return [_with_parameters(require_mapping(tool["toolSpec"], what))]
+    if tool.keys() == {"cachePoint"}:
+        return []
+    if not tool.keys().isdisjoint(_SCHEMA_KEYS):
+        return [_with_parameters(tool)]
+    if tool.get("type") == "function" and "name" in tool and (wrap or fields.format):
+        return [_with_parameters(tool)]
+    return [tool] if wrap else None
+
+
+def _with_parameters(tool: Mapping[str, Any]) -> dict[str, Any]:
+    function = {}
+    for key, value in tool.items():
+        if key in _SCHEMA_KEYS:
+            function["parameters"] = value["json"] if isinstance(value, dict) and value.keys() == {"json"} else value
+        elif key not in ("type", "cache_control"):
+            function[key] = value
+    return function
+
+
+def _declarations(declared: Any, what: str) -> Iterator[dict[str, Any]]:
+    for item in require_list(declared, what):
+        given = {key: value for key, value in require_mapping(item, what).items() if value is not None}
+        yield _with_parameters(
+            {key: _json_schema(value) if key in ("parameters", "response") else value for key, value in given.items()}
+        )
+
+
+def _json_schema(schema: Any) -> Any:
+    """Gemini writes types in capitals, and its SDK keywords in snake case and unset ones as null."""
+    if isinstance(schema, list):
+        return list(map(_json_schema, schema))
+    if not isinstance(schema, dict):
+        return schema
+    converted = {}
+    for key, item in schema.items():
+        keyword = _KEYWORDS.get(key) or re.sub("_([a-z])", lambda match: match[1].upper(), str(key))
+        if keyword in ("items", "anyOf", "additionalProperties"):
+            converted[keyword] = _json_schema(item)
+        elif keyword in ("properties", "$defs") and isinstance(item, dict):
+            converted[keyword] = {name: _json_schema(each) for name, each in item.items()}
+        elif keyword == "$ref" and isinstance(item, str):
+            converted[keyword] = item.replace("#/defs/", "#/$defs/")
+        else:
+            converted[keyword] = item.lower() if keyword == "type" and isinstance(item, str) else item
+    return {keyword: item for keyword, item in converted.items() if item is not None}
+
+
+def as_written(value: Any, what: str, options: Options) -> Any:
+    copy = copy_json(value, what)
+    if not isinstance(value, Struct) or options.arrow_tools == "keep":
+        return copy
+    return _without_filling(value, what, options)
+
+
+def _without_filling(value: Any, what: str, options: Options, key: str = "") -> Any:
+    """Undo, or refuse, what Arrow may have done to make all rows alike."""
+    if isinstance(value, Struct):
+        for name, item in value.items():
+            if item is None and options.arrow_tools == "error":
+                raise _ambiguous(what, f"{name!r} is null, which may be deliberate or filled in from another row")
+        return {name: _without_filling(item, what, options, name) for name, item in value.items() if item is not None}
+    if isinstance(value, list):
+        return [_without_filling(item, what, options, key) for item in value]
+    if isinstance(value, float) and value.is_integer():
+        if options.arrow_tools == "error":
+            raise _ambiguous(what, f"{key!r} is the {describe(value)}, which may have been written {int(value)}")
+        return int(value)
+    return value
+
+
+def _ambiguous(what: str, finding: str) -> RowError:
+    return RowError(
+        f"{what}: {finding}. Arrow (a Dataset or Parquet) gives all rows the same keys and number types, so this is "
+        "ambiguous. Pass the original JSON file or list, or store arguments and tools as JSON strings. Or choose: "
+        'arrow_tools="clean" removes nulls and writes 1.0 as 1; arrow_tools="keep" trains on the values as they are.',
+        "arrow_filled",
+    )

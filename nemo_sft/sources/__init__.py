@@ -1,0 +1,1 @@
+"""Files, folders, URLs, the hub and rows in memory, as chunks of raw rows."""

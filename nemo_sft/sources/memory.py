@@ -1,0 +1,155 @@
+"""Parts that are not files: lists of rows, Datasets and IterableDatasets."""
+
+import json
+import pickle
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from itertools import islice
+from typing import TYPE_CHECKING, Any
+
+import xxhash
+
+from nemo_sft.core.labels import with_its_weights
+from nemo_sft.formats.values import Struct, within_nesting
+from nemo_sft.sources.arrow import class_metadata, class_namers, serialise, table_blocks
+from nemo_sft.sources.blocks import BLOCK_ROWS, Block, unnumbered
+
+if TYPE_CHECKING:
+    from datasets import Dataset, IterableDataset
+
+
+class ListPart:
+    def __init__(
+        self, rows: Iterable[Any], shows_objects: bool, name: str = "list", *, needs_weights: bool = True
+    ) -> None:
+        self._rows, self._shows_objects = list(map(with_its_weights, rows) if needs_weights else rows), shows_objects
+        self.name = name
+        self.size: int | None = len(self._rows)
+
+    def digest(self) -> str:
+        return _digest_rows(self._rows, self._shows_objects)
+
+    def stamp(self) -> str | None:
+        return None
+
+    def blocks(self, scale: int) -> Iterator[Block]:
+        return _row_blocks(map(within_nesting, self._rows), scale)
+
+
+class DatasetPart:
+    """A `datasets.Dataset`, read as Arrow so that no image is decoded and no JSON column is rounded."""
+
+    def __init__(self, dataset: "Dataset", name: str, stamp: str | None = None, *, is_cached: bool = True) -> None:
+        self._stamp, self._is_cached = stamp, is_cached
+        self._dataset = dataset.with_format("arrow")
+        self.name = name
+        self.size: int | None = len(dataset)
+
+    def digest(self) -> str:
+        hasher = xxhash.xxh3_128(b"arrow")
+        for table in self._dataset.iter(BLOCK_ROWS):
+            hasher.update(serialise(table.combine_chunks().replace_schema_metadata()))
+        return hasher.hexdigest() + _digest_classes(self._dataset, self._is_cached)
+
+    def stamp(self) -> str | None:
+        return self._stamp
+
+    def blocks(self, scale: int) -> Iterator[Block]:
+        return _arrow_blocks(self._dataset, scale)
+
+
+class StreamPart:
+    """Rows that a `datasets` object computes as it goes: an IterableDataset, or a Dataset with a transform."""
+
+    size: int | None = None
+
+    def __init__(
+        self,
+        dataset: "Dataset | IterableDataset",
+        name: str,
+        rows_hashed: int | None,
+        shows_objects: bool,
+        *,
+        needs_weights: bool = True,
+    ) -> None:
+        self._dataset, self._needs_weights = dataset, needs_weights
+        self._rows_hashed, self._shows_objects = rows_hashed, shows_objects
+        self.name = name
+
+    def digest(self) -> str:
+        rows = (row for block in self.blocks(1) for _, row in block.read())
+        digest = _digest_rows(islice(rows, self._rows_hashed), self._shows_objects)
+        return digest + _digest_classes(self._dataset, is_cached=self._rows_hashed is None)
+
+    def stamp(self) -> str | None:
+        return None
+
+    def blocks(self, scale: int) -> Iterator[Block]:
+        if hasattr(self._dataset, "__len__") or self._dataset.features is None:
+            rows = map(with_its_weights, self._dataset) if self._needs_weights else self._dataset
+            if self._dataset.features and (namers := class_namers(self._dataset.features.arrow_schema)):
+                rows = map(partial(_with_class_names, namers), rows)
+            # There is no schema to tell whether these rows have been through Arrow, so assume that they have.
+            yield from _row_blocks((_as_structs(within_nesting(row)) for row in rows), scale)
+        else:
+            yield from _arrow_blocks(self._dataset.with_format("arrow"), scale)
+
+
+def _arrow_blocks(dataset: "Dataset | IterableDataset", scale: int) -> Iterator[Block]:
+    # A table's own metadata may be older than a cast of its columns.
+    metadata = class_metadata(dataset.features.arrow_schema)
+    for table in dataset.iter(BLOCK_ROWS * scale):
+        yield from table_blocks(table.replace_schema_metadata(metadata), scale)
+
+
+def _with_class_names(namers: Mapping[str, Callable[[int], int]], row: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: namers[key](value) if key in namers and type(value) is int else value for key, value in row.items()}
+
+
+def _digest_classes(dataset: "Dataset | IterableDataset", is_cached: bool) -> str:
+    """Other class names make other tokens. A stream's digest, which checkpoints store, is of its rows alone."""
+    metadata = class_metadata(dataset.features.arrow_schema) if is_cached and dataset.features else None
+    return xxhash.xxh3_128_hexdigest(b"".join(metadata.values())) if metadata else ""
+
+
+def _row_blocks(rows: Iterable[Any], scale: int) -> Iterator[Block]:
+    remaining = iter(rows)
+    while batch := list(islice(remaining, BLOCK_ROWS * scale)):
+        yield Block(len(batch), len(batch), partial(unnumbered, batch))
+
+
+def _as_structs(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return Struct({key: _as_structs(item) for key, item in value.items()})
+    return [_as_structs(item) for item in value] if isinstance(value, list) else value
+
+
+def _digest_rows(rows: Iterable[Any], shows_objects: bool) -> str:
+    """Of their JSON, which unlike a pickle depends on the values alone.
+
+    Other objects are refused wherever they would be read, so only their type counts, unless a transform or
+    `keep_columns` may show them.
+    """
+    hasher = xxhash.xxh3_128(b"rows")
+    encoder = json.JSONEncoder(default=partial(_plain, shows_objects), skipkeys=True)
+    for row in rows:
+        try:
+            text = encoder.encode(row)
+        except (ValueError, RecursionError):  # A cyclic or bottomless row is refused, whatever else it holds.
+            text = "?"
+        hasher.update(f"{text}\n".encode())
+    return hasher.hexdigest()
+
+
+def _plain(shows_objects: bool, value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return dict(value)
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if not shows_objects:
+        return [None, type(value).__name__]
+    try:
+        return [None, xxhash.xxh3_128_hexdigest(pickle.dumps(value))]
+    except (pickle.PicklingError, AttributeError, TypeError):  # It cannot be known again, so it is always new.
+        return [None, uuid.uuid4().hex]

@@ -262,6 +262,34 @@ def test_strings_use_the_template_unless_they_are_in_its_form(name, columns):
     assert read_report(dataset).notes["already_templated"] == 1
 
 
+@pytest.mark.parametrize(
+    ("name", "prompt"),
+    [
+        ("llama2-chat", "What do <s> and </s> do?"),
+        ("qwen3", "Explain <|endoftext|> please"),
+        ("smol", "Is <|im_end|> one?"),
+    ],
+)
+def test_a_string_that_only_mentions_a_token_uses_the_template(name, prompt):
+    tokenizer = resources.tokenizer(name)
+    as_chat = make_sft_dataset([{"messages": [user(prompt), assistant(SAY)]}], tokenizer)[0]
+    assert make_sft_dataset([{"prompt": prompt, "completion": SAY}], tokenizer)[0] == as_chat
+
+
+def test_check_fails_for_one_reply_that_is_cut_within_its_reasoning(qwen3):
+    rows = [{"question": ASK, "answer": words("pot", 20)}] * 100
+    assert check_dataset([*rows, {"question": ASK, "answer": words("bed", 60)}], qwen3, 128).ok
+    reply = assistant(SAY, reasoning_content=words("bed", 60))
+    assert not check_dataset([*rows, {"messages": [user(ASK), reply]}], qwen3, 128).ok
+
+
+def test_the_length_that_a_warning_names_holds_the_results_that_were_cut(qwen3):
+    path = resources.shared("data/reason_tool_use_demo_50.jsonl")
+    _, [warning] = prepared(path, qwen3, 2048)
+    assert "tool's result" in warning
+    assert prepared(path, qwen3, int(re.search(r"seq_length=(\d+)", warning)[1]))[1] == []
+
+
 def test_string_pairs_use_the_template(smol):
     [pair] = make_preference_dataset([{"prompt": ASK, "chosen": SAY, "rejected": "No."}], smol)
     assert pair["prompt_ids"] == served(smol, [user(ASK)])

@@ -53,7 +53,7 @@ _TITLES = {
 # Preparation goes on with these, where the options ask for it. But such a run does not train the replies as written.
 _UNFIT = {
     *("validation_overlap", "replies_cut_off", "lost_reasoning", "lost_reasoning_thinking_off"),
-    *("lost_reply_text", "lost_text_beside_calls", "lost_arguments"),
+    *("cut_inside_reasoning", "lost_reply_text", "lost_text_beside_calls", "lost_arguments"),
 }
 _ADVICE = {
     "refused": "Preparing the data stops with an error at such a row.",

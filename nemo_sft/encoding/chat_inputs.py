@@ -100,8 +100,15 @@ class ChatInputs:
         return {tag for tag in tags - self._turn_tags if not is_role_tag(tag)}
 
     def is_templated(self, prompt: str) -> bool:
-        """Whether a prompt that the row has worded itself is in a template's form already."""
-        return bool(self._templated.search(prompt))
+        """Whether a prompt that the row has worded itself is in a template's form already.
+
+        A question may merely mention a token, as in "What do <s> and </s> do in HTML?".
+        """
+        if not (tags := self._templated.findall(prompt := prompt.strip())):
+            return False
+        headers = tuple(filter(None, (learned.finder.header.strip() for learned in self._defaults)))
+        has_turns = len(tags) > 1 and not {self._eos, self._variables.get("bos_token")}.issuperset(tags)
+        return has_turns or prompt.startswith(tags[0]) or prompt.endswith((tags[-1], *headers))
 
     @cached_property
     def _templated(self) -> re.Pattern[str]:

@@ -22,9 +22,11 @@ from nemo_sft.encoding.scaling import excluded_tokens, scaled, weightless
 from nemo_sft.encoding.truncation import Removed, is_kept, keep_end_of_prompt, truncate
 from nemo_sft.encoding.weights import Weigher, is_lesson, lesson_replies
 from nemo_sft.templates.rendering import Templates, variables_of
-from nemo_sft.tokenization.interface import MarkedText, Tokenizer
+from nemo_sft.tokenization.interface import Tokenizer
 
 _DIVIDING = ("fit", "windows")
+# Characters by which the end of a text is known again.
+_ENDING = 20
 
 
 class Candidate(NamedTuple):
@@ -184,14 +186,16 @@ class Encoder:
         try:
             for window in chat_windows(settled, fits, trains_context=self._weigher.chat_context(False)):
                 is_whole = len(window.conversation.messages) == len(settled.messages) and not window.repeats_context
-                notes = ["windowed"] * (not is_whole) + ["cut_tool_result"] * bool(window.results_cut)
+                notes = ["windowed"] * (not is_whole) + ["cut_tool_result"] * bool(window.with_whole_results)
                 for candidate in map(self.weigh, encode(window)):
                     each = self.fit(candidate._replace(notes=[*candidate.notes, *notes]))
                     has_others = each.error and each.cut and _has_earlier_reply(settled)
-                    fitted.append(each._replace(error=_no_room(window, limit)) if has_others else each)
-                if window.results_cut:
-                    lost = self._tokenizer.encode([MarkedText(window.results_cut)])[0].ids
-                    fitted[-1] = fitted[-1]._replace(tokens_cut=fitted[-1].tokens_cut + len(lost))
+                    fitted.append(
+                        each._replace(error=_no_room(window, limit, len(each.uncut.ids))) if has_others else each
+                    )
+                if window.with_whole_results:
+                    needed = max(len(each.ids) for each in encode(window.with_whole_results))
+                    fitted[-1] = fitted[-1]._replace(tokens_cut=needed - len(fitted[-1].example.ids))
         except RowError as error:
             return [Fitted(whole, whole, (), None, error.with_traceback(None))]
         return fitted
@@ -237,7 +241,7 @@ class Encoder:
         if has_target(example):
             cause = "every target is in skipped_tokens. Skip fewer tokens"
         elif cut:
-            cause = f"no target is left when it is cut to seq_length={options.seq_length}. Raise seq_length"
+            cause = f"no target is left when it is cut to seq_length={options.seq_length}. Raise it to {len(uncut.ids)}"
             if authored and self._overflow not in _DIVIDING and _has_earlier_reply(authored.draft.conversation):
                 cause += ', pass overflow="fit"'
         else:
@@ -274,7 +278,16 @@ class Encoder:
             plain = authored is not None and not authored.draft.chat and not authored.draft.pairing
             if weights[around].all() and not (authored and plain and around[0] < authored.completion_start):
                 notes.append("cut_inside_answer")
+                notes += ["cut_inside_reasoning"] * (authored is not None and self._cuts_reasoning(authored, around[1]))
         return Example(ids[left[:limit]], weights[left[:limit]]), notes, Cut(whole, shorter, removed)
+
+    def _cuts_reasoning(self, authored: Authored, first_lost: int) -> bool:
+        """Whether the tail that is cut holds the end of a reply's reasoning."""
+        messages = authored.draft.conversation.messages if authored.draft.chat else ()
+        thoughts = (m.reasoning or m.content.rpartition("</think>")[0] for m in messages if is_lesson(m))
+        endings = [thought.strip()[-_ENDING:] for thought in thoughts if thought.strip()]
+        tail = self._tokenizer.decode(authored.ids[first_lost:].tolist()) if endings else ""
+        return any(ending in tail for ending in endings)
 
     def _truncate(self, whole: Candidate, limit: int) -> tuple[Candidate, list[Removed]]:
         if self._overflow == "cut" or whole.authored is None:
@@ -301,10 +314,10 @@ class Encoder:
         return prefix if tuple(example.ids[: len(prefix)].tolist()) == prefix else ()
 
 
-def _no_room(window: ChatWindow, limit: int) -> RowError:
+def _no_room(window: ChatWindow, limit: int, needed: int) -> RowError:
     return RowError(
         f"no window has room for the turn at message {window.start}: its request, with the system message and tools, "
-        f'fills seq_length={limit}. Raise seq_length, or pass on_unsupervised="drop" to train the other replies.',
+        f'fills seq_length={limit}. Raise it to {needed}, or pass on_unsupervised="drop" to train the other replies.',
         "no_supervision",
     )
 

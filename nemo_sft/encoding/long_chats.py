@@ -14,8 +14,8 @@ class ChatWindow(NamedTuple):
     conversation: Conversation
     # An earlier window has trained what this one has outside its own messages.
     repeats_context: bool
-    # The text that it lacks of the results to which its first reply answers.
-    results_cut: str
+    # Where it lacks some of the results to which its first reply answers: the least window that has them.
+    with_whole_results: "ChatWindow | None"
     # The row's first message that is this window's own.
     start: int
 
@@ -128,10 +128,11 @@ class _WindowMaker:
             elif repeats and self._trains_context and message.train is None:
                 message = replace(message, train=True)
             messages.append(message)
-        kept = 0 if choice.first == choice.own > 0 and not first.request else choice.result_length
-        answered = () if kept is None else turns[choice.own - 1].results
-        results_cut = "".join(self._messages[index].content[kept:] for index in answered)
-        return ChatWindow(replace(self._conversation, messages=messages), repeats, results_cut, own_start)
+        lacks_results = choice.first == choice.own > 0 and not first.request and bool(turns[choice.own - 1].results)
+        whole = None
+        if choice.result_length is not None or lacks_results:
+            whole = self.window(_Choice(choice.own - 1, choice.own, choice.own, False, False))
+        return ChatWindow(replace(self._conversation, messages=messages), repeats, whole, own_start)
 
 
 def _turns(messages: Sequence[Message], start: int) -> list[_Turn]:

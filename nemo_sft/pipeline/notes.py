@@ -8,6 +8,7 @@ NOTES = {
     "continued": "running text goes on in further examples that fit seq_length",
     "truncated": "cut to fit seq_length",
     "cut_inside_answer": "an answer is cut short, and left with no stop token",
+    "cut_inside_reasoning": "a reply is cut within its reasoning, so its answer is never trained",
     "cut_question": "the last request is cut",
     "replies_cut_off": 'whole replies are left out (overflow="fit" trains them all)',
     "cut_tool_result": "a reply is trained on only part of the tool's result that it answers",
@@ -57,4 +58,4 @@ ROUTINE = {
     *("empty_reasoning", "straddling_token", "escaped_control_token"),
 }
 # One warning covers them all.
-CUTS = ("truncated", "cut_inside_answer", "cut_question", "replies_cut_off", "cut_tool_result")
+CUTS = ("truncated", "cut_inside_answer", "cut_inside_reasoning", "cut_question", "replies_cut_off", "cut_tool_result")

@@ -14,10 +14,10 @@ if TYPE_CHECKING:
     from nemo_sft.core.errors import NoSupervisionError as NoSupervisionError
     from nemo_sft.core.errors import PackingLeakError as PackingLeakError
     from nemo_sft.core.errors import SFTDataError as SFTDataError
-    from nemo_sft.encoding.bridge import (
+    from nemo_sft.encoding.tasks.bridge import (
         PromptCompletionSFTPreprocessingConfig as PromptCompletionSFTPreprocessingConfig,
     )
-    from nemo_sft.encoding.bridge import tokenize_prompt_completion_example as tokenize_prompt_completion_example
+    from nemo_sft.encoding.tasks.bridge import tokenize_prompt_completion_example as tokenize_prompt_completion_example
     from nemo_sft.factories import make_preference_dataset as make_preference_dataset
     from nemo_sft.factories import make_prompt_dataset as make_prompt_dataset
     from nemo_sft.factories import make_sft_dataset as make_sft_dataset
@@ -60,8 +60,8 @@ _MODULE_OF = {
     "make_chat_model": "serving.chat_model",
     "TiktokenTokenizer": "tokenization.tiktoken_tokenizer",
     "reload_mergeable_ranks": "tokenization.tiktoken_vocabulary",
-    "PromptCompletionSFTPreprocessingConfig": "encoding.bridge",
-    "tokenize_prompt_completion_example": "encoding.bridge",
+    "PromptCompletionSFTPreprocessingConfig": "encoding.tasks.bridge",
+    "tokenize_prompt_completion_example": "encoding.tasks.bridge",
     "SFTDataError": "core.errors",
     "NoSupervisionError": "core.errors",
     "PackingLeakError": "core.errors",

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 from nemo_sft.core.errors import OptionError
 from nemo_sft.core.options import FactoryOptions, Options, SquadOptions, lists_options, require_choice, require_count
-from nemo_sft.formats import read_passage
+from nemo_sft.encoding.tasks.pairs import PairTask
+from nemo_sft.encoding.tasks.prompts import PromptTask
+from nemo_sft.encoding.tasks.sft import SquadTask
 from nemo_sft.pipeline.announcements import warn_of
-from nemo_sft.pipeline.pairs import PairPipeline, pair_options
 from nemo_sft.pipeline.pipeline import Pipeline
-from nemo_sft.pipeline.prompts import PromptPipeline, prompt_options
 from nemo_sft.pipeline.stream import Stream
 from nemo_sft.sources.sources import Source, SourceInput, open_source
 from nemo_sft.store.applied_scaling import scaling_lines, without_applied
@@ -61,7 +61,7 @@ def make_squad_dataset(
     """Prepare SQuAD with NeMo's prompts, training the answer only.
 
     Rows are shifted, as NeMo's are: `labels[i]` is the target of `input_ids[i]`. They are padded to `seq_length`,
-    and a context that is too long is cut to a window around the answer.
+    and a context that is too long is cut to the part around the answer.
     `padding` and `truncation` are NeMo Automodel's names for those two; `fp8` does nothing, as there.
     `dataset_name` is any source that `make_sft_dataset` takes, and the options are the same.
 
@@ -90,7 +90,7 @@ def make_squad_dataset(
         if value is not None and ours in options:
             raise OptionError(f"Pass either {theirs} or {ours}: they set the same thing.")
     given = {"seq_length": seq_length, "start_of_turn_token": start_of_turn_token, "split": split}
-    pipeline = Pipeline(tokenizer, Options(**presets | given | options), read_passage)
+    pipeline = Pipeline(tokenizer, Options(**presets | given | options), SquadTask)
     return _prepare(dataset_name, pipeline, options)
 
 
@@ -110,7 +110,7 @@ def make_prompt_dataset(
     """
     from nemo_sft.store.dataset_view import open_dataset
 
-    pipeline = PromptPipeline(tokenizer, prompt_options(Options(seq_length=seq_length, **options)))
+    pipeline = Pipeline(tokenizer, Options(seq_length=seq_length, **options), PromptTask)
     table = store_examples(_open(source, pipeline.options), pipeline)
     return open_dataset(table, PromptFormat.of(pipeline), source)
 
@@ -137,7 +137,7 @@ def make_preference_dataset(
 
 def prepare_pairs(source: SourceInput, tokenizer: TokenizerLike, **options: Any) -> StoredTable:
     """The examples of `make_preference_dataset`, two for each pair."""
-    pipeline = PairPipeline(tokenizer, pair_options(Options(**options)))
+    pipeline = Pipeline(tokenizer, Options(**options), PairTask)
     return store_examples(_open(source, pipeline.options), pipeline)
 
 

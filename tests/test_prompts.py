@@ -19,7 +19,8 @@ from nemo_sft import (
     samples,
 )
 from nemo_sft.core.options import Options
-from nemo_sft.pipeline.prompts import PromptPipeline
+from nemo_sft.encoding.tasks.prompts import PromptTask
+from nemo_sft.pipeline.pipeline import Pipeline
 from nemo_sft.templates.dialect import probe_tools
 from tests import resources
 from tests.models import tiny_model
@@ -293,7 +294,7 @@ SHAPES = [
 
 @pytest.mark.parametrize("options", [{"seq_length": 48, "chat": True}, {"seq_length": 31, "chat": False}])
 def test_the_answer_never_changes_the_prompt(options, smol):
-    pipeline = PromptPipeline(smol, Options(**options))
+    pipeline = Pipeline(smol, Options(**options), PromptTask)
 
     def prompts(said, at):
         outcomes = pipeline.outcomes((("rows", n), shape(said, at)) for n, shape in enumerate(SHAPES))

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from nemo_sft.core.errors import RowError
 
 INSTRUCTING_ROLES = ("system", "developer")
+_ANSWERING = ("assistant", "tool")
 # What a text's tokens weigh in the loss. 0 and 1 are always False and True, so a float marks weighted data.
 Weight = bool | float
 
@@ -132,3 +133,32 @@ class Conversation:
             plain=PlainText(f"{system}\n\n{prompt}" if system else prompt, f" {answer}"),
             passage=passage,
         )
+
+
+class Pair(NamedTuple):
+    """A preference pair."""
+
+    chosen: Conversation
+    rejected: Conversation
+    # The messages that both start with, and that neither is scored for.
+    prompt_length: int
+
+
+def exchange_starts(messages: Sequence[Message]) -> list[int]:
+    """The index at which each exchange starts. An exchange is a request, the replies to it and their tool results.
+
+    Leading system messages come before the first exchange. Later ones go with the request that follows them.
+    """
+    first = next((i for i, m in enumerate(messages) if m.role not in INSTRUCTING_ROLES), len(messages))
+    starts, asked = [first], False
+    for index in range(first, len(messages)):
+        role = messages[index].role
+        if asked and role not in _ANSWERING and messages[index - 1].role in _ANSWERING:
+            starts.append(index)
+        asked = asked or role == "user"
+    return starts
+
+
+def likely_characters(message: Message) -> int:
+    """A guess at a message's length in a render. It decides only which cut is tried first."""
+    return len(message.content) + 25

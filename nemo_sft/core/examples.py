@@ -4,7 +4,7 @@ A weight of 0 leaves its token untrained. Weights are bool while all are 0 or 1,
 and float32 otherwise; NumPy promotes where the two meet.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,8 +12,7 @@ import numpy as np
 import xxhash
 
 from nemo_sft.core.arrays import offsets_of, sum_by_row
-from nemo_sft.core.errors import RowError
-from nemo_sft.core.origins import Origins
+from nemo_sft.core.errors import Origin, RowError
 
 # A shifted row does not record its last token unless that token is trained. This id, never trained, holds its place.
 UNKNOWN_TOKEN = -1
@@ -40,8 +39,48 @@ def compact(weights: np.ndarray) -> np.ndarray:
 
 
 def has_fractions(weights: np.ndarray) -> bool:
-    """Whether any is neither 0 nor 1."""
+    """Whether any weight is neither 0 nor 1."""
     return weights.dtype != bool and bool(((weights != 0) & (weights != 1)).any())
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Origins:
+    """Where many rows came from, at 24 bytes each."""
+
+    names: Sequence[str]
+    # (index into `names`, row, line) for each, with -1 for none.
+    places: np.ndarray
+
+    @classmethod
+    def of(cls, origins: Iterable[Origin]) -> "Origins":
+        numbers: dict[str, int] = {}
+        places = [
+            (numbers.setdefault(name, len(numbers)), -1 if row is None else row, -1 if line is None else line)
+            for name, row, line in origins
+        ]
+        return cls(list(numbers), np.array(places, np.int64).reshape(-1, 3))
+
+    @classmethod
+    def concatenate(cls, parts: Iterable["Origins"]) -> "Origins":
+        numbers: dict[str, int] = {}
+        places = [np.zeros((0, 3), np.int64)]
+        for part in filter(len, parts):
+            renumbered = np.array([numbers.setdefault(name, len(numbers)) for name in part.names])
+            places.append(np.column_stack([renumbered[part.places[:, 0]], part.places[:, 1:]]))
+        return cls(list(numbers), np.concatenate(places))
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    def __getitem__(self, index: int) -> Origin:
+        name, row, line = self.places[index].tolist()
+        return Origin(self.names[name], None if row < 0 else row, None if line < 0 else line)
+
+    def __iter__(self) -> Iterator[Origin]:
+        return map(self.__getitem__, range(len(self)))
+
+    def take(self, indices: Sequence[int] | np.ndarray) -> "Origins":
+        return Origins(self.names, self.places[np.asarray(indices, np.int64)])
 
 
 class Example(NamedTuple):

@@ -1,4 +1,4 @@
-"""Examples to `input_ids` / `labels` rows and back. Rows are shifted and unshifted here and nowhere else."""
+"""The public rows' keys, and examples to `input_ids` / `labels` and back. Only this file shifts and unshifts."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -14,6 +14,18 @@ MAX_ID = 2**31 - 1
 PAD_KEY = "___PAD_TOKEN_IDS___"
 # In weighted rows and batches: the weight of the label in the same cell.
 WEIGHTS_KEY = "loss_weights"
+# A preference pair's public row. Inside, a pair is two consecutive examples: chosen, then rejected.
+PROMPT_KEY = "prompt_ids"
+SIDE_KEYS = ("chosen_ids", "rejected_ids")
+ID_KEYS = (PROMPT_KEY, *SIDE_KEYS)
+# Only where some side holds a token that is not scored, such as a tool's result.
+SIDE_MASK_KEYS = ("chosen_mask", "rejected_mask")
+# In a batch: the pairs of its whole optimiser step. It also shows that the batch holds pairs.
+PAIRS_IN_STEP = "pairs_in_step"
+WOULD_TRAIN_REJECTED = (
+    "would learn the rejected sides as it does the chosen ones. Make a preference loss from example_logprobs, on the "
+    'batches of an SFTDataModule; or, for SFT on the chosen sides, pass the original rows and preference="chosen".'
+)
 WEIGHTS_LOST = (
     f"This dataset was prepared with loss weights, but has lost their column, {WEIGHTS_KEY!r}. Keep it when you map or "
     f'select columns; or, to train every target alike, pass ignore=["{WEIGHTS_KEY}"] to make_sft_dataset along with '

@@ -11,6 +11,7 @@ import inspect
 import json
 import math
 import os
+import re
 import sys
 from collections.abc import Callable, Collection, Mapping, Sequence, Set
 from dataclasses import fields, is_dataclass
@@ -18,11 +19,14 @@ from enum import Enum
 from functools import cache
 from itertools import pairwise
 from numbers import Integral, Real
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, TypedDict, TypeVar, get_args, get_origin
 
 from nemo_sft.core.errors import OptionError
 
 Documented = TypeVar("Documented", bound=Callable)
+# `Path` has already turned "//" into "/" if the caller wrapped the URL in one. One letter is a Windows drive.
+_URL = re.compile(r"(?:\w+::)*[A-Za-z][A-Za-z0-9+.-]+:(?:/|$)")
 
 
 class Stage(Enum):
@@ -58,6 +62,17 @@ def require_count(name: str, value: Any, minimum: int = 1) -> int:
 def require_choice(name: str, value: Any, choices: Sequence[Any]) -> None:
     if value not in choices:
         raise OptionError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+
+
+def local_path(name: str, path: str | os.PathLike) -> Path:
+    """Refuse a URL, which the file system would take for a folder named after its scheme."""
+    text = os.fspath(path).removeprefix("file://")
+    if _URL.match(text):
+        raise OptionError(
+            f"{name} must be a path on this machine, not the URL {text!r}. "
+            "Use a local or mounted folder, and copy the result afterwards."
+        )
+    return Path(text).expanduser()
 
 
 def _mapping(name: str, value: Any) -> Mapping[str, Any]:

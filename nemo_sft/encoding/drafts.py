@@ -1,12 +1,17 @@
-"""One example and who wrote each stretch of it: first as text, then as tokens. Neither says what is trained."""
+"""A draft is one example's text, with who wrote each span of it. Tokenising carries the spans over to tokens.
 
-from collections.abc import Collection, Mapping, Sequence
+Neither form says what is trained: weights.py decides that.
+"""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from itertools import repeat
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from nemo_sft.core.conversation import Conversation, Weight
-from nemo_sft.tokenization.interface import MarkedText, TokenRange
+from nemo_sft.tokenization.interface import Encoded, MarkedText, Tokenizer, TokenRange, Vocabulary
+from nemo_sft.tokenization.windows import WIDTH, LongText
 
 # A message's index in its conversation, or one of the two below.
 Author = int
@@ -17,7 +22,7 @@ COMPLETION: Author = -2
 AuthoredSpan = tuple[Author, int, int]
 
 
-class Pairing(NamedTuple):
+class Joining(NamedTuple):
     """How a prompt and a completion that are tokenised apart become `head prompt middle completion tail`."""
 
     head: Sequence[int]
@@ -29,7 +34,7 @@ class Pairing(NamedTuple):
 
 
 class Draft(NamedTuple):
-    # Tokenised one by one and joined. There are several for history="rounds", and two with `pairing` or a seam.
+    # Tokenised one by one and joined. There are several for history="rounds", and two with `joining` or a seam.
     texts: Sequence[MarkedText]
     # One for each span of the texts, in order.
     authors: Sequence[Author]
@@ -40,7 +45,7 @@ class Draft(NamedTuple):
     notes: Sequence[tuple[Author | None, str]] = ()
     # Another example of the same row has this one's context too.
     repeats_context: bool = False
-    pairing: Pairing | None = None
+    joining: Joining | None = None
     # The spans, by their place in `authors`, in which a control token is spelt out.
     escaped: Collection[int] = ()
     # The row's own flags on parts of its text, by the same places.
@@ -68,3 +73,70 @@ class Authored(NamedTuple):
 
 def shifted(ranges: Sequence[TokenRange], by: int) -> Sequence[TokenRange]:
     return [(first + by, last + by, straddles) for first, last, straddles in ranges] if by else ranges
+
+
+def tokenize(drafts: Sequence[Draft], tokenizer: Tokenizer) -> tuple[Iterator[Authored], int]:
+    """The drafts' tokens, each assembled only when it is asked for; and how many texts the tokenizer was given."""
+    texts = [text for draft in drafts for text in draft.texts]
+    long = {}
+    if tokenizer.finds_spans_quickly:
+        long = {at: LongText(text, tokenizer) for at, text in enumerate(texts) if len(text.text) > 2 * WIDTH}
+    encoded = tokenizer.encode([text for at, text in enumerate(texts) if at not in long] if long else texts)
+    for at, text in long.items():
+        encoded.insert(at, text.encode())
+    given = len(texts) + sum(text.windows_read - 1 for text in long.values())
+    return map(_assemble, drafts, repeat(iter(encoded)), repeat(tokenizer.vocabulary)), given
+
+
+def join_parts(draft: Draft, joining: Joining, prompt: Encoded, completion: Encoded) -> Authored:
+    before = [*joining.head, *prompt.ids.tolist(), *joining.middle]
+    ids = np.array([*before, *completion.ids.tolist(), *joining.tail], np.int32)
+    return Authored(draft, ids, [COMPLETION], [(len(before), len(ids), False)])
+
+
+def _assemble(draft: Draft, encoded: Iterator[Encoded], vocabulary: Vocabulary) -> Authored:
+    """Takes the draft's own texts from `encoded`."""
+    if draft.joining:
+        return join_parts(draft, draft.joining, next(encoded), next(encoded))
+    ids, ranges = next(encoded) if len(draft.texts) == 1 else _joined([next(encoded) for _ in draft.texts], draft)
+    if not draft.framed:
+        return Authored(draft, ids, draft.authors, ranges)
+    if not draft.chat:
+        return _framed_plain(Authored(draft, ids, draft.authors, ranges), vocabulary)
+    prefix, suffix = vocabulary.chat_frame(ids)
+    if prefix or suffix:
+        ids, ranges = _between(prefix, ids, suffix), shifted(ranges, len(prefix))
+    return Authored(draft, ids, draft.authors, ranges)
+
+
+def _joined(parts: list[Encoded], draft: Draft) -> Encoded:
+    if draft.lead_in:
+        parts[1] = Encoded(parts[1].ids[draft.lead_in :], shifted(parts[1].ranges, -draft.lead_in))
+    ranges: list[TokenRange] = []
+    length = 0
+    for part in parts:
+        ranges += shifted(part.ranges, length)
+        length += len(part.ids)
+    return Encoded(np.concatenate([part.ids for part in parts]), ranges)
+
+
+def _framed_plain(body: Authored, vocabulary: Vocabulary) -> Authored:
+    """Add the tokenizer's usual BOS and one EOS, unless the text has its own."""
+    draft, ids, authors, ranges = body
+    prefix, suffix = vocabulary.prefix_ids, vocabulary.suffix_ids
+    if prefix and tuple(ids[: len(prefix)].tolist()) == prefix:
+        prefix = ()
+    if vocabulary.eos_id is not None:
+        if len(ids) and ids[-1] in (vocabulary.eos_id, draft.stop_id) and body.completion_start < len(ids):
+            suffix = ()
+        elif vocabulary.eos_id not in suffix:
+            suffix = (*suffix, vocabulary.eos_id)
+    ranges = shifted([*ranges, (len(ids), len(ids) + len(suffix), False)], len(prefix))
+    return Authored(draft, _between(prefix, ids, suffix), [*authors, COMPLETION], ranges)
+
+
+def _between(prefix: Sequence[int], body: np.ndarray, suffix: Sequence[int]) -> np.ndarray:
+    start, end = len(prefix), len(prefix) + len(body)
+    ids = np.empty(end + len(suffix), np.int32)
+    ids[:start], ids[start:end], ids[end:] = prefix, body, suffix
+    return ids

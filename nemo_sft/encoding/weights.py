@@ -1,17 +1,90 @@
-"""What each author's tokens weigh. Only `prompt_weight`, in scaling.py, trains anything more."""
+"""What each token weighs in the loss.
 
-from collections.abc import Collection, Iterable, Sequence
+A message's flag, or the flag of one of its parts, weighs its author's tokens. `prompt_weight`, the row's weight and
+`weigh_by` then scale the finished example, so none of those three changes a token, a cut or a drop.
+"""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
-from nemo_sft.core.conversation import Conversation, Message, Weight
-from nemo_sft.core.examples import Example
-from nemo_sft.encoding.drafts import COMPLETION, CONTEXT, Author, Authored, Draft
-from nemo_sft.encoding.flagged_text import parts_of
+from nemo_sft.core.conversation import Conversation, FlaggedSpan, Message, Weight
+from nemo_sft.core.errors import RowError
+from nemo_sft.core.examples import UNKNOWN_TOKEN, Example, compact
+from nemo_sft.core.options import Options
+from nemo_sft.encoding.drafts import COMPLETION, CONTEXT, Author, Authored, AuthoredSpan, Draft
+from nemo_sft.templates.places import Source, find_places
+from nemo_sft.templates.search import Rendered
+from nemo_sft.templates.turns import TurnFinder
+
+_POWERS = {"token": 0.0, "sqrt": 0.5, "example": 1.0}
 
 
-def is_lesson(message: Message) -> bool:
+class FlaggedPiece(NamedTuple):
+    """Text from `start` up to the next part."""
+
+    start: int
+    # None where the flag of the whole holds.
+    train: Weight | None
+
+
+def parts_of(spans: Sequence[FlaggedSpan], length: int) -> list[FlaggedPiece]:
+    parts, done = [], 0
+    for start, end, train in spans:
+        parts += [FlaggedPiece(done, None)] * (done < start) + [FlaggedPiece(start, train)]
+        done = end
+    return parts + [FlaggedPiece(done, None)] * (done < length)
+
+
+def clipped(spans: Sequence[FlaggedSpan], length: int) -> list[FlaggedSpan]:
+    """The spans of a text that lost its end. An emptied last span stays, since the stop token follows its flag."""
+    return [FlaggedSpan(min(start, length), min(end, length), train) for start, end, train in spans]
+
+
+def divide(
+    spans: Sequence[AuthoredSpan],
+    conversation: Conversation,
+    finder: TurnFinder,
+    rendered: Rendered,
+    sources: Mapping[int, Source],
+) -> tuple[list[AuthoredSpan], dict[AuthoredSpan, Weight]]:
+    """The messages' spans in the render, cut where their parts meet; and the flags of those that have one.
+
+    What the template writes before a message's text goes with its first part, and what it writes after with the last.
+    Reasoning and calls are no part of that text. `sources` has the replies that came from other renders.
+    """
+    messages, text = conversation.messages, rendered.own_text
+    parts: dict[int, list[FlaggedPiece]] = {}
+    for index, _, _ in spans:
+        message = messages[index]
+        if message.flagged_spans:
+            own = parts_of(message.flagged_spans, len(message.content))
+            before = [FlaggedPiece(0, None)] if message.reasoning else []
+            parts[index] = before + own + ([FlaggedPiece(len(message.content), None)] if message.tool_calls else [])
+    wanted = {index: [part.start for part in own[1:]] for index, own in parts.items() if own[1:]}
+    in_place = {index: positions for index, positions in wanted.items() if index not in sources}
+    places = find_places(finder, messages, conversation.tools, text, in_place) if in_place else {}
+    for index in wanted.keys() & sources.keys():
+        others, there, other, shift = sources[index]
+        found = find_places(finder, others, conversation.tools, other.own_text, {there: wanted[index]})
+        places[index] = [place and place + shift for place in found[there]]
+    divided, flags = [], {}
+    for index, start, end in spans:
+        edges = [start]
+        for position, place in zip(wanted.get(index, ()), places.get(index, ()), strict=True):
+            opening = messages[index].content[:position]
+            trimmed = opening.isspace() and not messages[index].reasoning and not text.endswith(opening, 0, place)
+            edges.append(start if trimmed else min(max(place, edges[-1]), end))
+        for part, left, right in zip(parts.get(index, [FlaggedPiece(0, None)]), edges, [*edges[1:], end], strict=True):
+            divided.append((index, left, right))
+            if part.train is not None:
+                flags[index, left, right] = part.train
+    return divided, flags
+
+
+def is_trained(message: Message) -> bool:
     """Whether a message is trained for its own sake, not just along with everything else."""
     whole = message.role == "assistant" if message.train is None else bool(message.train)
     if not message.flagged_spans:
@@ -21,12 +94,12 @@ def is_lesson(message: Message) -> bool:
     return any(whole if part.train is None else part.train for part in parts) or (whole and rest)
 
 
-def lesson_replies(messages: Sequence[Message]) -> list[int]:
-    return [index for index, message in enumerate(messages) if message.role == "assistant" and is_lesson(message)]
+def trained_replies(messages: Sequence[Message]) -> list[int]:
+    return [index for index, message in enumerate(messages) if message.role == "assistant" and is_trained(message)]
 
 
 def untrained(conversation: Conversation, indices: Collection[int]) -> Conversation:
-    """With nothing of these messages trained, whatever flags they or their parts have."""
+    """The conversation with these messages as context, whatever flags they or their parts have."""
     messages = list(conversation.messages)
     for index in indices:
         if (m := messages[index]).train is not False or m.flagged_spans:  # `replace` takes ten times as long.
@@ -98,19 +171,19 @@ class Weigher:
         if draft.flags:
             return False
         conversation = draft.conversation
-        lessons = [message for message in conversation.messages if is_lesson(message)]
-        if lessons and not any(m.content.strip() or m.reasoning or m.tool_calls for m in lessons):
+        trained = [message for message in conversation.messages if is_trained(message)]
+        if trained and not any(m.content.strip() or m.reasoning or m.tool_calls for m in trained):
             return True
         if draft.chat or conversation.plain is None:
             return self._loss_on == "full"
         completion = conversation.plain.completion
-        return self._context(draft) or not (completion if draft.pairing else completion.strip())
+        return self._context(draft) or not (completion if draft.joining else completion.strip())
 
     def _context(self, draft: Draft) -> bool:
         if draft.chat:
             return self.chat_context(draft.repeats_context)
-        if draft.pairing:
-            return draft.pairing.loss_mode == "full"
+        if draft.joining:
+            return draft.joining.loss_mode == "full"
         plain = draft.conversation.plain
         return self._loss_on == "full" or (plain is not None and plain.prompt is None)
 
@@ -122,3 +195,43 @@ def _weight(author: Author, draft: Draft, context: bool) -> Weight:
         return True
     message = draft.conversation.messages[author]
     return (context or message.role == "assistant") if message.train is None else message.train
+
+
+def scaled(example: Example, row_weight: float, options: Options, spared: np.ndarray | None = None) -> Example:
+    """Apply `prompt_weight`, the row's weight and `weigh_by`. `spared` marks tokens that get no `prompt_weight`."""
+    ids, weights = example.ids, example.weights.astype(np.float64)
+    if options.prompt_weight:
+        prompt = (weights == 0) & ~np.isin(ids, [UNKNOWN_TOKEN, *(options.skipped_tokens or ())])
+        if spared is not None:
+            prompt &= ~spared
+        # What a template writes after the last reply prompts nothing.
+        prompt[np.flatnonzero(weights).max(initial=0) :] = False
+        weights[prompt] = options.prompt_weight
+    weights[:1] = 0
+    targets = int(np.count_nonzero(weights)) or 1
+    with np.errstate(over="ignore", invalid="ignore"):
+        return Example(ids, compact(weights * (row_weight / targets ** _POWERS[options.weigh_by])))
+
+
+def weightless() -> RowError:
+    return RowError(
+        'its weight is 0, so it has no supervised token. Remove it, or pass on_unsupervised="drop".', "no_supervision"
+    )
+
+
+def excluded_tokens(authored: Authored, ids: np.ndarray) -> np.ndarray:
+    """Which of `ids` belong to messages that the data flags 0. `authored` is their draft, with every author found."""
+    excluded = np.zeros(len(authored.ids), bool)
+    messages = authored.draft.conversation.messages
+    for author, (first, last, _) in zip(authored.authors, authored.ranges, strict=True):
+        if author >= 0 and messages[author].excluded:
+            excluded[first:last] = True
+    found, text = set(authored.authors), "".join(each.text for each in authored.draft.texts)
+    unplaced = (m.content.strip() for index, m in enumerate(messages) if m.excluded and index not in found)
+    if not np.array_equal(authored.ids, ids) or any(said and said in text for said in unplaced):
+        raise RowError(
+            "a message that is flagged 0 cannot be told from the prompt around it, which prompt_weight would train. "
+            'Leave out prompt_weight, or pass history="template".',
+            "unclear_mask",
+        )
+    return excluded

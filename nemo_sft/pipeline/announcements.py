@@ -3,13 +3,15 @@
 import inspect
 import warnings
 
-from nemo_sft.core.errors import Problem, SFTDataError, printable
-from nemo_sft.core.options import Options
+from nemo_sft.core.errors import OptionError, Problem, SFTDataError, printable
+from nemo_sft.core.options import Options, Stage
+from nemo_sft.encoding.tasks.base import TOKEN_IDS
 from nemo_sft.pipeline.field_rules import judge_fields
-from nemo_sft.pipeline.notes import CUTS, NOTES, ROUTINE
-from nemo_sft.pipeline.report import Report
+from nemo_sft.pipeline.report import CUTS, NOTES, ROUTINE, Report
 
 _MOST_TARGETS_LOST = 0.05
+# These train tokenised rows that have no labels, or say how such rows are served. The pair task sets `preference`.
+_FOR_TOKEN_IDS_TOO = {"loss_on", "chat_template", "chat_template_kwargs", "preference"}
 
 
 def require_right_run(report: Report, options: Options, name: str) -> None:
@@ -17,6 +19,8 @@ def require_right_run(report: Report, options: Options, name: str) -> None:
     if errors := judge_fields(report.unused, list(report.formats), report.shapes).errors:
         lines = ["Using this data as it is would be wrong:", *map(str, errors)]
         raise SFTDataError("\n  ".join(lines), errors)
+    if set(report.formats) == {TOKEN_IDS} and (unused := set(options.changed(Stage.TEXT)) - _FOR_TOKEN_IDS_TOO):
+        raise OptionError(f"{min(unused)} applies to text, and the rows of {name} are tokenised already. Leave it out.")
     if options.overflow is None and options.overflow_rule == "fit" and (loss := great_loss(report)):
         cut = [problem for problem in report.noted if problem.reason == "truncated"]
         raise SFTDataError(

@@ -7,7 +7,7 @@ from uuid import UUID
 import pyarrow as pa
 
 from nemo_sft.core.errors import OptionError, Origin, SFTDataError
-from nemo_sft.encoding.pretokenized import TOKEN_KEYS
+from nemo_sft.encoding.token_rows import TOKEN_KEYS
 from nemo_sft.formats.row_weights import ROW_WEIGHTS
 from nemo_sft.formats.values import describe, fold_name, is_missing
 
@@ -27,9 +27,9 @@ def require_filled(names: Sequence[str], filled: Collection[str], source: str) -
         raise OptionError(f"keep_columns names {absent[0]!r}, but no row of {source} has a value there.")
 
 
-def kept_columns(names: Sequence[str], rows: Sequence[tuple[Origin, Mapping[str, Any]]]) -> pa.Table:
-    """One row for each of `rows`, with null where it lacks a column."""
-    return pa.table({name: _column(name, rows) for name in names})
+def kept_columns(names: Sequence[str], rows: Sequence[tuple[Origin, Mapping[str, Any]]]) -> dict[str, pa.Array]:
+    """One value for each of `rows`, with null where it lacks a column."""
+    return {name: _column(name, rows) for name in names}
 
 
 def _column(name: str, rows: Sequence[tuple[Origin, Mapping[str, Any]]]) -> pa.Array:

@@ -1,41 +1,23 @@
 """What becomes of each row: kept, cut, dropped or refused, and why. Reports and audits only present this."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
 
 import numpy as np
 
-from nemo_sft.core.conversation import Conversation
 from nemo_sft.core.errors import Origin, Problem, RowError
-from nemo_sft.core.examples import Example, Examples
+from nemo_sft.core.examples import Example, Examples, Origins
 from nemo_sft.core.options import Options
-from nemo_sft.core.origins import Origins
-from nemo_sft.encoding.encoder import Fitted
-from nemo_sft.formats.values import fold_name
-from nemo_sft.pipeline.drops import Drops
-from nemo_sft.pipeline.report import Report
+from nemo_sft.encoding.fitting import Fitted
+from nemo_sft.encoding.tasks.base import Reading, Row
+from nemo_sft.pipeline.report import Drops, Report
 
-Row = Mapping[str, Any]
 SourceRow = tuple[Origin, Row | RowError]
 # Preparation stops with an error at a refused row, and counts a dropped one.
 Fate = Literal["kept", "dropped", "refused"]
 # An empty row holds nothing to lose, and the user asked for the others to go.
 _ALWAYS_DROPPED = ("empty", "undesirable", "duplicate", "transform")
-
-
-class Reading(NamedTuple):
-    """A row, after any transform, and what was read from it."""
-
-    row: Row
-    conversation: Conversation
-    uses_template: bool
-
-    @classmethod
-    def of_columns(cls, row: Row, format: str, used: Collection[str]) -> "Reading":
-        """For a row that is not read as a conversation."""
-        unused = {name: value for name, value in row.items() if fold_name(name) not in used}
-        return cls(row, Conversation(format=format, unused=unused), False)
 
 
 class Outcome(NamedTuple):
@@ -55,10 +37,11 @@ class Outcome(NamedTuple):
 def judge(
     source_row: SourceRow,
     fitted: Sequence[Fitted] | RowError,
-    reading: Reading | None,
+    read: Sequence[Reading],
     options: Options,
 ) -> Outcome:
-    origin, row = source_row
+    """A row's outcome, from its examples or its error. `read` has one reading, or one for each example."""
+    (origin, row), reading = source_row, read[0] if read else None
     errors: list[RowError] = []
     if isinstance(fitted, RowError):
         errors, fitted = [fitted], ()
@@ -71,7 +54,7 @@ def judge(
         else:
             errors.append(each.error)
     problems = [Problem(origin, note) for note in dict.fromkeys(notes)] if notes else []
-    readings = [reading] * len(kept) if reading else ()
+    readings = read if len(read) == len(kept) else [*read[:1]] * len(kept)
     if reading and (blanks := reading.conversation.blanks):
         problems.append(Problem(origin, "blank_column", f"It is read without {blanks[0]!r}."))
     if not errors:

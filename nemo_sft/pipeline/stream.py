@@ -9,14 +9,17 @@ from itertools import islice
 
 from nemo_sft.core.errors import NoSupervisionError
 from nemo_sft.pipeline.announcements import require_right_run, warn_of, warnings_of
-from nemo_sft.pipeline.drops import Drops
 from nemo_sft.pipeline.pipeline import EncodedChunk, Pipeline
-from nemo_sft.pipeline.report import Report
+from nemo_sft.pipeline.report import Drops, Report
 from nemo_sft.sources.sources import Chunk, Source
 
 _log = logging.getLogger("nemo_sft")
 # One long row among the first few says little about the stream.
 _ROWS_TO_JUDGE_CUTS = 200
+_FAST_PATH_FAILED = (
+    "The fast path disagreed with the reference on this stream, and is not used from here on. Rows that it gave "
+    "earlier may be wrong too: pass fast=False, and start again."
+)
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,7 @@ class Stream:
         return self.pipeline.for_source(self.source)
 
     def watched(self, chunks: Iterable[EncodedChunk], *, quiet: bool = False) -> Iterator[EncodedChunk]:
-        """Pass chunks on. Training may stop before the stream does, so each kind of loss is announced at once."""
+        """The same chunks, with each kind of loss announced at once, since training may stop before the stream does."""
         name, options = self.source.names[0], self.pipeline.options
         so_far, said = Report(), set[object]()
         dropped: Counter[str] = Counter()
@@ -54,6 +57,9 @@ class Stream:
             found = warnings_of(replace(so_far, unused=fresh))
             for reason in report.reasons:
                 found[f"dropped: {reason}"] = f"{report.drops.first(reason).origin} is dropped ({reason})."
+            if report.fast_path_failed and "fast path" not in said:  # Every rank says so, since any may be alone in it.
+                said.add("fast path")
+                warn_of(_FAST_PATH_FAILED)
             for kind, text in found.items():
                 if not quiet and (kind not in said or kind == "unused_field"):
                     warn_of(f"{text} Later rows of the stream may be like it.")

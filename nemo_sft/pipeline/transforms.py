@@ -18,8 +18,9 @@ from uuid import UUID
 import numpy as np
 
 from nemo_sft.core.errors import Origin, RowError
+from nemo_sft.encoding.tasks.base import Row
 from nemo_sft.formats.values import MAX_NESTING, Struct, describe, fold_name, too_deep
-from nemo_sft.pipeline.outcomes import Row, SourceRow
+from nemo_sft.pipeline.outcomes import SourceRow
 from nemo_sft.sources.blocks import Block
 from nemo_sft.sources.sources import Chunk
 

@@ -6,6 +6,7 @@ from itertools import groupby
 
 from nemo_sft.core.options import Options
 from nemo_sft.encoding.encoder import Encoder
+from nemo_sft.encoding.fitting import Fitter
 from nemo_sft.tokenization.adapters import adapt
 from tests import resources
 
@@ -23,7 +24,7 @@ def encoder_of(tokenizer, template=None, **options):
 
 
 def fitted(encoder, conversation):
-    return [encoder.fit(encoder.weigh(each)) for each in encoder.tokenize(encoder.draft(conversation))]
+    return [Fitter(encoder).fit(encoder.weigh(each)) for each in encoder.tokenize(encoder.draft(conversation))]
 
 
 def trained_runs(example):

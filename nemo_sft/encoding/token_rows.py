@@ -1,19 +1,24 @@
-"""Rows that were tokenised elsewhere: their padding, their loss masks and the boundaries of their packs."""
+"""Rows that were tokenised elsewhere, or changed since: their padding, loss masks, packs and label convention.
 
-from collections.abc import Iterable, Iterator, Mapping
+Most rows fit one label convention only. Two kinds fit both: a token-aligned row that trains only its last token, and a
+shifted row whose targets all repeat the token before. Those follow the convention of the rest of their dataset.
+"""
+
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from contextlib import suppress
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from nemo_sft.core.arrays import offsets_of
-from nemo_sft.core.errors import RowError
-from nemo_sft.core.examples import LEAST_WEIGHT, MOST_WEIGHT, Example, compact, unusable
-from nemo_sft.core.labels import IGNORE, MAX_ID, PAD_KEY, WEIGHTS_KEY, Rows, disagreements
+from nemo_sft.core.arrays import offsets_of, sum_by_row
+from nemo_sft.core.errors import Origin, Problem, RowError, error_for
+from nemo_sft.core.examples import LEAST_WEIGHT, MOST_WEIGHT, Example, Examples, compact, unusable
+from nemo_sft.core.labels import IGNORE, MAX_ID, PAD_KEY, WEIGHTS_KEY, Rows, disagreements, from_rows
 from nemo_sft.core.options import Options
-from nemo_sft.encoding.importer import import_row
-from nemo_sft.encoding.scaling import weightless
+from nemo_sft.encoding.weights import weightless
+from nemo_sft.tokenization.interface import Vocabulary
 
 _BINARY_KEYS = ("completion_mask", "assistant_masks")
 # `weights` is tinker's name, and `loss_scale` ms-swift's.
@@ -25,6 +30,24 @@ TOKEN_KEYS = ("input_ids", "labels", "attention_mask", PAD_KEY, *BOUNDARY_KEYS, 
 PADDING_INSIDE = "its attention_mask has zeros between real tokens. Pad at the ends only; mask the loss with labels."
 WEIGHTS_WANTED = f"must hold weights, each 0 or from {LEAST_WEIGHT:g} to {MOST_WEIGHT:g}"
 TRAINED_PADDING = f"it has labels where its attention_mask marks padding. Set them to {IGNORE}, or mend the mask."
+_CONVENTIONS = {True: "shifted (labels[i] is input_ids[i + 1])", False: "token-aligned (labels[i] is input_ids[i])"}
+_NEITHER = (
+    f"its labels are neither {_CONVENTIONS[True]} nor {_CONVENTIONS[False]}. "
+    f"Use {IGNORE} for ignored tokens, attention_mask for padding, and position_ids for the boundaries of a pack."
+)
+_NO_TARGET = (
+    f"it has no supervised token: every label that has a token before it is {IGNORE}. "
+    'Mend its mask, or pass the rows through make_sft_dataset(..., on_unsupervised="drop").'
+)
+_DOUBTFUL = (
+    "its labels can be read both as shifted and as token-aligned, and the rows around it are of both kinds. Prepare "
+    'them all with one shift_labels; or pass them to make_sft_dataset with mask_alignment="aligned" or "shifted", '
+    "which says how to read such a row."
+)
+_READ_AS_SHIFTED = (
+    "Some rows' labels fit both conventions, and were read as shifted, like those of the other rows. To say which they "
+    'are, pass the rows to make_sft_dataset with mask_alignment="aligned" or "shifted".'
+)
 
 
 class TokenRow(NamedTuple):
@@ -215,3 +238,82 @@ def _implied_spans(row: Mapping[str, Any], real: np.ndarray, attention: np.ndarr
     if attention is not None:
         restarts |= np.diff(attention[cells]) != 0
     return list(pairwise([0, *cells[1:][restarts].tolist(), len(real)]))
+
+
+def settle_shift(dataset: Iterable[Rows]) -> bool:
+    """Whether a dataset is shifted, by its first row that fits one convention only. With none, it is token-aligned."""
+    return next(_shown_conventions(dataset), False)
+
+
+def settle_doubt(neighbours: Iterable[Rows], recorded: Set[bool | None]) -> bool | None:
+    """Whether rows that fit both conventions are shifted, or None if that cannot be known.
+
+    `recorded` holds the `shift_labels` of each preparation that they may come from.
+    """
+    known = {*_shown_conventions(neighbours), *map(bool, recorded)}
+    if known == {True} and not recorded:
+        warnings.warn(_READ_AS_SHIFTED, stacklevel=2)
+    return None if len(known) > 1 else True in known
+
+
+def _shown_conventions(dataset: Iterable[Rows]) -> Iterator[bool]:
+    for rows in dataset:
+        not_shifted, not_aligned = (disagreements(rows, shifted=shifted) > 0 for shifted in (True, False))
+        yield from dict.fromkeys(not_aligned[not_shifted != not_aligned].tolist())
+
+
+def import_row(rows: Rows, *, shifted: bool, weights: np.ndarray | None = None) -> Examples:
+    """One row's sequences, in the dataset's convention unless only the other fits."""
+    for convention in (shifted, not shifted):
+        if not disagreements(rows, shifted=convention).any():
+            return from_rows(rows, shifted=convention, weights=weights)
+    raise RowError(_NEITHER)
+
+
+def which_are_shifted(
+    rows: Rows, origin_of: Callable[[int], Origin], in_doubt: Callable[[], bool | None]
+) -> np.ndarray:
+    """Each row's own convention. `in_doubt` is asked only if some row fits both."""
+    not_shifted, not_aligned = (disagreements(rows, shifted=shifted) > 0 for shifted in (True, False))
+    _refuse(not_shifted & not_aligned, origin_of, "invalid", _NEITHER)
+    if (doubtful := ~(not_shifted | not_aligned)).any():
+        doubtful &= sum_by_row(rows.labels != IGNORE, rows.offsets) > 0
+    shifted = doubtful.any() and in_doubt()
+    if shifted is None:
+        _refuse(doubtful, origin_of, "invalid", _DOUBTFUL)
+    return not_aligned | doubtful if shifted else not_aligned
+
+
+def require_convention(rows: Rows, origin_of: Callable[[int], Origin], *, shifted: bool) -> None:
+    """For a collator that was told its rows' convention."""
+    found = which_are_shifted(rows, origin_of, lambda: shifted)
+    other = (found != shifted) & (sum_by_row(rows.labels != IGNORE, rows.offsets) > 0)
+    detail = f"its labels are {_CONVENTIONS[not shifted]}, but were expected to be {_CONVENTIONS[shifted]}. "
+    _refuse(other, origin_of, "invalid", detail + f"Pass shifted={not shifted}, or leave it out.")
+
+
+def import_rows(
+    rows: Rows, *, shifted: np.ndarray, origin_of: Callable[[int], Origin], weights: np.ndarray | None = None
+) -> Examples:
+    """Rows that go to training as they are, and so must all have a target. `shifted` is each one's convention."""
+    supervised = rows.labels != IGNORE
+    if weights is not None:
+        supervised &= weights != 0
+    supervised[rows.offsets[:-1][~shifted & (np.diff(rows.offsets) > 0)]] = False
+    _refuse(sum_by_row(supervised, rows.offsets) == 0, origin_of, "no_supervision", _NO_TARGET)
+    return from_rows(rows, shifted=shifted, weights=weights)
+
+
+def _refuse(wrong: np.ndarray, origin_of: Callable[[int], Origin], reason: str, detail: str) -> None:
+    if wrong.any():
+        raise error_for([Problem(origin_of(row), reason, detail) for row in np.flatnonzero(wrong)])
+
+
+def in_vocabulary(examples: list[Example], vocabulary: Vocabulary) -> list[Example]:
+    for example in examples:
+        if len(example.ids) and example.ids.max() >= vocabulary.size:
+            raise RowError(
+                f"it holds token id {example.ids.max()}, but the tokenizer has only {vocabulary.size} tokens. "
+                "Pass the tokenizer that made these rows."
+            )
+    return examples

@@ -1,13 +1,28 @@
-"""A long conversation as several that fit, which between them train each reply once."""
+"""Dividing a long row into several examples that between them train everything once.
+
+A conversation becomes windows. With room for four turns, ten might give these, of which the bracketed are trained:
+
+    [1 2 3 4]    1 4 [5 6]    1 6 [7 8]    1 8 [9 10]
+
+Running text goes on in further pieces.
+"""
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
+from itertools import pairwise
 from typing import NamedTuple
 
+import numpy as np
+
 from nemo_sft.core.conversation import INSTRUCTING_ROLES, Conversation, Message
-from nemo_sft.encoding.weights import is_lesson
+from nemo_sft.core.examples import Example
+from nemo_sft.encoding.search import doubling, most_that_fits
+from nemo_sft.encoding.weights import is_trained
+
+# A last piece of a token or two would teach the model to stop with nothing to go by.
+_LEAST_SHARE = 1 / 8
 
 
 class ChatWindow(NamedTuple):
@@ -45,18 +60,22 @@ class _Choice(NamedTuple):
 def chat_windows(
     conversation: Conversation, fits: Callable[[ChatWindow], bool], *, trains_context: bool
 ) -> Iterator[ChatWindow]:
-    """A window that holds one reply and no history may still be too long."""
+    """The windows of a conversation. One that holds a single reply and no history may still be too long."""
     maker = _WindowMaker(conversation, trains_context)
     choice_fits = cache(lambda choice: fits(maker.window(choice)))
-    lessons, done = maker.lessons, 0
-    while done < len(lessons):
-        choice = _widened(maker.smallest(lessons[done], choice_fits), lessons, done, choice_fits)
+    trained_turns, done = maker.trained_turns, 0
+    while done < len(trained_turns):
+        choice = _widened(maker.smallest(trained_turns[done], choice_fits), trained_turns, done, choice_fits)
         yield maker.window(choice)
-        done = bisect_left(lessons, choice.last + 1)
+        done = bisect_left(trained_turns, choice.last + 1)
 
 
-def _widened(least: _Choice, lessons: Sequence[int], done: int, fits: Callable[[_Choice], bool]) -> _Choice:
-    """New replies may displace half of the history that the first could have. History then fills what is left."""
+def _most(fits: Callable[[int], bool], most: int) -> int:
+    return most_that_fits(fits, 0, most, doubling(most))
+
+
+def _widened(least: _Choice, trained_turns: Sequence[int], done: int, fits: Callable[[_Choice], bool]) -> _Choice:
+    """Add later replies while the first keeps half of the history that it could have. Then fill up with history."""
     if not fits(least):
         return least
 
@@ -66,17 +85,8 @@ def _widened(least: _Choice, lessons: Sequence[int], done: int, fits: Callable[[
 
     earliest = with_history(least).first
     kept = least._replace(first=earliest and min(least.first, (earliest + least.own) // 2))
-    more = _most(lambda count: fits(kept._replace(last=lessons[done + count])), len(lessons) - done - 1)
-    return with_history(kept._replace(last=lessons[done + more]))
-
-
-def _most(holds: Callable[[int], bool], limit: int) -> int:
-    """The greatest count up to `limit` that holds. Doubling first keeps every try near the size of a window."""
-    known = 0
-    while known < limit and holds(tried := min(limit, 2 * known + 1)):
-        known = tried
-    doubtful = range(known + 1, min(limit, 2 * known + 1))
-    return known + bisect_left(doubtful, True, key=lambda count: not holds(count))
+    more = _most(lambda count: fits(kept._replace(last=trained_turns[done + count])), len(trained_turns) - done - 1)
+    return with_history(kept._replace(last=trained_turns[done + more]))
 
 
 class _WindowMaker:
@@ -85,17 +95,17 @@ class _WindowMaker:
         self._messages = messages = conversation.messages
         self._head = range(next((i for i, m in enumerate(messages) if m.role not in INSTRUCTING_ROLES), 0))
         self._turns = turns = _turns(messages, len(self._head))
-        self.lessons = [
+        self.trained_turns = [
             at
             for at, turn in enumerate(turns)
-            if trains_context or any(map(is_lesson, messages[turn.request.start : turn.results.stop]))
+            if trains_context or any(map(is_trained, messages[turn.request.start : turn.results.stop]))
         ]
         # The first request, and the turn that ends its exchange, so that roles still alternate after it.
         self._task = next((at for at, turn in enumerate(turns) if turn.request), 0)
         self._task_end = max((at for at, turn in enumerate(turns) if turn.opener == self._task), default=0)
 
     def smallest(self, own: int, fits: Callable[[_Choice], bool]) -> _Choice:
-        """A reply needs the results that it answers more than its own, and more than an earlier exchange's task."""
+        """The least window for a turn. The results that it answers stay longer than its own and the first request."""
         turns = self._turns
         first = own - 1 if own and not turns[own].request else own
         for with_task, with_last_results in ((True, True), (True, False), (False, True), (False, False)):
@@ -117,7 +127,7 @@ class _WindowMaker:
         if not first.request:
             indices += turns[first.opener].request
         indices += range(first.request.start, last.results.stop if choice.with_last_results else last.reply.stop)
-        is_first = choice.own == self.lessons[0]
+        is_first = choice.own == self.trained_turns[0]
         own_start, repeats = turns[choice.own].request.start, not is_first
         messages = []
         for index in indices:
@@ -147,3 +157,20 @@ def _turns(messages: Sequence[Message], start: int) -> list[_Turn]:
         turns.append(_Turn(request, reply, results, turns[-1].opener if turns and not request else len(turns)))
         start = results.stop
     return turns
+
+
+def pieces_of(text: Example, limit: int, prefix: Sequence[int]) -> list[Example]:
+    """Each later piece opens with `prefix` (BOS) and the last token of the piece before, which it does not train.
+
+    With a limit of 4, `BOS a b c d e EOS` gives `BOS a b c`, `BOS c d e` and `BOS e EOS`.
+    """
+    head = np.array(prefix if limit > len(prefix) + 1 else (), text.ids.dtype)
+    step = limit - len(head) - 1
+    edges = [*range(limit, len(text.ids), step), len(text.ids)]
+    edges[-2] = min(edges[-2], len(text.ids) - int(step * _LEAST_SHARE))
+    untrained = np.zeros(len(head) + 1, text.weights.dtype)
+    later = [
+        Example(np.concatenate([head, text.ids[start - 1 : end]]), np.concatenate([untrained, text.weights[start:end]]))
+        for start, end in pairwise(edges)
+    ]
+    return [text.cut(edges[0]), *later]

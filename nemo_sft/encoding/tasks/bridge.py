@@ -1,7 +1,8 @@
-"""Megatron-Bridge's prompt/completion preprocessing: the two pieces are tokenised apart, then joined."""
+"""Megatron-Bridge's preprocessing: a prompt and its completion are tokenised apart, and then joined."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
+from functools import cached_property
 from importlib import import_module
 from string import Formatter
 from typing import TYPE_CHECKING, Any, Literal
@@ -9,11 +10,13 @@ from typing import TYPE_CHECKING, Any, Literal
 from nemo_sft.core.conversation import Conversation, PlainText
 from nemo_sft.core.errors import NoSupervisionError, OptionError, RowError
 from nemo_sft.core.options import Options, require_choice, require_count
-from nemo_sft.encoding.assembly import join_pair
-from nemo_sft.encoding.drafts import COMPLETION, Draft, Pairing
-from nemo_sft.encoding.truncation import cut_pair, is_kept
+from nemo_sft.encoding.drafts import COMPLETION, Draft, Joining, join_parts
+from nemo_sft.encoding.tasks.base import Drafted, Reading, Row
+from nemo_sft.encoding.tasks.sft import SFTTask
+from nemo_sft.encoding.truncation import cut_parts, is_kept
 from nemo_sft.encoding.weights import Weigher
-from nemo_sft.formats.values import require_text
+from nemo_sft.formats.row_weights import row_weight
+from nemo_sft.formats.values import fold_name, require_text
 from nemo_sft.tokenization.interface import MarkedText, TextEncoder
 from nemo_sft.tokenization.live import LiveTokenizer
 from nemo_sft.tokenization.loading import LoadedTokenizer
@@ -21,6 +24,7 @@ from nemo_sft.tokenization.loading import LoadedTokenizer
 if TYPE_CHECKING:
     from torch import Tensor
 
+FORMAT = "prompt and completion"
 _CONVERSATION_KEYS = ("messages", "conversation", "conversations")
 
 
@@ -75,7 +79,7 @@ class TokenizedPromptCompletion:
     completion_ids: "Tensor"  # Without EOS.
 
 
-class PairDrafter:
+class _Drafter:
     """Rows to drafts. With `literal`, the name of a special token is ordinary text."""
 
     def __init__(
@@ -90,7 +94,7 @@ class PairDrafter:
         self._separator = config.separator
         if self._separator.startswith(" ") and not _is_space_sensitive(tokenizer):
             self._separator = self._separator[1:]
-        self.pairing = Pairing(
+        self.joining = Joining(
             head=[*_special(config.add_bos, "bos", tokenizer), *map(int, prefix)],
             middle=_special(config.add_sep, "sep", tokenizer),
             tail=_special(config.add_eos, "eos", tokenizer),
@@ -103,7 +107,40 @@ class PairDrafter:
         texts = (self._config.prompt_template.format(prompt=prompt), self._separator + completion)
         marked = [MarkedText(text, literal=[(0, len(text))] if self._literal else ()) for text in texts]
         notes = [] if completion.strip() else [(COMPLETION, "empty_reply")]
-        return Draft(marked, (), Conversation(plain=PlainText(prompt, completion)), False, notes, pairing=self.pairing)
+        return Draft(marked, (), Conversation(plain=PlainText(prompt, completion)), False, notes, joining=self.joining)
+
+
+class BridgeTask(SFTTask):
+    """SFT with the option `preprocessing`."""
+
+    @classmethod
+    def settled(cls, options: Options) -> Options:
+        """The config decides these itself, so they would be ignored."""
+        if options.loss_on == "full" and own_config(options.preprocessing).loss_mode != "full":
+            raise OptionError('loss_on="full" does not apply with preprocessing. Give the config loss_mode="full".')
+        if options.columns:
+            raise OptionError(
+                "columns does not apply with preprocessing. Set prompt_column and completion_column in it."
+            )
+        if options.chat or options.chat_template is not None:
+            raise OptionError("preprocessing uses no chat template. Leave it out, or leave out chat and chat_template.")
+        return options
+
+    @cached_property
+    def _drafter(self) -> _Drafter:
+        tokenizer = self.encoder.tokenizer.reference
+        return _Drafter(own_config(self.options.preprocessing), tokenizer, literal=tokenizer.vocabulary.names_are_text)
+
+    def draft_columns(self, row: Row) -> tuple[Draft, set[str]]:
+        """The draft, and the folded names of the two columns that it is made from."""
+        config = self.options.preprocessing
+        return self._drafter.draft(row), {fold_name(config.prompt_column), fold_name(config.completion_column)}
+
+    def draft_text(self, row: Row, with_uncut: bool) -> Drafted:
+        draft, used = self.draft_columns(row)
+        others = {name: row[name] for name in row if fold_name(name) not in used}
+        draft.conversation.weight, taken = row_weight(others, self.options)
+        return Drafted([Reading.of_columns(row, FORMAT, used | taken)], [draft])
 
 
 def tokenize_prompt_completion_example(
@@ -136,13 +173,13 @@ def tokenize_prompt_completion_example(
     if allow_missing_completion and preprocessing.prompt_column in example:
         example = {preprocessing.completion_column: "", **example}
     reserve = require_count("minimum_completion_length", minimum_completion_length, 0)
-    drafter = PairDrafter(preprocessing, live, prefix=prefix_token_ids)
-    draft, pairing, weigher = drafter.draft(example), drafter.pairing, Weigher(skipped_tokens=skipped_tokens)
-    whole = join_pair(draft, pairing, *live.encode(draft.texts))
-    removed = [] if max_length is None else cut_pair(whole, pairing, require_count("max_length", max_length), reserve)
+    drafter = _Drafter(preprocessing, live, prefix=prefix_token_ids)
+    draft, joining, weigher = drafter.draft(example), drafter.joining, Weigher(skipped_tokens=skipped_tokens)
+    whole = join_parts(draft, joining, *live.encode(draft.texts))
+    removed = [] if max_length is None else cut_parts(whole, joining, require_count("max_length", max_length), reserve)
     kept = is_kept(len(whole.ids), removed)
     ids, trained = whole.ids[kept], weigher.skip(weigher.weigh(whole)[0]).trained[kept]
-    start, end = int(kept[: whole.completion_start].sum()), len(ids) - len(pairing.tail)
+    start, end = int(kept[: whole.completion_start].sum()), len(ids) - len(joining.tail)
     if len(ids) < 2:
         raise NoSupervisionError("A row needs at least two tokens to have a supervised token: one predicts the next.")
     if not trained[1:].any() and not weigher.may_be_empty(draft):
@@ -156,18 +193,6 @@ def tokenize_prompt_completion_example(
     return TokenizedPromptCompletion(
         input_ids, torch.from_numpy(trained), input_ids[:start].clone(), input_ids[start:end].clone()
     )
-
-
-def check_preprocessing(options: Options) -> None:
-    """A Megatron-Bridge config decides these itself, so they would be ignored."""
-    if options.preprocessing is None:
-        return
-    if options.loss_on == "full" and own_config(options.preprocessing).loss_mode != "full":
-        raise OptionError('loss_on="full" does not apply with preprocessing. Give the config loss_mode="full".')
-    if options.columns:
-        raise OptionError("columns does not apply with preprocessing. Set prompt_column and completion_column in it.")
-    if options.chat or options.chat_template is not None:
-        raise OptionError("preprocessing uses no chat template. Leave it out, or leave out chat and chat_template.")
 
 
 def own_config(config: object) -> PromptCompletionSFTPreprocessingConfig:

@@ -1,30 +1,42 @@
-"""A preference pair to two examples with one prompt. Each side is drafted, weighed and cut as any example is."""
+"""Preference pairs: a row gives two examples with one prompt, the chosen one first, or none.
+
+Each side is drafted, weighed and cut as any example is.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from nemo_sft.core.errors import RowError
+from nemo_sft.core.conversation import Pair
+from nemo_sft.core.errors import OptionError, RowError
 from nemo_sft.core.examples import Example
-from nemo_sft.core.options import Options
-from nemo_sft.core.pairs import ID_KEYS, PROMPT_KEY, SIDE_KEYS, SIDE_MASK_KEYS, Pair
+from nemo_sft.core.labels import ID_KEYS, PROMPT_KEY, SIDE_KEYS, SIDE_MASK_KEYS
+from nemo_sft.core.options import Options, defaults_of
 from nemo_sft.encoding.drafts import Authored, Draft
-from nemo_sft.encoding.encoder import Candidate, Encoder, Fitted
-from nemo_sft.encoding.pretokenized import read_integers
+from nemo_sft.encoding.encoder import Candidate, Encoder
+from nemo_sft.encoding.fitting import Fitted, Fitter
+from nemo_sft.encoding.tasks.base import TOKEN_IDS, Drafted, Reading, Row, Task
+from nemo_sft.encoding.token_rows import in_vocabulary, read_integers
 from nemo_sft.encoding.truncation import Removed, is_kept
 from nemo_sft.encoding.weights import untrained
-from nemo_sft.formats.pairs import identical_sides
-from nemo_sft.tokenization.interface import Tokenizer
+from nemo_sft.formats.detection import KNOWN_COLUMNS
+from nemo_sft.formats.pairs import identical_sides, read_pair
+from nemo_sft.formats.row_weights import row_weight
 
 _NAMES = ("chosen", "rejected")
+# Accepted, so that one set of options serves both stages. They describe rows with labels.
+_ONLY_FOR_LABELS = ("mask_alignment", "shift_labels", "pad")
+# Tokenising with `map` leaves the text beside its ids.
+_BESIDE_TOKEN_IDS = {*ID_KEYS, *SIDE_MASK_KEYS, *KNOWN_COLUMNS} - {"label"}
 # These notes say what the model learns to write, and it learns not to write a rejected side.
 _WHEN_REJECTED = {"empty_reply": "empty_rejected", "escaped_in_reply": "escaped_control_token", "empty_reasoning": ""}
 
 
 class _Sides(NamedTuple):
-    """Each example ends with its last scored token."""
+    """A pair's two examples. Each ends with its last scored token."""
 
     examples: Sequence[Example]
     prompt_length: int
@@ -41,7 +53,7 @@ def prompt_length(chosen: Example, rejected: Example) -> int:
     return int(np.append(chosen.ids[:most] != rejected.ids[:most], True).argmax())
 
 
-def read_tokenised_pair(row: Mapping[str, Any]) -> list[Example]:
+def _read_tokens(row: Mapping[str, Any]) -> list[Example]:
     prompt, *sides = (read_integers(row, key) for key in ID_KEYS)
     examples = []
     for side, key, mask_key in zip(sides, SIDE_KEYS, SIDE_MASK_KEYS, strict=True):
@@ -57,9 +69,66 @@ def read_tokenised_pair(row: Mapping[str, Any]) -> list[Example]:
     return examples
 
 
-class PairEncoder:
-    def __init__(self, encoder: Encoder, tokenizer: Tokenizer, options: Options) -> None:
-        self._encoder, self._tokenizer, self._options = encoder, tokenizer, options
+def pair_options(options: Options) -> Options:
+    """Refuse the options that pairs cannot obey."""
+    refused = {
+        "streaming=True": options.streaming and "they are not streamed, and `limit` reads only a source's start",
+        'loss_on="full"': options.loss_on == "full" and "only their replies are scored",
+        'overflow="windows"': options.overflow == "windows" and "each is kept, cut or dropped whole",
+        "preprocessing": options.preprocessing is not None and "it reads one prompt and one completion",
+        "prompt_weight": options.prompt_weight and "only their replies are scored",
+        "weigh_by": options.weigh_by != "token" and "a side's log-probability is a plain sum",
+    }
+    for option, cause in refused.items():
+        if cause:
+            raise OptionError(f"{option} does not apply to preference pairs: {cause}. Leave it out.")
+    if taken := [name for name in options.keep_columns or () if name in (*ID_KEYS, *SIDE_MASK_KEYS)]:
+        raise OptionError(f"keep_columns cannot carry {taken[0]!r}, which describes the tokens. Rename the column.")
+    return options.but(preference="chosen", **defaults_of(*_ONLY_FOR_LABELS))
+
+
+class PairTask(Task):
+    stored_name = "read_pair"
+
+    @classmethod
+    def settled(cls, options: Options) -> Options:
+        return pair_options(options)
+
+    @cached_property
+    def _as_served(self) -> "_SideEncoder":
+        return _SideEncoder(self.encoder)
+
+    def draft(self, row: Row, *, with_uncut: bool) -> Drafted:
+        if row_weight(row, self.options)[0] not in (0, 1):
+            raise RowError(
+                "it has a weight other than 0 and 1, which a pair cannot carry. Name that column in `ignore`.",
+                "bad_weight",
+            )
+        sides = self._as_served
+        if row.get(PROMPT_KEY) is not None:
+            examples = in_vocabulary(_read_tokens(row), self.encoder.tokenizer.vocabulary)
+            reading = Reading.of_columns(row, TOKEN_IDS, _BESIDE_TOKEN_IDS)
+            return Drafted([reading], candidates=list(map(Candidate, examples)), state=(sides, None))
+        pair = read_pair(row, self.options)
+        try:
+            drafts = sides.draft(pair)
+        except RowError as error:
+            if error.reason != "split_side" or self.options.history:
+                raise
+            sides = _SideEncoder(self.encoder.rendering_whole)  # A side must be one example.
+            drafts = sides.draft(pair)
+        readings = [Reading(row, side, draft.chat) for side, draft in zip(pair[:2], drafts, strict=True)]
+        return Drafted(readings, drafts, state=(sides, pair))
+
+    def fit(self, drafted: Drafted, tokens: Sequence[Authored]) -> Sequence[Fitted]:
+        sides, pair = drafted.state
+        return sides.fit(drafted.candidates or list(map(self.encoder.weigh, tokens)), pair)
+
+
+class _SideEncoder:
+    def __init__(self, encoder: Encoder) -> None:
+        self._encoder, self._tokenizer, self._options = encoder, encoder.tokenizer, encoder.options
+        self._fit = Fitter(encoder).fit
 
     def draft(self, pair: Pair) -> list[Draft]:
         drafts = []
@@ -79,7 +148,7 @@ class PairEncoder:
     def fit(self, candidates: Sequence[Candidate], pair: Pair | None) -> list[Fitted]:
         """Both examples, or a `RowError` for the whole pair. There is no `pair` for a row that came as tokens."""
         earlier = sum(m.role == "assistant" for m in pair.chosen.messages[: pair.prompt_length]) if pair else 0
-        alone = list(map(self._encoder.fit, candidates))
+        alone = list(map(self._fit, candidates))
         whole = sides = self._joined(candidates, alone, earlier)
         if _score_the_same(whole.examples):
             raise identical_sides("its chosen and rejected sides have the same scored tokens")
@@ -100,7 +169,7 @@ class PairEncoder:
         ]
 
     def _joined(self, candidates: Sequence[Candidate], alone: Sequence[Fitted], earlier: int) -> _Sides:
-        """`earlier` counts the replies within the prompt."""
+        """The two examples with one prompt. `earlier` counts the replies within that prompt."""
         examples = [_scored(fitted.uncut, name) for fitted, name in zip(alone, _NAMES, strict=True)]
         notes = [*candidates[0].notes, *filter(None, (_WHEN_REJECTED.get(note, note) for note in candidates[1].notes))]
         starts = [_reply_start(each.authored, earlier) for each in candidates if each.authored]
@@ -162,7 +231,7 @@ class PairEncoder:
         chosen, rejected = (replace(side, messages=[*side.messages[:start], *side.messages[end:]]) for side in sides)
         # Their prompts are flagged as untrained already.
         candidates = list(map(self._encoder.weigh, self._encoder.tokenize(self.draft(Pair(chosen, rejected, 0)))))
-        alone = list(map(self._encoder.fit, candidates))
+        alone = list(map(self._fit, candidates))
         shorter = self._joined(candidates, alone, earlier)
         is_too_long = shorter.longest > (self._options.seq_length or 0)
         return self._with_shorter_prompt(shorter, candidates, alone, earlier) if is_too_long else shorter
@@ -183,7 +252,7 @@ class PairEncoder:
 
 
 def _scored(example: Example, name: str) -> Example:
-    """Up to its last scored token, with weights of its own."""
+    """A copy of the example that ends with its last scored token."""
     (scored,) = example.trained.nonzero()
     if not len(scored):
         raise RowError(

@@ -1,0 +1,59 @@
+"""Supervised fine-tuning: a row gives the examples that train its replies."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+from nemo_sft.core.conversation import Conversation
+from nemo_sft.encoding.drafts import Authored
+from nemo_sft.encoding.encoder import Candidate
+from nemo_sft.encoding.fitting import Fitted, Fitter
+from nemo_sft.encoding.tasks.base import TOKEN_IDS, Drafted, Reading, Row, Task
+from nemo_sft.encoding.token_rows import TOKEN_KEYS, in_vocabulary, read_examples
+from nemo_sft.formats import read_conversation, read_passage
+from nemo_sft.formats.detection import KNOWN_COLUMNS
+from nemo_sft.formats.row_weights import row_weight
+from nemo_sft.formats.values import fold_name
+
+# Tokenising with `map` leaves the text beside its ids.
+_BESIDE_TOKEN_IDS = {*map(fold_name, TOKEN_KEYS), *KNOWN_COLUMNS, "seq_lens_padded", "token_type_ids"} - {"label"}
+
+
+class SFTTask(Task):
+    stored_name = "read_conversation"
+    reads_labels = True
+
+    @cached_property
+    def _fitter(self) -> Fitter:
+        return Fitter(self.encoder)
+
+    def read(self, row: Row) -> Conversation:
+        return read_conversation(row, self.options)
+
+    def draft(self, row: Row, *, with_uncut: bool) -> Drafted:
+        return self.draft_text(row, with_uncut) if row.get("input_ids") is None else self._from_tokens(row)
+
+    def draft_text(self, row: Row, with_uncut: bool) -> Drafted:
+        conversation = self.read(row)
+        drafts = self.encoder.draft(conversation, with_uncut=with_uncut)
+        return Drafted([Reading(row, conversation, drafts[0].chat)], drafts)
+
+    def _from_tokens(self, row: Row) -> Drafted:
+        weight, taken = row_weight(row, self.options)
+        examples, doubtful = read_examples(row, self.options, shifted=self.shifted_labels)
+        notes = ["ambiguous_labels"] if doubtful and not self.options.mask_alignment else []
+        known = in_vocabulary(examples, self.encoder.tokenizer.vocabulary)
+        reading = Reading.of_columns(row, TOKEN_IDS, _BESIDE_TOKEN_IDS | taken if taken else _BESIDE_TOKEN_IDS)
+        return Drafted([reading], candidates=[Candidate(example, notes, None, weight) for example in known])
+
+    def fit(self, drafted: Drafted, tokens: Sequence[Authored]) -> Sequence[Fitted]:
+        candidates = drafted.candidates or list(map(self.encoder.weigh, tokens))
+        return self._fitter.fit_row(candidates, drafted.readings[0].conversation)
+
+
+class SquadTask(SFTTask):
+    """Reads every row as a passage with a question, whatever other columns it has."""
+
+    stored_name = "read_passage"
+
+    def read(self, row: Row) -> Conversation:
+        return read_passage(row, self.options)

@@ -66,9 +66,9 @@ def test_all_reasoning_of_a_public_set_is_trained_once(qwen3, template):
     ]
     thoughts = [part["value"].strip() for part in parts if part["type"] == "reasoning"]
     dataset, _ = prepared(path, qwen3, chat_template=source(template))
-    found = [text.partition("</think>")[0].removeprefix("<think>").strip() for text in trained(dataset, qwen3)]
-    assert len(thoughts) == 112
-    assert sorted(filter(None, found)) == sorted(qwen3.decode(qwen3.encode(text)) for text in thoughts)
+    texts = trained(dataset, qwen3)
+    assert len(thoughts) == len(texts) == 112
+    assert [sum(qwen3.decode(qwen3.encode(thought)) in text for text in texts) for thought in thoughts] == [1] * 112
 
 
 @pytest.mark.parametrize("name", ["smol", "qwen3", "llama2-chat", "gpt2"])

@@ -1,4 +1,4 @@
-"""What every kind of input is reduced to: parts, each a run of blocks of rows."""
+"""What every source is reduced to: parts, such as files, each of which yields its rows in blocks."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, Protocol
@@ -6,12 +6,14 @@ from typing import Any, NamedTuple, Protocol
 BLOCK_BYTES = 2 << 20
 BLOCK_ROWS = 2000
 
-# A row's line, where it has one, and the row or its RowError.
+# Each row's line, where it has one, and the row or its RowError.
 NumberedRows = Iterable[tuple[int | None, Any]]
+# The same from a reader of text or sheets, with each row's size in characters.
+SizedRows = Iterator[tuple[int, Any, int]]
 
 
 class Block(NamedTuple):
-    """Rows that are counted but perhaps not yet read. `read` pickles."""
+    """Rows that are counted but perhaps not yet read. `read` can be pickled, so a worker can do the reading."""
 
     size: int
     rows: int
@@ -19,16 +21,19 @@ class Block(NamedTuple):
 
 
 class Part(Protocol):
+    """One file, sheet, list or Dataset of a source."""
+
     name: str
 
     @property
     def size(self) -> int | None:
         """Bytes for a file, else rows; the blocks' sizes add up to it."""
 
-    def digest(self) -> str: ...
+    def digest(self) -> str:
+        """A hash of the content."""
 
     def stamp(self) -> str | None:
-        """Found without reading, and unchanged only while the digest is. None where nothing can be trusted."""
+        """A cheap stand-in for the digest, such as a file's size and times. None where nothing can be trusted."""
 
     def blocks(self, scale: int) -> Iterator[Block]:
         """Blocks of about `scale` times the usual size."""

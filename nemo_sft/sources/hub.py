@@ -1,21 +1,24 @@
 """Data sets on the Hugging Face Hub."""
 
+import difflib
 import inspect
 import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 from nemo_sft.core.errors import OptionError, SourceNotFoundError
 from nemo_sft.core.options import Options
-from nemo_sft.sources.files.file_names import has_data_suffix
-from nemo_sft.sources.retries import with_retries
-from nemo_sft.sources.urls import without_secrets
+from nemo_sft.sources.files import DATA_SUFFIXES, data_suffix, is_markdown
+from nemo_sft.sources.urls import with_retries, without_secrets
 
 if TYPE_CHECKING:
     from datasets import Dataset, DatasetBuilder, DatasetDict, IterableDataset, IterableDatasetDict
 
+AnyDataset: TypeAlias = "Dataset | DatasetDict | IterableDataset | IterableDatasetDict"
+
+_FILE_SUFFIXES = (*DATA_SUFFIXES, ".txt", ".xlsx", ".xls", ".zip")
 _NAME = re.compile(r"(?P<repository>(?:(?P<owner>\w[\w.-]*)/)?\w[\w.-]*)(?::(?P<config>[\w.-]+))?", re.ASCII)
 _COMMIT = re.compile("[0-9a-f]{40}")
 _RENAMED = {"squad": "rajpurkar/squad", "squad_v2": "rajpurkar/squad_v2"}
@@ -24,7 +27,9 @@ _RENAMED = {"squad": "rajpurkar/squad", "squad_v2": "rajpurkar/squad_v2"}
 def is_hub_name(source: str) -> bool:
     """False for anything that looks like a path, so that a mistyped path is reported as one."""
     match = _NAME.fullmatch(source)
-    if not match or os.path.lexists(source) or has_data_suffix(source):
+    # A near miss such as `.jsnol` is a file's extension too.
+    is_file = is_markdown(source) or difflib.get_close_matches(data_suffix(source), _FILE_SUFFIXES, cutoff=0.75)
+    if not match or is_file or os.path.lexists(source):
         return False
     return not (match["owner"] and os.path.isdir(match["owner"]))
 
@@ -33,9 +38,7 @@ def full_name(source: str) -> str:
     return _RENAMED.get(source, source)
 
 
-def load_from_hub(
-    source: str, split: str | None, options: Options
-) -> "Dataset | DatasetDict | IterableDataset | IterableDatasetDict":
+def load_from_hub(source: str, split: str | None, options: Options) -> AnyDataset:
     """One split, or all of them. No loading script is run, though `datasets` 3 would offer to."""
     from datasets.packaged_modules import _PACKAGED_DATASETS_MODULES
 
@@ -60,10 +63,8 @@ def load_from_hub(
         ) from None
 
 
-def _load(
-    repository: str, config: str | None, split: str | None, options: Options
-) -> "Dataset | DatasetDict | IterableDataset | IterableDatasetDict":
-    """`load_dataset` in its two steps, since the first may pick the wrong cached copy."""
+def _load(repository: str, config: str | None, split: str | None, options: Options) -> AnyDataset:
+    """The two steps of `load_dataset`, taken apart since the first may pick the wrong cached copy."""
     from datasets import load_dataset_builder
     from datasets.packaged_modules.cache.cache import Cache
 
@@ -75,6 +76,8 @@ def _load(
         token=options.token,
         data_files=data_files_by_split(options) or None,
         **({"trust_remote_code": False} if runs_scripts else {}),
+        # Only the text reader is given this option.
+        **({"encoding": options.encoding} if options.encoding else {}),
     )
     if isinstance(builder, Cache):
         builder = _cached_revision(builder, repository, options.revision)
@@ -85,7 +88,7 @@ def _load(
 
 
 def _cached_revision(latest: "DatasetBuilder", repository: str, revision: str | None) -> "DatasetBuilder":
-    """When the hub fails, `datasets` takes the copy that it cached last, whatever its revision."""
+    """The cached copy of a revision. When the hub fails, `datasets` takes its latest copy, of any revision."""
     from huggingface_hub.constants import HF_HUB_CACHE
 
     commit = revision or "main"
@@ -107,7 +110,7 @@ def _cached_revision(latest: "DatasetBuilder", repository: str, revision: str | 
 
 
 def data_files_by_split(options: Options) -> dict[str, list[str]]:
-    """As in `datasets`, files given without a split's name are training data."""
+    """The data_files option as a list for each split. Files given without a split's name are training data."""
     if options.data_files is None:
         return {}
     given = options.data_files if isinstance(options.data_files, Mapping) else {"train": options.data_files}

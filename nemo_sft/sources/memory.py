@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import xxhash
 
-from nemo_sft.core.labels import with_its_weights
+from nemo_sft.core.labels import WEIGHTS_KEY, with_its_weights
+from nemo_sft.core.options import Options
 from nemo_sft.formats.values import Struct, within_nesting
 from nemo_sft.sources.arrow import class_metadata, class_namers, serialise, table_blocks
 from nemo_sft.sources.blocks import BLOCK_ROWS, Block, unnumbered
@@ -18,13 +19,16 @@ from nemo_sft.sources.blocks import BLOCK_ROWS, Block, unnumbered
 if TYPE_CHECKING:
     from datasets import Dataset, IterableDataset
 
+# A stream may be endless, or larger than the disk, so it is identified by its first rows.
+_STREAM_ROWS_HASHED = 1000
+
 
 class ListPart:
-    def __init__(
-        self, rows: Iterable[Any], shows_objects: bool, name: str = "list", *, needs_weights: bool = True
-    ) -> None:
-        self._rows, self._shows_objects = list(map(with_its_weights, rows) if needs_weights else rows), shows_objects
-        self.name = name
+    name = "list"
+
+    def __init__(self, rows: Iterable[Any], options: Options) -> None:
+        self._rows = list(map(with_its_weights, rows) if _needs_weights(options) else rows)
+        self._shows_objects = _shows_objects(options)
         self.size: int | None = len(self._rows)
 
     def digest(self) -> str:
@@ -40,7 +44,7 @@ class ListPart:
 class DatasetPart:
     """A `datasets.Dataset`, read as Arrow so that no image is decoded and no JSON column is rounded."""
 
-    def __init__(self, dataset: "Dataset", name: str, stamp: str | None = None, *, is_cached: bool = True) -> None:
+    def __init__(self, dataset: "Dataset", name: str, stamp: str | None, *, is_cached: bool) -> None:
         self._stamp, self._is_cached = stamp, is_cached
         self._dataset = dataset.with_format("arrow")
         self.name = name
@@ -59,23 +63,15 @@ class DatasetPart:
         return _arrow_blocks(self._dataset, scale)
 
 
-class StreamPart:
+class ComputedPart:
     """Rows that a `datasets` object computes as it goes: an IterableDataset, or a Dataset with a transform."""
 
     size: int | None = None
 
-    def __init__(
-        self,
-        dataset: "Dataset | IterableDataset",
-        name: str,
-        rows_hashed: int | None,
-        shows_objects: bool,
-        *,
-        needs_weights: bool = True,
-    ) -> None:
-        self._dataset, self._needs_weights = dataset, needs_weights
-        self._rows_hashed, self._shows_objects = rows_hashed, shows_objects
-        self.name = name
+    def __init__(self, dataset: "Dataset | IterableDataset", name: str, options: Options) -> None:
+        self._dataset, self.name = dataset, name
+        self._needs_weights, self._shows_objects = _needs_weights(options), _shows_objects(options)
+        self._rows_hashed = _STREAM_ROWS_HASHED if options.streaming else None
 
     def digest(self) -> str:
         rows = (row for block in self.blocks(1) for _, row in block.read())
@@ -96,6 +92,15 @@ class StreamPart:
             yield from _arrow_blocks(self._dataset.with_format("arrow"), scale)
 
 
+def _needs_weights(options: Options) -> bool:
+    return WEIGHTS_KEY not in (options.ignore or ())
+
+
+def _shows_objects(options: Options) -> bool:
+    """Whether a value that is not plain data can reach the examples. Any format refuses one."""
+    return bool(options.transform or options.keep_columns)
+
+
 def _arrow_blocks(dataset: "Dataset | IterableDataset", scale: int) -> Iterator[Block]:
     # A table's own metadata may be older than a cast of its columns.
     metadata = class_metadata(dataset.features.arrow_schema)
@@ -108,7 +113,7 @@ def _with_class_names(namers: Mapping[str, Callable[[int], int]], row: Mapping[s
 
 
 def _digest_classes(dataset: "Dataset | IterableDataset", is_cached: bool) -> str:
-    """Other class names make other tokens. A stream's digest, which checkpoints store, is of its rows alone."""
+    """A hash of the names of classes, which change the tokens. Streams' checkpoints were stored without it."""
     metadata = class_metadata(dataset.features.arrow_schema) if is_cached and dataset.features else None
     return xxhash.xxh3_128_hexdigest(b"".join(metadata.values())) if metadata else ""
 
@@ -126,10 +131,9 @@ def _as_structs(value: Any) -> Any:
 
 
 def _digest_rows(rows: Iterable[Any], shows_objects: bool) -> str:
-    """Of their JSON, which unlike a pickle depends on the values alone.
+    """A hash of the rows' JSON, which unlike a pickle depends on the values alone.
 
-    Other objects are refused wherever they would be read, so only their type counts, unless a transform or
-    `keep_columns` may show them.
+    An object that JSON cannot hold counts only by its type, unless `shows_objects`.
     """
     hasher = xxhash.xxh3_128(b"rows")
     encoder = json.JSONEncoder(default=partial(_plain, shows_objects), skipkeys=True)

@@ -8,7 +8,6 @@ import pytest
 from nemo_sft import make_sft_dataset
 from nemo_sft.core.errors import OptionError, SourceNotFoundError
 from nemo_sft.core.options import Options
-from nemo_sft.sources.files import text
 from nemo_sft.sources.sources import open_source
 from tests.sources.rows import jsonl, numbered, read, rows_of, write
 
@@ -135,9 +134,9 @@ def test_a_table_with_unknown_columns_is_not_trained_as_prose():
     assert rows_of(folder({"a.txt": "my q\tmy a\nx\ty\n"})) == [{"my q": "x", "my a": "y"}]
 
 
-def test_a_bad_document_is_one_bad_row(monkeypatch):
-    monkeypatch.setattr(text, "MAX_ROW_SIZE", 30)
-    bad, long, good = rows_of(folder({"a.txt": b"caf\xe9\nau lait", "b.txt": FERNS * 2, "c.txt": FERNS}))
+def test_a_bad_document_is_one_bad_row():
+    huge = gzip.compress(b"a" * (65 << 20), 1)
+    bad, long, good = rows_of(folder({"a.txt": b"caf\xe9\nau lait", "b.txt.gz": huge, "c.txt": FERNS}))
     assert (bad.reason, long.reason, good) == ("bad_encoding", "too_large", {"text": FERNS})
     assert 'sample_by="line"' in str(long)
 

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from nemo_sft.core.errors import RowError, SFTDataError
 from nemo_sft.core.options import Options
-from nemo_sft.sources.files import json_scanner
+from nemo_sft.sources import json_files
 from nemo_sft.sources.sources import open_source
 from tests.formats.test_formats import JSON
 from tests.sources.rows import jsonl, numbered, read, rows_of, write
@@ -100,7 +100,7 @@ def test_rows_keep_their_order_and_numbers_across_chunks(tmp_path, name, compres
 @settings(max_examples=50)
 @given(st.lists(st.dictionaries(st.sampled_from("abc"), JSON), min_size=1, max_size=4), st.sampled_from([None, 1]))
 def test_json_values_are_exact_wherever_a_buffer_ends(tmp_path, monkeypatch, rows, indent):
-    monkeypatch.setattr(json_scanner, "_READ_SIZE", 3)
+    monkeypatch.setattr(json_files, "_READ_SIZE", 3)
     assert repr(rows_of(write(tmp_path / "a.jsonl", jsonl(rows)))) == repr(rows)
     assert repr(rows_of(write(tmp_path / "a.json", json.dumps(rows, indent=indent)))) == repr(rows)
 

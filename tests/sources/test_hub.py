@@ -34,13 +34,12 @@ def only_loopback(event, arguments):
 sys.addaudithook(only_loopback)
 import datasets
 from nemo_sft.core.options import Options
-from nemo_sft.sources import retries
-from nemo_sft.sources.files import data_file
+from nemo_sft.sources import files, urls
 from nemo_sft.sources.sources import open_source
 
 datasets.config.USE_PARQUET_EXPORT = False
-data_file.time_ns = lambda: time.time_ns() + 10**10
-retries._FIRST_WAIT_SECONDS = 0
+files.time_ns = lambda: time.time_ns() + 10**10
+urls._FIRST_WAIT_SECONDS = 0
 results = {}
 for case, (name, options) in json.load(sys.stdin).items():
     try:

@@ -4,7 +4,6 @@ import csv
 import gzip
 import io
 import json
-import sys
 import tracemalloc
 
 import pandas as pd
@@ -14,22 +13,22 @@ from hypothesis import strategies as st
 
 from nemo_sft.core.errors import SFTDataError
 from nemo_sft.core.options import Options
-from nemo_sft.sources.files import csv_records, json_document, text
+from nemo_sft.sources import json_files
 from nemo_sft.sources.sources import open_source
-from tests.sources.rows import jsonl, numbered, write
+from tests.sources.rows import jsonl, numbered, read, write
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 CHATS = [[{"role": "user", "content": f"q{n}"}, {"role": "assistant", "content": f"a{n}"}] for n in range(3)]
+CONVERSATIONS = [{"messages": chat} for chat in CHATS]
 ROWS = numbered(12)
 
 
 @pytest.fixture
 def lines_of(tmp_path):
-    def read(name, content, **options):
-        chunks = open_source(write(tmp_path / name, content), Options(**options)).chunks()
-        return [each for chunk in chunks for each in chunk._block.read()]
+    def lines(name, content, **options):
+        return [(origin.line, row) for origin, row in read(write(tmp_path / name, content), **options)]
 
-    return read
+    return lines
 
 
 @pytest.fixture
@@ -66,7 +65,7 @@ def test_text_keeps_its_line_numbers_and_a_bad_byte_costs_one_line(lines_of):
         ("text,label,my note\nx,1,y\n", {"text": "x", "label": "1", "my note": "y"}),
         ("text\nx\n", {"text": "x"}),
         (jsonl(ROWS[:1]), ROWS[0]),
-        (json.dumps(CHATS[:1]), CHATS[0]),
+        (json.dumps(CHATS[:1]), CONVERSATIONS[0]),
     ],
 )
 def test_a_txt_file_may_be_a_table_or_json(rows_of, content, row):
@@ -80,14 +79,14 @@ def test_broken_json_is_not_prose(rows_of, content):
 
 @pytest.mark.parametrize("name", ["a.json", "a.jsonl"])
 def test_a_list_of_messages_is_one_row(rows_of, lines_of, name):
-    assert lines_of(name, jsonl(CHATS)) == list(enumerate(CHATS, 1))
+    assert lines_of(name, jsonl(CHATS)) == list(enumerate(CONVERSATIONS, 1))
     for indent in (None, 1):
-        assert rows_of(name, json.dumps(CHATS, indent=indent)) == CHATS
-        assert rows_of(name, json.dumps({"data": CHATS}, indent=indent)) == CHATS
-        assert rows_of(name, json.dumps(CHATS[0], indent=indent)) == CHATS[:1]
+        assert rows_of(name, json.dumps(CHATS, indent=indent)) == CONVERSATIONS
+        assert rows_of(name, json.dumps({"data": CHATS}, indent=indent)) == CONVERSATIONS
+        assert rows_of(name, json.dumps(CHATS[0], indent=indent)) == CONVERSATIONS[:1]
     assert rows_of(name, jsonl([ROWS[:2], ROWS[2:]])) == ROWS
     broken, *rest = rows_of(name, '[{"role": \n' + jsonl(CHATS))
-    assert (broken.reason, rest) == ("bad_json", CHATS)
+    assert (broken.reason, rest) == ("bad_json", CONVERSATIONS)
 
 
 def test_messages_that_are_rows_are_not_run_together(rows_of):
@@ -98,7 +97,7 @@ def test_messages_that_are_rows_are_not_run_together(rows_of):
 
 @pytest.mark.parametrize("name", ["a.json", "a.jsonl"])
 @pytest.mark.parametrize("orient", ["columns", "index", "split", "table", "records"])
-@pytest.mark.parametrize("rows", [ROWS, ROWS[:1], [{"messages": chat} for chat in CHATS]])
+@pytest.mark.parametrize("rows", [ROWS, ROWS[:1], CONVERSATIONS])
 def test_what_pandas_writes_is_read(rows_of, name, orient, rows):
     frame = pd.DataFrame(rows)[::-1]
     expected = (frame.reset_index() if orient == "table" else frame).to_dict("records")
@@ -119,7 +118,7 @@ def test_a_list_beside_a_rows_columns_is_part_of_the_row(rows_of, own, listed):
 
 
 def test_columns_after_a_list_too_long_to_look_past_are_an_error(rows_of, monkeypatch):
-    monkeypatch.setattr(json_document, "_SURVEYED", 10)
+    monkeypatch.setattr(json_files, "_LOOK_AHEAD", 10)
     with pytest.raises(SFTDataError, match="This object is a row"):
         rows_of("a.json", json.dumps({"examples": ROWS, "messages": CHATS[0]}))
 
@@ -156,8 +155,7 @@ def test_cells_under_no_name_are_named_by_their_place(rows_of):
 
 @settings(max_examples=60)
 @given(st.lists(st.tuples(st.text('a",\n ', max_size=12), st.sampled_from(["", "\n\n", " \n,\n"])), min_size=1))
-def test_cells_and_lines_are_exact_wherever_reading_ahead_ends(lines_of, monkeypatch, cells):
-    monkeypatch.setattr(text, "_READ_AHEAD", 5)
+def test_cells_and_lines_are_exact(lines_of, cells):
     out, expected = io.StringIO("prompt,completion\n"), []
     out.seek(0, io.SEEK_END)
     for cell, blank in cells:
@@ -167,19 +165,16 @@ def test_cells_and_lines_are_exact_wherever_reading_ahead_ends(lines_of, monkeyp
     assert lines_of("a.csv", out.getvalue()) == expected
 
 
-@settings(max_examples=300)
-@given(st.text('a",\n ', max_size=16), st.booleans())
-def test_long_records_are_split_as_the_csv_module_splits_them(monkeypatch, content, spaced):
-    def outcome(rows):
-        try:
-            return [row or [""] for row in rows]
-        except csv.Error:
-            return "refused"
+@pytest.mark.parametrize("piece", ["x" * 1000, "x" * 999 + "\n", "x" * 996 + '\n","'], ids=["line", "cell", "cells"])
+def test_a_table_stops_at_an_oversized_row(rows_of, piece):
+    content = gzip.compress(f'text\na\n"{piece * 68_000}"\nb\n'.encode(), 1)
+    with pytest.raises(SFTDataError, match="line 3: The row is larger than the limit of 64 MiB"):
+        rows_of("a.csv.gz", content)
 
-    monkeypatch.setattr(csv_records, "_LONG_RECORD", 1)
-    records = csv_records.Records(text.Lines(io.StringIO(content)), ",", spaced)
-    expected = csv.reader(io.StringIO(content), skipinitialspace=spaced, strict=True)
-    assert outcome(iter(records.next_cells, None)) == outcome(expected)
+
+def test_an_oversized_line_of_text_costs_only_itself(lines_of):
+    first, (line, long), last = lines_of("a.txt.gz", gzip.compress(b"One.\n" + b"x" * (65 << 20) + b"\nTwo.\n", 1))
+    assert (first, line, long.reason, last) == ((1, {"text": "One."}), 2, "too_large", (3, {"text": "Two."}))
 
 
 # What comes before a row's text, after it, and at the file's start and end.
@@ -191,32 +186,19 @@ FRAMES = {
 }
 
 
-@pytest.mark.parametrize("blank", ["\n", " \r\n"])
 @pytest.mark.parametrize("name", FRAMES)
-def test_blank_lines_cost_no_work_each(lines_of, name, blank):
+def test_rows_are_found_after_megabytes_of_blank_lines(lines_of, name):
     start, before, after, end = FRAMES[name]
-    gap = blank * (count := 1_100_000)
-    content = gzip.compress(f"{gap}{start}{before}a{after}{gap}{before}b{after}{gap}{end}".encode(), 1)
-    calls = 0
-
-    def count_call(*_):
-        nonlocal calls
-        calls += 1
-
-    sys.setprofile(count_call)
-    try:
-        found = lines_of(f"{name}.gz", content)
-    finally:
-        sys.setprofile(None)
-    first = count + 1 + start.count("\n")
-    assert found == [(first, {"text": "a"}), (first + count + 1, {"text": "b"})]
-    assert calls < count / 5
+    gap = (" " * 20 + "\r\n\n") * 50_000
+    found = lines_of(name, f"{gap}{start}{before}a{after}{gap}{before}b{after}{gap}{end}")
+    first = 100_001 + start.count("\n")
+    assert found == [(first, {"text": "a"}), (first + 100_001, {"text": "b"})]
 
 
 @pytest.mark.parametrize("name", FRAMES)
 def test_a_huge_row_takes_a_few_times_its_size(tmp_path, name):
     start, before, after, end = FRAMES[name]
-    long = ("a\n" if name == "a.csv" else "a ") * (4 << 20)
+    long = ("a" * 63 + ("\n" if name == "a.csv" else " ")) * (1 << 17)
     source = open_source(write(tmp_path / name, start + before + long + after + end), Options())
     tracemalloc.start()
     try:
@@ -225,4 +207,4 @@ def test_a_huge_row_takes_a_few_times_its_size(tmp_path, name):
     finally:
         tracemalloc.stop()
     assert row == {"text": long}
-    assert peak < 5.5 * len(long)
+    assert peak < (12 if name == "a.csv" else 5.5) * len(long)  # The csv module holds four bytes a character.

@@ -14,7 +14,7 @@ from nemo_sft import make_sft_dataset
 from nemo_sft.core.errors import OptionError, RowError, SFTDataError, SourceNotFoundError
 from nemo_sft.core.options import Options
 from nemo_sft.formats import read_conversation
-from nemo_sft.sources import opening
+from nemo_sft.sources import sources
 from nemo_sft.sources.hub import is_hub_name
 from nemo_sft.sources.sources import open_source
 from tests.formats.test_formats import A, U, calling
@@ -174,8 +174,8 @@ def test_a_class_is_trained_by_its_name(smol, streaming):
     with open("classes.parquet", "rb") as plain, gzip.open("classes.parquet.gz", "wb") as packed:
         packed.write(plain.read())
     encoded = datasets.Dataset.from_dict({"question": ["Fern?", "Sage?"], "answer": ["shade", "sun"]})
-    sources = [dataset, "saved", "classes.parquet", "classes.parquet.gz", dataset.to_iterable_dataset()]
-    for source in (*sources, dataset.with_transform(dict), encoded.class_encode_column("answer")):
+    inputs = [dataset, "saved", "classes.parquet", "classes.parquet.gz", dataset.to_iterable_dataset()]
+    for source in (*inputs, dataset.with_transform(dict), encoded.class_encode_column("answer")):
         assert replies(source, smol, streaming=streaming) == ["shade", "sun"]
 
 
@@ -241,7 +241,7 @@ def test_an_unreachable_hub_set_names_both_readings():
 def test_the_hub_loader_on_a_local_repository(tmp_path, monkeypatch, streaming):
     write(tmp_path / "org/set/train.jsonl", jsonl(ROWS))
     write(tmp_path / "org/set/validation.jsonl", jsonl(ROWS[:3]))
-    monkeypatch.setattr(opening, "is_hub_name", lambda name: True)
+    monkeypatch.setattr(sources, "is_hub_name", lambda name: True)
     assert rows_of("org/set", streaming=streaming) == ROWS
     assert read("org/set", split="validation[2:]", streaming=streaming) == [(("org/set", 2, None), ROWS[2])]
     assert (open_source("org/set", Options(streaming=streaming)).size is None) == streaming
@@ -249,7 +249,7 @@ def test_the_hub_loader_on_a_local_repository(tmp_path, monkeypatch, streaming):
 
 def test_a_loading_script_is_never_run(tmp_path, monkeypatch):
     write(tmp_path / "org/set/set.py", "open('ran', 'w').close()")
-    monkeypatch.setattr(opening, "is_hub_name", lambda name: True)
+    monkeypatch.setattr(sources, "is_hub_name", lambda name: True)
     # The consent that datasets 3 would otherwise ask for.
     monkeypatch.setattr(datasets.config, "HF_DATASETS_TRUST_REMOTE_CODE", True, raising=False)
     monkeypatch.setattr(datasets.config, "HF_MODULES_CACHE", tmp_path / "modules")
@@ -263,7 +263,7 @@ def test_a_set_written_by_a_newer_datasets_is_read_from_its_files(tmp_path, monk
     (tmp_path / "org/set").mkdir(parents=True)
     pq.write_table(pa.Table.from_pylist(ROWS, metadata=metadata), "org/set/train.parquet")
     assert rows_of("org/set") == ROWS
-    monkeypatch.setattr(opening, "is_hub_name", lambda name: True)
+    monkeypatch.setattr(sources, "is_hub_name", lambda name: True)
     with pytest.raises(SourceNotFoundError, match=r"newer release of `datasets`.*pass their folder"):
         read("org/set")
 
@@ -285,7 +285,7 @@ def test_data_files_choose_for_a_reader_or_in_a_folder(tmp_path):
     assert rows_of("text", data_files="lines.txt") == [{"text": "one"}, {"text": "two"}]
     with pytest.raises(SourceNotFoundError, match="data_files has no split 'validation'"):
         read("json", data_files="other.jsonl", split="validation")
-    with pytest.raises(OptionError, match=r"other\.jsonl is a file"):
+    with pytest.raises(OptionError, match=r"data_files applies only to a hub name, a folder"):
         read("other.jsonl", data_files="a.jsonl")
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from nemo_sft import check_dataset
 from nemo_sft.core.options import Options
-from nemo_sft.sources.files import data_file
+from nemo_sft.sources import files
 from nemo_sft.sources.sources import open_source
 from tests.sources.rows import jsonl, numbered, write
 
@@ -19,7 +19,7 @@ TABLE = "prompt;completion\nUn café, s'il vous plaît;Voilà\n"
 
 @pytest.fixture
 def later(monkeypatch):
-    monkeypatch.setattr(data_file, "time_ns", lambda: time.time_ns() + 10**10)
+    monkeypatch.setattr(files, "time_ns", lambda: time.time_ns() + 10**10)
 
 
 def stamp(source, **options):
@@ -31,7 +31,7 @@ def test_a_stamp_follows_all_that_the_fingerprint_does(tmp_path, monkeypatch, la
     monkeypatch.chdir(a.parent)
     assert stamp(a) == stamp("a.jsonl") == stamp(a.parent) == stamp(a, seq_length=8)
     stamps = [None, stamp(a), stamp(b), stamp([a, b]), stamp([b, a]), stamp(a, limit=2), stamp(a, split="train[1:]")]
-    stamps += [stamp(a, encoding="cp1252"), stamp(a, allow_pickle=True), stamp(a, columns={"text": "prompt"})]
+    stamps += [stamp(a, encoding="cp1252"), stamp(a, columns={"text": "prompt"})]
     stamps += [stamp(a, preprocessing=SimpleNamespace(prompt_column=name, completion_column="a")) for name in "pq"]
     assert len(set(stamps)) == len(stamps)
 
@@ -55,7 +55,7 @@ def test_a_file_written_within_a_tick_has_no_stamp(tmp_path, monkeypatch, whole_
     path = write(tmp_path / "a.jsonl", jsonl(ROWS))
     if whole_seconds:
         os.utime(path, (int(time.time()) + 1,) * 2)
-    monkeypatch.setattr(data_file, "time_ns", lambda: path.stat().st_ctime_ns + int(age * 1e9))
+    monkeypatch.setattr(files, "time_ns", lambda: path.stat().st_ctime_ns + int(age * 1e9))
     assert (stamp(path) is not None) == is_trusted
 
 

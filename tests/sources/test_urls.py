@@ -15,7 +15,7 @@ from nemo_sft import make_sft_dataset
 from nemo_sft.cli import main
 from nemo_sft.core.errors import SFTDataError, SourceNotFoundError
 from nemo_sft.core.options import Options
-from nemo_sft.sources import retries
+from nemo_sft.sources import urls
 from nemo_sft.sources.sources import open_source
 from nemo_sft.sources.urls import shown_name
 from tests.sources.rows import jsonl, numbered, read, rows_of, write
@@ -33,7 +33,7 @@ def folder(tmp_path):
 @pytest.fixture
 def server(folder, monkeypatch):
     monkeypatch.setenv("no_proxy", "*")
-    monkeypatch.setattr(retries, "_FIRST_WAIT_SECONDS", 0)
+    monkeypatch.setattr(urls, "_FIRST_WAIT_SECONDS", 0)
     with serving(folder) as server:
         yield server
 
@@ -64,7 +64,9 @@ def test_every_kind_of_file_is_cut_and_hashed_as_its_local_copy(folder, publish)
     np.save(folder / "a.npy", np.array(rows, dtype=object))
     url = publish()
     for path in folder.iterdir():
-        remote, local = (open_source(each, Options(allow_pickle=True)) for each in (f"{url}/{path.name}", path))
+        remote, local = (
+            open_source(each, Options(allow_pickle=path.suffix == ".npy")) for each in (f"{url}/{path.name}", path)
+        )
         assert (remote.fingerprint(), remote.size) == (local.fingerprint(), local.size)
         chunks = list(remote.chunks())
         assert [(each.size, each.row_count) for each in chunks] == [(at.size, at.row_count) for at in local.chunks()]

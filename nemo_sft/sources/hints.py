@@ -1,4 +1,4 @@
-"""Telling the names of a row's columns from other names."""
+"""Telling the names of a row's columns from other names, such as a title's words or a wrapper's keys."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
@@ -22,9 +22,11 @@ _CONVERSATION_IDS = {
 
 
 class ColumnHints(NamedTuple):
-    """All that the options say about columns."""
+    """What the options say about columns, with names folded by `fold_name`."""
 
+    # The user's columns that the `columns` option names.
     mapped: tuple[str, ...]
+    # The columns that every row must have: the mapped ones, or those of Megatron-Bridge's `preprocessing`.
     wanted: tuple[str, ...]
     has_transform: bool
     # The columns that are read as numbers: weights, and switches of 0 or 1.
@@ -44,7 +46,7 @@ class ColumnHints(NamedTuple):
         return cls(mapped, wanted, options.transform is not None, tuple(sorted(numeric)), ignored)
 
     def make_a_row(self, names: Iterable[str], *, are_lists: bool = False) -> bool:
-        """Whether these are the columns that the caller asked for, or else those of a format."""
+        """Whether the names are the columns that the caller asked for, or else those of a format."""
         folded = tuple(map(fold_name, names))
         if self.wanted:
             return all(column in folded or column.partition(".")[0] in folded for column in self.wanted)
@@ -52,7 +54,7 @@ class ColumnHints(NamedTuple):
         return "text" in folded or (match is not None and (are_lists or match.format.needs not in _ONLY_AS_LISTS))
 
     def make_a_request(self, names: Iterable[str]) -> bool:
-        """As a test set's do, which has no answers. A transform may be reading any other columns."""
+        """Whether the names are those of a test set, which has questions and no answers."""
         return not (self.wanted or self.has_transform or _REQUESTS.isdisjoint(map(fold_name, names)))
 
     def is_used(self, name: str) -> bool:
@@ -60,11 +62,11 @@ class ColumnHints(NamedTuple):
         return name in self.mapped or (name not in self.ignored and (name in KNOWN_COLUMNS or name in self.numeric))
 
     def may_be_used(self, name: str) -> bool:
-        """A transform may read any column."""
+        """Whether a column is used, or could be read by a transform."""
         return self.is_used(name) or (self.has_transform and fold_name(name) not in self.ignored)
 
     def is_message(self, value: Any) -> bool:
-        """Not so a row of a table of many conversations' messages, which must not be run together."""
+        """Whether a value is a chat message. One with a conversation's id is a table's row, and is not joined."""
         if not isinstance(value, Mapping):
             return False
         keys = set(map(fold_name, value))

@@ -1,30 +1,31 @@
-"""A file as a part of a source: which kind it is, by its content first and its name second."""
+"""A file as a part of a source: its kind, by its content first and its name second, and the reader for that kind."""
 
-import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import IO, Any, NamedTuple
 
-from nemo_sft.core.errors import SFTDataError
+from nemo_sft.core.errors import RowError, SFTDataError
 from nemo_sft.core.options import Options
-from nemo_sft.sources.blocks import BLOCK_BYTES, BLOCK_ROWS, Block
-from nemo_sft.sources.files import columnar
-from nemo_sft.sources.files.data_file import HEAD_BYTES, DataFile
-from nemo_sft.sources.files.delimited import Header, find_header, is_table, table_rows
-from nemo_sft.sources.files.file_names import (
+from nemo_sft.formats.values import MAX_ROW_SIZE, too_large
+from nemo_sft.sources.arrow import arrow_file_blocks, numpy_blocks, parquet_blocks
+from nemo_sft.sources.blocks import BLOCK_BYTES, BLOCK_ROWS, Block, SizedRows
+from nemo_sft.sources.files import (
     DATA_SUFFIXES,
+    HEAD_BYTES,
     MARKDOWN_SUFFIXES,
     TEXT_SUFFIXES,
     WORKBOOK_SUFFIXES,
+    DataFile,
+    bounded_lines,
     data_suffix,
+    text_encoding,
+    undecodable,
 )
-from nemo_sft.sources.files.hints import ColumnHints
-from nemo_sft.sources.files.json_document import document_rows
-from nemo_sft.sources.files.json_lines import line_blocks
-from nemo_sft.sources.files.text import BLANK_RUN, first_lines, text_encoding, text_rows, whole_text
-from nemo_sft.sources.files.workbook import workbook_rows
+from nemo_sft.sources.hints import ColumnHints
+from nemo_sft.sources.json_files import LINE_SUFFIXES, is_json_lines, json_rows, line_blocks
+from nemo_sft.sources.tables import Header, csv_rows, find_header, is_table, workbook_rows
 
 _BINARY_KINDS = {b"PAR1": "parquet", b"ARROW1": "arrow", b"\xff\xff\xff\xff": "arrow", b"\x93NUMPY": "numpy"}
 _ZIP = b"PK\x03\x04"
@@ -33,19 +34,26 @@ _UNREADABLE = {
     b"\xd0\xcf\x11\xe0": "an old or password-protected Excel workbook. Save it as plain .xlsx, or as CSV",
     b"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull`",
 }
-_LINE_SUFFIXES = (".jsonl", ".ndjson")
-_NOT_TEXT = (*DATA_SUFFIXES, *WORKBOOK_SUFFIXES, ".tab")
+_ROW_SUFFIXES = (*DATA_SUFFIXES, *WORKBOOK_SUFFIXES, ".tab")
 _TABLE_DELIMITERS = {".csv": ",", ".tsv": "\t", ".tab": "\t", ".txt": "\t"}
-# How a file of one line starts if it holds many rows: an array, a wrapper, or one of pandas' layouts.
-_MANY_ROWS = re.compile(r'\[|\{\s*"data"\s*:\s*\[|\{"(columns":\[|schema":\{"fields"|\d+":\{|[^"]*":\{"\d+":)')
 # Objects under a comment or a fence, or as Python prints them: rows to be refused, not prose to be trained on.
 _BROKEN_JSON = re.compile(r"""(?:[^\r\n]*+\s++)?(?:\[\s*+)?\{\s*+["']""")
-_NONBLANK_LINE = re.compile(r"\S[^\r\n]*")
+_BLANK = re.compile(r"[\s\ufeff\x1a]*")
+# The files that each option applies to: their extensions, and their kinds for a file whose name says nothing.
+_FILES_FOR_OPTION = {
+    "encoding": (
+        (".json", *LINE_SUFFIXES, *_TABLE_DELIMITERS, *TEXT_SUFFIXES),
+        ("lines", "document", "table", "text", "whole text"),
+    ),
+    "sheet": (WORKBOOK_SUFFIXES, ("workbook",)),
+    "sample_by": (TEXT_SUFFIXES, ("text", "whole text")),
+    "allow_pickle": ((".npy",), ("numpy",)),
+}
 
 
 @dataclass(frozen=True)
 class FileOptions:
-    """The only options that bear on how a file is read. They are part of its stamp."""
+    """The options that bear on how a file is read. They are part of its stamp."""
 
     encoding: str | None
     allow_pickle: bool
@@ -63,7 +71,11 @@ class FileOptions:
         return repr(self)
 
 
-class _Identity(NamedTuple):
+class _FileKind(NamedTuple):
+    """How a file is read. These values are part of its digest, which checkpoints store, so they cannot be renamed."""
+
+    # "parquet", "arrow", "numpy", "workbook", "table" (CSV), "lines" (JSON Lines), "document" (other JSON), "text"
+    # (a row a line) or "whole text".
     kind: str
     encoding: str = "utf-8"
     header: Header | None = None
@@ -77,41 +89,37 @@ class FilePart:
         self._file, self._options, self._sheet = file, options, sheet
         self._suffix, self.is_local = data_suffix(file.name), file.is_local
         self.name = f"{file.name}, sheet {sheet!r}" if sheet and len(options.sheets) > 1 else file.name
-        self._identity: _Identity | None = None
+        self._kind: _FileKind | None = None
         if options.sample_by:
-            self._is_whole = options.sample_by == "document" and self._suffix not in _NOT_TEXT
+            self._is_whole = options.sample_by == "document" and self._suffix not in _ROW_SUFFIXES
         else:
             self._is_whole = self._suffix in (TEXT_SUFFIXES if in_collection else MARKDOWN_SUFFIXES)
 
     def by_sheet(self) -> list["FilePart"]:
         """A part for each sheet that was asked for, so that an origin tells them apart."""
-        if not (self._options.sheets and self.is_workbook()):
+        if not (self._options.sheets and self.takes("sheet")):
             return [self]
         return [FilePart(self._file, self._options, False, sheet) for sheet in self._options.sheets]
 
-    def is_workbook(self) -> bool:
-        return self._is_of(WORKBOOK_SUFFIXES, ("workbook",))
-
-    def is_text(self) -> bool:
-        return self._is_of(TEXT_SUFFIXES, ("text", "whole text"))
-
-    def _is_of(self, suffixes: tuple[str, ...], kinds: tuple[str, ...]) -> bool:
-        """By its name, unless the name says nothing."""
-        is_named = self._suffix in _NOT_TEXT + TEXT_SUFFIXES
-        return self._suffix in suffixes if is_named else self.identify().kind in kinds
+    def takes(self, option: str) -> bool:
+        """Whether an option of reading files applies to this one."""
+        suffixes, kinds = _FILES_FOR_OPTION[option]
+        return (
+            self._suffix in suffixes if self._suffix in _ROW_SUFFIXES + TEXT_SUFFIXES else self.identify().kind in kinds
+        )
 
     @property
     def size(self) -> int | None:
         return self._file.size
 
-    def identify(self) -> _Identity:
-        if self._identity is None:
-            self._identity = self._identify(self._file.head())
-        return self._identity
+    def identify(self) -> _FileKind:
+        if self._kind is None:
+            self._kind = self._identify(self._file.head())
+        return self._kind
 
-    def _identify(self, head: bytes) -> _Identity:
+    def _identify(self, head: bytes) -> _FileKind:
         if head.startswith(_ZIP) and (self._suffix in WORKBOOK_SUFFIXES or b"xl/workbook.xml" in head):
-            return _Identity("workbook")
+            return _FileKind("workbook")
         for magic, what in _UNREADABLE.items():
             if head.startswith(magic):
                 raise SFTDataError(f"{self.name} is {what}.")
@@ -121,39 +129,41 @@ class FilePart:
                 f"{self.name} is a .npy file of packs. It is a pickle, and loading a pickle can run any code. "
                 "Pass allow_pickle=True if you trust it."
             )
-        return _Identity(kind) if kind else self._identify_text(head)
+        return _FileKind(kind) if kind else self._identify_text(head)
 
-    def _identify_text(self, head: bytes) -> _Identity:
+    def _identify_text(self, head: bytes) -> _FileKind:
         suffix, hints, sample_by = self._suffix, self._options.hints, self._options.sample_by
         encoding = text_encoding(head, self._options.encoding, self.name)
-        prose = _Identity("whole text" if self._is_whole else "text", encoding)
+        prose = _FileKind("whole text" if self._is_whole else "text", encoding)
         if self._is_whole and sample_by:
             return prose
         blank_lines, text = self._start(head, encoding, suffix)
         if not text.strip():
-            return prose if self._is_whole else _Identity("lines", encoding)
-        if suffix in (".json", *_LINE_SUFFIXES) or re.match(r'\s*(\[\s*){0,2}\{\s*"', text):
-            return _Identity("lines" if _is_json_lines(text, suffix, hints) else "document", encoding)
+            return prose if self._is_whole else _FileKind("lines", encoding)
+        if suffix in (".json", *LINE_SUFFIXES) or re.match(r'\s*(\[\s*){0,2}\{\s*"', text):
+            return _FileKind("lines" if is_json_lines(text, suffix, hints) else "document", encoding)
         if suffix not in _TABLE_DELIMITERS:
-            if suffix in MARKDOWN_SUFFIXES or (sample_by and suffix not in _NOT_TEXT):
+            if suffix in MARKDOWN_SUFFIXES or (sample_by and suffix not in _ROW_SUFFIXES):
                 return prose
             raise SFTDataError(
                 f"{self.name} is not a JSON, Parquet, Arrow or Excel file (or is damaged), and is not named .csv, "
                 '.tsv, .txt or .md. If it is running text, pass sample_by="document" or "line".'
             )
         if suffix == ".txt" and not is_table(text, hints, among_documents=self._is_whole):
-            return _Identity("lines", encoding) if _BROKEN_JSON.match(text) else prose
+            return _FileKind("lines", encoding) if _BROKEN_JSON.match(text) else prose
         encoding = text_encoding(head, self._options.encoding, self.name, is_table=True)
         blank_lines, text = self._start(head, encoding, suffix)
-        return _Identity("table", encoding, find_header(text, blank_lines, self.name, _TABLE_DELIMITERS[suffix], hints))
+        return _FileKind("table", encoding, find_header(text, blank_lines, self.name, _TABLE_DELIMITERS[suffix], hints))
 
     def _start(self, head: bytes, encoding: str, suffix: str) -> tuple[int, str]:
-        """How many blank lines come first, and the text after them."""
+        """The number of blank lines at the start of the file, and the first text after them."""
         text = head.decode(encoding, errors="replace")
-        if len(head) == HEAD_BYTES and suffix not in _LINE_SUFFIXES and BLANK_RUN.fullmatch(text):
+        if len(head) == HEAD_BYTES and suffix not in LINE_SUFFIXES and _BLANK.fullmatch(text):
             with self._file.open(encoding) as (content, _):
-                return first_lines(content)
-        blank = BLANK_RUN.match(text)
+                for count, line in enumerate(bounded_lines(content)):
+                    if not (line.isspace() or _BLANK.fullmatch(line)):
+                        return count, line[:HEAD_BYTES] + content.read(HEAD_BYTES)
+        blank = _BLANK.match(text)
         start = max(text.rfind(end, 0, blank.end() if blank else 0) for end in "\r\n") + 1
         return text[:start].replace("\r\n", "\n").replace("\r", "\n").count("\n"), text[start:].lstrip("\ufeff")
 
@@ -177,63 +187,33 @@ class FilePart:
         self._file.require_unchanged()
 
     def _blocks(self, scale: int) -> Iterator[Block]:
-        file, (kind, encoding, header) = self._file, self.identify()
+        file, (kind, encoding, _) = self._file, self.identify()
         match kind:
             case "parquet":
-                yield from columnar.parquet_blocks(file, scale)
+                yield from parquet_blocks(file, scale)
             case "arrow":
-                yield from columnar.arrow_blocks(file, file.head(), scale)
+                yield from arrow_file_blocks(file, file.head(), scale)
             case "numpy":
-                yield from columnar.numpy_blocks(file, scale)
+                yield from numpy_blocks(file, scale)
             case "lines":
                 yield from line_blocks(file, file.head(), encoding, scale)
+            case _:
+                with file.open(None if kind == "workbook" else encoding) as (content, raw):
+                    yield from _parsed_blocks(self._parsed_rows(content), raw, scale)
+
+    def _parsed_rows(self, content: IO[Any]) -> SizedRows:
+        (kind, encoding, header), options = self.identify(), self._options
+        match kind:
             case "document":
-                with file.open(encoding) as (content, raw):
-                    yield from _gathered(document_rows(file, content, encoding, self._options.hints), raw, scale)
-            case "text":
-                with file.open(encoding) as (content, raw):
-                    yield from _gathered(text_rows(content), raw, scale)
-            case "whole text":
-                with file.open(encoding) as (content, raw):
-                    yield from _gathered(whole_text(content), raw, scale)
+                return json_rows(self._file, content, encoding, options.hints)
+            case "table":
+                return csv_rows(content, self.name, header) if header else iter(())
             case "workbook":
-                with file.open() as (content, raw):
-                    rows = workbook_rows(content, file.name, self._options.hints, self._sheet, self._options.sheets)
-                    yield from _gathered(rows, raw, scale)
-            case "table" if header:
-                with file.open(encoding) as (content, raw):
-                    yield from _gathered(table_rows(content, self.name, header), raw, scale)
+                return workbook_rows(content, self._file.name, options.hints, self._sheet, options.sheets)
+        return _text_lines(content) if kind == "text" else _whole_text(content)
 
 
-def _is_json_lines(head: str, suffix: str, hints: ColumnHints) -> bool:
-    """Either kind is often saved under the other's name. One broken line must not change the answer."""
-    matches = _NONBLANK_LINE.finditer(head)
-    first, second = (match[0].rstrip() if (match := next(matches, None)) else "" for _ in range(2))
-    if re.search(r'(?<!\\)"qas"\s*:', first):
-        return False
-    if not second:
-        return suffix in _LINE_SUFFIXES and not _MANY_ROWS.match(first)
-    if re.match(r"\[\s*\{", first) and (_is_conversation(first, hints) or _is_conversation(second, hints)):
-        return True
-    try:
-        json.loads(first)
-    except (ValueError, RecursionError):
-        if first.startswith("[") or first.endswith(("[", "},")):
-            return False
-        if not first.startswith("{") and suffix in _LINE_SUFFIXES:
-            return True
-        return second.startswith("{") and (second.endswith("}") or suffix in _LINE_SUFFIXES)
-    return not (first.startswith("[") and second.startswith("["))
-
-
-def _is_conversation(line: str, hints: ColumnHints) -> bool:
-    try:
-        return hints.is_message(json.loads(line)[0])
-    except (ValueError, LookupError, TypeError, RecursionError):
-        return False
-
-
-def _gathered(rows: Iterable[tuple[int, Any, int]], raw: IO[bytes], scale: int) -> Iterator[Block]:
+def _parsed_blocks(rows: SizedRows, raw: IO[bytes], scale: int) -> Iterator[Block]:
     """Blocks that carry their rows, for files in which a row's end is found only by parsing it."""
     held: list[tuple[int, Any]] = []
     size = start = 0
@@ -245,3 +225,26 @@ def _gathered(rows: Iterable[tuple[int, Any, int]], raw: IO[bytes], scale: int) 
         size += row_size
     if held:
         yield Block(raw.tell() - start, len(held), partial(iter, held))
+
+
+def _text_lines(content: IO[str]) -> SizedRows:
+    """A row for each line that is not blank."""
+    lines = bounded_lines(content)
+    for number, text in enumerate(lines, 1):
+        if len(text) > MAX_ROW_SIZE:
+            yield number, too_large(), 0
+            while text and not text.endswith("\n"):
+                text = next(lines, "")
+        elif not (text.isspace() or _BLANK.fullmatch(text)):
+            text = text.removesuffix("\n").lstrip("\ufeff")
+            yield number, undecodable(text) or {"text": text}, len(text)
+
+
+def _whole_text(content: IO[str]) -> SizedRows:
+    """One row for the whole file, unless it is blank."""
+    text = content.read(MAX_ROW_SIZE + 1)
+    if len(text) > MAX_ROW_SIZE:
+        limit = f"The file is over {MAX_ROW_SIZE >> 20} MiB, the limit of one row."
+        yield 1, RowError(f'{limit} Split it into several files, or pass sample_by="line".', "too_large"), 0
+    elif not _BLANK.fullmatch(text):
+        yield 1, undecodable(text) or {"text": text.lstrip("\ufeff")}, len(text)

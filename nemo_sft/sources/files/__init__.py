@@ -1,1 +1,0 @@
-"""Data files: finding them, opening them, and cutting each kind into blocks."""

@@ -120,7 +120,7 @@ def data_files_by_split(options: Options) -> dict[str, list[str]]:
             raise OptionError(
                 "data_files must be a path or pattern, a list of one or more, or a dict of them by split."
             )
-    return {split: list(map(os.fspath, files)) for split, files in lists.items()}
+    return {split: [os.fspath(each) for each in files] for split, files in lists.items()}
 
 
 def _remedy(message: str, repository: str) -> str:

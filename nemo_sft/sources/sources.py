@@ -205,7 +205,7 @@ class _PartFinder:
         self._is_hub = isinstance(source, str) and not self._is_reader and is_hub_name(source)
         is_single = isinstance(source, str | os.PathLike) or _is_from_datasets(source)
         self._given: Any = source if is_single else _listed(source)
-        items = [source] if is_single else self._given
+        items: Any = [source] if is_single else self._given
         are_paths = not self._is_hub and all(isinstance(item, str | os.PathLike) for item in items)
         self._locations = list(map(os.fspath, items)) if are_paths else []
         self._downloads = Downloads(options.streaming)

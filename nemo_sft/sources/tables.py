@@ -17,7 +17,7 @@ from xlfmt import format_value
 from nemo_sft.core.errors import OptionError, RowError, SFTDataError
 from nemo_sft.formats.values import MAX_ROW_SIZE, fold_name, too_large
 from nemo_sft.sources.blocks import SizedRows
-from nemo_sft.sources.files import bounded_lines, undecodable
+from nemo_sft.sources.files import undecodable
 from nemo_sft.sources.hints import ColumnHints
 
 if TYPE_CHECKING:
@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from openpyxl.worksheet._read_only import ReadOnlyWorksheet
 
 _HEADER_WITHIN = 30
+_READ_SIZE = 1 << 16
+_LINE = re.compile(".*\n|.+")
 _DELIMITERS = ",;\t|"
 # Cells with no space after their delimiter, or of one word each.
 _LIKE_A_HEADER = re.compile(r'[^,;\t|]*+(?:[,;\t|](?! )[^,;\t|]*+)+(?<!,)|[\w"]++(?: ?[,;|] [\w"]++)+')
@@ -151,15 +153,20 @@ def is_table(head: str, hints: ColumnHints, *, among_documents: bool) -> bool:
 def csv_rows(content: IO[str], name: str, header: Header) -> SizedRows:
     # The limit is the process's, and by default too low for a long document.
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_SIZE))
-    # The record that is being read: its first line's number, its size so far, and its latest line.
-    line, size, text = header.line + 1, 0, ""
+    # The record that is being read: its first line's number, its line breaks and size so far, and its latest text.
+    line, breaks, size, text = header.line + 1, 0, 0, ""
 
     def lines() -> Iterator[str]:
-        nonlocal size, text
-        for text in islice(bounded_lines(content), header.line, None):
-            if (size := size + len(text)) > MAX_ROW_SIZE:
-                raise SFTDataError(f"{name}, line {line}: {too_large()} Or is a quote left open?")
-            yield text
+        nonlocal breaks, size, text
+        for _ in range(header.line):
+            content.readline(MAX_ROW_SIZE + 1)
+        while batch := content.read(_READ_SIZE) + content.readline(MAX_ROW_SIZE + 1):
+            # Only a quote can end a record that spans lines, so one left open soon reaches the limit.
+            for text in [batch] if size and '"' not in batch else _LINE.findall(batch):
+                breaks, size = breaks + text.count("\n"), size + len(text)
+                if size > MAX_ROW_SIZE:
+                    raise SFTDataError(f"{name}, line {line}: {too_large()} Or is a quote left open?")
+                yield text
 
     reader = csv.reader(lines(), delimiter=header.delimiter, skipinitialspace=header.spaced, strict=True)
     while True:
@@ -178,7 +185,7 @@ def csv_rows(content: IO[str], name: str, header: Header) -> SizedRows:
             row = _named_row(cells, header.names) if header.delimiter == "\t" else RowError(detail, "bad_csv")
         if row is not None:
             yield line, undecodable(text if size == len(text) else header.delimiter.join(cells)) or row, size
-        line, size = header.line + reader.line_num + 1, 0
+        line, breaks, size = line + breaks, 0, 0
 
 
 def workbook_rows(

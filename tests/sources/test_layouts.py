@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from nemo_sft.core.errors import SFTDataError
 from nemo_sft.core.options import Options
-from nemo_sft.sources import json_files
+from nemo_sft.sources import json_files, tables
 from nemo_sft.sources.sources import open_source
 from tests.sources.rows import jsonl, numbered, read, write
 
@@ -155,7 +155,8 @@ def test_cells_under_no_name_are_named_by_their_place(rows_of):
 
 @settings(max_examples=60)
 @given(st.lists(st.tuples(st.text('a",\n ', max_size=12), st.sampled_from(["", "\n\n", " \n,\n"])), min_size=1))
-def test_cells_and_lines_are_exact(lines_of, cells):
+def test_cells_and_lines_are_exact_wherever_a_buffer_ends(lines_of, monkeypatch, cells):
+    monkeypatch.setattr(tables, "_READ_SIZE", 5)
     out, expected = io.StringIO("prompt,completion\n"), []
     out.seek(0, io.SEEK_END)
     for cell, blank in cells:
@@ -165,7 +166,7 @@ def test_cells_and_lines_are_exact(lines_of, cells):
     assert lines_of("a.csv", out.getvalue()) == expected
 
 
-@pytest.mark.parametrize("piece", ["x" * 1000, "x" * 999 + "\n", "x" * 996 + '\n","'], ids=["line", "cell", "cells"])
+@pytest.mark.parametrize("piece", ["x" * 1000, "\n" * 1000, "x" * 996 + '\n","'], ids=["line", "cell", "cells"])
 def test_a_table_stops_at_an_oversized_row(rows_of, piece):
     content = gzip.compress(f'text\na\n"{piece * 68_000}"\nb\n'.encode(), 1)
     with pytest.raises(SFTDataError, match="line 3: The row is larger than the limit of 64 MiB"):

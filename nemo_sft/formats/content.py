@@ -1,4 +1,7 @@
-"""Content that is a list of parts: OpenAI's, Anthropic's blocks, Gemini's and Bedrock's."""
+"""A message's content as a list of parts: OpenAI's parts, Anthropic's blocks, Gemini's and Bedrock's.
+
+To read a new kind of part, add a function to `_PARTS`.
+"""
 
 import json
 from collections.abc import Callable, Mapping
@@ -7,23 +10,27 @@ from typing import Any, Literal, NamedTuple
 from nemo_sft.core.conversation import Message, ToolCall, Weight
 from nemo_sft.core.errors import RowError
 from nemo_sft.formats.fields import Fields
-from nemo_sft.formats.media import MEDIA_PARTS, media_error, refuse_media
-from nemo_sft.formats.shapes import outline
-from nemo_sft.formats.tools import as_written, read_calls
-from nemo_sft.formats.training_flags import refuse_nan, take_flag, truth
+from nemo_sft.formats.tools import read_calls, unfilled_json
 from nemo_sft.formats.values import (
     copy_json,
     describe,
     fold_keys,
     fold_name,
     has_value,
+    outline,
     require_mapping,
     require_text,
     take_first,
 )
+from nemo_sft.formats.weights import as_bool, refuse_nan, take_flag
 
 TEXT_KEYS = ("content", "value", "text", "refusal")
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+MEDIA_KEYS = frozenset({"image", "images", "image_url", "audio", "audios", "video", "videos"})
+_MEDIA_PARTS = MEDIA_KEYS.union(
+    ("input_image", "input_audio", "audio_url", "video_url", "file", "input_file", "document"),
+    ("inline_data", "inlinedata", "file_data", "filedata"),
+)
 ANTHROPIC, BEDROCK = "Anthropic messages", "Bedrock Converse"
 # What stands between parts: Vertex makes each system part a paragraph, and vLLM each part of a request a line.
 PARAGRAPH, LINE = "\n\n", "\n"
@@ -32,6 +39,7 @@ _STRUCTURE = frozenset(
     {"signature", "thoughtsignature", "thought_signature", "annotations", "citations", "logprobs", "cache_control"}
     | {"index", "id", "type", "cachepoint", "prompt_cache_breakpoint"}
 )
+# The keys of a message or a part, folded. A reader removes each key that it uses.
 Keys = dict[str, Any]
 
 
@@ -56,8 +64,8 @@ def read_parts(content: Any, where: str, fields: Fields, is_reply: bool = False)
         for key in fields.ignored_keys.intersection(keys).difference((kind, "type"), _PAYLOAD):
             del keys[key]
         refuse_media(keys, what)
-        if kind in MEDIA_PARTS:
-            raise media_error(what, kind)
+        if kind in _MEDIA_PARTS:
+            raise _media_error(what, kind)
         if kind not in _PARTS:
             raise RowError(
                 f"{what} has the type {kind[:50]!r}. Make it text, reasoning or a tool's call or result "
@@ -68,25 +76,25 @@ def read_parts(content: Any, where: str, fields: Fields, is_reply: bool = False)
         if part := _PARTS[kind](keys, kind, what, fields):
             parts.append(part if flag is None else part._replace(train=flag))
         fields.leave(item, keys.keys() - _STRUCTURE)
-        fields.format = fields.format or _OWNERS.get("cache_control" if "cache_control" in keys else kind, "")
+        fields.format = fields.format or _FORMAT_OF_PART.get("cache_control" if "cache_control" in keys else kind, "")
     return parts
 
 
 def read_text(content: Any, where: str, fields: Fields, separator: str = PARAGRAPH) -> str:
-    """A string, or parts that are all plain text."""
+    """The text of content that must be a string, or parts that are all plain text."""
     if isinstance(content, str):
         return require_text(content, where)
     parts = read_parts(content, where, fields)
     if any(part.kind != "text" or part.train is not None for part in parts):
         raise RowError(f"{where} can hold only text, with no flags on its parts.", "wrong_type")
-    return "".join(part.text for part in set_apart(parts, separator))
+    return "".join(part.text for part in with_separators(parts, separator))
 
 
-def set_apart(parts: list[ContentPart], separator: str, is_reply: bool = False) -> list[ContentPart]:
-    """The parts, each text starting with what separates it from the text of its kind before it.
+def with_separators(parts: list[ContentPart], separator: str, is_reply: bool = False) -> list[ContentPart]:
+    """The parts, with a separator put before each text that follows another text of its kind.
 
     Flags, citations and streaming divide one text anywhere, even inside a word. So flagged parts get no separator, and
-    neighbours in a reply get one only between two sentences.
+    neighbours in a reply get one only between two sentences: "Yes." and "Mint" do, but "Mi" and "nt" do not.
     """
     if len(parts) < 2 or any(part.train is not None for part in parts):
         return parts
@@ -97,23 +105,49 @@ def set_apart(parts: list[ContentPart], separator: str, is_reply: bool = False) 
         if text and (before := latest[part.kind]):
             runs_on = is_reply and separated[-1].kind == part.kind and not (before[-1] in ".!?" and text[0].isupper())
             if not runs_on:
-                text = gap(before, text, PARAGRAPH if part.kind == "reasoning" else separator) + text
+                text = needed_separator(before, text, PARAGRAPH if part.kind == "reasoning" else separator) + text
         if text:
             latest[part.kind] = text
         separated.append(part._replace(text=text))
     return separated
 
 
-def gap(before: str, after: str, separator: str) -> str:
+def needed_separator(before: str, after: str, separator: str) -> str:
     """The separator, unless the two texts have whitespace between them already."""
     return separator if before[-1:].strip() and after[:1].strip() else ""
+
+
+def split_reasoning(text: str) -> tuple[str, str]:
+    """The inside of the `<think>` block that a text starts with, if any, and the rest of the text."""
+    before, _, after = text.partition("<think>")
+    reasoning, closed, rest = after.partition("</think>")
+    return (reasoning.strip("\n"), rest) if closed and not before.strip() else ("", text)
+
+
+def refuse_media(keys: Mapping[str, Any], where: str) -> None:
+    """Raise if a row, a message or a part has an image, audio or video under one of its keys."""
+    if not MEDIA_KEYS.isdisjoint(keys):
+        for key in sorted(MEDIA_KEYS.intersection(keys)):
+            if has_value(keys[key]):
+                raise _media_error(where, key)
+
+
+def _media_error(where: str, kind: str) -> RowError:
+    return RowError(
+        f"{where} holds {kind!r} content. Only text is supported, not images, audio or video; "
+        "remove it to train on the text alone.",
+        "media",
+    )
+
+
+# One reader for each kind of part
 
 
 def _text(keys: Keys, kind: str, what: str, fields: Fields) -> ContentPart:
     if keys.keys().isdisjoint(TEXT_KEYS) and "type" not in keys:
         raise RowError(f"{what} has no 'text'. It is {outline(keys)}; rewrite it with `transform`.", "wrong_type")
     text = require_text(take_first(keys, TEXT_KEYS), f"{what}: the text")
-    is_thought = truth(keys.get("thought"))
+    is_thought = as_bool(keys.get("thought"))
     if is_thought is not None:
         del keys["thought"]
     return ContentPart("reasoning" if is_thought else "text", text)
@@ -153,7 +187,7 @@ def _result(keys: Keys, kind: str, what: str, fields: Fields) -> ContentPart:
     else:
         content = read_text(take_first(inner, TEXT_KEYS, ""), what, fields, LINE)
     # No template has a place for the mark of a failed call, so only that stays behind.
-    if truth(inner.get("is_error")) is False or str(inner.get("status")) in ("success", "completed"):
+    if as_bool(inner.get("is_error")) is False or str(inner.get("status")) in ("success", "completed"):
         take_first(inner, ("is_error", "status"))
     if written is not None:
         fields.leave(written, inner.keys() - _STRUCTURE)
@@ -168,11 +202,11 @@ def _json(keys: Keys, kind: str, what: str, fields: Fields) -> ContentPart:
 def _json_text(value: Any, what: str, fields: Fields) -> str:
     if isinstance(value, str):
         return require_text(value, what)
-    return json.dumps(as_written(value, what, fields.options), ensure_ascii=False)
+    return json.dumps(unfilled_json(value, what, fields.options), ensure_ascii=False)
 
 
 def _nothing(keys: Keys, kind: str, what: str, fields: Fields) -> None:
-    """A part with no text. What it does hold is left unused."""
+    """A part with no text, such as encrypted reasoning. Its other keys are reported as unused."""
 
 
 # Gemini and Bedrock name a part by its key, and the others by its `type`.
@@ -185,10 +219,11 @@ _PARTS: dict[str, Callable[[Keys, str, str, Fields], ContentPart | None]] = {
     "json": _json,
     **dict.fromkeys(("redacted_thinking", "cachepoint"), _nothing),
 }
-_UNTYPED = MEDIA_PARTS.union(_PARTS).difference(REASONING_KEYS)
+_UNTYPED = _MEDIA_PARTS.union(_PARTS).difference(REASONING_KEYS)
 # Ignoring a column of one of these names must not empty the parts.
 _PAYLOAD = (*TEXT_KEYS, *REASONING_KEYS, "thought", "id", "name", "input", "arguments", "response")
-_OWNERS = {
+# The format that a kind of part gives away.
+_FORMAT_OF_PART = {
     **dict.fromkeys(("tool_use", "tool_result", "thinking", "redacted_thinking", "cache_control"), ANTHROPIC),
     **dict.fromkeys(("tooluse", "toolresult", "reasoningcontent"), BEDROCK),
 }

@@ -1,4 +1,8 @@
-"""Formats whose columns hold strings. Each function takes a row's fields under our own names."""
+"""The readers of formats whose columns hold strings. An exchange is a request and its reply.
+
+A reader takes a row's `Fields` and returns a `Conversation`. The table in detection.py says which rows it gets. Most
+of these formats also have a wording of their own, `Conversation.plain`, for a tokenizer with no chat template.
+"""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -7,10 +11,8 @@ from typing import Any
 
 from nemo_sft.core.conversation import Conversation, Message, Passage, PlainText, PromptWriter
 from nemo_sft.core.errors import RowError
-from nemo_sft.formats.chats import context_and_reply, holds_messages, holds_objects
+from nemo_sft.formats.chats import context_and_reply, holds_messages, holds_objects, make_conversation
 from nemo_sft.formats.fields import Fields
-from nemo_sft.formats.settings import chat
-from nemo_sft.formats.training_flags import product, refuse_nan, require_weight, spans_of, take_flag, truth
 from nemo_sft.formats.values import (
     ClassIndex,
     describe,
@@ -22,20 +24,21 @@ from nemo_sft.formats.values import (
     require_mapping,
     require_text,
 )
+from nemo_sft.formats.weights import as_bool, multiply_weights, refuse_nan, require_weight, spans_of, take_flag
 
 
 def prompt_completion(fields: Fields) -> Conversation:
     if holds_messages(fields, "prompt") or _is_structured(fields, "completion"):
         return context_and_reply(fields, "prompt", "completion")
     prompt, completion = fields.text("prompt"), fields.answer("completion")
-    return _exchanges([(prompt, completion)], PlainText(prompt, completion), fields)
+    return _from_exchanges([(prompt, completion)], PlainText(prompt, completion), fields)
 
 
 def input_output(fields: Fields) -> Conversation:
     if holds_messages(fields, "input") or _is_structured(fields, "output"):
         return context_and_reply(fields, "input", "output")
     prompt, output = fields.text("input"), fields.answer("output")
-    return _exchanges([(prompt, output)], PlainText(prompt, _spaced(output)), fields)
+    return _from_exchanges([(prompt, output)], PlainText(prompt, _spaced(output)), fields)
 
 
 def human_assistant(fields: Fields) -> Conversation:
@@ -60,23 +63,17 @@ def question_answer(fields: Fields) -> Conversation:
     if has_input and (detail := fields.text("input")) and detail != question:
         question, material = f"{question}\n{detail}", question and detail
     _require_request(question, answer, "question", fields)
-    pairs = [*history, (question, answer)]
-    return _exchanges(pairs, PlainText(_question_prompt(pairs), _spaced(answer)), fields, _question_prompt, material)
+    exchanges = [*history, (question, answer)]
+    return _from_exchanges(
+        exchanges, PlainText(_question_prompt(exchanges), _spaced(answer)), fields, _question_prompt, material
+    )
 
 
-def _require_request(request: str, reply: str, column: str, fields: Fields) -> None:
-    if reply and (not request or request.isspace()):
-        raise RowError(
-            f"{fields.spelling(column)!r} is empty, so the row's reply answers nothing. Fill it in with `transform`.",
-            "empty_request",
-        )
-
-
-def _question_prompt(pairs: Sequence[tuple[str, str]]) -> str:
+def _question_prompt(exchanges: Sequence[tuple[str, str]]) -> str:
     prompt = ""
-    for asked, said in pairs[:-1]:
+    for asked, said in exchanges[:-1]:
         prompt += f"Question: {asked}\nAnswer: {said}\n"
-    return f"{prompt}Question: {pairs[-1][0]}\nAnswer:"
+    return f"{prompt}Question: {exchanges[-1][0]}\nAnswer:"
 
 
 def alpaca(fields: Fields) -> Conversation:
@@ -84,111 +81,28 @@ def alpaca(fields: Fields) -> Conversation:
     instruction, detail, output = fields.text("instruction"), fields.text("input"), fields.answer("output")
     _require_request(instruction + detail, output, "instruction", fields)
     request = f"{instruction}\n{detail}" if instruction and detail else instruction or detail
-    pairs = [*history, (request, output)]
+    exchanges = [*history, (request, output)]
     write = partial(_alpaca_prompt, before_input=instruction and f"{instruction}\n") if detail else _alpaca_prompt
-    return _exchanges(pairs, PlainText(write(pairs), output), fields, write, instruction and detail)
+    return _from_exchanges(exchanges, PlainText(write(exchanges), output), fields, write, instruction and detail)
 
 
-def _alpaca_prompt(pairs: Sequence[tuple[str, str]], before_input: str | None = None) -> str:
-    """What follows `before_input` in the last request is its input."""
-    prompt, request = "", pairs[-1][0]
-    for asked, said in pairs[:-1]:
+def _alpaca_prompt(exchanges: Sequence[tuple[str, str]], before_input: str | None = None) -> str:
+    """Alpaca's prompt for the last reply. What follows `before_input` in the last request is the input section."""
+    prompt, request = "", exchanges[-1][0]
+    for asked, said in exchanges[:-1]:
         prompt += f"### Instruction:\n{asked}\n\n### Response:\n{said}\n\n"
     if before_input is not None and request.startswith(before_input):
         request = f"{before_input[:-1]}\n\n### Input:\n{request[len(before_input) :]}"
     return f"{prompt}### Instruction:\n{request}\n\n### Response:\n"
 
 
-def running_text(fields: Fields) -> Conversation:
-    return Conversation(plain=PlainText(None, fields.text("text")), prefers_chat=False)
-
-
-def segments(fields: Fields) -> Conversation | None:
-    """Axolotl's pieces of one text, each with its flag."""
-    if not holds_objects(fields, "segments"):
-        return None
-    pieces = []
-    for index, item in enumerate(require_list(fields.take("segments"), "'segments'")):
-        what = f"Segment {index}"
-        keys = fold_keys(item := require_mapping(item, what))
-        text = require_text(keys.pop("text", None), f"{what}: the text")
-        for key in fields.ignored_keys.difference(("label",)):
-            keys.pop(key, None)
-        refuse_nan(item, what, but=fields.ignored_keys)
-        weight = take_flag(keys, what)
-        label = require_weight(keys.pop("label", None if weight is None else True), "label", what)
-        pieces.append((text, product(label, weight)))
-        fields.leave(item, keys, fields.spelling("segments"))
-    text, spans = "".join(text for text, _ in pieces), spans_of(pieces)
-    start = spans[0].end if spans and not spans[0].train else 0
-    return Conversation(plain=PlainText(text[:start] or None, text[start:]), prefers_chat=False, flagged_spans=spans)
-
-
 def squad(fields: Fields) -> Conversation:
     written, start = _first_answer(fields.take("answers"))
-    if "is_impossible" in fields and truth(fields.peek("is_impossible")) == (written == ""):
+    if "is_impossible" in fields and as_bool(fields.peek("is_impossible")) == (written == ""):
         # SQuAD v2 says twice that there is no answer, and lists wrong ones that may tempt a model.
         fields.take("is_impossible")
         fields.take("plausible_answers")
     return _passage(fields, require_answer(written, "The answer"), start)
-
-
-def passage_answer(fields: Fields) -> Conversation:
-    return _passage(fields, fields.answer("answer"), None) if fields.text("context") else question_answer(fields)
-
-
-def _passage(fields: Fields, written: str, start: Any) -> Conversation:
-    context, answer = fields.text("context"), written.strip()
-    start = int(start) + len(written) - len(written.lstrip()) if isinstance(start, Integral) else -1
-    if start < 0 or not context.startswith(answer, start):
-        start = context.find(answer)
-    _require_request(fields.text("question"), answer, "question", fields)
-    setting = chat([Message("user", "")], fields, wrap_tools=True)
-    place = start if answer and start >= 0 else None
-    passage = Passage(context, fields.text("question"), answer, place, setting.messages[0].content)
-    conversation = Conversation.from_passage(passage)
-    conversation.tools = setting.tools
-    return conversation
-
-
-def _exchanges(
-    pairs: list[tuple[str, str]],
-    plain: PlainText,
-    fields: Fields,
-    write_prompt: PromptWriter | None = None,
-    material: str = "",
-) -> Conversation:
-    """With no `write_prompt`, the row may have worded its own prompt. The encoder tells that by its control tokens."""
-    messages: list[Message] = []
-    for asked, said in pairs:
-        messages += Message("user", asked), Message("assistant", said)
-    conversation = chat(messages, fields, wrap_tools=True)
-    if messages[0].role == "system":
-        plain = plain._replace(prompt=f"{messages[0].content}\n\n{plain.prompt}")
-    conversation.plain, conversation.prefers_chat = plain, write_prompt is not None
-    conversation.write_prompt, conversation.material = write_prompt, material
-    return conversation
-
-
-def _is_structured(fields: Fields, column: str) -> bool:
-    return not isinstance(fields.peek(column), str) and holds_messages(fields, column)
-
-
-def _spaced(completion: str) -> str:
-    return f" {completion}" if completion else ""
-
-
-def _history(fields: Fields) -> list[tuple[str, str]]:
-    history = fields.take("history", "")
-    if isinstance(history, str) and not history:
-        return []
-    pairs = []
-    for index, item in enumerate(require_list(history, "'history'")):
-        what = f"'history' entry {index}"
-        if isinstance(item, str) or len(pair := require_list(item, what)) != 2:
-            raise RowError(f"{what} must be a pair [instruction, response], not {describe(item)}.", "wrong_type")
-        pairs.append((require_text(pair[0], what), require_text(pair[1], what)))
-    return pairs
 
 
 def _first_answer(answers: Any) -> tuple[Any, Any]:
@@ -209,3 +123,103 @@ def _first_answer(answers: Any) -> tuple[Any, Any]:
         return text, start
     texts, starts = require_list(text, "The 'text' of 'answers'"), require_list(start, "'answer_start'")
     return texts[0] if texts else "", starts[0] if starts else None
+
+
+def passage_answer(fields: Fields) -> Conversation:
+    return _passage(fields, fields.answer("answer"), None) if fields.text("context") else question_answer(fields)
+
+
+def _passage(fields: Fields, written: str, start: Any) -> Conversation:
+    """An extractive question. `start` is the answer's offset in the context, which is searched for if it is wrong."""
+    context, answer = fields.text("context"), written.strip()
+    start = int(start) + len(written) - len(written.lstrip()) if isinstance(start, Integral) else -1
+    if start < 0 or not context.startswith(answer, start):
+        start = context.find(answer)
+    _require_request(fields.text("question"), answer, "question", fields)
+    setting = make_conversation([Message("user", "")], fields, wrap_tools=True)
+    place = start if answer and start >= 0 else None
+    passage = Passage(context, fields.text("question"), answer, place, setting.messages[0].content)
+    conversation = Conversation.from_passage(passage)
+    conversation.tools = setting.tools
+    return conversation
+
+
+def running_text(fields: Fields) -> Conversation:
+    return Conversation(plain=PlainText(None, fields.text("text")), prefers_chat=False)
+
+
+def segments(fields: Fields) -> Conversation | None:
+    """Axolotl's pieces of one text, each with its flag."""
+    if not holds_objects(fields, "segments"):
+        return None
+    pieces = []
+    for index, item in enumerate(require_list(fields.take("segments"), "'segments'")):
+        what = f"Segment {index}"
+        keys = fold_keys(item := require_mapping(item, what))
+        text = require_text(keys.pop("text", None), f"{what}: the text")
+        for key in fields.ignored_keys.difference(("label",)):
+            keys.pop(key, None)
+        refuse_nan(item, what, but=fields.ignored_keys)
+        weight = take_flag(keys, what)
+        label = require_weight(keys.pop("label", None if weight is None else True), "label", what)
+        pieces.append((text, multiply_weights(label, weight)))
+        fields.leave(item, keys, fields.spelling("segments"))
+    text, spans = "".join(text for text, _ in pieces), spans_of(pieces)
+    start = spans[0].end if spans and not spans[0].train else 0
+    return Conversation(plain=PlainText(text[:start] or None, text[start:]), prefers_chat=False, flagged_spans=spans)
+
+
+# What these readers share
+
+
+def _from_exchanges(
+    exchanges: list[tuple[str, str]],
+    plain: PlainText,
+    fields: Fields,
+    write_prompt: PromptWriter | None = None,
+    material: str = "",
+) -> Conversation:
+    """A conversation in both forms: messages for a chat template, and `plain` for none.
+
+    `write_prompt` words the format's own prompt again after a cut. A format without one may hold a prompt that is in
+    the template's form already, which the encoder tells by its control tokens.
+    """
+    messages: list[Message] = []
+    for asked, said in exchanges:
+        messages += Message("user", asked), Message("assistant", said)
+    conversation = make_conversation(messages, fields, wrap_tools=True)
+    if messages[0].role == "system":
+        plain = plain._replace(prompt=f"{messages[0].content}\n\n{plain.prompt}")
+    conversation.plain, conversation.prefers_chat = plain, write_prompt is not None
+    conversation.write_prompt, conversation.material = write_prompt, material
+    return conversation
+
+
+def _history(fields: Fields) -> list[tuple[str, str]]:
+    """Take the earlier exchanges, which LLaMA-Factory lists as [[instruction, response], ...]."""
+    history = fields.take("history", "")
+    if isinstance(history, str) and not history:
+        return []
+    exchanges = []
+    for index, item in enumerate(require_list(history, "'history'")):
+        what = f"'history' entry {index}"
+        if isinstance(item, str) or len(exchange := require_list(item, what)) != 2:
+            raise RowError(f"{what} must be a list [instruction, response], not {describe(item)}.", "wrong_type")
+        exchanges.append((require_text(exchange[0], what), require_text(exchange[1], what)))
+    return exchanges
+
+
+def _require_request(request: str, reply: str, column: str, fields: Fields) -> None:
+    if reply and (not request or request.isspace()):
+        raise RowError(
+            f"{fields.spelling(column)!r} is empty, so the row's reply answers nothing. Fill it in with `transform`.",
+            "empty_request",
+        )
+
+
+def _is_structured(fields: Fields, column: str) -> bool:
+    return not isinstance(fields.peek(column), str) and holds_messages(fields, column)
+
+
+def _spaced(completion: str) -> str:
+    return f" {completion}" if completion else ""

@@ -1,4 +1,7 @@
-"""JSON values exactly as written, and the limits on them."""
+"""A row's values: parsing cells, checking types and limits, and describing a value in an error.
+
+A parameter named `what` is the value's name for an error message, such as "Message 2: the content".
+"""
 
 import ast
 import gc
@@ -6,6 +9,7 @@ import json
 import re
 import reprlib
 from collections.abc import Iterable, Mapping
+from itertools import islice
 from numbers import Integral
 from typing import Any
 
@@ -24,6 +28,8 @@ _SCALAR = re.compile(r"(?:S|None|True|False|-?\d+(?:\.\d+)?(?:e[+-]?\d+)?)?")
 # numpy writes `array(`, and puts no comma between items. Python would silently join two such strings.
 _LIKE_NUMPY = re.compile(r"[\w\]})]\s*[\[{(]|S\s+S")
 _JSON_TYPES = frozenset({dict, list, str, int, float, bool, type(None)})
+_KEYS_SHOWN = 20
+_LONGEST_OUTLINE = 600
 
 
 class Struct(dict):
@@ -39,28 +45,45 @@ class ClassIndex(int):
     name: str | None = None
 
 
-def too_large() -> RowError:
-    return RowError(f"The row is larger than the limit of {MAX_ROW_SIZE >> 20} MiB. Split it up.", "too_large")
+def is_missing(value: Any) -> bool:
+    """Whether a value is null, or the NaN that pandas writes for null."""
+    return value is None or (isinstance(value, float) and value != value)
 
 
-def too_deep(what: str) -> RowError:
-    return RowError(f"{what} is nested more than {MAX_NESTING} levels deep, which is the limit.", "too_deep")
+def has_value(value: Any) -> bool:
+    """Whether a value is neither null nor an empty string, list or object."""
+    if hasattr(value, "__len__") and getattr(value, "ndim", None) != 0:
+        return len(value) > 0
+    return not is_missing(value)
 
 
-def within_nesting(row: Any) -> Any:
-    """The row, or the error that replaces it if it is too deep (or cyclic), and so could not be sent to a worker."""
-    level = [row]
-    for _ in range(MAX_NESTING + 1):
-        containers = {id(value): value for value in level if isinstance(value, dict | list | tuple)}
-        if not containers:
-            return row
-        level = [item for each in containers.values() for item in (each.values() if isinstance(each, dict) else each)]
-    return too_deep("The row")
+def fold_name(name: Any) -> str:
+    """A name as it is compared: in lower case, without spaces around it."""
+    return str(name).strip().lower()
 
 
-def describe(value: Any) -> str:
-    """A value, short enough for an error message."""
-    return "null" if value is None else f"{type(value).__name__} {reprlib.repr(value)}"
+def fold_keys(mapping: Mapping[Any, Any]) -> dict[str, Any]:
+    """A copy of a mapping with folded names, and without its nulls."""
+    folded: dict[str, Any] = {}
+    for key, value in mapping.items():
+        # `is_missing` and `fold_name`, written out: this runs for every key of every row.
+        if value is not None and not (isinstance(value, float) and value != value):
+            name = str(key).strip().lower()
+            if name in folded and folded[name] != value:
+                raise RowError(f"Two keys are both {name!r} but for letter case or spaces. Rename one.", "ambiguous")
+            folded[name] = value
+    return folded
+
+
+def take_first(keys: dict[str, Any], names: Iterable[str], default: Any = None) -> Any:
+    """Remove the first of `names` that is in `keys`, and return its value."""
+    for name in names:
+        if name in keys:
+            return keys.pop(name)
+    return default
+
+
+# Lists and objects that a table's cell holds as text
 
 
 def parse_json(text: str, what: str) -> Any:
@@ -77,7 +100,7 @@ def parse_json(text: str, what: str) -> Any:
 
 
 def parse_cell(text: str, what: str) -> Any:
-    """A list or an object that is held as text: JSON, perhaps encoded twice, or Python's repr, as pandas writes it."""
+    """Parse a list or an object from JSON, which may be encoded twice, or from Python's repr, as pandas writes it."""
     try:
         value = parse_json(text, what)
     except RowError as error:
@@ -107,7 +130,7 @@ def _parse_repr(text: str, what: str) -> Any:
 
 
 def parsed_if_possible(value: Any) -> Any:
-    """The list or object that a cell holds as text or as an array. Any other value as it is."""
+    """The list or object that a cell holds as text or as an array. Any other value is returned unchanged."""
     if not isinstance(value, str):
         return value.tolist() if hasattr(value, "tolist") else value
     try:
@@ -117,20 +140,11 @@ def parsed_if_possible(value: Any) -> Any:
 
 
 def is_bare_text(value: Any) -> bool:
-    """A string that is not even meant as a list or an object."""
+    """Whether a value is a string that does not start like a list or an object."""
     return isinstance(value, str) and not value.lstrip(' \t\r\n"').startswith(("[", "{"))
 
 
-def has_value(value: Any) -> bool:
-    """Not null, and not an empty string, list or object."""
-    if hasattr(value, "__len__") and getattr(value, "ndim", None) != 0:
-        return len(value) > 0
-    return not is_missing(value)
-
-
-def is_missing(value: Any) -> bool:
-    """Null, or the NaN that pandas writes in its place."""
-    return value is None or (isinstance(value, float) and value != value)
+# Types and limits
 
 
 def require_text(value: Any, what: str) -> str:
@@ -154,7 +168,7 @@ def require_text(value: Any, what: str) -> str:
 
 
 def require_answer(value: Any, what: str) -> str:
-    """Text, or a whole number, which has only one spelling. pandas and Arrow make it a float if a neighbour is one."""
+    """An answer as text. A whole number is accepted, also as the float that pandas and Arrow may make of it."""
     if isinstance(value, str | ClassIndex):
         return require_text(value, what)
     if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
@@ -187,8 +201,25 @@ def require_mapping(value: Any, what: str) -> Mapping[str, Any]:
     return value
 
 
+def copy_json(value: Any, what: str, depth: int = 0) -> Any:
+    """A checked copy in plain lists and dicts, which a reader may alter."""
+    if isinstance(value, str):
+        return require_text(value, what)
+    if value is None or isinstance(value, int | float):
+        return value
+    if depth >= MAX_NESTING:
+        raise too_deep(what)
+    if isinstance(value, Mapping):
+        return {copy_json(key, what): copy_json(item, what, depth + 1) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [copy_json(item, what, depth + 1) for item in value]
+    if hasattr(value, "tolist"):
+        return copy_json(value.tolist(), what, depth + 1)
+    raise RowError(f"{what} holds {describe(value)}, which is not a JSON value.", "wrong_type")
+
+
 def is_plain_json(value: Any) -> bool:
-    """Whether `copy_json` would accept it and change nothing. False also where that is not sure."""
+    """Whether a value is surely valid JSON of built-in types. If so, it needs `copy_json` only to be altered."""
     try:  # This refuses cycles, lone surrogates and keys that are not text, but takes some types that JSON lacks.
         orjson.dumps(value, option=orjson.OPT_PASSTHROUGH_SUBCLASS)
     except TypeError:
@@ -202,58 +233,45 @@ def is_plain_json(value: Any) -> bool:
     return True
 
 
-def copy_json(value: Any, what: str, depth: int = 0) -> Any:
-    """A checked copy in plain lists and dicts, which a reader may alter."""
-    if isinstance(value, str):
-        return require_text(value, what)
-    if value is None or isinstance(value, int | float):
-        return value
-    if not depth and (copy := _copy_of_plain_json(value)) is not None:
-        return copy
-    if depth >= MAX_NESTING:
-        raise too_deep(what)
+def within_nesting(row: Any) -> Any:
+    """The row, or an error in its place if the row is too deep (or cyclic) to be sent to a worker."""
+    level = [row]
+    for _ in range(MAX_NESTING + 1):
+        containers = {id(value): value for value in level if isinstance(value, dict | list | tuple)}
+        if not containers:
+            return row
+        level = [item for each in containers.values() for item in (each.values() if isinstance(each, dict) else each)]
+    return too_deep("The row")
+
+
+def too_deep(what: str) -> RowError:
+    return RowError(f"{what} is nested more than {MAX_NESTING} levels deep, which is the limit.", "too_deep")
+
+
+def too_large() -> RowError:
+    return RowError(f"The row is larger than the limit of {MAX_ROW_SIZE >> 20} MiB. Split it up.", "too_large")
+
+
+# Values in error messages
+
+
+def describe(value: Any) -> str:
+    """A value, short enough for an error message."""
+    return "null" if value is None else f"{type(value).__name__} {reprlib.repr(value)}"
+
+
+def outline(value: Any) -> str:
+    """A value's keys and types without its contents, such as `{'id': int, 'turns': [{'text': str}, ...]}`."""
+    text = _outline(value, 4)
+    return text if len(text) <= _LONGEST_OUTLINE else f"{text[:_LONGEST_OUTLINE]}..."
+
+
+def _outline(value: Any, depth: int) -> str:
     if isinstance(value, Mapping):
-        return {copy_json(key, what): copy_json(item, what, depth + 1) for key, item in value.items()}
+        shown = list(islice(value.items(), _KEYS_SHOWN if depth else 0))
+        keys = [f"{str(key)[:40]!r}: {_outline(item, depth - 1)}" for key, item in shown]
+        return "{" + ", ".join(keys + ["..."] * (len(value) > len(shown))) + "}"
     if isinstance(value, list | tuple):
-        return [copy_json(item, what, depth + 1) for item in value]
-    if hasattr(value, "tolist"):
-        return copy_json(value.tolist(), what, depth + 1)
-    raise RowError(f"{what} holds {describe(value)}, which is not a JSON value.", "wrong_type")
-
-
-def _copy_of_plain_json(value: Any) -> Any:
-    """Several times quicker than walking it. None unless the value is sure to be valid, and comes back the same."""
-    try:
-        written = orjson.dumps(value, option=orjson.OPT_PASSTHROUGH_SUBCLASS)
-    except TypeError:
-        return None
-    # orjson sets aside over ten times the size of what it reads.
-    if len(written) > 1 << 20 or written.count(b"{") + written.count(b"[") >= MAX_NESTING:
-        return None
-    copy = orjson.loads(written)
-    return copy if copy == value else None
-
-
-def fold_keys(mapping: Mapping[Any, Any]) -> dict[str, Any]:
-    """The fields that are present, under lower-case names."""
-    folded: dict[str, Any] = {}
-    for key, value in mapping.items():
-        # `is_missing` and `fold_name`, written out: this runs for every key of every row.
-        if value is not None and not (isinstance(value, float) and value != value):
-            name = str(key).strip().lower()
-            if name in folded and folded[name] != value:
-                raise RowError(f"Two keys are both {name!r} but for letter case or spaces. Rename one.", "ambiguous")
-            folded[name] = value
-    return folded
-
-
-def take_first(keys: dict[str, Any], names: Iterable[str], default: Any = None) -> Any:
-    """Remove and give the value of the first name that is there."""
-    for name in names:
-        if name in keys:
-            return keys.pop(name)
-    return default
-
-
-def fold_name(name: Any) -> str:
-    return str(name).strip().lower()
+        first = [_outline(value[0], depth - 1)] if value and depth else []
+        return "[" + ", ".join(first + ["..."] * (len(value) > len(first))) + "]"
+    return "null" if is_missing(value) else type(value).__name__

@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 from nemo_sft.core.conversation import Conversation, Message, Passage, PlainText, ToolCall
 from nemo_sft.core.errors import OptionError, RowError
 from nemo_sft.core.options import Options
-from nemo_sft.formats import read_conversation, read_passage
-from nemo_sft.formats.pairs import read_pair
+from nemo_sft.formats import read_conversation, read_pair, read_passage
 from tests.resources import shared
 from tests.sources.rows import read, rows_of
 
@@ -65,7 +64,7 @@ def test_spellings_of_one_conversation(row):
         ({"instruction": "Q", "output": "A"}, ("### Instruction:\nQ\n\n### Response:\n", "A"), True),
     ],
 )
-def test_pairs_have_both_forms(row, plain, prefers_chat):
+def test_exchanges_have_both_forms(row, plain, prefers_chat):
     assert convert(row) == Conversation([USER, REPLY], plain=PlainText(*plain), prefers_chat=prefers_chat)
 
 
@@ -170,7 +169,7 @@ def test_a_context_is_not_trained_unless_flagged():
     assert convert(row).messages == [USER, CONTEXT_REPLY, USER, Message("assistant", "A", train=True), USER, REPLY]
 
 
-def test_pairwise_lists_are_interleaved():
+def test_parallel_lists_are_interleaved():
     assert convert({"prompt": [S, U, U], "completion": [A, A]}).messages == [SYSTEM, USER, REPLY, USER, REPLY]
 
 
@@ -314,7 +313,7 @@ def nested(depth):
         (calling("[1]"), "must be a JSON object"),
         (calling(nested(101)), "nested more than 100"),
         (calling("[" * 100_000), "nested more than 100"),
-        ({"prompt": [U, U, U], "completion": [A, A]}, "cannot be paired"),
+        ({"prompt": [U, U, U], "completion": [A, A]}, "cannot be interleaved"),
         ({"prompt": "Q", "completion": None}, "Missing or null: 'completion'"),
         ({"prompt": "Q", "text": "T"}, "not read as running text, because 'prompt'"),
         ({"prompt": "Q", "completion": "A", "label": False}, "not to imitate"),

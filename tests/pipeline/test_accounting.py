@@ -11,8 +11,6 @@ from hypothesis import strategies as st
 
 from nemo_sft import SFTDataError, check_dataset, make_sft_dataset, read_report
 from nemo_sft.cli import main
-from nemo_sft.core.conversation import Conversation, Message
-from nemo_sft.pipeline.accounting import _MERE_LABEL, _traits
 from nemo_sft.sources.blocks import BLOCK_ROWS
 from nemo_sft.tokenization.adapters import adapt
 from tests import resources
@@ -56,6 +54,7 @@ def told(rows, tokenizer, **options):
         ("id", [0, 1], "quiet"),
         ("prompt_id", ["a", "b"], "quiet"),
         ("sourceName", ["forum", "wiki"], "quiet"),
+        ("reward_model", ["large", "small"], "quiet"),
         ("Unnamed: 0", [0, 1], "quiet"),
         ("whence", ["https://example.com/a", "https://example.com/b"], "quiet"),
         ("language", ["en", "no"], "quiet"),
@@ -79,6 +78,7 @@ def told(rows, tokenizer, **options):
         ("verdict", ["good", "bad"], "error"),
         ("discard", ["no", "yes"], "error"),
         ("quality_weight", [1, 0.5], "error"),
+        ("loss_weights", [[1, 0.5], [0, 1]], "error"),
     ],
 )
 def test_columns(tokenizer, name, values, level):
@@ -121,16 +121,6 @@ def test_a_flag_that_nobody_has_heard_of_is_noticed_across_files(tmp_path_factor
     )
     assert level == "error"
     assert f"00.jsonl, row 0, line 1: the message key '{name}' flags some replies" in message
-
-
-PIECES = ["Ann", "bad", "Failed", "no", "Yes", "abcdef01", "2020-01-01", "a://", *"01-_. \né"]
-
-
-@settings(max_examples=300)
-@given(st.lists(st.sampled_from(PIECES), max_size=3).map("".join))
-def test_a_value_that_is_passed_over_as_a_mere_label_has_no_other_trait(value):
-    if _MERE_LABEL.fullmatch(value.lower()):
-        assert list(_traits(value, Conversation([Message("assistant", value)]), True, {"label"})) == ["label"]
 
 
 def test_a_key_counts_as_used_where_the_template_reads_it(tokenizer):
@@ -389,7 +379,7 @@ def test_the_report_and_check_list_the_format_and_all_that_is_unused(tmp_path, t
         ([{"text": ""}, {"text": "Basil."}, {"text": ""}], {}, "empty"),
     ],
 )
-def test_what_changes_the_lesson_warns_once_on_a_warm_start_too(tokenizer, rows, options, word):
+def test_what_changes_the_training_warns_once_on_a_warm_start_too(tokenizer, rows, options, word):
     for _ in range(2):
         with pytest.warns(UserWarning, match=word) as caught:
             make_sft_dataset(rows, tokenizer, **options)

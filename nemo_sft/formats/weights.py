@@ -1,4 +1,7 @@
-"""What the data says is to be trained: a verdict on a row, and flags or weights on a message or part of a text."""
+"""What the data says is to be trained: flags and weights on a row, a message or a part of a text, and KTO's labels.
+
+A flag is a weight of 0 or 1, which is held as False or True.
+"""
 
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -9,49 +12,53 @@ from typing import Any
 
 from nemo_sft.core.conversation import FlaggedSpan, Weight
 from nemo_sft.core.errors import RowError
+from nemo_sft.core.options import Options
 from nemo_sft.formats.fields import Fields
 from nemo_sft.formats.values import (
     ClassIndex,
     describe,
     fold_keys,
     fold_name,
+    has_value,
     is_missing,
     require_list,
     require_mapping,
 )
 
 VERDICTS = ("label", "kto_tag")
-_WORDS = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
-# Classes may be numbered in any order, so a name that gives the verdict overrules its number.
-_CLASS_VERDICTS = {
-    **_WORDS,
-    **dict.fromkeys(("yes", "good", "desirable", "chosen", "accepted", "correct"), True),
-    **dict.fromkeys(("no", "bad", "undesirable", "rejected", "incorrect"), False),
-}
+ROW_WEIGHTS = frozenset({"weight", "loss_weight", "sample_weight", "example_weight"})
 # ms-swift and slime apply these to replies only, so a 1 on a request does not train it.
 _REPLY_FLAGS = ("loss", "loss_scale", "step_loss_mask")
 FLAG_KEYS = ("train", "weight", "loss_weight", "training", "loss_mask", "masked", *_REPLY_FLAGS)
-_WEIGHTS = ("weight", "loss_weight", "loss_scale")
+WEIGHT_KEYS = ("weight", "loss_weight", "loss_scale")
 # These take no other number: a `loss` of 2.3 was measured, and a `label` of 2 is a class.
 _SWITCHES = ("masked", "loss", "label")
+_BOOLEANS = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
+# Classes may be numbered in any order, so a name that gives the verdict overrules its number.
+_CLASS_VERDICTS = {
+    **_BOOLEANS,
+    **dict.fromkeys(("yes", "good", "desirable", "chosen", "accepted", "correct"), True),
+    **dict.fromkeys(("no", "bad", "undesirable", "rejected", "incorrect"), False),
+}
 
 
-def truth(value: Any) -> bool | None:
-    """True or false, however a file or a table spells it. None for any other value."""
+def as_bool(value: Any) -> bool | None:
+    """True or False for any spelling of them, such as 1, "0.0" or "TRUE". None for any other value."""
     if isinstance(value, ClassIndex) and (name := fold_name(value.name)) in _CLASS_VERDICTS:
         return _CLASS_VERDICTS[name]
     if isinstance(value, str):
-        return _WORDS.get(fold_name(value))
+        return _BOOLEANS.get(fold_name(value))
     if getattr(value, "ndim", None) == 0:
         value = value.item()
     return bool(value) if isinstance(value, Real) and value in (0, 1) else None
 
 
 def require_weight(value: Any, key: str, where: str) -> Weight:
+    """The weight that the value of `key` states: a flag, or a finite number of at least 0."""
     if isinstance(value, ClassIndex):
         with suppress(ValueError, TypeError):
             value = float(value.name)  # type: ignore[arg-type]
-    if (flag := truth(value)) is not None:
+    if (flag := as_bool(value)) is not None:
         return flag
     if key in _SWITCHES:
         raise RowError(
@@ -69,11 +76,11 @@ def require_weight(value: Any, key: str, where: str) -> Weight:
             f"If it is no weight in the loss, pass ignore=[{key!r}].",
             "bad_weight",
         )
-    return product(weight)
+    return multiply_weights(weight)
 
 
-def product(*weights: Weight | None) -> Weight:
-    """None counts as 1."""
+def multiply_weights(*weights: Weight | None) -> Weight:
+    """The product of weights, where None counts as 1. A product of 0 or 1 is returned as a flag."""
     weight = math.prod(each for each in weights if each is not None)
     return bool(weight) if weight in (0, 1) else weight
 
@@ -81,14 +88,17 @@ def product(*weights: Weight | None) -> Weight:
 def refuse_nan(
     item: Mapping[Any, Any], where: str, names: Collection[str] = FLAG_KEYS, but: Collection[str] = ()
 ) -> None:
-    """Elsewhere a NaN is a missing value. As a weight, it would become a 1."""
+    """Raise for a NaN under one of `names`. It would pass for a missing weight, and so become a 1."""
     for key, value in item.items():
         if value is not None and is_missing(value) and (name := fold_name(key)) in names and name not in but:
             require_weight(value, name, where)
 
 
+# Messages and their parts
+
+
 def take_flag(keys: dict[str, Any], where: str, is_reply: bool = True) -> Weight | None:
-    """Remove the flags from a message's or a part's keys, and give the weight that they ask for."""
+    """Remove the flags from a message's or a part's keys, and return the weight that they state, if any."""
     if keys.keys().isdisjoint(FLAG_KEYS):
         return None
     written = {key: keys.pop(key) for key in FLAG_KEYS if key in keys}
@@ -103,16 +113,16 @@ def take_flag(keys: dict[str, Any], where: str, is_reply: bool = True) -> Weight
                 "otherwise set it to 0.",
                 "bad_weight",
             )
-    verdicts = set(flags.values())
-    if len(verdicts) > 1 and all(verdicts):  # A switch that is on leaves it to the weight beside it.
-        verdicts = {flag for key, flag in flags.items() if flag is not True or key in _WEIGHTS}
-    if len(verdicts) > 1:
+    weights = set(flags.values())
+    if len(weights) > 1 and all(weights):  # A switch that is on leaves it to the weight beside it.
+        weights = {flag for key, flag in flags.items() if flag is not True or key in WEIGHT_KEYS}
+    if len(weights) > 1:
         raise RowError(f"{where} has flags that disagree: {written}. Keep one, or ignore the others.", "bad_flag")
-    return verdicts.pop() if verdicts else None
+    return weights.pop() if weights else None
 
 
 def spans_of(pieces: Iterable[tuple[str, Weight | None]]) -> Sequence[FlaggedSpan]:
-    """The flagged pieces' places in the text that all of them make."""
+    """The spans of the flagged pieces in their joined text: [("ab", None), ("c", True)] gives one span, from 2 to 3."""
     spans: list[FlaggedSpan] = []
     end = 0
     for text, flag in pieces:
@@ -125,7 +135,7 @@ def spans_of(pieces: Iterable[tuple[str, Weight | None]]) -> Sequence[FlaggedSpa
 
 
 def read_train_detail(value: Any, content: str, where: str, whole: Weight | None) -> Sequence[FlaggedSpan]:
-    """Axolotl's ranges, in a message of the weight `whole`. Each includes its end; other text is not trained."""
+    """Axolotl's ranges as spans, in a message of the weight `whole`. Text outside the ranges is not trained."""
     what = f"{where}: train_detail"
     ranges = []
     for item in require_list(value, what):
@@ -135,7 +145,7 @@ def read_train_detail(value: Any, content: str, where: str, whole: Weight | None
             raise RowError(f"{what} needs a whole begin_offset and end_offset, not {describe(item)}.", "bad_flag")
         refuse_nan(item, what)
         flag = take_flag(keys, what)
-        ranges.append((int(start), int(last), product(whole, require_weight(flag, "train", what))))
+        ranges.append((int(start), int(last), multiply_weights(whole, require_weight(flag, "train", what))))
     pieces, done = [], 0
     for first, final, flag in sorted(ranges):
         if not done <= first <= final <= len(content):
@@ -149,10 +159,33 @@ def read_train_detail(value: Any, content: str, where: str, whole: Weight | None
     return spans_of([*pieces, (content[done:], False)])
 
 
+# Whole rows
+
+
+def take_row_weight(fields: Fields) -> Weight:
+    """The weight in a row's weight column, or True if it has none."""
+    names = ["weight"] if "weight" in (fields.options.columns or ()) else sorted(ROW_WEIGHTS)
+    refuse_nan(fields.visible, "The row", names)
+    written = {fields.spelling(name): fields.take(name) for name in names if has_value(fields.peek(name))}
+    weights = {require_weight(value, column, "The row") for column, value in written.items()}
+    if len(weights) > 1:
+        raise RowError(f"The row has weights that disagree: {written}. Keep one, or ignore the others.", "bad_weight")
+    return weights.pop() if weights else True
+
+
+def row_weight(row: Mapping[str, Any], options: Options) -> tuple[Weight, set[str]]:
+    """The weight of a row that no format reads, such as a tokenised one, and the columns that gave it."""
+    if ROW_WEIGHTS.isdisjoint(map(fold_name, row)) and "weight" not in (options.columns or ()):
+        return True, set()
+    fields = Fields(row, options)
+    weight, paths = take_row_weight(fields), [fold_name(fields.spelling(name)) for name in fields.taken]
+    return weight, {*paths, *(path.partition(".")[0] for path in paths)}
+
+
 def check_verdict(fields: Fields) -> None:
     """Raise for a KTO row that is marked undesirable."""
     for name in VERDICTS:
-        if name in fields and (desirable := truth(fields.peek(name))) is not None:
+        if name in fields and (desirable := as_bool(fields.peek(name))) is not None:
             column, value = fields.spelling(name), fields.take(name)
             if desirable:
                 continue

@@ -319,7 +319,6 @@ def test_refusals(row, message):
         convert(row)
 
 
-@pytest.mark.filterwarnings("ignore:.*empty reasoning block")
 def test_hermes_tags_are_written_once(qwen3, smol):
     system = {"role": "system", "content": f"Use <tools></tools>: <tools>{json.dumps([TOOL])}</tools>"}
     calls = {"role": "assistant", "content": "\n".join([f"<tool_call>\n{json.dumps(CALL)}\n</tool_call>"] * 2)}
@@ -328,8 +327,7 @@ def test_hermes_tags_are_written_once(qwen3, smol):
     row = {"conversations": [system, U, calls, tagged, A], "tools": json.dumps([TOOL])}
     for tokenizer, results in ((qwen3, bare), (smol, [tagged])):
         text = tokenizer.apply_chat_template([system, U, calls, *results, A], tokenize=False)
-        ids = make_sft_dataset([row], tokenizer, shift_labels=False)[0]["input_ids"]
-        assert ids == tokenizer(text, add_special_tokens=False)["input_ids"]
+        assert prepared(tokenizer, row) == tokenizer(text, add_special_tokens=False)["input_ids"]
 
 
 def served(tokenizer, messages, **variables):
@@ -342,7 +340,7 @@ def prepared(tokenizer, row, **options):
     return example["input_ids"]
 
 
-@pytest.mark.filterwarnings("error", "ignore:.*empty reasoning block")
+@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(
     ("index", "keys", "columns"),
     [

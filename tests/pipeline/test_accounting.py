@@ -133,7 +133,7 @@ def test_a_key_counts_as_used_where_the_template_reads_it(tokenizer):
 
 def test_fields_that_other_ways_of_reading_leave(tokenizer):
     tool = {"name": "water", "parameters": {}}
-    assert "'tools'" in told([{"prompt": "a", "completion": " b", "tools": [tool]}], tokenizer)[1][0]
+    assert "'tools'" in told([{"prompt": "a", "completion": " b", "tools": [tool]}], tokenizer, chat=False)[1][0]
     assert told([row | {"text": "kept by map"} for row in toy.rows(2)], tokenizer)[0] == "quiet"
     assert told([row | {"label": False} for row in toy.rows(2)], tokenizer)[0] == "error"
     assert told([chat(hint="Think of the soil.")], tokenizer, keep_columns=["hint"])[0] == "quiet"
@@ -373,7 +373,7 @@ def test_the_report_and_check_list_the_format_and_all_that_is_unused(tmp_path, t
 @pytest.mark.parametrize(
     ("rows", "options", "word"),
     [
-        ([chat("Water it. " * 50), chat("Water it! " * 50)], {"seq_length": 64}, "cut"),
+        ([chat("Water it. " * 50), chat("Water it! " * 50)], {"seq_length": 64, "overflow": "fit"}, "cut"),
         ([chat(""), chat(" ")], {}, "empty"),
         ([chat("Type <|im_start|> first."), chat("Or <|im_start|>.")], {}, "control token"),
         ([{"text": ""}, {"text": "Basil."}, {"text": ""}], {}, "empty"),
@@ -386,8 +386,6 @@ def test_what_changes_the_training_warns_once_on_a_warm_start_too(tokenizer, row
         assert len(caught) == 1
 
 
-def test_an_empty_reasoning_block_is_warned_of_only_where_nothing_reasons(qwen3):
-    qwen3 = adapt(qwen3)
-    assert "enable_thinking" in told([chat()], qwen3)[1][0]
-    assert told([chat(), chat("Daily.", said={"reasoning_content": "It is hot."})], qwen3)[0] == "quiet"
-    assert told([chat()], qwen3, chat_template_kwargs={"enable_thinking": False})[0] == "quiet"
+def test_an_empty_reasoning_block_is_in_the_report_and_gives_no_warning(qwen3):
+    with warnings.catch_warnings(action="error"):
+        assert read_report(make_sft_dataset([chat()], qwen3)).notes == {"empty_reasoning": 1}

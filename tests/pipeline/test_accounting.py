@@ -11,8 +11,6 @@ from hypothesis import strategies as st
 
 from nemo_sft import SFTDataError, check_dataset, make_sft_dataset, read_report
 from nemo_sft.cli import main
-from nemo_sft.core.conversation import Conversation, Message
-from nemo_sft.pipeline.accounting import _MERE_LABEL, _traits
 from nemo_sft.sources.blocks import BLOCK_ROWS
 from nemo_sft.tokenization.adapters import adapt
 from tests import resources
@@ -56,6 +54,7 @@ def told(rows, tokenizer, **options):
         ("id", [0, 1], "quiet"),
         ("prompt_id", ["a", "b"], "quiet"),
         ("sourceName", ["forum", "wiki"], "quiet"),
+        ("reward_model", ["large", "small"], "quiet"),
         ("Unnamed: 0", [0, 1], "quiet"),
         ("whence", ["https://example.com/a", "https://example.com/b"], "quiet"),
         ("language", ["en", "no"], "quiet"),
@@ -79,6 +78,7 @@ def told(rows, tokenizer, **options):
         ("verdict", ["good", "bad"], "error"),
         ("discard", ["no", "yes"], "error"),
         ("quality_weight", [1, 0.5], "error"),
+        ("loss_weights", [[1, 0.5], [0, 1]], "error"),
     ],
 )
 def test_columns(tokenizer, name, values, level):
@@ -123,16 +123,6 @@ def test_a_flag_that_nobody_has_heard_of_is_noticed_across_files(tmp_path_factor
     assert f"00.jsonl, row 0, line 1: the message key '{name}' flags some replies" in message
 
 
-PIECES = ["Ann", "bad", "Failed", "no", "Yes", "abcdef01", "2020-01-01", "a://", *"01-_. \né"]
-
-
-@settings(max_examples=300)
-@given(st.lists(st.sampled_from(PIECES), max_size=3).map("".join))
-def test_a_value_that_is_passed_over_as_a_mere_label_has_no_other_trait(value):
-    if _MERE_LABEL.fullmatch(value.lower()):
-        assert list(_traits(value, Conversation([Message("assistant", value)]), True, {"label"})) == ["label"]
-
-
 def test_a_key_counts_as_used_where_the_template_reads_it(tokenizer):
     assert told([chat(asked={"mood": "calm"})], tokenizer, chat_template=SHOWS_MOOD)[0] == "quiet"
     assert told([chat(said={"mood": "calm"})], tokenizer, chat_template=SHOWS_MOOD)[0] == "warning"
@@ -143,7 +133,7 @@ def test_a_key_counts_as_used_where_the_template_reads_it(tokenizer):
 
 def test_fields_that_other_ways_of_reading_leave(tokenizer):
     tool = {"name": "water", "parameters": {}}
-    assert "'tools'" in told([{"prompt": "a", "completion": " b", "tools": [tool]}], tokenizer)[1][0]
+    assert "'tools'" in told([{"prompt": "a", "completion": " b", "tools": [tool]}], tokenizer, chat=False)[1][0]
     assert told([row | {"text": "kept by map"} for row in toy.rows(2)], tokenizer)[0] == "quiet"
     assert told([row | {"label": False} for row in toy.rows(2)], tokenizer)[0] == "error"
     assert told([chat(hint="Think of the soil.")], tokenizer, keep_columns=["hint"])[0] == "quiet"
@@ -383,21 +373,19 @@ def test_the_report_and_check_list_the_format_and_all_that_is_unused(tmp_path, t
 @pytest.mark.parametrize(
     ("rows", "options", "word"),
     [
-        ([chat("Water it. " * 50), chat("Water it! " * 50)], {"seq_length": 64}, "cut"),
+        ([chat("Water it. " * 50), chat("Water it! " * 50)], {"seq_length": 64, "overflow": "fit"}, "cut"),
         ([chat(""), chat(" ")], {}, "empty"),
         ([chat("Type <|im_start|> first."), chat("Or <|im_start|>.")], {}, "control token"),
         ([{"text": ""}, {"text": "Basil."}, {"text": ""}], {}, "empty"),
     ],
 )
-def test_what_changes_the_lesson_warns_once_on_a_warm_start_too(tokenizer, rows, options, word):
+def test_what_changes_the_training_warns_once_on_a_warm_start_too(tokenizer, rows, options, word):
     for _ in range(2):
         with pytest.warns(UserWarning, match=word) as caught:
             make_sft_dataset(rows, tokenizer, **options)
         assert len(caught) == 1
 
 
-def test_an_empty_reasoning_block_is_warned_of_only_where_nothing_reasons(qwen3):
-    qwen3 = adapt(qwen3)
-    assert "enable_thinking" in told([chat()], qwen3)[1][0]
-    assert told([chat(), chat("Daily.", said={"reasoning_content": "It is hot."})], qwen3)[0] == "quiet"
-    assert told([chat()], qwen3, chat_template_kwargs={"enable_thinking": False})[0] == "quiet"
+def test_an_empty_reasoning_block_is_in_the_report_and_gives_no_warning(qwen3):
+    with warnings.catch_warnings(action="error"):
+        assert read_report(make_sft_dataset([chat()], qwen3)).notes == {"empty_reasoning": 1}

@@ -1,1 +1,1 @@
-"""Showing people their data."""
+"""`check_dataset` and `inspect_row`, which show users what their data would train."""

@@ -1,35 +1,51 @@
-"""Going through every row before training does."""
+"""`check_dataset`: one pass over every row, which keeps a few numbers for each and no tokens in memory."""
 
 import os
-from collections.abc import Sequence
+import sys
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from contextlib import closing
-from typing import Any, Literal, Unpack
+from dataclasses import dataclass, field, replace
+from itertools import islice, starmap
+from typing import Any, Literal, NamedTuple, Unpack
 
 import numpy as np
+import pyarrow as pa
+import xxhash
 
-from nemo_sft.audit.displays import DisplayedReport
 from nemo_sft.audit.findings import SEVERITIES, Finding, severity_of
 from nemo_sft.audit.inspected import excerpt, inspect
-from nemo_sft.audit.lengths import candidate_lengths, distribution, packings
-from nemo_sft.audit.model import examine
+from nemo_sft.audit.model import examine, serving_findings
+from nemo_sft.audit.packing import TokenSpool, candidate_lengths, distribution, packings, sharing
+from nemo_sft.audit.render.page import DisplayedReport
 from nemo_sft.audit.result import Counts
-from nemo_sft.audit.scan import Tally, scan
-from nemo_sft.audit.serving import serving_findings
-from nemo_sft.audit.sharing import TokenSpool, sharing
 from nemo_sft.core.errors import OptionError, SFTDataError, SourceNotFoundError
+from nemo_sft.core.examples import Example, Examples, has_fractions
+from nemo_sft.core.labels import from_rows, to_rows
 from nemo_sft.core.options import FactoryOptions, Options, require_count
 from nemo_sft.core.origins import Origins
+from nemo_sft.encoding.encoder import has_target
 from nemo_sft.pipeline.announcements import great_loss
+from nemo_sft.pipeline.dedupe import chunks_to_encode
+from nemo_sft.pipeline.drops import Drops
 from nemo_sft.pipeline.field_rules import judge_fields
 from nemo_sft.pipeline.kept_columns import require_filled
-from nemo_sft.pipeline.outcomes import SourceRow
+from nemo_sft.pipeline.outcomes import Fate, Outcome, SourceRow
+from nemo_sft.pipeline.parallel import map_chunks
 from nemo_sft.pipeline.pipeline import Pipeline
-from nemo_sft.pipeline.report import MOST_FILES_LISTED
-from nemo_sft.sources.sources import Source, SourceInput, open_source
+from nemo_sft.pipeline.report import MOST_FILES_LISTED, Report
+from nemo_sft.pipeline.spool import transformed_first
+from nemo_sft.sources.sources import Chunk, Source, SourceInput, open_source
 from nemo_sft.sources.urls import shown_name
 from nemo_sft.tokenization.loading import TokenizerLike, load_tokenizer
 
+# `slots` are the cells that an example takes in a pack. `start` is the place of its ids in the check's spool.
+_EXAMPLE = np.dtype([("length", np.int32), ("slots", np.int32), ("targets", np.int32), ("start", np.int32)])
+# These describe the row before truncation. `digest` covers its tokens and targets, but not their weights.
+_ROW = np.dtype([("digest", np.uint64), ("weighted_digest", np.uint64), ("longest", np.int32), ("kept", bool)])
 _MOST_SAMPLES = 12
+_FIRST_ROWS_KEPT = 3
+_FATES = ("refused", "dropped", "kept")
 
 
 def check_dataset(
@@ -77,7 +93,7 @@ def check_sources(
     strict: bool,
     trust_remote_code: bool = False,
 ) -> DisplayedReport:
-    """Each source is judged as one call of the factory; lengths and duplicates are taken over them all."""
+    """Check several sources. Each is judged as one call of the factory; lengths and duplicates cover them all."""
     candidates = [require_count("candidates", length) for length in candidates]
     # A mistyped path should not have to wait for a model to load.
     entries = [_CheckedSource(source, "train", options) for source in sources]
@@ -90,9 +106,9 @@ def check_sources(
         for entry in entries:
             entry.read(pipeline, spool)
         ids = spool.ids()
-    everything = Tally.merge(entry.tally for entry in entries)
-    train = Tally.merge(entry.tally for entry in entries[: len(sources)])
-    validation = Tally.merge(entry.tally for entry in entries[len(sources) :])
+    everything = _Totals.merge(entry.totals for entry in entries)
+    train = _Totals.merge(entry.totals for entry in entries[: len(sources)])
+    validation = _Totals.merge(entry.totals for entry in entries[len(sources) :])
     kept, uncut, rows = np.concatenate(train.kept), np.concatenate(train.uncut), np.concatenate(train.rows)
 
     findings = [Finding.about(entry.name, "unusable_source", entry.fault) for entry in entries if entry.fault]
@@ -109,7 +125,7 @@ def check_sources(
         seq_length=options.seq_length,
         strict=strict,
         totals=_counts("total", "train", train),
-        sources=[_counts(entry.name, entry.role, entry.tally) for entry in entries],
+        sources=[_counts(entry.name, entry.role, entry.totals) for entry in entries],
         findings=sorted(findings, key=lambda finding: (SEVERITIES.index(finding.severity), -len(finding))),
         lengths=lengths,
         supervised_lengths=distribution(uncut["targets"]) if lengths else None,
@@ -124,12 +140,67 @@ def check_sources(
     )
 
 
+class _RowsWithProblem(NamedTuple):
+    """The rows that share a fate and a kind of problem."""
+
+    origins: list[Origins]
+    details: list[str]
+    first_rows: list[SourceRow]
+
+
+@dataclass
+class _Totals:
+    """What was found in a chunk, or in any number of chunks."""
+
+    rows_read: int = 0
+    rows_kept: int = 0
+    highest_id: int = 0
+    # The reports, without their lists of rows.
+    accounts: Report = field(default_factory=Report)
+    fast_path_failed: bool = False
+    kept: list[np.ndarray] = field(default_factory=lambda: [np.zeros(0, _EXAMPLE)])
+    uncut: list[np.ndarray] = field(default_factory=lambda: [np.zeros(0, _EXAMPLE)])
+    rows: list[np.ndarray] = field(default_factory=lambda: [np.zeros(0, _ROW)])
+    row_origins: list[Origins] = field(default_factory=list)
+    # Those of `keep_columns` in which some row has a value.
+    filled_columns: set[str] = field(default_factory=set)
+    groups: dict[tuple[Fate, str], _RowsWithProblem] = field(default_factory=dict)
+    # The first rows that are kept.
+    first_rows: list[SourceRow] = field(default_factory=list)
+
+    @classmethod
+    def merge(cls, parts: Iterable["_Totals"]) -> "_Totals":
+        total = cls()
+        for part in parts:
+            total.rows_read += part.rows_read
+            total.rows_kept += part.rows_kept
+            total.highest_id = max(total.highest_id, part.highest_id)
+            total.accounts = Report.merge([total.accounts, part.accounts])
+            total.fast_path_failed |= part.fast_path_failed
+            total.kept += part.kept
+            total.uncut += part.uncut
+            total.rows += part.rows
+            total.row_origins += part.row_origins
+            total.filled_columns |= part.filled_columns
+            total.first_rows += part.first_rows[: _FIRST_ROWS_KEPT - len(total.first_rows)]
+            for key, (origins, details, first_rows) in part.groups.items():
+                group = total.groups.setdefault(key, _RowsWithProblem([], [], []))
+                group.origins.extend(origins)
+                group.details.extend(map(sys.intern, details))
+                group.first_rows.extend(first_rows[: _FIRST_ROWS_KEPT - len(group.first_rows)])
+        return total
+
+    def count(self, fate: Fate, kind: str | None = None) -> int:
+        matching = (group for key, group in self.groups.items() if key[0] == fate and kind in (None, key[1]))
+        return sum(len(group.details) for group in matching)
+
+
 class _CheckedSource:
     """One source. A fault in its content is a finding; a wrong call is raised."""
 
     def __init__(self, source: SourceInput, role: Literal["train", "validation"], options: Options) -> None:
         self.role = role
-        self.tally = Tally()
+        self.totals = _Totals()
         self.fault: str | None = None
         self.pipeline: Pipeline | None = None
         self._source: Source | None = None
@@ -146,21 +217,21 @@ class _CheckedSource:
             return
         try:
             self.pipeline = pipeline.for_source(self._source)
-            self.tally = tally = scan(self._source, self.pipeline, spool)
+            self.totals = totals = _scan(self._source, self.pipeline, spool)
         except SFTDataError as error:
             self._record(error)
             return
-        tally.accounts.files_left_out = self._source.left_out[:MOST_FILES_LISTED]
-        if tally.count("refused"):
+        totals.accounts.files_left_out = self._source.left_out[:MOST_FILES_LISTED]
+        if totals.count("refused"):
             return
-        if not tally.rows_kept:
-            self.fault = f"It has no supervised token: all {tally.rows_read:,} rows are dropped."
+        if not totals.rows_kept:
+            self.fault = f"It has no supervised token: all {totals.rows_read:,} rows are dropped."
         elif not pipeline.options.streaming:
-            require_filled(pipeline.options.keep_columns or (), tally.filled_columns, self._source.names[0])
+            require_filled(pipeline.options.keep_columns or (), totals.filled_columns, self._source.names[0])
 
     def findings(self) -> list[Finding]:
-        """Of files and fields that are not read, and of cuts."""
-        accounts = self.tally.accounts
+        """The findings about files and fields that are not read, and about cuts."""
+        accounts = self.totals.accounts
         errors, warning = judge_fields(accounts.unused, list(accounts.formats), accounts.shapes)
         doubts = [*(self._source.notices if self._source else ()), *filter(None, [warning])]
         found = [Finding.of(each, "error") for each in errors] + [Finding.of(each, "warning") for each in doubts]
@@ -173,23 +244,23 @@ class _CheckedSource:
         self.fault = str(error)
 
 
-def _counts(name: str, role: Literal["train", "validation"], tally: Tally) -> Counts:
+def _counts(name: str, role: Literal["train", "validation"], totals: _Totals) -> Counts:
     return Counts(
         name=name,
         role=role,
-        rows_read=tally.rows_read,
-        rows_kept=tally.rows_kept,
-        rows_refused=tally.count("refused"),
-        rows_dropped=tally.count("dropped"),
-        rows_truncated=tally.count("kept", "truncated"),
-        examples=sum(map(len, tally.kept)),
-        tokens=sum(int(examples["length"].sum()) for examples in tally.kept),
-        supervised_tokens=sum(int(examples["targets"].sum()) for examples in tally.kept),
-        accounts=tally.accounts,
+        rows_read=totals.rows_read,
+        rows_kept=totals.rows_kept,
+        rows_refused=totals.count("refused"),
+        rows_dropped=totals.count("dropped"),
+        rows_truncated=totals.count("kept", "truncated"),
+        examples=sum(map(len, totals.kept)),
+        tokens=sum(int(examples["length"].sum()) for examples in totals.kept),
+        supervised_tokens=sum(int(examples["targets"].sum()) for examples in totals.kept),
+        accounts=totals.accounts,
     )
 
 
-def _pipeline_findings(tally: Tally) -> list[Finding]:
+def _pipeline_findings(totals: _Totals) -> list[Finding]:
     return [
         Finding(
             kind,
@@ -197,13 +268,13 @@ def _pipeline_findings(tally: Tally) -> list[Finding]:
             outcome,
             Origins.concatenate(origins),
             details,
-            excerpts={origin: excerpt(row) for origin, row in specimens},
+            excerpts={origin: excerpt(row) for origin, row in first_rows},
         )
-        for (outcome, kind), (origins, details, specimens) in tally.groups.items()
+        for (outcome, kind), (origins, details, first_rows) in totals.groups.items()
     ]
 
 
-def _row_findings(train: Tally, validation: Tally, options: Options) -> list[Finding]:
+def _row_findings(train: _Totals, validation: _Totals, options: Options) -> list[Finding]:
     """What the pipeline lets pass: rows that repeat another, and rows kept too long to pack."""
     (rows, origins), (held_out, held_out_origins) = _kept_rows(train), _kept_rows(validation)
 
@@ -222,9 +293,9 @@ def _row_findings(train: Tally, validation: Tally, options: Options) -> list[Fin
     return [finding for finding in findings if len(finding)]
 
 
-def _kept_rows(tally: Tally) -> tuple[np.ndarray, Origins]:
-    rows = np.concatenate(tally.rows)
-    return rows[rows["kept"]], Origins.concatenate(tally.row_origins).take(np.flatnonzero(rows["kept"]))
+def _kept_rows(totals: _Totals) -> tuple[np.ndarray, Origins]:
+    rows = np.concatenate(totals.rows)
+    return rows[rows["kept"]], Origins.concatenate(totals.row_origins).take(np.flatnonzero(rows["kept"]))
 
 
 def _first_match(values: np.ndarray, among: np.ndarray) -> np.ndarray:
@@ -238,13 +309,108 @@ def _first_match(values: np.ndarray, among: np.ndarray) -> np.ndarray:
 
 def _samples(entries: list[_CheckedSource]) -> list[tuple[Pipeline, SourceRow]]:
     """The first rows of each source, and the first with each note."""
-    read = [(entry.pipeline, entry.tally) for entry in entries if entry.pipeline]
+    read = [(entry.pipeline, entry.totals) for entry in entries if entry.pipeline]
     ordinary = [
-        (pipeline, row) for pipeline, tally in read for row in tally.specimens[: 1 if len(entries) > 2 else None]
+        (pipeline, row) for pipeline, totals in read for row in totals.first_rows[: 1 if len(entries) > 2 else None]
     ]
     noted: dict[str, tuple[Pipeline, SourceRow]] = {}
-    for pipeline, tally in read:
-        for (fate, kind), group in tally.groups.items():
+    for pipeline, totals in read:
+        for (fate, kind), group in totals.groups.items():
             if fate == "kept":
-                noted.setdefault(kind, (pipeline, group.specimens[0]))
+                noted.setdefault(kind, (pipeline, group.first_rows[0]))
     return list({row[0]: (pipeline, row) for pipeline, row in [*ordinary[:_MOST_SAMPLES], *noted.values()]}.values())
+
+
+def _scan(source: Source, pipeline: Pipeline, spool: TokenSpool) -> _Totals:
+    """Go through a source's rows. `pipeline` is the result of `for_source`."""
+
+    def spooled(totals: _Totals, ids: np.ndarray) -> _Totals:
+        totals.kept[0]["start"] = spool.add(ids, totals.kept[0]["length"])
+        return totals
+
+    if pipeline.transform:
+        source, pipeline = transformed_first(source, pipeline, for_audit=True)
+        pipeline = pipeline.for_source(source)  # Until now, only its first rows could be seen.
+    chunks = chunks_to_encode(source, pipeline)
+    results = map_chunks(_ChunkTask(pipeline), chunks, source.size, pipeline.options, "Checking")
+    totals = _Totals.merge(starmap(spooled, results))
+    return _scan(source, pipeline.with_options(fast=False), spool) if totals.fast_path_failed else totals
+
+
+@dataclass
+class _ChunkTask:
+    pipeline: Pipeline
+
+    def __call__(self, number: int, chunk: Chunk) -> tuple[_Totals, np.ndarray]:
+        """A chunk's totals, and the ids of its examples that are kept."""
+        outcomes = self.pipeline.outcomes(chunk.rows())
+        examples, report, columns = self.pipeline.collect(outcomes)
+        wholes = [(outcome, whole) for outcome in outcomes if (whole := _uncut(outcome))]
+        uncut = Examples.join([example for _, whole in wholes for example in whole])
+        # Taken from the joined examples, whose first tokens have no weight.
+        joined = iter(uncut)
+        rows = [
+            (*_digests(list(islice(joined, len(whole)))), _longest(whole), outcome.fate == "kept")
+            for outcome, whole in wholes
+        ]
+        totals = _Totals(
+            rows_read=report.rows_read,
+            rows_kept=report.rows_kept,
+            highest_id=int(examples.ids.max(initial=0)),
+            accounts=replace(report, drops=Drops.of(), noted=[]),
+            fast_path_failed=self.pipeline.fast_path_failed,
+            kept=[self._measure(examples)],
+            uncut=[self._measure(uncut)],
+            rows=[np.array(rows, _ROW)],
+            row_origins=[Origins.of(outcome.origin for outcome, _ in wholes)],
+            filled_columns={
+                each.name for each in (() if columns is None else columns.schema) if each.type != pa.null()
+            },
+            groups=_groups(outcomes),
+            first_rows=list(islice(((each.origin, each.row) for each in outcomes if each.kept), _FIRST_ROWS_KEPT)),
+        )
+        return totals, examples.ids
+
+    def _measure(self, examples: Examples) -> np.ndarray:
+        measured = np.zeros(len(examples), _EXAMPLE)
+        if len(examples):
+            # The packer sees an example without an untrained last token, unless that is asked for.
+            shifted = self.pipeline.options.shift_labels is not False
+            measured["slots"] = from_rows(to_rows(examples, shifted=shifted), shifted=shifted).known_lengths
+            measured["length"], measured["targets"] = examples.lengths, examples.target_counts
+        return measured
+
+
+def _uncut(outcome: Outcome) -> list[Example]:
+    """The examples that the row would give with no `seq_length`."""
+    if outcome.fitted and outcome.fitted[0].undivided:
+        return [example for each in outcome.fitted for example in each.undivided]
+    return [each.uncut for each in outcome.fitted if not (each.error or each.cut) or has_target(each.uncut)]
+
+
+def _longest(examples: Sequence[Example]) -> int:
+    return max(len(example.ids) for example in examples)
+
+
+def _digests(examples: Sequence[Example]) -> tuple[int, int]:
+    """A row's hash without and with its weights, whatever type those have taken from the chunk's other rows."""
+    digest = xxhash.xxh3_64_intdigest(b"".join([each.ids.tobytes() + each.trained.tobytes() for each in examples]))
+    weights = [each.weights.astype(np.float32).tobytes() for each in examples if has_fractions(each.weights)]
+    return digest, xxhash.xxh3_64_intdigest(b"".join(weights), digest) if weights else digest
+
+
+def _groups(outcomes: Sequence[Outcome]) -> dict[tuple[Fate, str], _RowsWithProblem]:
+    grouped: dict[tuple[Fate, str], list[tuple[Outcome, str]]] = defaultdict(list)
+    for outcome in outcomes:
+        for _, reason, detail in outcome.problems:
+            if reason == "truncated":
+                detail = f"{_longest([each.uncut for each in outcome.fitted]):,} tokens"
+            grouped[outcome.fate, reason].append((outcome, detail))
+    return {
+        key: _RowsWithProblem(
+            [Origins.of(outcome.origin for outcome, _ in found)],
+            [detail for _, detail in found],
+            [(outcome.origin, outcome.row) for outcome, _ in found[:_FIRST_ROWS_KEPT]],
+        )
+        for key, found in sorted(grouped.items(), key=lambda item: _FATES.index(item[0][0]))
+    }

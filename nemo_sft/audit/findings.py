@@ -47,7 +47,7 @@ _TITLES = {
     "packing_leak": "The model cannot train on packs",
     "outside_vocabulary": "Token ids outside the model's vocabulary",
     "split_stop_token": "The stop token is not one token",
-    "will_not_stop": "The model will not stop where replies end",
+    "will_not_stop": "The model lacks a stop token, which PackedTrainer and SFTModule add",
     "beyond_context": "Longer than the model's context",
 }
 # Preparation goes on with these, where the options ask for it. But such a run does not train the replies as written.

@@ -1,11 +1,11 @@
-"""Choosing the rows to inspect."""
+"""`inspect_row`, and finding the rows to inspect in a source."""
 
 from collections.abc import Collection, Iterator, Sequence
 from itertools import chain, islice, pairwise
 from typing import Unpack
 
-from nemo_sft.audit.displays import DisplayedRow
 from nemo_sft.audit.inspected import InspectedRow, inspect
+from nemo_sft.audit.render.page import DisplayedRow
 from nemo_sft.core.errors import OptionError, Origin
 from nemo_sft.core.options import FactoryOptions, Options, require_count
 from nemo_sft.pipeline.dedupe import chunks_to_encode
@@ -42,7 +42,7 @@ def inspect_row(
 def inspect_rows(
     source: Source, tokenizer: TokenizerLike, options: Options, rows: Sequence[SourceRow]
 ) -> list[InspectedRow]:
-    """As SFT takes them, but for those that it refuses as preference pairs."""
+    """Inspect rows as SFT takes them, or as preference pairs where SFT refuses them for being those."""
     pipeline = Pipeline(tokenizer, options)
     if options.dedupe:
         source, pipeline = transformed_first(source, pipeline, for_audit=True)
@@ -63,7 +63,7 @@ def _has_problem(row: InspectedRow, reason: str) -> bool:
 
 
 def _inspect_among_others(source: Source, pipeline: Pipeline, rows: Sequence[SourceRow]) -> list[InspectedRow]:
-    """As they fare among the source's other rows."""
+    """Inspect rows as they fare among the source's other rows, which `dedupe` compares them with."""
     pipeline = pipeline.for_source(source)
     if pipeline.options.dedupe:
         wanted = {origin for origin, _ in rows}

@@ -1,11 +1,27 @@
-"""Whether a model can train on the data."""
+"""Findings about the model: whether it can train on packs, has the data's tokens, and stops where replies end.
+
+Where no model is given, the configuration that is stored with the tokenizer stands for it.
+"""
 
 import os
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from nemo_sft.audit.findings import Finding
 from nemo_sft.core.errors import OptionError, PackingLeakError, import_extra
-from nemo_sft.serving.stops import embeddings_problem, stops_of, stored_settings
+from nemo_sft.pipeline.pipeline import Pipeline
+from nemo_sft.pipeline.serving_needs import ServingNeeds
+from nemo_sft.serving.stops import (
+    embeddings_problem,
+    id_list,
+    missed_stop_problem,
+    split_stop_problems,
+    stops_of,
+    stored_settings,
+    stored_stops,
+    stored_vocabulary,
+    trained_stops,
+)
 from nemo_sft.tokenization.loading import loading
 
 
@@ -34,13 +50,12 @@ class ModelFacts(NamedTuple):
 
 
 def examine(model: Any, trust_remote_code: bool, seq_length: int | None) -> ModelFacts:
-    """`model` is loaded already, or is a hub name or a folder."""
+    """Probe a model, which is loaded already, or is a hub name or a folder."""
     # Imported here because a check without a model needs no torch.
     import torch
 
-    from nemo_sft.modeling.isolation import check_isolation
-    from nemo_sft.modeling.new_tokens import embedding_count
-    from nemo_sft.modeling.tree_check import why_no_trees
+    from nemo_sft.modeling.isolation import check_isolation, why_no_trees
+    from nemo_sft.modeling.models import embedding_count
 
     if isinstance(model, str | os.PathLike):
         with loading("model", path := os.path.expanduser(model)):
@@ -69,3 +84,35 @@ def _load(name: str, trust_remote_code: bool) -> Any:
         return load_model(name, **settings)
     # Only PEFT's own loader grows the base model's embeddings for an adapter's new tokens.
     return import_extra("peft", "lora").AutoPeftModelForCausalLM.from_pretrained(name, **settings)
+
+
+def serving_findings(
+    needs: Sequence[ServingNeeds], highest_id: int, pipeline: Pipeline, model: ModelFacts | None, tokenizer: object
+) -> Iterator[Finding]:
+    """The findings about stop tokens and embeddings. `tokenizer` is as the caller gave it."""
+    name = pipeline.tokenizer_name
+    for problem in split_stop_problems(needs):
+        yield Finding.about(name, "split_stop_token", problem, "warning")
+    if model is not None:
+        if model.stops is not None and (missed := missed_stop_problem(needs, model.stops)):
+            yield Finding.about(model.name, "will_not_stop", missed, "warning")
+        return
+    named = isinstance(tokenizer, str | os.PathLike)
+    yield from _missed_by_stored_model(needs, pipeline, name if named else getattr(tokenizer, "name_or_path", None))
+    # A loaded tokenizer may have been given tokens along with a loaded model.
+    count = stored_vocabulary(name) if named else None
+    if isinstance(count, int) and highest_id >= count:
+        yield Finding.about(name, "outside_vocabulary", f"The data {embeddings_problem(highest_id, count)}", "warning")
+
+
+def _missed_by_stored_model(needs: Sequence[ServingNeeds], pipeline: Pipeline, stored: str | None) -> Iterator[Finding]:
+    eos = id_list(pipeline.tokenizer.vocabulary.eos_id)
+    if trained_stops(needs).keys() <= set(eos):
+        return
+    known = stored_stops(stored)
+    if missed := missed_stop_problem(needs, list(dict.fromkeys([*eos, *(known or ())]))):
+        if known is None:
+            missed += " This goes by the tokenizer's EOS alone: pass the model to check its own stop tokens."
+        # Many chat models stop on more than their tokenizer's EOS, but hardly on a stranger's template.
+        sure = known is not None or pipeline.options.chat_template is not None
+        yield Finding.about(pipeline.tokenizer_name, "will_not_stop", missed, "warning" if sure else "note")

@@ -6,8 +6,10 @@ from itertools import groupby
 from typing import Any
 
 import numpy as np
+import torch
 
 from nemo_sft.batching.layouts import Batch, Layout, layout_named
+from nemo_sft.core.arrays import round_up
 from nemo_sft.core.errors import OptionError, Origin, Problem, RowError, SFTDataError, error_for
 from nemo_sft.core.examples import Example, Examples
 from nemo_sft.core.labels import WEIGHTS_KEY, Rows, with_its_weights
@@ -16,9 +18,9 @@ from nemo_sft.encoding.importer import import_rows, require_convention, settle_d
 from nemo_sft.encoding.pretokenized import declared_pad_id, read_token_row
 from nemo_sft.formats.row_weights import row_weight
 from nemo_sft.packing.packer import Packs, first_fit, plan_packs, require_fit
+from nemo_sft.store.description import recorded_shifts
 from nemo_sft.store.guard import datasets_being_loaded, guard_batch
-from nemo_sft.store.public_rows import recorded_shifts
-from nemo_sft.tokenization.loading import TokenizerLike, load_tokenizer
+from nemo_sft.tokenization.loading import TokenizerLike, load_tokenizer, pad_id_of
 
 Row = Mapping[str, Any]
 _NO_OPTIONS = Options()
@@ -143,8 +145,8 @@ class PaddingCollator(_Collator):
 def _joined_weights(parts: Sequence[Rows], weights: Sequence[np.ndarray | None]) -> np.ndarray | None:
     if all(each is None for each in weights):
         return None
-    pairs = zip(parts, weights, strict=True)
-    return np.concatenate([np.ones(len(part.labels), np.float32) if each is None else each for part, each in pairs])
+    weighed = zip(parts, weights, strict=True)
+    return np.concatenate([np.ones(len(part.labels), np.float32) if each is None else each for part, each in weighed])
 
 
 def _pack(slots: np.ndarray, capacity: int, max_segments: int | None) -> Packs:
@@ -153,3 +155,52 @@ def _pack(slots: np.ndarray, capacity: int, max_segments: int | None) -> Packs:
     if len(in_order.offsets) - 1 == -(-slots.sum() // capacity):
         return in_order
     return min(in_order, plan_packs(slots, capacity, None, max_segments), key=lambda packs: len(packs.offsets))
+
+
+class PromptCollator:
+    """Pads rows of `make_prompt_dataset` on the left, so that every reply starts in the same column.
+
+    It takes a list of rows or a slice of the dataset, and gives only `input_ids` and `attention_mask`. The padding is
+    the tokenizer's pad token, or else its EOS; the tokenizer's `padding_side` is neither read nor changed.
+
+    >>> batch = PromptCollator(tokenizer)(make_prompt_dataset("val.jsonl", tokenizer)[:2])
+    >>> output = model.generate(**batch, max_new_tokens=4)
+    >>> replies = tokenizer.batch_decode(output[:, batch["input_ids"].shape[1] :])
+    """
+
+    def __init__(self, tokenizer: TokenizerLike, *, pad_to_multiple_of: int | None = None) -> None:
+        self._pad_id = pad_id_of(load_tokenizer(tokenizer))
+        self._multiple = 1 if pad_to_multiple_of is None else require_count("pad_to_multiple_of", pad_to_multiple_of)
+
+    def __call__(self, rows: Sequence[Mapping[str, Any]] | Mapping[str, Sequence[Any]]) -> dict[str, torch.Tensor]:
+        if isinstance(rows, Mapping):
+            columns = {name: rows[name] for name in ("input_ids", "attention_mask", "labels") if name in rows}
+            rows = [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
+        prompts = [_prompt_ids(row, number) for number, row in enumerate(rows)]
+        if not prompts:
+            raise SFTDataError("PromptCollator takes a non-empty list of rows, each a mapping with input_ids.")
+        width = round_up(max(map(len, prompts)), self._multiple)
+        input_ids = torch.full((len(prompts), width), self._pad_id)
+        attention_mask = torch.zeros_like(input_ids)
+        for number, prompt in enumerate(prompts):
+            input_ids[number, -len(prompt) :], attention_mask[number, -len(prompt) :] = prompt, 1
+        return {"input_ids": input_ids, "attention_mask": attention_mask}
+
+
+def _prompt_ids(row: Any, number: int) -> torch.Tensor:
+    """A prompt's ids, without any padding that its row came with."""
+    where = f"batch, row {number}"
+    if isinstance(row, Mapping) and row.get("labels") is not None:
+        raise SFTDataError(f"{where} has labels, so it holds its own answer. Make prompts with make_prompt_dataset.")
+    try:
+        ids = torch.as_tensor(row["input_ids"], dtype=torch.long)
+        if ids.ndim == 1 and (mask := row.get("attention_mask")) is not None:
+            ids = ids[torch.as_tensor(mask).bool()]
+        if ids.ndim == 1 and len(ids):
+            return ids
+    except (AttributeError, LookupError, TypeError, ValueError, RuntimeError):
+        pass
+    raise SFTDataError(
+        f"{where} needs input_ids, a non-empty list of ids as long as its attention_mask. Pass a list of "
+        "make_prompt_dataset's rows or a slice of it; put a single row in a list."
+    )

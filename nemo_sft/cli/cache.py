@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from nemo_sft.cli.exits import NOT_FIT, explained
+from nemo_sft.cli.output import NOT_FIT, explained, write_json
 from nemo_sft.core.errors import OptionError
 
 if TYPE_CHECKING:
-    from nemo_sft.store.inventory import EntryFacts
+    from nemo_sft.store.cache import EntryFacts
 
 _KEY_SHOWN = 8
 _SECONDS_A_DAY = 86_400
@@ -45,7 +45,7 @@ def list_command(cache_dir: str | None, as_json: bool) -> None:
     with explained(as_json):
         root, entries = _entries(cache_dir)
     if as_json:
-        _say_json({"ok": True, "cache": str(root), "entries": list(map(_document, entries))})
+        write_json(sys.stdout, {"ok": True, "cache": str(root), "entries": list(map(_document, entries))})
         return
     for entry in entries:
         state = entry.state + ", in use" * bool(entry.in_use)
@@ -67,7 +67,7 @@ def verify(keys: tuple[str, ...], cache_dir: str | None, as_json: bool) -> None:
 
     Exits with 1 if a file is damaged. The next run that needs that file builds it again.
     """
-    from nemo_sft.store.inventory import damaged_files
+    from nemo_sft.store.cache import damaged_files
 
     with explained(as_json):
         entries = [entry for entry in _entries(cache_dir, keys)[1] if entry.state != "other release"]
@@ -75,7 +75,7 @@ def verify(keys: tuple[str, ...], cache_dir: str | None, as_json: bool) -> None:
     damaged = [entry for entry in entries if found[entry]]
     if as_json:
         documents = [_document(entry) | {"damaged": files} for entry, files in found.items()]
-        _say_json({"ok": not damaged, "entries": documents})
+        write_json(sys.stdout, {"ok": not damaged, "entries": documents})
     else:
         for entry in damaged:
             _say(f"{_title(entry)}: damaged or missing: {', '.join(found[entry])}")
@@ -101,7 +101,7 @@ def prune(
     as_json: bool,
 ) -> None:
     """Remove the entries that meet all the conditions given, but never one that is in use."""
-    from nemo_sft.store.inventory import remove_entry, sweep
+    from nemo_sft.store.cache import remove_entry, sweep
 
     with explained(as_json):
         if not (keys or unfinished or everything or older_than is not None):
@@ -124,7 +124,7 @@ def prune(
             sweep(root)
     if as_json:
         left = [_document(entry) | {"reason": reason} for entry, reason in kept.items()]
-        _say_json({"ok": True, "dry_run": dry_run, "removed": list(map(_document, removed)), "kept": left})
+        write_json(sys.stdout, {"ok": True, "dry_run": dry_run, "removed": list(map(_document, removed)), "kept": left})
         return
     done = "Would remove" if dry_run else "Removed"
     for entry in removed:
@@ -135,8 +135,7 @@ def prune(
 
 
 def _entries(cache_dir: str | None, keys: Sequence[str] = ()) -> tuple[Path, list["EntryFacts"]]:
-    from nemo_sft.store.cache import cache_root
-    from nemo_sft.store.inventory import list_entries
+    from nemo_sft.store.cache import cache_root, list_entries
 
     root = cache_root(cache_dir)
     if cache_dir and not root.is_dir():
@@ -166,12 +165,6 @@ def _size(entries: Sequence["EntryFacts"]) -> str:
     from rich.filesize import decimal
 
     return decimal(sum(entry.bytes for entry in entries))
-
-
-def _say_json(document: dict[str, Any]) -> None:
-    from nemo_sft.audit.render.json_output import write_json
-
-    write_json(sys.stdout, document)
 
 
 def _say(line: str) -> None:

@@ -14,9 +14,11 @@ from transformers import masking_utils
 
 # Without this, attention chunks count from the start of the pack, and some models never learn its boundaries.
 MASKS_FOLLOW_POSITIONS = hasattr(masking_utils, "remap_positions_for_packed_sequence")
-NEWER_TRANSFORMERS = (
+_NEWER_TRANSFORMERS = (
     f"transformers 5.27 keeps packed sequences apart in more models than the installed {transformers.__version__}."
 )
+# What to add to a refusal of packs or trees.
+UPGRADE_ADVICE = [] if MASKS_FOLLOW_POSITIONS else [_NEWER_TRANSFORMERS]
 NEWER_TORCH = (
     f"Packed attention runs one sequence at a time, because torch {torch.__version__} has no variable-length kernel "
     "that serves it. The results are the same; torch 2.11 or later runs a whole pack in one call."
@@ -24,7 +26,7 @@ NEWER_TORCH = (
 
 
 def unsupported_release(library: str, observed: str) -> RuntimeError:
-    """For a hook or counter of `library` that did not have its effect, after which training would be wrong."""
+    """The error for a hook or counter of `library` that had no effect, after which training would be wrong."""
     return RuntimeError(
         f"Stopping, because training would not be exact with {library} {version(library)}: {observed}. Unless your own "
         f"code changes the training loop, install a release of {library} that docs/versions.md lists as tested."
@@ -73,8 +75,22 @@ def rotary_settings(config: object) -> list[Mapping[str, Any]]:
     return [each for each in (settings, *settings.values()) if isinstance(each, Mapping)]
 
 
+def rescaled_beyond(config: object, rotary: Mapping[str, Any]) -> int | None:
+    """The length beyond which one of `rotary_settings` depends on a batch's longest sequence, if it ever does."""
+    kind, longest = str(rotary.get("rope_type", rotary.get("type"))), getattr(config, "max_position_embeddings", 0)
+    if kind == "longrope":
+        name = "original_max_position_embeddings"
+        return min(filter(None, [rotary.get(name), getattr(config, name, None), longest]))
+    return longest if "dynamic" in kind else None
+
+
+def with_default_dtype(settings: Mapping[str, Any], dtype: torch.dtype) -> dict[str, Any]:
+    """`from_pretrained`'s settings, with this type unless they give one under either of its names."""
+    return dict(settings) if "torch_dtype" in settings else {"dtype": dtype, **settings}
+
+
 def enable_checkpointing(model: Any) -> None:
-    """Never the reentrant kind, an old default under which adapters on frozen weights get no gradient."""
+    """Turn on gradient checkpointing, but not the reentrant kind, which leaves adapters without gradients."""
     enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
     enable({"use_reentrant": False})
 

@@ -1,16 +1,80 @@
-"""What a batch is trained on: loss terms. Labels become terms here and nowhere else."""
+"""Reading a batch: the model's inputs, the examples' boundaries and the loss terms. Labels become terms only here.
 
+All of that is read from the host's copy of the batch, since reading the device's would wait for its queued work.
+"""
+
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.utils.weak import WeakIdKeyDictionary
 
-from nemo_sft.batching.layouts import BatchView, Layout, count_targets, is_tree, require_hf_layout
-from nemo_sft.batching.layouts.huggingface import labels_of, unrounded
+from nemo_sft.batching.layouts import Batch, BatchView, Layout, count_targets, is_tree, require_hf_layout
+from nemo_sft.batching.layouts.huggingface import WEIGHTED_LABELS, labels_of, unrounded
+from nemo_sft.batching.layouts.tree import tree_inputs
 from nemo_sft.core.errors import OptionError
 from nemo_sft.core.labels import IGNORE, WEIGHTS_KEY
-from nemo_sft.modeling.transfer import on_host
+from nemo_sft.core.pairs import PAIRS_IN_STEP
+
+# For each moved tensor: its copy on the host, and its count of in-place changes on arrival.
+_HOST_COPIES = WeakIdKeyDictionary()
+_FOR_THE_LOSS = ("labels", "num_items_in_batch", PAIRS_IN_STEP, WEIGHTED_LABELS, WEIGHTS_KEY)
+
+
+def move_batch(batch: BatchView, device: torch.device) -> Batch:
+    """Move a batch's tensors, and remember the host's copies. Kernels want the maximum lengths as Python ints."""
+    # Tensors made in inference mode do not count their changes.
+    with torch.inference_mode(False):
+        return {key: _move(value, device) if isinstance(value, Tensor) else value for key, value in batch.items()}
+
+
+def _move(tensor: Tensor, device: torch.device) -> Tensor:
+    moved = tensor.to(device, non_blocking=torch.device(device).type == "cuda")
+    if tensor.is_cpu and moved is not tensor:
+        _HOST_COPIES[moved] = tensor, moved._version
+    return moved
+
+
+@torch.compiler.disable
+def host_copy(tensor: Tensor) -> Tensor | None:
+    """The tensor's values, if the host has them already."""
+    if tensor.is_cpu:
+        return tensor
+    original, version = _HOST_COPIES.get(tensor, (None, None))
+    return original if original is not None and tensor._version == version else None
+
+
+def on_host(tensor: Tensor) -> Tensor:
+    """The tensor's values on the host, copied back from the device only if need be."""
+    known = host_copy(tensor)
+    return tensor.cpu() if known is None else known
+
+
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """A host tensor on `device`. Only a copy from pinned memory is sure not to wait for the work queued there."""
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
+def model_inputs(batch: BatchView) -> Batch:
+    """The batch without what would make the model compute a loss of its own."""
+    if is_tree(batch):
+        return tree_inputs(batch)
+    return {"use_cache": False} | {key: batch[key] for key in batch if key not in _FOR_THE_LOSS}
+
+
+def example_starts(
+    batch: BatchView, shape: tuple[int, ...], read: Callable[[Tensor], Tensor | None] = host_copy
+) -> Tensor | None:
+    """Whether an example starts at each cell; None if the batch has no boundaries of this shape that `read` gives.
+
+    This package's packs number their examples in `seq_idx`. Another collator's may have only positions that restart.
+    """
+    for key, step in (("seq_idx", 0), ("position_ids", 1)):
+        if (held := batch.get(key)) is not None and held.shape == shape and (values := read(held)) is not None:
+            return functional.pad(values.diff() != step, (1, 0), value=True)
+    return None
 
 
 @dataclass(frozen=True)
@@ -49,7 +113,10 @@ class LossTerms:
 
 @torch.compiler.disable  # Every batch has another number of terms.
 def terms_of(batch: BatchView) -> LossTerms:
-    """A tree lists its terms. In the "hf" layout, each label is one term, on the cell before its own."""
+    """A batch's loss terms. A tree lists them. In the "hf" layout, each label is a term on the cell before its own.
+
+    The labels [-100, -100, 7, 8] give two terms: cell 1 predicts 7, and cell 2 predicts 8.
+    """
     if is_tree(batch):
         cells, targets, examples = (on_host(batch[key]) for key in ("term_cells", "term_targets", "term_examples"))
         return LossTerms(cells, targets, _weights(batch, "term_weights"), examples)
@@ -57,22 +124,23 @@ def terms_of(batch: BatchView) -> LossTerms:
     labels = on_host(labels_of(batch))
     targets = functional.pad(labels[:, 1:], (0, 1), value=IGNORE).flatten()
     cells = (targets != IGNORE).nonzero().flatten()
-    sequences = _sequence_starts(batch, labels).flatten().cumsum(0)[cells + 1]
+    starts = example_starts(batch, labels.shape, on_host)
+    numbers = cells // labels.shape[1] if starts is None else starts.flatten().cumsum(0)[cells + 1]
     if (weights := _weights(batch, WEIGHTS_KEY)) is not None:
         if weights.shape != labels.shape:
             raise OptionError(f"This batch's {WEIGHTS_KEY} must have its labels' shape. Change both alike, or neither.")
         weights = weights.flatten()[cells + 1]
     # Padding has no terms, so it gets no number.
-    return LossTerms(cells, targets[cells], weights, sequences.unique_consecutive(return_inverse=True)[1])
+    return LossTerms(cells, targets[cells], weights, numbers.unique_consecutive(return_inverse=True)[1])
 
 
 def has_weights(batch: BatchView) -> bool:
-    """For the "hf" layout and trees."""
+    """Whether a tree or a batch in the "hf" layout has loss weights."""
     return WEIGHTS_KEY in batch or "term_weights" in batch
 
 
 def total_weight(batch: BatchView, planned: Layout | None = None) -> Tensor:
-    """Of the targets of a batch in any layout. Always float32, as ranks add theirs up."""
+    """The summed weight of the targets of a batch in any layout. Always float32, since ranks add theirs up."""
     if "loss_mask" in batch:
         return batch["loss_mask"].sum(dtype=torch.float32)
     count = count_targets(batch, planned).float()
@@ -80,15 +148,9 @@ def total_weight(batch: BatchView, planned: Layout | None = None) -> Tensor:
 
 
 def divisor(total: Tensor) -> Tensor:
-    """A total weight, which may be far below 1; or 1 if there is no target."""
+    """What to divide a summed loss by: the total weight, which may be far below 1; or 1 if there is no target."""
     return total.where(total > 0, 1)
 
 
 def _weights(batch: BatchView, key: str) -> Tensor | None:
     return unrounded(batch, on_host(batch[key])) if key in batch else None
-
-
-def _sequence_starts(batch: BatchView, labels: Tensor) -> Tensor:
-    starts, positions = torch.ones_like(labels, dtype=torch.bool), batch.get("position_ids")
-    starts[:, 1:] = positions is not None and positions.shape == labels.shape and on_host(positions).diff() != 1
-    return starts

@@ -14,15 +14,13 @@ from torch import nn
 from nemo_sft.core.errors import OptionError, RowError
 from nemo_sft.core.options import Options
 from nemo_sft.encoding.control_tokens import control_tokens
-from nemo_sft.modeling.models import load_model
-from nemo_sft.modeling.new_tokens import embedding_count, mark_new_tokens
+from nemo_sft.modeling.models import embedding_count, load_model, mark_new_tokens
 from nemo_sft.pipeline.pipeline import Pipeline
 from nemo_sft.serving.embeddings import make_room_for
+from nemo_sft.serving.folder import is_sharded
 from nemo_sft.serving.stops import id_list, stops_of
-from nemo_sft.serving.weights import is_sharded
 from nemo_sft.templates.rendering import ChatTemplate, Templates, choose_templates, variables_of
-from nemo_sft.tokenization.loading import load_tokenizer, loading
-from nemo_sft.tokenization.wrappers import declared, layers_of
+from nemo_sft.tokenization.loading import declared, layers_of, load_tokenizer, loading
 
 # With no tokenizer to say which are tokens: any tag around a plain exchange, and those with bars wherever they stand.
 _TAG = re.compile(r"(?<!<)<[^<>\s]+>|\[/?[A-Z_]+\]")
@@ -65,7 +63,7 @@ def make_chat_model(
     network = _base_model(model)
 
     # A model keeps the BOS and EOS that it was pre-trained with, where the template asks for them by role.
-    variables = {name for source in templates.values() for name in variables_of(source)}
+    variables = {name for text in templates.values() for name in variables_of(text)}
     roles = {} if lender is None else lender.special_tokens_map
     roles = {role: roles[role] for role in variables & roles.keys() - inner.special_tokens_map.keys()}
     roles = {role: text for role, text in roles.items() if isinstance(text, str)}
@@ -131,21 +129,21 @@ def _borrow(template: Any) -> tuple[Templates, Any]:
 
 
 def _tokens_of(templates: Templates, variables: Mapping[str, Any], lender: Any) -> dict[str, AddedToken]:
-    """Only those that the templates write: a chat model may reserve hundreds more."""
-    sources, renders = "\n".join(templates.values()), ""
-    for source in templates.values():
+    """The control tokens that the templates write. A chat model may reserve hundreds more."""
+    jinja, renders = "\n".join(templates.values()), ""
+    for template in templates.values():
         for roles in (("user", "assistant", "user"), ("system", "user", "assistant")):
             with suppress(RowError):
                 chat = [{"role": role, "content": "0"} for role in roles]
-                renders += ChatTemplate(source, variables, datetime.now()).render(chat, prompt=True)
+                renders += ChatTemplate(template, variables, datetime.now()).render(chat, prompt=True)
     if lender is not None:
         added = {token.content: token for token in lender.added_tokens_decoder.values()}
-        written = sources + renders
+        written = jinja + renders
         return {text: copy.copy(added[text]) for text in control_tokens(added, [written]) if text in written}
-    tags = dict.fromkeys([*_TAG.findall(renders), *_BARRED_TAG.findall(sources)])
+    tags = dict.fromkeys([*_TAG.findall(renders), *_BARRED_TAG.findall(jinja)])
     # Decoding drops special tokens, but a server must see where a part of a reply opens and closes.
-    paired = {each for tag in tags if tag.startswith("</") for each in (tag, tag.replace("/", "", 1))}
-    return {tag: _token(tag, special=tag not in paired or tag in variables.values()) for tag in tags}
+    enclosing = {each for tag in tags if tag.startswith("</") for each in (tag, tag.replace("/", "", 1))}
+    return {tag: _token(tag, special=tag not in enclosing or tag in variables.values()) for tag in tags}
 
 
 def _token(text: str, *, special: bool = True) -> AddedToken:
@@ -167,7 +165,7 @@ def _equip(tokenizer: Any, templates: Templates, tokens: Mapping[str, AddedToken
 
 
 def _set_stops(model: Any, tokenizer: Any, stops: list[int]) -> None:
-    """The old EOS stays among them: a model that has seen few chats still ends some replies with it."""
+    """Set the model's stop ids. The old EOS stays, since a model that has seen few chats still ends replies with it."""
     config = model.config.get_text_config()
     config.eos_token_id = tokenizer.eos_token_id
     if getattr(config, "pad_token_id", None) is None:

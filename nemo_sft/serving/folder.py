@@ -1,4 +1,4 @@
-"""The files beside a model's weights that decide how it is prompted and where it stops."""
+"""A saved model's folder: the weights, and the files that decide how the model is prompted and where it stops."""
 
 import copy
 import json
@@ -9,23 +9,25 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from nemo_sft.core.errors import SFTDataError
+import torch
+from torch import Tensor, nn
+
+from nemo_sft.core.errors import OptionError, SFTDataError
 from nemo_sft.core.options import Options
-from nemo_sft.modeling.new_tokens import embedding_count
+from nemo_sft.modeling.models import embedding_count
 from nemo_sft.pipeline.pipeline import Pipeline
 from nemo_sft.pipeline.serving_needs import ServingNeeds
 from nemo_sft.serving.stops import id_list, stops_of, stored_settings, stored_stops, stored_vocabulary, trained_stops
 from nemo_sft.serving.training_data import TrainingData
 from nemo_sft.templates.rendering import choose_templates
-from nemo_sft.tokenization.loading import LoadError, load_tokenizer
-from nemo_sft.tokenization.wrappers import declared, layers_of
+from nemo_sft.tokenization.loading import LoadError, declared, layers_of, load_tokenizer
 
 # `apply_chat_template` always passes these, as None if it is not given them.
 _ALWAYS_PASSED = ("tools", "documents")
 
 
 def write_serving_files(folder: Path, model: Any, tokenizer: Any, data: TrainingData, *, quiet: bool = False) -> None:
-    """Adds the tokenizer, template and stop ids to a folder of weights. Neither model nor tokenizer is changed.
+    """Add the tokenizer, template and stop ids to a folder of weights. Neither model nor tokenizer is changed.
 
     Without a `tokenizer`, the one stored with the model is taken, if it could have made the data.
     """
@@ -73,7 +75,7 @@ def served_templates(needs: Sequence[ServingNeeds], tokenizers_variables: Mappin
             unset = f"not {name}" if name in _ALWAYS_PASSED else f"{name} is not defined"
             lines.append(setting if name in tokenizers_variables else f"{{%- if {unset} %}}{setting}{{%- endif %}}")
     # Jinja drops the line break that follows a tag.
-    return {name: "\n".join([*lines, source]) for name, source in first.templates.items()}
+    return {name: "\n".join([*lines, text]) for name, text in first.templates.items()}
 
 
 def _stored_tokenizer(model: Any) -> Any:
@@ -136,7 +138,7 @@ def _adapter_problems(
     base = stored_stops(getattr(model, "name_or_path", None))
     stops = (stops_of(model) or ()) if base is None else base
     own = templates if tokenizer is None else _own_templates(tokenizer)
-    if stored_vocabulary(model) not in (None, embedding_count(model)):
+    if stored_vocabulary(getattr(model, "name_or_path", None)) not in (None, embedding_count(model)):
         yield (
             f"The adapter in {folder} has tokens of its own, which `pipeline` cannot load onto its base model. Save "
             "with merge=True for a folder that serves as it is, or load it with AutoPeftModelForCausalLM, and "
@@ -148,3 +150,75 @@ def _adapter_problems(
             "model. Save with merge=True for a folder that serves as it is, or load AutoTokenizer and GenerationConfig "
             "from the adapter's folder and pass them on."
         )
+
+
+def is_sharded(model: nn.Module) -> bool:
+    """Whether FSDP, ZeRO-3 or tensor parallelism has left this rank only a part of the weights."""
+    marks = ("ds_id", "_fsdp_flattened", "_is_flat_param", "device_mesh")
+    return any(hasattr(weight, mark) for weight in model.parameters() for mark in marks)
+
+
+def gathered_state(root: nn.Module, *, keep: bool) -> dict[str, Tensor]:
+    """A sharded module's whole weights on the host, for the one rank that is to `keep` them. Every rank must call."""
+    if not any(hasattr(weight, "ds_id") for weight in root.parameters()):
+        from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+
+        # Told to offload from the host to the host, FSDP1 hands out memory that it has freed.
+        on_host = getattr(root, "compute_device", None) == torch.device("cpu")
+        options = StateDictOptions(full_state_dict=True, cpu_offload=not on_host)
+        return get_model_state_dict(root, options=options)  # type: ignore[return-value]
+    import deepspeed
+
+    copies: dict[int, Tensor] = {}
+    for weight in root.parameters():
+        with deepspeed.zero.GatheredParameters([weight]):
+            if keep:
+                copies[id(weight)] = weight.detach().to("cpu", copy=True)
+    # By identity, so that tied weights stay one tensor.
+    held = root.state_dict(keep_vars=True) if keep else {}
+    return {name: copies.get(id(value), value) for name, value in held.items()}
+
+
+def require_mergeable(model: nn.Module) -> None:
+    if is_sharded(model):
+        raise OptionError(
+            "merge=True needs the whole model in one process, and this one is sharded. Save the adapter, then run "
+            "SFTModule(AutoPeftModelForCausalLM.from_pretrained(adapter)).save_pretrained(folder, tokenizer=adapter, "
+            "merge=True)."
+        )
+
+
+def require_one_kind(folder: Path, model: nn.Module, *, merge: bool) -> None:
+    """Refuse to mix an adapter and a whole model in one folder: transformers would put the one on the other."""
+    if merge or not hasattr(model, "peft_config"):
+        if (folder / "adapter_config.json").exists():
+            raise OptionError(
+                f"{folder} holds an adapter, which transformers would apply to the {'merged ' if merge else ''}model "
+                f"{'a second time' if merge else 'too'}. Save the model to another folder."
+            )
+    elif (folder / "config.json").exists() and folder.resolve() != Path(getattr(model, "name_or_path", "")).resolve():
+        raise OptionError(
+            f"{folder} holds a whole model, on which transformers would put this adapter in place of its base model. "
+            "Save the adapter to another folder."
+        )
+
+
+def merged(model: Any) -> Any:
+    """A copy of the model on the host with its adapters merged in, so that the model itself can train on."""
+    copies = {
+        id(weight): nn.Parameter(weight.detach().to("cpu", copy=True), requires_grad=False)
+        for weight in model.parameters()
+        if type(weight) is nn.Parameter  # Quantised weights copy themselves.
+    }
+    with torch.no_grad():
+        return copy.deepcopy(model, copies).merge_and_unload()
+
+
+def has_adapters(model: nn.Module) -> bool:
+    return hasattr(model, "merge_and_unload")
+
+
+def without_wrappers(model: nn.Module) -> Any:
+    """The model inside FSDP and torch.compile, with any adapters."""
+    inner = next(filter(None, map(model._modules.get, ("_fsdp_wrapped_module", "_orig_mod"))), None)
+    return model if inner is None else without_wrappers(inner)

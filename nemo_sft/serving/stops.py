@@ -13,7 +13,7 @@ MAKE_CHAT_MODEL = "nemo_sft.make_chat_model(model, tokenizer, template)"
 
 
 def id_list(ids: int | Sequence[int] | None) -> list[int]:
-    """A configuration's `eos_token_id`."""
+    """A configuration's `eos_token_id` as a list."""
     return [ids] if isinstance(ids, int) else [int(each) for each in ids or () if each is not None]
 
 
@@ -40,13 +40,14 @@ def stored_stops(name: str | os.PathLike | None) -> list[int] | None:
     return None if settings is None else id_list(settings.get("eos_token_id"))
 
 
-def stored_vocabulary(model: Any) -> int | None:
-    """The number of embeddings that the model was loaded with, if it was loaded."""
-    config = stored_settings(getattr(model, "name_or_path", None), "config.json", download=False) or {}
+def stored_vocabulary(name: str | os.PathLike | None) -> int | None:
+    """The number of embeddings of the model of this name, if its configuration is on this machine."""
+    config = stored_settings(name, "config.json", download=False) or {}
     return (config.get("text_config") or config).get("vocab_size")
 
 
 def trained_stops(needs: Sequence[ServingNeeds]) -> dict[int, str]:
+    """The tokens that end the data's replies: the text of each, by its id."""
     return {id_: text for each in needs for text, id_ in each.stop_ids.items()}
 
 
@@ -59,16 +60,17 @@ def split_stop_problems(needs: Sequence[ServingNeeds]) -> Iterator[str]:
         )
 
 
-def missed_stop_problem(needs: Sequence[ServingNeeds], stops: Collection[int], saver: str) -> str | None:
-    """`stops` are the model's, and `saver` names the call that writes a folder which has them all."""
+def missed_stop_problem(needs: Sequence[ServingNeeds], stops: Collection[int]) -> str | None:
+    """What `check` says of trained stop tokens that are not among the model's `stops`."""
     missed = {id_: text for id_, text in trained_stops(needs).items() if id_ not in stops}
     if not missed:
         return None
     named = " or ".join(f"{text!r} (id {id_})" for id_, text in missed.items())
     return (
-        f"Replies are trained to end with {named}, but the model will not stop there: its eos_token_id is "
-        f"{list(stops)}. Set model.generation_config.eos_token_id = {[*missed, *stops]}, which {saver} writes for "
-        f"you. For a base model, call {MAKE_CHAT_MODEL} first: it also makes the template's tokens trainable."
+        f"Replies are trained to end with {named}, but the model's eos_token_id is {list(stops)}. PackedTrainer and "
+        "SFTModule mend that themselves, in the model and in the folder that they save. With another trainer, set "
+        f"model.generation_config.eos_token_id = {[*missed, *stops]}, or it will not stop there. For a base model, "
+        f"call {MAKE_CHAT_MODEL} first: it also makes the template's tokens trainable."
     )
 
 

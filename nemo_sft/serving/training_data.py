@@ -1,4 +1,4 @@
-"""What a run's training data asks of the model, found from its sources, and what is done about it before it trains."""
+"""What a run's training data needs of the model: its chat template, its stop tokens and embeddings for its ids."""
 
 import json
 import os
@@ -15,14 +15,13 @@ from nemo_sft.core.errors import Problem, error_for
 from nemo_sft.loading.mixture import Mixture, as_ingredient
 from nemo_sft.loading.plans import TablePlan
 from nemo_sft.loading.prepared import PreparedSource
-from nemo_sft.modeling.new_tokens import embedding_count, frozen_new_tokens
+from nemo_sft.modeling.models import embedding_count, frozen_new_tokens
 from nemo_sft.pipeline.report import Report
 from nemo_sft.pipeline.serving_needs import ServingNeeds, merge_needs
 from nemo_sft.pipeline.stream import Stream
 from nemo_sft.serving.stops import embeddings_problem, split_stop_problems, stops_of, trained_stops
+from nemo_sft.store.description import description_of
 from nemo_sft.store.stored import StoredTable
-
-_EXAMPLES_SEARCHED_TOGETHER = 1024
 
 
 class TrainingData(NamedTuple):
@@ -59,13 +58,12 @@ class TrainingData(NamedTuple):
         return merge_needs(each for needs in self.needs_by_source.values() for each in needs)
 
     def require_embeddings(self, model: nn.Module, plan: object) -> None:
-        """Before the first step, and with the row's origin. What no report foresees is met by `require_known_ids`."""
+        """Before the first step, refuse data with an id that has no embedding, and name its row."""
         count = embedding_count(model)
         if count is None or self.highest_id < count or not isinstance(plan, TablePlan):
             return
         table = plan.examples
-        for start in range(0, len(table), _EXAMPLES_SEARCHED_TOGETHER):
-            examples = table.take(np.arange(start, min(start + _EXAMPLES_SEARCHED_TOGETHER, len(table))))
+        for start, examples in table.scan():
             if len(beyond := np.flatnonzero(examples.ids >= count)):
                 origin = table.origins_of(start + examples.offsets.searchsorted(beyond[:1], "right") - 1)[0]
                 detail = "it " + embeddings_problem(int(examples.ids[beyond[0]]), count)
@@ -78,7 +76,7 @@ class TrainingData(NamedTuple):
             model.generation_config.eos_token_id = list(dict.fromkeys([*trained, *stops]))  # type: ignore[union-attr]
 
     def warn_of_serving(self, model: nn.Module, saver: str) -> None:
-        """Of whatever would keep the trained model from answering as it was taught. `saver` is the call to advise."""
+        """Warn of whatever would keep the trained model from answering as taught. `saver` is the call to advise."""
         for problem in (*split_stop_problems(self.needs), self._mixed_templates(saver), frozen_new_tokens(model)):
             if problem:
                 warnings.warn(problem, stacklevel=3)
@@ -103,4 +101,4 @@ def _description(source: Any) -> str:
     ):
         stored = json.loads(info.read_text("utf-8"))
         return str(stored.get("description") or "") if isinstance(stored, dict) else ""
-    return getattr(getattr(source, "info", None), "description", None) or ""
+    return description_of(source)

@@ -4,13 +4,13 @@ import os
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from nemo_sft.core.errors import NoSupervisionError, Problem, SFTDataError, WorkerDiedError
+from nemo_sft.core.options import Stage, defaults_of, names_at
 from nemo_sft.pipeline.announcements import require_right_run, warn_of, warnings_of
 from nemo_sft.pipeline.dedupe import chunks_to_encode
 from nemo_sft.pipeline.parallel import map_chunks
@@ -19,12 +19,9 @@ from nemo_sft.pipeline.report import MOST_FILES_LISTED, Report
 from nemo_sft.pipeline.spool import transformed_first
 from nemo_sft.sources.blocks import BLOCK_BYTES, BLOCK_ROWS
 from nemo_sft.sources.sources import Chunk, Source
-from nemo_sft.store.cache import Entry, cache_key, cache_root, known_sources
-from nemo_sft.store.index import index_of, write_index
+from nemo_sft.store.cache import EXAMPLES_LISTING, Checksum, Entry, cache_key, cache_root, known_sources
 from nemo_sft.store.public_rows import RowFormat
-from nemo_sft.store.sealed import Seal
-from nemo_sft.store.shards import Shard, shard_name
-from nemo_sft.store.stored import EXAMPLES_LISTING, INDEX_FILE, StoredTable
+from nemo_sft.store.stored import INDEX_FILE, Shard, StoredTable, index_of, shard_name, write_index
 
 # After a bad row, look this far for more, so that one run shows several.
 _SHARDS_AFTER_A_FAULT = 8
@@ -34,15 +31,18 @@ _SHARDS_OF_SMALL_FILES = 64
 
 
 def store_examples(source: Source, pipeline: Pipeline, rows: RowFormat | None = None) -> StoredTable:
-    """With `rows`, the workers also write each new shard's public rows, while they have its examples at hand."""
+    """Return the source's examples from the cache, after building any shards that it lacks.
+
+    With `rows`, the workers also write each new shard's public rows, while they have its examples at hand.
+    """
     options = pipeline.options
     root = cache_root(options.cache_dir)
     source, pipeline = transformed_first(source, pipeline, root)
     stamp = source.stamp()
-    # The format of the rows changes no example.
-    settings = pipeline.with_options(shift_labels=True, pad=False).fingerprint + repr(options.keep_columns)
+    # The public rows' format changes no example, but kept columns are stored in the shards.
+    settings = pipeline.with_options(**defaults_of(*names_at(Stage.OUTPUT))).fingerprint + repr(options.keep_columns)
     known = stamp and known_sources(root).read_record(cache_key(stamp))
-    if known:
+    if known:  # Its files are untouched, so they need not be read to find the entry.
         entry = Entry.at(root, cache_key(known["content"], settings))
         lease, listing = entry.lease(), entry.listing(EXAMPLES_LISTING)
     if not known or listing is None:
@@ -51,7 +51,8 @@ def store_examples(source: Source, pipeline: Pipeline, rows: RowFormat | None = 
         with entry.locked(tidy=True):
             listing = entry.listing(EXAMPLES_LISTING) or _build(source, pipeline, entry, rows)
         if stamp:
-            _remember(root, stamp, source)
+            with suppress(OSError):  # A cache may be read-only.
+                known_sources(root).write_record(cache_key(stamp), {"content": source.fingerprint()})
     if listing["fast_path_failed"]:
         table = store_examples(source, pipeline.with_options(fast=False), rows)
         table.report.paths["rows redone as the fast path disagreed"] = table.report.rows_read
@@ -62,15 +63,10 @@ def store_examples(source: Source, pipeline: Pipeline, rows: RowFormat | None = 
     return table
 
 
-def _remember(root: Path, stamp: str, source: Source) -> None:
-    with suppress(OSError):  # A cache may be read-only.
-        known_sources(root).write_record(cache_key(stamp), {"content": source.fingerprint()})
-
-
-class _Built(NamedTuple):
+class _BuiltShard(NamedTuple):
     """A shard's record. In its report, a file's number stands for its name, which is no part of the cache's key."""
 
-    seal: Seal
+    checksum: Checksum
     report: Report
     weighted: bool
     fast_path_failed: bool
@@ -83,15 +79,19 @@ class _ShardChunks(NamedTuple):
 
 @dataclass
 class _ShardTask:
+    """What a worker runs for each shard. A row's fault is returned, so that several shards' faults can be shown."""
+
     pipeline: Pipeline
     entry: Entry
     rows: RowFormat | None
 
-    def __call__(self, number: int, work: _ShardChunks) -> _Built | SFTDataError:
+    def __call__(self, number: int, work: _ShardChunks) -> _BuiltShard | SFTDataError:
         name = shard_name(number)
-        record = self.entry.read_record(name)
-        if record and (seal := self.entry.intact(name, Seal(*record["seal"]), trust_stamp=False)):
-            return _Built(seal, Report.from_json(record["report"]), record["weighted"], record["fast_path_failed"])
+        if finished := self.entry.finished_file(name):
+            checksum, record = finished
+            return _BuiltShard(
+                checksum, Report.from_json(record["report"]), record["weighted"], record["fast_path_failed"]
+            )
         try:
             examples, report, columns = self.pipeline.encode_rows(row for chunk in work.chunks for row in chunk.rows())
         except SFTDataError as error:
@@ -101,10 +101,11 @@ class _ShardTask:
         if origins := examples.origins:
             places = origins.places.copy()
             places[:, 0] = np.array([parts[name] for name in origins.names])[places[:, 0]]
-        seal = self.entry.write_table(name, Shard(examples, index_of(examples, places), columns).to_table())
+        checksum = self.entry.write_table(name, Shard(examples, index_of(examples, places), columns).to_table())
         report = Report.merge([report]).renamed(lambda name: str(parts[name]))
-        built = _Built(seal, report, examples.weights.dtype != bool, self.pipeline.fast_path_failed)
-        self.entry.write_record(name, built._asdict() | {"report": report.to_json()})
+        built = _BuiltShard(checksum, report, examples.weights.dtype != bool, self.pipeline.fast_path_failed)
+        facts = {"report": report.to_json(), "weighted": built.weighted, "fast_path_failed": built.fast_path_failed}
+        self.entry.record_file(name, checksum, **facts)
         # Kept columns must wait for all shards, to be given one type.
         if self.rows and len(examples) and columns is None:
             rows = self.rows._replace(weighted=built.weighted)
@@ -112,13 +113,14 @@ class _ShardTask:
         return built
 
 
-def write_rows(entry: Entry, name: str, table: pa.Table) -> Seal:
-    seal = entry.write_table(name, table)
-    entry.write_record(name, {"seal": seal})
-    return seal
+def write_rows(entry: Entry, name: str, table: pa.Table) -> Checksum:
+    checksum = entry.write_table(name, table)
+    entry.record_file(name, checksum)
+    return checksum
 
 
 def _shard_chunks(source: Source, pipeline: Pipeline) -> Iterator[_ShardChunks]:
+    """Group the source's chunks into shards."""
     most = -(-len(source.names) // _SHARDS_OF_SMALL_FILES)
     held: list[Chunk] = []
     size = rows = 0
@@ -146,11 +148,11 @@ def _build(source: Source, pipeline: Pipeline, entry: Entry, rows: RowFormat | N
     if shards and not (entry.path / shard_name(len(shards) - 1)).exists():
         raise SFTDataError(f"Workers wrote to {entry.path}, but not here. Use a cache_dir that every node shares.")
     filled = [number for number, shard in enumerate(shards) if shard.report.examples]
-    with entry.sealing(INDEX_FILE) as file:
+    with entry.publishing(INDEX_FILE) as file:
         write_index(file, (Shard.read(entry.path / shard_name(number)).example_index for number in filled))
     return entry.write_listing(
         EXAMPLES_LISTING,
-        {shard_name(number): shard.seal for number, shard in enumerate(shards)} | {INDEX_FILE: file.seal},
+        {shard_name(number): shard.checksum for number, shard in enumerate(shards)} | {INDEX_FILE: file.checksum},
         shard_sizes=[shard.report.examples for shard in shards],
         report=Report.merge(shard.report for shard in shards).to_json(),
         weighted=any(shard.weighted for shard in shards),
@@ -169,22 +171,22 @@ def _about(source: Source, pipeline: Pipeline) -> dict[str, Any]:
     }
 
 
-def _build_shards(task: _ShardTask, source: Source) -> list[_Built]:
-    shards: list[_Built] = []
+def _build_shards(task: _ShardTask, source: Source) -> list[_BuiltShard]:
+    shards: list[_BuiltShard] = []
     problems: list[Problem] = []
-    patience = _SHARDS_AFTER_A_FAULT
+    shards_left = _SHARDS_AFTER_A_FAULT
     with closing(
         map_chunks(task, _shard_chunks(source, task.pipeline), source.size, task.pipeline.options, "Preparing")
     ) as results:
         for result in results:
-            if isinstance(result, _Built):
+            if isinstance(result, _BuiltShard):
                 shards.append(result)
             elif result.problems:
                 problems += result.problems
             else:
                 raise result
-            patience -= bool(problems)
-            if len(problems) >= _PROBLEMS_WANTED or not patience:
+            shards_left -= bool(problems)
+            if len(problems) >= _PROBLEMS_WANTED or not shards_left:
                 break
     if problems:
         raise refusal(problems)
@@ -192,6 +194,7 @@ def _build_shards(task: _ShardTask, source: Source) -> list[_Built]:
 
 
 def _announce(report: Report, name: str, pipeline: Pipeline) -> None:
+    """Raise or warn of what the report shows. This runs on every opening, not only after a build."""
     if not report.rows_read:
         raise SFTDataError(f"{name} is empty: it has no rows. Check the source and the split.")
     if not report.rows_kept:

@@ -17,22 +17,22 @@ from nemo_sft.core.errors import SFTDataError
 from nemo_sft.core.labels import IGNORE, PAD_KEY, WEIGHTS_KEY
 from nemo_sft.formats.row_weights import ROW_WEIGHTS
 from nemo_sft.formats.values import fold_name
-from nemo_sft.store.applied_scaling import require_weights
+from nemo_sft.store.description import require_weights
 
 Row = Mapping[str, Any]
 
 # Any other caller, such as a user's callback, reads the rows for a purpose of its own.
-_GO_BETWEENS = {
+_PLUMBING_PACKAGES = {
     *("nemo_sft", "datasets", "torch", "torchdata", "accelerate", "transformers"),
     *("multiprocessing", "threading", "concurrent", "queue"),
 }
 # For each trainer, the data that it has been found to train rightly.
-_cleared: WeakKeyDictionary[Any, set[str]] = WeakKeyDictionary()
+_approved: WeakKeyDictionary[Any, set[str]] = WeakKeyDictionary()
 
 
 def guard_rows(key: str, sample: Callable[[], Row], dataset: object = None) -> None:
-    """For whatever hands out rows. `key` stands for all the rows that are like `sample()`."""
-    if (trainer := _foreign_trainer()) is None or key in _cleared.setdefault(trainer, set()):
+    """Raise if the calling Trainer would mistrain these rows. `key` identifies all rows that are like `sample()`."""
+    if (trainer := _foreign_trainer()) is None or key in _approved.setdefault(trainer, set()):
         return
     row = {name: value for name, value in sample().items() if name != PAD_KEY}
     if "labels" in row:
@@ -45,11 +45,11 @@ def guard_rows(key: str, sample: Callable[[], Row], dataset: object = None) -> N
             "would shift these rows' labels a second time, and learn to predict two tokens ahead. Make the dataset "
             "with shift_labels=False, or pass data_collator=nemo_sft.PackingCollator(tokenizer).",
         )
-    _cleared[trainer].add(key)
+    _approved[trainer].add(key)
 
 
 def guard_batch(columns: Collection[str]) -> None:
-    """For a collator, whose rows may come from a dataset that cannot watch for itself, as after `load_from_disk`."""
+    """The guard for a collator, whose dataset may have no guard of its own, as after `load_from_disk`."""
     if (trainer := _foreign_trainer()) is not None:
         for dataset in _parts(trainer.train_dataset):
             _require_weights_used(trainer, dataset, _columns(dataset) or columns, lambda: True)
@@ -59,7 +59,7 @@ def guard_batch(columns: Collection[str]) -> None:
 
 
 def datasets_being_loaded() -> list[Any]:
-    """Those of the DataLoader that is calling, also in its worker."""
+    """The datasets of the DataLoader that is calling, also inside its worker."""
     frame = inspect.currentframe()
     while frame is not None and frame.f_globals.get("__name__") != "torch.utils.data._utils.fetch":
         frame = frame.f_back
@@ -67,10 +67,11 @@ def datasets_being_loaded() -> list[Any]:
 
 
 def _foreign_trainer() -> Any:
+    """The transformers Trainer that is calling, unless that is PackedTrainer."""
     # A shuffled stream is read in another thread, for which the main one waits.
     for thread in dict.fromkeys([threading.get_ident(), threading.main_thread().ident or 0]):
         frame = sys._current_frames().get(thread)
-        while frame is not None and (module := frame.f_globals.get("__name__", "")).split(".")[0] in _GO_BETWEENS:
+        while frame is not None and (module := frame.f_globals.get("__name__", "")).split(".")[0] in _PLUMBING_PACKAGES:
             if module == "transformers.trainer" and hasattr(trainer := frame.f_locals.get("self"), "train_dataset"):
                 return None if getattr(trainer, "_unshifts_labels", False) else trainer
             frame = frame.f_back
@@ -78,7 +79,7 @@ def _foreign_trainer() -> Any:
 
 
 def _has_own_loss(trainer: Any, *, from_inputs: bool = False) -> bool:
-    """A `compute_loss_func` is given the labels, and no other input."""
+    """Whether the user has replaced the loss. A `compute_loss_func` sees only labels, so not `from_inputs`."""
     packages = {method.__module__.split(".")[0] for method in (trainer.compute_loss, trainer.training_step)}
     return not packages <= {"transformers", "trl"} or (not from_inputs and trainer.compute_loss_func is not None)
 
@@ -111,9 +112,9 @@ def _is_float(values: Any) -> bool:
 
 
 def _is_shifted(row: Row) -> bool:
-    """A `map` may have mended or removed the labels."""
-    pairs = zip(row.get("input_ids", ()), row.get("labels", ()), strict=False)
-    return any(label not in (IGNORE, token) for token, label in pairs)
+    """Whether a row's labels are shifted now. A `map` may have realigned or removed them."""
+    positions = zip(row.get("input_ids", ()), row.get("labels", ()), strict=False)
+    return any(label not in (IGNORE, token) for token, label in positions)
 
 
 def _restores_targets(batch: Row, row: Row) -> bool:
@@ -127,7 +128,7 @@ def _taught(tokens: Any, targets: Any) -> list[tuple[int, int]]:
 
 
 def _parts(dataset: Any) -> list[Any]:
-    """What is behind torch's Subset and ConcatDataset."""
+    """The datasets behind torch's Subset and ConcatDataset."""
     inner = [dataset.dataset] if hasattr(dataset, "dataset") else getattr(dataset, "datasets", ())
     if not isinstance(inner, list | tuple):  # A user's own class may mean anything by the name.
         return [dataset]

@@ -18,19 +18,19 @@ from nemo_sft.encoding.importer import import_rows, settle_doubt, which_are_shif
 from nemo_sft.encoding.pretokenized import BOUNDARY_KEYS, MASK_KEYS, PADDING_INSIDE, TRAINED_PADDING, WEIGHTS_WANTED
 from nemo_sft.formats.row_weights import ROW_WEIGHTS
 from nemo_sft.formats.values import fold_name
-from nemo_sft.store.index import digests_of
-from nemo_sft.store.public_rows import recorded_shifts
+from nemo_sft.store.description import recorded_shifts
+from nemo_sft.store.stored import digests_of
 from nemo_sft.store.tables import ExampleTable
 
 if TYPE_CHECKING:
     from datasets import Dataset
 
 # Rows are checked about this many tokens at a time, which keeps the temporary arrays in the processor's cache.
-_PIECE_TOKENS = 1 << 18
+_GROUP_TOKENS = 1 << 18
 _COLUMNS = ("input_ids", "labels", "attention_mask", WEIGHTS_KEY)
 
 
-class _Piece(NamedTuple):
+class _RowGroup(NamedTuple):
     """Consecutive stored rows, padding included, as views of the Arrow buffers."""
 
     rows: Rows
@@ -57,22 +57,22 @@ class ImportedTable(ExampleTable):
             )
         self._dataset, self.name = dataset, name
         self._stated, self._hides_last = shifted, not keep_last and None in recorded_shifts(dataset)
-        # For each row: its piece, its start and end in that piece, whether it is shifted, and its example's last token.
+        # For each row: its group, its start and end in that group, whether it is shifted, and its example's last token.
         self._places = np.empty((len(dataset), 5), np.int32)
         self.lengths = np.empty(len(dataset), np.int32)
         self.known_lengths = np.empty(len(dataset), np.int32)
         self.target_counts = np.empty(len(dataset), np.int32)
         self._digests = np.empty(len(dataset), np.uint64)
         sums, fractional = np.empty(len(dataset), np.float32), False
-        for piece, numbers, rows, starts, weights in self._unpadded():
-            examples = self._index(piece, numbers, rows, starts, weights)
+        for group, numbers, rows, starts, weights in self._unpadded():
+            examples = self._index(group, numbers, rows, starts, weights)
             if weights is not None:
                 sums[numbers], fractional = examples.weight_sums, fractional or has_fractions(examples.weights)
         self.weight_sums = sums if fractional else None
 
     @cached_property
     def shifted(self) -> bool | None:
-        """Whether the rows that fit both conventions are; None if that cannot be known."""
+        """Whether to take the rows that fit both conventions as shifted; None if that cannot be known."""
         if self._stated is not None:
             return self._stated
         return settle_doubt((rows for _, _, rows, _, _ in self._unpadded()), recorded_shifts(self._dataset))
@@ -96,22 +96,21 @@ class ImportedTable(ExampleTable):
 
     def __getstate__(self) -> dict[str, Any]:
         """Pickling the views would copy the tokens, while a memory-mapped dataset pickles as its file names."""
-        return {
-            key: value for key, value in vars(self).items() if key not in ("_pieces", "_buffers", "_weight_columns")
-        }
+        views = ("_groups", "_buffers", "_weight_columns")
+        return {key: value for key, value in vars(self).items() if key not in views}
 
     def take(self, indices: np.ndarray, *, known_only: bool = False) -> Examples:
         if not len(indices):
             return Examples.join([])
         # Slicing and joining memoryviews costs half of what arrays do, and this runs for every batch.
         buffers = self._buffers
-        id_type, label_type = (values.dtype for values in self._pieces[0].rows[:2])
+        id_type, label_type = (values.dtype for values in self._groups[0].rows[:2])
         spare_ids, no_label = (b"", bytes(id_type.itemsize)), label_type.type(IGNORE).tobytes()
         id_parts: list[bytes | memoryview] = []
         label_parts: list[bytes | memoryview] = []
         places, bounds = self._places.take(indices, axis=0), [0]
-        for piece, start, end, shifted, _ in places.tolist():
-            input_ids, labels = buffers[piece]
+        for group, start, end, shifted, _ in places.tolist():
+            input_ids, labels = buffers[group]
             id_parts += (input_ids[start:end], spare_ids[shifted])
             label_parts += (no_label, labels[start + 1 - shifted : end])
             bounds.append(bounds[-1] + end - start + shifted)
@@ -122,8 +121,8 @@ class ImportedTable(ExampleTable):
         if (columns := self._weight_columns) is None:
             return Examples(ids, trained, offsets)
         weights = np.zeros(len(ids), np.float32)
-        for (piece, start, end, shifted, _), first, last in zip(places.tolist(), bounds, bounds[1:], strict=False):
-            weights[first + 1 : last] = columns[piece][start + 1 - shifted : end]
+        for (group, start, end, shifted, _), first, last in zip(places.tolist(), bounds, bounds[1:], strict=False):
+            weights[first + 1 : last] = columns[group][start + 1 - shifted : end]
         weights[~trained] = 0
         return Examples(ids, weights != 0 if self.weight_sums is None else weights, offsets)
 
@@ -134,35 +133,36 @@ class ImportedTable(ExampleTable):
         return self._digests
 
     @cached_property
-    def _pieces(self) -> list[_Piece]:
+    def _groups(self) -> list[_RowGroup]:
         table = self._dataset.data.table
         table = table.select([name for name in _COLUMNS if name in table.schema.names])
-        return [piece for batch in table.to_batches() if len(batch) for piece in _split(batch)]
+        return [group for batch in table.to_batches() if len(batch) for group in _split(batch)]
 
     @cached_property
     def _buffers(self) -> list[tuple[memoryview, memoryview]]:
-        return [(rows.input_ids.data, rows.labels.data) for rows, _, _ in self._pieces]
+        return [(rows.input_ids.data, rows.labels.data) for rows, _, _ in self._groups]
 
     @cached_property
     def _weight_columns(self) -> list[np.ndarray] | None:
-        return [piece.weights for piece in self._pieces if piece.weights is not None] or None
+        return [group.weights for group in self._groups if group.weights is not None] or None
 
     def _unpadded(self) -> Iterator[tuple[int, np.ndarray, Rows, np.ndarray, np.ndarray | None]]:
-        """For each piece in use: its index; its rows' numbers in the dataset; those rows, their starts and weights."""
-        firsts = offsets_of([len(piece.rows.offsets) - 1 for piece in self._pieces])
+        """For each group in use: its index; its rows' numbers in the dataset; those rows, their starts and weights."""
+        firsts = offsets_of([len(group.rows.offsets) - 1 for group in self._groups])
         chosen = chosen_rows(self._dataset)
         stored = np.arange(len(self._dataset)) if chosen is None else chosen
         order = np.argsort(stored, kind="stable")
         cuts = np.searchsorted(stored, firsts, sorter=order)
-        for index, piece in enumerate(self._pieces):
+        for index, group in enumerate(self._groups):
             numbers = order[cuts[index] : cuts[index + 1]]
             if len(numbers):
-                yield index, numbers, *self._strip(piece, stored[numbers] - firsts[index], numbers)
+                yield index, numbers, *self._strip(group, stored[numbers] - firsts[index], numbers)
 
     def _strip(
-        self, piece: _Piece, local: np.ndarray, numbers: np.ndarray
+        self, group: _RowGroup, local: np.ndarray, numbers: np.ndarray
     ) -> tuple[Rows, np.ndarray, np.ndarray | None]:
-        (input_ids, labels, offsets), mask, weights = piece
+        """Check a group's rows `local`, and return them without padding, with their starts and weights."""
+        (input_ids, labels, offsets), mask, weights = group
         starts, lengths = offsets[local], offsets[local + 1] - offsets[local]
         if not np.array_equal(starts, offsets[:-1]) or lengths.sum() != offsets[-1]:
             offsets = offsets_of(lengths)
@@ -202,7 +202,7 @@ class ImportedTable(ExampleTable):
             raise error_for([Problem(Origin(self.name, row), "invalid", why) for row in sorted(bad.tolist())])
 
     def _index(
-        self, piece: int, numbers: np.ndarray, rows: Rows, starts: np.ndarray, weights: np.ndarray | None
+        self, group: int, numbers: np.ndarray, rows: Rows, starts: np.ndarray, weights: np.ndarray | None
     ) -> Examples:
         def origin_of(row: int) -> Origin:
             return Origin(self.name, int(numbers[row]))
@@ -213,15 +213,15 @@ class ImportedTable(ExampleTable):
         if self._hides_last:
             examples = replace(examples, ids=examples.ids.copy())
             examples.ids[lasts[examples.weights[lasts] == 0]] = UNKNOWN_TOKEN
-        pieces, ends = np.full(len(numbers), piece), starts + np.diff(rows.offsets)
-        self._places[numbers] = np.column_stack([pieces, starts, ends, shifted, examples.ids[lasts]])
+        groups, ends = np.full(len(numbers), group), starts + np.diff(rows.offsets)
+        self._places[numbers] = np.column_stack([groups, starts, ends, shifted, examples.ids[lasts]])
         self.lengths[numbers], self.known_lengths[numbers] = examples.lengths, examples.known_lengths
         self.target_counts[numbers], self._digests[numbers] = examples.target_counts, digests_of(examples)
         return examples
 
 
 def chosen_rows(dataset: "Dataset") -> np.ndarray | None:
-    """`select`, `shuffle` and `filter` leave the table as it is, and keep the chosen rows' numbers beside it."""
+    """The table's rows that `select`, `shuffle` or `filter` chose, since those leave the table itself as it is."""
     return None if dataset._indices is None else dataset._indices.column(0).to_numpy().astype(np.int64)
 
 
@@ -233,25 +233,25 @@ def _is_wide_float(kind: pa.DataType) -> bool:
     return kind in (pa.float32(), pa.float64())
 
 
-def _split(batch: pa.RecordBatch) -> Iterator[_Piece]:
-    """Cut a record batch into pieces at row boundaries."""
+def _split(batch: pa.RecordBatch) -> Iterator[_RowGroup]:
+    """Cut a record batch into groups at row boundaries."""
     if WEIGHTS_KEY in batch.schema.names and batch[WEIGHTS_KEY].null_count:
         batch = _with_ones_for_null_weights(batch)
     if not _is_regular(batch):
         batch = _with_bad_rows_marked(batch)
     values, offsets = [column.flatten().to_numpy() for column in batch.columns], _offsets(batch.column(0))
-    cuts = np.searchsorted(offsets[:-1], np.arange(0, offsets[-1] + 1, _PIECE_TOKENS))
+    cuts = np.searchsorted(offsets[:-1], np.arange(0, offsets[-1] + 1, _GROUP_TOKENS))
     cuts = np.unique(np.append(cuts, len(batch)))
     for first, last in pairwise(cuts):
         own = {
             name: each[offsets[first] : offsets[last]] for name, each in zip(batch.schema.names, values, strict=True)
         }
         rows = Rows(own["input_ids"], own["labels"], offsets[first : last + 1] - offsets[first])
-        yield _Piece(rows, own.get("attention_mask"), own.get(WEIGHTS_KEY))
+        yield _RowGroup(rows, own.get("attention_mask"), own.get(WEIGHTS_KEY))
 
 
 def _with_ones_for_null_weights(batch: pa.RecordBatch) -> pa.RecordBatch:
-    """Joined to weighted rows, unweighted ones get nulls."""
+    """Give the weight 1 to unweighted rows, which get nulls when they are joined to weighted ones."""
     weights, offsets = batch[WEIGHTS_KEY], _offsets(batch.column(0))
     ones = (
         type(weights).from_arrays(offsets, pa.array(np.ones(offsets[-1]), weights.type.value_type)).cast(weights.type)

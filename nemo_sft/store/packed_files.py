@@ -17,11 +17,10 @@ from nemo_sft.core.examples import Examples
 from nemo_sft.core.labels import IGNORE, next_labels, to_rows
 from nemo_sft.core.options import require_choice, require_count
 from nemo_sft.packing.packer import plan_packs, require_fit
-from nemo_sft.store.applied_scaling import require_weights
 from nemo_sft.store.dataset_view import table_of
+from nemo_sft.store.description import require_weights
 from nemo_sft.store.tables import ExampleTable
-from nemo_sft.tokenization.loading import LoadedTokenizer, TokenizerLike, load_tokenizer
-from nemo_sft.tokenization.wrappers import special_id
+from nemo_sft.tokenization.loading import LoadedTokenizer, TokenizerLike, load_tokenizer, special_id
 
 _SCHEMA = pa.schema(
     {"input_ids": pa.list_(pa.int32()), "loss_mask": pa.list_(pa.int8()), "seq_start_id": pa.list_(pa.int32())}

@@ -15,8 +15,7 @@ import xxhash
 from nemo_sft.core.arrays import offsets_of
 from nemo_sft.core.examples import Examples
 from nemo_sft.packing.tries import PrefixOrder
-from nemo_sft.store.cache import Entry, cache_key
-from nemo_sft.store.sealed import Seal, mapped
+from nemo_sft.store.cache import Entry, cache_key, mapped
 from nemo_sft.store.stored import StoredTable
 from nemo_sft.store.tables import ExampleTable
 
@@ -36,7 +35,7 @@ class _Readable(Protocol):
 
 
 def prefix_order(table: ExampleTable, lengths: np.ndarray) -> PrefixOrder:
-    """`sort_by_prefix`, from the cache if the table's examples come from there."""
+    """The result of `sort_by_prefix`, which is kept in the cache if the table's examples come from there."""
     entry = next((each.entry for each in table.holders() if isinstance(each, StoredTable)), None)
     if entry is None or lengths.sum(dtype=np.int64) < _TOKENS_WORTH_CACHING:
         return sort_by_prefix(table, lengths)
@@ -46,15 +45,15 @@ def prefix_order(table: ExampleTable, lengths: np.ndarray) -> PrefixOrder:
         if (order := _read(entry, name, len(table))) is None:
             order = sort_by_prefix(table, lengths)
             with suppress(OSError):  # A cache may be read-only.
-                with entry.sealing(name) as file:
+                with entry.publishing(name) as file:
                     file.write(order.examples.astype("<i8").data)
                     file.write(order.shared.astype("<i4").data)
-                entry.write_record(name, {"seal": file.seal})
+                entry.record_file(name, file.checksum)
     return order
 
 
 def sort_by_prefix(examples: _Readable, lengths: np.ndarray) -> PrefixOrder:
-    """By the first `lengths` ids of each. The result depends on those alone, not on how they are stored."""
+    """Sort examples by the first `lengths` ids of each. The result does not depend on how they are stored."""
     order, shared, last = [], [], b""
     for bucket in _buckets(examples, lengths):
         paths, numbers = zip(*sorted(_keys(examples, lengths, bucket)), strict=True)
@@ -68,15 +67,15 @@ def sort_by_prefix(examples: _Readable, lengths: np.ndarray) -> PrefixOrder:
 def shared_lengths(ids: np.ndarray, offsets: np.ndarray) -> np.ndarray:
     """How many tokens each sequence has in common with the start of the one before it.
 
-    Most neighbours part early, so all are compared over one short stretch, and only the rest over the next.
+    Most neighbours part early, so all are compared over one short span, and only the rest over the next.
     """
     starts, lengths = offsets[:-1], np.diff(offsets)
     shared, most = np.zeros(len(lengths), np.int32), np.minimum(lengths, np.roll(lengths, 1))
     padded = np.append(ids, np.zeros(1024, ids.dtype))
     undecided, width = np.arange(1, len(lengths)), 32
     while len(undecided):
-        windows, done = np.lib.stride_tricks.sliding_window_view(padded, width), shared[undecided]
-        differs = windows[starts[undecided] + done] != windows[starts[undecided - 1] + done]
+        spans, done = np.lib.stride_tricks.sliding_window_view(padded, width), shared[undecided]
+        differs = spans[starts[undecided] + done] != spans[starts[undecided - 1] + done]
         equal = np.where(differs.any(axis=1), differs.argmax(axis=1), width)
         shared[undecided] = np.minimum(done + equal, most[undecided])
         undecided, width = undecided[shared[undecided] == done + width], min(2 * width, 1024)
@@ -112,8 +111,7 @@ def _keys(examples: _Readable, lengths: np.ndarray, numbers: np.ndarray) -> list
 
 
 def _read(entry: Entry, name: str, count: int) -> PrefixOrder | None:
-    record = entry.read_record(name)
-    if not record or not entry.intact(name, Seal(*record["seal"]), trust_stamp=False):
+    if not entry.finished_file(name):
         return None
     content = mapped(entry.path / name)
     return PrefixOrder(np.frombuffer(content, "<i8", count), np.frombuffer(content, "<i4", count, 8 * count))

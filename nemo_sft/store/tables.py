@@ -1,8 +1,9 @@
-"""Random access to examples, wherever they are stored, with their sizes known in advance."""
+"""Tables of examples: random access, wherever the tokens are stored, with all sizes known in advance."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 import xxhash
@@ -12,10 +13,15 @@ from nemo_sft.core.examples import Examples
 from nemo_sft.core.origins import Origins
 from nemo_sft.packing.units import Units
 
+if TYPE_CHECKING:
+    pass
+
 _TOKENS_SCANNED_TOGETHER = 1 << 18
 
 
 class ExampleTable(ABC):
+    """Examples by number. Planning reads only their sizes; a batch reads their tokens with `take`."""
+
     # These three are int32, one for each example, as `Examples` has them.
     lengths: np.ndarray
     known_lengths: np.ndarray
@@ -36,7 +42,7 @@ class ExampleTable(ABC):
 
     @abstractmethod
     def take(self, indices: np.ndarray, *, known_only: bool = False) -> Examples:
-        """Without their origins, which a batch does not need. With `known_only`, it may leave out unknown tokens."""
+        """The examples with these numbers, without origins. With `known_only`, unknown tokens may be left out."""
 
     @abstractmethod
     def origins_of(self, indices: np.ndarray) -> Origins: ...
@@ -44,9 +50,15 @@ class ExampleTable(ABC):
     @abstractmethod
     def digests(self) -> np.ndarray: ...
 
+    def scan(self, *, known_only: bool = False) -> Iterator[tuple[int, Examples]]:
+        """All examples in order, a few at a time, each time with the number of the first."""
+        step = max(_TOKENS_SCANNED_TOGETHER * len(self) // max(int(self.lengths.sum(dtype=np.int64)), 1), 1)
+        for start in range(0, len(self), step):
+            yield start, self.take(np.arange(start, min(start + step, len(self))), known_only=known_only)
+
     @cached_property
     def fingerprint(self) -> str:
-        """Of the examples in order, however they are sharded, padded or typed."""
+        """A hash of the examples in order, however they are sharded, padded or typed."""
         digest = xxhash.xxh3_128(self.lengths.data)
         digest.update(self.known_lengths.data)
         digest.update(self.digests().data)
@@ -54,17 +66,15 @@ class ExampleTable(ABC):
 
     @cached_property
     def fingerprint_of_tokens(self) -> str:
-        """As version 1 of the loader state has it. This reads every token."""
+        """The hash that version 1 of the loader state stores. This reads every token."""
         ids, trained = xxhash.xxh3_128(), xxhash.xxh3_128()
-        step = max(_TOKENS_SCANNED_TOGETHER * len(self) // int(self.lengths.sum(dtype=np.int64)), 1)
-        for start in range(0, len(self), step):
-            examples = self.take(np.arange(start, min(start + step, len(self))))
+        for _, examples in self.scan():
             ids.update(examples.ids.data)
             trained.update(examples.trained.data)
         return xxhash.xxh3_128_hexdigest(xxhash.xxh3_128_digest(self.lengths.data) + ids.digest() + trained.digest())
 
 
-class Selection(ExampleTable):
+class TableSubset(ExampleTable):
     """Some of a table's examples, in any order."""
 
     def __init__(self, table: ExampleTable, chosen: np.ndarray) -> None:
@@ -87,7 +97,7 @@ class Selection(ExampleTable):
 
 
 class Relabelled(ExampleTable):
-    """A table whose examples are said to come from elsewhere."""
+    """A table with other origins for its examples, such as their source's name in a mixture."""
 
     def __init__(self, table: ExampleTable, relabel: Callable[[Origins], Origins]) -> None:
         self._table, self._relabel = table, relabel
@@ -153,3 +163,18 @@ class JoinedTables(ExampleTable):
 
 def joined(tables: Sequence[ExampleTable]) -> ExampleTable:
     return tables[0] if len(tables) == 1 else JoinedTables(tables)
+
+
+class PairTable(Relabelled):
+    """A table of preference pairs: the examples 2i and 2i + 1 are one unit."""
+
+    def __init__(self, table: ExampleTable) -> None:
+        super().__init__(table, _unchanged)
+
+    @property
+    def units(self) -> Units:
+        return Units.pairs(len(self))
+
+
+def _unchanged(origins: Origins) -> Origins:
+    return origins

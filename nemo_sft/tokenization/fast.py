@@ -1,26 +1,36 @@
-"""A fast encoder, used only where it provably serves and checked against the reference as it runs.
+"""Faster encoding with an optional library, checked against the reference (`tokenizers`) as it runs.
 
-It gives no offsets, so spans are placed by each token's length in bytes. That is exact when the tokens
-spell the text unchanged; any text for which they may not goes to the reference.
+Those libraries give no offsets, so spans are placed by each token's length in bytes. That is exact when the tokens
+spell the text unchanged. Any text for which they may not goes to the reference.
 """
 
 import re
 import unicodedata
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import accumulate, chain, compress, count, repeat
 from typing import Any
 
 import numpy as np
+import orjson
+import psutil
 from tokenizers import Regex
+from tokenizers.models import Model
 from tokenizers.normalizers import Replace
+from tokenizers.pre_tokenizers import ByteLevel
 
 from nemo_sft.core.arrays import offsets_of
-from nemo_sft.tokenization.definition import Definition
-from nemo_sft.tokenization.fast_encoders import ENCODERS, FastEncoder
 from nemo_sft.tokenization.huggingface import RustTokenizer
 from nemo_sft.tokenization.interface import Encoded, MarkedText, Span, Tokenizer, TokenRange, batches, in_bytes
 
+_VOCABULARY, _MERGES = ',"vocab":{', '},"merges":['
+# Bytes by which the process may grow while it uses an encoder that never forgets a word.
+_MOST_GROWTH = 128 << 20
+# Bytes of text.
+_WEIGH_EVERY = 4 << 20
+# An added token of our own, made of two code points that Unicode keeps for a program's internal use.
+_END_OF_TEXT = "\uffff\ufffe"
 # Below this much text, loading the encoder takes longer than it saves.
 _WORTH_LOADING = 1_000_000
 _CHECK_EVERY = 512
@@ -41,11 +51,165 @@ _PROBES = (
 )
 
 
+class Definition:
+    """A serialised BPE tokenizer, read without parsing its vocabulary and merges, which are nearly all of the text."""
+
+    def __init__(self, text: str) -> None:
+        """`text` is as `tokenizers` writes it: the vocabulary, in order of id, and the merges come last.
+
+        Neither separator can occur inside a string, where quotes are escaped.
+        """
+        self.text = text
+        self._vocabulary_start, self._vocabulary_end = text.index(_VOCABULARY), text.rindex(_MERGES)
+        self._settings = settings = orjson.loads(text[: self._vocabulary_start] + "}}")
+        self.model: dict[str, Any] = settings["model"]
+        self.added_tokens: list[dict[str, Any]] = settings["added_tokens"]
+        self.normalizers = _steps(settings["normalizer"])
+        self.splitters = _steps(settings["pre_tokenizer"])
+        last_id = int(text[text.rindex(":", 0, self._vocabulary_end) + 1 : self._vocabulary_end])
+        # No token has this id or a higher one.
+        self.id_count: int = 1 + max([last_id, *(token["id"] for token in self.added_tokens)])
+
+    def changed(self, more_tokens: Sequence[str], **parts: Any) -> str:
+        """The text with these parts replaced, and with more tokens in the vocabulary, numbered from `id_count`."""
+        settings = orjson.dumps(self._settings | parts).decode().removesuffix("}}")
+        more = (f",{orjson.dumps(token).decode()}:{id_}" for id_, token in enumerate(more_tokens, self.id_count))
+        start, end = self._vocabulary_start, self._vocabulary_end
+        return "".join([settings, self.text[start:end], *more, self.text[end:]])
+
+
+def _steps(component: dict[str, Any] | None) -> list[dict[str, Any]]:
+    if component is None:
+        return []
+    inner = component.get("normalizers") or component.get("pretokenizers") or []
+    return [step for part in inner for step in _steps(part)] if component["type"] == "Sequence" else [component]
+
+
+class FastEncoder(ABC):
+    """A library that turns text into ids. It uses only the calling thread, since the other cores have workers."""
+
+    @abstractmethod
+    def __init__(self, definition: Definition, model: Model) -> None:
+        """Raises if the library is not installed, or cannot serve this tokenizer."""
+
+    @abstractmethod
+    def encode(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+        """The ids of texts in normal form, end to end, and the edges between them.
+
+        A text that it cannot encode gets ids that do not spell it: too few, or some of no token.
+        """
+
+    def is_too_large(self) -> bool:
+        """Whether it should give way to the next encoder, to free its memory."""
+        return False
+
+
+class Gigatoken(FastEncoder):
+    """The quicker to load and to run, for byte-level BPE with one of the common patterns for splitting words."""
+
+    def __init__(self, definition: Definition, model: Model) -> None:
+        import gigatoken
+
+        if not _gigatoken_reads_all_of(definition):
+            raise ValueError("it would ignore a setting")
+        if any(_END_OF_TEXT[0] in token["content"] for token in definition.added_tokens):
+            raise ValueError("a token could hide the end of a text")
+        # It refuses a vocabulary that lacks a byte.
+        lacking = [byte for byte in sorted(ByteLevel.alphabet()) if model.token_to_id(byte) is None]
+        self._end_id = definition.id_count + len(lacking)
+        added = [*definition.added_tokens, {"id": self._end_id, "content": _END_OF_TEXT}]
+        # Its Unicode tables are newer than the reference's, so it would normalise some text that the reference leaves.
+        changed = definition.changed(lacking, added_tokens=added, normalizer=None)
+        self._encoder = gigatoken.Tokenizer.from_json(changed).backend
+        self._least_memory, self._unweighed_bytes = _private_memory(), 0
+
+    def encode(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+        # One call for all. A lone surrogate is left out.
+        joined = _END_OF_TEXT.encode().join([*map(str.encode, texts, repeat("utf-8"), repeat("ignore")), b""])
+        self._unweighed_bytes += len(joined)
+        ids = self._encoder.encode(joined).view(np.int32)
+        ends = np.flatnonzero(is_end := ids == self._end_id)
+        if len(ends) != len(texts):  # One of them holds the token itself.
+            return ids[:0], np.zeros(len(texts) + 1, np.int64)
+        return ids[~is_end], np.append(0, ends - np.arange(len(ends)))
+
+    def is_too_large(self) -> bool:
+        """It remembers every distinct word, and can neither say how much that takes nor forget."""
+        if self._unweighed_bytes < _WEIGH_EVERY:
+            return False
+        memory, self._unweighed_bytes = _private_memory(), 0
+        self._least_memory = min(self._least_memory, memory)
+        return memory - self._least_memory > _MOST_GROWTH
+
+
+def _private_memory() -> int:
+    use = psutil.Process().memory_info()
+    return use.rss - getattr(use, "shared", 0)
+
+
+def _gigatoken_reads_all_of(definition: Definition) -> bool:
+    """It refuses a pattern that it does not know, but may pass over these settings in silence."""
+    *splits, last = definition.splitters
+    model, added = definition.model, definition.added_tokens
+    return (
+        last["type"] == "ByteLevel"
+        and last["use_regex"] != bool(splits)
+        and not last["add_prefix_space"]
+        and all(step["type"] == "Split" and "Regex" in step["pattern"] for step in splits)
+        and all(step["behavior"] == "Isolated" and not step["invert"] for step in splits)
+        and all(step["type"] == "NFC" for step in definition.normalizers)
+        and not (model["byte_fallback"] or model["continuing_subword_prefix"] or model["end_of_word_suffix"])
+        and not any(token["single_word"] or token["lstrip"] or token["rstrip"] for token in added)
+        and not _order_of_search_matters(added)
+    )
+
+
+def _order_of_search_matters(added: list[dict[str, Any]]) -> bool:
+    """Whether two added tokens can overlap such that the reference, which finds raw ones first, differs."""
+    first = {token["content"] for token in added if not token["normalized"]}
+    openings = {text[:size] for text in first for size in range(1, len(text))}
+    return any(
+        text[start:] in openings or text.startswith(tuple(first), start)
+        for text in (token["content"] for token in added if token["normalized"])
+        for start in range(len(text))
+    )
+
+
+class Fastokens(FastEncoder):
+    """For any other BPE, including SentencePiece's."""
+
+    def __init__(self, definition: Definition, model: Model) -> None:
+        import fastokens
+
+        parsed = orjson.loads(definition.text)
+        # The older spelling of merges loads a quarter quicker, and neither kind of vocabulary holds a space.
+        parsed["model"]["merges"] = list(map(" ".join, parsed["model"]["merges"]))
+        self._encoder = fastokens.Tokenizer.from_json_str(orjson.dumps(parsed).decode())
+        self._encoder.no_truncation()
+
+    def encode(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+        # One by one, since a batch wakes a thread on every core.
+        pieces = list(map(self._ids_of, texts))
+        return np.frombuffer(b"".join(pieces), np.int32), offsets_of(list(map(len, pieces))) // 4
+
+    def _ids_of(self, text: str) -> bytes:
+        try:
+            return self._encoder.encode_batch_flat([text])[0]
+        except ValueError:  # Such as a byte missing from the vocabulary.
+            return b""
+
+
+# In order of preference.
+ENCODERS: tuple[type[FastEncoder], ...] = (Gigatoken, Fastokens)
+
+
 class FastTokenizer(Tokenizer):
+    """The reference's results, from a fast encoder wherever it serves. A sample of texts goes through both."""
+
     def __init__(self, reference: RustTokenizer) -> None:
         self._reference = reference
         self.vocabulary = reference.vocabulary
-        self.fingerprint = reference.fingerprint
+        self.fingerprint, self.name_or_path = reference.fingerprint, reference.name_or_path
         self.texts_served = 0
         # Set for good once a check fails. Whatever it served before then must be encoded again.
         self.disagreed = False
@@ -68,12 +232,12 @@ class FastTokenizer(Tokenizer):
     def encode(self, texts: Sequence[MarkedText]) -> list[Encoded]:
         if self._characters_seen < _WORTH_LOADING:
             self._characters_seen += sum(len(text.text) for text in texts)
-        if self.disagreed or self._characters_seen < _WORTH_LOADING or self._engine is None:
+        if self.disagreed or self._characters_seen < _WORTH_LOADING or self._span_encoder is None:
             return self.reference.encode(texts)
-        quick = list(chain.from_iterable(map(self._engine.encode, batches(texts, _BATCH_CHARACTERS))))
+        quick = list(chain.from_iterable(map(self._span_encoder.encode, batches(texts, _BATCH_CHARACTERS))))
         sampled = range(-self._texts_seen % _CHECK_EVERY, len(texts), _CHECK_EVERY)
         self._texts_seen += len(texts)
-        excerpts, doubtful = self._around_new_characters(self._engine, texts, quick)
+        excerpts, doubtful = self._around_new_characters(self._span_encoder, texts, quick)
         rest = sorted({*sampled, *doubtful, *(index for index, encoded in enumerate(quick) if encoded is None)})
         exact = self.reference.encode([*(texts[index] for index in rest), *(text for text, _ in excerpts)])
         if not all(map(_agrees, [*(quick[index] for index in rest), *(encoded for _, encoded in excerpts)], exact)):
@@ -82,12 +246,12 @@ class FastTokenizer(Tokenizer):
         for index, encoded in zip(rest, exact, strict=False):
             quick[index] = encoded
         self.texts_served += len(texts) - len(rest)
-        if self._engine.encoder.is_too_large():
-            del self._engine
+        if self._span_encoder.encoder.is_too_large():
+            del self._span_encoder
         return quick  # type: ignore[return-value]
 
     def _around_new_characters(
-        self, engine: "_Engine", texts: Sequence[MarkedText], quick: list[Encoded | None]
+        self, span_encoder: "_SpanEncoder", texts: Sequence[MarkedText], quick: list[Encoded | None]
     ) -> tuple[list[tuple[MarkedText, Encoded]], list[int]]:
         """Regex engines differ in their Unicode tables, so each character is checked where it first comes.
 
@@ -96,38 +260,38 @@ class FastTokenizer(Tokenizer):
         """
         wide = {at: each.text for at, each in enumerate(texts) if not each.text.isascii() and quick[at] is not None}
         beyond_ascii = b"".join(map(str.encode, wide.values())).translate(None, _ASCII).decode()
-        if not (wide and engine.is_new.take(_code_points(beyond_ascii)).any()):
+        if not (wide and span_encoder.is_new.take(_code_points(beyond_ascii)).any()):
             return [], []
         excerpts, doubtful = [], []
         for index, text in wide.items():
             characters = _code_points(text)
-            (new,) = engine.is_new.take(characters).nonzero()
+            (new,) = span_encoder.is_new.take(characters).nonzero()
             if not len(new):
                 continue
             if len(_ASSIGNED_ONLY.normalize_str(characters[new].tobytes().decode("utf-32-le"))) < len(new):
                 quick[index] = None
                 continue
-            engine.is_new[characters] = False
+            span_encoder.is_new[characters] = False
             excerpt = MarkedText(text[max(new[0] - _AROUND, 0) : new[-1] + _AROUND])
-            if (encoded := engine.encode([excerpt])[0]) is None:
+            if (encoded := span_encoder.encode([excerpt])[0]) is None:
                 doubtful.append(index)
             else:
                 excerpts.append((excerpt, encoded))
         return excerpts, doubtful
 
     @cached_property
-    def _engine(self) -> "_Engine | None":
-        """With the next encoder that loads and passes the probes."""
+    def _span_encoder(self) -> "_SpanEncoder | None":
+        """The next fast encoder that loads and agrees with the reference on the probes, or None."""
         tokens = list(self.vocabulary.added_tokens)[:8]
         probes = [*_PROBES, *(f"{token}{gap}word{gap}{token}" for token in tokens for gap in ("", " ", "\n"))]
         texts = [MarkedText(probe, [(len(probe) // 3, len(probe) - 1)]) for probe in probes]
         while self._untried:
             try:
-                engine = _Engine(self.reference, self._untried.pop(0))
+                span_encoder = _SpanEncoder(self.reference, self._untried.pop(0))
             except Exception:  # Not installed, or not a tokenizer that it can load.
                 continue
-            if all(map(_agrees, engine.encode(texts), self.reference.encode(texts))):
-                return engine
+            if all(map(_agrees, span_encoder.encode(texts), self.reference.encode(texts))):
+                return span_encoder
         return None
 
 
@@ -139,7 +303,9 @@ def _agrees(quick: Encoded | None, exact: Encoded) -> bool:
     return quick is None or (list(quick.ranges) == list(exact.ranges) and np.array_equal(quick.ids, exact.ids))
 
 
-class _Engine:
+class _SpanEncoder:
+    """A fast encoder, with the tokens' lengths in bytes by which spans are placed."""
+
     def __init__(self, reference: RustTokenizer, encoder: type[FastEncoder]) -> None:
         definition, self._model = Definition(reference.definition), reference.model
         normalizers = definition.normalizers
@@ -164,7 +330,7 @@ class _Engine:
         self._is_added = np.isin(np.arange(len(self._lengths)), [token["id"] for token in added])
 
     def encode(self, texts: Sequence[MarkedText]) -> list[Encoded | None]:
-        """None for each text that needs the reference."""
+        """Each text's encoding, or None for a text that needs the reference."""
         strings, spans, literals = map(list, zip(*texts, strict=True))
         ids, offsets = self.encoder.encode(strings)
         token_edges = offsets_of(self._lengths_in_text(ids, offsets))
@@ -172,8 +338,7 @@ class _Engine:
         sizes = list(map(len, strings))
         for index, text in enumerate(strings):
             if not text.isascii():
-                *edges, size = in_bytes(text, [*chain.from_iterable(spans[index]), len(text)])
-                spans[index] = list(zip(edges[::2], edges[1::2], strict=True))
+                spans[index], size = in_bytes(text, spans[index])
                 sizes[index] = size if self._spelled_as_is(text) else -1
         unusable = {*np.flatnonzero(np.diff(token_edges[offsets]) != sizes).tolist(), *compress(count(), literals)}
         for index in unusable:

@@ -20,6 +20,7 @@ from nemo_sft.tokenization.interface import (
     Span,
     Tokenizer,
     Vocabulary,
+    any_of,
     batches,
     place_spans,
     touches,
@@ -36,11 +37,11 @@ def snapshot(tokenizer: Any, pad_id: int) -> Tokenizer:
     if not hasattr(tokenizer, "get_vocab"):
         raise OptionError(f"Expected a Hugging Face tokenizer or a TiktokenTokenizer, got {type(tokenizer).__name__}.")
     backend = getattr(tokenizer, "backend_tokenizer", None)
-    if isinstance(backend, tokenizers.Tokenizer) and (definition := _definition(backend)):
+    if isinstance(backend, tokenizers.Tokenizer) and (serialised := _serialised(backend)):
         marked = backend.encode("a")
         ids = [id_ for id_, real in zip(marked.ids, marked.attention_mask, strict=True) if real]
         body = [id_ for id_, added in zip(marked.ids, marked.special_tokens_mask, strict=True) if not added]
-        rust = RustTokenizer(definition, _vocabulary(tokenizer, pad_id, ids, body), _Loan.of(backend))
+        rust = RustTokenizer(serialised, _vocabulary(tokenizer, pad_id, ids, body), _SharedModel.of(backend))
         # A class from outside transformers may rewrite text before its backend sees it.
         stock = type(tokenizer).__module__.startswith("transformers.")
         if stock or rust.encode([MarkedText(_PROBE)])[0].ids.tolist() == _ids(_copy(tokenizer), _PROBE):
@@ -49,10 +50,13 @@ def snapshot(tokenizer: Any, pad_id: int) -> Tokenizer:
     return PythonTokenizer(private, _vocabulary(private, pad_id, private.encode("a"), _ids(private, "a")))
 
 
-def _definition(backend: tokenizers.Tokenizer) -> str | None:
-    """None if one of its steps is written in Python."""
+def _serialised(backend: tokenizers.Tokenizer) -> bytes | None:
+    """The backend as JSON; None if one of its steps is written in Python.
+
+    Every snapshot pays for this, since nothing cheaper shows that a vocabulary or its merges have been replaced.
+    """
     try:
-        return backend.to_str()
+        return backend.__getstate__()  # `to_str` would also decode it, which a warm start never needs.
     except Exception:  # The library raises nothing narrower.
         return None
 
@@ -101,18 +105,18 @@ def _vocabulary(tokenizer: Any, pad_id: int, framed: list[int], body: list[int])
 
 
 class RustTokenizer(Tokenizer):
-    """A tokenizer backed by the `tokenizers` library. It pickles as text, so workers need no transformers."""
+    """A tokenizer backed by the `tokenizers` library. It pickles as JSON, so workers need no transformers."""
 
-    def __init__(self, definition: str, vocabulary: Vocabulary, loan: "_Loan | None" = None) -> None:
-        self.definition = definition
-        self._loan = loan
-        self._twin: _RenamedTokenizer | None = None
+    def __init__(self, serialised: bytes, vocabulary: Vocabulary, shared: "_SharedModel | None" = None) -> None:
+        self._serialised = serialised
+        self._shared = shared
+        self._renamed: _RenamedTokenizer | None = None
         self.vocabulary = vocabulary
         # Padding and truncation come first in the text, and every call of the caller's tokenizer may change them.
-        self.fingerprint = xxhash.xxh3_128_hexdigest(definition[definition.index('"added_tokens"') :].encode())
+        self.fingerprint = xxhash.xxh3_128_hexdigest(memoryview(serialised)[serialised.index(b'"added_tokens"') :])
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return RustTokenizer, (self.definition, self.vocabulary)
+        return RustTokenizer, (self._serialised, self.vocabulary), {"name_or_path": self.name_or_path}
 
     def encode(self, texts: Sequence[MarkedText]) -> list[Encoded]:
         return [encoded for batch in batches(texts, _BATCH_CHARACTERS) for encoded in self._encode_batch(batch)]
@@ -125,18 +129,22 @@ class RustTokenizer(Tokenizer):
         return self._backend.decode(list(ids), skip_special_tokens=False)
 
     @property
+    def definition(self) -> str:
+        return self._serialised.decode()
+
+    @property
     def model(self) -> tokenizers.models.Model:
         return self._backend.model
 
     @property
     def _backend(self) -> tokenizers.Tokenizer:
-        if self._loan and not self._loan.is_unchanged():
-            self._loan = self._twin = None
-        return self._loan.backend if self._loan else self._own_backend
+        if self._shared and not self._shared.is_unchanged():
+            self._shared = self._renamed = None
+        return self._shared.backend if self._shared else self._own_backend
 
     @cached_property
     def _own_backend(self) -> tokenizers.Tokenizer:
-        return _load(self.definition)
+        return _load(self._serialised)
 
     @cached_property
     def _stripping_ids(self) -> list[int]:
@@ -160,26 +168,26 @@ class RustTokenizer(Tokenizer):
         normalizer = self._backend.normalizer
         # Some added tokens are looked for in the normalised text.
         mark = unused_mark("<q7x", [text.text, normalizer.normalize_str(text.text) if normalizer else ""])
-        if self._twin is None or self._twin.mark != mark:
-            self._twin = _RenamedTokenizer(self._backend, mark)
-        renamed, encoding = self._twin.encode(text)
-        ids = np.array([self._twin.original_ids.get(id_, id_) for id_ in encoding.ids], np.int32)
+        if self._renamed is None or self._renamed.mark != mark:
+            self._renamed = _RenamedTokenizer(self._backend, mark)
+        renamed, encoding = self._renamed.encode(text)
+        ids = np.array([self._renamed.original_ids.get(id_, id_) for id_ in encoding.ids], np.int32)
         written = set(encoding.ids)
         for typed in dict.fromkeys(text.text[start:end] for start, end in text.literal):
             token = self.vocabulary.added_tokens.get(typed)
-            if token and token.id in written and self._twin.backend.id_to_token(token.id) == typed:
+            if token and token.id in written and self._renamed.backend.id_to_token(token.id) == typed:
                 raise _cannot_spell(typed)
         return self._mark(encoding, renamed, ids)
 
 
-class _Loan(NamedTuple):
+class _SharedModel(NamedTuple):
     """A private tokenizer around the caller's own BPE model, which would take up to a second to load again."""
 
     backend: tokenizers.Tokenizer
     settings: list[object]
 
     @classmethod
-    def of(cls, original: tokenizers.Tokenizer) -> "_Loan | None":
+    def of(cls, original: tokenizers.Tokenizer) -> "_SharedModel | None":
         if not isinstance(original.model, tokenizers.models.BPE):
             return None
         # Copied as parts of a tokenizer with no vocabulary: on their own, some steps cannot be.
@@ -210,8 +218,8 @@ def _settings(model: tokenizers.models.BPE) -> list[object]:
 
 # Training and validation data, and the sources of a mixture, have the same tokenizer.
 @lru_cache(maxsize=2)
-def _load(definition: str) -> tokenizers.Tokenizer:
-    backend = tokenizers.Tokenizer.from_str(definition)
+def _load(serialised: bytes) -> tokenizers.Tokenizer:
+    backend = tokenizers.Tokenizer.from_buffer(serialised)
     backend.no_padding()
     backend.no_truncation()
     # The post-processor adds BOS and trims spaces from offsets; neither is wanted.
@@ -237,7 +245,7 @@ class _RenamedTokenizer:
             [tokenizers.AddedToken(self._names[t.content], **{f: getattr(t, f) for f in flags}) for t in added.values()]
         )
         self.original_ids = {self.backend.token_to_id(self._names[t.content]): id_ for id_, t in added.items()}
-        self._pattern = re.compile("|".join(map(re.escape, sorted(self._names, key=len, reverse=True))))
+        self._pattern = any_of(self._names)
 
     def encode(self, text: MarkedText) -> tuple[MarkedText, tokenizers.Encoding]:
         """The text with the tokens outside its literal spans renamed, and its encoding."""
@@ -298,7 +306,7 @@ class PythonTokenizer(Tokenizer):
         return Encoded(ids, [(first, last + reaches, straddles) for first, straddles, last, reaches in edges])
 
     def _by_pieces(self, text: str, literal: Sequence[Span]) -> list[int]:
-        """The added tokens outside `literal`, and each stretch between them as ordinary text."""
+        """The added tokens outside `literal`, and the text between them as ordinary text."""
         added, ids, start, typed = self.vocabulary.added_tokens, [], 0, []
         for match in [*self._added_pattern.finditer(text), None]:
             if match and touches(literal, *match.span()):
@@ -316,7 +324,7 @@ class PythonTokenizer(Tokenizer):
 
     @cached_property
     def _added_pattern(self) -> re.Pattern[str]:
-        return re.compile("|".join(map(re.escape, sorted(self.vocabulary.added_tokens, key=len, reverse=True))))
+        return any_of(self.vocabulary.added_tokens)
 
     def _boundary(self, ids: np.ndarray, own: list[int]) -> tuple[int, bool]:
         """How many tokens lie wholly inside the prefix that has the ids `own`, and whether the next reaches into it."""

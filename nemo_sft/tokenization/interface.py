@@ -1,9 +1,11 @@
 """What the pipeline needs from a tokenizer."""
 
+import re
 from abc import ABC, abstractmethod
 from bisect import bisect_right
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +19,7 @@ class MarkedText(NamedTuple):
     """Text with sorted, non-empty character spans."""
 
     text: str
-    # The stretches whose tokens are to be found.
+    # The spans whose tokens are to be found.
     spans: Sequence[Span] = ()
     # Control tokens inside these spans are encoded as ordinary text.
     literal: Sequence[Span] = ()
@@ -77,7 +79,7 @@ class Vocabulary:
 
 
 class FramingVocabulary(Vocabulary):
-    """That of a processor, which puts the tokenizer's usual tokens around a chat that does not open with BOS."""
+    """A processor's vocabulary. It puts the tokenizer's usual tokens around a chat that does not open with BOS."""
 
     def chat_frame(self, rendered: np.ndarray) -> tuple[Sequence[int], Sequence[int]]:
         return ((), ()) if rendered[:1].tolist() == [self.bos_id] else (self.prefix_ids, self.suffix_ids)
@@ -101,13 +103,15 @@ class TextEncoder(ABC):
 
 
 class Tokenizer(TextEncoder):
-    """A private, picklable snapshot of the caller's tokenizer."""
+    """A private, picklable snapshot of the caller's tokenizer. It can be given as `tokenizer` in that one's place."""
 
     vocabulary: Vocabulary
     # Changes whenever some text would get other ids.
     fingerprint: str
     # False where each span costs as much as encoding the text.
     finds_spans_quickly = True
+    # The caller's tokenizer's name, for reports and the cache's listing. It is no part of the fingerprint.
+    name_or_path: str | None = None
 
     @property
     def reference(self) -> "Tokenizer":
@@ -146,18 +150,24 @@ def place_spans(ids: np.ndarray, starts: np.ndarray, ends: np.ndarray, spans: Se
 
 
 def touches(spans: Sequence[Span], start: int, end: int) -> bool:
+    """Whether any of the sorted spans overlaps the characters from `start` to `end`."""
     index = bisect_right(spans, start, key=lambda span: span[1])
     return index < len(spans) and spans[index][0] < end
 
 
-def in_bytes(text: str, positions: Sequence[int]) -> list[int]:
-    """Character positions as positions in UTF-8."""
-    converted, previous, size = [], 0, 0
-    for position in positions:
+def any_of(names: Iterable[str]) -> re.Pattern[str]:
+    """A pattern for the longest of these tokens that starts at a place."""
+    return re.compile("|".join(map(re.escape, sorted(names, key=len, reverse=True))))
+
+
+def in_bytes(text: str, spans: Sequence[Span]) -> tuple[list[Span], int]:
+    """Spans of characters as spans of UTF-8 bytes, and the text's size in bytes."""
+    edges, previous, size = [], 0, 0
+    for position in (*chain.from_iterable(spans), len(text)):
         if position < previous:
             previous = size = 0
         # A lone surrogate takes three bytes, as does the character that tiktoken puts in its place.
         size += len(text[previous:position].encode("utf-8", "surrogatepass"))
-        converted.append(size)
+        edges.append(size)
         previous = position
-    return converted
+    return list(zip(edges[::2], edges[1::2], strict=False)), size

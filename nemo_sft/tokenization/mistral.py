@@ -3,7 +3,6 @@
 It has no offsets, added tokens or chat template, so its vocabulary file is opened with the library that it uses.
 """
 
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -14,7 +13,16 @@ import xxhash
 
 from nemo_sft.core.arrays import offsets_of
 from nemo_sft.core.errors import RowError
-from nemo_sft.tokenization.interface import AddedToken, Encoded, MarkedText, Tokenizer, Vocabulary, place_spans
+from nemo_sft.tokenization.interface import (
+    AddedToken,
+    Encoded,
+    MarkedText,
+    Tokenizer,
+    Vocabulary,
+    any_of,
+    in_bytes,
+    place_spans,
+)
 from nemo_sft.tokenization.tiktoken_tokenizer import TiktokenTokenizer
 
 
@@ -36,7 +44,7 @@ class _SentencePiece(Tokenizer):
         model = self._model
         pieces = model.id_to_piece(list(range(len(model))))
         control = {piece: AddedToken(id_, True) for id_, piece in enumerate(pieces) if model.is_control(id_)}
-        self._control = re.compile("|".join(map(re.escape, control)))
+        self._control = any_of(control)
         self._spellings = [
             bytes([int(piece[3:5], 16)]) if model.is_byte(id_) else piece.replace("▁", " ").encode()
             for id_, piece in enumerate(pieces)
@@ -80,9 +88,9 @@ class _SentencePiece(Tokenizer):
         text = marked.text.replace("▁", " ")
         # The added space has no length, and belongs to the character after it.
         edges = np.maximum(offsets_of(self._sizes[ids]) - 1, 0)
-        if edges[-1] != len(text.encode()):
+        spans, size = in_bytes(text, marked.spans)
+        if edges[-1] != size:
             raise RowError(
                 "tokenising changes this text. Load the model's tokenizer.json with PreTrainedTokenizerFast."
             )
-        spans = [(len(text[:start].encode()), len(text[:end].encode())) for start, end in marked.spans]
         return place_spans(ids, edges[:-1], np.maximum(edges[1:], 1), spans)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from nemo_sft import PromptCompletionSFTPreprocessingConfig as Config
 from nemo_sft import SFTDataError, check_dataset, inspect_row, make_sft_dataset, read_report
 from nemo_sft.core.errors import OptionError
-from nemo_sft.tokenization.adapters import adapt
+from nemo_sft.tokenization.loading import adapt
 from tests import resources
 from tests.audit.rows import chat, labelled
 

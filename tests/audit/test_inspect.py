@@ -7,13 +7,13 @@ from hypothesis import strategies as st
 from rich.cells import cell_len
 
 from nemo_sft import PromptCompletionSFTPreprocessingConfig, inspect_row, make_sft_dataset
+from nemo_sft.audit.inspected import runs_of
 from nemo_sft.audit.inspection import find_rows
-from nemo_sft.audit.pieces import runs_of
 from nemo_sft.core.errors import OptionError
 from nemo_sft.core.options import Options
 from nemo_sft.samples import SQUAD
 from nemo_sft.sources.sources import open_source
-from nemo_sft.tokenization.adapters import adapt
+from nemo_sft.tokenization.loading import adapt
 from tests import resources
 from tests.audit.rows import HOSTILE, MESSY, chat, labelled
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from nemo_sft import SFTDataModule, check_dataset
-from nemo_sft.audit import sharing
+from nemo_sft.audit import packing
 from nemo_sft.samples import CHAT, SQUAD
 from tests import resources
 from tests.training import toy
@@ -46,7 +46,7 @@ def test_little_to_share():
 
 @pytest.mark.parametrize("limit", [1, 200])
 def test_only_the_first_of_very_many_examples_are_measured(tmp_path, monkeypatch, limit):
-    monkeypatch.setattr(sharing, "_MOST_TOKENS_SPOOLED", limit)
+    monkeypatch.setattr(packing, "_MOST_TOKENS_SPOOLED", limit)
     rows = toy.related_rows(40)
     report = check_dataset(toy.write_files(tmp_path, rows, [5, 15, 20]), toy.tokenizer(), 64)
     first = 5 if limit == 1 else 20

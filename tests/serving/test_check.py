@@ -27,6 +27,7 @@ def test_a_strict_check_fails_on_a_base_model_and_passes_on_the_folder_that_trai
     failed = check(base.stored(tmp_path / "base"), "--chat-template", tmp_path / "chat.jinja")
     assert failed.exit_code == 1
     assert "<|im_end|>" in failed.stdout
+    assert "PackedTrainer and SFTModule mend that themselves" in " ".join(failed.stdout.split())
     base.trainer(tmp_path, CHATS, chat_template=CHATML).save_model(tmp_path / "saved")
     assert check(tmp_path / "saved").exit_code == 0
 

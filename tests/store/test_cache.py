@@ -18,10 +18,11 @@ import psutil
 import pytest
 from tokenizers import pre_tokenizers
 
+from tests.resources import ROOT
 from nemo_sft import make_sft_dataset, read_report
 from nemo_sft.core.options import Options
 from nemo_sft.pipeline import pipeline
-from nemo_sft.tokenization.adapters import adapt
+from nemo_sft.tokenization.loading import adapt
 from tests import resources
 from tests.chats import assistant, user
 
@@ -29,6 +30,7 @@ SAVED = [Path(__file__).parent / f"saved_v{version}" for version in (1, 2, 3)]
 # No main guard, as in a user's first script.
 SCRIPT = """
 import pathlib, pickle, sys
+from tests.resources import ROOT
 from nemo_sft import make_sft_dataset
 if sys.argv[1].endswith(".pickle"):  # Spares the import of transformers.
     tokenizer = pickle.loads(pathlib.Path(sys.argv[1]).read_bytes())
@@ -107,6 +109,20 @@ def test_the_key_covers_how_the_tokenizer_splits_text(smol, tmp_path):
         [row] = make_sft_dataset([{"text": "a\n\n1"}], loaded, cache_dir=tmp_path)
         found.append(loaded.convert_ids_to_tokens(row["input_ids"][:-1]))
     assert found == [["a", "Ċ", "Ċ", "1"], ["a", "ĊĊ", "1"]]
+
+
+def test_the_key_covers_the_code_that_reads_rows_but_not_the_trainers(tmp_path):
+    package = Path(shutil.copytree(ROOT / "nemo_sft", tmp_path / "nemo_sft"))
+
+    def key_after_editing(folder):
+        with (package / folder / "__init__.py").open("a") as file:
+            file.write("# Edited.\n")
+        script = "from nemo_sft.store.cache import cache_key; print(cache_key())"
+        return subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path)
+
+    first, *others = map(key_after_editing, ["cli", "trainers", "formats", "sources"])
+    assert first == others[0]
+    assert len(set(others)) == 3
 
 
 @pytest.mark.parametrize("damage", ["flip", "truncate", "delete"])
@@ -220,7 +236,8 @@ def test_a_dataset_saved_in_each_format_is_a_source(gpt2, saved):
 )
 @pytest.mark.parametrize("saved", SAVED)
 def test_a_dataset_saved_in_each_format_opens(gpt2, saved):
-    from nemo_sft import PaddingCollator
+    from tests.resources import ROOT
+from nemo_sft import PaddingCollator
 
     dataset = datasets.load_from_disk(saved)
     assert PaddingCollator(gpt2)([dataset[0]])["labels"].tolist() == [[-100, 275, 50256]]

@@ -16,11 +16,10 @@ from hypothesis import strategies as st
 from nemo_sft import SFTDataError, SFTDataModule, make_sft_dataset, samples
 from nemo_sft.core.examples import Example, Examples
 from nemo_sft.factories import prepare_examples
+from nemo_sft.store.cache import CheckedFolder
 from nemo_sft.store.dataset_view import indexed_table, table_of
 from nemo_sft.store.imported import ImportedTable
-from nemo_sft.store.index import digests_of, index_of
-from nemo_sft.store.sealed import SealedFolder
-from nemo_sft.store.shards import Shard
+from nemo_sft.store.stored import Shard, digests_of, index_of
 from tests.batching.reference import row
 from tests.training import toy
 
@@ -51,7 +50,7 @@ def test_a_shard_keeps_weights_and_its_index_describes_them(tmp_path_factory, dr
     kinds = [np.float32 if 0.25 in each else bool for each in weights]
     alone = list(map(Example, map(np.array, ids), map(np.array, weights, kinds)))
     examples, places = Examples.join(alone), np.array([(7, n, 2**33 + n) for n in range(len(ids))])
-    folder = SealedFolder(tmp_path_factory.mktemp("shard"))
+    folder = CheckedFolder(tmp_path_factory.mktemp("shard"))
     folder.write_table("shard", Shard(examples, index_of(examples, places), None).to_table())
     stored, index, _ = Shard.read(folder.path / "shard")
     assert [(each.ids.tolist(), each.weights.tolist()) for each in stored] == list(zip(ids, weights, strict=True))

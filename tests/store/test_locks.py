@@ -34,7 +34,7 @@ entry = Entry(Path(sys.argv[1]))
 lease, content = entry.lease(), (entry.path / "000000.arrow").read_bytes()
 for path in [*entry.path.glob("*.record"), *entry.path.glob("*.arrow")]:
     path.unlink()
-with entry.locked(tidy=True), entry.sealing("000000.arrow") as file:
+with entry.locked(tidy=True), entry.publishing("000000.arrow") as file:
     file.write(content)
     print("writing", flush=True)
     input()

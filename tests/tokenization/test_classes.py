@@ -8,7 +8,7 @@ from tokenizers import Regex, decoders, normalizers, pre_tokenizers
 
 from nemo_sft import SFTDataError, make_sft_dataset, read_report
 from nemo_sft.tokenization import fast
-from nemo_sft.tokenization.adapters import adapt
+from nemo_sft.tokenization.loading import adapt
 from tests.chats import assistant, user
 from tests.tokenization.small_tokenizers import CLASS_NAMES, small_tokenizer
 

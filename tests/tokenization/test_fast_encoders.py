@@ -10,9 +10,8 @@ import pytest
 import tokenizers
 from tokenizers import AddedToken, Regex, models, normalizers, pre_tokenizers
 
-from nemo_sft.tokenization import fast, fast_encoders
-from nemo_sft.tokenization.definition import Definition
-from nemo_sft.tokenization.fast_encoders import Fastokens, Gigatoken
+from nemo_sft.tokenization import fast
+from nemo_sft.tokenization.fast import Definition, Fastokens, Gigatoken
 from nemo_sft.tokenization.huggingface import RustTokenizer
 from nemo_sft.tokenization.interface import MarkedText, Vocabulary
 
@@ -51,7 +50,7 @@ def quick(splitter=None, added=(), lacking="", normalizer=None):
     backend.normalizer = normalizer
     backend.add_tokens([AddedToken("<a>", normalized=False), *added])
     vocabulary = Vocabulary(size=backend.get_vocab_size(), bos_id=None, eos_id=None, pad_id=0, added_tokens={})
-    return fast.FastTokenizer(RustTokenizer(backend.to_str(), vocabulary))
+    return fast.FastTokenizer(RustTokenizer(backend.to_str().encode(), vocabulary))
 
 
 def assert_exact(tokenizer, *texts):
@@ -89,23 +88,23 @@ def test_each_encoder_is_exact(monkeypatch, library, pattern):
     ],
 )
 def test_gigatoken_is_given_only_what_it_reads_in_full(settings, served):
-    engine = quick(**settings)._engine
-    assert (engine is not None and isinstance(engine.encoder, Gigatoken)) == served
+    chosen = quick(**settings)._span_encoder
+    assert (chosen is not None and isinstance(chosen.encoder, Gigatoken)) == served
 
 
 def test_a_byte_without_a_token_goes_to_the_reference():
     tokenizer = quick(lacking="Z")
     assert_exact(tokenizer, "first", "aZa", "aa")
-    assert (type(tokenizer._engine.encoder), tokenizer.texts_served) == (Gigatoken, 1)
+    assert (type(tokenizer._span_encoder.encoder), tokenizer.texts_served) == (Gigatoken, 1)
 
 
 def test_texts_that_are_encoded_in_one_call_stay_apart():
-    tokenizer, end = quick(), fast_encoders._END_OF_TEXT
+    tokenizer, end = quick(), fast._END_OF_TEXT
     assert_exact(tokenizer, "first", "s ", " s", "<", "a>")
     assert tokenizer.texts_served == 4
     for odd in (end, end[0], end[1]):
         assert_exact(tokenizer, "ss", f"{odd}s{odd}", "aa", "ss")
-    empty, surrogate = tokenizer._engine.encode([MarkedText(""), MarkedText("s\ud800")])
+    empty, surrogate = tokenizer._span_encoder.encode([MarkedText(""), MarkedText("s\ud800")])
     assert (len(empty.ids), surrogate) == (0, None)
 
 
@@ -121,17 +120,17 @@ def test_marks_newer_than_pythons_tables_are_normalised_as_the_reference_does():
 
 def test_the_next_encoder_serves_if_one_is_not_installed(monkeypatch):
     monkeypatch.setitem(sys.modules, "gigatoken", None)
-    assert type(quick()._engine.encoder) is Fastokens
+    assert type(quick()._span_encoder.encoder) is Fastokens
 
 
 def test_an_encoder_that_has_grown_gives_way(monkeypatch):
     tokenizer = quick()
-    assert type(tokenizer._engine.encoder) is Gigatoken
-    monkeypatch.setattr(fast_encoders, "_WEIGH_EVERY", 0)
-    monkeypatch.setattr(fast_encoders, "_private_memory", lambda: 1 << 40)
+    assert type(tokenizer._span_encoder.encoder) is Gigatoken
+    monkeypatch.setattr(fast, "_WEIGH_EVERY", 0)
+    monkeypatch.setattr(fast, "_private_memory", lambda: 1 << 40)
     assert_exact(tokenizer, "first", "second")
     assert_exact(tokenizer, "third")
-    assert (type(tokenizer._engine.encoder), tokenizer.texts_served) == (Fastokens, 2)
+    assert (type(tokenizer._span_encoder.encoder), tokenizer.texts_served) == (Fastokens, 2)
 
 
 def test_a_definition_is_changed_as_if_it_were_parsed():

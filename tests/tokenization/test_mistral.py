@@ -11,8 +11,8 @@ from transformers import tokenization_mistral_common
 from nemo_sft import PromptCompletionSFTPreprocessingConfig as Config
 from nemo_sft import SFTDataError, make_sft_dataset, make_squad_dataset, samples, tokenize_prompt_completion_example
 from nemo_sft.core.conversation import Conversation, PlainText
-from nemo_sft.tokenization.adapters import adapt
 from nemo_sft.tokenization.interface import MarkedText
+from nemo_sft.tokenization.loading import adapt
 from tests.encoding.encoded import encoder_of, fitted
 from tests.interop.packages import require
 from tests.tokenization.entry_points import check_every_entry_point

@@ -7,8 +7,8 @@ import torch
 from accelerate.utils import convert_outputs_to_fp32
 
 from nemo_sft import PaddingCollator, use_packed_attention
-from nemo_sft.modeling.cross_entropy import batch_loss
-from nemo_sft.modeling.transfer import host_copy, move_batch
+from nemo_sft.modeling.loss import batch_loss
+from nemo_sft.modeling.terms import host_copy, move_batch
 from tests.batching.trees import ALL_CASES, tree_batch
 from tests.training import architectures, toy
 from tests.training.packs import Operations

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from torch.nn.functional import cross_entropy
 
 from nemo_sft import PackingCollator, PaddingCollator, SFTDataError
-from nemo_sft.modeling import summed_loss
-from nemo_sft.modeling.cross_entropy import batch_loss
+from nemo_sft.modeling import loss
+from nemo_sft.modeling.loss import batch_loss, summed_cross_entropy
 from nemo_sft.modeling.terms import LossTerms, terms_of
 from tests.batching.reference import lessons, row, sequences, tokens
 from tests.training import toy
@@ -40,8 +40,8 @@ def test_the_summed_loss_and_its_gradient_are_torchs(triples, weighted, smoothin
     logits = (4 * torch.randn(5, 7, generator=torch.Generator().manual_seed(0))).to(dtype).requires_grad_()
     expected = one_by_one(logits.to(torch.promote_types(dtype, torch.float32)), triples, smoothing)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(summed_loss, "_LOGITS_AT_ONCE_ON_CPU", 14)
-        found = summed_loss.summed_cross_entropy(logits, made(triples, weighted), smoothing)
+        patch.setattr(loss, "_LOGITS_AT_ONCE_ON_CPU", 14)
+        found = summed_cross_entropy(logits, made(triples, weighted), smoothing)
         torch.testing.assert_close(found, expected)
         torch.testing.assert_close(
             torch.autograd.grad(0.3 * found, logits), torch.autograd.grad(0.3 * expected, logits)
@@ -86,6 +86,14 @@ def test_labels_become_each_examples_own_terms(examples, width):
     assert terms.total_weight == len(lessons(examples))
 
 
+@pytest.mark.parametrize("dropped", ["position_ids", "seq_idx"])
+def test_examples_are_told_apart_by_their_numbers_or_else_by_their_positions(dropped):
+    rows = [{"input_ids": ids, "labels": [-100, *ids[1:]]} for ids in ([4, 5, 6], [7, 8], [9, 10, 11])]
+    batch = PackingCollator(tokens(), shifted=False)(rows)
+    del batch[dropped]
+    assert terms_of(batch).examples.tolist() == [0, 0, 1, 2, 2]
+
+
 @pytest.mark.parametrize("label", [-1, toy.VOCABULARY])
 def test_a_label_that_the_model_cannot_predict_is_refused(label):
     batch = {"input_ids": torch.tensor([[4, 5, 6, 7]]), "labels": torch.tensor([[-100, 5, label, 7]])}
@@ -96,7 +104,7 @@ def test_a_label_that_the_model_cannot_predict_is_refused(label):
 @pytest.mark.parametrize(("cells", "message"), [((2, 1), "sorted"), ((1, 3), "outside")])
 def test_terms_that_would_read_the_wrong_logits_are_refused(cells, message):
     with pytest.raises(ValueError, match=message):
-        summed_loss.summed_cross_entropy(torch.zeros(3, 7), made([(cell, 0, 1.0) for cell in cells]))
+        summed_cross_entropy(torch.zeros(3, 7), made([(cell, 0, 1.0) for cell in cells]))
 
 
 def test_a_model_that_gives_other_logits_than_were_asked_for_is_refused():

@@ -1,1 +1,1 @@
-"""Results as terminal text, HTML and JSON."""
+"""Results as terminal text and HTML."""

@@ -1,4 +1,4 @@
-"""Reports and inspected rows as HTML, with no script and nothing to fetch."""
+"""Reports and inspected rows as HTML, for a page or a notebook, with no script and nothing to fetch."""
 
 from functools import cache
 from typing import Any
@@ -6,14 +6,34 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from nemo_sft.audit.lengths import Packing
-from nemo_sft.audit.pieces import runs_of
-from nemo_sft.audit.render import text_tables
-from nemo_sft.audit.render.terminal import visible
+from nemo_sft.audit import result
+from nemo_sft.audit.inspected import InspectedRow, runs_of
+from nemo_sft.audit.packing import Packing
+from nemo_sft.audit.render.terminal import as_text, print_report, print_row, visible
 from nemo_sft.audit.result import CheckReport
 from nemo_sft.core.version import __version__
 
 ROWS_LISTED = 100
+
+
+class DisplayedRow(InspectedRow):
+    """An inspected row that shows itself: as HTML in a notebook, and as text elsewhere."""
+
+    def __repr__(self) -> str:
+        return as_text(lambda console: print_row(console, self))
+
+    def _repr_html_(self) -> str:
+        return render("row.html", row=self)
+
+
+class DisplayedReport(CheckReport):
+    """A check's report that shows itself in the same ways."""
+
+    def __repr__(self) -> str:
+        return as_text(lambda console: print_report(console, self))
+
+    def _repr_html_(self) -> str:
+        return render("report.html", report=self)
 
 
 def render(template: str, rows_listed: int | None = ROWS_LISTED, **values: Any) -> str:
@@ -31,10 +51,8 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(amount=text_tables.amount, percent=text_tables.percent, number="{:,}".format)
-    environment.globals.update(
-        version=__version__, tables=text_tables, runs_of=runs_of, packing_to_draw=_packing_to_draw
-    )
+    environment.filters.update(amount=result.amount, percent=result.percent, number="{:,}".format)
+    environment.globals.update(version=__version__, tables=result, runs_of=runs_of, packing_to_draw=_packing_to_draw)
     return environment
 
 
@@ -44,7 +62,7 @@ def _spelled_out(value: Any) -> Any:
 
 
 def _packing_to_draw(report: CheckReport) -> Packing:
-    """At the user's `seq_length`, else at the shortest that cuts at most one row in a hundred."""
+    """The packing at the user's `seq_length`, else at the shortest that cuts at most one row in a hundred."""
     own = (packing for packing in report.packings if packing.seq_length == report.seq_length)
     roomy = (packing for packing in report.packings if packing.rows_cut * 100 <= report.totals.rows_kept)
     return next(own, None) or next(roomy, report.packings[-1])

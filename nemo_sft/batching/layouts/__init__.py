@@ -1,12 +1,10 @@
-"""The batch formats, one file and one type each, and the table that finds them by name or by a batch's keys."""
+"""The batch formats, and the table that finds one by its name or by a batch's keys."""
 
 from torch import Tensor
 
 from nemo_sft.batching.layouts.base import Batch, BatchView, Layout
 from nemo_sft.batching.layouts.huggingface import HuggingFaceLayout
-from nemo_sft.batching.layouts.maxtext import MaxTextLayout
-from nemo_sft.batching.layouts.megatron import MegatronLayout
-from nemo_sft.batching.layouts.nemo import NemoLayout
+from nemo_sft.batching.layouts.shifted import MaxTextLayout, MegatronLayout, NemoLayout
 from nemo_sft.batching.layouts.tree import TreeLayout, is_tree
 from nemo_sft.core.errors import OptionError
 from nemo_sft.core.labels import IGNORE
@@ -43,10 +41,7 @@ def layout_named(name: str) -> type[Layout]:
 
 
 def _layout_of(batch: BatchView, planned: Layout | None) -> type[Layout]:
-    """`planned` is the layout of the batch's loader, where that is known.
-
-    A program may rebuild a batch, so marks that it has still count; but one that has lost them is as it was planned.
-    """
+    """The layout whose keys the batch has. One that has lost those keys is taken to be in its loader's, `planned`."""
     if is_tree(batch):
         return TreeLayout
     marked = next((kind for kind in reversed(_TYPES) if any(key in batch for key in kind.marks)), None)
@@ -54,7 +49,7 @@ def _layout_of(batch: BatchView, planned: Layout | None) -> type[Layout]:
 
 
 def _still_shifted(batch: BatchView, planned: Layout) -> bool:
-    """False for a batch that a program has turned into Hugging Face's token-aligned labels."""
+    """Whether a batch of the `planned` layout has shifted labels, which a program may have realigned."""
     if isinstance(planned, HuggingFaceLayout):
         return False
     labels, input_ids = batch.get("labels"), batch.get("input_ids")
@@ -64,7 +59,7 @@ def _still_shifted(batch: BatchView, planned: Layout) -> bool:
 
 
 def count_targets(batch: BatchView, planned: Layout | None = None) -> Tensor:
-    """Targets in a batch of any layout."""
+    """The number of targets in a batch of any layout."""
     return _layout_of(batch, planned).count_targets(batch)
 
 

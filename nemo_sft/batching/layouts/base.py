@@ -1,27 +1,88 @@
-"""What every layout does, and the points at which layouts differ."""
+"""The base type of all layouts, and the placement of sequences in a batch's `[rows, width]` cells."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache, cached_property
 from itertools import pairwise
+from operator import sub
 from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
 
-from nemo_sft.batching.placement import Placement
 from nemo_sft.core.arrays import round_up
 from nemo_sft.core.errors import OptionError
 from nemo_sft.core.examples import Examples, has_fractions
 from nemo_sft.core.labels import IGNORE, Rows, to_rows
 from nemo_sft.core.options import require_count
 from nemo_sft.packing.schedule import PackingRules
-from nemo_sft.tokenization.adapters import pad_id_of
-from nemo_sft.tokenization.loading import LoadedTokenizer
+from nemo_sft.tokenization.loading import LoadedTokenizer, pad_id_of
 
 # A model's keyword arguments: tensors, and a few plain values. Always a plain dict, which every framework can move.
 Batch = dict[str, Any]
 BatchView = Mapping[str, Any]
+
+
+class Placement:
+    """Sequences laid out row by row, each followed by padding up to a multiple of `align`.
+
+    A batch holds tens of sequences and thousands of tokens, so lengths are Python lists and only cells are arrays.
+    """
+
+    def __init__(self, offsets: np.ndarray, row_offsets: Sequence[int], width: int | None, align: int, multiple: int):
+        """Without `width`, rows are as wide as the fullest, rounded up to `multiple`."""
+        bounds = offsets.tolist()
+        lengths = list(map(sub, bounds[1:], bounds))
+        # For each row: its sequences' lengths, the cells that they take, and the unused cells at its end.
+        self.lengths = [lengths[start:end] for start, end in pairwise(row_offsets)]
+        self.spans = self.lengths if align == 1 else [[round_up(n, align) for n in row] for row in self.lengths]
+        used = list(map(sum, self.spans))
+        self.width = width or round_up(max(used, default=0) or 1, multiple)
+        self.has_fixed_width = width is not None
+        self.tails = [self.width - cells for cells in used]
+        self.shape = (len(used), self.width)
+        self._bounds, self._row_offsets = bounds, row_offsets
+
+    @cached_property
+    def _runs(self) -> list[tuple[int, int, int]]:
+        """Tokens that move in one piece: (first token, end token, first cell)."""
+        bounds, runs = self._bounds, []
+        for row, (first, last) in enumerate(pairwise(self._row_offsets)):
+            cell = row * self.width
+            if self.spans[row] == self.lengths[row]:
+                runs.append((bounds[first], bounds[last], cell))
+                continue
+            for index, span in enumerate(self.spans[row], first):
+                runs.append((bounds[index], bounds[index + 1], cell))
+                cell += span
+        return runs
+
+    def place(self, values: np.ndarray, fill: int, dtype: type = np.int64) -> np.ndarray:
+        """One value a token, end to end, as a new `[rows, width]` array."""
+        size = self.shape[0] * self.width
+        if len(values) == size:  # Most planned packs are exactly full.
+            return values.astype(dtype).reshape(self.shape)
+        cells: np.ndarray = np.full(size, fill, dtype)
+        for start, end, cell in self._runs:
+            cells[cell : cell + end - start] = values[start:end]
+        return cells.reshape(self.shape)
+
+    def is_padding(self) -> np.ndarray:
+        padding = np.ones(self.shape[0] * self.width, bool)
+        for start, end, cell in self._runs:
+            padding[cell : cell + end - start] = False
+        return padding.reshape(self.shape)
+
+    def positions(self, segments: Iterable[int]) -> np.ndarray:
+        """Positions that restart with each segment. The segments cover every cell, row after row."""
+        ramp = _ramp(self.width.bit_length())
+        return np.ndarray(self.shape, np.int64, bytearray().join([ramp[:length] for length in segments]))
+
+
+@cache
+def _ramp(bits: int) -> memoryview:
+    return np.arange(1 << bits, dtype=np.int64).data
 
 
 @dataclass(frozen=True)
@@ -61,7 +122,7 @@ class Layout(ABC):
         return (batch["labels"] != IGNORE).sum()
 
     def for_weights(self) -> Self:
-        """For data with weights. Its batches then all have the same keys."""
+        """This layout for weighted data, so that all its batches have the same keys."""
         if not self.carries_weights:
             raise self._no_room("These rows have loss weights")
         return replace(self, weighted=True)
@@ -83,7 +144,7 @@ class Layout(ABC):
         return Examples(np.full(2, self.pad_id, np.int32), np.zeros(2, bool), np.array([0, 2], np.int64))
 
     def packed(self, examples: Examples, row_offsets: Sequence[int] | np.ndarray, width: int | None) -> Batch:
-        """Row i holds the examples from `row_offsets[i]` to `row_offsets[i + 1]`."""
+        """A batch of packs. Row i holds the examples from `row_offsets[i]` to `row_offsets[i + 1]`."""
         examples = self._weighed(examples)
         rows = self._rows(examples)
         placement = Placement(rows.offsets, np.asarray(row_offsets).tolist(), width, self._alignment, self._multiple)
@@ -112,10 +173,10 @@ class Layout(ABC):
 
     @abstractmethod
     def _packed_keys(self, placement: Placement) -> Batch:
-        """What marks the sequences of a packed batch."""
+        """The keys that state the examples' boundaries in a packed batch."""
 
     def _padded_keys(self, placement: Placement) -> Batch:
-        """What marks the padding of a padded batch."""
+        """The keys that mark the padding of a padded batch."""
         return {"attention_mask": (~placement.is_padding()).astype(np.int64)}
 
     def _token_keys(self, examples: Examples, rows: Rows, placement: Placement) -> Batch:
@@ -139,7 +200,7 @@ class Layout(ABC):
         return to_rows(examples, shifted=not self.last_token_takes_a_cell)
 
     def _weighed(self, examples: Examples) -> Examples:
-        """With float weights if the batch is to have weights, and bool otherwise."""
+        """The examples with float weights if the batch is to have weights, and bool ones otherwise."""
         weights = examples.weights
         weighted = has_fractions(weights) if self.weighted is None else self.weighted
         if weighted and not self.carries_weights:

@@ -1,14 +1,16 @@
 """Batches for transformers' models, which shift the token-aligned labels themselves."""
 
+import math
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
+from typing import ClassVar, NoReturn
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from nemo_sft.batching.layouts.base import Batch, BatchView, Layout
-from nemo_sft.batching.placement import Placement
-from nemo_sft.batching.withheld import Withheld
+from nemo_sft.batching.layouts.base import Batch, BatchView, Layout, Placement
+from nemo_sft.core.errors import OptionError
 from nemo_sft.core.examples import Examples, has_fractions
 from nemo_sft.core.labels import IGNORE, WEIGHTS_KEY, Rows, label_weights
 from nemo_sft.packing.schedule import PackingRules
@@ -18,28 +20,14 @@ SAFE_POSITIONS = 512
 WEIGHTED_LABELS = "weighted_labels"
 
 
-class _WeightedLabels(Withheld):
-    _batch = "weighted"
-    _refusal = (
-        "This batch has loss weights, which a model's own loss would ignore, so its labels are withheld. Train it with "
-        "SFTModule, PackedTrainer or token_mean_loss(module, model, batch). A loss of your own can read "
-        f"batch[{WEIGHTED_LABELS!r}] and batch[{WEIGHTS_KEY!r}]."
-    )
-
-
-def labels_of(batch: BatchView) -> torch.Tensor:
-    """A weighted batch has them under another key, unless a program has put labels of its own in their place."""
-    labels = batch.get("labels")
-    return batch[WEIGHTED_LABELS] if WEIGHTED_LABELS in batch and not torch.is_tensor(labels) else batch["labels"]
-
-
-def unrounded(batch: BatchView, weights: torch.Tensor) -> torch.Tensor:
-    """`weights` are the batch's own, on the host."""
-    labels = batch.get("labels")
-    return (labels.unrounded(weights) if isinstance(labels, Withheld) else weights).float()
-
-
 class HuggingFaceLayout(Layout):
+    """A pack of the examples [5, 6, 7] and [8, 9] states their boundaries in three ways, for different kernels.
+
+    position_ids   0 1 2 0 1
+    seq_idx        0 0 0 1 1
+    cu_seq_lens_q  0 3 5
+    """
+
     name = "hf"
     marks = frozenset()
     carries_weights = True
@@ -109,3 +97,62 @@ def _split(batch: Batch, bounds: Sequence[int]) -> Iterator[Batch]:
             "seq_idx": torch.from_numpy(seq_idx[row:end_row] - first),
             "use_cache": False,
         }
+
+
+class _MisreadError(OptionError, AttributeError):
+    """An AttributeError too, since frameworks use `hasattr` to ask what each value of a batch can do."""
+
+
+class Withheld:
+    """A batch's placeholder for a tensor that other code would misread. Using it as one raises, and says why."""
+
+    _batch: ClassVar[str]
+    _refusal: ClassVar[str]
+
+    def __init__(self, key: str, shape: tuple[int, ...], weights: Tensor | None = None) -> None:
+        self._key, self.shape, self._weights = key, torch.Size(shape), weights
+
+    def unrounded(self, weights: Tensor) -> Tensor:
+        """The batch's weights as they were made, if they have since only been cast, as true half precision does."""
+        exact = self._weights
+        if exact is None or weights.element_size() >= exact.element_size():
+            return weights
+        return exact if torch.equal(exact.to(weights.dtype), weights) else weights
+
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __repr__(self) -> str:
+        return f"<no {self._key}: this batch is {self._batch}>"
+
+    @classmethod
+    def _refuse(cls, *_: object, **__: object) -> NoReturn:
+        raise _MisreadError(cls._refusal)
+
+    __torch_function__ = __getattr__ = __getitem__ = __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
+    __array__ = _refuse
+    __hash__ = object.__hash__
+
+
+class _WeightedLabels(Withheld):
+    _batch = "weighted"
+    _refusal = (
+        "This batch has loss weights, which a model's own loss would ignore, so its labels are withheld. Train it with "
+        "SFTModule, PackedTrainer or token_mean_loss(module, model, batch). A loss of your own can read "
+        f"batch[{WEIGHTED_LABELS!r}] and batch[{WEIGHTS_KEY!r}]."
+    )
+
+
+def labels_of(batch: BatchView) -> torch.Tensor:
+    """A batch's labels. A weighted batch holds them under another key, unless a program has put in its own."""
+    labels = batch.get("labels")
+    return batch[WEIGHTED_LABELS] if WEIGHTED_LABELS in batch and not torch.is_tensor(labels) else batch["labels"]
+
+
+def unrounded(batch: BatchView, weights: torch.Tensor) -> torch.Tensor:
+    """The batch's `weights`, which are on the host, without any rounding that a trainer's cast gave them."""
+    labels = batch.get("labels")
+    return (labels.unrounded(weights) if isinstance(labels, Withheld) else weights).float()

@@ -1,19 +1,25 @@
-"""Batches for `share_prefixes=True`: each row is a tree of tokens, and the targets are listed beside it."""
+"""Batches for `share_prefixes=True`: each row is a tree of tokens, in which a common prefix stands once.
+
+Cells are in depth-first order, so their depths describe the whole tree: a cell's parent is the nearest cell before it
+that is one less deep. The examples "a b c d" and "a b x y", with the last token of each trained, become:
+
+    tree_ids     a b c x
+    tree_depths  0 1 2 2
+    terms        cell 2 predicts d, and cell 3 predicts y
+"""
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
 
 from nemo_sft.batching.layouts.base import Batch, BatchView, Layout
-from nemo_sft.batching.layouts.huggingface import SAFE_POSITIONS, HuggingFaceLayout
-from nemo_sft.batching.trie import build_trie
-from nemo_sft.batching.withheld import Withheld
+from nemo_sft.batching.layouts.huggingface import SAFE_POSITIONS, HuggingFaceLayout, Withheld
 from nemo_sft.core.arrays import round_up
 from nemo_sft.core.errors import OptionError
-from nemo_sft.core.examples import Examples
+from nemo_sft.core.examples import Example, Examples
 from nemo_sft.core.pairs import PAIRS_IN_STEP
 from nemo_sft.packing.schedule import PackingRules
 
@@ -49,17 +55,17 @@ class TreeLayout(HuggingFaceLayout):
         """Rows are as wide as the fullest, which `width` only limits."""
         examples = self._weighed(examples)
         listed = list(examples)
-        tries = [build_trie(listed[first:end]) for first, end in pairwise(row_offsets)]
-        fullest = max(len(trie.ids) for trie in tries)
+        trees = [_prefix_tree(listed[first:end]) for first, end in pairwise(row_offsets)]
+        fullest = max(len(tree.ids) for tree in trees)
         if width is not None and fullest > width:
             raise ValueError(f"A pack needs {fullest:,} cells, but was planned to fit in {width:,}.")
-        shape = len(tries), round_up(fullest or 1, self._multiple)
+        shape = len(trees), round_up(fullest or 1, self._multiple)
         ids, depths = np.full(shape, self.pad_id, np.int64), np.empty(shape, np.int64)
-        for row, trie in enumerate(tries):
-            used = len(trie.ids)
-            ids[row, :used], depths[row, :used] = trie.ids, trie.depths
+        for row, tree in enumerate(trees):
+            used = len(tree.ids)
+            ids[row, :used], depths[row, :used] = tree.ids, tree.depths
             depths[row, used:] = np.arange(shape[1] - used) % SAFE_POSITIONS
-        predicting = [cells + row * shape[1] for row, trie in enumerate(tries) for cells in trie.predicting]
+        predicting = [cells + row * shape[1] for row, tree in enumerate(trees) for cells in tree.predicting]
         cells = np.concatenate(predicting)
         targets = np.concatenate([example.ids[1:][example.trained[1:]] for example in listed]).astype(np.int64)
         owners = np.arange(len(listed)).repeat(list(map(len, predicting)))
@@ -111,3 +117,38 @@ class _TreeTokens(Withheld):
         "a model or a loss could read as sequences. Train it with SFTModule, PackedTrainer or "
         "token_mean_loss(module, model, batch), or leave out share_prefixes."
     )
+
+
+class PrefixTree(NamedTuple):
+    # For each cell.
+    ids: np.ndarray
+    depths: np.ndarray
+    # For each example, the cells that predict its targets.
+    predicting: list[np.ndarray]
+
+
+def _prefix_tree(examples: Sequence[Example]) -> PrefixTree:
+    """Merge examples into one tree. Tokens from an example's last target on predict nothing, and get no cell."""
+    predictors = [np.flatnonzero(example.trained[1:]) for example in examples]
+    inputs = [each.ids[: own[-1] + 1 if len(own) else 0] for each, own in zip(examples, predictors, strict=True)]
+    predicting = list(predictors)
+    previous = np.zeros(0, np.int64)
+    ids, depths, cells = [previous], [previous], 0
+    # The cells of the latest example, from the root.
+    path = np.empty(max(map(len, inputs), default=0), np.int64)
+    # Once sorted, an example shares no more with any earlier one than with the one before it.
+    for index in sorted(range(len(inputs)), key=lambda index: inputs[index].tobytes()):
+        tokens = inputs[index]
+        shared = _common_length(previous, tokens)
+        ids.append(tokens[shared:])
+        depths.append(np.arange(shared, len(tokens)))
+        path[shared : len(tokens)] = depths[-1] + (cells - shared)
+        predicting[index] = path[predictors[index]]
+        previous, cells = tokens, cells + len(tokens) - shared
+    return PrefixTree(np.concatenate(ids), np.concatenate(depths), predicting)
+
+
+def _common_length(first: np.ndarray, second: np.ndarray) -> int:
+    length = min(len(first), len(second))
+    differing = np.flatnonzero(first[:length] != second[:length])
+    return int(differing[0]) if len(differing) else length

@@ -1,16 +1,76 @@
-"""The commands' results as JSON. docs/command.md describes the fields."""
+"""What the commands give back: error messages and exit codes, files, and JSON.
+
+docs/command.md describes the JSON's fields.
+"""
 
 import json
-from collections.abc import Iterator
+import os
+import sys
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
+
+import click
+
+from nemo_sft.cli.flags import in_flags
+from nemo_sft.core.destinations import local_path
+from nemo_sft.core.errors import OptionError, SFTDataError, SourceNotFoundError, printable
 
 # Not at run time, so that `--help` loads no NumPy.
 if TYPE_CHECKING:
     from nemo_sft.audit.inspected import InspectedRow
-    from nemo_sft.audit.lengths import Distribution
+    from nemo_sft.audit.packing import Distribution
     from nemo_sft.audit.result import CheckReport, Counts
 
+NOT_FIT, _WRONG_CALL, _INTERRUPTED = 1, 2, 130
+# Text, since a `Path` would change a URL before it is refused.
+OUTPUT = click.Path(dir_okay=False, writable=True)
 FORMAT_VERSION = 1
+
+
+@contextmanager
+def explained(as_json: bool, token: str | None = None) -> Iterator[None]:
+    """Turn mistakes into messages and exit codes, and keep libraries' chatter off standard output."""
+
+    def without_token(message: object) -> str:
+        """The hub's client may quote a header that it refuses, with its white space escaped."""
+        text = str(message)
+        for word in (token or "").split():
+            text = text.replace(word, "***")
+        return text
+
+    def say(label: str, message: object) -> None:
+        click.echo(f"{label}: {printable(in_flags(without_token(message)))}", err=True)
+
+    try:
+        with warnings.catch_warnings(), redirect_stdout(sys.stderr):
+            warnings.showwarning = lambda message, *_, **__: say("Warning", message)
+            yield
+    except KeyboardInterrupt:
+        click.echo("Interrupted.", err=True)
+        sys.exit(_INTERRUPTED)
+    except (SFTDataError, OSError, ImportError) as error:
+        say("Error", error)
+        if as_json:
+            write_json(sys.stdout, {"ok": False, "error": without_token(error)})
+        bad_data = isinstance(error, SFTDataError) and not isinstance(error, OptionError | SourceNotFoundError)
+        sys.exit(NOT_FIT if bad_data else _WRONG_CALL)
+
+
+def make_room(flag: str, given: str | None, sources: Iterable[str]) -> Path | None:
+    """Find out before the work, not after it, that its result cannot be written."""
+    if given is None:
+        return None
+    output = local_path(flag, given)
+    paths = (os.path.expanduser(source.removeprefix("file://")) for source in sources)
+    if output.exists() and any(os.path.exists(path) and output.samefile(path) for path in paths):
+        raise OptionError(f"{output} is a source, and would be overwritten. Choose another name.")
+    output.parent.mkdir(parents=True, exist_ok=True)
+    if not output.exists() and not os.access(output.parent, os.W_OK):
+        raise OptionError(f"Cannot write to the folder {output.parent}.")
+    return output
 
 
 def write_json(stream: IO[str], document: dict[str, Any]) -> None:

@@ -18,7 +18,6 @@ import psutil
 import pytest
 from tokenizers import pre_tokenizers
 
-from tests.resources import ROOT
 from nemo_sft import make_sft_dataset, read_report
 from nemo_sft.core.options import Options
 from nemo_sft.pipeline import pipeline
@@ -30,7 +29,6 @@ SAVED = [Path(__file__).parent / f"saved_v{version}" for version in (1, 2, 3)]
 # No main guard, as in a user's first script.
 SCRIPT = """
 import pathlib, pickle, sys
-from tests.resources import ROOT
 from nemo_sft import make_sft_dataset
 if sys.argv[1].endswith(".pickle"):  # Spares the import of transformers.
     tokenizer = pickle.loads(pathlib.Path(sys.argv[1]).read_bytes())
@@ -112,7 +110,7 @@ def test_the_key_covers_how_the_tokenizer_splits_text(smol, tmp_path):
 
 
 def test_the_key_covers_the_code_that_reads_rows_but_not_the_trainers(tmp_path):
-    package = Path(shutil.copytree(ROOT / "nemo_sft", tmp_path / "nemo_sft"))
+    package = Path(shutil.copytree(resources.ROOT / "nemo_sft", tmp_path / "nemo_sft"))
 
     def key_after_editing(folder):
         with (package / folder / "__init__.py").open("a") as file:
@@ -236,8 +234,7 @@ def test_a_dataset_saved_in_each_format_is_a_source(gpt2, saved):
 )
 @pytest.mark.parametrize("saved", SAVED)
 def test_a_dataset_saved_in_each_format_opens(gpt2, saved):
-    from tests.resources import ROOT
-from nemo_sft import PaddingCollator
+    from nemo_sft import PaddingCollator
 
     dataset = datasets.load_from_disk(saved)
     assert PaddingCollator(gpt2)([dataset[0]])["labels"].tolist() == [[-100, 275, 50256]]

@@ -88,7 +88,7 @@ def amount(count: int, noun: str) -> str:
 
 
 def percent(share: float) -> str:
-    """Only all is 100%, and only none is 0%."""
+    """A share as text, which never rounds to 0% or 100%."""
     if share in (0, 1):
         return f"{share:.0%}"
     return "<0.1%" if share < 0.001 else f"{min(share, 0.999):.1%}"

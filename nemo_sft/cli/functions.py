@@ -9,7 +9,7 @@ import click
 
 
 def load_function(ctx: click.Context, param: click.Parameter, given: str | None) -> Callable | None:
-    """From FILE.py:FUNCTION or MODULE:FUNCTION. As when Python runs a script, its neighbours can be imported."""
+    """Load FILE.py:FUNCTION or MODULE:FUNCTION. As when Python runs a script, its neighbours can be imported."""
     if given is None:
         return None
     place, _, name = given.rpartition(":")

@@ -34,7 +34,7 @@ def unsupported_release(library: str, observed: str) -> RuntimeError:
 
 
 def _find_varlen_kernel() -> tuple[Callable[..., Tensor] | None, bool]:
-    """The kernel, if it takes a scale and a window; and whether it takes grouped heads."""
+    """The kernel, if it takes a scale and a sliding window; and whether it takes grouped heads."""
     name = "torch.nn.attention.varlen"
     kernel = import_module(name).varlen_attn if find_spec(name) else None
     parameters = inspect.signature(kernel).parameters if kernel else {}

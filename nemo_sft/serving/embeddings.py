@@ -160,7 +160,7 @@ def make_room_for(model: Any, tokenizer: Any, spellings: Mapping[int, Sequence[i
 
 @torch.no_grad()
 def untrained_rows(weight: Tensor, ids: Sequence[int]) -> list[int]:
-    """Those of `ids` that were never trained.
+    """The `ids` whose rows of the weight were never trained.
 
     Tokens that are reserved but never seen all get the same updates, and so end up alike. Rows that are added
     afterwards start as zero or as the mean.

@@ -25,7 +25,13 @@ from nemo_sft.pipeline.kept_columns import require_filled
 from nemo_sft.pipeline.report import Report
 from nemo_sft.store.build import write_rows
 from nemo_sft.store.cache import Checksum, cache_key
-from nemo_sft.store.description import description_of, record_in, recorded_shifts, require_weights, without_record
+from nemo_sft.store.description import (
+    description_of,
+    only_scaling_lines,
+    recorded_shifts,
+    require_weights,
+    without_scaling_lines,
+)
 from nemo_sft.store.guard import Row, guard_rows
 from nemo_sft.store.imported import ImportedTable, chosen_rows
 from nemo_sft.store.public_rows import RowFormat, has_side_masks
@@ -152,7 +158,7 @@ class PreparedDataset(Dataset):
         self._guard()
         result = super().remove_columns(column_names, *args, **kwargs)
         if column_names in (WEIGHTS_KEY, [WEIGHTS_KEY]):
-            result.info.description = without_record(result.info.description)
+            result.info.description = without_scaling_lines(result.info.description)
         return result
 
     def to_iterable_dataset(self, *args: Any, **kwargs: Any) -> Any:
@@ -160,7 +166,7 @@ class PreparedDataset(Dataset):
         if WEIGHTS_KEY in self.column_names or True in recorded_shifts(self):
             stream = stream.filter(partial(_guarded, self._fingerprint))
         # `datasets` leaves the description behind.
-        stream.info.description = record_in(description)
+        stream.info.description = only_scaling_lines(description)
         return stream
 
     def _guard(self) -> None:

@@ -19,10 +19,11 @@ from nemo_sft.core.options import Options, Stage
 from nemo_sft.pipeline.report import Report
 
 _SHIFT_KEY, _SHIFT_VERSION = "nemo_sft_rows", 1
-SCALING_OPTIONS = ("prompt_weight", "weigh_by")
 _SCALING_KEY, _SCALING_VERSION = "nemo_sft_weights", 1
 _SCALING_START = f'{{"{_SCALING_KEY}"'
-# Those of the options above that are not at their defaults.
+# The options of `Stage.EXAMPLES` that scale weights, and so must not be applied twice.
+SCALING_OPTIONS = ("prompt_weight", "weigh_by")
+# The values of those options that are not at their defaults.
 Scaling = dict[str, Any]
 
 
@@ -45,11 +46,7 @@ def recorded_shifts(*datasets: object) -> set[bool | None]:
 def scaling_lines(options: Mapping[str, Any], source: object) -> list[str]:
     """The description's lines for a weighted dataset: one for each way in which some of its rows are scaled."""
     applied = [] if ignores_weights(options) else applied_scaling(source)
-    return list(
-        dict.fromkeys(
-            json.dumps({_SCALING_KEY: _SCALING_VERSION, **each, **_scaling_in(options)}) for each in applied or [{}]
-        )
-    )
+    return list(dict.fromkeys(_scaling_line(each | _scaling_in(options)) for each in applied or [{}]))
 
 
 def applied_scaling(source: object) -> list[Scaling]:
@@ -93,18 +90,22 @@ def _lack_weights(columns: Collection[str]) -> bool:
     return "labels" in columns and WEIGHTS_KEY not in columns
 
 
-def record_in(description: str) -> str:
+def only_scaling_lines(description: str) -> str:
     """Only the description's lines about weights."""
-    return "\n".join(json.dumps({_SCALING_KEY: _SCALING_VERSION, **each}) for each in _recorded_scaling(description))
+    return "\n".join(map(_scaling_line, _recorded_scaling(description)))
 
 
-def without_record(description: str) -> str:
+def without_scaling_lines(description: str) -> str:
     """The description without its lines about weights."""
     return "\n".join(line for line in description.split("\n") if not line.startswith(_SCALING_START))
 
 
 def ignores_weights(options: Mapping[str, Any]) -> bool:
     return options.get("ignore") is not None and WEIGHTS_KEY in (Options(ignore=options["ignore"]).ignore or ())
+
+
+def _scaling_line(scaling: Scaling) -> str:
+    return json.dumps({_SCALING_KEY: _SCALING_VERSION, **scaling})
 
 
 def _recorded_scaling(description: str) -> list[Scaling]:

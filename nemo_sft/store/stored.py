@@ -147,10 +147,11 @@ class StoredTable(ExampleTable):
     def __init__(
         self, entry: Entry, lease: Lease, listing: dict[str, Any], names: Sequence[str], shift_labels: bool | None
     ) -> None:
-        """`names` are those of the source's files. An untrained last token is hidden, unless `shift_labels` is False.
+        """`names` are the source's file names.
 
-        It is no target and no target's context, and a shifted row cannot hold it. So a source gives the same batches
-        as the Dataset that is prepared from it, shifted or not.
+        An example's untrained last token is hidden, unless `shift_labels` is False. That token is no target and no
+        target's context, and a shifted row cannot hold it. So a source gives the same batches as the Dataset that is
+        prepared from it, shifted or not.
         """
         self.entry, self.names, self._shift_labels = entry, names, shift_labels
         self.shard_starts = offsets_of(listing["shard_sizes"])

@@ -134,7 +134,7 @@ class Gigatoken(FastEncoder):
         return ids[~is_end], np.append(0, ends - np.arange(len(ends)))
 
     def is_too_large(self) -> bool:
-        """It remembers every distinct word, and can neither say how much that takes nor forget."""
+        """Whether the process has grown too much. gigatoken keeps every distinct word, and cannot say their size."""
         if self._unweighed_bytes < _WEIGH_EVERY:
             return False
         memory, self._unweighed_bytes = _private_memory(), 0
@@ -148,7 +148,7 @@ def _private_memory() -> int:
 
 
 def _gigatoken_reads_all_of(definition: Definition) -> bool:
-    """It refuses a pattern that it does not know, but may pass over these settings in silence."""
+    """Whether the tokenizer has none of the settings that gigatoken would ignore without an error."""
     *splits, last = definition.splitters
     model, added = definition.model, definition.added_tokens
     return (

@@ -59,10 +59,10 @@ def test_a_shard_keeps_weights_and_its_index_describes_them(tmp_path_factory, dr
     assert index["line"].tolist() == places[:, 2].tolist()
     # A digest is the example's own, whatever its neighbours, and tells apart all that train differently.
     assert index["digest"].tolist() == [digests_of(Examples.join([each]))[0] for each in alone]
-    lessons = [
+    trained_parts = [
         (*zip(own, each, strict=True),)[: len(own) - (not each[-1])] for own, each in zip(ids, weights, strict=True)
     ]
-    assert len(set(lessons)) == len(set(index["digest"].tolist()))
+    assert len(set(trained_parts)) == len(set(index["digest"].tolist()))
 
 
 @pytest.fixture(scope="module")

@@ -133,7 +133,7 @@ def test_advice_is_worded_as_flags(message, expected):
 def test_a_tekken_file_is_a_tokenizer(run, write):
     result = run("inspect", write([{"text": "Hello 世界"}]), "--json", tokenizer=TEKKEN)
     [pieces] = json.loads(result.stdout)["rows"][0]["examples"]
-    assert [id_ for piece in pieces for id_ in piece["ids"]] == [*TiktokenTokenizer(TEKKEN).encode("Hello 世界"), 2]
+    assert [id_ for piece in pieces for id_ in piece["ids"]] == [1, *TiktokenTokenizer(TEKKEN).encode("Hello 世界"), 2]
 
 
 @pytest.mark.parametrize(("environment", "styled"), [({}, True), ({"NO_COLOR": "1"}, False)])

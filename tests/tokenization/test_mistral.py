@@ -106,5 +106,5 @@ def test_with_a_template_tekken_gives_its_own_ids(tekken):
 
 
 def test_sentencepiece_never_trains_a_template_s_control_tokens_as_text(sentencepiece):
-    with pytest.raises(SFTDataError, match=r"'<s>'.*tokenizer\.json"):
+    with pytest.raises(SFTDataError, match=r"'(<s>|\[/INST\])'.*tokenizer\.json"):
         make_sft_dataset([{"messages": CHAT}], sentencepiece, chat_template=TEMPLATE)

@@ -126,7 +126,7 @@ def test_any_default_renders_as_the_setting_did(name, value, opening):
 
 
 def test_a_setting_that_cannot_be_saved_is_named(tmp_path):
-    trainer = base.trainer(tmp_path, prepared(MOODY, chat_template_kwargs={"mood": range(3)}))
+    trainer = base.trainer(tmp_path, prepared(MOODY, chat_template_kwargs={"mood": float("inf")}))
     with pytest.warns(UserWarning, match="no default for mood"):
         trainer.save_model()
 

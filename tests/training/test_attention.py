@@ -24,8 +24,8 @@ from tests.training.packs import (
     HAS_KERNEL,
     Operations,
     gradients,
-    packed_and_plain,
     packed_logits,
+    pair,
     sequences,
     solo_logits,
 )
@@ -41,7 +41,7 @@ KINDS_OF_MASK = [name for name in ("llama", "gemma3_text", "llama4_text") if nam
 
 @pytest.mark.parametrize("name", SERVED)
 def test_logits_and_gradients_equal_those_of_each_sequence_alone(name):
-    model, reference = packed_and_plain(name)
+    model, reference = pair(name)
     rows = sequences([11, 1, 5, 4], [21], [2, 19])
     logits, expected = packed_logits(model, rows), solo_logits(reference, rows)
     torch.testing.assert_close(logits, expected, rtol=1e-4, atol=1e-4)
@@ -56,9 +56,7 @@ def test_logits_and_gradients_equal_those_of_each_sequence_alone(name):
     cuts=st.lists(st.sets(st.integers(1, 15), max_size=5), min_size=1, max_size=3),
 )
 def test_any_pack_under_any_window(name, window, cuts):
-    model, reference = packed_and_plain(
-        name, **{"sliding_window" if name == "mistral" else "attention_chunk_size": window}
-    )
+    model, reference = pair(name, **{"sliding_window" if name == "mistral" else "attention_chunk_size": window})
     rows = sequences(*([end - start for start, end in pairwise([0, *sorted(row), 16])] for row in cuts))
     expected = solo_logits(reference, rows)
     torch.testing.assert_close(packed_logits(model, rows), expected, rtol=1e-4, atol=1e-4)
@@ -68,7 +66,7 @@ def test_any_pack_under_any_window(name, window, cuts):
 
 def test_boundaries_that_are_not_the_models_own_stop_it():
     with known_boundaries(packed_inputs(sequences([5, 5]))), pytest.raises(RuntimeError, match="does not follow"):
-        packed_logits(packed_and_plain("llama")[0], sequences([4, 6]))
+        packed_logits(pair("llama")[0], sequences([4, 6]))
 
 
 @pytest.mark.parametrize("name", KINDS_OF_MASK)
@@ -86,7 +84,7 @@ def test_nothing_is_as_large_as_the_pack_squared(name):
 
 @pytest.mark.parametrize("name", KINDS_OF_MASK)
 def test_padded_batches_and_generation_are_as_before(name):
-    model, reference = packed_and_plain(name)
+    model, reference = pair(name)
     ids = torch.stack(sequences([9, 9])[0])
     left = torch.tensor([[1] * 9, [0] * 3 + [1] * 6])
     for mask in (left, left.flip(1)):
@@ -101,7 +99,7 @@ def test_padded_batches_and_generation_are_as_before(name):
 
 
 def test_a_saved_model_is_an_ordinary_one(tmp_path):
-    model, reference = packed_and_plain("llama")
+    model, reference = pair("llama")
     model.save_pretrained(tmp_path)
     assert "packed" not in (tmp_path / "config.json").read_text()
     loaded = AutoModelForCausalLM.from_pretrained(tmp_path)
@@ -111,7 +109,7 @@ def test_a_saved_model_is_an_ordinary_one(tmp_path):
 
 
 def test_a_pickled_model_runs_in_a_fresh_process():
-    model, _ = packed_and_plain("llama")
+    model, _ = pair("llama")
     batch = packed_inputs(sequences([4, 3]))
     script = (
         "import pickle, sys, torch; model, batch, logits = pickle.load(sys.stdin.buffer);"
@@ -136,7 +134,7 @@ def test_lora_with_gradient_checkpointing(reentrant):
 
 
 def test_attention_dropout_applies_in_training():
-    model, _ = packed_and_plain("llama", attention_dropout=0.5)
+    model, _ = pair("llama", attention_dropout=0.5)
     rows = sequences([9, 7])
     steady = packed_logits(model, rows)
     assert torch.equal(packed_logits(model, rows), steady)
@@ -193,7 +191,7 @@ def test_a_kernels_error_is_neither_swallowed_nor_called_a_leak(kind):
                 raise kind("no such kernel")
             return function(*args, **kwargs or {})
 
-    switched, fresh = packed_and_plain("llama")[0], build("llama")
+    switched, fresh = pair("llama")[0], build("llama")
     for action, model in [(use_packed_attention, fresh), (check_isolation, switched)]:
         with FailingKernel(), pytest.raises(kind, match="no such kernel") as caught:
             action(model)
@@ -203,7 +201,7 @@ def test_a_kernels_error_is_neither_swallowed_nor_called_a_leak(kind):
 
 
 def test_a_second_call_and_a_plain_module():
-    assert use_packed_attention(packed_and_plain("llama")[0]) is True
+    assert use_packed_attention(pair("llama")[0]) is True
     assert use_packed_attention(torch.nn.Linear(2, 2)) is False
 
 
@@ -234,7 +232,7 @@ def flash_by_its_specification(query, key, value, cu_q, cu_k, max_q, max_k, drop
 @pytest.mark.parametrize("name", KINDS_OF_MASK)
 def test_what_torch_would_send_to_the_flash_kernel(name, monkeypatch):
     """There is no such kernel on a CPU, so its specification stands in; torch's own `varlen_attn` runs."""
-    model, reference = packed_and_plain(name)
+    model, reference = pair(name)
     rows = sequences([11, 1, 9], [2, 19])
     monkeypatch.setattr(attention, "_flash_serves", lambda *_: True)
     with torch.library._scoped_library("aten", "IMPL") as library, torch.no_grad(), torch.autocast("cpu"):

@@ -20,15 +20,7 @@ from nemo_sft.modeling.attention import known_boundaries
 from nemo_sft.modeling.probing import packed_inputs
 from tests.training import runs
 from tests.training.architectures import ARCHITECTURES, LEAKING_HERE, build, checkpoint_activations
-from tests.training.packs import (
-    HAS_KERNEL,
-    Operations,
-    gradients,
-    packed_logits,
-    pair,
-    sequences,
-    solo_logits,
-)
+from tests.training.packs import HAS_KERNEL, Operations, gradients, packed_logits, pair, sequences, solo_logits
 
 SERVED = [
     *("llama", "qwen3", "gpt2", "gpt_neox", "opt", "falcon", "mixtral", "qwen3_moe", "deepseek_v3"),

@@ -8,51 +8,54 @@ from datetime import datetime
 from functools import partial
 from itertools import pairwise
 from operator import attrgetter
-from typing import NamedTuple
+from typing import Any
 
 from nemo_sft.core.conversation import Conversation, Message, Weight
 from nemo_sft.core.errors import OptionError, RowError
 from nemo_sft.core.options import Options
 from nemo_sft.encoding.assembly import tokenize
 from nemo_sft.encoding.chat_inputs import ChatInputs
-from nemo_sft.encoding.drafts import CONTEXT, Author, AuthoredSpan, Draft
+from nemo_sft.encoding.drafts import CONTEXT, AuthoredSpan, Draft
 from nemo_sft.encoding.exchanges import exchange_starts
 from nemo_sft.encoding.flagged_text import divide
-from nemo_sft.encoding.prefixes import FEW_REPLIES, Prefixes, Truncation
-from nemo_sft.encoding.seams import LeadIn, Seams, parted
-from nemo_sft.encoding.splitting import split_example
+from nemo_sft.encoding.splitting import (
+    FEW_REPLIES,
+    LeadIn,
+    PrefixDrafter,
+    Seams,
+    Truncation,
+    parted,
+    split_example,
+)
 from nemo_sft.encoding.weights import Weigher, is_lesson, lesson_replies, untrained
-from nemo_sft.templates.dialect import probe_tools
 from nemo_sft.templates.omissions import Note
-from nemo_sft.templates.places import Source
 from nemo_sft.templates.rendering import Templates
 from nemo_sft.templates.search import Rendered
-from nemo_sft.templates.serving import ServingWriter
+from nemo_sft.templates.serving import ServedReply, ServingWriter
+from nemo_sft.templates.traits import PrefixRenders, probe_tools
 from nemo_sft.tokenization.interface import MarkedText, Tokenizer, touches
 
 # This bounds a row's memory where its size does not: a message costs a kilobyte.
 _MOST_MESSAGES = 100_000
-_FLAGGED_SPANS = attrgetter("flagged_spans")
-# One row's, by what its stand-ins for typed tokens start with.
+# One row's writers, by the prefix of the stand-ins for its typed control tokens.
 _Writers = dict[str, ServingWriter]
-
-
-class _Authorship(NamedTuple):
-    text: str
-    spans: Sequence[AuthoredSpan]
-    notes: Sequence[Note]
-    # The spans' own flags.
-    flags: Mapping[AuthoredSpan, Weight] | None = None
+# A `Draft` whose sequences are lists that are still being filled.
+_OpenDraft = Any
+_FLAGGED_SPANS = attrgetter("flagged_spans")
 
 
 class ChatDrafter:
+    """Renders conversations with the chat template, and says which message wrote each span of the text."""
+
     def __init__(
         self, tokenizer: Tokenizer, templates: Templates, options: Options, date: datetime, paths: Counter[str]
     ) -> None:
         self._weigher = Weigher(options.loss_on)
         self._options, self._tokenizer, self._paths = options, tokenizer, paths
         self._history, self._overflow = options.history_rule, options.overflow_rule
+        self._marker = options.start_of_turn_token
         self._inputs = ChatInputs(tokenizer.vocabulary, templates, options, date, paths)
+        self._template_for = self._inputs.cache.template_for
 
         def encode(text: str) -> list[int]:
             return tokenizer.reference.encode([MarkedText(text)])[0].ids.tolist()
@@ -61,10 +64,10 @@ class ChatDrafter:
 
     @property
     def fast_path_failed(self) -> bool:
-        return self._inputs.fast_path_failed
+        return self._inputs.cache.checks.disagreed
 
     def settled(self, conversation: Conversation) -> Conversation:
-        """As the template is to be given it, with flags that hold however it is split or cut."""
+        """The conversation as the template is to be given it, with flags that hold however it is split or cut."""
         if len(conversation.messages) > _MOST_MESSAGES:
             raise RowError(f"it has over {_MOST_MESSAGES:,} messages. Divide it into several rows.", "too_large")
         flagged = self._weigher.settle(self._with_tools_once(conversation))
@@ -85,132 +88,147 @@ class ChatDrafter:
         return self._inputs.is_templated(prompt)
 
     def drafts(self, settled: Conversation, repeats_context: bool = False, *, cuts_early: bool = False) -> list[Draft]:
-        """With history="split": the conversation and enough of its prefixes to train each reply as it is served.
+        """One draft or, with history="split", as many of the prefixes too as it takes to train each reply as served.
 
         With `cuts_early`, a draft that is too long may lack history that truncation would remove.
         """
-        options, messages = self._options, settled.messages
         if self._history != "split":
-            return [self.draft(settled, repeats_context)]
-        writers, lessons = _Writers(), lesson_replies(messages)
-        whole = self.draft(settled, repeats_context, writers=writers)
-        trained = lesson_replies(whole.conversation.messages)
-        if not (waiting := sorted(set(lessons).difference(trained))):
+            return [self._draft_renders(settled, repeats_context, False)]
+        messages, writers = settled.messages, _Writers()
+        replies = lesson_replies(messages)
+        whole, trained = self._draft_served(settled, replies, repeats_context, False, writers)
+        if len(trained) == len(replies):
             return [whole]
-        limit, truncation = options.seq_length, None
+        waiting = sorted(set(replies).difference(trained))
+        limit, text, truncation = self._options.seq_length, whole.texts[0].text, None
         if limit and self._overflow == "truncate" and "" in writers:
-            keeps_history = partial(writers[""].keeps_history, messages, whole.texts[0].text)
-            truncation = Truncation(limit, self._length_of, keeps_history, cuts_early)
+            truncation = Truncation(limit, self._length_of, partial(writers[""].keeps_history, text), cuts_early)
         may_window = self._overflow in ("fit", "windows") and len(waiting) > FEW_REPLIES and trained
         if limit and may_window and self._length_of(whole) > limit:
             return [whole]  # It will be drafted again in windows.
-        trains_others = self._weigher.chat_context(repeats_context) or sum(map(is_lesson, messages)) > len(lessons)
-        drafts = [whole] if trains_others or trained else []
-        draft = partial(self.draft, repeats_context=True)
-        prefixes, size = Prefixes(settled, truncation), len(whole.texts[0].text) * len(drafts)
-        drafts += prefixes.drafts(waiting, size, partial(draft, writers=writers), draft)
-        return (
-            [each._replace(notes=[*each.notes, (None, "split")]) for each in reversed(drafts)] if drafts[1:] else drafts
+        trains_any = (
+            trained or self._weigher.chat_context(repeats_context) or sum(map(is_lesson, messages)) > len(replies)
         )
+        drafts = [whole] if trains_any else []
+        drafts += PrefixDrafter(settled, truncation).drafts(
+            waiting,
+            len(text) * len(drafts),
+            lambda prefix, left: self._draft_served(prefix, left, True, False, writers),
+            lambda ending, left: self._draft_served(ending, left, True, False, {}),
+        )
+        if len(drafts) > 1:
+            drafts.reverse()
+            for each in drafts:
+                each.notes.append((None, "split"))  # type: ignore[attr-defined]  # `_draft` made the list.
+        return drafts
 
     def _length_of(self, draft: Draft) -> int:
         authored, texts = tokenize([draft], self._tokenizer)
         self._paths["reference tokenizer"] += texts
         return len(next(authored).ids)
 
-    def draft(
-        self,
-        conversation: Conversation,
-        repeats_context: bool,
-        *,
-        every_author: bool = False,
-        writers: _Writers | None = None,
-    ) -> Draft:
+    def draft(self, conversation: Conversation, repeats_context: bool, *, every_author: bool = False) -> Draft:
         """Unless `every_author` is set, messages that weigh what the context does may be taken for context.
 
         With history="split", a reply that does not stand in the draft as it is served is left untrained.
         """
-        history, marker = self._history, self._options.start_of_turn_token
-        texts: list[MarkedText] = []
-        authors: list[Author] = []
-        escaped: list[int] = []
-        flags: dict[int, Weight] = {}
-        notes, has_parts = _empty_replies(conversation), any(map(_FLAGGED_SPANS, conversation.messages))
-        notes += [(None, "thinking_on")] * conversation.thinking_on
-        marks_context = self._weigher.chat_context(repeats_context)
-        lead_in: LeadIn | None = None
-        for first, round_ in _rounds(conversation) if history == "rounds" else [(0, conversation)]:
-            # The prefixes grow ever shorter, so once one has no typed token, none has.
-            round_, stand_in = (round_, "") if writers and "" in writers else self._inputs.hide_typed_tokens(round_)
-            others_are_context = self._weigher.only_replies_differ(round_.messages, repeats_context)
-            replies_only = others_are_context and not every_author and not marker
-            sources: dict[int, Source] = {}
-            if history == "split":
-                writer = self._writer(round_, replies_only, {} if writers is None else writers, stand_in)
-                may_rewrite = others_are_context and not marks_context
-                rendered, sources, lead_in = split_example(
-                    round_.messages, writer, self._seams, may_rewrite=may_rewrite
-                )
-                if left := set(lesson_replies(round_.messages)).difference(sources):
-                    conversation = untrained(conversation, left)
-                    round_ = untrained(round_, left) if stand_in else conversation
-            else:
-                rendered = self._inputs.find(round_, replies_only=replies_only)
-            text, found, noted, flagged = self._authorship(round_, rendered, sources, has_parts)
-            if noted:
-                notes += [(None if index is None else first + index, note) for index, note in noted]
-            earlier, spans = len(authors), []
-            for author, start, end in _with_context(found, len(text)) if marks_context else found:
-                if start < end:
-                    if flagged and (author, start, end) in flagged:
-                        flags[len(authors)] = flagged[author, start, end]
-                    authors.append(author if author == CONTEXT else first + author)
-                    spans.append((start, end))
-            marked = MarkedText(text, spans)
-            if stand_in:
-                marked = self._inputs.typed.restore(marked, stand_in)
-                notes.insert(0, (None, "escaped_control_token"))
-                escaped += [at for at, span in enumerate(marked.spans, earlier) if touches(marked.literal, *span)]
-            texts.append(marked)
-        draft = Draft(texts, authors, conversation, True, notes, repeats_context, None, escaped, flags)
-        if lead_in is None or marker or (last := len(conversation.messages) - 1) not in authors:
-            return draft
-        return draft._replace(
-            texts=parted(marked, marked.spans[authors.index(last)][0], lead_in), lead_in=lead_in.length
-        )
+        if self._history != "split":
+            return self._draft_renders(conversation, repeats_context, every_author)
+        replies = lesson_replies(conversation.messages)
+        return self._draft_served(conversation, replies, repeats_context, every_author, {})[0]
 
-    def _writer(self, hidden: Conversation, replies_only: bool, known: _Writers, stand_in: str) -> ServingWriter:
-        if stand_in not in known:
-            learned = self._inputs.template_for(hidden)
-            find = partial(learned.find, tools=hidden.tools, replies_only=replies_only)
-            known[stand_in] = ServingWriter(learned.finder, learned.reasoning, find, hidden.tools)
-        return known[stand_in]
+    def _draft_renders(self, conversation: Conversation, repeats_context: bool, every_author: bool) -> Draft:
+        """The template's own render: of the whole conversation or, with history="rounds", of each exchange."""
+        draft = _empty_draft(conversation, repeats_context)
+        for first, round_ in _rounds(conversation) if self._history == "rounds" else ((0, conversation),):
+            hidden, stand_in = self._inputs.hide_typed_tokens(round_)
+            messages, template = hidden.messages, self._template_for(hidden)
+            replies_only = not (every_author or self._marker) and self._weigher.only_replies_differ(
+                messages, repeats_context
+            )
+            rendered = template.find(
+                PrefixRenders(template.finder, messages, hidden.tools), len(messages), replies_only
+            )
+            self._add_text(draft, first, hidden, stand_in, rendered, {})
+        return draft
 
-    def _authorship(
-        self, conversation: Conversation, rendered: Rendered, sources: Mapping[int, Source], has_parts: bool
-    ) -> _Authorship:
-        messages, marker = conversation.messages, self._options.start_of_turn_token
-        text, spans, notes = rendered[:3]
-        if spans and (marker or self._history == "rounds"):
+    def _draft_served(
+        self,
+        conversation: Conversation,
+        replies: list[int],
+        repeats_context: bool,
+        every_author: bool,
+        writers: _Writers,
+    ) -> tuple[Draft, list[int]]:
+        """A draft for history="split", and those of the `replies` that it trains. A row's prefixes share `writers`."""
+        length, writer = len(conversation.messages), writers.get("")
+        if writer and length <= len(writer.messages):  # A longer prefix had no typed token.
+            hidden, stand_in = conversation, ""
+        else:
+            hidden, stand_in = self._inputs.hide_typed_tokens(conversation)
+            writer = writers.get(stand_in)
+        others_are_context = self._weigher.only_replies_differ(hidden.messages, repeats_context)
+        if writer is None or length > len(writer.messages):
+            replies_only = others_are_context and not (every_author or self._marker)
+            writer = ServingWriter(self._template_for(hidden), hidden.messages, hidden.tools, replies_only)
+            writers[stand_in] = writer
+        may_rewrite = others_are_context and not self._weigher.chat_context(repeats_context)
+        rendered, placed, lead_in = split_example(writer, length, replies, self._seams, may_rewrite)
+        if len(placed) < len(replies):
+            left, replies = set(replies).difference(placed), sorted(placed)
+            conversation = untrained(conversation, left)
+            hidden = untrained(hidden, left) if stand_in else conversation
+        draft = _empty_draft(conversation, repeats_context)
+        self._add_text(draft, 0, hidden, stand_in, rendered, placed)
+        return (_parted(draft, lead_in) if lead_in and not self._marker else draft), replies
+
+    def _add_text(
+        self,
+        draft: _OpenDraft,
+        first: int,
+        hidden: Conversation,
+        stand_in: str,
+        rendered: Rendered,
+        placed: Mapping[int, ServedReply],
+    ) -> None:
+        """Add the render of the messages from `first` on, which `hidden` has with stand-ins for their typed tokens."""
+        messages, (text, found, noted, _, _) = hidden.messages, rendered
+        if found and (self._marker or self._history == "rounds"):
             # NeMo and MaxText train everything up to the end of the render, and append nothing.
             text = rendered.own_text
-            spans = _spans_from_markers(rendered, messages, marker) if marker else list(spans)
-            if spans[-1][0] == len(messages) - 1 and messages[-1].role == "assistant":
-                spans[-1] = (*spans[-1][:2], len(text))
-        if not has_parts:
-            return _Authorship(text, spans, notes)
-        spans, flags = divide(spans, conversation, self._inputs.template_for(conversation).finder, rendered, sources)
-        # An empty reasoning block goes with a reply's first part.
-        firsts = {span[0]: span for span in reversed(spans)}
-        unopened = {index for index, span in firsts.items() if flags.get(span) is False}
-        notes = [each for each in notes if each[1] != "empty_reasoning" or each[0] not in unopened]
-        return _Authorship(text, spans, notes, flags)
+            found = _spans_from_markers(rendered, messages, self._marker) if self._marker else list(found)
+            if found[-1][0] == len(messages) - 1 and messages[-1].role == "assistant":
+                found[-1] = (*found[-1][:2], len(text))
+        flagged: Mapping[AuthoredSpan, Weight] = {}
+        if any(map(_FLAGGED_SPANS, messages)):
+            sources = {index: served.source for index, served in placed.items()}
+            found, flagged = divide(found, hidden, self._template_for(hidden).finder, rendered, sources)
+            # An empty reasoning block goes with a reply's first part.
+            firsts = {span[0]: span for span in reversed(found)}
+            unopened = {index for index, span in firsts.items() if flagged.get(span) is False}
+            noted = [each for each in noted if each[1] != "empty_reasoning" or each[0] not in unopened]
+        texts, authors, notes = draft.texts, draft.authors, draft.notes
+        notes += [(None if index is None else first + index, note) for index, note in noted] if first else noted
+        earlier, spans = len(authors), []
+        for span in _with_context(found, len(text)) if self._weigher.chat_context(draft.repeats_context) else found:
+            author, start, end = span
+            if start < end:
+                if flagged and span in flagged:
+                    draft.flags[len(authors)] = flagged[span]
+                authors.append(author if author == CONTEXT else first + author)
+                spans.append((start, end))
+        marked = MarkedText(text, spans)
+        if stand_in:
+            marked = self._inputs.typed.restore(marked, stand_in)
+            notes.insert(0, (None, "escaped_control_token"))
+            draft.escaped.extend(at for at, each in enumerate(marked.spans, earlier) if touches(marked.literal, *each))
+        texts.append(marked)
 
     def prompt(self, conversation: Conversation) -> Draft:
         """The serving prompt that follows all of the messages."""
         conversation = self._inputs.taken_in(self._with_tools_once(conversation))
         hidden, stand_in = self._inputs.hide_typed_tokens(conversation)
-        text = MarkedText(self._inputs.template_for(hidden).finder.render(hidden.messages, hidden.tools, prompt=True))
+        text = MarkedText(self._template_for(hidden).finder.render(hidden.messages, hidden.tools, prompt=True))
         notes: list[Note] = [(None, "thinking_on")] * conversation.thinking_on
         if not stand_in:
             return Draft([text], (), conversation, True, notes)
@@ -220,8 +238,8 @@ class ChatDrafter:
     def beside_serving(self, settled: Conversation, reply: int) -> tuple[str, str]:
         """The text through this reply as the template renders the whole conversation, and as it is served."""
         hidden, stand_in = self._inputs.hide_typed_tokens(settled)
-        writer = self._writer(hidden, False, {}, stand_in)
-        whole, served = writer.find(hidden.messages), writer.write(hidden.messages[: reply + 1])
+        writer = ServingWriter(self._template_for(hidden), hidden.messages, hidden.tools, replies_only=False)
+        whole, served = writer.find(len(hidden.messages)), writer.write(reply)
         ours, theirs = whole.text[: whole.span_of(reply)[1]], served.text[: served.end]
         if not stand_in:
             return ours, theirs
@@ -229,14 +247,15 @@ class ChatDrafter:
         return restore(MarkedText(ours), stand_in).text, restore(MarkedText(theirs), stand_in).text
 
     def reads(self, conversation: Conversation, index: int, key: str) -> bool:
-        finder = self._inputs.template_for(conversation).finder
+        """Whether the template reads this key of the message with this index."""
+        finder = self._template_for(conversation).finder
         messages = finder.dialect.express(self._inputs.adapted(conversation).messages)
         return finder.template.reads(messages, conversation.tools, index, key)
 
     def stop_tokens(self) -> list[str]:
-        """Those of the default template, if it can write a plain exchange."""
+        """The control tokens that end a reply in the default template, if that can write a plain exchange."""
         try:
-            return self._inputs.template_for(Conversation()).finder.stop_tokens
+            return self._template_for(Conversation()).finder.stop_tokens
         except (RowError, OptionError):
             return []
 
@@ -245,7 +264,7 @@ class ChatDrafter:
         found: list[str] = []
         for tools in (None, probe_tools()):
             with suppress(RowError, OptionError):
-                found += self._inputs.template_for(Conversation(tools=tools)).finder.stop_tags(calls=bool(tools))
+                found += self._template_for(Conversation(tools=tools)).finder.stop_tags(calls=bool(tools))
         return list(dict.fromkeys(filter(None, found)))
 
 
@@ -256,18 +275,29 @@ def _rounds(conversation: Conversation) -> list[tuple[int, Conversation]]:
     return [(start, replace(conversation, messages=messages[start:end])) for start, end in pairwise(edges)]
 
 
-def _empty_replies(conversation: Conversation) -> list[Note]:
-    if conversation.passage:  # A question that has no answer is meant to get none.
-        return []
-    return [
-        (index, "empty_reply")
-        for index, message in enumerate(conversation.messages)
-        if message.role == "assistant" and not message.content.strip() and not message.tool_calls
-    ]
+def _empty_draft(conversation: Conversation, repeats_context: bool) -> Draft:
+    """A draft with no text yet, and with the notes that need no render."""
+    notes: list[Note] = []
+    if not conversation.passage:  # A question that has no answer is meant to get none.
+        for index, message in enumerate(conversation.messages):
+            if message.role == "assistant" and not message.content.strip() and not message.tool_calls:
+                notes.append((index, "empty_reply"))
+    if conversation.thinking_on:
+        notes.append((None, "thinking_on"))
+    return Draft([], [], conversation, True, notes, repeats_context, None, [], {})
+
+
+def _parted(draft: Draft, lead_in: LeadIn) -> Draft:
+    """The draft with its last reply as a text of its own."""
+    if (last := len(draft.conversation.messages) - 1) not in draft.authors:
+        return draft
+    [marked] = draft.texts
+    start = marked.spans[draft.authors.index(last)][0]
+    return draft._replace(texts=parted(marked, start, lead_in), lead_in=lead_in.length)
 
 
 def _with_context(spans: Sequence[AuthoredSpan], length: int) -> list[AuthoredSpan]:
-    """With a span for the context in each gap."""
+    """The spans, with one for the context in each gap between them."""
     filled, done = [], 0
     for span in spans:
         filled += [(CONTEXT, done, span[1]), span]

@@ -1,6 +1,5 @@
-"""What a chat template is given: which template a row takes, and its messages in the form that this one needs."""
+"""What a chat template is given: a row's messages, in the form that the row's template needs."""
 
-import json
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -23,45 +22,45 @@ from nemo_sft.encoding.control_tokens import (
     user_tokens,
 )
 from nemo_sft.encoding.flagged_text import clipped
-from nemo_sft.encoding.tagged_results import RESULT_TAG, without_result_tags
 from nemo_sft.encoding.weights import is_lesson
-from nemo_sft.templates.boundaries import ScaffoldMatcher
-from nemo_sft.templates.dialect import probe_tools
-from nemo_sft.templates.learned import LearnedTemplate, Workshop
+from nemo_sft.formats.tags import split_tagged
+from nemo_sft.templates.boundaries import TagMatcher
+from nemo_sft.templates.cache import LearnedTemplate, TemplateCache
 from nemo_sft.templates.reasoning import switches_of
-from nemo_sft.templates.rendering import ChatTemplate, Templates, choose_templates, variables_of
-from nemo_sft.templates.search import Rendered
+from nemo_sft.templates.rendering import ChatTemplate, Templates, choose_templates
+from nemo_sft.templates.traits import probe_tools
 from nemo_sft.tokenization.interface import Vocabulary
 
-_MOST_TEMPLATES = 64
+_RESULT_TAG = "<tool_response>"
 
 
 class ChatInputs:
+    """Adapts rows to their template: its roles, its place for reasoning, its thinking switch, its control tokens."""
+
     def __init__(
         self, vocabulary: Vocabulary, templates: Templates, options: Options, date: datetime, paths: Counter[str]
     ) -> None:
         self._templates = templates
-        self._tags_results = any(RESULT_TAG in source for source in templates.values())
+        self._tags_results = any(_RESULT_TAG in source for source in templates.values())
         self._options = options
-        # Rows that differ only in other variables share all that is learned. Finding turns reads the two tokens.
-        self._names_read = {"bos_token", "eos_token"}.union(*map(variables_of, templates.values()))
-        self._switch_names = {"enable_thinking", *(name for each in templates.values() for name in switches_of(each))}
-        is_set = not self._switch_names.isdisjoint(options.chat_template_kwargs or ())
-        self._may_switch = not is_set and not self._switch_names.isdisjoint(self._names_read)
-        self._variables = {**vocabulary.template_variables, **(options.chat_template_kwargs or {})}
+        variables = {**vocabulary.template_variables, **(options.chat_template_kwargs or {})}
         self.control = control = control_tokens(vocabulary.added_tokens, templates.values())
         as_served = options.history_rule == "split"
-        self._workshop = Workshop(ScaffoldMatcher(control), date, paths, fast=options.fast, as_served=as_served)
+        self.cache = TemplateCache(
+            templates, variables, TagMatcher(control), date, paths, fast=options.fast, as_served=as_served
+        )
+        self._switch_names = {"enable_thinking", *(name for each in templates.values() for name in switches_of(each))}
+        is_set = not self._switch_names.isdisjoint(options.chat_template_kwargs or ())
+        self._may_switch = not is_set and not self._switch_names.isdisjoint(self.cache.names_read)
         self._text_ends = text_ends(vocabulary)
         self._token_ends = {token[-1] for token in control}
         self._eos = next((token for token in control if vocabulary.added_tokens[token].id == vocabulary.eos_id), "")
-        written = [ChatTemplate(source, self._variables, date).own_text for source in templates.values()]
-        written += [value for value in self._variables.values() if isinstance(value, str)]
+        written = [ChatTemplate(source, variables, date).own_text for source in templates.values()]
+        written += [value for value in variables.values() if isinstance(value, str)]
         own = "\n".join(choose_templates(vocabulary.chat_template, None).values())
         escaped = set(control) - user_tokens(vocabulary, "\n".join(written), own)
         self._escaped = [token for token in control if token in escaped]
         self._added = vocabulary.added_tokens
-        self._learned: dict[tuple[bool, str], LearnedTemplate] = {}
 
     @cached_property
     def typed(self) -> TypedTokens:
@@ -70,11 +69,11 @@ class ChatInputs:
 
     @cached_property
     def _defaults(self) -> list[LearnedTemplate]:
-        """Without tools and with, as far as the template can write such a conversation."""
+        """The template for conversations without tools and that for those with, as far as each can write one."""
         usable = []
         for tools in (None, probe_tools()):
             with suppress(RowError, OptionError):
-                learned = self.template_for(Conversation(tools=tools))
+                learned = self.cache.template_for(Conversation(tools=tools))
                 usable += [learned] * bool(learned.finder.closing)
         return usable
 
@@ -109,59 +108,36 @@ class ChatInputs:
         return re.compile("|".join(map(re.escape, tags)) or "(?!)")
 
     def with_thinking(self, conversations: Sequence[Conversation]) -> Sequence[Conversation]:
-        """With thinking on if the template has it off, some trained reply reasons, and nobody has said otherwise."""
+        """Switch thinking on if the template has it off, a trained reply reasons, and nobody has set the switch."""
         first = conversations[0]
         if not self._may_switch or not self._switch_names.isdisjoint(first.template_kwargs or ()):
             return conversations
-        forms = self.template_for(first).reasoning
+        forms = self.cache.template_for(first).reasoning
+        if not forms.switch_that_is_off:
+            return conversations
         replies = (m for each in conversations for m in each.messages if m.role == "assistant" and is_lesson(m))
-        if not (forms.switch_that_is_off and any(map(forms.is_in, replies))):
+        if not any(map(forms.is_in, replies)):
             return conversations
         variables = {**(first.template_kwargs or {}), forms.switch_that_is_off: True}
         return [replace(each, template_kwargs=variables, thinking_on=True) for each in conversations]
 
     def require_closed_reasoning(self, conversation: Conversation) -> None:
-        """A generation that was cut off would teach the model to stop in mid-thought."""
+        """Raise for a reply that was cut off in its reasoning. It would teach the model to stop in mid-thought."""
         for index, m in enumerate(conversation.messages):
             has_tags = m.role == "assistant" and ("<" in m.content or "[" in m.content[:2])
-            if has_tags and is_lesson(m) and (fault := self.template_for(conversation).reasoning.fault_in(m)):
+            if has_tags and is_lesson(m) and (fault := self.cache.template_for(conversation).reasoning.fault_in(m)):
                 raise RowError(f"message {index} {fault}", "unclosed_reasoning")
-
-    def template_for(self, conversation: Conversation) -> LearnedTemplate:
-        if own := conversation.template_kwargs:
-            own = {name: value for name, value in own.items() if name in self._names_read}
-        key = (bool(conversation.tools), json.dumps(own, default=repr) if own else "")
-        if key not in self._learned:
-            name = "tool_use" if conversation.tools and "tool_use" in self._templates else "default"
-            if name not in self._templates:
-                raise OptionError(f"The tokenizer has no default chat template. Pass one of {list(self._templates)}.")
-            if len(self._learned) >= _MOST_TEMPLATES:
-                self._learned.clear()
-            variables = {**self._variables, **(own or {})}
-            self._learned[key] = LearnedTemplate(
-                self._templates[name], variables, self._workshop, with_tools=key[0], is_rows_own=bool(own)
-            )
-        return self._learned[key]
-
-    @property
-    def fast_path_failed(self) -> bool:
-        return self._workshop.checks.disagreed
-
-    def find(self, conversation: Conversation, *, replies_only: bool) -> Rendered:
-        return self.template_for(conversation).find(
-            conversation.messages, conversation.tools, replies_only=replies_only
-        )
 
     def taken_in(self, conversation: Conversation) -> Conversation:
         """A new row, in the form that its template needs."""
-        self._workshop.memory.of_row.clear()
-        return self.adapted(without_result_tags(conversation) if self._tags_results else conversation)
+        self.cache.start_row()
+        return self.adapted(_without_result_tags(conversation) if self._tags_results else conversation)
 
     def adapted(self, conversation: Conversation) -> Conversation:
-        """With the template's roles, reasoning where it looks for it, and without the stop tokens that it writes."""
+        """Use the template's roles and its place for reasoning, and remove stop tokens that it will write itself."""
         for m in conversation.messages:
             if m.role == "developer" or (m.role == "assistant" and m.content and self._may_hold_tags(m.content)):
-                learned = self.template_for(conversation)
+                learned = self.cache.template_for(conversation)
                 messages = [
                     self._adapt(each, learned) if each.role in ("assistant", "developer") else each
                     for each in conversation.messages
@@ -183,10 +159,10 @@ class ChatInputs:
         if stop:
             content += "" if finder.stop_tokens else self._eos if stop in self._text_ends else stop
             message = replace(message, content=content, flagged_spans=clipped(message.flagged_spans, len(content)))
-        return learned.reasoning.settle(message, as_served=self._workshop.as_served)
+        return learned.reasoning.settle(message, as_served=self.cache.as_served)
 
     def hide_typed_tokens(self, conversation: Conversation) -> tuple[Conversation, str]:
-        """With a stand-in for each typed token; and what those start with, or "" if there is none."""
+        """The conversation with a stand-in for each typed control token; and the stand-ins' prefix, or "" if none."""
         if self._options.special_tokens_in_text == "keep":
             return conversation, ""
         blanked, typed = self.typed.hide(conversation, "0" * len(STAND_IN))
@@ -199,8 +175,31 @@ class ChatInputs:
                 "control_token",
             )
         # Chosen from a render, since the template may join or rewrite fields into text that none of them holds.
-        texts = [self.template_for(blanked).finder.render(blanked.messages, blanked.tools)]
+        texts = [self.cache.template_for(blanked).finder.render(blanked.messages, blanked.tools)]
         # A serving prompt may show what that render leaves out.
         texts += [text for message in blanked.messages for text in (message.content, message.reasoning) if text]
         prefix = unused_mark(STAND_IN, texts)
         return self.typed.hide(conversation, prefix)[0], prefix
+
+
+def _without_result_tags(conversation: Conversation) -> Conversation:
+    """For a template that writes Hermes's result tags itself: each result that the data wraps in them, unwrapped."""
+    for message in conversation.messages:
+        # One character is found much more quickly than several.
+        if "<" in message.content and _RESULT_TAG in message.content:
+            return _unwrapped(conversation)
+    return conversation
+
+
+def _unwrapped(conversation: Conversation) -> Conversation:
+    """Each tagged result becomes a tool message, also where the data gives it to the user."""
+    messages: list[Message] = []
+    for message in conversation.messages:
+        follows_call = bool(messages) and (bool(messages[-1].tool_calls) or "<tool_call>" in messages[-1].content)
+        results, rest = split_tagged("tool_response", message.content)
+        may_hold_results = message.role == "tool" or (message.role == "user" and follows_call)
+        if may_hold_results and results and not rest and not message.flagged_spans:
+            messages += [replace(message, role="tool", content=result.strip("\n")) for result in results]
+        else:
+            messages.append(message)
+    return replace(conversation, messages=messages)

@@ -1,4 +1,8 @@
-"""Control tokens typed inside messages: hidden from the template, then put back as ordinary text."""
+"""Which tokens are control tokens, and what becomes of one that is typed inside a message.
+
+A request that quotes `<|im_end|>` must not end its own turn. The quote is hidden from the template behind a stand-in of
+digits, and put back after rendering as text that the tokenizer spells out.
+"""
 
 import re
 from collections.abc import Collection, Iterable, Mapping
@@ -14,7 +18,7 @@ from nemo_sft.tokenization.interface import AddedToken, MarkedText, Vocabulary
 
 # What stand-ins start with: digits, for the reasons that anchors are.
 STAND_IN = "80461739253905174629"
-# Each costs some hundred bytes to keep track of.
+# Each typed token costs some hundred bytes to keep track of.
 _MOST_TYPED = 100_000
 _ROLE_TAG = re.compile(r"\W*(system|developer|user|assistant|tool)\W*", re.IGNORECASE)
 _TEXT_END = re.compile(r".*end.?of.?(text|sentence).*|</s>|<eos>", re.IGNORECASE)
@@ -35,7 +39,7 @@ def is_role_tag(token: str) -> bool:
 
 
 def text_ends(vocabulary: Vocabulary) -> list[str]:
-    """A chat model's tokenizer keeps its base model's EOS, with which older data ends its replies."""
+    """The base model's end-of-text tokens, which a chat tokenizer keeps, and with which older data ends replies."""
     tokens = vocabulary.added_tokens.items()
     return [
         text for text, (id_, special) in tokens if special and id_ != vocabulary.eos_id and _TEXT_END.fullmatch(text)
@@ -76,7 +80,7 @@ def split_stop(text: str, stops: Collection[str]) -> tuple[str, str]:
 
 
 class TypedTokens:
-    """`tokens` are those to escape. A reply's last word may be `eos`, and a request may hold the `nameable` ones."""
+    """Hides and restores these `tokens`, except `eos` as a reply's last word and the `nameable` ones in a request."""
 
     def __init__(
         self,

@@ -1,4 +1,8 @@
-"""Where a reply starts and stops inside the scaffolding between two anchors. Text in, offsets out."""
+"""Where a reply starts and stops within a gap. Text in, offsets out.
+
+A gap is what the template writes between the texts of two messages, such as `<|im_end|>\\n<|im_start|>assistant\\n`.
+It holds the closing of one turn and the header of the next.
+"""
 
 import re
 import string
@@ -26,14 +30,14 @@ def _squeezed_bytes(text: str) -> bytes:
 
 
 def shared_length(left: str, right: str) -> int:
-    """Of the start that the two texts have in common."""
+    """The length of the start that the two texts have in common."""
     if left == right:
         return len(left)
     return bisect_left(range(len(left)), True, key=lambda last: not right.startswith(left[: last + 1]))
 
 
-class ScaffoldMatcher:
-    """Compares texts by whole tags and words, so that `<think>` and `</think>` share nothing."""
+class TagMatcher:
+    """Compares texts by atoms, which are whole tags and words, so that `<think>` and `</think>` share nothing."""
 
     def __init__(self, control_tokens: Iterable[str]) -> None:
         self._control_tokens = frozenset(control_tokens)
@@ -54,6 +58,7 @@ class ScaffoldMatcher:
         return at_left, at_right
 
     def first(self, text: str) -> str:
+        """The first atom of `text`."""
         match = self._atom.search(text)
         return match[0] if match else ""
 
@@ -84,13 +89,13 @@ class ScaffoldMatcher:
         return closing
 
 
-def after_header(matcher: ScaffoldMatcher, gap: str, header: str, start: int = 0) -> int | None:
+def after_header(matcher: TagMatcher, gap: str, header: str, start: int = 0) -> int | None:
     """The end of as much of `header` as stands in `gap`, if any does."""
     found = gap.find(matcher.first(header), start) if header.strip() else -1
     return None if found < 0 else found + matcher.agree(gap[found:], header)[0]
 
 
-def after_last_header(matcher: ScaffoldMatcher, gap: str, header: str) -> int | None:
+def after_last_header(matcher: TagMatcher, gap: str, header: str) -> int | None:
     """As `after_header`, where the most of `header` stands: its first atom may repeat, as in `### Response:`."""
     openings = [match.start() for match in re.finditer(re.escape(matcher.first(header)), gap)]
     best = max(reversed(openings), key=lambda at: matcher.agree(gap[at : at + 2 * len(header)], header)[1], default=0)
@@ -102,7 +107,7 @@ def _after_whole_header(gap: str, header: str) -> int | None:
     return None if found < 0 else found + len(header.lstrip())
 
 
-def reply_start(matcher: ScaffoldMatcher, gap: str, prompt: str, header: str, *, plain: bool) -> int | None:
+def reply_start(matcher: TagMatcher, gap: str, prompt: str, header: str, *, plain: bool) -> int | None:
     """Where the model takes over in `gap`, given the generation prompt from the same anchor on; None if unclear.
 
     `header` is the end of `prompt` that asking for a generation prompt adds. A prompt may go on to open or close
@@ -136,7 +141,7 @@ def reply_start(matcher: ScaffoldMatcher, gap: str, prompt: str, header: str, *,
 class Closing:
     """How a template ends a reply."""
 
-    matcher: ScaffoldMatcher
+    matcher: TagMatcher
     eos: str
     # The text that closes a plain reply in mid-conversation, through its stop token.
     stop: str
@@ -151,7 +156,7 @@ class Closing:
 
     @classmethod
     def learn(
-        cls, matcher: ScaffoldMatcher, eos: str, opener: str, last: str, followed: str, after_request: str
+        cls, matcher: TagMatcher, eos: str, opener: str, last: str, followed: str, after_request: str
     ) -> "Closing":
         """From the text after a plain reply when it is `last` and when `followed` by a request.
 

@@ -7,10 +7,8 @@ from typing import Any
 
 from nemo_sft.core.conversation import INSTRUCTING_ROLES, Message
 from nemo_sft.core.errors import RowError
-from nemo_sft.templates.anchors import REASONING_TAG
-from nemo_sft.templates.dialect import Dialect
-from nemo_sft.templates.habits import Habits
-from nemo_sft.templates.marking import MarkedRender, marked_render
+from nemo_sft.templates.anchors import REASONING_TAG, MarkedRender, marked_render
+from nemo_sft.templates.traits import Dialect, TemplateTraits
 
 # The message that it concerns, or None for the whole conversation; and a key of the report's notes.
 Note = tuple[int | None, str]
@@ -18,8 +16,11 @@ _SCALARS, _CONTAINERS = (str, int, float), (dict, list, tuple, Mapping)
 _WORD = re.compile(r"\w+")
 
 
-def omitted_fields(render: MarkedRender, habits: Habits, tools: Any) -> tuple[list[Note], set[int]]:
-    """Also gives the messages that only later prompts leave out. Raises where the row would teach something else."""
+def omitted_fields(render: MarkedRender, traits: TemplateTraits, tools: Any) -> tuple[list[Note], set[int]]:
+    """Notes on the fields that the render lacks, and the messages that only later prompts leave out.
+
+    Raises where the row would teach something else without the field.
+    """
     messages = render.marked.originals
     notes: list[Note] = []
     forgotten: set[int] = set()
@@ -33,8 +34,9 @@ def omitted_fields(render: MarkedRender, habits: Habits, tools: Any) -> tuple[li
         elif kind == "content" and message.tool_calls:
             notes.append((index, "lost_text_beside_calls"))
         elif kind != "blank" or message.role == "assistant":
-            if habits.as_served and (message.role, kind) not in shown_when_new:
-                then = marked_render(habits, messages[: index + 1], tools)
+            if traits.as_served and (message.role, kind) not in shown_when_new:
+                prefix = messages[: index + 1]
+                then = marked_render(traits, prefix, tools, traits.render(prefix, tools))
                 if not any(field[:2] == (index, kind) for field in then.missing):
                     shown_when_new.add((message.role, kind))
             if (message.role, kind) in shown_when_new and index < len(messages) - 1:
@@ -51,7 +53,11 @@ def omitted_fields(render: MarkedRender, habits: Habits, tools: Any) -> tuple[li
 
 
 def shortened_replies(
-    messages: Sequence[Message], text: str, spans: Sequence[tuple[int, int, int]], known: list[Note], habits: Habits
+    messages: Sequence[Message],
+    text: str,
+    spans: Sequence[tuple[int, int, int]],
+    known: list[Note],
+    traits: TemplateTraits,
 ) -> list[Note]:
     """The replies of which the template writes only a part. Those that it omits whole are `known`."""
     written: dict[int, str] = {}
@@ -68,7 +74,7 @@ def shortened_replies(
             texts += [*REASONING_TAG.split(thought)[::2], message.reasoning or ""]
         if not _are_written(texts, own):
             notes.append((index, "lost_reply_text"))
-        if message.tool_calls and loses_arguments(message, own, habits.dialect):
+        if message.tool_calls and loses_arguments(message, own, traits.dialect):
             notes.append((index, "lost_arguments"))
     return notes
 
@@ -83,7 +89,7 @@ def _are_written(texts: Sequence[str], render: str) -> bool:
 
 
 def _has_words_of(text: str, render: str) -> bool:
-    """All of them, in order. A template may change their case, escape them or space them anew."""
+    """Whether the render has every word of `text`, in order. A template may change case, escapes and spacing."""
     render, at = render.casefold(), 0
     for match in _WORD.finditer(text):
         word = match[0].casefold()

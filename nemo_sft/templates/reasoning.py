@@ -11,7 +11,7 @@ from nemo_sft.core.conversation import FlaggedSpan, Message
 from nemo_sft.core.errors import RowError
 from nemo_sft.templates.boundaries import squeezed
 from nemo_sft.templates.rendering import variables_of
-from nemo_sft.templates.turns import TurnFinder
+from nemo_sft.templates.search import TurnFinder
 
 # Reasoning that a reply carries inline, as reasoning models write it. Some leave the opening tag to the prompt.
 INLINE_REASONING = re.compile(r"\A\s*(<think>)(?:.*?(</think>))?|\A.*?(?:\n(</think>)|(</think>)\n)", re.DOTALL)
@@ -24,7 +24,7 @@ def switches_of(source: str) -> list[str]:
 
 
 class ReasoningTags(NamedTuple):
-    """Each with the whitespace that goes with it."""
+    """The tags around a reasoning block, each with the whitespace that goes with it."""
 
     opening: str
     closing: str
@@ -40,6 +40,8 @@ class Thought(NamedTuple):
 
 
 class ReasoningForms:
+    """How one template writes reasoning. A row may give it in a field, or inline, as in `<think>why</think>answer`."""
+
     def __init__(self, finder: TurnFinder) -> None:
         self._finder = finder
         self._thought = f"{finder.probe_word}3"
@@ -49,6 +51,11 @@ class ReasoningForms:
     def tags(self) -> ReasoningTags:
         return self._own_tags or _USUAL
 
+    @cached_property
+    def bare_tags(self) -> tuple[str, str]:
+        """`tags` without their whitespace."""
+        return self.tags.opening.strip(), self.tags.closing.strip()
+
     @property
     def has_tags(self) -> bool:
         """Whether the template knows of reasoning at all."""
@@ -56,7 +63,7 @@ class ReasoningForms:
 
     @cached_property
     def _own_tags(self) -> ReasoningTags | None:
-        """A template may show them only with thinking on, or only with it off."""
+        """The template's own tags, which it may show only with thinking on, or only with thinking off."""
         switched = (self._finder.with_variables({name: on}) for name in self._switches for on in (True, False))
         finders = chain([self._finder], switched)
         return next(filter(None, (_written_tags(each) or _prompted_tags(each) for each in finders)), None)
@@ -86,7 +93,7 @@ class ReasoningForms:
     @cached_property
     def is_closed_off(self) -> bool:
         """Whether a request's prompt closes the reasoning block. The model then never reasons, even after results."""
-        closing = self.tags.closing.strip()
+        closing = self.bare_tags[1]
         return bool(closing) and self._finder.header.rstrip().endswith(closing)
 
     def is_in(self, reply: Message) -> bool:
@@ -98,7 +105,7 @@ class ReasoningForms:
     def fault_in(self, reply: Message) -> str | None:
         """What is wrong with a reply whose reasoning tags do not pair up, and the remedy."""
         said = reply.content.strip()
-        for opening, closing in {("<think>", "</think>"), tuple(map(str.strip, self.tags))}:
+        for opening, closing in (("<think>", "</think>"), self.bare_tags):
             if opening and closing and said.startswith(opening) and closing not in said:
                 return f"opens its reasoning with {opening} and never closes it, as if it was cut off. Complete it."
         if said.endswith("</think>") and "<think>" not in said and not (reply.tool_calls or reply.reasoning):
@@ -110,15 +117,20 @@ class ReasoningForms:
 
     def begun_in(self, prompt: str) -> str | None:
         """What the prompt has written of a reasoning block that it leaves open; None if it leaves none open."""
-        opening, closing = map(str.strip, self.tags)
+        opening = self.bare_tags[0]
         if opening and prompt.rstrip().endswith(opening):
             return ""
-        header = self._finder.header
-        _, opened, begun = header.rpartition(opening or "\0")
-        return begun.strip() if opened and closing not in begun and prompt.endswith(header) else None
+        begun = self._begun_in_header
+        return begun if begun is not None and prompt.endswith(self._finder.header) else None
+
+    @cached_property
+    def _begun_in_header(self) -> str | None:
+        opening, closing = self.bare_tags
+        _, opened, begun = self._finder.header.rpartition(opening or "\0")
+        return begun.strip() if opened and closing not in begun else None
 
     def settle(self, reply: Message, *, as_served: bool) -> Message:
-        """With its reasoning in one place: in the field, unless the template takes inline tags as well or only."""
+        """The reply with its reasoning in one place: the field, unless the template takes inline tags as well."""
         has_calls, (answer, tag, rest) = bool(reply.tool_calls), reply.content.partition("</think>")
         if reply.reasoning and tag and not (rest.strip() or reply.flagged_spans or has_calls or "<think>" in answer):
             # Its generator closed the block once more. A template would take all before that for reasoning.
@@ -145,8 +157,8 @@ class ReasoningForms:
         return Thought((reply.reasoning or "").strip("\n")), replace(reply, reasoning=None)
 
     def _take_inline(self, reply: Message) -> tuple[Thought, Message] | None:
-        """None if it has none, or has flags on it, which a field cannot hold."""
-        content, opening, closing = reply.content, *map(str.strip, self.tags)
+        """Inline reasoning and the reply without it. None if there is none, or it has flags, which no field holds."""
+        content, opening, closing = reply.content, *self.bare_tags
         if not (opening and closing and content.lstrip().startswith(opening) and closing in content):
             opening, closing = "<think>", "</think>"
             if not ((match := INLINE_REASONING.match(content)) and closing in match[0]):
@@ -158,7 +170,7 @@ class ReasoningForms:
             return None
         spans = [FlaggedSpan(start - removed, end - removed, train) for start, end, train in reply.flagged_spans]
         text = thought.lstrip().removeprefix(opening).strip("\n")
-        own = content[len(thought.rstrip("\n")) : removed] if closing == self.tags.closing.strip() else None
+        own = content[len(thought.rstrip("\n")) : removed] if closing == self.bare_tags[1] else None
         return Thought(text, own), replace(reply, content=answer, reasoning=None, flagged_spans=spans)
 
     def _doubles_in_history(self, has_calls: bool) -> bool:
@@ -189,7 +201,7 @@ class ReasoningForms:
 
 
 def _written_tags(finder: TurnFinder) -> ReasoningTags | None:
-    """Those that the template puts around the field. Some write it only beside a call."""
+    """The tags that the template puts around the reasoning field. Some templates write that only beside a call."""
     thought = f"{finder.probe_word}3"
     for reply in (finder.probe_reply(), finder.probe_reply(text=False, calls=1)):
         thinking = replace(reply, reasoning=thought)
@@ -212,7 +224,7 @@ def _written_tags(finder: TurnFinder) -> ReasoningTags | None:
 
 
 def _prompted_tags(finder: TurnFinder) -> ReasoningTags | None:
-    """Those of a block that the generation prompt opens, or closes empty, and that a finished turn lacks."""
+    """The tags of a block that the generation prompt opens, or closes empty, and that a finished turn lacks."""
     added, matcher = finder.prompt_only.lstrip(), finder.matcher
     tag = matcher.leading_tag(added)
     before, last, after = added.rpartition(matcher.last_tag(added) or "\0")

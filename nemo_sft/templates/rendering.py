@@ -143,7 +143,7 @@ class ChatTemplate:
         self.source = source
         strftime_now: Callable[[str], str] = lambda pattern: date.strftime(pattern)  # noqa: E731
         self.variables = {"documents": None, "strftime_now": strftime_now, **variables}
-        self._given = variables
+        self._given, self._own_tools = variables, variables.get("tools")
         self._date = date
         self._compiled = _compile(source)
 
@@ -163,9 +163,10 @@ class ChatTemplate:
         """A word that neither the template nor its variables hold, in either case."""
         return unused_mark(base, [self.own_text.lower(), repr(self._given).lower()])
 
-    def render(self, messages: list[dict[str, Any]], tools: Any = None, *, prompt: bool = False) -> str:
+    def render(self, messages: list[dict[str, Any]], tools: Any = None, prompt: bool = False) -> str:
+        """With `prompt`, the text ends in the generation prompt."""
         context = {**self.variables, "messages": messages, "add_generation_prompt": prompt}
-        context["tools"] = tools or self.variables.get("tools")
+        context["tools"] = tools or self._own_tools
         try:
             return self._compiled.render(context)
         except Exception as error:  # A template can raise anything.

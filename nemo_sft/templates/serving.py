@@ -1,71 +1,98 @@
-"""A conversation's last reply as a served model meets it: after exactly its prompt, through its stop token."""
+"""A reply as a served model meets it: after exactly its serving prompt, and through its stop token.
 
-from collections.abc import Callable, Sequence
+A template's render of a finished turn need not continue its own prompt. The prompt may open a reasoning block that the
+finished turn lacks, for one. The reply is then put together from the prompt, the reasoning and the rendered answer.
+"""
+
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from nemo_sft.core.conversation import INSTRUCTING_ROLES, Message
 from nemo_sft.templates.boundaries import after_header, squeezed
-from nemo_sft.templates.places import Source
-from nemo_sft.templates.reasoning import ReasoningForms, Thought
+from nemo_sft.templates.cache import LearnedTemplate
+from nemo_sft.templates.reasoning import Thought
 from nemo_sft.templates.search import Rendered
-from nemo_sft.templates.turns import TurnFinder
+from nemo_sft.templates.traits import PrefixRenders
 
-Find = Callable[[Sequence[Message]], Rendered]
-# What writing a reply after its own prompt mends.
+# The notes that no longer hold once a reply is written after its own prompt.
 _MENDED = ("differs_from_serving", "doubled_reasoning")
 _NOT_WHOLE = {"lost_reasoning", "lost_reply_text", "doubled_reasoning"}
 # A turn whose context ends in this much of the prompt continues it, whatever became of earlier turns.
 _ENDING = 48
 
 
-class Served(NamedTuple):
+class ReplyRender(NamedTuple):
+    """The render from which a reply's text was taken, and how far that text has moved since."""
+
+    messages: Sequence[Message]
+    message: int
+    rendered: Rendered
+    shift: int = 0
+
+
+class ServedReply(NamedTuple):
+    """A text in which the serving prompt runs up to `start`, and the reply from there to `end`."""
+
     text: str
     start: int
     end: int
     notes: Sequence[str]
-    source: Source
+    source: ReplyRender
 
 
 class ServingWriter:
-    """For the prefixes of one conversation, each of which it renders once."""
+    """Writes the replies of one conversation. It renders and searches each prefix at most once."""
 
-    def __init__(self, finder: TurnFinder, forms: ReasoningForms, find: Find, tools: Any) -> None:
-        self._finder, self._forms, self._find, self._tools = finder, forms, find, tools
+    __slots__ = ("_finder", "_forms", "_found", "_replies_only", "_template", "_written", "messages", "renders")
+
+    def __init__(self, template: LearnedTemplate, messages: Sequence[Message], tools: Any, replies_only: bool) -> None:
+        self._template, self._finder, self._forms = template, template.finder, template.reasoning
+        self.messages, self._replies_only = messages, replies_only
+        self.renders = PrefixRenders(template.finder, messages, tools)
         self._found: dict[int, Rendered] = {}
-        self._written: dict[int, Served] = {}
-        # Later callers bring copies with other flags, and a finder recognises only the very same messages.
-        self._messages: list[Message] = []
+        self._written: dict[int, ServedReply] = {}
 
-    def find(self, messages: Sequence[Message]) -> Rendered:
-        """The template's own render."""
-        if len(messages) not in self._found:
-            self._found[len(messages)] = self._find(self._first_seen(messages))
-        return self._found[len(messages)]
+    def find(self, length: int) -> Rendered:
+        """The template's own render of the first `length` messages."""
+        if (found := self._found.get(length)) is None:
+            found = self._found[length] = self._template.find(self.renders, length, self._replies_only)
+        return found
 
-    def prompt(self, history: Sequence[Message]) -> str | None:
-        return self._finder.try_render(self._first_seen(history), self._tools, prompt=True)
-
-    def keeps_history(self, messages: Sequence[Message], example: str, reply: int, before: int) -> bool:
-        """Whether this reply's prompt has the replies `before` a message as the example of all `messages` has them."""
-        found = self.find(messages)
+    def keeps_history(self, example: str, reply: int, before: int) -> bool:
+        """Whether this reply's prompt has the replies `before` a message as `example`, the whole chat's, has them."""
+        found = self.find(len(self.messages))
         history = found.text[: max((end for index, _, end in found.spans if index < before), default=0)]
-        renders = self._finder.try_render(self._first_seen(messages[: reply + 1]), self._tools) is not None
-        return renders and all(text.startswith(history) for text in (example, self.prompt(messages[:reply]) or ""))
+        if self.renders.try_text(reply + 1) is None:
+            return False
+        return example.startswith(history) and (self.renders.prompt(reply) or "").startswith(history)
 
-    def _first_seen(self, messages: Sequence[Message]) -> Sequence[Message]:
-        self._messages += messages[len(self._messages) :]
-        return self._messages[: len(messages)]
+    def write(self, reply: int, within: int = 0) -> ServedReply:
+        """The message with this index as it is served. `within` is the length of a searched prefix that holds it."""
+        if (served := self._written.get(reply)) is None:
+            unchanged = self._as_in_history(reply, within) if within > reply + 1 else None
+            served = self._written[reply] = unchanged or self._write(reply)
+        return served
 
-    def write(self, messages: Sequence[Message]) -> Served:
-        if len(messages) not in self._written:
-            self._written[len(messages)] = self._write(messages, self.find(messages))
-        return self._written[len(messages)]
+    def _as_in_history(self, reply: int, within: int) -> ServedReply | None:
+        """The reply with no search of its own prefix, if the template writes it alike as last turn and as history."""
+        found, closing, message = self._found[within], self._finder.closing, self.messages[reply]
+        if not closing.stop or closing.open_ended or (message.tool_calls and self._finder.missing_after_call):
+            return None
+        if found.notes and _notes_on(reply, found):
+            return None
+        start, end = found.span_of(reply)
+        text, prompt = self.renders.try_text(reply + 1), self.renders.prompt(reply)
+        if text != found.text[:end] + closing.trailer or not text.endswith(closing.stop, start, end):
+            return None
+        if prompt != text[:start] or not self._suits_prompt(message, prompt, text, start):
+            return None
+        return ServedReply(text, start, end, (), ReplyRender(self.messages[:within], reply, found))
 
-    def _write(self, messages: Sequence[Message], found: Rendered) -> Served:
-        last = len(messages) - 1
+    def _write(self, last: int) -> ServedReply:
+        messages, found = self.messages[: last + 1], self.find(last + 1)
         start, end = found.span_of(last)
         context = found.text[:start]
-        prompt = context if found.ends_as_served else self.prompt(messages[:-1])
+        prompt = context if found.ends_as_served else self.renders.prompt(last)
         if prompt is None:  # A greeting has no prompt.
             prompt = context
         if start < len(prompt) < end and found.text.startswith(prompt):  # The reply opens with the prompt's last words.
@@ -73,30 +100,30 @@ class ServingWriter:
         # A template with no generation prompt leaves the header to the model.
         header = context[len(prompt) :] if context.startswith(prompt) else ""
         continues = bool(header) or prompt == context or _ending(prompt) == _ending(context)
-        is_whole = _NOT_WHOLE.isdisjoint(_notes_on(last, found))
-        if self._forms.is_closed_off and self._forms.begun_in(prompt) is None and self._forms.is_in(messages[-1]):
-            is_whole = False
-        if continues and is_whole and self._closes_block(prompt, found.text[start:]):
-            return self._joined(prompt, "", Source(messages, last, found), start - len(header))
+        is_whole = not found.notes or _NOT_WHOLE.isdisjoint(_notes_on(last, found))
+        if continues and is_whole and self._suits_prompt(messages[-1], prompt, found.text, start):
+            return self._joined(prompt, "", ReplyRender(messages, last, found), start - len(header))
         thought, bare = self._forms.apart(messages[-1])
         if not header and (implied := self._finder.implied_header) and context.endswith(implied):
             header = implied
         # A turn that does not continue its prompt may be misshapen there, so it is written as a first reply.
         earlier = messages[:-1] if continues else _request(messages)
-        source = Source([*earlier, bare], len(earlier), self._find([*earlier, bare]))
-        return self._with_reasoning(prompt, thought, source, header)
+        renders = PrefixRenders(self._finder, [*earlier, bare], self.renders.tools)
+        rendered = self._template.find(renders, len(earlier) + 1, self._replies_only)
+        return self._with_reasoning(prompt, thought, ReplyRender(renders.messages, len(earlier), rendered), header)
 
-    def _closes_block(self, prompt: str, turn: str) -> bool:
-        """False if the prompt opens a reasoning block, and the turn leaves it open or opens another."""
-        opening, closing = map(str.strip, self._forms.tags)
-        if self._forms.begun_in(prompt) is None:
-            return True
+    def _suits_prompt(self, reply: Message, prompt: str, text: str, start: int) -> bool:
+        """Whether the turn at `start` closes the reasoning block that the prompt opens, and reasons only if it may."""
+        forms = self._forms
+        if forms.begun_in(prompt) is None:
+            return not (forms.is_closed_off and forms.is_in(reply))
+        (opening, closing), turn = forms.bare_tags, text[start:]
         return closing in turn and not turn.lstrip().startswith(opening)
 
-    def _with_reasoning(self, prompt: str, thought: Thought, source: Source, header: str) -> Served:
+    def _with_reasoning(self, prompt: str, thought: Thought, source: ReplyRender, header: str) -> ServedReply:
         """The prompt decides: it has opened a reasoning block, has closed one, or leaves both to the model."""
         finder, tags, text = self._finder, self._forms.tags, source.rendered.text
-        opening, closing = map(str.strip, tags)
+        opening, closing = self._forms.bare_tags
         reply = source.messages[-1]
         start, end = source.rendered.span_of(source.message)
         begun = self._forms.begun_in(prompt)
@@ -131,20 +158,22 @@ class ServingWriter:
         notes = [] if self._forms.has_tags or thought.closing else ["think_tags_added"]
         return self._joined(prompt, header + text[first:start] + tags.opening + block, source, answer, *notes)
 
-    def _joined(self, prompt: str, lead: str, source: Source, start: int, *more: str) -> Served:
+    def _joined(self, prompt: str, lead: str, source: ReplyRender, start: int, *more: str) -> ServedReply:
         """The prompt, the lead, and the source's render from `start`."""
         last, found = source.message, source.rendered
         own_start, end = found.span_of(last)
         stop = self._finder.missing_after_call if source.messages[-1].tool_calls else ""
         stop = "" if found.text.endswith(stop, 0, end) else stop
-        mended = (*_MENDED, "empty_reasoning") if lead or start > own_start else _MENDED
-        # Reasoning that is still lost here stood where no reasoning can, as in the middle of the answer.
-        notes = [
-            note.replace("lost_reasoning", "lost_reply_text") for note in _notes_on(last, found) if note not in mended
-        ]
+        notes = [*more]
+        if found.notes:
+            mended = (*_MENDED, "empty_reasoning") if lead or start > own_start else _MENDED
+            # Reasoning that is still lost here stood where no reasoning can, as in the middle of the answer.
+            left = (note for note in _notes_on(last, found) if note not in mended)
+            notes[:0] = (note.replace("lost_reasoning", "lost_reply_text") for note in left)
         text = prompt + lead + found.text[start:end] + stop
-        shift = len(prompt) + len(lead) - start
-        return Served(text + found.text[end:], len(prompt), len(text), [*notes, *more], source._replace(shift=shift))
+        if shift := len(prompt) + len(lead) - start:
+            source = source._replace(shift=shift)
+        return ServedReply(text + found.text[end:], len(prompt), len(text), notes, source)
 
 
 def _notes_on(message: int, found: Rendered) -> list[str]:

@@ -1,22 +1,32 @@
-"""Python for a template's statements. Each function gathers its text in a list."""
+"""A whole template as a Python function. That function, and each macro, gathers its text in a list.
 
-from collections.abc import Iterable, Iterator
+The statements that write out the tools are found too, so that their text can be reused by later renders.
+"""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import lru_cache
 from itertools import groupby
+from typing import Any
 
 from jinja2 import nodes
 
-from nemo_sft.templates.fast.compiler.expressions import Expressions
-from nemo_sft.templates.fast.compiler.scopes import Kind, Scopes, Variable
-from nemo_sft.templates.fast.compiler.survey import (
+from nemo_sft.templates.compiler.analysis import (
+    Kind,
+    Scopes,
     Survey,
     Unsupported,
+    Variable,
     is_spread,
     is_text,
     mentions_tools,
     uses_of_loop,
 )
-from nemo_sft.templates.fast.compiler.tool_lists import Dependencies, Lines, Part
+from nemo_sft.templates.compiler.expressions import Expressions
+from nemo_sft.templates.compiler.runtime import SANDBOX, UNDEFINED, TextCache
 
 # The attributes of `loop`, from the position, the last position and the items.
 _PLACES: dict[str | None, tuple[str, Kind]] = {
@@ -31,9 +41,56 @@ _PLACES: dict[str | None, tuple[str, Kind]] = {
     "nextitem": ("({items}[{at} + 1] if {at} < {end} else UNDEFINED)", None),
 }
 _FROM_POSITION = {"index0", "index", "first"}
+_OF_EACH_RENDER = ("messages", "tools", "add_generation_prompt")
+Render = Callable[[list[dict[str, Any]], Any, bool], str]
+
+
+@dataclass
+class ToolBlock:
+    """Statements that write out tools, and assign to no variable outside themselves."""
+
+    body: "Lines"
+    # The list that they write to.
+    output: str
+    # The variables from outside that they read.
+    reads: list[Variable]
+    # Whether it is one pass of a loop. That is worth remembering even within another block, as lists share tools.
+    is_pass: bool
+
+
+# Statements, with each block as a list after its heading.
+Lines = list["str | Lines | ToolBlock"]
+
+
+class Dependencies:
+    """The values on which the text of a tool block depends."""
+
+    def __init__(self, survey: Survey) -> None:
+        self._survey = survey
+        # The variables from outside that each macro reads.
+        self.of_macro: dict[str, list[Variable]] = defaultdict(list)
+
+    def inputs(self, block: ToolBlock) -> list[str] | None:
+        """Code for the values that settle a block's text. None if it may do more than write, or is not worth it."""
+        inputs, found = [], list(dict.fromkeys(block.reads))
+        for variable in found:
+            # The messages differ in every render, so remembering would only cost.
+            if variable.has_state or "messages" in variable.name:
+                return None
+            if variable.name not in self._survey.macros:
+                inputs.append(variable.code)
+                continue
+            # Only then is it sure which code is called, and that the block can see what that reads.
+            if self._survey.macros[variable.name] > 1 or variable.level > 0:
+                return None
+            inputs.append(f"{variable.code} is UNDEFINED")
+            found += [each for each in dict.fromkeys(self.of_macro[variable.name]) if each not in found]
+        return inputs
 
 
 class Statements:
+    """Python for a template's statements."""
+
     def __init__(self, survey: Survey, scopes: Scopes, expressions: Expressions, dependencies: Dependencies) -> None:
         self._survey, self._scopes, self._expressions, self._dependencies = survey, scopes, expressions, dependencies
         self._output = "out"
@@ -58,12 +115,12 @@ class Statements:
             case nodes.Output():
                 lines = self._write(node)
                 calls_macro = any(each.name in self._survey.macros for each in self._scopes.reads[start:])
-                return [self._part(lines, start)] if mentions_tools(node) and not calls_macro else lines
+                return [self._tool_block(lines, start)] if mentions_tools(node) and not calls_macro else lines
             case nodes.If():
                 return self._if(node)
             case nodes.For(recursive=False):
                 lines = self._for(node)
-                return [self._part(lines, start)] if mentions_tools(node.iter) else lines
+                return [self._tool_block(lines, start)] if mentions_tools(node.iter) else lines
             case nodes.Assign(target=nodes.Name(name=name)) if name in self._survey.namespaces:
                 return self._new_namespace(name, node.node)  # type: ignore[arg-type]
             case nodes.Assign():
@@ -90,16 +147,16 @@ class Statements:
         yield output
         self._output = outer
 
-    def _part(self, lines: Lines, start: int) -> Part:
+    def _tool_block(self, lines: Lines, start: int) -> ToolBlock:
         """A statement of this scope, whose reads begin at `start`."""
         reads = [v for v in self._scopes.reads[start:] if v.level <= self._scopes.level]
-        return Part(lines, self._output, reads, is_pass=False)
+        return ToolBlock(lines, self._output, reads, is_pass=False)
 
-    def _inner_part(self, lines: Lines, start: int, output: str, *, is_pass: bool) -> Part:
+    def _inner_tool_block(self, lines: Lines, start: int, output: str, *, is_pass: bool) -> ToolBlock:
         """All of a scope just inside this one."""
         inner = self._scopes.level + 1
         reads = [v for v in self._scopes.reads[start:] if v.level < inner or (v.level == inner and v.is_parameter)]
-        return Part(lines, output, reads, is_pass)
+        return ToolBlock(lines, output, reads, is_pass)
 
     def _write(self, node: nodes.Output) -> Lines:
         pieces: list[str] = []
@@ -170,7 +227,7 @@ class Statements:
                 lines += [f"if {code} is OMITTED:", [f"{code} = {self._expressions.value(default).text}"]]
             body = self._block(node.body)
         if node.name in self._survey.given_tools:
-            body = [self._inner_part(body, start, "out", is_pass=False)]
+            body = [self._inner_tool_block(body, start, "out", is_pass=False)]
         lines += ["out = []", *body, "return ''.join(out)"]
         self._dependencies.of_macro[node.name] += [each for each in scopes.reads[start:] if each.level <= scopes.level]
         return [f"def {scopes.assign(node.name)}({', '.join(parameters)}):", [*opening, *lines]]
@@ -197,7 +254,7 @@ class Statements:
             self._loops.pop()
         body = [*opening, *body]
         if mentions_tools(node.iter):
-            body = [self._inner_part(body, start, self._output, is_pass=True)]
+            body = [self._inner_tool_block(body, start, self._output, is_pass=True)]
         if not node.else_:
             return [*lines, body]
         # As in Jinja, only a pass that reaches its end counts.
@@ -238,3 +295,72 @@ class Statements:
             f"{end} = len({items}) - 1",
             f"for {at}, {target} in enumerate({items}):",
         ]
+
+
+class Program:
+    """One template's code, which is yet to be given its variables."""
+
+    def __init__(self, source: str) -> None:
+        tree = SANDBOX.parse(source)
+        survey = Survey(tree)
+        self._scopes, self._dependencies = Scopes(survey), Dependencies(survey)
+        self._expressions = Expressions(survey, self._scopes)
+        parameters = ", ".join(self._scopes.from_caller(name).code for name in _OF_EACH_RENDER)
+        body = Statements(survey, self._scopes, self._expressions, self._dependencies).template(tree)
+        given = {name: each.code for name, each in self._scopes.given.items() if name not in _OF_EACH_RENDER}
+        lines: Lines = [
+            f"def bind(json, recall, {', '.join(given.values())}):",
+            [f"def render({parameters}):", body, "return render"],
+        ]
+        self.code = "\n".join(self._indented(lines, ""))
+        with warnings.catch_warnings(action="ignore", category=SyntaxWarning):  # For the likes of `1 is none`.
+            exec(compile(self.code, "<chat template>", "exec"), self._expressions.names)
+        self._bind = self._expressions.names["bind"]
+        self._defaults = {name: SANDBOX.globals.get(name, UNDEFINED) for name in given}
+
+    def bind(self, variables: Mapping[str, Any], texts: TextCache) -> Render | None:
+        """A function of the messages, the tools and whether to add a prompt. None if a variable hides a global."""
+        if not SANDBOX.globals.keys().isdisjoint(variables):
+            return None
+        return self._bind(texts.json, texts.recall, *map(variables.get, self._defaults, self._defaults.values()))
+
+    def _indented(self, lines: Lines, indent: str, is_remembered: bool = False) -> Iterator[str]:
+        for line in lines or ["pass"]:
+            if isinstance(line, str):
+                yield indent + line
+            elif not isinstance(line, ToolBlock):
+                yield from self._indented(line, indent + " ", is_remembered)
+            elif (is_remembered and not line.is_pass) or (inputs := self._dependencies.inputs(line)) is None:
+                yield from self._indented(line.body, indent, is_remembered)
+            else:
+                yield from self._indented(self._remembered(line, inputs), indent, True)
+
+    def _remembered(self, block: ToolBlock, inputs: list[str]) -> Lines:
+        found, start, output = self._scopes.new_name(), self._scopes.new_name(), block.output
+        return [
+            f"if type({found} := recall({self._expressions.constant(object())}, {', '.join(inputs)})) is str:",
+            [f"{output}.append({found})"],
+            "else:",
+            [f"{start} = len({output})", *block.body, f"{found}(''.join({output}[{start}:]))"],
+        ]
+
+
+@lru_cache(maxsize=256)
+def compiled(source: str) -> Program | None:
+    """None for a template that is left to Jinja."""
+    try:
+        return Program(source)
+    except Exception:  # `Unsupported`, Python's limits on nesting, or a change in Jinja's private names.
+        return None
+
+
+class Compiler:
+    """One pipeline's compiled templates, which share the text that they have made of tools."""
+
+    def __init__(self) -> None:
+        self.texts = TextCache()
+
+    def function(self, source: str, variables: Mapping[str, Any]) -> Render | None:
+        """None where the template, or one of these variables, is left to Jinja."""
+        program = compiled(source)
+        return program.bind(variables, self.texts) if program else None

@@ -1,19 +1,20 @@
-"""Scaffolding learned by turn, for conversations whose whole shape seldom recurs, such as traces with tools.
+"""A cache of the search's answers by turn, which spares the search for most conversations.
 
-The text and every serving prompt are real renders of the row. What the template wrote around a reply's fields is read
-off them, and looked up: the search's answer for one turn holds for any other with the same scaffolding.
+A turn's scaffolding is what the template writes around the reply's fields, such as `<think>\\n` before its reasoning
+and `\\n</think>\\n\\n` before its text. The search's answer for one turn holds for any other with the same scaffolding.
+The text and every serving prompt are still real renders of the row. The scaffolding is read off them, and looked up.
 """
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
 
 from nemo_sft.core.conversation import INSTRUCTING_ROLES, Message
 from nemo_sft.templates.anchors import REASONING_TAG
+from nemo_sft.templates.boundaries import differ_beyond_spacing
 from nemo_sft.templates.omissions import Note, loses_arguments
-from nemo_sft.templates.prompt_checks import PromptChecks
 from nemo_sft.templates.rendering import to_json
-from nemo_sft.templates.search import Rendered
-from nemo_sft.templates.turns import TurnFinder
+from nemo_sft.templates.search import WHOLE_PROMPT, PromptChecks, Rendered, TurnFinder
+from nemo_sft.templates.traits import PrefixRenders
 
 _MOST_TURNS = 4096
 # A field that is not this near to the one before it counts as left out.
@@ -21,15 +22,16 @@ _LONGEST_LEAD = 400
 _OMISSIONS, _ADDITIONS = ("lost_text_beside_calls", "lost_reasoning"), ("empty_reasoning", "doubled_reasoning")
 
 
-class _Turn(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class _Turn:
     """What the search said of a reply."""
 
-    # From where its scaffolding begins.
+    # Counted from where its scaffolding begins.
     start: int
     # The text that ends it, and how often that stands in the reply. For the last turn, it runs to the render's end.
     closing: str
     closings: int
-    # From the closing's start.
+    # Counted from the closing's start.
     end: int
     appended: str
     omissions: Sequence[str]
@@ -37,44 +39,39 @@ class _Turn(NamedTuple):
     stops_otherwise: bool
 
 
-class _Place(NamedTuple):
-    """Where a reply's scaffolding begins, and where its fields begin and end. Of its calls, only one name counts."""
-
-    message: int
-    origin: int
-    first: int
-    last: int
-    fields_left_out: int
+# A reply's index; where its scaffolding begins; where its fields begin and end; and how many of them are left out.
+# Of its calls, only the first one's name counts as a field.
+_Place = tuple[int, int, int, int, int]
 
 
-class TurnScaffolds:
+class TurnCache:
     def __init__(self, finder: TurnFinder) -> None:
         self._finder = finder
-        # None for scaffolding of which the search has said two things.
+        # By scaffolding. None where the search has given two different answers.
         self._turns: dict[Hashable, _Turn | None] = {}
 
-    def find(self, messages: Sequence[Message], tools: Any) -> Rendered | None:
-        """The text with the replies' spans, or None where only a search will do."""
-        if not self._turns:
-            return None
-        return _Walk(self._finder, messages, tools).run(lambda scaffolding, _: self._turns.get(scaffolding))
+    def find(self, renders: PrefixRenders, length: int) -> Rendered | None:
+        """The render of the first `length` messages with the replies' spans, or None where only a search will do."""
+        return _Walk(self._finder, renders, length).run(self._known) if self._turns else None
 
-    def learn(self, messages: Sequence[Message], tools: Any, searched: Rendered) -> None:
-        """From a search's spans of the replies, if walking with what they teach gives the same again."""
+    def _known(self, scaffolding: Hashable, place: _Place) -> _Turn | None:
+        return self._turns.get(scaffolding)
+
+    def learn(self, renders: PrefixRenders, length: int, searched: Rendered) -> None:
+        """Keep the turns of a search, if a walk that uses them gives the search's result again."""
         if len(self._turns) >= _MOST_TURNS:
             return
-        spans = {index: (start, end) for index, start, end in searched.spans}
-        lessons: list[tuple[Hashable, _Turn]] = []
+        messages, spans = renders.messages[:length], {index: (start, end) for index, start, end in searched.spans}
+        new: list[tuple[Hashable, _Turn]] = []
 
-        def teach(scaffolding: Hashable, place: _Place) -> _Turn | None:
-            span = spans.get(place.message)
+        def searched_turn(scaffolding: Hashable, place: _Place) -> _Turn | None:
+            span = spans.get(place[0])
             if turn := span and self._turn_of(messages, searched, place, *span):
-                lessons.append((scaffolding, turn))
+                new.append((scaffolding, turn))
             return turn or None
 
-        walked = _Walk(self._finder, messages, tools).run(teach)
-        if walked and walked.agrees_with(searched):
-            for scaffolding, turn in lessons:
+        if _Walk(self._finder, renders, length).run(searched_turn) == searched:
+            for scaffolding, turn in new:
                 if self._turns.setdefault(scaffolding, turn) != turn:
                     self._turns[scaffolding] = None
 
@@ -109,68 +106,80 @@ class TurnScaffolds:
 class _Walk:
     """One pass through a render. A field that is found in the wrong place leaves scaffolding that is not known."""
 
-    def __init__(self, finder: TurnFinder, messages: Sequence[Message], tools: Any) -> None:
-        self._finder, self._messages, self._tools = finder, messages, tools
-        self._text = finder.render(messages, tools)
+    __slots__ = ("_finder", "_messages", "_renders", "_text")
+
+    def __init__(self, finder: TurnFinder, renders: PrefixRenders, length: int) -> None:
+        self._finder, self._renders = finder, renders
+        self._messages, self._text = renders.messages[:length], renders.text(length)
 
     def run(self, turn_for: Callable[[Hashable, _Place], _Turn | None]) -> Rendered | None:
-        finder, messages, text = self._finder, self._messages, self._text
-        checks = PromptChecks(messages, text, self._prompt)
+        finder, renders, messages, text = self._finder, self._renders, self._messages, self._text
+        checks: PromptChecks | None = None
         spans: list[tuple[int, int, int]] = []
         # The search lists its notes in this order.
         omissions: list[Note] = []
-        notes: list[Note] = [(None, "lost_tool_definitions")] if self._tools and not finder.shows_tools else []
+        notes: list[Note] = [(None, "lost_tool_definitions")] if renders.tools and not finder.shows_tools else []
         losses: list[Note] = []
         stops: list[Note] = []
+        # The first message after the previous reply, and where that reply ends.
         context = end = 0
-        appended, ends_as_served = "", False
+        appended, ends_as_served, last = "", False, len(messages) - 1
+        # A template may never write these, which their text alone cannot show: it may stand elsewhere too.
+        instructions: tuple[str, ...] = ()
         for index, message in enumerate(messages):
             if message.role != "assistant":
+                if message.role in INSTRUCTING_ROLES:
+                    instructions += (message.role,)
                 continue
-            history = checks.history(index)
-            if context == index or (prompt := self._prompt(history)) is None:
-                return None
-            if (parting := self._parting(before := messages[context:index], end, prompt)) is None:
-                return None
-            origin, ending = parting
-            if (read := self._read(index, end, origin)) is None:
-                return None
-            # A template may never write these, which their text alone cannot show: it may stand elsewhere too.
-            instructions = [each.role for each in before if each.role in INSTRUCTING_ROLES]
-            if (turn := turn_for((ending, *instructions, *read[0]), read[1])) is None:
-                return None
-            if (closes_at := self._closing(index, read[1].last, turn)) < 0:
-                return None
-            start, end, context = origin + turn.start, closes_at + turn.end, index + 1
-            spans.append((index, start, end))
-            if len(history) < index:
-                differs = checks.differs_nearby(index, ending, origin, start)
+            if is_whole := index <= WHOLE_PROMPT or index == last:
+                prompt = renders.prompt(index)
             else:
-                differs = (ending is not None or start > origin) and checks.differs(prompt, start)
-            if differs:
+                checks = checks or PromptChecks(messages, text, renders)
+                prompt = renders.prompt_after(history := checks.nearby(index))
+                is_whole = len(history) == index
+            if context == index or prompt is None:
+                return None
+            if text.startswith(prompt):
+                origin, ending = len(prompt), None
+                if end > origin or self._past(messages[context:index], end, origin) is None:
+                    return None
+            elif parting := self._parting(messages[context:index], end, prompt):
+                origin, ending = parting
+            else:
+                return None
+            scaffolding: list[Hashable] = [ending, instructions]
+            if (place := self._read(index, end, origin, scaffolding)) is None:
+                return None
+            if (turn := turn_for(tuple(scaffolding), place)) is None:
+                return None
+            if (closes_at := self._closing(index, place[3], turn)) < 0:
+                return None
+            start, end, context, instructions = origin + turn.start, closes_at + turn.end, index + 1, ()
+            spans.append((index, start, end))
+            if checks and not is_whole:
+                if checks.differs_nearby(index, ending, origin, start):
+                    notes.append((index, "differs_from_serving"))
+            elif (ending is not None or start > origin) and differ_beyond_spacing(prompt, text[:start]):
                 notes.append((index, "differs_from_serving"))
             if turn.omissions:
                 omissions += [(index, note) for note in turn.omissions]
-            if turn.additions:
-                notes += [(index, note) for note in turn.additions]
+            for note in turn.additions:
+                notes.append((index, note))
             if message.tool_calls and loses_arguments(message, text[start:end], finder.dialect):
                 if len(message.tool_calls) > 1 and finder.dialect.shows_arguments:  # A whole call may be left out.
                     return None
                 losses.append((index, "lost_arguments"))
             if turn.stops_otherwise:
                 stops.insert(0, (index, "differs_from_serving"))
-            if context == len(messages):
-                appended, ends_as_served = turn.appended, start == len(prompt) and text.startswith(prompt)
-        rest = messages[context:]
-        if rest and (any(each.role in INSTRUCTING_ROLES for each in rest) or self._past(rest, end, len(text)) is None):
+            if index == last:
+                appended = turn.appended
+                ends_as_served = ending is None and start == origin
+        if context <= last and (instructions or self._past(messages[context:], end, len(text)) is None):
             return None
         return Rendered(text + appended, spans, omissions + notes + losses + stops, len(appended), ends_as_served)
 
-    def _prompt(self, history: Sequence[int]) -> str | None:
-        return self._finder.prompt_after(self._messages, history, self._tools)
-
     def _past(self, context: Sequence[Message], at: int, limit: int) -> int | None:
-        """The end of the last one's text; None unless all are written between `at` and `limit`."""
+        """The end of the last message's text; None unless all the messages are written between `at` and `limit`."""
         text = self._text
         for message in context:
             if message.reasoning or message.tool_calls:
@@ -185,17 +194,15 @@ class _Walk:
         return at
 
     def _is_moved(self, instruction: Message) -> bool:
-        """Whether the render has its text more often than the rest of the row does."""
+        """Whether the render has the instruction's text more often than the rest of the row does."""
         core, others = instruction.content.strip(), [each for each in self._messages if each is not instruction]
         texts = [text for each in others for text in (each.content, each.reasoning) if text]
-        texts.append(repr((self._tools, [each.tool_calls for each in others])))
+        texts.append(repr((self._renders.tools, [each.tool_calls for each in others])))
         return self._text.count(core) > sum(text.count(core) for text in texts)
 
-    def _parting(self, context: Sequence[Message], at: int, prompt: str) -> tuple[int, str | None] | None:
-        """Where the reply's scaffolding begins. Unless the text continues the prompt, also what that has from there."""
+    def _parting(self, context: Sequence[Message], at: int, prompt: str) -> tuple[int, str] | None:
+        """For a text that departs from the prompt: where the reply's scaffolding begins, and the prompt from there."""
         text = self._text
-        if text.startswith(prompt):
-            return None if at > len(prompt) or self._past(context, at, len(prompt)) is None else (len(prompt), None)
         if not (core := context[-1].content.strip()):
             return None
         if (found := prompt.rfind(core)) < 0 and (found := prompt.rfind(core := _escaped(core))) < 0:
@@ -207,13 +214,13 @@ class _Walk:
         origin = parted if agrees else origin
         return (origin, prompt[parted:]) if text.endswith(core, 0, origin) else None
 
-    def _read(self, index: int, previous_end: int, origin: int) -> tuple[list[Hashable], _Place] | None:
-        """The kind of turn and the text that leads up to each of its fields; and where those stand."""
+    def _read(self, index: int, previous_end: int, origin: int, scaffolding: list[Hashable]) -> _Place | None:
+        """Find the reply's fields. Add to `scaffolding` the kind of turn, and the text that leads up to each field."""
         text, messages = self._text, self._messages
         message = messages[index]
         content, calls = message.content, message.tool_calls
         following = messages[index + 1].role if index + 1 < len(messages) else None
-        scaffolding: list[Hashable] = [messages[index - 1].role, following, len(calls)]
+        scaffolding += (messages[index - 1].role, following, len(calls))
         fields = [message.reasoning or "", content]
         if "<" in content and "</think>" in content:
             pieces = REASONING_TAG.split(content)
@@ -231,7 +238,7 @@ class _Walk:
             else:
                 scaffolding.append(text[at:found])
                 first, at = found if first < 0 else first, found + len(core)
-        return None if found < 0 else (scaffolding, _Place(index, origin, first, at, left_out))
+        return None if found < 0 else (index, origin, first, at, left_out)
 
     def _closing(self, index: int, at: int, turn: _Turn) -> int:
         """Where the reply's closing starts, or -1."""

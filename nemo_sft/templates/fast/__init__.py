@@ -1,1 +1,0 @@
-"""Shortcuts for finding who wrote what, each checked against a real render."""

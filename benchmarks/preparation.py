@@ -3,7 +3,7 @@
     python benchmarks/preparation.py                               # every workload, at its usual size
     python benchmarks/preparation.py agent:2000 chat-smollm2       # some, with or without a number of rows
     python benchmarks/preparation.py agent --traces MINE.jsonl
-    python benchmarks/preparation.py agent-split --tenfold --no-trl
+    python benchmarks/preparation.py agent-whole --tenfold --no-trl
 
 Each line of the table is printed as soon as it is measured, and each single run goes to stderr. Every run is a new
 process, forked from one that has only imported the libraries.

@@ -64,19 +64,20 @@ class Workload(NamedTuple):
 _AGENT = Workload("Agent traces, Qwen3", "traces", 20_000, 4096)
 _CHAT = Workload("Chats, Qwen3", "chats", 100_000)
 _VARIABLES = Workload("Variables on every row, Qwen3", "chats", 10_000, rewrite=with_variables, against="reference")
-_SPLIT = {"history": "split"}
-_TURNS = Workload("", "chats", 0, 512, options=_SPLIT | {"on_unsupervised": "drop"}, against="turns")
+_WHOLE = {"options": {"history": "template"}, "against": "default"}
+_TURNS = Workload("", "chats", 0, 512, options={"on_unsupervised": "drop"}, against="turns")
 WORKLOADS = {
     "agent": _AGENT,
-    "agent-split": _AGENT._replace(title='Agent traces, Qwen3, history="split"', options=_SPLIT, against="default"),
+    "agent-whole": _AGENT._replace(title='Agent traces, Qwen3, history="template"', **_WHOLE),
     "agent-glm": _AGENT._replace(title="Agent traces, GLM-4.5's template", template="glm4moe"),
     "agent-gemma": _AGENT._replace(title="Agent traces, Gemma 4's template", template="gemma4"),
     "chat-smollm2": _CHAT._replace(title="Chats, SmolLM2", tokenizer=SMOLLM2),
     "chat-qwen3": _CHAT,
+    "chat-whole": _CHAT._replace(title='Chats, Qwen3, history="template"', **_WHOLE),
     "think": _CHAT._replace(title="Chats with inline `<think>`, Qwen3", rewrite=with_inline_reasoning),
     "name": _CHAT._replace(title="Chats with a `name` key, Qwen3", rewrite=with_names),
     "kwargs": _VARIABLES,
     "kwargs-printed": _VARIABLES._replace(title="Variables on every row, Llama 3.1's template", template="llama3_1"),
-    "turns": _TURNS._replace(title='4 turns, Qwen3, history="split" at 512', rows=1000, turns=4),
-    "turns-long": _TURNS._replace(title='40 turns, Qwen3, history="split" at 512', rows=100, turns=40),
+    "turns": _TURNS._replace(title="4 turns at 512 tokens, Qwen3", rows=1000, turns=4),
+    "turns-long": _TURNS._replace(title="40 turns at 512 tokens, Qwen3", rows=100, turns=40),
 }

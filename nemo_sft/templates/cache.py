@@ -30,7 +30,8 @@ SEARCHED_BY_REFERENCE = "chats searched without the fast path"
 
 _MOST_TEMPLATES = 64
 # Primes, so that rows which each take the same number of steps are not all checked at the same step.
-_RENDERS_APART, _SEARCHES_APART = 251, 127
+_RENDERS_APART, _SEARCHES_APART, _LATER_SEARCHES_APART = 251, 127, 509
+_EARLY_SEARCHES = 2048
 
 
 class SpotChecks:
@@ -47,6 +48,8 @@ class SpotChecks:
     def search_is_due(self) -> bool:
         """Also at each power of two, so that a small dataset is checked more closely."""
         number = next(self._searches)
+        if number >= _EARLY_SEARCHES:
+            return number % _LATER_SEARCHES_APART == 0
         return number % _SEARCHES_APART == 0 or (2 < number < _SEARCHES_APART and number.bit_count() == 1)
 
 

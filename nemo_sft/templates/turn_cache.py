@@ -185,7 +185,7 @@ class _Walk:
             if message.reasoning or message.tool_calls:
                 return None
             core = message.content.strip()
-            if (found := text.find(core, at, limit)) < 0:
+            if (found := _find(text, core, at, limit)) < 0:
                 found = text.find(core := _escaped(core), at, limit)
             if found >= 0:
                 at = found + len(core)
@@ -221,7 +221,7 @@ class _Walk:
         content, calls = message.content, message.tool_calls
         following = messages[index + 1].role if index + 1 < len(messages) else None
         scaffolding += (messages[index - 1].role, following, len(calls))
-        fields = [message.reasoning or "", content]
+        fields = [message.reasoning, content]
         if "<" in content and "</think>" in content:
             pieces = REASONING_TAG.split(content)
             fields[1:] = pieces[::2]
@@ -230,9 +230,12 @@ class _Walk:
             fields.append(calls[0].id or "" if self._finder.dialect.shows_only_ids else calls[0].name)
         first, at, left_out, found = -1, origin, 0, -1
         for field in fields:
-            if not (core := field.strip()):
+            if not (field and (core := field.strip())):
                 scaffolding.append(found := -1)
-            elif (found := text.find(core, at, at + len(core) + _LONGEST_LEAD)) < 0:
+            elif text.startswith(core, at):
+                scaffolding.append("")
+                first, found, at = at if first < 0 else first, at, at + len(core)
+            elif (found := _find(text, core, at, at + len(core) + _LONGEST_LEAD)) < 0:
                 scaffolding.append(None)
                 left_out += 1
             else:
@@ -245,6 +248,8 @@ class _Walk:
         text, closing, calls = self._text, turn.closing, self._messages[index].tool_calls
         if index == len(self._messages) - 1:
             found = len(text) - len(closing) if text.endswith(closing, at) else -1
+        elif not calls and text.startswith(closing, at):
+            return at
         else:
             found = text.find(closing, at)
             for _ in range(turn.closings - 1):
@@ -260,6 +265,12 @@ class _Walk:
                 return -1
             at += len(label)
         return found
+
+
+def _find(text: str, sought: str, start: int, end: int) -> int:
+    """As `text.find`, which takes several times as long over a long string as `startswith` does."""
+    at = text.find(sought[:16], start, end)
+    return at if at < 0 or text.startswith(sought, at, end) else text.find(sought, at, end)
 
 
 def _escaped(text: str) -> str:

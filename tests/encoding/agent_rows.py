@@ -9,8 +9,9 @@ from nemo_sft.core.errors import RowError
 from nemo_sft.core.options import Options
 from nemo_sft.encoding.encoder import Encoder
 from nemo_sft.formats import read_conversation
-from nemo_sft.templates.fast.checks import Checks
+from nemo_sft.templates.cache import FROM_KNOWN_TURNS, SEARCHED_BY_REFERENCE, SpotChecks
 from tests.chats import TOOLS, assistant, call, system, tool, user
+from tests.encoding.encoded import snapshot
 
 ODD = [
     " ",
@@ -65,20 +66,27 @@ def trace(random, *, exchanges=3, words=ODD, oddness=0.1, text_beside_calls=0.15
     return row
 
 
+def qwen3():
+    return snapshot("qwen3"), snapshot("qwen3").vocabulary.chat_template
+
+
 @contextmanager
 def unchecked():
     """A spot check hands back the reference's result, which would hide a fault."""
-    with patch.object(Checks, "render_is_due", lambda _: False), patch.object(Checks, "search_is_due", lambda _: False):
+    with (
+        patch.object(SpotChecks, "render_is_due", lambda _: False),
+        patch.object(SpotChecks, "search_is_due", lambda _: False),
+    ):
         yield
 
 
-def results(snapshot, template, rows, *, tokens=False, **options):
+def results(tokenizer, template, rows, *, tokens=False, **options):
     """Each row's drafts or fitted examples, or its error; and the paths taken. By default, of one whole render."""
     options = Options(**{"history": "template", "overflow": "truncate"} | options)
-    encoder, found = Encoder(snapshot, {"default": template}, options, datetime(2026, 1, 1)), []
+    encoder, found = Encoder(tokenizer, {"default": template}, options, datetime(2026, 1, 1)), []
     for row in rows:
-        conversation = read_conversation(row, options)
         try:
+            conversation = read_conversation(row, options)
             drafts = encoder.draft(conversation, with_uncut=False)
         except RowError as error:
             found.append(str(error))
@@ -94,15 +102,15 @@ def results(snapshot, template, rows, *, tokens=False, **options):
     return found, Counter(encoder.paths)
 
 
-def compare(snapshot, template, rows, *, again=False, **options):
-    """Holds the fast path to the reference, with no row declined. Gives the results and the fast paths taken.
+def compare(tokenizer, template, rows, *, again=False, **options):
+    """Holds the fast path to the reference. Gives the results, and the number that came from the turn cache.
 
     With `again`, the fast path gets the rows twice, so that it uses whatever it has learned from them.
     """
     with unchecked():
-        quick, paths = results(snapshot, template, rows * (1 + again), **options)
-    exact, _ = results(snapshot, template, rows, fast=False, **options)
+        quick, paths = results(tokenizer, template, rows * (1 + again), **options)
+    exact, _ = results(tokenizer, template, rows, fast=False, **options)
     for number, ours in enumerate(quick):
         assert ours == exact[number % len(rows)], rows[number % len(rows)]
-    assert not paths["reference search"]
-    return exact, paths
+    assert not paths[SEARCHED_BY_REFERENCE]
+    return exact, paths[FROM_KNOWN_TURNS]

@@ -1,4 +1,4 @@
-"""Replies beside their serving prompts, on templates with habits that no stock one has, and what the user is told."""
+"""Replies beside their serving prompts, on templates with traits that no stock one has, and what the user is told."""
 
 import warnings
 
@@ -83,9 +83,9 @@ REASONING = {
 
 
 @pytest.mark.parametrize("fast", [False, True])
-@pytest.mark.parametrize("habit", REASONING)
-def test_split_trains_reasoning_once(smol, habit, fast):
-    source, reply, expected = REASONING[habit]
+@pytest.mark.parametrize("trait", REASONING)
+def test_split_trains_reasoning_once(smol, trait, fast):
+    source, reply, expected = REASONING[trait]
     dataset, warned = told(smol, user("Q"), reply, chat_template=source, history="split", fast=fast)
     [(_, prompt), (_, trained), *_] = runs(dataset[0])
     assert prompt == template_ids(smol, [user("Q")], chat_template=source, add_generation_prompt=True)
@@ -94,9 +94,9 @@ def test_split_trains_reasoning_once(smol, habit, fast):
     assert ("empty_reasoning" in read_report(dataset).notes) == expected.startswith("\n</think>")
 
 
-@pytest.mark.parametrize("habit", ["after an empty block", "opened in every turn"])
-def test_a_doubled_block_is_told_of_in_a_whole_render(smol, habit):
-    dataset, _ = told(smol, user("Q"), INLINE, chat_template=REASONING[habit][0], history="template")
+@pytest.mark.parametrize("trait", ["after an empty block", "opened in every turn"])
+def test_a_doubled_block_is_told_of_in_a_whole_render(smol, trait):
+    dataset, _ = told(smol, user("Q"), INLINE, chat_template=REASONING[trait][0], history="template")
     assert read_report(dataset).notes == {"doubled_reasoning": 1}
 
 

@@ -3,9 +3,13 @@
 import copy
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from tokenizers import AddedToken
 
-from nemo_sft.core.conversation import Conversation, Message, PlainText
+from nemo_sft.core.conversation import Conversation, Message, PlainText, ToolCall
+from nemo_sft.encoding.control_tokens import TypedTokens
+from nemo_sft.tokenization import interface
 from nemo_sft.tokenization.adapters import adapt
 from tests import resources
 from tests.chats import assistant, ids_of, template_ids, user
@@ -115,3 +119,44 @@ def test_developer_on_stock_templates(name):
     [row] = fitted(encoder_of(name), Conversation([Message("developer", "Rhyme"), *exchange("a", "b").messages]))
     messages = [{"role": "system", "content": "Rhyme"}, user("a"), assistant("b")]
     assert row.example.ids.tolist() == template_ids(resources.tokenizer(name), messages)
+
+
+SPECIAL = ["<|end|>", "[INST]", '<|"|>', "\n<turn\\>", "<｜用户｜>"]
+PAIRED = ["<think>", "</think>", "<call>", "</call>"]
+ADDED = {text: interface.AddedToken(number, text in SPECIAL) for number, text in enumerate(SPECIAL + PAIRED)}
+
+
+class AlwaysWalking(TypedTokens):
+    def _may_hold_tokens(self, conversation):
+        return True
+
+
+texts = st.lists(st.sampled_from([*ADDED, "<think>a</think>", *["a", "\n", "<", '"'] * 3]), max_size=3).map("".join)
+values = st.recursive(
+    texts | st.just(2**70), lambda inner: st.lists(inner, max_size=1) | st.dictionaries(texts, inner, max_size=1)
+)
+objects = st.dictionaries(st.just("key"), values, min_size=1)
+
+
+def one_message(**fields):
+    return Conversation([Message(**{"role": "assistant", "content": ""} | fields)])
+
+
+conversations = st.one_of(
+    st.builds(one_message, role=st.sampled_from(["user", "assistant"]), content=texts),
+    st.builds(one_message, content=st.builds("<think>{}</think>{}".format, texts, texts)),
+    st.builds(one_message, reasoning=texts),
+    st.builds(one_message, extra=objects),
+    st.builds(one_message, tool_calls=st.tuples(st.builds(ToolCall, st.just("f"), objects))),
+    st.builds(one_message, tool_calls=st.tuples(st.builds(ToolCall, texts, st.just({}), texts))),
+    objects.map(lambda tool: Conversation(tools=[tool])),
+    objects.map(lambda variables: Conversation(template_kwargs=variables)),
+)
+
+
+@settings(max_examples=400)
+@given(conversations)
+def test_the_scan_and_the_walk_agree(conversation):
+    """The quick scan for typed tokens never passes a conversation in which the full walk finds one."""
+    quick, full = (kind(ADDED, ADDED, "<|end|>") for kind in (TypedTokens, AlwaysWalking))
+    assert quick.hide(conversation, "0") == full.hide(conversation, "0")

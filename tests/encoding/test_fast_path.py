@@ -1,27 +1,24 @@
 """The fast path gives exactly the reference path's output, or steps aside."""
 
 import copy
+import json
+import subprocess
 import sys
-from datetime import datetime
 from functools import cache
+from random import Random
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nemo_sft import PromptCompletionSFTPreprocessingConfig, make_sft_dataset, read_report
-from nemo_sft.core.conversation import Message
-from nemo_sft.templates.boundaries import ScaffoldMatcher
-from nemo_sft.templates.fast.scaffolds import Scaffolds
-from nemo_sft.templates.fast.tracing import Tracer
-from nemo_sft.templates.rendering import ChatTemplate
-from nemo_sft.templates.turns import TurnFinder
+from nemo_sft import PromptCompletionSFTPreprocessingConfig, TiktokenTokenizer, make_sft_dataset, read_report
 from nemo_sft.tokenization import fast
 from nemo_sft.tokenization.adapters import adapt
 from nemo_sft.tokenization.interface import MarkedText
-from tests import resources
+from tests import resources, stand_ins
 from tests.chats import assistant, system, user
+from tests.encoding.agent_rows import trace
 
 NAMES = ["smol", "gpt2", "qwen3", "llama2-chat"]
 ODD = ["<|im_end|>", "</s>", "<think>", "</think>", "e\u0301", "▁", "\r\n", "  ", "'S", "\x04", "123456", "中文", "🦩"]
@@ -78,9 +75,9 @@ def test_whole_datasets_are_equal(name):
     assert quick.to_dict() == exact.to_dict()
     ours, theirs = read_report(quick), read_report(exact)
     assert ours.paths["fastokens"] > 50
-    assert sum(count for path, count in ours.paths.items() if path.startswith("scaffold")) > 3
-    assert "reference search" not in ours.paths
-    assert set(theirs.paths) == {"reference search", "reference tokenizer"}
+    assert ours.paths["chats matched to known turns"] > 500
+    assert "chats searched without the fast path" not in ours.paths
+    assert set(theirs.paths) == {"chats searched without the fast path", "reference tokenizer"}
     assert (ours.notes, ours.dropped) == (theirs.notes, theirs.dropped)
 
 
@@ -107,7 +104,7 @@ def test_a_late_disagreement_discards_everything_that_the_fast_encoder_made(monk
     monkeypatch.setattr(fast._Engine, "encode", faulty)
     rows = plain_rows(2600)
     dataset = make_sft_dataset(rows, reference("smol"), num_proc=1)
-    assert "fast path disagreed" in str(read_report(dataset))
+    assert "fast path disagreed" in str(read_report(dataset).paths)
     assert "fastokens" not in read_report(dataset).paths
     assert dataset[7]["input_ids"] == make_sft_dataset(rows[7:8], reference("smol"), fast=False)[0]["input_ids"]
 
@@ -135,7 +132,7 @@ def test_without_the_accelerators_installed(monkeypatch):
     monkeypatch.setitem(sys.modules, "gigatoken", None)
     monkeypatch.setitem(sys.modules, "fastokens", None)
     dataset = make_sft_dataset(plain_rows(9), reference("smol"))
-    assert read_report(dataset).paths == {"scaffold": 9, "reference tokenizer": 9}
+    assert read_report(dataset).paths["reference tokenizer"] == 9
     assert dataset.to_dict() == make_sft_dataset(plain_rows(9), reference("smol"), fast=False).to_dict()
 
 
@@ -149,69 +146,33 @@ def test_a_normaliser_that_changes_text_rules_it_out(gpt2):
     assert dataset[0]["input_ids"] == gpt2.encode("row 0")
 
 
-# Each is true of an odd row that no spot check meets.
-READS_THE_TEXT = [
-    "'Odd' in m.content",
-    "m.content.startswith('An')",
-    "m.content.endswith('one')",
-    "m.content.split('Odd') | length > 1",
-    "m.content.split(' ') | length > 5",
-    "m.content.split() | length > 5",
-    "m.content | length > 60",
-    "m.content | wordcount > 5",
-    "'odd' in m.content | lower",
-    "m.content[:2] == 'An'",
-    "m.content[0] == 'A'",
-    "'xAn' in 'x' + m.content",
-    "('x' ~ m.content).startswith('xAn')",
-    "m.content.startswith(('An', 'The'))",
-    "m.content.find('Odd') > 0",
-    "m.content > 'A' and m.content < 'B'",
-    "'O' in m.content | list",
-    "'Odd' in m | tojson",
-    "'Odd' in '%s' % m.content",
-    "'Odd' in '{}'.format(m)",
-    "messages | selectattr('content.0', 'eq', 'A') | list",
-    "messages | selectattr('content', 'eq', ODD) | list",
-    "m.content == ODD",
-    "m.content in [ODD]",
-    "{ODD: true}[m.content]",
-    "{ODD: true}.get(m.content)",
-    "m.content.strip('A') != m.content",
-]
+WITH_NAMES_CHANGED = """
+import json, sys, jinja2
+{change}
+from nemo_sft import TiktokenTokenizer, make_sft_dataset
+rows, vocabulary, template = json.load(sys.stdin)
+print(json.dumps(make_sft_dataset(rows, TiktokenTokenizer(vocabulary), chat_template=template).to_dict()))
+"""
 
 
-@pytest.mark.parametrize("condition", READS_THE_TEXT)
-def test_a_template_that_reads_the_text_is_not_served_from_its_scaffold(condition):
-    odd = "An Odd and very much longer request than any that came before it, this one"
-    source = "{% for m in messages %}{{ '!' if CONDITION }}<{{ m.role }}>{{ m.content }}<|im_end|>{% endfor %}"
-    source = source.replace("CONDITION", condition.replace("ODD", repr(odd)))
-    finder = TurnFinder(ChatTemplate(source, {}, datetime.now()), ScaffoldMatcher([]), with_tools=False)
-    scaffolds, usual = Scaffolds(finder, finder), [Message("user", "query"), Message("assistant", "reply")]
-    for _ in range(7):
-        scaffolds.find(usual)
-    messages = [Message("user", odd), usual[1]]
-    assert finder.render(messages, None).startswith("!")
-    found = scaffolds.find(messages)
-    assert found is None or found.text == finder.render(messages, None)
-    assert not scaffolds.disagreed
-
-
-def test_tracing_spares_the_render_of_ordinary_rows(monkeypatch):
-    renders = []
-    is_render = Scaffolds._is_render
-    monkeypatch.setattr(
-        Scaffolds, "_is_render", lambda *given: renders.append((given[3][0], given[1].prompt)) or is_render(*given)
+@pytest.mark.parametrize(
+    "change",
+    [
+        "jinja2.idtracking = sys.modules['jinja2.idtracking'] = type(sys)('renamed'); jinja2.idtracking.Symbols = int",
+        "json.encoder.c_make_encoder = None",
+        "del jinja2.filters.do_dictsort",
+    ],
+    ids=["while compiling", "json's", "on import"],
+)
+@pytest.mark.filterwarnings("ignore")
+def test_rows_are_the_same_when_a_private_name_that_the_compiler_uses_is_gone(change, tmp_path):
+    stand_ins.write_data(tmp_path)
+    template, vocabulary = resources.tokenizer("qwen3").chat_template, str(tmp_path / "vocab.json")
+    rows = [trace(Random(seed), oddness=0) for seed in range(6)]
+    script = WITH_NAMES_CHANGED.format(change=change)
+    given = json.dumps([rows, vocabulary, template]).encode()
+    done = subprocess.run(
+        [sys.executable, "-c", script], input=given, cwd=resources.ROOT, stdout=subprocess.PIPE, check=True
     )
-    rows = plain_rows(60)
-    rows[30]["messages"][0]["content"] = "see <tool_response>"
-    make_sft_dataset(rows, reference("qwen3"), special_tokens_in_text="keep")
-    assert renders == [(text, prompt) for text in ("question 0", "see <tool_response>") for prompt in (False, True)]
-
-
-def test_a_render_that_contradicts_a_trace_discards_the_fast_path(monkeypatch):
-    monkeypatch.setattr(Tracer, "trace", lambda *given, prompt: [])
-    source = resources.tokenizer("smol").chat_template + "{{ '!' if 'question 6' in messages[0].content }}"
-    dataset = make_sft_dataset(plain_rows(70), reference("smol"), chat_template=source, shift_labels=False)
-    assert "fast path disagreed" in str(read_report(dataset))
-    assert reference("smol").decode(dataset[6]["input_ids"]).endswith("!")
+    expected = make_sft_dataset(rows, TiktokenTokenizer(vocabulary), chat_template=template)
+    assert json.loads(done.stdout) == expected.to_dict()

@@ -10,16 +10,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nemo_sft.core.conversation import Message
 from nemo_sft.core.errors import RowError
-from nemo_sft.templates.boundaries import ScaffoldMatcher
-from nemo_sft.templates.fast.checks import Checks
-from nemo_sft.templates.fast.memory import Memory
-from nemo_sft.templates.fast.quick_template import QuickTemplate
-from nemo_sft.templates.fast.scaffolds import Scaffolds
+from nemo_sft.templates.cache import CompiledTemplate, SpotChecks
+from nemo_sft.templates.compiler.program import Compiler
 from nemo_sft.templates.rendering import ChatTemplate
-from nemo_sft.templates.turns import TurnFinder
-from tests.chats import TOOLS
+from tests.chats import assistant, user
 from tests.encoding.agent_rows import ODD, compare, results, trace, unchecked
 from tests.encoding.stock import EOS, STOCK, edited, source, tagged_tokenizer
 
@@ -44,7 +39,7 @@ def left_to_jinja(monkeypatch):
 
     def noting(self, *given, **named):
         text = render(self, *given, **named)
-        texts.extend([text] * isinstance(self, QuickTemplate))
+        texts.extend([text] * isinstance(self, CompiledTemplate))
         return text
 
     monkeypatch.setattr(ChatTemplate, "render", noting)
@@ -53,35 +48,33 @@ def left_to_jinja(monkeypatch):
 
 @pytest.mark.parametrize("name", STOCK)
 def test_traces(name, left_to_jinja):
-    random, snapshot = Random(name), tagged_tokenizer()[1]
-    rows = [trace(random, exchanges=2, words=[*ODD, *own_strings(name)]) for _ in range(12)]
-    for history, some in (("template", rows), ("split", rows[:5])):
-        found, _ = compare(snapshot, edited(name), some, again=True, history=history)
-    assert not all(isinstance(each, str) for each in found)
+    """The reworded rows take their turns from the cache, and the first rows taught it."""
+    random, words = Random(name), [*ODD, *own_strings(name)]
+    rows = [trace(random, exchanges=2, words=words) for _ in range(5)]
+    rows.append({"messages": [user("Ask1"), assistant("Say1"), user("Ask2"), assistant("Say2")]})  # None refuses this.
+    reworded = [json.loads(re.sub(r"(?<=[a-z])\d+", r"\g<0>7", json.dumps(row, ensure_ascii=False))) for row in rows]
+    for history, some in (("template", rows + reworded), ("split", rows[3:] + reworded[3:])):
+        found, cached = compare(tagged_tokenizer()[1], edited(name), some, history=history)
+        assert not isinstance(found[-1], str)
+        assert cached
     assert not left_to_jinja
 
 
 @pytest.mark.parametrize("name", STOCK)
-def test_a_trace_with_other_words_needs_no_search(name):
-    """Unless a reply has both text and calls, which some templates write in the other order."""
-    random, snapshot = Random(name), tagged_tokenizer()[1]
-    rows = [trace(random, oddness=0, text_beside_calls=0) for _ in range(8)]
-    rows = [{"messages": row["messages"], "tools": TOOLS} for row in rows]
-    rows = [row for row in rows if not any(m["content"] and m.get("tool_calls") for m in row["messages"])]
-    with unchecked():
-        found, _ = results(snapshot, edited(name), rows)
-        rows = [row for row, drafts in zip(rows, found, strict=True) if not isinstance(drafts, str)]
-        reworded = [json.loads(re.sub(r"(?<=[a-z])\d+", r"\g<0>7", json.dumps(row))) for row in rows]
-        _, learning = results(snapshot, edited(name), rows)
-        found, paths = results(snapshot, edited(name), rows + reworded)
-    assert paths["quick search"] == learning["quick search"]
-    assert paths["turn scaffold"] - learning["turn scaffold"] == len(rows)
-    assert found[len(rows) :] == results(snapshot, edited(name), reworded, fast=False)[0]
+def test_messages_that_are_the_template_s_own_strings(name):
+    def row(text):
+        request = user(text, desk=text)
+        return {"messages": [request, assistant(text), request, assistant(f"<think>{text}</think>{text}")]}
+
+    strings = own_strings(name)
+    texts = ["Ask", *Random(name).sample(strings, min(len(strings), 8))]
+    found, _ = compare(tagged_tokenizer()[1], edited(name), [row(text.strip()) for text in texts])
+    assert sum(not isinstance(each, str) for each in found) > len(texts) / 2
 
 
 @pytest.mark.parametrize("name", STOCK)
 def test_renders_of_messages_in_any_form(name, left_to_jinja):
-    random, memory, date, rendered = Random(name), Memory(), datetime.now(), 0
+    random, compiler, date, rendered = Random(name), Compiler(), datetime.now(), 0
 
     def text(template, *row, prompt):
         with unchecked(), suppress(RowError):
@@ -96,7 +89,7 @@ def test_renders_of_messages_in_any_form(name, left_to_jinja):
             tools.append({"type": "function", "function": {"name": key, "description": "Does.", "parameters": schema}})
         variables = {"bos_token": EOS, "eos_token": EOS, **random.choice([{}, {"enable_thinking": number < 6}])}
         exact = ChatTemplate(edited(name), variables, date)
-        quick = QuickTemplate(edited(name), variables, date, memory, Checks())
+        quick = CompiledTemplate(edited(name), variables, date, compiler, SpotChecks())
         for some, prompt in ((messages, False), (messages[:-1], True)):
             found = text(exact, some, tools, prompt=prompt)
             assert text(quick, some, tools, prompt=prompt) == found
@@ -108,16 +101,17 @@ def test_renders_of_messages_in_any_form(name, left_to_jinja):
 @pytest.mark.parametrize("name", STOCK)
 def test_every_template_is_cut_alike(name):
     random, snapshot = Random(name), tagged_tokenizer()[1]
-    rows = [trace(random, exchanges=2, oddness=0, text_beside_calls=0) for _ in range(12)]
-    whole, _ = results(snapshot, edited(name), rows, tokens=True)
-    row, length = max(
-        ((row, len(found[0][0])) for row, found in zip(rows, whole, strict=True) if not isinstance(found, str)),
-        key=lambda pair: len(pair[0]["messages"]),
-    )
+    rows = (trace(random, exchanges=2, oddness=0, text_beside_calls=0) for _ in range(40))
+    rows = (row for row in rows if sum(message["role"] == "user" for message in row["messages"]) == 2)
+    # The first that the template takes.
+    wholes = ((row, results(snapshot, edited(name), [row], tokens=True)[0][0]) for row in rows)
+    row, whole = next(pair for pair in wholes if not isinstance(pair[1], str))
+    limit = len(whole[0][0]) - 4
     for history, overflow in (("split", "truncate"), ("template", "windows")):
-        options = {"history": history, "overflow": overflow, "seq_length": length - 12}
+        options = {"history": history, "overflow": overflow, "seq_length": limit}
         [fitted], _ = compare(snapshot, edited(name), [row], again=True, tokens=True, **options)
-    assert any("windowed" in notes or error != "None" for _, _, notes, error in fitted)
+        assert all(error == "None" and len(ids) <= limit and any(weights) for ids, weights, _, error in fitted)
+    assert all("windowed" in notes for _, _, notes, _ in fitted)
 
 
 @settings(max_examples=25)
@@ -132,18 +126,3 @@ def test_cut_traces(name, random, history, overflow, loss_on):
     rows = [trace(random, exchanges=4, words=[*ODD, *own_strings(name)]) for _ in range(2)]
     options = {"history": history, "overflow": overflow, "loss_on": loss_on, "seq_length": random.randint(60, 500)}
     compare(tagged_tokenizer()[1], edited(name), rows, again=True, tokens=True, **options)
-
-
-@pytest.mark.parametrize("name", STOCK)
-def test_scaffolds_survive_the_template_s_own_strings(name):
-    template = ChatTemplate(edited(name), {"bos_token": EOS, "eos_token": EOS}, datetime.now())
-    finder = TurnFinder(template, ScaffoldMatcher([]), with_tools=False)
-    scaffolds, served, strings = Scaffolds(finder, finder), 0, own_strings(name)
-    for text in map(str.strip, ["Ask", *strings]):
-        request = Message("user", text, extra={"desk": text})
-        messages = [request, Message("assistant", text), request, Message("assistant", f"<think>{text}</think>{text}")]
-        if found := scaffolds.find(messages):
-            assert found.own_text == finder.render(messages, None)
-            served += 1
-    assert served > len(strings) / 2
-    assert not scaffolds.disagreed

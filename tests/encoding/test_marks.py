@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 
 from nemo_sft.core.conversation import Conversation, Message, ToolCall
 from nemo_sft.core.marks import unused_mark
-from nemo_sft.templates.fast.tracing import stand_in
 from tests.encoding.encoded import encoder_of, fitted, shown, snapshot
 from tests.resources import ROOT
 
@@ -29,7 +28,7 @@ BASES = marks_in_source()
 ENDINGS = ["", "0", "1", "2", "3", "0001", "000001", "0000001", "999999", "2>", "02>", "ask", "thought", "value"]
 EVERY_MARK = " ".join(base + ending for base in BASES for ending in ENDINGS)
 marks = st.builds(str.__add__, st.sampled_from(BASES), st.sampled_from(ENDINGS))
-others = st.sampled_from(["<|im_end|>", "<|im_start|>", stand_in(0), "call00001", "{'word': '", " a "])
+others = st.sampled_from(["<|im_end|>", "<|im_start|>", "call00001", "{'word': '", " a "])
 texts = st.lists(marks | others, min_size=1, max_size=4).map(lambda pieces: "".join(pieces) + ".")
 # It shows every field, and joins the system message to the request.
 TEMPLATE = (
@@ -48,8 +47,8 @@ def encoder(fast):
 
 
 def test_every_kind_of_mark_is_found():
-    assert {"<q7x", "4820", "probe", "lookup", "6138405927"} < set(BASES)
-    assert len(BASES) == 7
+    assert {"<q7x", "4820", "probe", "lookup"} < set(BASES)
+    assert len(BASES) == 6
     assert all(base[0] not in base[1:] + "01" for base in BASES)
 
 

@@ -18,6 +18,10 @@ class Text:
     """The kind of a value that can be written as it is, but may be markup, which `+` treats differently."""
 
 
+class Messages:
+    """The kind of the caller's messages, or a slice of them: a list whose items are all dictionaries."""
+
+
 class Code(NamedTuple):
     """An expression that needs no brackets around it."""
 
@@ -91,7 +95,10 @@ class Expressions:
                 return Code(repr(value) if type(value) is str else f"({value!r})", type(value))
             case nodes.Name():
                 variable = self._scopes.find(node.name)
-                return Code(self._scopes.read(variable), self._scopes.assigned.get(variable))
+                is_messages = variable is self._scopes.given["messages"]
+                return Code(
+                    self._scopes.read(variable), Messages if is_messages else self._scopes.assigned.get(variable)
+                )
             case nodes.Getattr() | nodes.Getitem():
                 return self._lookup(node, absent)
             case nodes.Compare():
@@ -150,21 +157,25 @@ class Expressions:
                 return Code(self.slot(node.node.name, key))
             if place := self._scopes.find(node.node.name).attributes.get(key):
                 return Code(self._scopes.read(place), self._scopes.assigned.get(place))
-        owner = self.value(node.node, Absent.ERROR).text
+        owner, kind = self.value(node.node, Absent.ERROR)
         if key is None:
-            return self._element(owner, node.arg, absent)  # type: ignore[union-attr]
+            return self._element(owner, kind is Messages, node.arg, absent)  # type: ignore[union-attr]
         usual = "attribute" if isinstance(node, nodes.Getattr) else "item"
         if key in DICT_ATTRIBUTES:
             return Code(f"{usual}({owner}, {key!r})")
+        if kind is dict:
+            return Code(owner + absent.value.format(repr(key)))
         held, test = _held(owner)
         return Code(f"({held}{absent.value.format(repr(key))} if type({test}) is dict else {usual}({held}, {key!r}))")
 
-    def _element(self, owner: str, index: nodes.Expr, absent: Absent) -> Code:
+    def _element(self, owner: str, is_messages: bool, index: nodes.Expr, absent: Absent) -> Code:
         if isinstance(index, nodes.Slice):
             bounds = (self.value(each).text if each else "" for each in (index.start, index.stop, index.step))
-            return Code(f"{owner}[{':'.join(bounds)}]")
+            return Code(f"{owner}[{':'.join(bounds)}]", Messages if is_messages else None)
         at = self.value(index)
-        return Code(f"{owner}[{at.text}]" if at.kind is int and absent is Absent.ERROR else f"item({owner}, {at.text})")
+        if at.kind is int and absent is Absent.ERROR:
+            return Code(f"{owner}[{at.text}]", dict if is_messages else None)
+        return Code(f"item({owner}, {at.text})")
 
     def _comparison(self, node: nodes.Compare) -> Code:
         first = node.ops[0]

@@ -25,7 +25,7 @@ from nemo_sft.templates.compiler.analysis import (
     mentions_tools,
     uses_of_loop,
 )
-from nemo_sft.templates.compiler.expressions import Expressions
+from nemo_sft.templates.compiler.expressions import Expressions, Messages
 from nemo_sft.templates.compiler.runtime import SANDBOX, UNDEFINED, TextCache
 
 # The attributes of `loop`, from the position, the last position and the items.
@@ -40,6 +40,7 @@ _PLACES: dict[str | None, tuple[str, Kind]] = {
     "previtem": ("({items}[{at} - 1] if {at} else UNDEFINED)", None),
     "nextitem": ("({items}[{at} + 1] if {at} < {end} else UNDEFINED)", None),
 }
+_ITEM_KINDS: dict[Kind, Kind] = {range: int, Messages: dict}
 _FROM_POSITION = {"index0", "index", "first"}
 _OF_EACH_RENDER = ("messages", "tools", "add_generation_prompt")
 Render = Callable[[list[dict[str, Any]], Any, bool], str]
@@ -241,7 +242,7 @@ class Statements:
         symbols.analyze_node(node, for_branch="body")
         start = len(scopes.reads)
         with scopes.inside(symbols) as opening:
-            target = self._target(node.target, int if kind is range else None)
+            target = self._target(node.target, _ITEM_KINDS.get(kind))
             is_lazy = node.test or (kind is not list and self._survey.may_be_lazy(node.iter))
             if not uses:
                 lines.append(f"for {target} in {items}:")

@@ -1,4 +1,4 @@
-"""The quick renderer means by every construct what Jinja's sandbox does."""
+"""A compiled template means by every construct what Jinja's sandbox does."""
 
 import ast
 import re
@@ -9,11 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nemo_sft.core.errors import RowError
-from nemo_sft.templates.fast.checks import Checks
-from nemo_sft.templates.fast.compiler.program import compiled
-from nemo_sft.templates.fast.compiler.runtime import NAMES
-from nemo_sft.templates.fast.memory import Memory
-from nemo_sft.templates.fast.quick_template import QuickTemplate
+from nemo_sft.templates.cache import CompiledTemplate, SpotChecks
+from nemo_sft.templates.compiler.program import Compiler, compiled
+from nemo_sft.templates.compiler.runtime import NAMES, TextCache
 from nemo_sft.templates.rendering import ChatTemplate
 from tests.encoding.agent_rows import unchecked
 from tests.encoding.random_templates import random_template
@@ -136,10 +134,10 @@ def outcome(template, messages, tools, prompt):
 
 def given_back(source, marks=("", "!", 1, True)):
     """Holds the two renderers equal. Gives the errors of the compiled code in renders that Jinja does not refuse."""
-    memory, date, program, errors = Memory(), datetime.now(), compiled(source), []
+    compiler, date, program, errors = Compiler(), datetime.now(), compiled(source), []
     for mark in marks:
         exact = ChatTemplate(source, {"mark": mark}, date)
-        quick = QuickTemplate(source, {"mark": mark}, date, memory, Checks())
+        quick = CompiledTemplate(source, {"mark": mark}, date, compiler, SpotChecks())
         for number, tools in enumerate(TOOL_LISTS):
             row = MESSAGES[number % 2 :], tools, number > 2
             text = outcome(exact, *row)
@@ -147,7 +145,7 @@ def given_back(source, marks=("", "!", 1, True)):
                 assert outcome(quick, *row) == text
             if program and isinstance(text, str):
                 try:
-                    program.bind(exact.variables, memory)(*row)
+                    program.bind(exact.variables, compiler.texts)(*row)
                 except Exception as error:
                     errors.append(error)
     return errors
@@ -188,24 +186,28 @@ def test_the_sandbox_holds(source):
 
     marked.unsafe_callable, before = True, repr(MESSAGES)
     with unchecked(), pytest.raises(RowError, match="refuses"):
-        QuickTemplate(source, {"marked": marked}, datetime.now(), Memory(), Checks()).render(MESSAGES)
+        CompiledTemplate(source, {"marked": marked}, datetime.now(), Compiler(), SpotChecks()).render(MESSAGES)
     assert repr(MESSAGES) == before
 
 
 def test_a_variable_may_have_the_name_of_a_global():
-    memory = Memory()
+    compiler = Compiler()
     for name in "ab":
-        quick = QuickTemplate("{{ tools }}{{ namespace }}", {"namespace": name}, datetime.now(), memory, Checks())
+        quick = CompiledTemplate(
+            "{{ tools }}{{ namespace }}", {"namespace": name}, datetime.now(), compiler, SpotChecks()
+        )
         with unchecked():
             assert quick.render(MESSAGES, [1]) == f"[1]{name}"
 
 
 def test_a_tool_is_written_once_for_all_the_lists_that_hold_it(monkeypatch):
-    written = []
-    monkeypatch.setattr(Memory, "json", lambda _, value: written.append(value) or "")
-    quick = QuickTemplate("{% for t in tools %}{{ t | tojson }}{% endfor %}", {}, datetime.now(), Memory(), Checks())
+    written, compiler = [], Compiler()
+    monkeypatch.setattr(TextCache, "json", lambda _, value: written.append(value) or "")
+    quick = CompiledTemplate(
+        "{% for t in tools %}{{ t | tojson }}{% endfor %}", {}, datetime.now(), compiler, SpotChecks()
+    )
     with unchecked():
         for names in ("ab", "ab", "bca"):
-            quick.memory.of_row.clear()
+            compiler.texts.of_row.clear()
             quick.render(MESSAGES, [{"name": name} for name in names])
     assert [each["name"] for each in written] == ["a", "b", "c"]

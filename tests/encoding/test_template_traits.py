@@ -1,4 +1,4 @@
-"""Habits that unlisted templates may have, each in a small template of its own."""
+"""Traits that unlisted templates may have, each in a small template of its own."""
 
 import copy
 from datetime import date
@@ -21,7 +21,7 @@ def chatml(content):
     return template(f"<|im_start|>{{{{ m.role }}}}\n{content}{END}\n", "<|im_start|>assistant\n")
 
 
-HABITS = {
+TRAITS = {
     "changes case": (chatml("{{ m.content | upper }}"), [f"YES IT IS{END}", f"YES{END}"]),
     "capitalises": (chatml("{{ m.content | capitalize }}"), [f"Yes it is{END}", f"Yes{END}"]),
     "writes JSON": (chatml("{{ m.content | tojson }}"), [f'"yes it is"{END}', f'"yes"{END}']),
@@ -67,9 +67,9 @@ HABITS = {
 
 
 @pytest.mark.parametrize("fast", [False, True])
-@pytest.mark.parametrize("habit", HABITS)
-def test_habit(smol, habit, fast):
-    source, expected = HABITS[habit]
+@pytest.mark.parametrize("trait", TRAITS)
+def test_trait(smol, trait, fast):
+    source, expected = TRAITS[trait]
     row = chat(smol, *TWO, chat_template=source, fast=fast, history="template")[0]
     assert row["input_ids"] == template_ids(smol, TWO, chat_template=source)
     assert trained_texts(smol, row) == expected
@@ -199,7 +199,7 @@ def test_text_that_a_template_cuts_from_around_reasoning_tags_is_counted(smol):
 
 CALLS = "{% for c in m.tool_calls or [] %}{{ c.function.name }}{{ c.function.arguments | tojson }}{% endfor %}"
 NOTE = f"<|im_start|>note\nBe kind.{END}"
-CALLING_HABITS = {
+CALLING_TRAITS = {
     "ends with a note": chatml("{{ m.content }}" + CALLS) + f"{{% if not add_generation_prompt %}}{NOTE}{{% endif %}}",
     "puts a note before the newest turn": template(
         f"{{{{ '<note>' if loop.last and m.role == 'assistant' }}}}"
@@ -213,11 +213,11 @@ CALLING_HABITS = {
 }
 
 
-@pytest.mark.parametrize("habit", CALLING_HABITS)
-def test_calling_habit(smol, habit):
+@pytest.mark.parametrize("trait", CALLING_TRAITS)
+def test_calling_trait(smol, trait):
     first, last = (assistant("", tool_calls=[call({"item": item})]) for item in ("tea", 7))
     messages = [user("q"), first, tool("40"), assistant("ok"), user("more"), last]
-    row = chat(smol, *messages, chat_template=CALLING_HABITS[habit], history="template")[0]
+    row = chat(smol, *messages, chat_template=CALLING_TRAITS[trait], history="template")[0]
     assert trained_texts(smol, row) == [f'stock{{"item": "tea"}}{END}', f"ok{END}", f'stock{{"item": 7}}{END}']
 
 

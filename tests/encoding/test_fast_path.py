@@ -84,7 +84,7 @@ def test_whole_datasets_are_equal(name):
 def test_bridges_pairs_take_the_fast_encoder(gpt2):
     rows = [{"prompt": f"question {n}", "completion": f"answer {n}"} for n in range(20)]
     config = PromptCompletionSFTPreprocessingConfig(separator=" ")
-    dataset = make_sft_dataset(rows, reference("gpt2"), preprocessing=config)
+    dataset = make_sft_dataset(rows, reference("gpt2"), preprocessing=config, shift_labels=True)
     assert read_report(dataset).paths == {"fastokens": 39, "reference tokenizer": 1}
     assert list(dataset["input_ids"]) == [gpt2.encode(f"question {n} answer {n}") for n in range(20)]
 
@@ -141,7 +141,7 @@ def test_a_normaliser_that_changes_text_rules_it_out(gpt2):
 
     lowering = copy.deepcopy(gpt2)
     lowering.backend_tokenizer.normalizer = Lowercase()
-    dataset = make_sft_dataset([{"text": f"Row {n}"} for n in range(5)], lowering)
+    dataset = make_sft_dataset([{"text": f"Row {n}"} for n in range(5)], lowering, shift_labels=True)
     assert read_report(dataset).paths == {"reference tokenizer": 5}
     assert dataset[0]["input_ids"] == gpt2.encode("row 0")
 

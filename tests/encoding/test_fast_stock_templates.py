@@ -104,10 +104,10 @@ def test_every_template_is_cut_alike(name):
     rows = (trace(random, exchanges=2, oddness=0, text_beside_calls=0) for _ in range(40))
     rows = (row for row in rows if sum(message["role"] == "user" for message in row["messages"]) == 2)
     # The first that the template takes.
-    wholes = ((row, results(snapshot, edited(name), [row], tokens=True)[0][0]) for row in rows)
-    row, whole = next(pair for pair in wholes if not isinstance(pair[1], str))
-    limit = len(whole[0][0]) - 4
+    row = next(row for row in rows if not isinstance(results(snapshot, edited(name), [row])[0][0], str))
     for history, overflow in (("split", "truncate"), ("template", "windows")):
+        [uncut], _ = results(snapshot, edited(name), [row], tokens=True, history=history)
+        limit = max(len(ids) for ids, *_ in uncut) - 4
         options = {"history": history, "overflow": overflow, "seq_length": limit}
         [fitted], _ = compare(snapshot, edited(name), [row], again=True, tokens=True, **options)
         assert all(error == "None" and len(ids) <= limit and any(weights) for ids, weights, _, error in fitted)

@@ -1,17 +1,72 @@
-"""Python for a template's expressions.
+"""Python for a template's expressions, with the common lookups, methods, filters and tests written inline.
 
-A guard keeps its operand in `t`. One name is enough, since nothing else is evaluated between a guard and its last use.
+A guard such as `type(t := x) is str` keeps its operand in `t`. One name is enough, since nothing else is evaluated
+between a guard and its last use.
 """
 
-from typing import Any
+from enum import Enum
+from typing import Any, NamedTuple
 
 from jinja2 import nodes
 from jinja2.compiler import operators
 
-from nemo_sft.templates.fast.compiler.runtime import NAMES, SANDBOX
-from nemo_sft.templates.fast.compiler.scopes import Kind, Scopes
-from nemo_sft.templates.fast.compiler.shortcuts import DICT_ATTRIBUTES, FILTERS, METHODS, TESTS, Absent, Code, Text
-from nemo_sft.templates.fast.compiler.survey import Survey, Unsupported, is_spread, is_text, key_of
+from nemo_sft.templates.compiler.analysis import Kind, Scopes, Survey, Unsupported, is_spread, is_text, key_of
+from nemo_sft.templates.compiler.runtime import NAMES, SANDBOX
+
+
+class Text:
+    """The kind of a value that can be written as it is, but may be markup, which `+` treats differently."""
+
+
+class Messages:
+    """The kind of the caller's messages, or a slice of them: a list whose items are all dictionaries."""
+
+
+class Code(NamedTuple):
+    """An expression that needs no brackets around it."""
+
+    text: str
+    kind: Kind = None
+
+
+class Absent(Enum):
+    """What a lookup may give for a key that is not there. Jinja's undefined value is slow to test."""
+
+    UNDEFINED = ".get({}, UNDEFINED)"
+    NONE = ".get({})"  # Where the two would be treated alike.
+    ERROR = "[{}]"  # Where an undefined value would raise.
+
+
+# None of these changes its object or reaches into another, so the sandbox allows them all.
+METHODS = {
+    **dict.fromkeys(("strip", "lstrip", "rstrip", "split", "startswith", "endswith", "replace"), "str"),
+    **dict.fromkeys(("lower", "upper", "capitalize"), "str"),
+    **dict.fromkeys(("get", "items", "keys", "values"), "dict"),
+}
+DICT_ATTRIBUTES = frozenset(dir(dict))
+# For filters and tests without arguments. Each has its operand once, as `x`, and Jinja's own function as `f`.
+FILTERS = {
+    "length": Code("len({x})", int),
+    "list": Code("list({x})", list),
+    "dictsort": Code("sorted_pairs({x})", list),
+    "tojson": Code("json({x})", str),
+    "string": Code("(t if type(t := {x}) is str else {f}(t))"),
+    "trim": Code("(t.strip() if type(t := {x}) is str else {f}(t))", Text),
+    "upper": Code("(t.upper() if type(t := {x}) is str else {f}(t))", Text),
+    "lower": Code("(t.lower() if type(t := {x}) is str else {f}(t))", Text),
+}
+TESTS = {
+    "defined": ("(type({x}) is not Undefined)", Absent.UNDEFINED),
+    "undefined": ("(type({x}) is Undefined)", Absent.UNDEFINED),
+    "none": ("({x} is None)", Absent.UNDEFINED),
+    "true": ("({x} is True)", Absent.NONE),
+    "false": ("({x} is False)", Absent.NONE),
+    "boolean": ("((t := {x}) is True or t is False)", Absent.NONE),
+    "string": ("isinstance({x}, str)", Absent.NONE),
+    "mapping": ("(type(t := {x}) is dict or type(t) is not str and isinstance(t, Mapping))", Absent.NONE),
+    "iterable": ("(type(t := {x}) is list or type(t) is str or type(t) not in SCALARS and {f}(t))", Absent.UNDEFINED),
+    "sequence": ("(type(t := {x}) is list or type(t) is str or type(t) not in SCALARS and {f}(t))", Absent.UNDEFINED),
+}
 
 
 class Expressions:
@@ -40,7 +95,10 @@ class Expressions:
                 return Code(repr(value) if type(value) is str else f"({value!r})", type(value))
             case nodes.Name():
                 variable = self._scopes.find(node.name)
-                return Code(self._scopes.read(variable), self._scopes.assigned.get(variable))
+                is_messages = variable is self._scopes.given["messages"]
+                return Code(
+                    self._scopes.read(variable), Messages if is_messages else self._scopes.assigned.get(variable)
+                )
             case nodes.Getattr() | nodes.Getitem():
                 return self._lookup(node, absent)
             case nodes.Compare():
@@ -99,21 +157,25 @@ class Expressions:
                 return Code(self.slot(node.node.name, key))
             if place := self._scopes.find(node.node.name).attributes.get(key):
                 return Code(self._scopes.read(place), self._scopes.assigned.get(place))
-        owner = self.value(node.node, Absent.ERROR).text
+        owner, kind = self.value(node.node, Absent.ERROR)
         if key is None:
-            return self._element(owner, node.arg, absent)  # type: ignore[union-attr]
+            return self._element(owner, kind is Messages, node.arg, absent)  # type: ignore[union-attr]
         usual = "attribute" if isinstance(node, nodes.Getattr) else "item"
         if key in DICT_ATTRIBUTES:
             return Code(f"{usual}({owner}, {key!r})")
+        if kind is dict:
+            return Code(owner + absent.value.format(repr(key)))
         held, test = _held(owner)
         return Code(f"({held}{absent.value.format(repr(key))} if type({test}) is dict else {usual}({held}, {key!r}))")
 
-    def _element(self, owner: str, index: nodes.Expr, absent: Absent) -> Code:
+    def _element(self, owner: str, is_messages: bool, index: nodes.Expr, absent: Absent) -> Code:
         if isinstance(index, nodes.Slice):
             bounds = (self.value(each).text if each else "" for each in (index.start, index.stop, index.step))
-            return Code(f"{owner}[{':'.join(bounds)}]")
+            return Code(f"{owner}[{':'.join(bounds)}]", Messages if is_messages else None)
         at = self.value(index)
-        return Code(f"{owner}[{at.text}]" if at.kind is int and absent is Absent.ERROR else f"item({owner}, {at.text})")
+        if at.kind is int and absent is Absent.ERROR:
+            return Code(f"{owner}[{at.text}]", dict if is_messages else None)
+        return Code(f"item({owner}, {at.text})")
 
     def _comparison(self, node: nodes.Compare) -> Code:
         first = node.ops[0]

@@ -14,8 +14,7 @@ from nemo_sft.core.examples import Examples
 from nemo_sft.core.origins import Origins
 from nemo_sft.packing.schedule import PackingRules, Schedule
 from nemo_sft.packing.tree_schedule import TreeSchedule, path_lengths
-from nemo_sft.packing.trees import DEFAULT_GROUP_SIZE
-from nemo_sft.packing.tries import Trie
+from nemo_sft.packing.trees import DEFAULT_GROUP_SIZE, SortedExamples
 from nemo_sft.store.prefixes import sort_by_prefix
 from nemo_sft.store.tables import ExampleTable
 
@@ -79,7 +78,7 @@ def measure(table: MadeUp, rules: PackingRules) -> str:
     lengths, start = path_lengths(table.known_lengths), time.process_time()
     order = sort_by_prefix(table, lengths)
     sorted_at = time.process_time()
-    schedule = TreeSchedule(Trie.of(order, lengths, table.target_counts), rules)
+    schedule = TreeSchedule(SortedExamples.of(order, lengths, table.target_counts), rules)
     schedule.epoch(0)
     first_at = time.process_time()
     trees = schedule.epoch(1)

@@ -1,4 +1,4 @@
-"""Stops a run whose ranks hold different data. Each takes its share of what it believes to be the same steps.
+"""Stops a run whose ranks hold different data, since each rank takes its share of steps that all must plan alike.
 
 Ranks meet in torch.distributed's key-value store and not in a collective, which would hang a script that looks at a
 batch on one rank.

@@ -1,52 +1,32 @@
-"""One rank's batches, and its place among them."""
+"""One rank's batches of a plan, its place among them, and the rows of any step."""
 
 import math
 import warnings
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 import torch.distributed as dist
-from torch.utils.data import BatchSampler, DataLoader, SequentialSampler
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, SequentialSampler
 
-from nemo_sft.core.arrays import sum_by_row
+from nemo_sft.core.errors import OptionError, Origin
 from nemo_sft.core.options import require_count
-from nemo_sft.core.pairs import PAIRS_IN_STEP
 from nemo_sft.loading.agreement import Agreement
-from nemo_sft.loading.by_source import interleaved, parts_of
-from nemo_sft.loading.history import History, RowRange
-from nemo_sft.loading.plans import Plan, Stretch
-from nemo_sft.loading.position import ORDER, STATE_VERSION, Position, dump_state, parse_state
-from nemo_sft.loading.rank_batches import RankBatches
-from nemo_sft.loading.stream_plan import StreamPlan
-from nemo_sft.packing.schedule import Geometry, row_sums
+from nemo_sft.loading.plans import Plan
+from nemo_sft.loading.position import STATE_VERSION, History, Position, RowRange, dump_state, parse_state
+from nemo_sft.loading.steps import RankBatches, RowSpan, Step
+from nemo_sft.packing.schedule import Geometry
 
 # A pass of fewer batches is taken for a look at the data, after which the same epoch is expected again.
 _BATCHES_OF_A_LOOK = 10
 
 
-class Step(NamedTuple):
-    """One optimiser step, over all ranks and accumulated batches."""
-
-    targets: int
-    # The sum of their weights: an int if each is 1.
-    weight: float
-    tokens: int
-    # The share of its packs' cells that hold tokens; None for padded rows.
-    fill: float | None
-    # Where training stands once it is done.
-    end: Position
-    rows: RowRange
-    # Where prefixes are shared: the cells that are computed for `tokens`.
-    cells: int | None = None
-    examples: int = 0
-
-
 class Delivery(NamedTuple):
+    """A batch that was given to a trainer: its step, and whether it is that step's last."""
+
     step: Step
     ends_step: bool
 
@@ -58,10 +38,17 @@ class _Pass:
 
 
 class BatchLoader:
-    """Batches of a plan for one rank. Without a `geometry`, it follows `torch.distributed`.
+    """Batches of a plan for one rank.
 
-    The pass that follows a whole pass is the next epoch, unless `set_epoch` names another. A loader for
-    `evaluation` gives the same batches in every pass.
+    The pass that follows a whole pass is the next epoch, unless `set_epoch` names another.
+
+    Args:
+        geometry: By default, that of `torch.distributed`.
+        evaluation: Give the same batches in every pass.
+        whole_steps: Complete a short step with filler batches, for an engine that cannot step after fewer than usual.
+        batch_limit: Where the trainer ends an epoch, so that the last step counts only the batches that run. An int
+            is a number of batches, and a float a share of them.
+        history: The record of a run's steps, which its loaders share.
     """
 
     def __init__(
@@ -72,6 +59,9 @@ class BatchLoader:
         num_workers: int = 0,
         pin_memory: bool = False,
         evaluation: bool = False,
+        whole_steps: bool = False,
+        batch_limit: float = 1.0,
+        history: History | None = None,
     ) -> None:
         self.plan, self.num_workers, self.pin_memory = plan, num_workers, pin_memory
         self.evaluation = evaluation
@@ -80,18 +70,13 @@ class BatchLoader:
         self.batch_sampler = BatchSampler(self.sampler, plan.rules.batch_size, drop_last=False)
         self.epoch = 0
         self.position = Position()
-        # A trainer's loaders share one.
-        self.history = History()
-        # A trainer that fetches ahead sets this. Batches then wait here, and count as trained on `confirm`.
-        self.in_flight: deque[Delivery] | None = None
-        # A trainer that ends its epochs early sets this, so that the last step counts only the batches that it runs.
-        self.batch_limit: int | None = None
-        # An engine that cannot step after fewer batches than usual sets this. Fillers then complete a short step.
-        self.whole_steps = False
         # Where sources are evaluated apart: the source of each batch that this pass has given.
         self.sources_given: list[str] = []
-        self._geometry = geometry
-        # Of the pass that was begun last. Naming an epoch replaces it, so that the pass no longer counts.
+        self._geometry, self._whole_steps, self._batch_limit = geometry, whole_steps, batch_limit
+        self._history = History() if history is None else history
+        # After `await_confirmations`: the batches that were given, and are not trained yet.
+        self._in_flight: deque[Delivery] | None = None
+        # The pass that was begun last. Naming an epoch replaces it, so that the pass no longer counts.
         self._pass = _Pass()
         self._resume: Position | None = None
 
@@ -111,13 +96,17 @@ class BatchLoader:
         """Batches of this rank that come before `position`, in its epoch."""
         return self.position.rows // self.step_rows * self.geometry.accumulation
 
+    @property
+    def has_length(self) -> bool:
+        return self.plan.rows is not None
+
     def __len__(self) -> int:
         if self.plan.rows is None:
             raise TypeError("A stream's length is not known.")
         if loaders := self._source_loaders():
             return sum(map(len, loaders.values()))
         batches = -(-self.plan.rows // (self.geometry.world_size * self.plan.rules.batch_size))
-        return batches + -batches % self.geometry.accumulation if self.whole_steps else batches
+        return batches + -batches % self.geometry.accumulation if self._whole_steps else batches
 
     def __bool__(self) -> bool:
         return True
@@ -129,12 +118,15 @@ class BatchLoader:
         if self._resume is None and epoch != self.position.epoch:
             self.position = Position(self.epoch)
 
+    def _take_trainers_epoch(self, epoch: int) -> None:
+        self.set_epoch(epoch)
+
     def __iter__(self) -> Iterator[dict[str, Any]]:
         # A generator, because Lightning makes the iterator before it sets the epoch or restores the state.
         self.require_same_data_on_all_ranks()
         if loaders := self._source_loaders():
             self.sources_given.clear()
-            for name, batch in interleaved(loaders, sized=self.plan.rows is not None):
+            for name, batch in _interleaved(loaders, sized=self.has_length):
                 self.sources_given.append(name)
                 yield batch
             return
@@ -146,8 +138,8 @@ class BatchLoader:
                 return
             start = max(start, resume)
         self.position = start = start._replace(group=start.group or self.step_rows)
-        if self.in_flight is not None:
-            self.in_flight.clear()
+        if self._in_flight is not None:
+            self._in_flight.clear()
             self._resume = None
         for batch in self._batches(start):
             this_pass.batches += 1
@@ -160,37 +152,9 @@ class BatchLoader:
         if self._resume is resume:
             self._resume = None
 
-    def _batches(self, start: Position) -> Iterator[dict[str, Any]]:
-        accumulation = self.geometry.accumulation
-        for stretch in self._stretches(start):
-            self._require_same_stretch(stretch, start.epoch)
-            # Between processes, each tensor of a run would take a file descriptor.
-            sizes = {"whole_steps": self.whole_steps, "in_runs": not self._collating_workers}
-            share = RankBatches(stretch, self.plan.rules, self.plan.layout, self.geometry, **sizes)
-            steps = self._steps(stretch, start)
-            for index, batch in enumerate(self._collate(share)):
-                if index % accumulation == 0:
-                    step = next(steps)
-                ends_step = (index + 1) % accumulation == 0 or index + 1 == share.batches
-                if self.in_flight is not None:
-                    self.in_flight.append(Delivery(step, ends_step))
-                elif ends_step:
-                    self.position = step.end
-                    self.history.record(step.rows)
-                yield batch | {PAIRS_IN_STEP: step.examples // 2} if self.plan.holds_pairs else batch
-
-    def _source_loaders(self) -> dict[str, "BatchLoader"]:
-        """They are all open at once, so they share the workers."""
-        parts = parts_of(self.plan)
-        settings: dict[str, Any] = {"pin_memory": self.pin_memory, "evaluation": True}
-        return {
-            name: BatchLoader(plan, self.geometry, num_workers=self.num_workers // len(parts), **settings)
-            for name, plan in parts.items()
-        }
-
     def _choose_epoch(self) -> None:
         """A trainer that confirms its batches names each epoch itself."""
-        if self._pass.is_whole and not self.evaluation and self.in_flight is None:
+        if self._pass.is_whole and not self.evaluation and self._in_flight is None:
             self.epoch += 1
 
     def _warn_of_a_repeat(self) -> None:
@@ -203,75 +167,122 @@ class BatchLoader:
                 stacklevel=3,
             )
 
-    def require_same_data_on_all_ranks(self, *, all_ranks_call: bool = False) -> None:
-        """Every pass begins with this. A trainer calls it sooner, and can wait for a slow rank."""
-        if (agreement := self._agreement()) is None or agreement.is_reached("plan"):
-            return
-        agreement.require("plan", self._facts(), all_ranks_call=all_ranks_call)
-        for loader in self._source_loaders().values():
-            loader.require_same_data_on_all_ranks(all_ranks_call=all_ranks_call)
+    def _batches(self, start: Position) -> Iterator[dict[str, Any]]:
+        plan, accumulation = self.plan, self.geometry.accumulation
+        workers = self.num_workers if plan.collates_in_workers else 0
+        for span in self._spans(start):
+            self._require_same_span(span, start.epoch)
+            # Between processes, each tensor of a run would take a file descriptor.
+            sizes = {"whole_steps": self._whole_steps, "in_runs": not workers}
+            share = RankBatches(span, plan.rules, plan.layout, self.geometry, **sizes)
+            steps = span.steps(start, self.step_rows, plan.rules, plan.layout)
+            for index, batch in enumerate(_collated(share, workers, self.pin_memory)):
+                if index % accumulation == 0:
+                    step = next(steps)
+                    step_keys = plan.unit_type.step_keys(step)
+                ends_step = (index + 1) % accumulation == 0 or index + 1 == share.batches
+                if self._in_flight is not None:
+                    self._in_flight.append(Delivery(step, ends_step))
+                elif ends_step:
+                    self.position = step.end
+                    self._history.record(step.rows)
+                yield batch | step_keys if step_keys else batch
 
-    def _agreement(self) -> Agreement | None:
-        if self.geometry.world_size > 1 and dist.is_available() and dist.is_initialized():
-            return Agreement.of(self.plan, "evaluation" if self.evaluation else "training")
-        return None
+    def _spans(self, start: Position) -> Iterator[RowSpan]:
+        limit: float = self._batch_limit
+        if not isinstance(limit, int):
+            limit = int(len(self) * limit) if limit != 1 and self.has_length else math.inf
+        for span in self.plan.spans(start, self.step_rows):
+            room = limit * self.geometry.world_size * self.plan.rules.batch_size - span.first_row
+            if room <= span.rows:
+                if room > 0:
+                    yield span.rows_between(0, int(room))._replace(ends_epoch=True)
+                return
+            yield span
 
-    def _facts(self) -> dict[str, Any]:
-        """All that decides the steps."""
-        if parts := parts_of(self.plan):
-            return {"the list of sources": list(parts)}
-        facts = self._packing_settings() | self._step_shape()
-        if isinstance(self.plan, StreamPlan):  # Its identity would hash whole files.
-            first = [chunk.examples.checksum() for chunk in islice(self.plan.stream.encode(), 1)]
-            facts["the checksum of the stream's first rows"] = first
-        else:
-            facts |= self.plan.identity(STATE_VERSION)
-            facts["the checksum of the packs"] = facts.pop(ORDER)
-        if not self.plan.rules.shuffle and not facts.get("mixture shares, in examples an epoch"):
-            del facts["seed"]
-        return facts
+    def _source_loaders(self) -> dict[str, "BatchLoader"]:
+        """A loader for each source that is evaluated apart. All are open at once, so they share the workers."""
+        parts = self.plan.parts
+        settings: dict[str, Any] = {"pin_memory": self.pin_memory, "evaluation": True}
+        return {
+            name: BatchLoader(plan, self.geometry, num_workers=self.num_workers // len(parts), **settings)
+            for name, plan in parts.items()
+        }
 
-    def _require_same_stretch(self, stretch: Stretch, epoch: int) -> None:
-        """A stream's later rows are known only once they are read."""
-        topic = f"{epoch}/{self.step_rows}/{stretch.first_row}"
-        if self.plan.rows is None and (agreement := self._agreement()) and not agreement.is_reached(topic):
-            rows = f"the checksum of the stream from pack {stretch.first_row:,} of epoch {epoch}"
-            facts = {rows: stretch.examples.take(stretch.packs.members).checksum(), "its end": stretch.ends_epoch}
-            agreement.require(topic, facts)
+    def await_confirmations(self) -> None:
+        """From now on, a batch counts as trained only on `confirm`. This is for a trainer, which fetches ahead."""
+        self._in_flight = deque()
+
+    @property
+    def unconfirmed(self) -> Delivery | None:
+        """The oldest batch that awaits confirmation, which is the one in training."""
+        return self._in_flight[0] if self._in_flight else None
 
     def begin_step(self, number: int, *, batch: int = 0, accumulation: int | None = None) -> None:
-        """Put on record that the oldest batch in flight belongs to the trainer's step of this number.
+        """Put on record that the oldest unconfirmed batch belongs to the trainer's step of this number.
 
         A trainer whose `accumulation` is no longer this loader's also says which `batch` of the epoch that is.
         """
-        if not self.in_flight:
+        if (delivery := self.unconfirmed) is None:
             return
-        rows, (_, world_size, own) = self.in_flight[0].step.rows, self.geometry
+        rows, (_, world_size, own) = delivery.step.rows, self.geometry
         if accumulation and accumulation != own:
             if world_size > 1 and accumulation % own:  # Its rows are not consecutive, so the step has no record.
-                self.history.skip(number)
+                self._history.skip(number)
                 return
             size = self.step_rows // own
             first, end = (batch - batch % accumulation) * size, min(rows.end, (batch + 1) * size)
             rows = RowRange(
                 rows.epoch, rows.group, accumulation * size, first, end, rows.ends_epoch and end == rows.end
             )
-        self.history.record(rows, number)
-
-    def steps_from(self, start: Position) -> Iterator[Step]:
-        """The rest of an epoch's steps, without their batches."""
-        start = start._replace(group=start.group or self.step_rows)
-        return (step for stretch in self._stretches(start) for step in self._steps(stretch, start))
+        self._history.record(rows, number)
 
     def confirm(self) -> Delivery | None:
-        """Count the oldest batch in flight as trained. The position moves by whole steps, as the weights do."""
-        delivery = self.in_flight.popleft() if self.in_flight else None
+        """Count the oldest unconfirmed batch as trained. The position moves by whole steps, as the weights do."""
+        delivery = self._in_flight.popleft() if self._in_flight else None
         if delivery is not None and delivery.ends_step:
             self.position = delivery.step.end
         return delivery
 
+    def end_epoch(self) -> None:
+        """Move the position to the next epoch, for a trainer that stops this one early."""
+        self.position = Position(self.epoch + 1)
+
+    def steps_from(self, start: Position) -> Iterator[Step]:
+        """The rest of an epoch's steps, without their batches."""
+        start = start._replace(group=start.group or self.step_rows)
+        for span in self._spans(start):
+            yield from span.steps(start, self.step_rows, self.plan.rules, self.plan.layout)
+
+    def origins(self, step: int) -> list[Origin]:
+        """The origins of a step's examples on all ranks. A step that is not trained yet is the one that would come."""
+        step = require_count("step", step, minimum=0)
+        rows = self._history.find(step) or self._future_step(step)
+        span = next(self.plan.spans(rows.start, rows.step_rows))
+        members, offsets = span.packs
+        return list(span.examples.origins_of(members[: offsets[rows.end - rows.first]]))
+
+    def _future_step(self, step: int) -> RowRange:
+        number, start = self._history.next_step
+        if step < number:
+            raise OptionError(
+                f"Step {step:,} is not on record: the run changed its accumulation then, or was resumed later from a "
+                "checkpoint that does not tell it. Try checkpoint= with one from the run that trained that step."
+            )
+        while True:
+            before = number
+            for planned in self.steps_from(start):
+                if number == step:
+                    return planned.rows
+                number += 1
+            if number == before and not start.rows:
+                raise OptionError(f"There is no step {step:,}: this run trains no batch.")
+            # The epochs of prepared data are equally long, so most need not be planned.
+            epochs = (step - number) // (number - before) if self.has_length and not start.rows else 0
+            number, start = number + epochs * (number - before), Position(start.epoch + 1 + epochs)
+
     def state_dict(self) -> dict[str, Any]:
-        return dump_state(self.position, self._settings(STATE_VERSION), self._step_shape(), self.history.to_plain())
+        return dump_state(self.position, self._settings(STATE_VERSION), self._step_shape(), self._history.to_plain())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._resume = self.position = parse_state(
@@ -279,9 +290,9 @@ class BatchLoader:
         )
         self.epoch, self._pass = self.position.epoch, _Pass()
         if "history" in state:
-            self.history.restore(state["history"], self.position)
+            self._history.restore(state["history"], self.position)
         else:
-            self.history.assume(self.position, self.plan.rows, math.prod(state["step"].values()))
+            self._history.assume(self.position, self.plan.rows, math.prod(state["step"].values()))
 
     def _settings(self, version: int) -> dict[str, Any]:
         return self._packing_settings() | self.plan.identity(version)
@@ -308,73 +319,125 @@ class BatchLoader:
         _, world_size, accumulation = self.geometry
         return {"world_size": world_size, "batch_size": self.plan.rules.batch_size, "accumulation": accumulation}
 
-    def _stretches(self, start: Position) -> Iterator[Stretch]:
-        batch_rows = self.geometry.world_size * self.plan.rules.batch_size
-        for stretch in self.plan.stretches(start, self.step_rows):
-            room = None if self.batch_limit is None else self.batch_limit * batch_rows - stretch.first_row
-            if room is not None and room < len(stretch.packs.offsets):
-                if room > 0:
-                    yield stretch.rows_between(0, room)._replace(ends_epoch=True)
-                return
-            yield stretch
+    def require_same_data_on_all_ranks(self, *, all_ranks_call: bool = False) -> None:
+        """Every pass begins with this. A trainer calls it sooner, and can wait for a slow rank."""
+        if (agreement := self._agreement()) is None or agreement.is_reached("plan"):
+            return
+        facts = self._packing_settings() | self._step_shape() | self.plan.facts()
+        if not self.plan.uses_seed:
+            del facts["seed"]
+        agreement.require("plan", facts, all_ranks_call=all_ranks_call)
+        for loader in self._source_loaders().values():
+            loader.require_same_data_on_all_ranks(all_ranks_call=all_ranks_call)
 
-    def _steps(self, stretch: Stretch, start: Position) -> Iterator[Step]:
-        rules, step_rows, rows = self.plan.rules, self.step_rows, len(stretch.packs.offsets) - 1
-        firsts = np.maximum(np.arange(-(stretch.first_row % step_rows), rows, step_rows), 0)
-        examples, (members, offsets) = stretch.examples, stretch.packs
-        cells = self.plan.layout.slots(examples.lengths, examples.known_lengths)
-        targets, tokens = (
-            np.add.reduceat(row_sums(stretch.packs, values), firsts).tolist()
-            for values in (examples.target_counts, cells)
+    def _require_same_span(self, span: RowSpan, epoch: int) -> None:
+        topic, agreement = f"{epoch}/{self.step_rows}/{span.first_row}", self._agreement()
+        if agreement and not agreement.is_reached(topic) and (facts := self.plan.facts_of(span, epoch)):
+            agreement.require(topic, facts)
+
+    def _agreement(self) -> Agreement | None:
+        if self.geometry.world_size > 1 and dist.is_available() and dist.is_initialized():
+            return Agreement.of(self.plan, "evaluation" if self.evaluation else "training")
+        return None
+
+
+class TorchLoader(BatchLoader, DataLoader):  # type: ignore[misc]
+    """The loader for code that accepts only a `DataLoader`: Fabric, and a resuming transformers Trainer.
+
+    It looks like the loader of an iterable dataset, to which no framework adds a sampler.
+    """
+
+    # It is sharded already, so `accelerator.prepare` must hand it back as it is.
+    _is_accelerate_prepared = True
+
+    def __init__(
+        self,
+        plan: Plan,
+        geometry: Geometry | None = None,
+        *,
+        num_workers: int = 0,
+        pin_memory: bool = False,
+        evaluation: bool = False,
+        whole_steps: bool = False,
+        batch_limit: float = 1.0,
+        history: History | None = None,
+        # Lightning's `predict` makes a copy, and passes it the arguments of a DataLoader.
+        **_: Any,
+    ) -> None:
+        BatchLoader.__init__(
+            self,
+            plan,
+            geometry,
+            num_workers=num_workers,
+            pin_memory=pin_memory,
+            evaluation=evaluation,
+            whole_steps=whole_steps,
+            batch_limit=batch_limit,
+            history=history,
         )
-        weights = targets
-        if (sums := examples.weight_sums) is not None:
-            weights = np.add.reduceat(sum_by_row(sums[members], offsets, np.float64), firsts).tolist()
-        used = tokens if stretch.work is None else np.add.reduceat(stretch.work["cells"], firsts).tolist()
-        bounds = [*firsts.tolist(), rows]
-        for index, end in enumerate(bounds[1:]):
-            fill = used[index] / ((end - bounds[index]) * rules.capacity) if rules.packing and rules.capacity else None
-            if stretch.ends_epoch and end == rows:
-                position = Position(start.epoch + 1)
-            else:
-                position = Position(
-                    start.epoch,
-                    stretch.first_row + end,
-                    start.group,
-                    stretch.chunk,
-                    stretch.rows_before_chunk,
-                    stretch.buffer,
-                )
-            edges = stretch.first_row + bounds[index], stretch.first_row + end
-            taken = RowRange(start.epoch, start.group, step_rows, *edges, position.epoch > start.epoch)
-            count = int(stretch.packs.offsets[end] - stretch.packs.offsets[bounds[index]])
-            computed = None if used is tokens else used[index]
-            yield Step(targets[index], weights[index], tokens[index], fill, position, taken, computed, examples=count)
+        # All that DataLoader's own constructor sets, except what the line above has.
+        for name, value in vars(DataLoader(_NotToBeRead(), batch_size=None)).items():
+            vars(self).setdefault(name, value)
+        # Fabric's wrapper copies the attributes, and has no other way to these.
+        vars(self).update(set_epoch=self.set_epoch, state_dict=self.state_dict, load_state_dict=self.load_state_dict)
+        self._epoch_was_stated = False
+        # Fabric counts passes from 0, even after a resume: its count for the coming pass, and the epochs before.
+        self._counted_pass: int | None = None
+        self._epochs_uncounted = 0
 
-    @property
-    def _collating_workers(self) -> int:
-        """A stream's workers are busy encoding."""
-        return 0 if self.plan.rows is None else self.num_workers
-
-    def _collate(self, share: RankBatches) -> Iterable[dict[str, Any]]:
-        if not (self._collating_workers or self.pin_memory):
-            return share.one_by_one()
-        # With no generator of its own, the loader would draw from the one that dropout uses.
-        runs = DataLoader(
-            share,
-            batch_size=None,
-            collate_fn=list,
-            num_workers=self._collating_workers,
-            pin_memory=self.pin_memory,
-            generator=torch.Generator(),
-        )
-        return chain.from_iterable(runs)
+    def set_epoch(self, epoch: int) -> None:
+        super().set_epoch(epoch)
+        self._epoch_was_stated, self._counted_pass = True, None
 
     def _take_trainers_epoch(self, epoch: int) -> None:
-        self.set_epoch(epoch)
+        """An epoch that the user has stated takes precedence over Fabric's count."""
+        if not self._epoch_was_stated:
+            self._counted_pass = epoch
+            super().set_epoch(epoch + self._epochs_uncounted)
+
+    def _choose_epoch(self) -> None:
+        counted, self._counted_pass = self._counted_pass, None
+        if counted is not None and self._resume is not None:
+            self.epoch = max(self.epoch, self._resume.epoch)
+            self._epochs_uncounted = self.epoch - counted
+        super()._choose_epoch()
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:  # type: ignore[override]
+        self._epoch_was_stated = False
+        return super().__iter__()
+
+
+class _NotToBeRead(IterableDataset):
+    def __iter__(self) -> Iterator[Any]:
+        raise OptionError(
+            "A new DataLoader was made from this loader's `dataset`, which would shard or skip its batches a second "
+            "time. Iterate over the loader itself, and resume it with load_state_dict."
+        )
 
 
 class _EpochRelay(SequentialSampler):
     def __init__(self, loader: BatchLoader) -> None:
         super().__init__(loader)
         self.set_epoch = loader._take_trainers_epoch
+
+
+def _collated(share: RankBatches, workers: int, pin_memory: bool) -> Iterable[dict[str, Any]]:
+    if not (workers or pin_memory):
+        return share.one_by_one()
+    # With no generator of its own, the loader would draw from the one that dropout uses.
+    settings: dict[str, Any] = {"num_workers": workers, "pin_memory": pin_memory, "generator": torch.Generator()}
+    return chain.from_iterable(DataLoader(share, batch_size=None, collate_fn=list, **settings))
+
+
+def _interleaved(loaders: Mapping[str, Any], *, sized: bool) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Every source's first batch, then each source at a rate that fits its size, so a short pass samples them all."""
+    batches = {name: iter(loader) for name, loader in loaders.items()}
+    taken = dict.fromkeys(loaders, 0)
+    sizes = {name: len(loader) if sized else 1 for name, loader in loaders.items()}
+    while taken:
+        name = min(taken, key=lambda each: taken[each] / sizes[each])
+        if (batch := next(batches[name], None)) is None:
+            del taken[name]
+        else:
+            taken[name] += 1
+            yield name, batch

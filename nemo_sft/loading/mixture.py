@@ -1,16 +1,20 @@
-"""Several sources trained together, in stated shares."""
+"""How a split names its sources: one source with options, a `Mixture` with shares, or a mapping to evaluate."""
 
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from numbers import Real
 from typing import Any, Literal, NamedTuple
+
+from datasets import DatasetDict, IterableDatasetDict
 
 from nemo_sft.core.errors import OptionError, printable
 from nemo_sft.core.options import Options, require_choice, require_count
 
 
-class Ingredient(NamedTuple):
+class SourceSpec(NamedTuple):
+    """A source, the options for that source alone, and its weight in a mixture."""
+
     source: Any
     options: Mapping[str, Any]
     weight: float | None
@@ -66,7 +70,7 @@ class Mixture:
         require_choice("by", by, ("examples", "tokens"))
         if isinstance(sources, str) or not isinstance(sources, Mapping | Sequence) or not sources:
             raise OptionError("A Mixture needs a list of sources, or a mapping from names to sources.")
-        parts = [as_ingredient(entry) for entry in (sources.values() if isinstance(sources, Mapping) else sources)]
+        parts = [as_source_spec(entry) for entry in (sources.values() if isinstance(sources, Mapping) else sources)]
         names = list(map(str, sources)) if isinstance(sources, Mapping) else _default_names(parts)
         if any(isinstance(part.source, Mixture) for part in parts):
             raise OptionError("A Mixture cannot hold another Mixture. List all the sources in one.")
@@ -83,18 +87,18 @@ class Mixture:
         self.size = None if size is None else require_count("size", size)
 
 
-def as_ingredient(entry: Any) -> Ingredient:
+def as_source_spec(entry: Any) -> SourceSpec:
     """Read `{"source": ..., "weight": ..., **options}`; anything else is the source itself."""
-    if isinstance(entry, Ingredient):
+    if isinstance(entry, SourceSpec):
         return entry
     if not isinstance(entry, Mapping) or "source" not in entry:
-        return Ingredient(entry, {}, None)
+        return SourceSpec(entry, {}, None)
     options = {name: value for name, value in entry.items() if name not in ("source", "weight")}
     Options(**options)
-    return Ingredient(entry["source"], options, entry.get("weight"))
+    return SourceSpec(entry["source"], options, entry.get("weight"))
 
 
-def _default_names(parts: Sequence[Ingredient]) -> list[str]:
+def _default_names(parts: Sequence[SourceSpec]) -> list[str]:
     names = [
         os.path.basename(os.path.normpath(part.source)) if isinstance(part.source, str | os.PathLike) else ""
         for part in parts
@@ -108,3 +112,30 @@ def _in_order(weights: Mapping[str, float] | Sequence[float], names: list[str]) 
     if isinstance(weights, Mapping) or len(weights) != len(names):
         raise OptionError(f"weights must give one share for each of {names}, not {weights!r}.")
     return weights
+
+
+def names_sources(split: object) -> bool:
+    """A mapping with `source` is one source and its options, and a DatasetDict is one source with several splits."""
+    is_one_source = isinstance(split, DatasetDict | IterableDatasetDict)
+    return isinstance(split, Mapping) and "source" not in split and not is_one_source
+
+
+def as_evaluated(split: Any, role: str) -> Any:
+    """A mapping from names to sources as a Mixture. Any other split is returned as it is."""
+    if not names_sources(split):
+        return split
+    if not split:
+        raise OptionError(f"{role} is an empty mapping. Name at least one source, or pass {role}=None.")
+    for name, entry in split.items():
+        if name == "split" or not _may_be_a_source(entry):
+            raise OptionError(
+                f"{role} is read as a mapping from names to sources, but {name!r} holds {entry!r:.60}. For one source "
+                "with options, write {'source': ..., 'split': ...}; for columns, pass datasets.Dataset.from_dict(...)."
+            )
+    return Mixture(split)
+
+
+def _may_be_a_source(entry: object) -> bool:
+    if isinstance(entry, list | tuple):
+        return all(isinstance(item, Mapping | str | os.PathLike) for item in entry[:1])
+    return isinstance(entry, Iterable | Sized | os.PathLike | Mixture) and not names_sources(entry)

@@ -1,234 +1,386 @@
-"""The rows of an epoch, for data that is prepared on disk."""
+"""A plan gives the rows of each epoch: from tables on disk, from a stream, or from sources that are evaluated apart."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, Protocol
+from functools import cached_property
+from itertools import islice
+from typing import Any, cast
 
 import numpy as np
+import torch
+import xxhash
+from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
 from nemo_sft.batching.layouts import Layout
-from nemo_sft.core.errors import OptionError
+from nemo_sft.core.errors import OptionError, SFTDataError
 from nemo_sft.core.examples import Examples
-from nemo_sft.core.origins import Origins
-from nemo_sft.loading.earlier_defaults import advice
 from nemo_sft.loading.mixture import Mixture, SourceShare
-from nemo_sft.loading.pairs import pair_paths, require_room
-from nemo_sft.loading.position import ORDER, Position
-from nemo_sft.packing.mixing import Mix, draw_counts
-from nemo_sft.packing.packer import Packs, require_fit
-from nemo_sft.packing.pair_trees import PairPaths
-from nemo_sft.packing.schedule import PackingRules, Schedule
-from nemo_sft.packing.tree_schedule import TreeSchedule, path_lengths, work_of
-from nemo_sft.packing.tries import Trie
-from nemo_sft.packing.units import Units
-from nemo_sft.store.prefixes import prefix_order
+from nemo_sft.loading.position import (
+    LAST_OF_EARLIER_DEFAULTS,
+    ORDER,
+    STATE_VERSION,
+    UNRECORDED_BUFFER,
+    Position,
+    advice_on_defaults,
+    earlier_fingerprint,
+)
+from nemo_sft.loading.steps import RowSpan
+from nemo_sft.loading.units import Units, unit_type
+from nemo_sft.packing.packer import Packs
+from nemo_sft.packing.schedule import Mix, PackingRules, draw_counts
+from nemo_sft.pipeline.pipeline import EncodedChunk, Pipeline
+from nemo_sft.pipeline.stream import Stream
+from nemo_sft.sources.sources import Chunk
 from nemo_sft.store.stored import StoredTable
-from nemo_sft.store.tables import ExampleTable, Selection, joined
+from nemo_sft.store.tables import ExampleTable, joined
+
+_PIPELINE = "tokenizer and options fingerprint"
+_MIXTURE = "mixture shares, in examples an epoch"
 
 
-class ExampleSet(Protocol):
-    @property
-    def lengths(self) -> np.ndarray: ...
+class Plan:
+    """What a loader needs of a split."""
 
-    @property
-    def known_lengths(self) -> np.ndarray: ...
-
-    @property
-    def target_counts(self) -> np.ndarray: ...
-
-    @property
-    def weight_sums(self) -> np.ndarray | None: ...
-
-    def take(self, indices: np.ndarray) -> Examples: ...
-
-    def origins_of(self, indices: np.ndarray) -> Origins: ...
-
-
-class Stretch(NamedTuple):
-    """Consecutive rows of an epoch. A stretch ends where a step does."""
-
-    examples: ExampleSet
-    packs: Packs
-    # Rows of the epoch before these.
-    first_row: int
-    ends_epoch: bool = True
-    # As in `Position`, for the steps that follow those of this stretch.
-    chunk: int = 0
-    rows_before_chunk: int = 0
-    buffer: int = 0
-    # Where prefixes are shared, each row's `WORK`, which then does not follow from its examples' lengths.
-    work: np.ndarray | None = None
-
-    def rows_between(self, start: int, end: int | None = None) -> "Stretch":
-        members, offsets = self.packs
-        offsets = offsets[start : None if end is None else end + 1]
-        return self._replace(
-            packs=Packs(members[offsets[0] : offsets[-1]], offsets - offsets[0]),
-            first_row=self.first_row + start,
-            work=None if self.work is None else self.work[start:end],
-        )
-
-
-class Plan(Protocol):
     rules: PackingRules
     layout: Layout
-    holds_pairs: bool
+    unit_type: type[Units] = Units
+    # The rows and the units of an epoch, where they are known in advance.
+    rows: int | None = None
+    size: int | None = None
+    # Whether a loader's workers are free to collate.
+    collates_in_workers = True
 
     @property
-    def rows(self) -> int | None:
-        """Rows an epoch, if that is known."""
+    def parts(self) -> Mapping[str, "Plan"]:
+        """Each source's own plan, if the sources are evaluated apart."""
+        return {}
+
+    def spans(self, start: Position, step_rows: int) -> Iterator[RowSpan]:
+        """The rest of the epoch."""
+        raise NotImplementedError
 
     def identity(self, version: int) -> dict[str, Any]:
-        """What, besides the rules, must be unchanged for a position to mean the same, in that format of the state."""
+        """What must be unchanged, beside the rules, to resume from a state of this version."""
+        raise NotImplementedError
 
     def advice_on_defaults(self) -> str:
         """The options that give the rows of a release with other defaults."""
+        raise NotImplementedError
 
-    def stretches(self, start: Position, step_rows: int) -> Iterator[Stretch]:
-        """The rest of the epoch."""
+    def facts(self) -> dict[str, Any]:
+        """What all ranks must agree on, beside the rules, before the first batch."""
+        raise NotImplementedError
+
+    def facts_of(self, span: RowSpan, epoch: int) -> dict[str, Any]:
+        """What all ranks must also agree on before a span is trained."""
+        return {}
+
+    @property
+    def uses_seed(self) -> bool:
+        return self.rules.shuffle
+
+    def shares(self, epoch: int) -> list[SourceShare]:
+        raise OptionError("A stream's size is not known in advance.")
+
+    def table(self) -> ExampleTable:
+        """All the examples, in their sources' order."""
+        raise OptionError("Predictions and compute_metrics need prepared data, not a stream.")
 
 
-def fitted_slots(examples: ExampleSet, units: Units, rules: PackingRules, layout: Layout) -> np.ndarray:
-    """The cells that each unit takes, refusing any that no row can hold."""
-    if not rules.packing:  # Padded rows are rounded up as a batch, which may then be wider than seq_length.
-        layout = replace(layout, pad_to_multiple_of=None)
-    slots = units.totals(layout.slots(examples.lengths, examples.known_lengths))
-    if rules.capacity is not None:
-        require_fit(slots, rules.capacity, lambda unit: examples.origins_of(np.array([units.first_example(unit)]))[0])
-    return slots
+class TablePlan(Plan):
+    """One table or several. Each unit comes once an epoch, unless a `mixture` sets shares.
 
+    `from_factory` says that some table is a dataset that the user prepared.
+    """
 
-class TablePlan:
-    """One table or several. Each example comes once an epoch, unless a `mixture` sets shares."""
+    size: int
 
     def __init__(
-        self, tables: Mapping[str, ExampleTable], rules: PackingRules, layout: Layout, mixture: Mixture | None = None
+        self,
+        tables: Mapping[str, ExampleTable],
+        rules: PackingRules,
+        layout: Layout,
+        unit_type: type[Units],
+        mixture: Mixture | None = None,
+        *,
+        from_factory: bool = False,
     ) -> None:
-        self.rules, self.layout, self._tables = rules, layout, tables
+        self.rules, self.layout, self.unit_type = rules, layout, unit_type
+        self._tables, self._from_factory = tables, from_factory
         self.examples = joined(list(tables.values()))
-        self._units = self.examples.units
-        self.holds_pairs = self._units.are_pairs
-        self._pair_paths: PairPaths | None = None
-        if self.holds_pairs:
-            ends = np.cumsum([len(table) // 2 for table in tables.values()])
-            slots, rules = np.split(self._pair_slots(), ends[:-1]), _counting_pairs(rules)
-        else:
-            slots = [fitted_slots(table, table.units, rules, layout) for table in tables.values()]
-        self._counts = _epoch_counts(tables, list(map(len, slots)), mixture)
-        self._mix = None if self._counts == list(map(len, slots)) else Mix(slots, self._counts, rules.seed)
-        if self._mix is not None:
-            slots = [self._mix.lengths]
-        self._schedule: Schedule | TreeSchedule
-        if rules.share_prefixes:
-            self._schedule = TreeSchedule(self._trie(), rules, None if self._mix is None else self._mix.examples)
-        else:
-            self._schedule = Schedule(slots[0] if len(slots) == 1 else np.concatenate(slots), rules)
-        self.rows = self._schedule.rows
-        self.size = sum(self._counts)
-        self._latest: tuple[tuple[int, int], Stretch] | None = None
+        self._units = unit_type(self.examples, rules, layout)
+        # For each source: its units, and how many of them an epoch draws.
+        self._sizes = [len(table) // unit_type.size for table in tables.values()]
+        self._counts = self._sizes if mixture is None else self._draw_counts(mixture)
+        self._is_mixed = self._counts != self._sizes
+        cells = np.split(self._units.cells, np.cumsum(self._sizes)[:-1])
+        self._schedule = self._units.schedule(Mix(cells, self._counts, rules.seed) if self._is_mixed else None)
+        self.rows, self.size = self._schedule.rows, sum(self._counts)
+        self._latest: tuple[tuple[int, int], RowSpan] | None = None
 
-    def _pair_slots(self) -> np.ndarray:
-        """The cells of each pair in a pack. Padded, a pair is two rows, as wide as its longer side."""
-        examples, rules = self.examples, self.rules
-        if not rules.packing:
-            return fitted_slots(examples, Units(len(examples)), rules, self.layout).reshape(-1, 2).max(axis=1)
-        if rules.share_prefixes:
-            self._pair_paths = pair_paths(examples)
-        cells = self._units.totals(examples.known_lengths) if self._pair_paths is None else self._pair_paths.cells
-        if rules.capacity is not None:
-            require_room(examples, cells, rules.capacity, shared=rules.share_prefixes)
-        return cells
+    def _draw_counts(self, mixture: Mixture) -> list[int]:
+        weights = [
+            size
+            if (weight := mixture.parts[name].weight) is None
+            else weight / (1 if mixture.by == "examples" else self._units.totals(table.target_counts).mean())
+            for (name, table), size in zip(self._tables.items(), self._sizes, strict=True)
+        ]
+        counts = draw_counts(self._sizes, weights, mixture.size)
+        if not all(counts):
+            raise OptionError(
+                f"With size={mixture.size}, {list(self._tables)[counts.index(0)]!r} would never be trained on. "
+                "Raise the Mixture's size, or that source's weight."
+            )
+        return counts
 
-    def _trie(self) -> Trie:
-        examples = self.examples
-        if (pairs := self._pair_paths) is not None:
-            order = prefix_order(Selection(examples, np.arange(0, len(examples), 2)), pairs.stems)
-            return pairs.trie(order, self._units.totals(examples.target_counts))
-        paths = path_lengths(examples.known_lengths)
-        return Trie.of(prefix_order(examples, paths), paths, examples.target_counts)
+    def spans(self, start: Position, step_rows: int) -> Iterator[RowSpan]:
+        # The latest epoch is kept, since the origins of many of its steps may be asked for.
+        if self._latest is None or self._latest[0] != (start.epoch, start.group):
+            self._latest = None  # Frees its memory first.
+            self._latest = (start.epoch, start.group), self._units.epoch(self._schedule, start.epoch, start.group)
+        yield self._latest[1].rows_between(start.rows) if start.rows else self._latest[1]
 
     def identity(self, version: int) -> dict[str, Any]:
         tables = self._tables.values()
         return {
             "data fingerprint": [table.fingerprint if version > 1 else table.fingerprint_of_tokens for table in tables],
             "number of examples": [len(table) for table in tables],
-            "mixture shares, in examples an epoch": None if self._mix is None else self._counts,
+            _MIXTURE: self._counts if self._is_mixed else None,
             ORDER: self._schedule.fingerprint,
         }
 
     def advice_on_defaults(self) -> str:
         stored = [table for table in self.examples.holders() if isinstance(table, StoredTable)]
         files = (name for table in stored for name in table.origins_of(np.arange(1)).names)
-        return advice([table.report for table in stored], files, shifts=self.layout.needs_untrained_last_token)
+        shifts = self._from_factory and self.layout.needs_untrained_last_token
+        return advice_on_defaults([table.report for table in stored], files, shifts=shifts)
 
-    def stretches(self, start: Position, step_rows: int) -> Iterator[Stretch]:
-        whole = self._epoch(start.epoch, start.group)
-        yield whole.rows_between(start.rows) if start.rows else whole
+    def facts(self) -> dict[str, Any]:
+        facts = self.identity(STATE_VERSION)
+        facts["the checksum of the packs"] = facts.pop(ORDER)
+        return facts
 
-    def _epoch(self, epoch: int, group: int) -> Stretch:
-        """The latest is kept, since the origins of many of its steps may be asked for."""
-        if self._latest is None or self._latest[0] != (epoch, group):
-            self._latest = None
-            self._latest = (epoch, group), self._planned(epoch, group)
-        return self._latest[1]
-
-    def _planned(self, epoch: int, group: int) -> Stretch:
-        examples = self.examples
-        if isinstance(self._schedule, TreeSchedule):
-            trees = self._schedule.epoch(epoch)
-            trees = trees if self._pair_paths is None else self._pair_paths.unpacked(trees)
-            work = work_of(trees, path_lengths(examples.known_lengths), examples.target_counts)
-            return Stretch(examples, trees.packs, 0, work=work)
-        packs = self._schedule.epoch(epoch, group)
-        if self._mix is not None:
-            packs = packs._replace(members=self._mix.examples(epoch)[packs.members])
-        return Stretch(examples, self._units.unpacked(packs), 0)
-
-    def padded(self, indices: Sequence[int]) -> dict[str, Any]:
-        return self.layout.padded(self.examples.take(np.asarray(indices)))
+    @property
+    def uses_seed(self) -> bool:
+        return self.rules.shuffle or self._is_mixed
 
     def shares(self, epoch: int) -> list[SourceShare]:
-        drawn = np.arange(self.size) if self._mix is None else self._mix.examples(epoch)
-        if self._mix is not None and isinstance(self._schedule, TreeSchedule):  # Draws may have been replaced.
-            drawn = np.sort(self._schedule.epoch(epoch).members)
+        drawn = self._schedule.drawn(epoch)
         lengths, targets = map(self._units.totals, (self.examples.lengths, self.examples.target_counts))
-        per_unit = 2 if self.holds_pairs else 1
         by_source = np.split(drawn, np.cumsum(self._counts)[:-1])
         return [
             SourceShare(
                 name=name,
-                examples_available=len(table) // per_unit,
+                examples_available=size,
                 examples=len(draws),
-                repeats=max(len(draws) - len(table) // per_unit, 0),
+                repeats=max(len(draws) - size, 0),
                 tokens=int(lengths[draws].sum()),
                 supervised_tokens=int(targets[draws].sum()),
                 example_share=len(draws) / len(drawn),
                 supervised_share=float(targets[draws].sum() / targets[drawn].sum()),
             )
-            for (name, table), draws in zip(self._tables.items(), by_source, strict=True)
+            for name, size, draws in zip(self._tables, self._sizes, by_source, strict=True)
         ]
 
-
-def _counting_pairs(rules: PackingRules) -> PackingRules:
-    """The packer takes a pair for one example."""
-    if rules.max_segments == 1:
-        raise OptionError("max_segments=1 leaves no room for the two examples of a pair. Raise it, or leave it out.")
-    return replace(rules, max_segments=rules.max_segments and rules.max_segments // 2)
+    def table(self) -> ExampleTable:
+        return self.examples
 
 
-def _epoch_counts(tables: Mapping[str, ExampleTable], sizes: list[int], mixture: Mixture | None) -> list[int]:
-    if mixture is None:
-        return sizes
-    weights = [
-        size
-        if (weight := mixture.parts[name].weight) is None
-        else weight / (1 if mixture.by == "examples" else table.units.totals(table.target_counts).mean())
-        for (name, table), size in zip(tables.items(), sizes, strict=True)
-    ]
-    counts = draw_counts(sizes, weights, mixture.size)
-    if not all(counts):
-        raise OptionError(
-            f"With size={mixture.size}, {list(tables)[counts.index(0)]!r} would never be trained on. "
-            "Raise the Mixture's size, or that source's weight."
+class StreamPlan(Plan):
+    """Chunks fill a buffer of `buffer_size` examples or more, which is shuffled and packed as a whole.
+
+    Every rank reads the whole stream and forms the same global steps. So ranks need no communication to end together
+    or to count a step's targets, and a position means the same to any number of them.
+
+    Checkpoints know the stream by its own pipeline, unless `known_by` is another.
+    """
+
+    # The workers are busy encoding.
+    collates_in_workers = False
+
+    def __init__(
+        self,
+        stream: Stream,
+        rules: PackingRules,
+        layout: Layout,
+        *,
+        buffer_size: int,
+        num_workers: int,
+        quiet: bool,
+        known_by: Pipeline | None = None,
+    ) -> None:
+        self.stream, self.rules, self.layout, self.unit_type = stream, rules, layout, unit_type(rules)
+        self._buffer_size, self._num_workers, self._quiet = buffer_size, num_workers, quiet
+        self._known_by = known_by or stream.pipeline
+
+    def spans(self, start: Position, step_rows: int) -> Iterator[RowSpan]:
+        # Rows that wait for the next buffer to complete their step. At least one always does, so that the epoch's
+        # last step is known to be the last.
+        waiting = RowSpan(Examples.join([]), Packs(np.zeros(0, np.int64), np.zeros(1, np.int64)), start.rows)
+        rows_before = start.rows_before_chunk
+        for chunk, buffer, is_ambiguous in self._buffers(start.chunk):
+            units = self.unit_type(buffer, self.rules, self.layout)
+            fresh = units.arranged(self.rules.rng(start.epoch, chunk), start.group, head=-rows_before % start.group)
+            # Trees depend on the tokens too.
+            decisive = units.cells if fresh.work is None else np.concatenate([units.cells, *fresh.packs])
+            digest = of_sizes = xxhash.xxh32_intdigest(decisive.astype("<i8").data) + 1
+            if self.stream.pipeline.transform:  # Nothing else tells that it now returns other rows.
+                content = buffer.ids.astype("<i4").tobytes() + buffer.weights.astype("<f4").tobytes()
+                digest = xxhash.xxh32_intdigest(content, of_sizes - 1) + 1
+            if chunk == start.chunk and start.rows > rows_before:
+                _require_same_buffer(start.buffer, (digest, of_sizes), is_ambiguous)
+            pending = _followed_by(waiting, fresh.rows_between(min(max(start.rows - rows_before, 0), fresh.rows)))
+            ready = max((rows_before + fresh.rows - 1) // step_rows * step_rows - pending.first_row, 0)
+            if ready:
+                yield pending.rows_between(0, ready)._replace(
+                    ends_epoch=False, chunk=chunk, rows_before_chunk=rows_before, buffer=digest
+                )
+            waiting, rows_before = _trimmed(pending.rows_between(ready)), rows_before + fresh.rows
+        yield waiting
+
+    def _buffers(self, start: int) -> Iterator[tuple[int, Examples, bool]]:
+        """Each buffer's first chunk, its examples, and whether any had ambiguous labels."""
+        parts: list[Examples] = []
+        is_ambiguous = False
+        for index, chunk in enumerate(self.stream.watched(self._chunks(start), quiet=self._quiet), start):
+            is_ambiguous |= "ambiguous_labels" in chunk.report.notes
+            if len(chunk.examples):
+                parts.append(chunk.examples)
+            if sum(map(len, parts)) >= self._buffer_size:
+                yield start, Examples.concatenate(parts), is_ambiguous
+                parts, start, is_ambiguous = [], index + 1, False
+        if parts:
+            yield start, Examples.concatenate(parts), is_ambiguous
+
+    def _chunks(self, start: int) -> Iterable[EncodedChunk]:
+        if not self._num_workers:
+            return self.stream.encode(start)
+        # The loader takes from its workers in turn, which restores the chunks' order.
+        dataset: Dataset = _EncodedChunks(self.stream, start)
+        sampler = None
+        if self.stream.pipeline.transform:  # A sampler runs in this process, as a transform must.
+            pipeline, sampler = self.stream.transformed(start)
+            dataset = _ChunkEncoder(pipeline)
+        return DataLoader(
+            dataset,
+            sampler=sampler,
+            batch_size=None,
+            collate_fn=_unchanged,
+            num_workers=self._num_workers,
+            generator=torch.Generator(),
         )
-    return counts
+
+    def identity(self, version: int) -> dict[str, Any]:
+        if version > LAST_OF_EARLIER_DEFAULTS:
+            return dict(self._identity)
+        return self._identity | {_PIPELINE: earlier_fingerprint(replace(self.stream, pipeline=self._pinned))}
+
+    @cached_property
+    def _pinned(self) -> Pipeline:
+        """The pipeline with its date stated, so that a run can resume on a later day by giving that date."""
+        return self._known_by.with_options(template_date=self._known_by.date, fast=True)
+
+    @cached_property
+    def _identity(self) -> dict[str, Any]:
+        # The order is that of made-up examples, since a stream's are not known yet.
+        pipeline, lengths = self._pinned, np.arange(256) ** 2 % min(self.rules.capacity or 199, 199) + 1
+        return {
+            "streaming": True,
+            "data fingerprint": [self.stream.source.fingerprint()],
+            "template_date": pipeline.date,
+            _PIPELINE: pipeline.fingerprint,
+            "buffer_size": self._buffer_size,
+            ORDER: self.unit_type.order_fingerprint(lengths, self.rules),
+        }
+
+    def advice_on_defaults(self) -> str:
+        return advice_on_defaults([chunk.report for chunk in islice(self.stream.encode(), 1)], self.stream.source.names)
+
+    def facts(self) -> dict[str, Any]:
+        # The identity would hash whole files.
+        first = [chunk.examples.checksum() for chunk in islice(self.stream.encode(), 1)]
+        return {"the checksum of the stream's first rows": first}
+
+    def facts_of(self, span: RowSpan, epoch: int) -> dict[str, Any]:
+        rows = f"the checksum of the stream from pack {span.first_row:,} of epoch {epoch}"
+        return {rows: span.examples.take(span.packs.members).checksum(), "its end": span.ends_epoch}
+
+
+class SourcesPlan(Plan):
+    """Sources that are evaluated in one pass. No batch holds two of them, so each can have a loss of its own."""
+
+    def __init__(self, parts: Mapping[str, Plan]) -> None:
+        self._parts, first = parts, next(iter(parts.values()))
+        self.rules, self.layout = first.rules, first.layout
+        self.rows = _total([plan.rows for plan in parts.values()])
+        self.size = _total([plan.size for plan in parts.values()])
+
+    @property
+    def parts(self) -> Mapping[str, Plan]:
+        return self._parts
+
+    def identity(self, version: int) -> dict[str, Any]:
+        of_parts = [plan.identity(version) for plan in self.parts.values()]
+        return {name: [each.get(name) for each in of_parts] for identity in of_parts for name in identity}
+
+    def advice_on_defaults(self) -> str:
+        return next(iter(self.parts.values())).advice_on_defaults()
+
+    def facts(self) -> dict[str, Any]:
+        return {"the list of sources": list(self.parts)}
+
+    def table(self) -> ExampleTable:
+        return joined([plan.table() for plan in self.parts.values()])
+
+
+def _total(counts: Sequence[Any]) -> int | None:
+    return None if None in counts else sum(counts)
+
+
+def _followed_by(waiting: RowSpan, fresh: RowSpan) -> RowSpan:
+    examples = Examples.concatenate([cast(Examples, each.examples) for each in (waiting, fresh)])
+    count = len(waiting.packs.members)
+    packs = Packs(
+        np.concatenate([waiting.packs.members, count + fresh.packs.members]),
+        np.concatenate([waiting.packs.offsets, count + fresh.packs.offsets[1:]]),
+    )
+    work = [each.work for each in (waiting, fresh) if each.work is not None]
+    return RowSpan(examples, packs, waiting.first_row, work=np.concatenate(work) if work else None)
+
+
+def _trimmed(span: RowSpan) -> RowSpan:
+    """The span without the examples that are in none of its rows."""
+    members, offsets = span.packs
+    return span._replace(examples=span.examples.take(members), packs=Packs(np.arange(len(members)), offsets))
+
+
+def _require_same_buffer(saved: int, digests: tuple[int, int], is_ambiguous: bool) -> None:
+    """A stream is known by its source, so a corrected reading of some row shows only here."""
+    if is_ambiguous if saved == UNRECORDED_BUFFER else saved not in (0, *digests):
+        raise SFTDataError(
+            "Cannot resume exactly: the rows around the checkpoint's place in the stream now give other tokens, so "
+            "some would be skipped and others repeated. Resume with the data, any transform and the release of "
+            "nemo_sft that wrote the checkpoint, or start a new run from its weights."
+        )
+
+
+class _EncodedChunks(IterableDataset):
+    def __init__(self, stream: Stream, start: int) -> None:
+        self._stream, self._start = stream, start
+
+    def __iter__(self) -> Iterator[EncodedChunk]:
+        worker = get_worker_info()
+        index, workers = (0, 1) if worker is None else (worker.id, worker.num_workers)
+        return self._stream.encode(self._start + index, workers)
+
+
+class _ChunkEncoder(Dataset):
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._pipeline = pipeline
+
+    def __getitem__(self, chunk: Chunk) -> EncodedChunk:
+        return self._pipeline.encode_chunk(chunk)
+
+
+def _unchanged(chunk: Any) -> Any:
+    return chunk

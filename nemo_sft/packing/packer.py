@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nemo_sft.core.arrays import sum_by_row
 from nemo_sft.core.errors import Origin, Problem, SFTDataError, error_for
 from nemo_sft.packing.patterns import find_patterns
 
@@ -18,6 +19,21 @@ class Packs(NamedTuple):
 
     members: np.ndarray
     offsets: np.ndarray
+
+
+def select_rows(packs: Packs, rows: np.ndarray) -> Packs:
+    """The packs with these numbers, in this order."""
+    starts = packs.offsets[rows]
+    sizes = packs.offsets[rows + 1] - starts
+    offsets = np.concatenate([[0], np.cumsum(sizes)])
+    places = np.repeat((starts - offsets[:-1]).astype(packs.members.dtype), sizes)
+    places += np.arange(offsets[-1], dtype=places.dtype)
+    return Packs(packs.members[places], offsets)
+
+
+def row_sums(packs: Packs, values: np.ndarray) -> np.ndarray:
+    """For each row, the sum of its members' values."""
+    return sum_by_row(values[packs.members], packs.offsets)
 
 
 def plan_packs(

@@ -1,5 +1,9 @@
-"""Lengths to rows, rows to global steps, steps to ranks. Order is a pure function of seed, epoch and position."""
+"""From lengths to rows, from rows to global steps, and from steps to ranks.
 
+The order is a pure function of the seed, the epoch and the position.
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
@@ -8,7 +12,7 @@ import numpy as np
 import xxhash
 
 from nemo_sft.core.arrays import sum_by_row
-from nemo_sft.packing.packer import Packs, first_fit, plan_packs
+from nemo_sft.packing.packer import Packs, first_fit, plan_packs, select_rows
 
 # Padded rows are sorted within this many steps: wide enough to pad little, narrow enough to stay shuffled.
 _STEPS_SORTED_TOGETHER = 32
@@ -46,6 +50,55 @@ class Geometry(NamedTuple):
         return self.world_size * self.accumulation * batch_size
 
 
+def draw_counts(sizes: Sequence[int], weights: Sequence[float], total: int | None) -> list[int]:
+    """Examples an epoch from each source, in proportion to `weights`.
+
+    With no `total`, the epoch is just long enough to hold every example of every source.
+    """
+    shares = np.asarray(weights, float) / np.sum(weights)
+    if total is None:
+        wanted = np.rint(shares * np.max(np.asarray(sizes) / shares))
+        return [int(count) for count in wanted]
+    counts = np.floor(shares * total).astype(np.int64)
+    counts[np.argsort(counts - shares * total, kind="stable")[: total - counts.sum()]] += 1
+    return counts.tolist()
+
+
+class Mix:
+    """A fixed list of places, each filled every epoch by an example of about the same length from the same source.
+
+    Packs are planned over the places, so every epoch takes the same number of steps. Within a source, the examples
+    take turns: at any epoch's end, their numbers of draws differ by at most one.
+    """
+
+    def __init__(self, lengths: Sequence[np.ndarray], counts: Sequence[int], seed: int) -> None:
+        rng = np.random.default_rng(seed)
+        self._counts = counts
+        self._ranked: list[np.ndarray] = []
+        self._phases: list[int] = []
+        start = 0
+        for source in lengths:
+            shuffled = rng.permutation(len(source))
+            self._ranked.append(start + shuffled[np.argsort(source[shuffled], kind="stable")])
+            self._phases.append(int(rng.integers(len(source))))
+            start += len(source)
+        longest = self._pick([len(ranked) - 1 for ranked in self._ranked])
+        # The most that each place ever has to hold.
+        self.lengths = np.concatenate(lengths)[longest]
+
+    def examples(self, epoch: int) -> np.ndarray:
+        """For each place, the index of its example among all the sources' examples, end to end."""
+        sources = zip(self._phases, self._counts, self._ranked, strict=True)
+        return self._pick([(phase + epoch * count) % len(ranked) for phase, count, ranked in sources])
+
+    def _pick(self, phases: Sequence[int]) -> np.ndarray:
+        """Systematic sampling: evenly spaced picks from each source, sorted by length."""
+        sources = zip(phases, self._counts, self._ranked, strict=True)
+        return np.concatenate(
+            [ranked[(np.arange(count) * len(ranked) + phase) // count] for phase, count, ranked in sources]
+        )
+
+
 def arrange(
     lengths: np.ndarray, rules: PackingRules, rng: np.random.Generator | None, group: int, head: int = 0
 ) -> Packs:
@@ -65,14 +118,28 @@ def arrange(
 
 
 class Schedule:
-    """Every epoch's rows. All epochs have the same number, since trainers ask for the length only once."""
+    """Every epoch's rows. All epochs have the same number, since trainers ask for the length only once.
 
-    def __init__(self, lengths: np.ndarray, rules: PackingRules) -> None:
-        self._lengths, self._rules = lengths, rules
+    For a mixture, `lengths` are those of the places of a `Mix`, and `draws` gives the example in each place.
+    """
+
+    def __init__(
+        self, lengths: np.ndarray, rules: PackingRules, draws: Callable[[int], np.ndarray] | None = None
+    ) -> None:
+        self._lengths, self._rules, self._draws = lengths, rules, draws
         self._first = arrange(lengths, rules, rules.rng(0, 0), group=1) if rules.packing else None
         self.rows = len(lengths) if self._first is None else len(self._first.offsets) - 1
 
     def epoch(self, epoch: int, group: int) -> Packs:
+        """`group` is the size of a step, for which padded rows of similar length are put together."""
+        packs = self._places(epoch, group)
+        return packs if self._draws is None else packs._replace(members=self._draws(epoch)[packs.members])
+
+    def drawn(self, epoch: int) -> np.ndarray:
+        """The examples of an epoch, source by source."""
+        return np.arange(len(self._lengths)) if self._draws is None else self._draws(epoch)
+
+    def _places(self, epoch: int, group: int) -> Packs:
         if self._first is None:
             return arrange(self._lengths, self._rules, self._rules.rng(epoch, 0), group)
         rng = self._rules.rng(epoch, 0)
@@ -86,8 +153,8 @@ class Schedule:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Of the first epoch. It shows when another release of this package or of NumPy orders examples otherwise."""
-        return xxhash.xxh3_64_hexdigest(np.concatenate(self.epoch(0, group=2), dtype="<i8").data)
+        """A hash of the first epoch, which shows when another release of this package or NumPy changes the order."""
+        return xxhash.xxh3_64_hexdigest(np.concatenate(self._places(0, group=2), dtype="<i8").data)
 
     def _refill(self, packs: Packs, rng: np.random.Generator) -> Packs:
         """The same pack shapes in a new order, each place going to a random example of the same length."""
@@ -99,20 +166,6 @@ class Schedule:
         together = self._rules.batch_size if self._rules.packing == "first_fit" else 1
         rows = rng.permutation(np.arange(self.rows).reshape(-1, together)).ravel()
         return select_rows(Packs(substitute[packs.members], packs.offsets), rows)
-
-
-def select_rows(packs: Packs, rows: np.ndarray) -> Packs:
-    starts = packs.offsets[rows]
-    sizes = packs.offsets[rows + 1] - starts
-    offsets = np.concatenate([[0], np.cumsum(sizes)])
-    places = np.repeat((starts - offsets[:-1]).astype(packs.members.dtype), sizes)
-    places += np.arange(offsets[-1], dtype=places.dtype)
-    return Packs(packs.members[places], offsets)
-
-
-def row_sums(packs: Packs, values: np.ndarray) -> np.ndarray:
-    """For each row, the sum of its members' values."""
-    return sum_by_row(values[packs.members], packs.offsets)
 
 
 def deal(

@@ -9,8 +9,7 @@ import xxhash
 
 from nemo_sft.core.arrays import offsets_of, sum_by_row
 from nemo_sft.packing.schedule import PackingRules
-from nemo_sft.packing.trees import plan_trees
-from nemo_sft.packing.tries import Trees, Trie
+from nemo_sft.packing.trees import SortedExamples, Trees, plan_trees
 
 # What a pack computes, and its cost beside other packs.
 WORK = np.dtype([("cells", np.int64), ("cost", np.int64)])
@@ -25,9 +24,9 @@ _PLANNING_ATTEMPTS = 8
 _CELL_COST, _TARGET_COST, _KEY_COST = 16384, 2048, 256
 
 
-def arrange_trees(trie: Trie, rules: PackingRules, rng: np.random.Generator | None) -> Trees:
+def arrange_trees(ordered: SortedExamples, rules: PackingRules, rng: np.random.Generator | None) -> Trees:
     """Packs of examples, in training order."""
-    return _in_order(plan_trees(trie, rules, rng), trie, rng)
+    return _in_order(plan_trees(ordered, rules, rng), ordered, rng)
 
 
 def path_lengths(known_lengths: np.ndarray) -> np.ndarray:
@@ -36,7 +35,7 @@ def path_lengths(known_lengths: np.ndarray) -> np.ndarray:
 
 
 def work_of(trees: Trees, paths: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    """For packs of examples. Only the tokens that an example adds are computed, but they attend to all of it."""
+    """The `WORK` of each pack. Only the tokens that an example adds are computed, but they attend to all of it."""
     whole, shared = paths[trees.members].astype(np.int64), trees.shared.astype(np.int64)
     costs = (whole - shared) * (_CELL_COST + whole + shared) + _KEY_COST * whole * (whole > shared)
     costs += _TARGET_COST * targets[trees.members].astype(np.int64)
@@ -48,59 +47,65 @@ def work_of(trees: Trees, paths: np.ndarray, targets: np.ndarray) -> np.ndarray:
 class TreeSchedule:
     """All epochs have as many packs, since trainers ask for the length only once.
 
-    `draws` gives an epoch's examples, if those are not all of the trie's, once each.
+    `draws` gives an epoch's examples, if those are not all of the examples, once each.
     """
 
-    def __init__(self, trie: Trie, rules: PackingRules, draws: Callable[[int], np.ndarray] | None = None) -> None:
-        self._trie, self._rules, self._draws = trie, rules, draws
-        first = self._trie_of(0)
+    def __init__(
+        self, ordered: SortedExamples, rules: PackingRules, draws: Callable[[int], np.ndarray] | None = None
+    ) -> None:
+        self._ordered, self._rules, self._draws = ordered, rules, draws
+        first = self._ordered_of(0)
         self._first = plan_trees(first, rules, rules.rng(0, 0))
         size = len(first.examples)
         epochs, spare = (_EPOCHS_TRIED_OF_DRAWS, _SPARE_FOR_DRAWS) if draws else (_EPOCHS_TRIED, _SPARE)
         if not (draws or rules.shuffle):
             epochs, spare = 1, 0
         tried = range(1, min(epochs, _EXAMPLES_TRIED // size))
-        most = max([self._first.rows, *(plan_trees(self._trie_of(e), rules, rules.rng(e, 0)).rows for e in tried)])
+        most = max([self._first.rows, *(plan_trees(self._ordered_of(e), rules, rules.rng(e, 0)).rows for e in tried)])
         self.rows = min(most + int(most * spare), size)
+
+    def drawn(self, epoch: int) -> np.ndarray:
+        """The examples of an epoch, source by source. They are not its draws if those did not fit."""
+        return np.arange(len(self._ordered.examples)) if self._draws is None else np.sort(self.epoch(epoch).members)
 
     def epoch(self, epoch: int) -> Trees:
         rng = self._rules.rng(epoch, 0)
         if epoch and (rng or self._draws):
-            trie = self._trie_of(epoch)
+            ordered = self._ordered_of(epoch)
             for _ in range(_PLANNING_ATTEMPTS if rng else 1):
-                if (trees := plan_trees(trie, self._rules, rng)).rows <= self.rows:
-                    return _in_order(_spread(trees, trie, self.rows), trie, rng)
+                if (trees := plan_trees(ordered, self._rules, rng)).rows <= self.rows:
+                    return _in_order(_spread(trees, ordered, self.rows), ordered, rng)
             if self._draws:
                 warnings.warn(
                     f"The examples drawn for epoch {epoch} share too little to fit its {self.rows:,} packs, so it "
                     "trains those of epoch 0 again, in a new order. A larger Mixture size makes this rarer.",
                     stacklevel=2,
                 )
-        trie = self._trie_of(0)
-        return _in_order(_spread(self._first, trie, self.rows), trie, rng)
+        ordered = self._ordered_of(0)
+        return _in_order(_spread(self._first, ordered, self.rows), ordered, rng)
 
     @cached_property
     def fingerprint(self) -> str:
-        """Of the first epoch. It shows when another release of this package or of NumPy orders examples otherwise."""
+        """A hash of the first epoch, which shows when another release of this package or NumPy changes the order."""
         return xxhash.xxh3_64_hexdigest(np.concatenate(self.epoch(0).packs, dtype="<i8").data)
 
-    def _trie_of(self, epoch: int) -> Trie:
-        return self._trie if self._draws is None else self._trie.drawn(self._draws(epoch))
+    def _ordered_of(self, epoch: int) -> SortedExamples:
+        return self._ordered if self._draws is None else self._ordered.drawn(self._draws(epoch))
 
 
-def _spread(trees: Trees, trie: Trie, rows: int) -> Trees:
-    """Over exactly `rows` packs, by cutting those with the most examples near their middle."""
+def _spread(trees: Trees, ordered: SortedExamples, rows: int) -> Trees:
+    """Make exactly `rows` packs, by cutting the packs with the most examples near their middle."""
     while trees.rows < rows:
-        sizes, before = np.diff(trees.offsets), offsets_of(trie.lengths[trees.members] - trees.shared)
+        sizes, before = np.diff(trees.offsets), offsets_of(ordered.lengths[trees.members] - trees.shared)
         middles = (before[trees.offsets[:-1]] + before[trees.offsets[1:]]) // 2
         chosen = np.argsort(-sizes, kind="stable")[: min(rows - trees.rows, (sizes > 1).sum())]
         trees = trees.cut(chosen, trees.shared + np.abs(before[:-1] - middles.repeat(sizes)))
     return trees
 
 
-def _in_order(trees: Trees, trie: Trie, rng: np.random.Generator | None) -> Trees:
-    """From places to examples, and at random or else by each pack's earliest example."""
-    trees = trees._replace(members=trie.examples[trees.members])
+def _in_order(trees: Trees, ordered: SortedExamples, rng: np.random.Generator | None) -> Trees:
+    """Replace places by examples, and order the packs: at random, or else by their earliest examples."""
+    trees = trees._replace(members=ordered.examples[trees.members])
     if rng is not None:
         return trees.select(rng.permutation(trees.rows))
     return trees.select(np.argsort(np.minimum.reduceat(trees.members, trees.offsets[:-1]), kind="stable"))

@@ -1,8 +1,17 @@
-"""A trie to packs in which every common prefix is computed once.
+"""Packs of trees, in which a prefix that several examples start with is computed once.
 
-From the root down, the trie is divided until each branch fits a pack. From the leaves up, the branches of each fork
-are then joined at random into as few trees as fit, paying once a tree for the tokens above the fork. The root's trees
-are the packs.
+The planner sees no tokens. It is given the examples in sorted order, and the tokens that each shares with the last:
+
+    example   tokens      shared
+    2         A B C D     0
+    0         A B C E F   3
+    1         A G         1
+
+Any two examples share the least of the counts between them, so the size of any subset's tree follows from the counts.
+
+From the root down, the tree of all examples is divided until each branch fits a pack. From the leaves up, the branches
+of each fork are then joined at random into as few trees as fit, paying once a tree for the tokens above the fork. The
+root's trees are the packs.
 """
 
 from collections.abc import Iterator
@@ -11,9 +20,12 @@ from typing import NamedTuple
 import numpy as np
 
 from nemo_sft.core.arrays import offsets_of
-from nemo_sft.packing.packer import plan_packs
+from nemo_sft.packing.packer import Packs, plan_packs, select_rows
 from nemo_sft.packing.schedule import PackingRules
-from nemo_sft.packing.tries import CELLS, EXAMPLES, Trees, Trie
+
+# The columns of a load. A tree gathers at most as many keys as its examples have tokens.
+CELLS, TOKENS, TARGETS, EXAMPLES = range(4)
+
 
 DEFAULT_GROUP_SIZE = 16
 # A pack's bounds, as multiples of its cells. Its examples' tokens are the most keys that attention gathers for it.
@@ -33,6 +45,111 @@ _SLACK_FOR_A_SEARCH = 0.8
 _FULL = 0.99
 _TOLERATED_WASTE = 0.003
 _CUTTING_ROUNDS = 8
+
+
+class PrefixOrder(NamedTuple):
+    """`examples[k]` starts with `shared[k]` of the tokens of `examples[k - 1]`."""
+
+    examples: np.ndarray
+    shared: np.ndarray
+
+
+class Trees(NamedTuple):
+    """Tree i holds `members[offsets[i]:offsets[i + 1]]`, each with `shared` tokens of the one before it there."""
+
+    members: np.ndarray
+    offsets: np.ndarray
+    shared: np.ndarray
+
+    @property
+    def rows(self) -> int:
+        return len(self.offsets) - 1
+
+    @property
+    def packs(self) -> Packs:
+        return Packs(self.members, self.offsets)
+
+    def select(self, rows: np.ndarray) -> "Trees":
+        places, offsets = select_rows(Packs(np.arange(len(self.members)), self.offsets), rows)
+        return Trees(self.members[places], offsets, self.shared[places])
+
+    def cut(self, rows: np.ndarray, costs: np.ndarray) -> "Trees":
+        """Each of `rows`, which have several members, as two trees. The second starts with its cheapest member."""
+        places, offsets = select_rows(Packs(np.arange(len(self.members)), self.offsets), rows)
+        costs = costs[places].astype(float)
+        costs[offsets[:-1]] = np.inf
+        cheapest = np.flatnonzero(costs == np.minimum.reduceat(costs, offsets[:-1]).repeat(np.diff(offsets)))
+        cuts = places[cheapest[cheapest.searchsorted(offsets[:-1])]]
+        shared = self.shared.copy()
+        shared[cuts] = 0
+        return Trees(self.members, np.sort(np.concatenate([self.offsets, cuts])), shared)
+
+
+class SortedExamples(NamedTuple):
+    """Examples sorted by their tokens. Each array has a value for each place in that order.
+
+    `lengths` counts the tokens that take a cell.
+    """
+
+    examples: np.ndarray
+    shared: np.ndarray
+    lengths: np.ndarray
+    targets: np.ndarray
+    # Where a place stands for several examples: the tokens of all, which are more than their cells.
+    unshared: np.ndarray | None = None
+
+    @classmethod
+    def of(
+        cls, order: PrefixOrder, lengths: np.ndarray, targets: np.ndarray, tokens: np.ndarray | None = None
+    ) -> "SortedExamples":
+        places = order.examples
+        return cls(*order, lengths[places], targets[places], None if tokens is None else tokens[places])
+
+    @property
+    def tokens(self) -> np.ndarray:
+        return self.lengths if self.unshared is None else self.unshared
+
+    def drawn(self, examples: np.ndarray) -> "SortedExamples":
+        """The sorted order of these examples alone. An example that is drawn twice shares all its tokens."""
+        times = np.bincount(examples, minlength=len(self.examples))
+        places = np.arange(len(self.examples)).repeat(times[self.examples])
+        shared = self.trees(places, np.zeros(len(places), np.int32)).shared
+        unshared = None if self.unshared is None else self.unshared[places]
+        return SortedExamples(self.examples[places], shared, self.lengths[places], self.targets[places], unshared)
+
+    def trees(self, places: np.ndarray, labels: np.ndarray) -> Trees:
+        """One tree of places for each label, in the labels' order. `places` ascend."""
+        order = np.argsort(labels, kind="stable")
+        members, follows = places[order], np.diff(labels[order], prepend=-1) == 0
+        later = np.flatnonzero(follows)
+        shared = np.zeros(len(members), np.int32)
+        shared[later] = self._shared_by(members[later - 1], members[later])
+        return Trees(members, np.append(np.flatnonzero(~follows), len(members)), shared)
+
+    def loads(self, trees: Trees) -> np.ndarray:
+        """For each tree of places: its cells, tokens, targets and examples."""
+        lengths = self.lengths[trees.members]
+        columns = (lengths - trees.shared, self.tokens[trees.members], self.targets[trees.members])
+        sums = [np.diff(offsets_of(values)[trees.offsets]) for values in columns]
+        return np.column_stack([*sums, np.diff(trees.offsets)])
+
+    def common_depth(self) -> int:
+        """The length of the longest prefix that more than half of the examples have. The middle one is among them."""
+        middle = len(self.examples) // 2
+        before, after = self.shared[middle:0:-1], self.shared[middle + 1 :]
+        with_middle = np.concatenate([*map(np.minimum.accumulate, (before, after)), self.lengths[[middle]]])
+        return int(np.sort(with_middle)[-middle - 1])
+
+    def _shared_by(self, earlier: np.ndarray, later: np.ndarray) -> np.ndarray:
+        """Range minima from a sparse table, of which one level is held at a time."""
+        shared = self.lengths[later].astype(np.int32)
+        levels = np.frexp(later - earlier)[1] - 1
+        least = self.shared
+        for level in range(levels.max(initial=-1) + 1):
+            width, asked = 1 << level, np.flatnonzero(levels == level)
+            shared[asked] = np.minimum(least[earlier[asked] + 1], least[later[asked] + 1 - width])
+            least = np.minimum(least[:-width], least[width:])
+        return shared
 
 
 class _Branches(NamedTuple):
@@ -58,18 +175,18 @@ class _Level(NamedTuple):
     leaves: _Branches
 
 
-def plan_trees(trie: Trie, rules: PackingRules, rng: np.random.Generator | None) -> Trees:
-    """Packs of the trie's places, in no useful order. Without `rng`, the plan depends on the trie alone."""
-    return _Planner(trie, rules, rng or np.random.default_rng(0)).packs()
+def plan_trees(ordered: SortedExamples, rules: PackingRules, rng: np.random.Generator | None) -> Trees:
+    """Packs of places in the sorted order. Without `rng`, the plan depends on the examples alone."""
+    return _Planner(ordered, rules, rng or np.random.default_rng(0)).packs()
 
 
 class _Planner:
-    def __init__(self, trie: Trie, rules: PackingRules, rng: np.random.Generator) -> None:
-        self._trie, self._rng, self._count = trie, rng, len(trie.examples)
+    def __init__(self, ordered: SortedExamples, rules: PackingRules, rng: np.random.Generator) -> None:
+        self._ordered, self._rng, self._count = ordered, rng, len(ordered.examples)
         cells, most = rules.capacity or 0, rules.max_segments or self._count
         self._pack_limits = np.array([cells, cells * TOKENS_PER_CELL, cells * TARGETS_PER_CELL, most])
         self._group_size = min(rules.max_group_size or most, most)
-        self._common_depth = trie.common_depth()
+        self._common_depth = ordered.common_depth()
         # For each place, a place in the same tree. Following these leads to the one by which the tree is known.
         self._owners = np.zeros(self._count, np.int64)
 
@@ -92,29 +209,29 @@ class _Planner:
         return 2 * (ends - starts) > self._count
 
     def _limits(self, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
-        """What very many share says nothing of how related they are, so the size of a group does not count it."""
+        """A prefix of very many examples, such as a system prompt, is not bounded by `max_group_size`."""
         limits = np.tile(self._pack_limits, (len(starts), 1))
         is_widespread = ends - starts > max(_WIDESPREAD_EXAMPLES, _WIDESPREAD_SHARE * self._count)
         limits[~(self._is_common(starts, ends) | is_widespread), EXAMPLES] = self._group_size
         return limits
 
     def _levels(self) -> Iterator[_Level]:
-        """Also gives each leaf's places their owner."""
-        trie = self._trie
-        totals = [offsets_of(values) for values in (trie.lengths - trie.shared, trie.tokens, trie.targets)]
+        """The levels from the root down. This also sets the owner of each leaf's places."""
+        ordered = self._ordered
+        totals = [offsets_of(values) for values in (ordered.lengths - ordered.shared, ordered.tokens, ordered.targets)]
         starts, ends, parents = np.array([0]), np.array([self._count]), np.array([-1])
         while (ends - starts > 1).any():
             edges, bounds = _ranges(starts + 1, ends)
-            depths = np.minimum.reduceat(trie.shared[edges], bounds[:-1]).astype(np.int64)
+            depths = np.minimum.reduceat(ordered.shared[edges], bounds[:-1]).astype(np.int64)
             reach = depths + _LEAST_GAIN
             above_common = self._is_common(starts, ends) & (depths < self._common_depth)
             reach[above_common] = np.minimum(reach[above_common], self._common_depth)
-            firsts = np.sort(np.concatenate([starts, edges[trie.shared[edges] < reach.repeat(np.diff(bounds))]]))
+            firsts = np.sort(np.concatenate([starts, edges[ordered.shared[edges] < reach.repeat(np.diff(bounds))]]))
             forks = starts.searchsorted(firsts, "right") - 1
             lasts = np.minimum(np.append(firsts[1:], self._count), ends[forks])
 
             loads = np.column_stack([*(total[lasts] - total[firsts] for total in totals), lasts - firsts])
-            loads[:, CELLS] += trie.shared[firsts]
+            loads[:, CELLS] += ordered.shared[firsts]
             fit = (loads <= self._limits(firsts, lasts)).all(axis=1) | (lasts - firsts == 1)
             places, bounds = _ranges(firsts[fit], lasts[fit])
             self._owners[places] = firsts[fit].repeat(np.diff(bounds))
@@ -126,7 +243,7 @@ class _Planner:
         owners = self._owners[start:end]
         while not np.array_equal(further := self._owners[owners], owners):
             owners[:] = further
-        return self._trie.trees(np.arange(start, end), owners)
+        return self._ordered.trees(np.arange(start, end), owners)
 
     def _join(self, branches: _Branches, level: _Level) -> _Branches:
         into, joined = _joined(branches, level, self._rng, _PACKS_WORTH_A_SEARCH)
@@ -141,7 +258,9 @@ class _Planner:
         best: list[_Branches] = []
         fewest, failures = self._count + 1, 0
         for _ in range(_CUTTING_ROUNDS):
-            branches = _Branches(trees.members[trees.offsets[:-1]], np.full(trees.rows, fork), self._trie.loads(trees))
+            branches = _Branches(
+                trees.members[trees.offsets[:-1]], np.full(trees.rows, fork), self._ordered.loads(trees)
+            )
             into, joined = _joined(branches, level, self._rng, 0)
             owners[trees.members] = joined.places[into].repeat(np.diff(trees.offsets))
             packs = sum(len(each.places) for each in (*full, joined))

@@ -6,8 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nemo_sft.core.arrays import offsets_of, sum_by_row
-from nemo_sft.packing.packer import Packs
-from nemo_sft.packing.schedule import select_rows
+from nemo_sft.packing.packer import Packs, select_rows
 
 
 class Units(NamedTuple):

@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nemo_sft.packing.mixing import Mix, draw_counts
+from nemo_sft.packing.schedule import Mix, draw_counts
 
 
 def test_the_default_epoch_just_holds_every_example():

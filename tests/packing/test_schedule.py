@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nemo_sft.packing.schedule import Geometry, PackingRules, Schedule, deal, row_sums, select_rows
+from nemo_sft.packing.packer import row_sums, select_rows
+from nemo_sft.packing.schedule import Geometry, PackingRules, Schedule, deal
 
 CAPACITY = 24
 lengths_lists = st.lists(st.integers(1, CAPACITY), min_size=1, max_size=60).map(np.array)

@@ -9,18 +9,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nemo_sft.core.examples import Example, Examples
-from nemo_sft.packing.mixing import Mix
-from nemo_sft.packing.schedule import Geometry, PackingRules, Schedule, deal
+from nemo_sft.packing.schedule import Geometry, Mix, PackingRules, Schedule, deal
 from nemo_sft.packing.tree_schedule import TreeSchedule, work_of
-from nemo_sft.packing.trees import TARGETS_PER_CELL, TOKENS_PER_CELL
-from nemo_sft.packing.tries import Trie
+from nemo_sft.packing.trees import TARGETS_PER_CELL, TOKENS_PER_CELL, SortedExamples
 from nemo_sft.store.prefixes import sort_by_prefix
 
 
 def trie_of(paths, targets=None):
     examples = Examples.join([Example(np.array(path), np.ones(len(path), bool)) for path in paths])
     targets = np.ones(len(paths), int) if targets is None else np.array(targets)
-    return Trie.of(sort_by_prefix(examples, examples.lengths), examples.lengths, targets)
+    return SortedExamples.of(sort_by_prefix(examples, examples.lengths), examples.lengths, targets)
 
 
 def rules(capacity, **changes):

@@ -60,7 +60,7 @@ def test_pairs_stay_whole_and_ranks_take_equal_steps(count, kind, width, shape, 
     source = Mixture([rows, pairs.rows(2, first=count)], [count, 6]) if mixed else rows
     most = None if kind == "padded" or width % 2 else 5
     data = data_of(source, seq_length=width, batch_size=batch_size, max_segments=most, **KINDS[kind])
-    loaders = [BatchLoader(data._plan("train"), Geometry(rank, ranks, accumulation)) for rank in range(ranks)]
+    loaders = [BatchLoader(data.train_dataloader().plan, Geometry(rank, ranks, accumulation)) for rank in range(ranks)]
     seen, by_step = Counter(), {}
     for loader in loaders:
         loader.set_epoch(epoch)
@@ -99,7 +99,7 @@ def test_logprobs_and_their_gradients_are_those_of_each_side_alone(kind):
 @pytest.mark.parametrize("kind", ["packed", "padded", "trees"])
 def test_logprobs_of_sft_batches_and_fillers(kind):
     network, rows = toy.model(), toy.related_rows(3)
-    plan = data_of(rows, batch_size=3, **KINDS[kind])._plan("train")
+    plan = data_of(rows, batch_size=3, **KINDS[kind]).train_dataloader().plan
     batches = [next(iter(BatchLoader(plan, Geometry(rank, 4)))) for rank in range(4)]
     for batch in batches[:3]:
         own = [rows[number] for number in pairs.numbers(batch)]

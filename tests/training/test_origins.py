@@ -13,7 +13,6 @@ from transformers import TrainerCallback
 
 from nemo_sft import Mixture, SFTDataError, make_sft_dataset
 from nemo_sft.loading.loader import BatchLoader
-from nemo_sft.loading.provenance import step_origins
 from nemo_sft.packing.schedule import Geometry
 from tests.released import record
 from tests.training import runs, toy
@@ -151,16 +150,16 @@ def test_any_run_of_world_sizes(files, plans, plan, world_sizes, step_counts):
         loaders = [BatchLoader(plans[plan], Geometry(rank, world_size)) for rank in range(world_size)]
         for loader in loaders if state else ():
             loader.load_state_dict(json.loads(state))
-        foreseen = [step_origins(loaders[0], len(steps) + ahead) for ahead in range(count)]
+        foreseen = [loaders[0].origins(len(steps) + ahead) for ahead in range(count)]
         ranks = list(map(batches, loaders))
         new = [toy.flat(toy.numbers(next(rank)) for rank in ranks) for _ in range(count)]
         assert_names(foreseen.__getitem__, new, files[1])
         steps, state = steps + new, json.dumps(loaders[0].state_dict())
-    assert_names(lambda step: step_origins(loaders[-1], step), steps, files[1])
+    assert_names(loaders[-1].origins, steps, files[1])
     assert len(json.loads(state)["history"]) <= loaders[0].epoch + 3
 
 
 @pytest.mark.parametrize("step", [-1, 1.5, np.float32(2)])
 def test_a_step_is_a_whole_number(plans, step):
     with pytest.raises(SFTDataError, match="step must be"):
-        step_origins(BatchLoader(plans[0]), step)
+        BatchLoader(plans[0]).origins(step)

@@ -11,7 +11,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoTokenizer
 from trl import SFTConfig, SFTTrainer
 
-from nemo_sft import PackedTrainer, SFTDataError, make_sft_dataset
+from nemo_sft import PackedTrainer, SFTDataError, SFTDataModule, make_sft_dataset
 from tests import resources
 from tests.models import tiny_model
 from tests.training import toy
@@ -153,6 +153,30 @@ def test_max_length_bounds_examples_and_packs(tmp_path, smol, packing, prepared)
     assert trainer.shares()[0].examples == len(PAIRS)
 
 
+@pytest.mark.parametrize("kind", ["rows", "file", "dataset", "prepared", "stream"])
+def test_max_length_cuts_token_rows_as_trl_does(tmp_path, smol, kind):
+    """Most of the targets are lost, at which the default would stop."""
+    ids = list(range(10, 50))
+    rows = [{"input_ids": ids, "labels": [-100, *ids[1:]]}]
+    source = {
+        "rows": lambda: rows,
+        "file": lambda: toy.write_files(tmp_path / "rows", rows, [1]),
+        "dataset": lambda: Dataset.from_list(rows),
+        "prepared": lambda: make_sft_dataset(rows, smol),
+        "stream": lambda: make_sft_dataset(rows, smol, streaming=True),
+    }[kind]()
+    trainer = PackedTrainer(small(smol), config(tmp_path, max_length=8, max_steps=1), None, source, None, smol)
+    assert taught(trainer) == [(ids[:8], ids[1:8])]
+    assert trainer.origins(0)[0].row == 0
+
+
+def test_a_stream_that_fits_max_length_resumes_from_a_run_without_the_config(tmp_path, smol):
+    stream = make_sft_dataset(PAIRS, smol, streaming=True)
+    saved = SFTDataModule(stream, tokenizer=smol, seq_length=128, packing=False, seed=42, batch_size=8)
+    trainer = PackedTrainer(small(smol), config(tmp_path, max_length=128, max_steps=1), None, stream, None, smol)
+    assert trainer.get_train_dataloader().state_dict() == saved.train_dataloader().state_dict()
+
+
 def test_padding_follows_the_config(tmp_path, smol):
     settings = {"pad_token": "<|endoftext|>", "pad_to_multiple_of": 16, "dataset_num_proc": 1}
     (batch,) = PackedTrainer(small(smol), config(tmp_path, **settings), None, PAIRS, None, smol).get_train_dataloader()
@@ -214,6 +238,7 @@ def test_the_trainers_own_arguments_replace_the_configs_defaults(tmp_path, smol)
             {"train_dataset": [{"input_ids": [7, 8], "completion_mask": [0, 1]}]},
             "completion_mask",
         ),
+        ({}, {"formatting_func": str, "columns": {"text": "prompt"}}, "columns"),
         ({}, {"peft_config": {"r": 2}}, "peft_config"),
     ],
 )

@@ -10,7 +10,7 @@ from datasets import Dataset, IterableDataset
 from transformers import ProcessorMixin, TrainingArguments
 
 from nemo_sft.core.errors import OptionError, Origin, Problem, RowError, error_for
-from nemo_sft.core.options import Options
+from nemo_sft.core.options import Options, Stage, names_at
 from nemo_sft.encoding.pretokenized import MASK_KEYS
 from nemo_sft.sources.sources import open_source
 from nemo_sft.store.stream_view import stream_of
@@ -103,27 +103,34 @@ class SFTSettings:
             generation.eos_token_id = list(dict.fromkeys([inner.eos_token_id, *stops]))
         return tokenizer
 
-    def adapt(self, source: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        """A source and its options, such that it trains what TRL would. TRL too goes by the first row."""
+    def adapt(self, source: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any], dict[str, Any]]:
+        """The source to prepare, its options, and the defaults with which it trains what TRL would.
+
+        As in TRL, the first row decides.
+        """
         if not (self._values or self._format):
-            return source, options
+            return source, options, {}
         first = {"input_ids": (), "labels": ()} if stream_of(source) else next(_rows(source, options))[1]
         row = {name: value for name, value in first.items() if value is not None} if isinstance(first, Mapping) else {}
+        implied: dict[str, Any] = {"num_proc": self["dataset_num_proc"]} if self["dataset_num_proc"] else {}
+        is_final = "input_ids" in row and (self["dataset_kwargs"] or {}).get("skip_prepare_dataset")
+        if self["max_length"] is not None and not is_final:
+            implied["overflow"] = "truncate"
         if "input_ids" in row:
-            return source, self._options_for_tokens(row) | options
+            return source, options, implied | self._options_for_tokens(row)
         if self._format is not None:
+            if options.get("columns") is not None:
+                raise OptionError("columns does not apply with a formatting_func, which reads the row. Leave it out.")
             source, row = self._formatted(source, options), {"text": ""}
-            options = {name: value for name, value in options.items() if name not in ("split", "limit", "columns")}
+            applied = ("split", "limit", "columns", *names_at(Stage.FILES))
+            options = {name: value for name, value in options.items() if name not in applied}
         if not self._values:
-            return source, options
+            return source, options, {}
         if options.get("loss_on") == "full":
             self._require_full_loss("loss_on='full' trains every token")
         elif "loss_on" in options and self["completion_only_loss"] is False and not self["assistant_only_loss"]:
             raise OptionError(f"The SFTConfig has completion_only_loss=False, but loss_on is {options['loss_on']!r}.")
-        wanted: dict[str, Any] = {"num_proc": self["dataset_num_proc"]} if self["dataset_num_proc"] else {}
-        if self["max_length"] is not None:  # It asks for a cut.
-            wanted["overflow"] = "truncate"
-        return source, wanted | self._options_for_text(row, options) | options
+        return source, options, implied | self._options_for_text(row, options)
 
     def _options_for_tokens(self, row: Row) -> dict[str, Any]:
         if self._format is not None:
@@ -159,10 +166,6 @@ class SFTSettings:
         # A format that TRL cannot read keeps this package's default, unless the config says otherwise.
         whole = completion is False or (row.keys() & _CHATS and not completion)
         return {"loss_on": "full" if whole and not replies else "assistant"}
-
-    @property
-    def cuts_prepared_rows(self) -> bool:
-        return self["max_length"] is not None and not (self["dataset_kwargs"] or {}).get("skip_prepare_dataset")
 
     def _require_full_loss(self, cause: str = "running text has no replies to single out") -> None:
         for name in ("assistant_only_loss", "completion_only_loss"):

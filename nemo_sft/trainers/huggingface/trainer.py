@@ -1,41 +1,56 @@
 """transformers' Trainer, on the same schedule as the DataModule."""
 
 import inspect
+import json
+import math
 import os
-from collections.abc import Callable, Mapping
-from functools import partial
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate, islice
 from pathlib import Path
 from typing import Any, Literal
 
-from torch import nn
+import numpy as np
+import torch
+from torch import Tensor, nn
 from torch.utils.data import DataLoader
-from transformers import Trainer, TrainingArguments
+from transformers import Trainer, TrainerCallback, TrainingArguments
 from transformers.trainer_utils import get_last_checkpoint
 
 from nemo_sft.batching.collators import PackingCollator, PaddingCollator
-from nemo_sft.batching.layouts import HuggingFaceLayout, Layout
-from nemo_sft.core.errors import OptionError, Origin
+from nemo_sft.batching.layouts import HuggingFaceLayout, Layout, count_targets, is_tree
+from nemo_sft.batching.layouts.huggingface import labels_of
+from nemo_sft.core.errors import OptionError, Origin, SFTDataError
 from nemo_sft.core.options import Options
+from nemo_sft.loading.data import BUFFER_SIZE, Loop, RunData, Split, SplitInput
 from nemo_sft.loading.loader import BatchLoader
-from nemo_sft.loading.mixture import SourceShare, as_ingredient
-from nemo_sft.loading.planner import BUFFER_SIZE, MissingTokenizerError, SplitInput, SplitPlanner
-from nemo_sft.loading.plans import TablePlan
-from nemo_sft.loading.prepared import PreparedSource
-from nemo_sft.loading.provenance import loader_of_run, step_origins
-from nemo_sft.loading.stream_plan import StreamPlan
-from nemo_sft.loading.torch_loader import TorchLoader
-from nemo_sft.modeling.compat import splits_the_model
+from nemo_sft.loading.mixture import SourceShare, as_source_spec
+from nemo_sft.loading.plans import Plan
+from nemo_sft.loading.steps import Throughput
+from nemo_sft.modeling.compat import StepsAnEpoch, splits_the_model, unsupported_release
+from nemo_sft.modeling.cross_entropy import batch_loss, model_inputs
+from nemo_sft.modeling.isolation_guard import IsolationGuard
 from nemo_sft.modeling.models import trainers_model
+from nemo_sft.modeling.new_tokens import train_new_tokens, train_rows_as_saved
+from nemo_sft.modeling.summed_loss import term_losses
+from nemo_sft.modeling.terms import divisor, has_weights, terms_of, total_weight
+from nemo_sft.modeling.transfer import move_batch
 from nemo_sft.packing.schedule import Geometry
 from nemo_sft.packing.trees import DEFAULT_GROUP_SIZE
+from nemo_sft.serving.folder import write_serving_files
+from nemo_sft.serving.known_ids import require_known_ids
 from nemo_sft.serving.training_data import TrainingData
+from nemo_sft.serving.unlearned import has_frozen_embeddings, mark_unlearned_tokens
+from nemo_sft.serving.weights import has_adapters, merged, require_mergeable, require_one_kind
 from nemo_sft.tokenization.loading import LoadedTokenizer, TokenizerLike, load_tokenizer
-from nemo_sft.trainers.huggingface.saving import SavingTrainer
 from nemo_sft.trainers.huggingface.sft_config import SFTSettings
-from nemo_sft.trainers.huggingface.trainer_loop import read_state
+
+_STATE_FILE = "data_position.json"
+_LOSS_HOOKS = ("compute_loss", "training_step")
 
 
-class PackedTrainer(SavingTrainer):
+class PackedTrainer(Trainer):
     """A Trainer whose batch sizes count packs, and whose loss, evaluation and resume are exact.
 
     `train_dataset` and `eval_dataset` take whatever `SFTDataModule`'s splits do. `data_collator` is not needed; a
@@ -63,7 +78,12 @@ class PackedTrainer(SavingTrainer):
         **options: Trainer's other arguments, and options of `make_sft_dataset`.
     """
 
+    # `compute_loss` divides by the total weight of the whole step.
+    loss_is_scaled_for_ga = True
     _unshifts_labels = True
+    # Trainer's constructor may call `call_model_init`, before there is any data.
+    _training_data = TrainingData({})
+    _training_plan: Plan | None = None
 
     def __init__(
         self,
@@ -116,42 +136,84 @@ class PackedTrainer(SavingTrainer):
             )
         if getattr(self.args, "train_sampling_strategy", None) == "sequential":
             shuffle = False
-        self._planner = SplitPlanner(
-            tokenizer,
+        self._tokenizer = tokenizer
+        self._data = RunData(
+            self._tokenizer_for_data,
+            options,
             seq_length=seq_length,
             packing=True if packing is None else packing,
             layout=layout,
             shuffle=shuffle,
             seed=self.args.seed if self.args.data_seed is None else self.args.data_seed,
             buffer_size=buffer_size,
-            options=options,
             max_segments=getattr(data_collator, "_max_segments", None),
             share_prefixes=share_prefixes,
             max_group_size=max_group_size,
-            adapt=settings.adapt,
-            cut_token_rows=settings.cuts_prepared_rows,
+            eval_packing=settings["eval_packing"],
+            adapter=settings.adapt,
         )
+        # Releases that ignore `loss_is_scaled_for_ga` go by this, and would divide by the accumulation again.
+        self.model_accepts_loss_kwargs = True
+        self._guard, self._scaling_checked = IsolationGuard(), False
+        # Summed loss and targets of the evaluation in progress: for each batch, a row for each rank or example.
+        self._evaluated: list[Tensor] = []
+        # The checkpoint whose place in the data the coming run resumes.
+        self._checkpoint: Path | None = None
+        self._run = _Run()
+        self._save_check = _SaveCheck()
+        self.add_callback(self._save_check)
+
         self.train_dataset = train_dataset
-        self._plans: dict[str, tuple[Any, TablePlan | StreamPlan]] = {}
-        # Bad rows should stop the run now, not at its first evaluation.
-        if train_dataset is not None:
-            self._plan("train", train_dataset, self._train_batch_size)
         evaluated = self.eval_dataset if isinstance(self.eval_dataset, dict) else {"eval": self.eval_dataset}
-        for name, split in evaluated.items():
-            if split is not None:
-                self._plan(name, split, self.args.eval_batch_size, training=False)
+        given = [("train", train_dataset, True), *((name, split, False) for name, split in evaluated.items())]
+        splits = [self._data.split(name, split, training=trains) for name, split, trains in given if split is not None]
+        # Bad rows should stop the run now, not at its first evaluation.
+        for split in splits:
+            self._running(split)
         self._train_unlearned_tokens(self.model)
+
+    # The data
 
     def _stored_tokenizer(self, model: Any) -> Any:
         name, arguments = getattr(model, "name_or_path", None), self._settings.model_arguments()
         shared = {key: arguments[key] for key in arguments.keys() & {"revision", "token", "trust_remote_code"}}
         return load_tokenizer(name, **shared) if name else None
 
+    def _tokenizer_for_data(self) -> LoadedTokenizer:
+        """A model's own tokenizer is loaded only if some data needs it."""
+        if self._tokenizer is None:
+            if (stored := self._stored_tokenizer(self.model)) is None:
+                raise OptionError("This data is not prepared yet, so it needs a tokenizer (processing_class).")
+            self._tokenizer = self.processing_class = stored
+        return self._tokenizer
+
+    def _running(self, split: Split) -> tuple[Split, Loop]:
+        """A split, and how this trainer now runs it. A new split is first prepared, and compared between the ranks."""
+        args, training = self.args, split.training
+        loop = Loop(
+            self._train_batch_size if training else args.eval_batch_size,
+            Geometry(args.process_index, args.world_size, args.gradient_accumulation_steps if training else 1),
+            args.dataloader_num_workers,
+            pin_memory=args.dataloader_pin_memory and args.device.type == "cuda",
+            quiet=not self.is_world_process_zero(),
+            needs_data_loader=training,
+        )
+        if split.plan is None:
+            with args.main_process_first(desc="preparing data"):
+                prepared = self._data.prepare(split, quiet=loop.quiet)
+            self._data.loader(split, loop).require_same_data_on_all_ranks(all_ranks_call=True)
+            if training:
+                self._training_data, self._training_plan = TrainingData.of(split.given, prepared), split.plan
+        return split, loop
+
+    def _training(self, purpose: str) -> tuple[Split, Loop]:
+        if self.train_dataset is None:
+            raise OptionError(f"{purpose} needs a train_dataset.")
+        return self._running(self._data.split("train", self.train_dataset, training=True))
+
     def shares(self, epoch: int = 0) -> list[SourceShare]:
         """What each training source gives to an epoch."""
-        if self.train_dataset is None:
-            raise OptionError("shares needs a train_dataset.")
-        return self._plan("train", self.train_dataset, self._train_batch_size).shares(epoch)
+        return self._data.shares(*self._training("shares"), epoch)
 
     def origins(self, step: int, *, checkpoint: str | os.PathLike | None = None) -> list[Origin]:
         """The `(source, row, line)` of each example in an optimiser step, on all ranks.
@@ -160,99 +222,314 @@ class PackedTrainer(SavingTrainer):
             step: Counted from 0 over the whole run. Trainer logs a step's loss under the next number.
             checkpoint: Any checkpoint of the run, or its output folder, if this trainer did not train it.
         """
-        if self.train_dataset is None:
-            raise OptionError("origins needs the run's train_dataset.")
-        plan_for = partial(self._plan, "train", self.train_dataset)
+        running, state = self._training("origins"), None
         if checkpoint is not None:
             folder = get_last_checkpoint(checkpoint) if os.path.isdir(checkpoint) else None
-            return step_origins(loader_of_run(plan_for, read_state(Path(folder or checkpoint))["loader"]), step)
-        loader = self._loader(plan_for(self._train_batch_size), training=True)
-        loader.history = self._history
-        return step_origins(loader, step)
+            state = _read_state(Path(folder or checkpoint))["loader"]
+        return self._data.origins(*running, step, state)
 
     def get_train_dataloader(self) -> BatchLoader:
-        if self.train_dataset is None:
-            raise OptionError("Training needs a train_dataset.")
+        # The loaders are not passed to Accelerate, which would shard them a second time.
+        split, loop = self._training("Training")
         if not any(weight.requires_grad for weight in self.model.parameters()):
             raise OptionError(
                 "No weight of this model can be trained. To continue saved adapters, pass "
                 "AutoPeftModelForCausalLM.from_pretrained(folder, is_trainable=True)."
             )
-        plan = self._plan("train", self.train_dataset, self._train_batch_size)
-        self._check_model_against_data(plan)
-        loader = self._loader(plan, training=True)
-        # Some releases step only after a full count of batches: on a stream, and with DeepSpeed.
-        loader.whole_steps = plan.rows is None or self.is_deepspeed_enabled
-        return loader
+        plan, model = self._data.plan(split, loop), self._unwrapped_model()
+        self._training_data.require_embeddings(model, plan)
+        self._training_data.teach_stops(model)
+        if self.is_world_process_zero():
+            self._training_data.warn_of_serving(model, "save_model()")
+        # Some releases step only after a full count of batches: in an epoch of unknown length, and with DeepSpeed.
+        return self._data.loader(split, loop._replace(whole_steps=plan.rows is None or self.is_deepspeed_enabled))
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
-        name, split = "eval", self.eval_dataset if eval_dataset is None else eval_dataset
-        if isinstance(split, str) and isinstance(self.eval_dataset, dict) and split in self.eval_dataset:
-            name, split = split, self.eval_dataset[split]
-        if split is None:
+        name, given = "eval", self.eval_dataset if eval_dataset is None else eval_dataset
+        if isinstance(given, str) and isinstance(self.eval_dataset, dict) and given in self.eval_dataset:
+            name, given = given, self.eval_dataset[given]
+        if given is None:
             raise OptionError("Evaluation needs an eval_dataset.")
-        plan = self._plan(name, split, self.args.eval_batch_size, training=False)
-        return self._loader(plan, training=False) if self.compute_metrics is None else self._unpacked(plan)
+        running = self._running(self._data.split(name, given, training=False))
+        return self._data.loader(*running) if self.compute_metrics is None else self._unpacked(*running)
 
     def get_test_dataloader(self, test_dataset: SplitInput) -> DataLoader:
-        return self._unpacked(self._plan("test", test_dataset, self.args.eval_batch_size, training=False))
+        return self._unpacked(*self._running(self._data.split("test", test_dataset, training=False)))
 
-    def _plan(self, name: str, split: SplitInput, batch_size: int, *, training: bool = True) -> TablePlan | StreamPlan:
-        key = name if training else f"evaluated {name}"
-        planned, plan = self._plans.get(key, (None, None))
-        if plan is None or planned is not split or plan.rules.batch_size != batch_size:
-            quiet = not self.is_world_process_zero()
-            with self.args.main_process_first(desc="preparing data"):
-                sources = self._prepare(split, name, quiet=quiet, training=training)
-            plan = self._planner.plan(
-                split,
-                sources,
-                batch_size,
-                training=training,
-                num_workers=self.args.dataloader_num_workers,
-                quiet=quiet,
-                packing=None if training else self._settings["eval_packing"],
-            )
-            self._loader(plan, training=training).require_same_data_on_all_ranks(all_ranks_call=True)
-            self._plans[key] = split, plan
-            if training:
-                self._training_data, self._training_plan = TrainingData.of(split, sources), plan
-        return plan
+    def _unpacked(self, split: Split, loop: Loop) -> DataLoader:
+        """The loader for predictions, which are wanted one row an example, in order."""
+        rows = _PaddedRows(self._data.plan(split, loop))
+        indices: Any = range(len(rows.table))
+        return self.accelerator.prepare(DataLoader(indices, loop.batch_size, collate_fn=rows))
 
-    def _prepare(self, split: SplitInput, name: str, *, quiet: bool, training: bool) -> dict[str, PreparedSource]:
-        """A model's own tokenizer is loaded only if some data needs it."""
+    def num_examples(self, dataloader: Any) -> int:
+        size = dataloader.plan.size if isinstance(dataloader, BatchLoader) else None
+        return super().num_examples(dataloader) if size is None else size
+
+    # The training loop
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        folder = get_last_checkpoint(self.args.output_dir) if resume_from_checkpoint is True else resume_from_checkpoint
+        self._checkpoint = Path(folder) if folder and not self.args.ignore_data_skip else None
+        # This is the last chance to change the parameters, before Trainer wraps the model and reads the checkpoint.
+        if folder:
+            _train_rows_of_checkpoint(self.model, Path(folder))
+        if self.optimizer is not None:
+            _add_token_rows(self.optimizer, self.model)
         try:
-            return self._planner.prepare(split, name, quiet=quiet, training=training)
-        except MissingTokenizerError:
-            if (tokenizer := self._stored_tokenizer(self.model)) is None:
-                raise
-        self._planner.tokenizer = self.processing_class = tokenizer
-        return self._planner.prepare(split, name, quiet=quiet, training=training)
+            return super().train(resume_from_checkpoint, *args, **kwargs)
+        finally:  # An unfinished epoch would keep its workers alive.
+            self._run.trainers_iterator, self._run.batches = None, ()
 
-    def _loader(self, plan: TablePlan | StreamPlan, *, training: bool) -> BatchLoader:
-        # Not passed to Accelerate, which would shard it a second time.
-        args = self.args
-        geometry = Geometry(args.process_index, args.world_size, args.gradient_accumulation_steps if training else 1)
-        pin_memory = args.dataloader_pin_memory and args.device.type == "cuda"
-        kind = TorchLoader if training else BatchLoader
-        return kind(
-            plan, geometry, num_workers=args.dataloader_num_workers, pin_memory=pin_memory, evaluation=not training
-        )
+    def set_initial_training_values(self, args: TrainingArguments, dataloader: BatchLoader, *more: Any) -> tuple:
+        self._run = run = _Run()
+        self._data.forget_steps()
+        if isinstance(dataloader, BatchLoader):
+            run.loader = dataloader
+            dataloader.await_confirmations()
+        epochs, epoch_steps, *totals, max_steps = super().set_initial_training_values(args, dataloader, *more)
+        if self._checkpoint is None or run.loader is None:
+            return epochs, epoch_steps, *totals, max_steps
+        saved = _read_state(self._checkpoint)
+        dataloader.load_state_dict(saved["loader"])
+        epoch, steps_done = dataloader.position.epoch, dataloader.position.rows // dataloader.step_rows
+        if dataloader.has_length:
+            # On another number of ranks, the same data takes another number of steps.
+            run.extra_steps = saved["global_step"] - epoch * epoch_steps - steps_done
+            # An epoch that a callback stopped has fewer steps too, but shortens no schedule.
+            if math.prod(saved["loader"]["step"].values()) == dataloader.step_rows:
+                run.extra_steps = saved.get("extra_steps", run.extra_steps)
+            if args.max_steps > 0:
+                epochs = math.ceil((max_steps - run.extra_steps) / epoch_steps)
+            else:
+                max_steps += run.extra_steps
+        run.resuming = saved["loader"], StepsAnEpoch(epoch_steps, epoch, steps_done)
+        return epochs, run.resuming[1], *totals, max_steps
 
-    def _unpacked(self, plan: TablePlan | StreamPlan) -> DataLoader:
-        """Predictions are wanted one row an example, in order."""
-        if not isinstance(plan, TablePlan):
-            raise OptionError("Predictions and compute_metrics need prepared data, not a stream.")
-        indices: Any = range(plan.size)
-        loader = DataLoader(indices, self.args.eval_batch_size, collate_fn=plan.padded)
-        return self.accelerator.prepare(loader)
+    def get_resumed_dataloader(self, dataloader: BatchLoader, num_batches: int) -> BatchLoader:
+        return dataloader if self._run.loader else super().get_resumed_dataloader(dataloader, num_batches)
+
+    def get_batch_samples(self, epoch_iterator: Iterator, num_batches: int, device: torch.device) -> tuple[list, Any]:
+        """The batches of the next step, and their total weight on all ranks."""
+        if (loader := self._run.loader) is not None:
+            batches, weight = self._next_step(loader, epoch_iterator, device)
+        else:
+            batches, weight = super().get_batch_samples(epoch_iterator, num_batches, device)
+            if any(map(has_weights, batches)):  # Trainer counts labels.
+                own = sum(total_weight(batch).to(device) for batch in batches)
+                weight = divisor(self.accelerator.gather(own).sum())
+        for batch in batches:
+            require_known_ids(self.model, batch)
+        return batches, weight
+
+    def _next_step(self, loader: BatchLoader, epoch_iterator: Iterator, device: torch.device) -> tuple[list, Any]:
+        run, step = self._run, self.state.global_step
+        if run.resuming is not None:
+            (state, steps), run.resuming = run.resuming, None
+            if not steps.was_used:
+                raise unsupported_release("transformers", "its Trainer did not resume at the saved place in the data")
+            # Again, as Trainer may have read the loader since, to count its tokens.
+            loader.load_state_dict(state)
+        if run.fetched_at_step == step and epoch_iterator is run.trainers_iterator:
+            raise unsupported_release("transformers", "its Trainer took no optimiser step after a step's last batch")
+        self._confirm_step()
+        if epoch_iterator is not run.trainers_iterator:
+            # After a resume, an earlier Trainer's iterator would skip batches that the loader has skipped already.
+            run.trainers_iterator, run.batches = epoch_iterator, iter(loader)
+        batches = list(islice(run.batches, loader.geometry.accumulation))
+        run.fetched_at_step = step if batches else None
+        if not batches or (delivery := loader.unconfirmed) is None:
+            self.control.should_epoch_stop = True
+            return [], None
+        loader.begin_step(step)
+        return batches, torch.full((), delivery.step.weight, device=device)
+
+    def _confirm_step(self) -> None:
+        """Batches count as trained once the weights have moved. A checkpoint on SIGTERM may come just before that."""
+        run = self._run
+        if run.loader is not None and run.fetched_at_step not in (None, self.state.global_step):
+            while (delivery := run.loader.confirm()) is not None:
+                if delivery.ends_step:
+                    run.throughput.add(delivery.step)
+
+    def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
+        return super().training_step(model, move_batch(inputs, self.args.device), num_items_in_batch)
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if "loss" in logs:
+            self._confirm_step()
+            logs |= self._run.throughput.take()
+        super().log(logs, start_time)
+
+    # The loss
+
+    def compute_loss(
+        self, model: nn.Module, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        """This batch's part of the weighted mean. `num_items_in_batch` is the total weight on all ranks."""
+        self._guard(self.model, inputs)
+        ranks = 1 if num_items_in_batch is None else self.args.world_size
+        targets = divisor(total_weight(inputs)) if num_items_in_batch is None else num_items_in_batch
+        if self.compute_loss_func is not None:
+            if is_tree(inputs):
+                raise OptionError(
+                    "compute_loss_func takes one label a token, and with share_prefixes=True a token may have several. "
+                    "Leave out one of the two."
+                )
+            if has_weights(inputs):
+                raise OptionError(
+                    "compute_loss_func is given labels but not their loss weights, which this data has. Leave it out, "
+                    "or use only the weights 0 and 1."
+                )
+            outputs = model(**model_inputs(inputs))
+            loss = self.compute_loss_func(outputs, labels_of(inputs), num_items_in_batch=targets) * ranks
+        else:
+            smoothing = self.args.label_smoothing_factor
+            summed, auxiliary, outputs = batch_loss(model, inputs, smoothing, all_logits=return_outputs)
+            # A model spread over devices ends on the last, and Trainer wants the loss on the first.
+            loss = (summed + auxiliary if model.training else summed).to(self.args.device) * ranks / targets
+        if num_items_in_batch is not None and loss.requires_grad:
+            self._check_scaling(loss)
+        return (loss, outputs) if return_outputs else loss
+
+    def _check_scaling(self, loss: Tensor) -> None:
+        """Check once that nothing rescales the loss. Float16 does so on purpose, as a subclass or a caller may."""
+        ours = all(getattr(type(self), name) is getattr(PackedTrainer, name) for name in _LOSS_HOOKS)
+        if ours and self.is_in_train and not self._scaling_checked and self.accelerator.mixed_precision != "fp16":
+            loss.register_hook(_require_undivided)
+            self._scaling_checked = True
 
     def evaluate(self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval") -> Any:
         return super().evaluate(_single(eval_dataset), ignore_keys, metric_key_prefix)
 
-    def num_examples(self, dataloader: Any) -> int:
-        plan = getattr(dataloader, "plan", None)
-        return plan.size if isinstance(plan, TablePlan) else super().num_examples(dataloader)
+    def evaluation_loop(
+        self,
+        dataloader: Any,
+        description: str,
+        prediction_loss_only: bool | None = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+    ) -> Any:
+        """Trainer averages its batches' losses. This gives the mean over all targets, and over each source's."""
+        self._evaluated, began = [], time.perf_counter()
+        output = super().evaluation_loop(dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix)
+        output.metrics[f"{metric_key_prefix}_loss"] = _mean(self._evaluated)
+        for name, sums in _by_source(dataloader, self._evaluated).items():
+            output.metrics[f"{metric_key_prefix}_{name}_loss"] = _mean(sums)
+        self._run.throughput.exclude(time.perf_counter() - began)
+        return output
+
+    def prediction_step(
+        self, model: nn.Module, inputs: dict[str, Any], prediction_loss_only: bool, ignore_keys: Any = None
+    ) -> tuple[Any, Any, Any]:
+        require_known_ids(self.model, inputs)
+        inputs = move_batch(inputs, self.args.device)
+        packed_loader = isinstance(self.callback_handler.eval_dataloader, BatchLoader)
+        with torch.no_grad(), self.compute_loss_context_manager():
+            if packed_loader:
+                loss, logits, counts = self.compute_loss(model, inputs), None, count_targets(inputs)
+                sums = self.accelerator.gather(torch.stack([loss * counts, counts])[None])
+            else:
+                loss, outputs = self.compute_loss(model, inputs, return_outputs=True)
+                logits = outputs.logits
+                # By row, so that Accelerate can drop the rows that it repeats to even out the ranks.
+                sums = self.accelerator.gather_for_metrics(self._row_sums(logits, inputs, loss))
+        self._evaluated.append(sums.cpu().double())
+        return (loss, None, None) if prediction_loss_only or packed_loader else (loss, logits, labels_of(inputs))
+
+    def _row_sums(self, logits: Tensor, inputs: Mapping[str, Any], mean: Tensor) -> Tensor:
+        terms, (rows, width) = terms_of(inputs), labels_of(inputs).shape
+        counts = terms.count_by_row(rows, width).to(logits.device)
+        if self.compute_loss_func is not None:
+            return torch.stack([mean * counts, counts], dim=1)
+        losses = term_losses(logits[:, -width:].flatten(0, 1), terms, self.args.label_smoothing_factor)
+        return torch.stack([torch.stack([row.sum() for row in losses.split(counts.tolist())]), counts], dim=1)
+
+    # The model, and saving
+
+    def call_model_init(self, trial: Any = None) -> Any:
+        model = super().call_model_init(trial)
+        self._train_unlearned_tokens(model)
+        return model
+
+    def _train_unlearned_tokens(self, model: Any) -> None:
+        if self._training_plan is not None and has_frozen_embeddings(model):
+            mark_unlearned_tokens(model, self._training_plan, on_all_ranks=self.args.world_size > 1)
+            train_new_tokens(model)
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        super()._save_optimizer_and_scheduler(output_dir)
+        self._save_check.saved_step = self.state.global_step
+        if self.args.should_save and (loader := self._run.loader) is not None:
+            self._confirm_step()
+            if self.control.should_epoch_stop:
+                loader.end_epoch()
+            steps = {"global_step": self.state.global_step, "extra_steps": self._run.extra_steps}
+            state = steps | {"loader": loader.state_dict()}
+            Path(output_dir, _STATE_FILE).write_text(json.dumps(state, indent=2))
+
+    def save_model(
+        self, output_dir: str | os.PathLike | None = None, _internal_call: bool = False, *, merge: bool = False
+    ) -> None:
+        """Save the weights, the tokenizer, the chat template that was trained and its stop tokens. Call on all ranks.
+
+        With adapters, only they are saved, unless `merge` asks for a whole model. That is never pushed to the hub.
+        """
+        folder, model = Path(self.args.output_dir if output_dir is None else output_dir), self._unwrapped_model()
+        if not _internal_call:
+            require_one_kind(folder, model, merge=merge and has_adapters(model))
+        if merge and has_adapters(model):
+            require_mergeable(model)
+            if self.args.should_save:
+                model = merged(model)
+                model.save_pretrained(folder)
+        else:
+            # As an internal call, it pushes nothing before the folder is whole.
+            super().save_model(str(folder), _internal_call=True)
+        if self.args.should_save:
+            write_serving_files(folder, model, self.processing_class, self._training_data, quiet=_internal_call)
+        if self.args.push_to_hub and not _internal_call and not merge:
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    def _unwrapped_model(self) -> Any:
+        return self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
+
+
+@dataclass
+class _Run:
+    """The state of one call of `train`."""
+
+    # None where a subclass brings a loader of its own, which Trainer then runs as usual.
+    loader: BatchLoader | None = None
+    throughput: Throughput = field(default_factory=Throughput)
+    # Steps that changes in the number of ranks have added to the run.
+    extra_steps: int = 0
+    # From the checkpoint, until the first step is fetched.
+    resuming: tuple[dict[str, Any], StepsAnEpoch] | None = None
+    # Trainer's iterator only shows when an epoch begins. The batches come from the second.
+    trainers_iterator: Iterator | None = None
+    batches: Iterable[dict[str, Any]] = ()
+    fetched_at_step: int | None = None
+
+
+class _SaveCheck(TrainerCallback):
+    """The place in the data is saved by a private hook, so its absence must show now and not at a resume."""
+
+    saved_step: int | None = None
+
+    def on_save(self, args: TrainingArguments, state: Any, control: Any, **_: Any) -> None:
+        if not args.save_only_model and self.saved_step != state.global_step:
+            raise unsupported_release("transformers", "its Trainer saved a checkpoint without the place in the data")
+
+
+class _PaddedRows:
+    """Collates a plan's examples by their numbers."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan, self.table = plan, plan.table()
+
+    def __call__(self, indices: Sequence[int]) -> dict[str, Any]:
+        return self.plan.layout.padded(self.table.take(np.asarray(indices)))
 
 
 def _layout_of(collator: object, tokenizer: LoadedTokenizer | None, pad_to_multiple_of: int | None) -> Layout:
@@ -271,4 +548,56 @@ def _layout_of(collator: object, tokenizer: LoadedTokenizer | None, pad_to_multi
 
 def _single(split: Any) -> Any:
     """Trainer would take `{"source": ..., **options}` for several named data sets."""
-    return as_ingredient(split) if isinstance(split, Mapping) and "source" in split else split
+    return as_source_spec(split) if isinstance(split, Mapping) and "source" in split else split
+
+
+def _train_rows_of_checkpoint(model: Any, checkpoint: Path) -> None:
+    """Give a model with adapters the trainable token rows that the checkpoint's has."""
+    if hasattr(model, "peft_config"):
+        files = {name: checkpoint / name / "adapter_config.json" for name in model.peft_config}
+        files["default"] = checkpoint / "adapter_config.json"
+        if saved := {name: json.loads(file.read_text("utf-8")) for name, file in files.items() if file.exists()}:
+            train_rows_as_saved(model, saved)
+
+
+def _add_token_rows(optimizer: torch.optim.Optimizer, model: nn.Module) -> None:
+    """The user may have made the optimiser before the model got its trainable token rows."""
+    held = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
+    rows = [weight for name, weight in model.named_parameters() if "trainable_tokens_delta" in name]
+    optimizer.param_groups[0]["params"] += [weight for weight in rows if id(weight) not in held]
+
+
+def _read_state(checkpoint: Path) -> dict[str, Any]:
+    try:
+        return json.loads((checkpoint / _STATE_FILE).read_text())
+    except FileNotFoundError:
+        raise SFTDataError(
+            f"{checkpoint} has no {_STATE_FILE}, so the place in the data is unknown: PackedTrainer did not write it, "
+            "or wrote it with save_only_model. Set ignore_data_skip=True to start the epoch afresh."
+        ) from None
+
+
+def _require_undivided(gradient: Tensor) -> None:
+    """A hook for a loss that is already its batch's part of the step's mean."""
+    if gradient.item() != 1:
+        raise unsupported_release("transformers", f"Trainer or Accelerate multiplied the loss by {gradient.item():g}")
+
+
+def _by_source(loader: Any, sums: list[Tensor]) -> dict[str, list[Tensor]]:
+    """An evaluation's sums, by the name of their source, if the sources are evaluated apart."""
+    if isinstance(loader, BatchLoader):
+        named = list(zip(loader.sources_given, sums, strict=False))
+        return {name: [each for source, each in named if source == name] for name in dict(named)}
+    # Predictions come a row an example, in the order of the plan that collates them.
+    rows = getattr(loader, "collate_fn", None)
+    parts = rows.plan.parts if isinstance(rows, _PaddedRows) else {}
+    if not (parts and sums):
+        return {}
+    # The last piece holds any rows that Accelerate repeated and did not drop.
+    pieces = torch.cat(sums).tensor_split(list(accumulate(len(plan.table()) for plan in parts.values())))
+    return {name: [piece] for name, piece in zip(parts, pieces, strict=False)}
+
+
+def _mean(sums: list[Tensor]) -> float:
+    total, targets = sum((each.sum(dim=0) for each in sums), torch.zeros(2, dtype=torch.float64))
+    return float(total / targets)

@@ -1,43 +1,40 @@
-"""The LightningDataModule."""
+"""The LightningDataModule, and the callback that keeps Lightning's loops and the training loader in step."""
 
+import math
 import os
 import warnings
-from collections import deque
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, Literal, TypeAlias, Unpack
 
 import torch
+import torch.distributed as dist
 from datasets import Dataset, IterableDataset
-from lightning.pytorch import LightningDataModule
+from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_only
 
 from nemo_sft.batching.layouts import layout_named
 from nemo_sft.core.errors import OptionError, Origin, SFTDataError
 from nemo_sft.core.options import FactoryOptions, Options, require_count
-from nemo_sft.loading.by_source import as_evaluated
-from nemo_sft.loading.history import History
+from nemo_sft.loading.data import BUFFER_SIZE, Loop, RunData, Split
 from nemo_sft.loading.loader import BatchLoader
-from nemo_sft.loading.mixture import Mixture, SourceShare
-from nemo_sft.loading.planner import BUFFER_SIZE, SplitPlanner
-from nemo_sft.loading.plans import TablePlan
-from nemo_sft.loading.prepared import PreparedSource
-from nemo_sft.loading.provenance import loader_of_run, step_origins
-from nemo_sft.loading.stream_plan import StreamPlan
-from nemo_sft.loading.torch_loader import TorchLoader
+from nemo_sft.loading.mixture import Mixture, SourceShare, as_evaluated
+from nemo_sft.loading.steps import Throughput
+from nemo_sft.modeling.compat import unsupported_release
 from nemo_sft.modeling.transfer import move_batch
 from nemo_sft.packing.schedule import Geometry
 from nemo_sft.packing.trees import DEFAULT_GROUP_SIZE
 from nemo_sft.pipeline.report import Report
 from nemo_sft.serving.training_data import TrainingData
 from nemo_sft.tokenization.loading import load_tokenizer
-from nemo_sft.trainers.lightning.deepspeed import uses_deepspeed
-from nemo_sft.trainers.lightning.loader_sync import LoaderSync, PendingState
+from nemo_sft.trainers.lightning.loss import uses_deepspeed
 from nemo_sft.trainers.lightning.saving import DATA_OF_LOADER, SavingModule
 
 # LightningCLI parses a configuration by these annotations, so they hold only types that YAML can spell.
 _Split: TypeAlias = str | Mixture | list[Any] | dict[str, Any] | Dataset | IterableDataset | os.PathLike
-
 _SPLITS_OF_STAGE = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ()}
+
+_RANDOM_STATES = "nemo_sft_random_states"
 
 
 class SFTDataModule(LightningDataModule):
@@ -66,7 +63,7 @@ class SFTDataModule(LightningDataModule):
         max_segments: The most examples in a pack, as MaxText's `max_segments_per_seq`.
         share_prefixes: Whether packs are trees, in which tokens that several examples start with are computed once.
         max_group_size: The most examples that are brought together for such a prefix, or None for as many as fit.
-        **options: Passed to `make_sft_dataset` for each source.
+        **options: Those of `make_sft_dataset`. Each goes to the sources that it applies to, and must apply to one.
     """
 
     def __init__(
@@ -95,16 +92,16 @@ class SFTDataModule(LightningDataModule):
         Options(**options)
         if packing and seq_length is None:
             raise OptionError("Packing needs a seq_length. Give one, or pass packing=False.")
-        self.tokenizer = tokenizer = load_tokenizer(tokenizer)
-        self._planner = SplitPlanner(
-            tokenizer,
+        self.tokenizer = load_tokenizer(tokenizer)
+        self._data = RunData(
+            partial(load_tokenizer, self.tokenizer),
+            options,
             seq_length=seq_length,
             packing=packing,
-            layout=layout_named(layout).for_tokenizer(tokenizer, pad_to_multiple_of),
+            layout=layout_named(layout).for_tokenizer(self.tokenizer, pad_to_multiple_of),
             shuffle=shuffle,
             seed=seed,
             buffer_size=buffer_size,
-            options=options,
             max_segments=max_segments,
             share_prefixes=share_prefixes,
             max_group_size=max_group_size,
@@ -114,56 +111,50 @@ class SFTDataModule(LightningDataModule):
         self.num_workers = require_count("num_workers", num_workers, minimum=0)
         self.pin_memory = pin_memory
         given = {"train": train, "val": as_evaluated(val, "val"), "test": as_evaluated(test, "test")}
-        self._splits = {name: split for name, split in given.items() if split is not None}
-        self._sources: dict[str, dict[str, PreparedSource]] = {}
-        self._plans: dict[str, TablePlan | StreamPlan] = {}
-        self._latest_loader: BatchLoader | None = None
-        self._pending = PendingState()
-        self._history = History()
+        self._splits = {
+            name: self._data.split(name, split, training=name == "train")
+            for name, split in given.items()
+            if split is not None
+        }
 
     def prepare_data(self) -> None:
         """Fill the cache. Lightning calls this in one process of each node."""
-        stage = self.trainer.state.fn if self.trainer else None
-        for name in self._names(stage):
-            self._prepared(name)
+        for name in self._names(self.trainer.state.fn if self.trainer else None):
+            self._data.prepare(self._splits[name], quiet=self._quiet)
 
     def setup(self, stage: str | None = None) -> None:
         """Open the stage's splits, and refuse any row that cannot be trained on."""
         trainer: Any = self.trainer
         for name in self._names(stage):
-            self._plan(name)
+            self._data.plan(*self._running(name))
             if trainer is not None and trainer.world_size > 1:
-                self._loader(name).require_same_data_on_all_ranks(all_ranks_call=True)
+                self._data.loader(*self._running(name)).require_same_data_on_all_ranks(all_ranks_call=True)
         if trainer is not None and stage == "fit":
             others = [callback for callback in trainer.callbacks if not isinstance(callback, LoaderSync)]
-            trainer.callbacks = [LoaderSync(self, self._pending), *others]
-            if isinstance(module := trainer.lightning_module, SavingModule) and "train" in self._splits:
-                module._train_unlearned_tokens(self._plan("train"))
-            if isinstance(self._splits.get("train"), Mixture):
-                rank_zero_info("\n".join(map(str, self.shares())))
+            trainer.callbacks = [LoaderSync(self, self._data), *others]
+            if "train" in self._splits:
+                if isinstance(module := trainer.lightning_module, SavingModule):
+                    module._train_unlearned_tokens(self._data.plan(*self._running("train")))
+                if isinstance(self._splits["train"].given, Mixture):
+                    rank_zero_info("\n".join(map(str, self.shares())))
 
     def train_dataloader(self) -> BatchLoader:
-        trainer = self.trainer
-        self._latest_loader = loader = self._loader("train")
+        trainer, (split, loop) = self.trainer, self._running("train")
+        is_fitting = trainer is not None and trainer.state.fn == "fit" and not trainer.state.finished
+        loop = loop if is_fitting else loop._replace(batch_limit=1.0)
+        # Lightning fetches a stream's first batch before it sets the epoch.
+        epoch = None if trainer is None else trainer.current_epoch
+        loader = self._data.training_loader(split, loop, epoch=epoch, confirms=is_fitting)
         DATA_OF_LOADER[loader] = self._training_data(), self.tokenizer
-        if trainer is not None:
-            # Lightning fetches a stream's first batch before it sets the epoch.
-            loader.set_epoch(trainer.current_epoch)
-            if trainer.state.fn == "fit" and not trainer.state.finished:
-                loader.in_flight, loader.batch_limit = deque(), _batch_limit(trainer.limit_train_batches, loader)
-        if self._pending.state is not None:
-            loader.load_state_dict(self._pending.state)
-            if loader.in_flight is None:
-                self._pending.state = None
         return loader
 
     def val_dataloader(self) -> BatchLoader | list[BatchLoader]:
         if "val" not in self._splits and not (self.trainer and self.trainer.state.fn == "validate"):
             return []
-        return self._loader("val")
+        return self._data.loader(*self._running("val"))
 
     def test_dataloader(self) -> BatchLoader:
-        return self._loader("test")
+        return self._data.loader(*self._running("test"))
 
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
         if not isinstance(batch, dict):
@@ -171,28 +162,21 @@ class SFTDataModule(LightningDataModule):
         return move_batch(batch, device)
 
     def state_dict(self) -> dict[str, Any]:
-        if self._pending.state is not None:
-            return dict(self._pending.state)
-        in_use = self.trainer.train_dataloader if self.trainer else None
-        loader = in_use if isinstance(in_use, BatchLoader) else self._latest_loader
-        return {} if loader is None else loader.state_dict()
+        return self._data.state_dict(self.trainer.train_dataloader if self.trainer else None)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """The next training loader continues from there. Evaluating a checkpoint does not need the same data."""
         trainer = self.trainer
-        running = trainer is not None and not trainer.state.stopped
-        if not state_dict or (trainer is not None and running and trainer.state.fn != "fit"):
-            return
-        self._loader("train").load_state_dict(state_dict)
-        self._pending.state = state_dict
+        if state_dict and (trainer is None or trainer.state.stopped or trainer.state.fn == "fit"):
+            self._data.load_state_dict(*self._running("train"), state_dict)
 
     def shares(self, epoch: int = 0) -> list[SourceShare]:
         """What each training source gives to an epoch."""
-        return self._plan("train").shares(epoch)
+        return self._data.shares(*self._running("train"), epoch)
 
     def report(self, split: str = "train") -> Report:
         """What preparing a split read, kept, cut and dropped."""
-        return Report.merge(source.report() for source in self._prepared(split).values())
+        return self._data.report(self._split(split), quiet=self._quiet)
 
     def origins(self, step: int, *, checkpoint: str | os.PathLike | Mapping[str, Any] | None = None) -> list[Origin]:
         """The `(source, row, line)` of each example in an optimiser step, on all ranks.
@@ -201,74 +185,165 @@ class SFTDataModule(LightningDataModule):
             step: Counted from 0 over the whole run, as `trainer.global_step` stands while the step trains.
             checkpoint: Any checkpoint of the run, as a path or loaded, if this DataModule did not train it.
         """
-        if checkpoint is not None:
-            return step_origins(loader_of_run(lambda size: self._plan("train", size), _state_in(checkpoint)), step)
-        if self.trainer is None and not self._history:
+        if checkpoint is None and self.trainer is None and not self._data.has_trained:
             warnings.warn(
                 "This DataModule has not trained, so origins assumes steps of one batch on each rank now running. "
                 "For the steps of an earlier run, pass checkpoint=.",
                 stacklevel=2,
             )
-        loader = self._loader("train")
-        if self.trainer is not None:
-            loader.batch_limit = _batch_limit(self.trainer.limit_train_batches, loader)
-        return step_origins(loader, step)
+        return self._data.origins(*self._running("train"), step, None if checkpoint is None else _state_in(checkpoint))
 
     def _names(self, stage: str | None) -> list[str]:
         return [name for name in self._splits if stage is None or name in _SPLITS_OF_STAGE[stage]]
 
-    def _prepared(self, name: str) -> dict[str, PreparedSource]:
+    def _split(self, name: str) -> Split:
         if name not in self._splits:
             raise OptionError(f"This SFTDataModule has no {name} split.")
-        if name not in self._sources:
-            self._sources[name] = self._planner.prepare(
-                self._splits[name], name, quiet=self._quiet, training=name == "train"
-            )
-        return self._sources[name]
+        return self._splits[name]
 
-    def _training_data(self) -> TrainingData:
-        split = self._splits.get("train")
-        return TrainingData({}) if split is None else TrainingData.of(split, self._prepared("train"))
-
-    def _plan(self, name: str, batch_size: int | None = None) -> TablePlan | StreamPlan:
-        sources, batch_size = self._prepared(name), batch_size or self.batch_size
-        # Lightning's batch-size finder changes the attribute.
-        if name not in self._plans or self._plans[name].rules.batch_size != batch_size:
-            self._plans[name] = self._planner.plan(
-                self._splits[name],
-                sources,
-                batch_size,
-                training=name == "train",
-                num_workers=self.num_workers,
-                quiet=self._quiet,
-            )
-        return self._plans[name]
-
-    def _loader(self, name: str) -> BatchLoader:
-        loader = self._new_loader(name)
-        if name == "train":
-            loader.history = self._history
-        return loader
-
-    def _new_loader(self, name: str) -> BatchLoader:
-        trainer, training = self.trainer, name == "train"
+    def _running(self, name: str) -> tuple[Split, Loop]:
+        """A split, and how the Trainer now runs it."""
+        trainer: Any = self.trainer
         on_cuda = torch.cuda.is_available() if trainer is None else trainer.strategy.root_device.type == "cuda"
         pin_memory = on_cuda if self.pin_memory is None else self.pin_memory
-        settings: dict[str, Any] = {"num_workers": self.num_workers, "pin_memory": pin_memory}
+        split, loop = self._split(name), Loop(self.batch_size, None, self.num_workers, pin_memory, self._quiet)
         if trainer is None:
-            return TorchLoader(self._plan(name), evaluation=not training, **settings)
+            return split, loop._replace(needs_data_loader=True)
         # These count data-parallel ranks only.
         ranks = trainer.distributed_sampler_kwargs or {}
-        accumulation = trainer.accumulate_grad_batches if training else 1
-        geometry = Geometry(ranks.get("rank", 0), ranks.get("num_replicas", 1), accumulation)
-        repeats = not training or bool(trainer.overfit_batches)  # type: ignore[attr-defined]
-        loader = BatchLoader(self._plan(name), geometry, evaluation=repeats, **settings)
-        loader.whole_steps = uses_deepspeed(trainer)
-        return loader
+        accumulation = trainer.accumulate_grad_batches if split.training else 1
+        return split, loop._replace(
+            geometry=Geometry(ranks.get("rank", 0), ranks.get("num_replicas", 1), accumulation),
+            repeats=bool(trainer.overfit_batches),
+            whole_steps=uses_deepspeed(trainer),
+            batch_limit=trainer.limit_train_batches if split.training else 1.0,
+        )
+
+    def _training_data(self) -> TrainingData:
+        if (split := self._splits.get("train")) is None:
+            return TrainingData({})
+        return TrainingData.of(split.given, self._data.prepare(split, quiet=self._quiet))
 
     @property
     def _quiet(self) -> bool:
         return (self.trainer.global_rank if self.trainer else getattr(rank_zero_only, "rank", 0)) != 0
+
+
+class LoaderSync(Callback):
+    """Confirms each batch to the loader, logs what each step trained, and makes Lightning resume where the data does.
+
+    `SFTDataModule` adds this callback to its Trainer, ahead of those that save checkpoints.
+    """
+
+    def __init__(self, datamodule: LightningDataModule, data: RunData) -> None:
+        self._datamodule, self._data = datamodule, data
+        self._random_state: list[torch.Tensor] | None = None
+        self._restore_random_state = False
+        # The epoch and batch at which the loops were told to resume, until they are seen to.
+        self._resumed_place: tuple[int, int] | None = None
+        self._limit_val_batches: float | None = None
+        self._throughput: Throughput | None = None
+
+    def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
+        # Lightning warns both of a missing validation loader and of an empty one, unless validation is off.
+        if getattr(trainer, "datamodule", None) is self._datamodule and self._datamodule.val_dataloader() == []:
+            self._limit_val_batches, trainer.limit_val_batches = trainer.limit_val_batches, 0
+
+    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
+        _require_whole_steps(trainer)
+
+    def on_fit_end(self, trainer: Trainer, module: LightningModule) -> None:
+        self._data.drop_saved_state()
+        if self._limit_val_batches is not None:
+            trainer.limit_val_batches, self._limit_val_batches = self._limit_val_batches, None
+
+    def on_exception(self, trainer: Trainer, module: LightningModule, exception: BaseException) -> None:
+        self.on_fit_end(trainer, module)
+
+    def on_train_batch_start(self, trainer: Trainer, module: LightningModule, batch: Any, batch_idx: int) -> None:
+        self._data.drop_saved_state()
+        self._check_resumed_place(trainer, batch_idx)
+        if isinstance(loader := trainer.train_dataloader, BatchLoader) and (delivery := loader.unconfirmed):
+            loader.begin_step(trainer.global_step, batch=batch_idx, accumulation=trainer.accumulate_grad_batches)
+            _check_deepspeed_step(trainer, delivery.ends_step)
+        if self._restore_random_state and self._random_state:
+            torch.set_rng_state(self._random_state[0].cpu())
+            if module.device.type == "cuda" and self._random_state[1:]:
+                torch.cuda.set_rng_state(self._random_state[1].cpu(), module.device)
+        self._restore_random_state = False
+        self._throughput = self._throughput or Throughput()
+
+    def _check_resumed_place(self, trainer: Trainer, batch_idx: int) -> None:
+        wanted, self._resumed_place = self._resumed_place, None
+        # A lowered limit_train_batches may leave nothing of the interrupted epoch.
+        if wanted is not None and wanted[1] >= trainer.num_training_batches:
+            return
+        if wanted not in (None, found := (trainer.current_epoch, batch_idx)):
+            raise unsupported_release("lightning", f"it resumed at epoch and batch {found}, and the data at {wanted}")
+
+    def on_train_batch_end(
+        self, trainer: Trainer, module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        loader = trainer.train_dataloader
+        if not isinstance(loader, BatchLoader) or (delivery := loader.confirm()) is None or not delivery.ends_step:
+            return
+        self._random_state = [torch.get_rng_state()]
+        if module.device.type == "cuda":
+            self._random_state.append(torch.cuda.get_rng_state(module.device))
+        if self._throughput is not None:
+            self._throughput.add(delivery.step)
+            module.log_dict(self._throughput.take(), batch_size=1)
+
+    def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
+        self._throughput = None
+
+    def on_save_checkpoint(self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        """Lightning saves no random state, and dropout needs each rank's."""
+        states: list[Any] = [self._random_state] * trainer.world_size
+        if trainer.world_size > 1 and dist.is_initialized():
+            dist.all_gather_object(states, self._random_state)
+        checkpoint[_RANDOM_STATES] = states
+
+    def on_load_checkpoint(self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if self._data.saved_state is None or "loops" not in checkpoint:
+            return
+        # Strategies that restore late may have made the loader already, to count the steps.
+        loader = trainer.train_dataloader
+        if not isinstance(loader, BatchLoader):
+            loader = self._datamodule.train_dataloader()
+        elif loader.unconfirmed:
+            raise OptionError(
+                "The stream was started before the checkpoint was read. In configure_optimizers, use "
+                "trainer.max_steps instead of trainer.estimated_stepping_batches."
+            )
+        loader.load_state_dict(self._data.saved_state)
+        self._resumed_place = loader.position.epoch, loader.batches_done
+        try:
+            _move_loops(checkpoint["loops"]["fit_loop"], *self._resumed_place)
+        except KeyError as error:
+            raise unsupported_release("lightning", f"its checkpoint has no counter {error}") from error
+        states = checkpoint.get(_RANDOM_STATES, [])
+        if len(states) == trainer.world_size:
+            self._random_state, self._restore_random_state = states[trainer.global_rank], True
+
+
+def _move_loops(fit_loop: dict[str, Any], epoch: int, batches: int) -> None:
+    """Rewrite Lightning's saved counters to say: `batches` batches into `epoch`, and nothing half done.
+
+    As saved, they depend on the hook that saved them and on the number of ranks, and a run stopped by `max_steps`
+    counts its unfinished epoch as finished. Lightning would then skip or repeat part of an epoch.
+    """
+    begun = epoch + (batches > 0)
+    for scope in ("total", "current"):
+        fit_loop["epoch_progress"][scope].update(ready=begun, started=begun, processed=epoch, completed=epoch)
+    progress = fit_loop["epoch_loop.batch_progress"]
+    # Gradients are not saved, so the batches of an unfinished step are trained again.
+    progress["total"] = dict.fromkeys(progress["total"], progress["total"]["processed"])
+    progress["current"] = dict.fromkeys(progress["current"], batches)
+    progress["is_last_batch"] = False
+    optimizer_steps = fit_loop["epoch_loop.automatic_optimization.optim_progress"]["optimizer"]["step"]["total"]
+    if optimizer_steps["completed"]:
+        fit_loop["epoch_loop.state_dict"]["_batches_that_stepped"] = optimizer_steps["completed"]
 
 
 def _state_in(checkpoint: str | os.PathLike | Mapping[str, Any]) -> Mapping[str, Any]:
@@ -281,8 +356,20 @@ def _state_in(checkpoint: str | os.PathLike | Mapping[str, Any]) -> Mapping[str,
     raise SFTDataError("This checkpoint has no place in the data. Pass one saved by fit(..., datamodule=...), in full.")
 
 
-def _batch_limit(limit: float, loader: BatchLoader) -> int | None:
-    """Lightning takes an int as a number of batches, and a float as a share of them."""
-    if isinstance(limit, int):
-        return limit
-    return None if limit == 1 or loader.plan.rows is None else int(len(loader) * limit)
+def _require_whole_steps(trainer: Trainer) -> None:
+    """DeepSpeed steps after a fixed number of batches, so a short step would run into the next epoch's first."""
+    batches, accumulation = trainer.num_training_batches, trainer.accumulate_grad_batches
+    if math.isinf(batches) and isinstance(trainer.limit_train_batches, int):
+        batches = trainer.limit_train_batches
+    if uses_deepspeed(trainer) and not math.isinf(batches) and batches % accumulation and not trainer.fast_dev_run:  # type: ignore[attr-defined]
+        raise OptionError(
+            f"With DeepSpeed, an epoch must hold whole steps, but it has {batches} batches and accumulate_grad_batches "
+            f"is {accumulation}. Make limit_train_batches a multiple of {accumulation}, or leave it out."
+        )
+
+
+def _check_deepspeed_step(trainer: Trainer, ends_step: bool) -> None:
+    """Before a batch: DeepSpeed keeps a count of its own, and must step where the data's step ends."""
+    engine: Any = trainer.strategy.model
+    if uses_deepspeed(trainer) and not trainer.fast_dev_run and engine.is_gradient_accumulation_boundary() != ends_step:  # type: ignore[attr-defined]
+        raise unsupported_release("deepspeed", "its optimiser steps do not fall where the data's steps end")

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.strategies import DeepSpeedStrategy
 from torch import Tensor, nn
 
 from nemo_sft.batching.layouts import BatchView, Layout, count_targets, require_hf_layout, require_no_pairs
@@ -13,7 +14,6 @@ from nemo_sft.loading.loader import BatchLoader
 from nemo_sft.modeling.compat import unsupported_release
 from nemo_sft.modeling.cross_entropy import BatchLoss, batch_loss
 from nemo_sft.modeling.terms import divisor, has_weights, total_weight
-from nemo_sft.trainers.lightning.deepspeed import undo_second_division
 
 
 def token_mean_loss(
@@ -66,7 +66,18 @@ def token_mean_loss(
         weight = divisor(sum_over_ranks(total_weight(batch, layout)))
         return (loss.cross_entropy + loss.auxiliary) * trainer.world_size / weight
     _, world_size, accumulation = trainer.train_dataloader.geometry  # type: ignore[union-attr]
-    return undo_second_division(trainer, (loss.cross_entropy + loss.auxiliary) * (world_size * accumulation / weight))
+    return _undo_second_division(trainer, (loss.cross_entropy + loss.auxiliary) * (world_size * accumulation / weight))
+
+
+def uses_deepspeed(trainer: Trainer) -> bool:
+    return isinstance(trainer.strategy, DeepSpeedStrategy)
+
+
+def _undo_second_division(trainer: Trainer, loss: Tensor) -> Tensor:
+    """Lightning divides the loss by the accumulation, and so does DeepSpeed. Only the gradient is scaled back."""
+    if not uses_deepspeed(trainer):
+        return loss
+    return loss + (loss - loss.detach()) * (trainer.accumulate_grad_batches - 1)
 
 
 def _require_unweighted(batch: BatchView) -> None:
@@ -81,9 +92,9 @@ def _require_unweighted(batch: BatchView) -> None:
 def planned_weight(trainer: Trainer) -> float | None:
     """The total weight of the whole step now in training, if its batches come from an `SFTDataModule`."""
     loader = trainer.train_dataloader
-    if not isinstance(loader, BatchLoader) or not loader.in_flight:
+    if not isinstance(loader, BatchLoader) or (delivery := loader.unconfirmed) is None:
         return None
-    return loader.in_flight[0].step.weight if loader.geometry.accumulation == trainer.accumulate_grad_batches else None
+    return delivery.step.weight if loader.geometry.accumulation == trainer.accumulate_grad_batches else None
 
 
 def _running_loaders(trainer: Trainer) -> list[Any]:
@@ -101,7 +112,7 @@ def _source_in_hand(trainer: Trainer) -> str | None:
     loaders = _running_loaders(trainer)
     if len(loaders) != 1 or not isinstance(loader := loaders[0], BatchLoader) or not loader.sources_given:
         return None
-    if loader.plan.rows is not None:
+    if loader.has_length:
         return loader.sources_given[-1]
     try:  # Lightning reads ahead in a loader that has no length.
         ahead = len(trainer._active_loop._data_fetcher.batches)  # type: ignore[union-attr]

@@ -24,8 +24,7 @@ from nemo_sft.modeling.models import load_model
 from nemo_sft.modeling.new_tokens import with_adapters
 from nemo_sft.modeling.terms import total_weight
 from nemo_sft.serving.known_ids import require_known_ids
-from nemo_sft.trainers.lightning.deepspeed import uses_deepspeed
-from nemo_sft.trainers.lightning.loss import planned_weight, sum_over_ranks, token_mean_loss
+from nemo_sft.trainers.lightning.loss import planned_weight, sum_over_ranks, token_mean_loss, uses_deepspeed
 from nemo_sft.trainers.lightning.reloading import ReloadableModule
 from nemo_sft.trainers.lightning.saving import SavingModule
 
@@ -124,7 +123,7 @@ class SFTModule(SavingModule, ReloadableModule):
         """A resumed run may take another number of steps: it has a later end, or another number of ranks."""
         self._check_model_against_data()
         trainer, loader = self.trainer, self.trainer.train_dataloader
-        if isinstance(loader, BatchLoader) and loader.plan.rows is not None and (trainer.max_epochs or 0) > 0:
+        if isinstance(loader, BatchLoader) and loader.has_length and (trainer.max_epochs or 0) > 0:
             epoch_steps = math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches)
             done = loader.batches_done // trainer.accumulate_grad_batches
             last = trainer.global_step + ((trainer.max_epochs or 0) - trainer.current_epoch) * epoch_steps - done

@@ -1,31 +1,51 @@
 """What a checkpoint records of its module, so that it loads without arguments and never into other adapters."""
 
 import inspect
-from collections.abc import Mapping
+import os
+import re
+from collections.abc import Iterable, Mapping, Set
+from contextlib import suppress
+from enum import Enum
 from functools import partial
+from numbers import Integral, Real
 from typing import Any, NoReturn, Self
 
 import torch
 from lightning.fabric.utilities.cloud_io import _load
 from lightning.pytorch import LightningModule
-from torch import nn
+from torch import Tensor, nn
 
 from nemo_sft.core.errors import OptionError, SFTDataError
 from nemo_sft.modeling.new_tokens import train_rows_as_saved
-from nemo_sft.trainers.lightning.adapter_settings import adapters_of, require_same_adapters, require_same_lora_weights
-from nemo_sft.trainers.lightning.plain_values import plain_items
 
 # Not Lightning's "hyper_parameters": given a ckpt_path, LightningCLI would put those in place of the YAML's settings.
 _RECORD = "nemo_sft_module"
 _VERSION = 1
 
+# These say where adapters came from or how they began, not what they compute.
+_NOT_COMPARED = {
+    "auto_mapping",
+    "base_model_name_or_path",
+    "inference_mode",
+    "init_lora_weights",
+    "peft_version",
+    "revision",
+    "runtime_config",
+    "task_type",
+}
+_ADAPTED_MODULE = re.compile(r"(.+?)(?:\._fsdp_wrapped_module)?\.lora_(?:embedding_)?A(?:\.|$)")
+# By the adapter's name. Empty for a model without adapters.
+Adapters = dict[str, dict[str, Any]]
+
 
 class ReloadableModule(LightningModule):
+    """The part of `SFTModule` that saves its arguments in a checkpoint, and checks them on loading."""
+
     model: nn.Module
 
     def _remember(self, *, optimizer: Any, **arguments: Any) -> None:
-        """Takes the constructor's arguments. Those that are objects, such as a loaded model, are not saved."""
-        self._arguments, self._given_optimizer = plain_items(arguments), optimizer
+        """Keep the constructor's arguments for checkpoints, except objects such as a loaded model."""
+        self._arguments, self._given_optimizer = _plain_items(arguments), optimizer
 
     @classmethod
     def load_from_checkpoint(
@@ -47,12 +67,12 @@ class ReloadableModule(LightningModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         # Lightning's tuner, for one, changes `lr` after construction.
-        changed = plain_items({name: vars(self)[name] for name in self._arguments if name in vars(self)})
+        changed = _plain_items({name: vars(self)[name] for name in self._arguments if name in vars(self)})
         checkpoint[_RECORD] = {
             "version": _VERSION,
             "arguments": self._arguments | changed,
             "optimizer": self._optimizer_record(),
-            "adapters": adapters_of(self.model),
+            "adapters": _adapters_of(self.model),
             "vocab_size": _vocab_size(self.model),
         }
 
@@ -61,10 +81,10 @@ class ReloadableModule(LightningModule):
         if not self._is_wrapped:
             train_rows_as_saved(self.model, record["adapters"] if record else {})
         if record is not None:
-            require_same_adapters(record["adapters"], self.model)
+            _require_same_adapters(record["adapters"], self.model)
             self._resize_embeddings(record["vocab_size"])
         elif checkpoint.get("state_dict") and not self._is_wrapped:
-            require_same_lora_weights(checkpoint["state_dict"], self)
+            _require_same_lora_weights(checkpoint["state_dict"], self)
 
     @property
     def _is_wrapped(self) -> bool:
@@ -86,7 +106,7 @@ class ReloadableModule(LightningModule):
             raise refusal from error
 
     def _optimizer_record(self) -> dict[str, Any] | None:
-        """None for the default. Only torch's own classes are named, so loading imports nothing."""
+        """How to make the optimiser again, or None for the default. Only torch's own classes are named."""
         if (given := self._given_optimizer) is None:
             return None
         if isinstance(given, type):
@@ -98,7 +118,7 @@ class ReloadableModule(LightningModule):
             return {}
         kind = type(made[0])
         settings = {key: value for key, value in made[0].defaults.items() if key in inspect.signature(kind).parameters}
-        saved = plain_items(settings)
+        saved = _plain_items(settings)
         is_whole = _torch_optimizer(kind.__name__) is kind and saved.keys() == settings.keys()
         return {"name": kind.__name__, "settings": saved} if is_whole else {}
 
@@ -174,7 +194,100 @@ def _torch_optimizer(name: str) -> type | None:
 
 
 def _vocab_size(model: nn.Module) -> int | None:
-    """From the configuration, as a sharded embedding has another shape."""
+    """The size in the model's configuration, since a sharded embedding has another shape."""
     text_config = getattr(getattr(model, "config", None), "get_text_config", None)
     size = getattr(text_config(), "vocab_size", None) if text_config else None
     return None if size is None else int(size)
+
+
+def _adapters_of(model: nn.Module) -> Adapters:
+    targets = _targets(name for name, _ in model.named_modules())
+    return {
+        name: _plain_items({key: value for key, value in vars(config).items() if key not in _NOT_COMPARED}) | targets
+        for name, config in getattr(model, "peft_config", {}).items()
+    }
+
+
+def _require_same_adapters(saved: Adapters, model: nn.Module) -> None:
+    current = _adapters_of(model)
+    if saved.keys() != current.keys():
+        _refuse_adapters([f"it has {_adapters_summary(saved)}, and this module has {_adapters_summary(current)}"])
+    for name, settings in saved.items():
+        # A setting that only one release of PEFT knows is not compared.
+        _refuse_adapters(_differences(settings, current[name]))
+
+
+def _require_same_lora_weights(saved: Mapping[str, Tensor], model: nn.Module) -> None:
+    """For a checkpoint that records no settings. Its weights show the rank and the targets, but not alpha."""
+    theirs, ours = _settings_shown_by(saved), _settings_shown_by(model.state_dict())
+    if bool(theirs) != bool(ours):
+        has = [_adapters_summary({"default": shown} if shown else {}) for shown in (theirs, ours)]
+        _refuse_adapters([f"it has {has[0]}, and this module has {has[1]}"])
+    _refuse_adapters(_differences(theirs, ours))
+
+
+def _settings_shown_by(weights: Mapping[str, Tensor]) -> dict[str, Any]:
+    ranks = sorted({len(weight) for name, weight in weights.items() if _ADAPTED_MODULE.match(name)})
+    return {"r": ranks[0] if len(ranks) == 1 else ranks} | _targets(weights) if ranks else {}
+
+
+def _targets(names: Iterable[str]) -> dict[str, Any]:
+    """The modules that did get adapters, since a list, a pattern and "all-linear" may mean the same ones."""
+    adapted = {found[1] for name in names if (found := _ADAPTED_MODULE.match(name))}
+    kinds = sorted({name.rpartition(".")[2] for name in adapted})
+    return {"target_modules": kinds, "the number of adapted modules": len(adapted)} if adapted else {}
+
+
+def _differences(saved: Mapping[str, Any], current: Mapping[str, Any]) -> list[str]:
+    return [
+        f"{key} is {value!r} there and {current[key]!r} here"
+        for key, value in saved.items()
+        if key in current and _comparable(value) != _comparable(current[key])
+    ]
+
+
+def _comparable(value: Any) -> Any:
+    return sorted(value, key=repr) if isinstance(value, list) and value else value or None
+
+
+def _adapters_summary(adapters: Adapters) -> str:
+    if list(adapters) != ["default"]:
+        return f"the adapters {list(adapters)}" if adapters else "lora=None"
+    main = {key: value for key, value in adapters["default"].items() if key in ("r", "lora_alpha", "target_modules")}
+    return f"lora={main}"
+
+
+def _refuse_adapters(differences: list[str]) -> None:
+    if differences:
+        raise OptionError(
+            f"The checkpoint was trained with other LoRA settings: {'; '.join(differences)}. Use the checkpoint's. "
+            "To go on with others, load it as it is, save its model with any adapters merged, and train that."
+        )
+
+
+def _plain(value: Any) -> Any:
+    """A copy in the types that `torch.load(..., weights_only=True)` opens. Raises TypeError if there is none."""
+    if value is None or isinstance(value, bool):
+        return value
+    if isinstance(value, Enum):
+        return _plain(value.value)
+    if isinstance(value, str | os.PathLike):
+        return str(os.fspath(value))
+    if isinstance(value, Real):
+        return int(value) if isinstance(value, Integral) else float(value)
+    if isinstance(value, Mapping):
+        return {_plain(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, tuple):
+        return tuple(map(_plain, value))
+    if isinstance(value, list | Set):
+        return [_plain(item) for item in (sorted(value) if isinstance(value, Set) else value)]
+    raise TypeError(f"{type(value).__name__} is not a plain value.")
+
+
+def _plain_items(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The items that have a plain form, in that form."""
+    kept = {}
+    for name, value in values.items():
+        with suppress(TypeError):
+            kept[name] = _plain(value)
+    return kept

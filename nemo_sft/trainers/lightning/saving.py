@@ -1,4 +1,4 @@
-"""Holds a module's model against its training data, and saves it as a folder that serves as it was trained."""
+"""Checks a module's model against its training data, and saves it as a folder that serves as it was trained."""
 
 import os
 from collections.abc import Mapping
@@ -39,8 +39,10 @@ DATA_OF_LOADER: WeakKeyDictionary[BatchLoader, tuple[TrainingData, Any]] = WeakK
 
 
 class SavingModule(LightningModule):
+    """The part of `SFTModule` that knows what the model was trained on, and saves the model to match."""
+
     model: nn.Module
-    # Of the latest training, or else of the checkpoint that was loaded.
+    # The data of the latest training, or else of the checkpoint that was loaded.
     _trained_on: TrainingData | None = None
     _tokenizer: Any = None
     _saved_tokenizer: dict[str, Any] | None = None

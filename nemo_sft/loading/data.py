@@ -1,0 +1,314 @@
+"""The data of one run, for both trainers: its splits, their plans and loaders, and the place of training among them."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cache
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from datasets import Dataset
+from torch.utils.data import Dataset as TorchDataset
+
+from nemo_sft.batching.layouts import Layout, TreeLayout
+from nemo_sft.core.errors import OptionError, Origin, SFTDataError
+from nemo_sft.core.options import Options, Stage, require_choice, require_count
+from nemo_sft.loading.loader import BatchLoader, TorchLoader
+from nemo_sft.loading.mixture import Mixture, SourceShare, SourceSpec, as_source_spec, names_sources
+from nemo_sft.loading.plans import Plan, SourcesPlan, StreamPlan, TablePlan
+from nemo_sft.loading.position import History
+from nemo_sft.loading.preparing import Adapter, Preparation, PreparedSource, SplitSource, refusal
+from nemo_sft.loading.units import unit_type
+from nemo_sft.packing.schedule import Geometry, PackingRules
+from nemo_sft.packing.trees import DEFAULT_GROUP_SIZE
+from nemo_sft.pipeline.report import Report
+from nemo_sft.pipeline.stream import Stream
+from nemo_sft.sources.sources import SourceInput
+from nemo_sft.tokenization.adapters import adapt
+from nemo_sft.tokenization.loading import LoadedTokenizer
+
+BUFFER_SIZE = 20_000
+# What a trainer takes as a split. A mapping is a source with options of its own.
+SplitInput: TypeAlias = SourceInput | Mixture | SourceSpec | Mapping[str, object] | TorchDataset
+
+
+class Loop(NamedTuple):
+    """How a trainer runs a split at present. The fields that `BatchLoader` has too mean the same."""
+
+    batch_size: int
+    geometry: Geometry | None = None
+    num_workers: int = 0
+    pin_memory: bool = False
+    # Whether this rank leaves warnings and progress bars to another.
+    quiet: bool = False
+    # Whether a training split gives the same batches in every epoch, as an evaluated one does.
+    repeats: bool = False
+    whole_steps: bool = False
+    batch_limit: float = 1.0
+    # Whether the loader must be a `DataLoader`.
+    needs_data_loader: bool = False
+
+
+@dataclass(eq=False)
+class Split:
+    """A split as the user gave it, and what has been made of it so far."""
+
+    name: str
+    given: SplitInput
+    training: bool
+    sources: dict[str, SplitSource] = field(default_factory=dict)
+    prepared: dict[str, PreparedSource] = field(default_factory=dict)
+    plan: Plan | None = None
+
+
+class RunData:
+    """Lightning's DataModule and transformers' Trainer each hold one, and tell it only how their loops run.
+
+    The packing arguments are those of `SFTDataModule`.
+
+    Args:
+        tokenizer: Returns the tokenizer. It is called only if some source is not prepared yet.
+        options: Those of the option table. Each goes to every source that it applies to, and must apply to some.
+        eval_packing: Takes the place of `packing` in evaluation.
+        adapter: Has the last word on each source and its options.
+        takes_pairs: Whether the trainer's loss can tell the two sides of a preference pair apart.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Callable[[], LoadedTokenizer],
+        options: Mapping[str, Any],
+        *,
+        seq_length: int | None,
+        packing: bool | Literal["first_fit"],
+        layout: Layout,
+        shuffle: bool,
+        seed: int,
+        buffer_size: int,
+        max_segments: int | None,
+        share_prefixes: bool,
+        max_group_size: int | None,
+        eval_packing: bool | None = None,
+        adapter: Adapter | None = None,
+        takes_pairs: bool = False,
+    ) -> None:
+        require_choice("packing", packing, (True, "first_fit", False))
+        require_choice("shuffle", shuffle, (True, False))
+        if seq_length is not None:
+            seq_length = layout.require_width(seq_length) if packing else require_count("seq_length", seq_length)
+        if max_segments is not None and not packing:
+            raise OptionError("max_segments caps the examples in a pack, so it does not apply with packing=False.")
+        _require_sharable(share_prefixes, max_group_size, packing)
+        self._layout = TreeLayout.of(layout) if share_prefixes else layout
+        self._rules = PackingRules(
+            capacity=seq_length,
+            packing="first_fit" if packing == "first_fit" else bool(packing),
+            shuffle=bool(shuffle),
+            seed=require_count("seed", seed, minimum=0),
+            max_segments=None if max_segments is None else require_count("max_segments", max_segments),
+            share_prefixes=bool(share_prefixes),
+            max_group_size=None if max_group_size is None else require_count("max_group_size", max_group_size),
+        )
+        self._buffer_size, self._eval_packing = require_count("buffer_size", buffer_size), eval_packing
+        self._tokenizer, self._adapter, self._takes_pairs = tokenizer, adapter, takes_pairs
+        self._options = options
+        # The options that no source is known to take yet.
+        self._unapplied = Options(**options).changed(*Stage)
+        self._splits: dict[tuple[str, bool], Split] = {}
+        self._history = History()
+        # A checkpoint's loader state, until training has taken it up.
+        self.saved_state: Mapping[str, Any] | None = None
+        self._latest_loader: BatchLoader | None = None
+
+    def split(self, name: str, given: SplitInput, *, training: bool) -> Split:
+        """The split of this name. It is added, or replaced, unless it was given as the same object before."""
+        key = name, training
+        if key not in self._splits or self._splits[key].given is not given:
+            self._splits[key] = Split(name, given, training)
+        return self._splits[key]
+
+    def prepare(self, split: Split, *, quiet: bool) -> dict[str, PreparedSource]:
+        """Each source's examples, by name."""
+        if split.prepared:
+            return split.prepared
+        self._require_options_to_apply(look=False)
+        # A split's sources share one snapshot, which takes longer to make than a cached source does to open.
+        snapshot = cache(lambda: _snapshot(self._tokenizer()))
+        run = Preparation(
+            snapshot, self._rules.capacity, self._layout, split.training, quiet, self._takes_pairs, self._adapter
+        )
+        with warnings.catch_warnings(action="ignore" if quiet else None):
+            prepared = {name: source.prepare(run) for name, source in self._sources(split).items()}
+        self._require_options_to_apply(look=True)
+        if 0 < len(pairs := [name for name, source in prepared.items() if source.holds_pairs]) < len(prepared):
+            raise OptionError(
+                f"Of the {split.name} split's sources, only {pairs} hold preference pairs, and a batch holds either "
+                "pairs or single examples. Give each kind a DataModule of its own."
+            )
+        split.prepared = prepared
+        return prepared
+
+    def _sources(self, split: Split) -> dict[str, SplitSource]:
+        if not split.sources:
+            specs = split.given.parts if isinstance(split.given, Mixture) else {split.name: _single_source(split)}
+            split.sources = {name: SplitSource(name, spec, self._options) for name, spec in specs.items()}
+        return split.sources
+
+    def _require_options_to_apply(self, *, look: bool) -> None:
+        """Refuse an option that applies to no source of any split. `look` is that of `SplitSource.why_not`."""
+        for option in self._unapplied:
+            reasons = {}
+            for source in (source for split in self._splits.values() for source in self._sources(split).values()):
+                if (reason := source.why_not(option, look=look)) is None:
+                    break
+                reasons[source.name] = reason
+            else:
+                raise refusal(option, reasons)
+        if look:
+            self._unapplied = []
+
+    def report(self, split: Split, *, quiet: bool) -> Report:
+        return Report.merge(source.report() for source in self.prepare(split, quiet=quiet).values())
+
+    def plan(self, split: Split, loop: Loop) -> Plan:
+        """This plans the first epoch, and checks the rows that have no index."""
+        # The batch-size finders of both trainers change the size.
+        if split.plan is None or split.plan.rules.batch_size != loop.batch_size:
+            split.plan = self._new_plan(split, loop)
+        return split.plan
+
+    def _new_plan(self, split: Split, loop: Loop) -> Plan:
+        sources = self.prepare(split, quiet=loop.quiet)
+        mixture = split.given if isinstance(split.given, Mixture) else None
+        rules, layout = replace(self._rules, batch_size=loop.batch_size), self._layout
+        streams = {name: source.content for name, source in sources.items() if isinstance(source.content, Stream)}
+        reading: dict[str, Any] = {"in_mixture": mixture is not None, "keep_last": layout.needs_untrained_last_token}
+        tables = {name: source.table(name, **reading) for name, source in sources.items() if name not in streams}
+        if not split.training:
+            rules, layout = self._evaluation_rules(rules), replace(layout, weighted=False)
+        elif streams and mixture:
+            raise OptionError("A Mixture needs its sources' sizes, so it cannot stream. Drop streaming=True.")
+        elif any(each.pipeline.options.reweighs for each in streams.values()) or any(
+            table.weight_sums is not None for table in tables.values()
+        ):
+            layout = layout.for_weights()
+        if rules.packing and rules.capacity is None:
+            if streams:
+                raise OptionError("Packing a stream needs a seq_length.")
+            longest = max(int(layout.slots(table.lengths, table.known_lengths).max()) for table in tables.values())
+            rules = replace(rules, capacity=longest + -longest % (layout.pad_to_multiple_of or 1))
+        units = unit_type(rules, pairs=any(source.holds_pairs for source in sources.values()))
+        if split.training and tables:
+            from_factory = any(isinstance(each.content, Dataset) or each.made_from for each in sources.values())
+            return TablePlan(tables, rules, layout, units, mixture, from_factory=from_factory)
+        reading = {"buffer_size": self._buffer_size, "num_workers": loop.num_workers, "quiet": loop.quiet}
+        parts = {
+            name: TablePlan({name: tables[name]}, rules, layout, units)
+            if name in tables
+            else StreamPlan(streams[name], rules, layout, known_by=source.known_by, **reading)
+            for name, source in sources.items()
+        }
+        return SourcesPlan(parts) if mixture else parts[split.name]
+
+    def _evaluation_rules(self, rules: PackingRules) -> PackingRules:
+        if (packing := self._eval_packing) is not None:
+            rules = replace(rules, packing=packing, share_prefixes=rules.share_prefixes and packing)
+        # Shuffling serves only to group padded rows by length.
+        return replace(rules, shuffle=rules.shuffle and not rules.packing)
+
+    def loader(self, split: Split, loop: Loop) -> BatchLoader:
+        return (TorchLoader if loop.needs_data_loader else BatchLoader)(
+            self.plan(split, loop),
+            loop.geometry,
+            num_workers=loop.num_workers,
+            pin_memory=loop.pin_memory,
+            evaluation=loop.repeats or not split.training,
+            whole_steps=loop.whole_steps,
+            batch_limit=loop.batch_limit,
+            history=self._history if split.training else None,
+        )
+
+    def training_loader(self, split: Split, loop: Loop, *, epoch: int | None, confirms: bool) -> BatchLoader:
+        """A loader that starts at the saved state, if there is one, and whose position is then the run's.
+
+        A trainer that `confirms` its batches keeps the saved state until it calls `drop_saved_state`.
+        """
+        self._latest_loader = loader = self.loader(split, loop)
+        if epoch is not None:
+            loader.set_epoch(epoch)
+        if confirms:
+            loader.await_confirmations()
+        if self.saved_state is not None:
+            loader.load_state_dict(self.saved_state)
+            if not confirms:
+                self.drop_saved_state()
+        return loader
+
+    def state_dict(self, in_use: object) -> dict[str, Any]:
+        """The run's place in the data. `in_use` is the loader that the trainer holds, if any."""
+        if self.saved_state is not None:
+            return dict(self.saved_state)
+        loader = in_use if isinstance(in_use, BatchLoader) else self._latest_loader
+        return {} if loader is None else loader.state_dict()
+
+    def load_state_dict(self, split: Split, loop: Loop, state: Mapping[str, Any]) -> None:
+        """Check a state against the training split, and save it for the next training loader."""
+        self.loader(split, loop).load_state_dict(state)
+        self.saved_state = state
+
+    def drop_saved_state(self) -> None:
+        self.saved_state = None
+
+    @property
+    def has_trained(self) -> bool:
+        return bool(self._history)
+
+    def forget_steps(self) -> None:
+        """Start the record of a new run."""
+        self._history.clear()
+
+    def shares(self, split: Split, loop: Loop, epoch: int) -> list[SourceShare]:
+        return self.plan(split, loop).shares(epoch)
+
+    def origins(self, split: Split, loop: Loop, step: int, state: Mapping[str, Any] | None = None) -> list[Origin]:
+        """The origins of a step's examples: in this run, or in the run that saved `state`, on any number of ranks."""
+        if state is None:
+            return self.loader(split, loop).origins(step)
+        shape = state["step"]
+        plan = self.plan(split, loop._replace(batch_size=shape["batch_size"]))
+        loader = BatchLoader(plan, Geometry(0, shape["world_size"], shape["accumulation"]))
+        try:
+            loader.load_state_dict(state)
+        except SFTDataError as error:
+            raise SFTDataError(f"origins needs what the checkpoint would resume with. {error}") from None
+        return loader.origins(step)
+
+
+def _single_source(split: Split) -> SourceSpec:
+    if names_sources(split.given):
+        raise OptionError(
+            f"The {split.name} split is a mapping without 'source'. For several sources, pass "
+            "Mixture({name: source}); for columns, datasets.Dataset.from_dict(...); for a single row, a list that "
+            "holds it."
+        )
+    if (spec := as_source_spec(split.given)).weight is not None:
+        raise OptionError(f"The {split.name} split has a weight, which means something only in a Mixture.")
+    return spec
+
+
+def _snapshot(tokenizer: LoadedTokenizer) -> Any:
+    """The pipeline's form of a tokenizer, under the name that the cache lists its entries by."""
+    snapshot = adapt(tokenizer)
+    vars(snapshot).setdefault("name_or_path", getattr(tokenizer, "name_or_path", None) or type(tokenizer).__name__)
+    return snapshot
+
+
+def _require_sharable(share_prefixes: bool, max_group_size: int | None, packing: bool | str) -> None:
+    require_choice("share_prefixes", share_prefixes, (True, False))
+    if share_prefixes and (not packing or packing == "first_fit"):
+        raise OptionError(
+            f"share_prefixes=True chooses which examples meet in a pack, so it does not work with packing={packing!r}. "
+            "Pass packing=True (an SFTConfig's default is False, and a PaddingCollator implies it), "
+            "or leave out share_prefixes."
+        )
+    if not share_prefixes and max_group_size not in (None, DEFAULT_GROUP_SIZE):
+        raise OptionError("max_group_size applies only with share_prefixes=True. Pass that too, or leave it out.")

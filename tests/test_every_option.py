@@ -367,6 +367,16 @@ def test_an_option_for_all_sources_goes_to_those_that_it_applies_to(loaders, tmp
             load(Mixture({"text": text, "tokens": {"source": tokens, "system": "w12"}}))
 
 
+def test_a_streams_checkpoint_holds_the_options_that_only_another_source_takes(tmp_path):
+    """Earlier releases gave them to every source, and their checkpoints must still resume."""
+    sources = (TOKENS, jsonl(tmp_path, TOKENS))
+    given = {"system": "w12", "overflow": "error", "streaming": True}
+    settings = [datamodule_loader(source, CHATS, **given).state_dict()["settings"] for source in sources]
+    text = datamodule_loader(CHATS, **given).state_dict()["settings"]
+    key = "tokenizer and options fingerprint"
+    assert [each[key] for each in settings] == [text[key]] * 2
+
+
 def test_joined_datasets_take_options_too(loaders):
     rows = concatenate_datasets([make_sft_dataset(TOKENS, tokenizer())] * 2)
     assert [examples_in(load(rows, dedupe=True)) for load in loaders] == [3, 3]

@@ -15,7 +15,7 @@ from nemo_sft.packing.trees import TARGETS_PER_CELL, TOKENS_PER_CELL, SortedExam
 from nemo_sft.store.prefixes import sort_by_prefix
 
 
-def trie_of(paths, targets=None):
+def sorted_examples(paths, targets=None):
     examples = Examples.join([Example(np.array(path), np.ones(len(path), bool)) for path in paths])
     targets = np.ones(len(paths), int) if targets is None else np.array(targets)
     return SortedExamples.of(sort_by_prefix(examples, examples.lengths), examples.lengths, targets)
@@ -71,7 +71,7 @@ def test_every_epoch_holds_its_examples_within_every_bound(paths, data):
     )
     copies = data.draw(st.sampled_from([1, 1, 25]))
     drawn = np.arange(len(paths)).repeat(copies)
-    schedule = TreeSchedule(trie_of(paths, targets).drawn(drawn), chosen)
+    schedule = TreeSchedule(sorted_examples(paths, targets).drawn(drawn), chosen)
     for epoch in (0, 7):
         trees = schedule.epoch(epoch)
         packs = listed(trees)
@@ -87,19 +87,19 @@ def test_every_epoch_holds_its_examples_within_every_bound(paths, data):
 
 def test_contexts_stay_whole_in_full_packs_that_are_new_each_epoch():
     paths = questions(600, 5)
-    schedule = TreeSchedule(trie_of(paths), rules(1024))
+    schedule = TreeSchedule(sorted_examples(paths), rules(1024))
     epochs = [listed(schedule.epoch(epoch)) for epoch in (0, 1, 5)]
     least = cells(paths, range(len(paths))) + 10 * (schedule.rows - 1)
     for packs in epochs:
         assert least <= sum(cells(paths, pack) for pack in packs) < 1.005 * least
     assert schedule.rows <= least / 1024 + 2
     assert len({frozenset(pack) for packs in epochs for pack in packs}) == 3 * schedule.rows
-    assert listed(TreeSchedule(trie_of(paths), rules(1024)).epoch(5)) == epochs[2]
-    assert listed(TreeSchedule(trie_of(paths), rules(1024, seed=1)).epoch(0)) not in epochs
+    assert listed(TreeSchedule(sorted_examples(paths), rules(1024)).epoch(5)) == epochs[2]
+    assert listed(TreeSchedule(sorted_examples(paths), rules(1024, seed=1)).epoch(0)) not in epochs
 
 
 def test_without_shuffling_every_epoch_is_the_same():
-    schedule = TreeSchedule(trie_of(questions(40, 5)), rules(256, shuffle=False))
+    schedule = TreeSchedule(sorted_examples(questions(40, 5)), rules(256, shuffle=False))
     packs = listed(schedule.epoch(0))
     assert packs == listed(schedule.epoch(3)) == sorted(packs, key=min)
 
@@ -107,7 +107,7 @@ def test_without_shuffling_every_epoch_is_the_same():
 @pytest.mark.parametrize("most", [1, 2, 4])
 def test_the_group_size_counts_a_context_and_not_the_system_prompt(most):
     paths = questions(400, 8, prompt=40)
-    schedule = TreeSchedule(trie_of(paths), rules(512, max_group_size=most))
+    schedule = TreeSchedule(sorted_examples(paths), rules(512, max_group_size=most))
     packs = listed(schedule.epoch(0))
     together = Counter(size for pack in packs for size in Counter(paths[member][40] for member in pack).values())
     # Two groups of one context may meet by chance, as unrelated examples do.
@@ -120,12 +120,15 @@ def test_the_group_size_counts_a_context_and_not_the_system_prompt(most):
 
 def test_groups_that_would_leave_packs_half_empty_are_cut():
     paths = questions(200, 8, prompt=0, context=(10, 11), own=(30, 40))
-    assert TreeSchedule(trie_of(paths), rules(512)).rows < Schedule(trie_of(paths).lengths, rules(512)).rows * 0.9
+    assert (
+        TreeSchedule(sorted_examples(paths), rules(512)).rows
+        < Schedule(ordered_of(paths).lengths, rules(512)).rows * 0.9
+    )
 
 
 def test_each_of_several_long_prompts_fills_packs_of_its_own():
     paths = questions(5, 400, prompt=2, context=(200, 300), own=(20, 120))
-    packs = listed(TreeSchedule(trie_of(paths), rules(512)).epoch(0))
+    packs = listed(TreeSchedule(sorted_examples(paths), rules(512)).epoch(0))
     assert sum(cells(paths, pack) for pack in packs) > 0.985 * 512 * len(packs)
     assert sum(len({paths[member][2] for member in pack}) > 1 for pack in packs) < 5
 
@@ -133,22 +136,22 @@ def test_each_of_several_long_prompts_fills_packs_of_its_own():
 @pytest.mark.parametrize("prompts", [2, 3, 10])
 def test_a_few_system_prompts_fill_packs_at_any_group_size(prompts):
     paths = questions(prompts, 3000 // prompts, prompt=2, context=(300, 301), own=(20, 60))
-    packs = listed(TreeSchedule(trie_of(paths), rules(2048, max_group_size=4)).epoch(0))
+    packs = listed(TreeSchedule(sorted_examples(paths), rules(2048, max_group_size=4)).epoch(0))
     assert sum(cells(paths, pack) for pack in packs) > 0.95 * 2048 * len(packs)
 
 
 def test_with_nothing_to_share_packs_are_as_few_and_as_random_as_plain_ones():
     lengths = np.random.default_rng(0).integers(5, 200, 3000)
     paths = [[number // 50, number % 50] + [0] * (length - 2) for number, length in enumerate(lengths)]
-    packs = listed(TreeSchedule(trie_of(paths), rules(512)).epoch(0))
+    packs = listed(TreeSchedule(sorted_examples(paths), rules(512)).epoch(0))
     assert len(packs) <= Schedule(lengths, rules(512)).rows + 1
     assert np.mean([a // 50 == b // 50 for pack in packs for a, b in pairwise(pack)]) < 0.1
 
 
 def test_one_long_prompt_with_hundreds_of_short_branches_is_bounded():
     paths = questions(1, 500, prompt=400, context=(1, 2), own=(1, 2))
-    assert max(map(len, listed(TreeSchedule(trie_of(paths), rules(1024)).epoch(0)))) == 16 * 1024 // 402
-    trained = TreeSchedule(trie_of(paths, [401] * 500), rules(1024))
+    assert max(map(len, listed(TreeSchedule(sorted_examples(paths), rules(1024)).epoch(0)))) == 16 * 1024 // 402
+    trained = TreeSchedule(sorted_examples(paths, [401] * 500), rules(1024))
     assert max(map(len, listed(trained.epoch(0)))) == 4 * 1024 // 401
 
 
@@ -156,7 +159,7 @@ def test_a_mixtures_draws_take_turns_in_equally_long_epochs():
     paths = questions(60, 5) + questions(3, 2, prompt=4)
     lengths = np.array(list(map(len, paths)))
     mix = Mix([lengths[:300], lengths[300:]], [100, 20], seed=0)
-    schedule = TreeSchedule(trie_of(paths), rules(256), mix.examples)
+    schedule = TreeSchedule(sorted_examples(paths), rules(256), mix.examples)
     for epoch in range(6):
         trees = schedule.epoch(epoch)
         assert (trees.rows, sorted(trees.members)) == (schedule.rows, sorted(mix.examples(epoch)))
@@ -165,7 +168,7 @@ def test_a_mixtures_draws_take_turns_in_equally_long_epochs():
 
 def test_draws_that_cannot_fit_are_replaced_with_a_warning():
     paths = [[1] * 50 + [number] for number in range(8)] + [[number] * 51 for number in range(2, 10)]
-    schedule = TreeSchedule(trie_of(paths), rules(64), lambda epoch: np.arange(8) + 8 * (epoch == 99))
+    schedule = TreeSchedule(sorted_examples(paths), rules(64), lambda epoch: np.arange(8) + 8 * (epoch == 99))
     with pytest.warns(UserWarning, match="epoch 99 .* those of epoch 0"):
         assert listed(schedule.epoch(99)) == [list(range(8))]
 
@@ -174,7 +177,7 @@ def test_ranks_are_balanced_by_what_they_compute():
     """Packs of copies hold the most tokens, and are the cheapest."""
     paths = [[number] * 100 for number in (1, 2) for _ in range(12)] + [[number] * 250 for number in (3, 4)]
     lengths, targets = np.array(list(map(len, paths))), np.ones(len(paths), int)
-    trees = TreeSchedule(trie_of(paths), rules(256, max_segments=12)).epoch(0)
+    trees = TreeSchedule(sorted_examples(paths), rules(256, max_segments=12)).epoch(0)
     work = work_of(trees, lengths, targets)
     assert sorted(work["cells"]) == [100, 100, 250, 250]
     assert work["cost"][work["cells"] == 250].min() > 2 * work["cost"][work["cells"] == 100].max()

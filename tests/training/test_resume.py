@@ -201,8 +201,8 @@ def test_a_state_of_each_version_resumes(state):
     data.load_state_dict(state)
     assert [origin.row for origin in data.origins(13)] == VERSION_1_REST[0]
     assert list(map(toy.numbers, data.train_dataloader())) == VERSION_1_REST
-    with pytest.raises(SFTDataError, match="format version 3"):
-        data.load_state_dict(VERSION_1 | {"version": 3})
+    with pytest.raises(SFTDataError, match="format version 99"):
+        data.load_state_dict(VERSION_1 | {"version": 99})
     with pytest.raises(SFTDataError, match="another order"):
         data.load_state_dict(VERSION_1 | {"settings": VERSION_1["settings"] | {"order": "0"}})
 

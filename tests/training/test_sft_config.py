@@ -144,7 +144,7 @@ def test_a_loaded_model_brings_its_tokenizer_and_a_named_one_takes_its_settings(
 @pytest.mark.parametrize("prepared", [False, True])
 @pytest.mark.parametrize("packing", [False, True])
 def test_max_length_bounds_examples_and_packs(tmp_path, smol, packing, prepared):
-    rows = make_sft_dataset(PAIRS, smol) if prepared else PAIRS
+    rows = make_sft_dataset(PAIRS, smol, chat=False) if prepared else PAIRS
     arguments = config(tmp_path, max_length=20, packing=packing, eval_packing=not packing)
     trainer = PackedTrainer(small(smol), arguments, None, rows, rows, smol)
     (train,), (held_out,) = trainer.get_train_dataloader(), trainer.get_eval_dataloader()
@@ -153,6 +153,7 @@ def test_max_length_bounds_examples_and_packs(tmp_path, smol, packing, prepared)
     assert trainer.shares()[0].examples == len(PAIRS)
 
 
+@pytest.mark.filterwarnings("ignore:.*text is cut")
 @pytest.mark.parametrize("kind", ["rows", "file", "dataset", "prepared", "stream"])
 def test_max_length_cuts_token_rows_as_trl_does(tmp_path, smol, kind):
     """Most of the targets are lost, at which the default would stop."""

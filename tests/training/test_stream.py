@@ -58,14 +58,14 @@ def test_a_bad_row_is_named_when_it_is_reached(tmp_path, workers):
         list(toy.data(files, streaming=True, num_workers=workers).train_dataloader())
 
 
-def test_drops_are_announced_and_counted(tmp_path):
+def test_drops_are_announced_and_counted(tmp_path, caplog):
     files = toy.write_files(tmp_path, [UNSUPERVISED, *EXAMPLES[:6], UNSUPERVISED], [1, 4, 3])
     with pytest.warns(UserWarning, match="dropped") as caught:
         batches = list(toy.data(files, streaming=True, on_unsupervised="drop").train_dataloader())
     assert sorted(toy.flat(map(toy.numbers, batches))) == list(range(6))
-    first, last = (str(warning.message) for warning in caught)
-    assert "00.jsonl, row 0, line 1: dropped (no_supervision)" in first
-    assert "8 rows read; 2 dropped" in last
+    (first,) = caught
+    assert "00.jsonl, row 0, line 1 is dropped (no_supervision)" in str(first.message)
+    assert "8 rows read, 2 dropped" in caplog.text
 
 
 @pytest.mark.filterwarnings("ignore:.*dropped")
@@ -135,6 +135,6 @@ def test_a_place_among_rows_that_are_now_read_differently_is_refused(version):
     # Version 1 read the last row as token-aligned.
     digest = state["position"].pop("buffer")
     state["position"] |= {} if version == 1 else {"buffer": digest + 1}
-    resumed.load_state_dict(state | {"version": version})
+    resumed.load_state_dict(state | {"version": version, "settings": state["settings"] | loader.plan.identity(version)})
     with pytest.raises(SFTDataError, match="now give other tokens"):
         list(resumed)

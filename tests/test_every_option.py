@@ -297,9 +297,10 @@ def test_an_option_is_applied_or_refused(option, kind, loaders, tmp_path, monkey
     if kind not in taken - set(case.refused):
         for way in ways:
             # For local files, an idle token only warns.
-            with warnings.catch_warnings(), pytest.raises((OptionError, UserWarning), match=option):
+            with warnings.catch_warnings():
                 warnings.filterwarnings("error", "token is not used")
-                batches(way())
+                with pytest.raises((OptionError, UserWarning), match=option):
+                    batches(way())
         return
     try:
         without = shown(datamodule_loader(source, **case.beside))

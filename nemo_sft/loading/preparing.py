@@ -139,10 +139,10 @@ class SplitSource:
             prepared = self._prepared(options, run)
         if isinstance(prepared.content, StoredTable):
             self._found_tokens = set(prepared.content.report.formats) == {"token ids"}
-        elif isinstance(prepared.content, Stream) and stream_of(self._source) is None:
+        idle = {name: value for name, value in self._given.items() if name not in options}
+        if idle and isinstance(prepared.content, Stream) and stream_of(self._source) is None:
             # Checkpoints know a stream by all the options that it was given, applicable or not.
-            if idle := {name: value for name, value in self._given.items() if name not in options}:
-                prepared = prepared._replace(known_by=prepared.content.pipeline.with_options(**idle))
+            prepared = prepared._replace(known_by=prepared.content.pipeline.with_options(**idle))
         self._require_own_options(look=True)
         return prepared
 

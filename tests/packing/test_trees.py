@@ -122,7 +122,7 @@ def test_groups_that_would_leave_packs_half_empty_are_cut():
     paths = questions(200, 8, prompt=0, context=(10, 11), own=(30, 40))
     assert (
         TreeSchedule(sorted_examples(paths), rules(512)).rows
-        < Schedule(ordered_of(paths).lengths, rules(512)).rows * 0.9
+        < Schedule(sorted_examples(paths).lengths, rules(512)).rows * 0.9
     )
 
 

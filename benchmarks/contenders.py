@@ -107,8 +107,7 @@ def floor(corpus: str, tokenizer: Any, seq_length: int, cache: str) -> Result:
     import orjson
     from loky import cpu_count
 
-    from nemo_sft.tokenization.definition import Definition
-    from nemo_sft.tokenization.fast_encoders import ENCODERS
+    from nemo_sft.tokenization.fast import ENCODERS, Definition
 
     start = time.perf_counter()
     backend = tokenizer.backend_tokenizer

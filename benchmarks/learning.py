@@ -28,7 +28,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from nemo_sft import SFTDataModule, make_squad_dataset, use_packed_attention
 from nemo_sft.batching.layouts import HuggingFaceLayout, TreeLayout, count_targets, is_tree
 from nemo_sft.core.examples import Example, Examples
-from nemo_sft.modeling.cross_entropy import batch_loss
+from nemo_sft.modeling.loss import batch_loss
 
 SEQ_LENGTH = 2048
 # The most examples that run at once, to bound memory.

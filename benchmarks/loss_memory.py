@@ -14,7 +14,7 @@ import torch
 from accelerate.utils import convert_outputs_to_fp32
 from transformers import AutoModelForCausalLM, LlamaConfig
 
-from nemo_sft.modeling.cross_entropy import batch_loss
+from nemo_sft.modeling.loss import batch_loss
 
 VOCABULARY, TOKENS = 150_000, 2048
 LOSSES = {

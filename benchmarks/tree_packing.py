@@ -10,8 +10,7 @@ from collections.abc import Callable
 import numpy as np
 
 from nemo_sft.core.arrays import offsets_of, sum_by_row
-from nemo_sft.core.examples import Examples
-from nemo_sft.core.origins import Origins
+from nemo_sft.core.examples import Examples, Origins
 from nemo_sft.packing.schedule import PackingRules, Schedule
 from nemo_sft.packing.tree_schedule import TreeSchedule, path_lengths
 from nemo_sft.packing.trees import DEFAULT_GROUP_SIZE, SortedExamples

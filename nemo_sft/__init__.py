@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from nemo_sft.audit.inspection import inspect_row as inspect_row
     from nemo_sft.batching.collators import PackingCollator as PackingCollator
     from nemo_sft.batching.collators import PaddingCollator as PaddingCollator
-    from nemo_sft.batching.prompts import PromptCollator as PromptCollator
+    from nemo_sft.batching.collators import PromptCollator as PromptCollator
     from nemo_sft.core.errors import NoSupervisionError as NoSupervisionError
     from nemo_sft.core.errors import PackingLeakError as PackingLeakError
     from nemo_sft.core.errors import SFTDataError as SFTDataError
@@ -25,12 +25,12 @@ if TYPE_CHECKING:
     from nemo_sft.loading.mixture import Mixture as Mixture
     from nemo_sft.modeling.attention import use_packed_attention as use_packed_attention
     from nemo_sft.modeling.isolation import check_isolation as check_isolation
-    from nemo_sft.modeling.logprobs import example_logprobs as example_logprobs
+    from nemo_sft.modeling.loss import example_logprobs as example_logprobs
     from nemo_sft.serving.chat_model import make_chat_model as make_chat_model
+    from nemo_sft.store.dataset_view import read_report as read_report
     from nemo_sft.store.packed_files import write_packed_parquet as write_packed_parquet
-    from nemo_sft.store.reports import read_report as read_report
     from nemo_sft.tokenization.tiktoken_tokenizer import TiktokenTokenizer as TiktokenTokenizer
-    from nemo_sft.tokenization.tiktoken_vocabulary import reload_mergeable_ranks as reload_mergeable_ranks
+    from nemo_sft.tokenization.tiktoken_tokenizer import reload_mergeable_ranks as reload_mergeable_ranks
     from nemo_sft.trainers.huggingface.trainer import PackedTrainer as PackedTrainer
     from nemo_sft.trainers.lightning.datamodule import SFTDataModule as SFTDataModule
     from nemo_sft.trainers.lightning.loss import token_mean_loss as token_mean_loss
@@ -42,24 +42,24 @@ _MODULE_OF = {
     "make_sft_dataset": "factories",
     "make_prompt_dataset": "factories",
     "make_preference_dataset": "factories",
-    "read_report": "store.reports",
+    "read_report": "store.dataset_view",
     "write_packed_parquet": "store.packed_files",
     "inspect_row": "audit.inspection",
     "check_dataset": "audit.check",
     "PackingCollator": "batching.collators",
     "PaddingCollator": "batching.collators",
-    "PromptCollator": "batching.prompts",
+    "PromptCollator": "batching.collators",
     "SFTDataModule": "trainers.lightning.datamodule",
     "SFTModule": "trainers.lightning.module",
     "PackedTrainer": "trainers.huggingface.trainer",
     "Mixture": "loading.mixture",
     "token_mean_loss": "trainers.lightning.loss",
-    "example_logprobs": "modeling.logprobs",
+    "example_logprobs": "modeling.loss",
     "check_isolation": "modeling.isolation",
     "use_packed_attention": "modeling.attention",
     "make_chat_model": "serving.chat_model",
     "TiktokenTokenizer": "tokenization.tiktoken_tokenizer",
-    "reload_mergeable_ranks": "tokenization.tiktoken_vocabulary",
+    "reload_mergeable_ranks": "tokenization.tiktoken_tokenizer",
     "PromptCompletionSFTPreprocessingConfig": "encoding.tasks.bridge",
     "tokenize_prompt_completion_example": "encoding.tasks.bridge",
     "SFTDataError": "core.errors",

@@ -12,13 +12,10 @@ from nemo_sft.pipeline.announcements import warn_of
 from nemo_sft.pipeline.pipeline import Pipeline
 from nemo_sft.pipeline.stream import Stream
 from nemo_sft.sources.sources import Source, SourceInput, open_source
-from nemo_sft.store.applied_scaling import scaling_lines, without_applied
 from nemo_sft.store.build import store_examples
-from nemo_sft.store.pairs import PairFormat
-from nemo_sft.store.prompt_rows import PromptFormat
-from nemo_sft.store.public_rows import RowFormat, shift_record
+from nemo_sft.store.description import scaling_lines, shift_record, without_applied
+from nemo_sft.store.public_rows import PairFormat, PromptFormat, RowFormat, stream_dataset
 from nemo_sft.store.stored import StoredTable
-from nemo_sft.store.stream_view import stream_dataset
 from nemo_sft.tokenization.loading import TokenizerLike
 
 if TYPE_CHECKING:

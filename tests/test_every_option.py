@@ -5,7 +5,6 @@ An option counts as applied only if the batches differ from those without it. A 
 
 import copy
 import json
-import warnings
 from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
@@ -296,11 +295,8 @@ def test_an_option_is_applied_or_refused(option, kind, loaders, tmp_path, monkey
     taken = KINDS_OF_STAGE[TABLE[option].stage] | {*case.applied, *case.unseen}
     if kind not in taken - set(case.refused):
         for way in ways:
-            # For local files, an idle token only warns.
-            with warnings.catch_warnings():
-                warnings.filterwarnings("error", "token is not used")
-                with pytest.raises((OptionError, UserWarning), match=option):
-                    batches(way())
+            with pytest.raises(OptionError, match=option):
+                batches(way())
         return
     try:
         without = shown(datamodule_loader(source, **case.beside))

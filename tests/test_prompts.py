@@ -21,7 +21,7 @@ from nemo_sft import (
 from nemo_sft.core.options import Options
 from nemo_sft.encoding.tasks.prompts import PromptTask
 from nemo_sft.pipeline.pipeline import Pipeline
-from nemo_sft.templates.dialect import probe_tools
+from nemo_sft.templates.traits import probe_tools
 from tests import resources
 from tests.models import tiny_model
 

@@ -20,21 +20,18 @@ from nemo_sft.audit.packing import TokenSpool, candidate_lengths, distribution, 
 from nemo_sft.audit.render.page import DisplayedReport
 from nemo_sft.audit.result import Counts
 from nemo_sft.core.errors import OptionError, SFTDataError, SourceNotFoundError
-from nemo_sft.core.examples import Example, Examples, has_fractions
+from nemo_sft.core.examples import Example, Examples, Origins, has_fractions
 from nemo_sft.core.labels import from_rows, to_rows
 from nemo_sft.core.options import FactoryOptions, Options, require_count
-from nemo_sft.core.origins import Origins
-from nemo_sft.encoding.encoder import has_target
+from nemo_sft.encoding.fitting import has_target
+from nemo_sft.formats.unused import judge_fields
 from nemo_sft.pipeline.announcements import great_loss
-from nemo_sft.pipeline.dedupe import chunks_to_encode
-from nemo_sft.pipeline.drops import Drops
-from nemo_sft.pipeline.field_rules import judge_fields
+from nemo_sft.pipeline.first_pass import chunks_to_encode, transformed_first
 from nemo_sft.pipeline.kept_columns import require_filled
 from nemo_sft.pipeline.outcomes import Fate, Outcome, SourceRow
-from nemo_sft.pipeline.parallel import map_chunks
 from nemo_sft.pipeline.pipeline import Pipeline
-from nemo_sft.pipeline.report import MOST_FILES_LISTED, Report
-from nemo_sft.pipeline.spool import transformed_first
+from nemo_sft.pipeline.report import MOST_FILES_LISTED, Drops, Report
+from nemo_sft.pipeline.workers import map_chunks
 from nemo_sft.sources.sources import Chunk, Source, SourceInput, open_source
 from nemo_sft.sources.urls import shown_name
 from nemo_sft.tokenization.loading import TokenizerLike, load_tokenizer

@@ -6,9 +6,9 @@ from itertools import islice
 from typing import Literal
 
 from nemo_sft.core.errors import Origin, Problem
-from nemo_sft.core.origins import Origins
-from nemo_sft.pipeline.notes import NOTES, ROUTINE
+from nemo_sft.core.examples import Origins
 from nemo_sft.pipeline.outcomes import Fate
+from nemo_sft.pipeline.report import NOTES, ROUTINE
 
 Severity = Literal["error", "warning", "note"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")

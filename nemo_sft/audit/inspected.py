@@ -11,10 +11,10 @@ import numpy as np
 from nemo_sft.audit.findings import describe_note
 from nemo_sft.core.errors import Origin, Problem, RowError
 from nemo_sft.core.examples import UNKNOWN_TOKEN
-from nemo_sft.encoding.cuts import Restored
-from nemo_sft.encoding.encoder import has_target
-from nemo_sft.pipeline.outcomes import Fate, Outcome, Row, SourceRow
-from nemo_sft.pipeline.pairs import PairPipeline
+from nemo_sft.encoding.fitting import Restored, has_target
+from nemo_sft.encoding.tasks.base import Row
+from nemo_sft.encoding.tasks.pairs import PairTask
+from nemo_sft.pipeline.outcomes import Fate, Outcome, SourceRow
 from nemo_sft.pipeline.pipeline import Pipeline
 from nemo_sft.templates.boundaries import shared_length
 from nemo_sft.tokenization.interface import Tokenizer
@@ -97,7 +97,7 @@ def inspect(pipeline: Pipeline, row: SourceRow) -> InspectedRow:
         examples=[_pieces_of(example, pipeline.tokenizer, pipeline.control_ids) for example in shown],
         problems=[each._replace(detail=_detail(each, outcome, pipeline)) for each in outcome.problems],
         excerpt=excerpt(outcome.row),
-        is_pair=isinstance(pipeline, PairPipeline),
+        is_pair=pipeline.task is PairTask,
     )
 
 

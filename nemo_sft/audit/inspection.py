@@ -8,11 +8,10 @@ from nemo_sft.audit.inspected import InspectedRow, inspect
 from nemo_sft.audit.render.page import DisplayedRow
 from nemo_sft.core.errors import OptionError, Origin
 from nemo_sft.core.options import FactoryOptions, Options, require_count
-from nemo_sft.pipeline.dedupe import chunks_to_encode
+from nemo_sft.encoding.tasks.pairs import PairTask
+from nemo_sft.pipeline.first_pass import chunks_to_encode, transformed_first
 from nemo_sft.pipeline.outcomes import SourceRow
-from nemo_sft.pipeline.pairs import PairPipeline, pair_options
 from nemo_sft.pipeline.pipeline import Pipeline
-from nemo_sft.pipeline.spool import transformed_first
 from nemo_sft.sources.sources import Chunk, Source, SourceInput, open_source
 from nemo_sft.tokenization.loading import TokenizerLike
 
@@ -51,7 +50,7 @@ def inspect_rows(
     alone = _inspect_among_others(source, pipeline, rows)
     if not any(_has_problem(row, "preference") for row in alone):
         return alone
-    paired = _inspect_among_others(source, PairPipeline(tokenizer, pair_options(options)).without_transform(), rows)
+    paired = _inspect_among_others(source, Pipeline(tokenizer, options, PairTask).without_transform(), rows)
     return [
         pair if _has_problem(row, "preference") and not _has_problem(pair, "missing_column") else row
         for row, pair in zip(alone, paired, strict=True)

@@ -15,8 +15,7 @@ from nemo_sft.core.options import Options
 from nemo_sft.packing.packer import plan_packs
 from nemo_sft.packing.schedule import PackingRules, Schedule
 from nemo_sft.packing.tree_schedule import TreeSchedule, path_lengths
-from nemo_sft.packing.trees import DEFAULT_GROUP_SIZE
-from nemo_sft.packing.tries import Trie
+from nemo_sft.packing.trees import DEFAULT_GROUP_SIZE, SortedExamples
 from nemo_sft.store.prefixes import sort_by_prefix
 
 _PERCENTILES = {"min": 0, "p25": 25, "p50": 50, "p75": 75, "p90": 90, "p99": 99, "max": 100}
@@ -196,7 +195,7 @@ def sharing(ids: memoryview, kept: np.ndarray, seq_length: int | None) -> Sharin
     order = sort_by_prefix(_Spooled(ids, kept["start"], lengths), lengths)
     plain = PackingRules(capacity=width)
     rules = replace(plain, share_prefixes=True, max_group_size=DEFAULT_GROUP_SIZE)
-    trees = TreeSchedule(Trie.of(order, lengths, targets), rules).epoch(0)
+    trees = TreeSchedule(SortedExamples.of(order, lengths, targets), rules).epoch(0)
     added = lengths[trees.members] - trees.shared
     cells, tokens = (np.add.reduceat(values, trees.offsets[:-1]) for values in (added, slots[trees.members]))
     typical = np.argsort(tokens / cells, kind="stable")[trees.rows // 2]

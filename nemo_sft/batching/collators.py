@@ -14,9 +14,15 @@ from nemo_sft.core.errors import OptionError, Origin, Problem, RowError, SFTData
 from nemo_sft.core.examples import Example, Examples
 from nemo_sft.core.labels import WEIGHTS_KEY, Rows, with_its_weights
 from nemo_sft.core.options import Options, require_count
-from nemo_sft.encoding.importer import import_rows, require_convention, settle_doubt, which_are_shifted
-from nemo_sft.encoding.pretokenized import declared_pad_id, read_token_row
-from nemo_sft.formats.row_weights import row_weight
+from nemo_sft.encoding.token_rows import (
+    declared_pad_id,
+    import_rows,
+    read_token_row,
+    require_convention,
+    settle_doubt,
+    which_are_shifted,
+)
+from nemo_sft.formats import row_weight
 from nemo_sft.packing.packer import Packs, first_fit, plan_packs, require_fit
 from nemo_sft.store.description import recorded_shifts
 from nemo_sft.store.guard import datasets_being_loaded, guard_batch

@@ -179,7 +179,7 @@ def _typed(value: str) -> Any:
 
 
 def _preprocessing(settings: dict[str, Any]) -> Any:
-    from nemo_sft.encoding.bridge import PromptCompletionSFTPreprocessingConfig as Config
+    from nemo_sft.encoding.tasks.bridge import PromptCompletionSFTPreprocessingConfig as Config
 
     known = [field.name for field in fields(Config)]
     if unknown := [name for name in settings if name not in known]:

@@ -15,8 +15,8 @@ from typing import IO, TYPE_CHECKING, Any
 import click
 
 from nemo_sft.cli.flags import in_flags
-from nemo_sft.core.destinations import local_path
 from nemo_sft.core.errors import OptionError, SFTDataError, SourceNotFoundError, printable
+from nemo_sft.core.options import local_path
 
 # Not at run time, so that `--help` loads no NumPy.
 if TYPE_CHECKING:

@@ -10,14 +10,11 @@ from itertools import pairwise
 from operator import attrgetter
 from typing import Any
 
-from nemo_sft.core.conversation import Conversation, Message, Weight
+from nemo_sft.core.conversation import Conversation, Message, Weight, exchange_starts
 from nemo_sft.core.errors import OptionError, RowError
 from nemo_sft.core.options import Options
-from nemo_sft.encoding.assembly import tokenize
 from nemo_sft.encoding.chat_inputs import ChatInputs
-from nemo_sft.encoding.drafts import CONTEXT, AuthoredSpan, Draft
-from nemo_sft.encoding.exchanges import exchange_starts
-from nemo_sft.encoding.flagged_text import divide
+from nemo_sft.encoding.drafts import CONTEXT, AuthoredSpan, Draft, tokenize
 from nemo_sft.encoding.splitting import (
     FEW_REPLIES,
     LeadIn,
@@ -27,7 +24,7 @@ from nemo_sft.encoding.splitting import (
     parted,
     split_example,
 )
-from nemo_sft.encoding.weights import Weigher, is_lesson, lesson_replies, untrained
+from nemo_sft.encoding.weights import Weigher, divide, is_trained, trained_replies, untrained
 from nemo_sft.templates.omissions import Note
 from nemo_sft.templates.rendering import Templates
 from nemo_sft.templates.search import Rendered
@@ -95,7 +92,7 @@ class ChatDrafter:
         if self._history != "split":
             return [self._draft_renders(settled, repeats_context, False)]
         messages, writers = settled.messages, _Writers()
-        replies = lesson_replies(messages)
+        replies = trained_replies(messages)
         whole, trained = self._draft_served(settled, replies, repeats_context, False, writers)
         if len(trained) == len(replies):
             return [whole]
@@ -107,7 +104,7 @@ class ChatDrafter:
         if limit and may_window and self._length_of(whole) > limit:
             return [whole]  # It will be drafted again in windows.
         trains_any = (
-            trained or self._weigher.chat_context(repeats_context) or sum(map(is_lesson, messages)) > len(replies)
+            trained or self._weigher.chat_context(repeats_context) or sum(map(is_trained, messages)) > len(replies)
         )
         drafts = [whole] if trains_any else []
         drafts += PrefixDrafter(settled, truncation).drafts(
@@ -134,7 +131,7 @@ class ChatDrafter:
         """
         if self._history != "split":
             return self._draft_renders(conversation, repeats_context, every_author)
-        replies = lesson_replies(conversation.messages)
+        replies = trained_replies(conversation.messages)
         return self._draft_served(conversation, replies, repeats_context, every_author, {})[0]
 
     def _draft_renders(self, conversation: Conversation, repeats_context: bool, every_author: bool) -> Draft:

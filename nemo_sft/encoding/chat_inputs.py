@@ -21,9 +21,8 @@ from nemo_sft.encoding.control_tokens import (
     text_ends,
     user_tokens,
 )
-from nemo_sft.encoding.flagged_text import clipped
-from nemo_sft.encoding.weights import is_lesson
-from nemo_sft.formats.tags import split_tagged
+from nemo_sft.encoding.weights import clipped, is_trained
+from nemo_sft.formats.tools import split_tagged
 from nemo_sft.templates.boundaries import TagMatcher
 from nemo_sft.templates.cache import LearnedTemplate, TemplateCache
 from nemo_sft.templates.reasoning import switches_of
@@ -122,7 +121,7 @@ class ChatInputs:
         forms = self.cache.template_for(first).reasoning
         if not forms.switch_that_is_off:
             return conversations
-        replies = (m for each in conversations for m in each.messages if m.role == "assistant" and is_lesson(m))
+        replies = (m for each in conversations for m in each.messages if m.role == "assistant" and is_trained(m))
         if not any(map(forms.is_in, replies)):
             return conversations
         variables = {**(first.template_kwargs or {}), forms.switch_that_is_off: True}
@@ -132,7 +131,7 @@ class ChatInputs:
         """Raise for a reply that was cut off in its reasoning. It would teach the model to stop in mid-thought."""
         for index, m in enumerate(conversation.messages):
             has_tags = m.role == "assistant" and ("<" in m.content or "[" in m.content[:2])
-            if has_tags and is_lesson(m) and (fault := self.cache.template_for(conversation).reasoning.fault_in(m)):
+            if has_tags and is_trained(m) and (fault := self.cache.template_for(conversation).reasoning.fault_in(m)):
                 raise RowError(f"message {index} {fault}", "unclosed_reasoning")
 
     def taken_in(self, conversation: Conversation) -> Conversation:

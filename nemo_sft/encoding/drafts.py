@@ -11,7 +11,7 @@ import numpy as np
 
 from nemo_sft.core.conversation import Conversation, Weight
 from nemo_sft.tokenization.interface import Encoded, MarkedText, Tokenizer, TokenRange, Vocabulary
-from nemo_sft.tokenization.windows import WIDTH, LongText
+from nemo_sft.tokenization.long_text import WIDTH, LongText
 
 # A message's index in its conversation, or one of the two below.
 Author = int
@@ -84,7 +84,7 @@ def tokenize(drafts: Sequence[Draft], tokenizer: Tokenizer) -> tuple[Iterator[Au
     encoded = tokenizer.encode([text for at, text in enumerate(texts) if at not in long] if long else texts)
     for at, text in long.items():
         encoded.insert(at, text.encode())
-    given = len(texts) + sum(text.windows_read - 1 for text in long.values())
+    given = len(texts) + sum(text.pieces_read - 1 for text in long.values())
     return map(_assemble, drafts, repeat(iter(encoded)), repeat(tokenizer.vocabulary)), given
 
 

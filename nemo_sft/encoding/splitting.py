@@ -16,10 +16,9 @@ from functools import cached_property, lru_cache
 from operator import itemgetter
 from typing import NamedTuple
 
-from nemo_sft.core.conversation import INSTRUCTING_ROLES, Conversation, Message
+from nemo_sft.core.conversation import INSTRUCTING_ROLES, Conversation, Message, exchange_starts, likely_characters
 from nemo_sft.core.errors import RowError
 from nemo_sft.encoding.drafts import Draft
-from nemo_sft.encoding.exchanges import exchange_starts, likely_characters
 from nemo_sft.encoding.weights import untrained
 from nemo_sft.templates.boundaries import shared_length
 from nemo_sft.templates.omissions import Note

@@ -15,9 +15,9 @@ from nemo_sft.core.errors import RowError
 from nemo_sft.core.examples import UNKNOWN_TOKEN, Example, compact
 from nemo_sft.core.options import Options
 from nemo_sft.encoding.drafts import COMPLETION, CONTEXT, Author, Authored, AuthoredSpan, Draft
-from nemo_sft.templates.places import Source, find_places
-from nemo_sft.templates.search import Rendered
-from nemo_sft.templates.turns import TurnFinder
+from nemo_sft.templates.anchors import find_places
+from nemo_sft.templates.search import Rendered, TurnFinder
+from nemo_sft.templates.serving import ReplyRender
 
 _POWERS = {"token": 0.0, "sqrt": 0.5, "example": 1.0}
 
@@ -48,7 +48,7 @@ def divide(
     conversation: Conversation,
     finder: TurnFinder,
     rendered: Rendered,
-    sources: Mapping[int, Source],
+    sources: Mapping[int, ReplyRender],
 ) -> tuple[list[AuthoredSpan], dict[AuthoredSpan, Weight]]:
     """The messages' spans in the render, cut where their parts meet; and the flags of those that have one.
 

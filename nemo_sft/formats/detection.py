@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from nemo_sft.core.conversation import Conversation
 from nemo_sft.core.errors import OptionError, RowError
-from nemo_sft.core.pairs import ID_KEYS
+from nemo_sft.core.labels import ID_KEYS
 from nemo_sft.formats import chats, exchanges
 from nemo_sft.formats.entries import ROLE_KEYS, ROLES, role_of
 from nemo_sft.formats.fields import Fields

@@ -10,10 +10,9 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from nemo_sft.core.conversation import Conversation, Message, PlainText
+from nemo_sft.core.conversation import Conversation, Message, Pair, PlainText
 from nemo_sft.core.errors import RowError
 from nemo_sft.core.options import Options
-from nemo_sft.core.pairs import Pair
 from nemo_sft.formats.chats import (
     as_context,
     column_messages,

@@ -4,9 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from nemo_sft.core.conversation import Conversation, require_requests
+from nemo_sft.core.conversation import Conversation, Pair, require_requests
 from nemo_sft.core.options import Options
-from nemo_sft.core.pairs import Pair
 from nemo_sft.formats.content import refuse_media, split_reasoning
 from nemo_sft.formats.detection import PREFERENCE, RUNNING_TEXT, Match, detect, unrecognised, without_foreign_nulls
 from nemo_sft.formats.fields import Fields

@@ -23,8 +23,7 @@ from nemo_sft.packing.trees import DEFAULT_GROUP_SIZE
 from nemo_sft.pipeline.report import Report
 from nemo_sft.pipeline.stream import Stream
 from nemo_sft.sources.sources import SourceInput
-from nemo_sft.tokenization.adapters import adapt
-from nemo_sft.tokenization.loading import LoadedTokenizer
+from nemo_sft.tokenization.loading import LoadedTokenizer, adapt
 
 BUFFER_SIZE = 20_000
 # What a trainer takes as a split. A mapping is a source with options of its own.

@@ -18,25 +18,22 @@ from torch.utils.data import Subset
 
 from nemo_sft.batching.layouts import HuggingFaceLayout, Layout
 from nemo_sft.core.errors import OptionError, SFTDataError
-from nemo_sft.core.labels import WEIGHTS_KEY
+from nemo_sft.core.examples import Origins
+from nemo_sft.core.labels import ID_KEYS, PROMPT_KEY, SIDE_MASK_KEYS, WEIGHTS_KEY, WOULD_TRAIN_REJECTED
 from nemo_sft.core.options import TABLE, Options, Stage, defaults_of, names_at
-from nemo_sft.core.origins import Origins
-from nemo_sft.core.pairs import ID_KEYS, PROMPT_KEY, SIDE_MASK_KEYS, WOULD_TRAIN_REJECTED
-from nemo_sft.encoding.pretokenized import MASK_KEYS
+from nemo_sft.encoding.tasks.pairs import pair_options
+from nemo_sft.encoding.token_rows import MASK_KEYS
 from nemo_sft.factories import prepare_examples, prepare_pairs
 from nemo_sft.loading.mixture import SourceSpec
-from nemo_sft.pipeline.pairs import pair_options
 from nemo_sft.pipeline.pipeline import Pipeline
 from nemo_sft.pipeline.report import Report
 from nemo_sft.pipeline.stream import Stream
-from nemo_sft.sources.sources import open_source
-from nemo_sft.store.applied_scaling import SCALING_OPTIONS, applied_scaling, ignores_weights, without_applied
-from nemo_sft.store.dataset_view import indexed_table, table_of
+from nemo_sft.sources.sources import open_source, unusable_options
+from nemo_sft.store.dataset_view import indexed_pairs, indexed_table, read_report, table_of
+from nemo_sft.store.description import SCALING_OPTIONS, applied_scaling, ignores_weights, without_applied
 from nemo_sft.store.imported import ImportedTable
-from nemo_sft.store.pairs import indexed_pairs
-from nemo_sft.store.reports import read_report
+from nemo_sft.store.public_rows import stream_dataset, stream_of
 from nemo_sft.store.stored import StoredTable
-from nemo_sft.store.stream_view import stream_dataset, stream_of
 from nemo_sft.store.tables import ExampleTable, Relabelled
 
 _log = logging.getLogger("nemo_sft")
@@ -106,7 +103,7 @@ class SplitSource:
         """
         stage, is_stream = TABLE[option].stage, stream_of(self._source) is not None
         if stage is Stage.FILES:
-            return None if self._is_files else "is not read from files by the trainer"
+            return "has no file that it is for" if option in self._unusable_file_options else None
         if stage is Stage.OUTPUT:
             # The one that a trainer takes is shift_labels=False, which gives an untrained last token a cell.
             if option != "shift_labels" or self._options.shift_labels or is_stream or self._holds_pairs:
@@ -170,6 +167,10 @@ class SplitSource:
         return isinstance(source, str | os.PathLike)
 
     @cached_property
+    def _unusable_file_options(self) -> list[str]:
+        return unusable_options(self._source, self._options) if self._is_files else names_at(Stage.FILES)
+
+    @cached_property
     def _holds_pairs(self) -> bool:
         return _holds_pairs(self._source)
 
@@ -196,8 +197,8 @@ class SplitSource:
         if _is_in_memory(self._source) and not self._is_files:
             row = self._source[0]
         else:
-            stages = (Stage.FILES, Stage.RUNNING) if self._is_files else (Stage.RUNNING,)
-            opening = {name: getattr(self._options, name) for name in ("split", *names_at(*stages))}
+            usable = [name for name in self._options.changed(Stage.FILES) if name not in self._unusable_file_options]
+            opening = {name: getattr(self._options, name) for name in ("split", *usable, *names_at(Stage.RUNNING))}
             with suppress(SFTDataError), warnings.catch_warnings(action="ignore"):
                 _, row = next(next(open_source(self._source, Options(**opening)).chunks()).rows())
         return {name for name, value in row.items() if value is not None} if isinstance(row, Mapping) else set()

@@ -11,8 +11,7 @@ from torch.utils.data import Dataset
 
 from nemo_sft.batching.layouts import Batch, Layout
 from nemo_sft.core.arrays import sum_by_row
-from nemo_sft.core.examples import Examples
-from nemo_sft.core.origins import Origins
+from nemo_sft.core.examples import Examples, Origins
 from nemo_sft.loading.position import Position, RowRange
 from nemo_sft.packing.packer import Packs, row_sums, select_rows
 from nemo_sft.packing.schedule import Geometry, PackingRules, deal

@@ -15,14 +15,14 @@ from nemo_sft.batching.layouts import Layout
 from nemo_sft.core.arrays import offsets_of
 from nemo_sft.core.errors import OptionError, Problem, error_for
 from nemo_sft.core.examples import Examples
-from nemo_sft.core.pairs import PAIRS_IN_STEP
+from nemo_sft.core.labels import PAIRS_IN_STEP
 from nemo_sft.loading.steps import ExampleSet, RowSpan, Step
 from nemo_sft.packing.packer import Packs, require_fit
 from nemo_sft.packing.schedule import Mix, PackingRules, Schedule, arrange
 from nemo_sft.packing.tree_schedule import TreeSchedule, arrange_trees, path_lengths, work_of
 from nemo_sft.packing.trees import SortedExamples, Trees
 from nemo_sft.store.prefixes import prefix_order, shared_lengths, sort_by_prefix
-from nemo_sft.store.tables import ExampleTable, Selection
+from nemo_sft.store.tables import ExampleTable, TableSubset
 
 _TOKENS_READ_TOGETHER = 1 << 19
 
@@ -168,7 +168,7 @@ class TreePairs(TreeUnits, Pairs):
         return self._fitted(self.totals(self._paths) - self._stems, prompt="once")
 
     def _sorted(self) -> SortedExamples:
-        chosen = Selection(cast(ExampleTable, self.examples), np.arange(0, len(self._paths), 2))
+        chosen = TableSubset(cast(ExampleTable, self.examples), np.arange(0, len(self._paths), 2))
         targets, tokens = self.totals(self.examples.target_counts), self.totals(self._paths)
         return SortedExamples.of(prefix_order(chosen, self._stems), self.cells, targets, tokens)
 

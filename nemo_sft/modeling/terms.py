@@ -15,8 +15,7 @@ from nemo_sft.batching.layouts import Batch, BatchView, Layout, count_targets, i
 from nemo_sft.batching.layouts.huggingface import WEIGHTED_LABELS, labels_of, unrounded
 from nemo_sft.batching.layouts.tree import tree_inputs
 from nemo_sft.core.errors import OptionError
-from nemo_sft.core.labels import IGNORE, WEIGHTS_KEY
-from nemo_sft.core.pairs import PAIRS_IN_STEP
+from nemo_sft.core.labels import IGNORE, PAIRS_IN_STEP, WEIGHTS_KEY
 
 # For each moved tensor: its copy on the host, and its count of in-place changes on arrival.
 _HOST_COPIES = WeakIdKeyDictionary()

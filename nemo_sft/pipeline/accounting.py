@@ -11,10 +11,11 @@ from nemo_sft.core.conversation import Conversation, Message
 from nemo_sft.core.errors import Origin
 from nemo_sft.core.options import Options
 from nemo_sft.encoding.encoder import Encoder
+from nemo_sft.encoding.tasks.base import Reading
 from nemo_sft.formats.tools import tools_on_messages
 from nemo_sft.formats.unused import MOST_FIELDS, Place, RowShape, UnusedField, is_needed, traits_of
 from nemo_sft.formats.values import fold_name, is_missing, parsed_if_possible
-from nemo_sft.pipeline.outcomes import Outcome, Reading
+from nemo_sft.pipeline.outcomes import Outcome
 from nemo_sft.pipeline.report import Report
 
 _PROBES_OF_A_KEY = 4

@@ -6,7 +6,7 @@ import warnings
 from nemo_sft.core.errors import OptionError, Problem, SFTDataError, printable
 from nemo_sft.core.options import Options, Stage
 from nemo_sft.encoding.tasks.base import TOKEN_IDS
-from nemo_sft.pipeline.field_rules import judge_fields
+from nemo_sft.formats.unused import judge_fields
 from nemo_sft.pipeline.report import CUTS, NOTES, ROUTINE, Report
 
 _MOST_TARGETS_LOST = 0.05

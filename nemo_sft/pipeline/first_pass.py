@@ -17,9 +17,9 @@ import xxhash
 from nemo_sft.core.errors import Origin, Problem, RowError
 from nemo_sft.core.examples import Origins
 from nemo_sft.core.options import Options
-from nemo_sft.pipeline.parallel import map_chunks
 from nemo_sft.pipeline.pipeline import Pipeline, refusal
 from nemo_sft.pipeline.transforms import FAULT, Packed, Transform
+from nemo_sft.pipeline.workers import map_chunks
 from nemo_sft.sources.sources import Chunk, Source
 
 

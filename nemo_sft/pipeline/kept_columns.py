@@ -8,8 +8,8 @@ import pyarrow as pa
 
 from nemo_sft.core.errors import OptionError, Origin, SFTDataError
 from nemo_sft.encoding.token_rows import TOKEN_KEYS
-from nemo_sft.formats.row_weights import ROW_WEIGHTS
 from nemo_sft.formats.values import describe, fold_name, is_missing
+from nemo_sft.formats.weights import ROW_WEIGHTS
 
 _NOT_ARROW = (pa.ArrowException, OverflowError, TypeError, ValueError)
 

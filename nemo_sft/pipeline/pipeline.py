@@ -32,11 +32,10 @@ from nemo_sft.pipeline.serving_needs import ServingNeeds
 from nemo_sft.pipeline.transforms import Transform, Transformed, results_of
 from nemo_sft.sources.sources import Chunk, Source
 from nemo_sft.templates.rendering import choose_templates
-from nemo_sft.tokenization.adapters import adapt
 from nemo_sft.tokenization.fast import FastTokenizer
 from nemo_sft.tokenization.huggingface import RustTokenizer
 from nemo_sft.tokenization.interface import Tokenizer
-from nemo_sft.tokenization.loading import TokenizerLike, load_tokenizer
+from nemo_sft.tokenization.loading import TokenizerLike, adapt, load_tokenizer
 
 _MADE_IN_EACH_PROCESS = ("_task", "_encoder", "_running_tokenizer", "_accountant")
 # A shifted source shows itself within a few rows, and a token-aligned stream may never do so, or end.

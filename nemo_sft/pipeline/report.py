@@ -14,8 +14,8 @@ import numpy as np
 
 from nemo_sft.core.errors import Origin, Problem, SFTDataError, printable
 from nemo_sft.core.examples import Origins
+from nemo_sft.formats.unused import RowShape, UnusedField, merge_shapes, merge_unused
 from nemo_sft.pipeline.serving_needs import ServingNeeds, merge_needs
-from nemo_sft.pipeline.unused import RowShape, UnusedField, merge_shapes, merge_unused
 
 # Version 1 lists each dropped row, and version 2 lacks the amounts that were cut.
 REPORT_VERSION = 3

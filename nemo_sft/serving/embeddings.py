@@ -14,8 +14,7 @@ from torch.utils.data import IterableDataset, Subset
 from nemo_sft.batching.layouts import BatchView
 from nemo_sft.batching.layouts.huggingface import WEIGHTED_LABELS
 from nemo_sft.core.errors import SFTDataError
-from nemo_sft.loading.plans import TablePlan
-from nemo_sft.loading.stream_plan import StreamPlan
+from nemo_sft.loading.plans import StreamPlan, TablePlan
 from nemo_sft.modeling.models import embedding_count, has_frozen_rows, mark_new_tokens, token_layers
 from nemo_sft.modeling.terms import host_copy
 from nemo_sft.pipeline.stream import Stream

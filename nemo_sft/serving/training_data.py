@@ -12,9 +12,9 @@ from torch import nn
 from torch.utils.data import Subset
 
 from nemo_sft.core.errors import Problem, error_for
-from nemo_sft.loading.mixture import Mixture, as_ingredient
+from nemo_sft.loading.mixture import Mixture, as_source_spec
 from nemo_sft.loading.plans import TablePlan
-from nemo_sft.loading.prepared import PreparedSource
+from nemo_sft.loading.preparing import PreparedSource
 from nemo_sft.modeling.models import embedding_count, frozen_new_tokens
 from nemo_sft.pipeline.report import Report
 from nemo_sft.pipeline.serving_needs import ServingNeeds, merge_needs
@@ -32,7 +32,7 @@ class TrainingData(NamedTuple):
 
     @classmethod
     def of(cls, split: Any, prepared: Mapping[str, PreparedSource]) -> "TrainingData":
-        parts = split.parts if isinstance(split, Mixture) else dict.fromkeys(prepared, as_ingredient(split))
+        parts = split.parts if isinstance(split, Mixture) else dict.fromkeys(prepared, as_source_spec(split))
         needs, highest = {}, 0
         for name, (content, *_) in prepared.items():
             # Prepared rows may go through the pipeline again, which then sees only their ids.

@@ -5,9 +5,8 @@ from typing import Any, NamedTuple
 
 from nemo_sft.core.options import Options
 from nemo_sft.formats.detection import KNOWN_COLUMNS, detect
-from nemo_sft.formats.row_weights import ROW_WEIGHTS
-from nemo_sft.formats.training_flags import VERDICTS
 from nemo_sft.formats.values import fold_name
+from nemo_sft.formats.weights import ROW_WEIGHTS, VERDICTS
 
 _MESSAGE_KEYS = ({"role", "content"}, {"role", "parts"}, {"role", "tool_calls"}, {"from", "value"})
 # Alone, these words are as likely a heading or a note as a column.

@@ -19,7 +19,7 @@ import xxhash
 from nemo_sft.core.errors import OptionError, Origin, Problem, RowError, SFTDataError, SourceNotFoundError
 from nemo_sft.core.options import Options, Stage
 from nemo_sft.formats.detection import check_columns
-from nemo_sft.formats.roles import check_roles
+from nemo_sft.formats.entries import check_roles
 from nemo_sft.formats.values import describe
 from nemo_sft.sources.blocks import BLOCK_BYTES, BLOCK_ROWS, Block, Part
 from nemo_sft.sources.files import DataFile, LocalFile, LocalStorage, is_markdown

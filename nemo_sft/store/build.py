@@ -12,11 +12,10 @@ import pyarrow as pa
 from nemo_sft.core.errors import NoSupervisionError, Problem, SFTDataError, WorkerDiedError
 from nemo_sft.core.options import Stage, defaults_of, names_at
 from nemo_sft.pipeline.announcements import require_right_run, warn_of, warnings_of
-from nemo_sft.pipeline.dedupe import chunks_to_encode
-from nemo_sft.pipeline.parallel import map_chunks
+from nemo_sft.pipeline.first_pass import chunks_to_encode, transformed_first
 from nemo_sft.pipeline.pipeline import Pipeline, refusal
 from nemo_sft.pipeline.report import MOST_FILES_LISTED, Report
-from nemo_sft.pipeline.spool import transformed_first
+from nemo_sft.pipeline.workers import map_chunks
 from nemo_sft.sources.blocks import BLOCK_BYTES, BLOCK_ROWS
 from nemo_sft.sources.sources import Chunk, Source
 from nemo_sft.store.cache import EXAMPLES_LISTING, Checksum, Entry, cache_key, cache_root, known_sources
@@ -55,7 +54,7 @@ def store_examples(source: Source, pipeline: Pipeline, rows: RowFormat | None = 
                 known_sources(root).write_record(cache_key(stamp), {"content": source.fingerprint()})
     if listing["fast_path_failed"]:
         table = store_examples(source, pipeline.with_options(fast=False), rows)
-        table.report.paths["rows redone as the fast path disagreed"] = table.report.rows_read
+        table.report.fast_path_failed = True
         return table
     table = StoredTable(entry, lease, listing, source.names, options.shift_labels)
     table.report.files_left_out = source.left_out[:MOST_FILES_LISTED]
@@ -199,7 +198,7 @@ def _announce(report: Report, name: str, pipeline: Pipeline) -> None:
         raise SFTDataError(f"{name} is empty: it has no rows. Check the source and the split.")
     if not report.rows_kept:
         raise NoSupervisionError(
-            f"{name} has no {pipeline.product}: all {report.rows_read:,} rows were dropped ({report.reasons}). "
+            f"{name} has no {pipeline.task.product}: all {report.rows_read:,} rows were dropped ({report.reasons}). "
             f"The first was {report.drops[0]}",
             report.drops[:1000],
         )

@@ -24,7 +24,7 @@ import pyarrow as pa
 import xxhash
 from filelock import BaseFileLock, FileLock, Timeout
 
-from nemo_sft.core.destinations import local_path
+from nemo_sft.core.options import local_path
 
 FORMAT_VERSION = 2
 # The packages that make no example. Any other, also a new or renamed one, is covered by the cache's keys.

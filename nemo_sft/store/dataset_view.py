@@ -19,8 +19,7 @@ from loky import cpu_count
 
 from nemo_sft.core.arrays import offsets_of
 from nemo_sft.core.errors import SFTDataError
-from nemo_sft.core.labels import WEIGHTS_KEY
-from nemo_sft.core.pairs import PROMPT_KEY, SIDE_MASK_KEYS
+from nemo_sft.core.labels import PROMPT_KEY, SIDE_MASK_KEYS, WEIGHTS_KEY
 from nemo_sft.pipeline.kept_columns import require_filled
 from nemo_sft.pipeline.report import Report
 from nemo_sft.store.build import write_rows

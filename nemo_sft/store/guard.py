@@ -15,8 +15,8 @@ import numpy as np
 
 from nemo_sft.core.errors import SFTDataError
 from nemo_sft.core.labels import IGNORE, PAD_KEY, WEIGHTS_KEY
-from nemo_sft.formats.row_weights import ROW_WEIGHTS
 from nemo_sft.formats.values import fold_name
+from nemo_sft.formats.weights import ROW_WEIGHTS
 from nemo_sft.store.description import require_weights
 
 Row = Mapping[str, Any]

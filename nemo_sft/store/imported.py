@@ -11,13 +11,20 @@ import pyarrow as pa
 
 from nemo_sft.core.arrays import offsets_of, sum_by_row
 from nemo_sft.core.errors import Origin, Problem, SFTDataError, error_for
-from nemo_sft.core.examples import UNKNOWN_TOKEN, Examples, has_fractions, unusable
+from nemo_sft.core.examples import UNKNOWN_TOKEN, Examples, Origins, has_fractions, unusable
 from nemo_sft.core.labels import IGNORE, MAX_ID, PAD_KEY, WEIGHTS_KEY, Rows
-from nemo_sft.core.origins import Origins
-from nemo_sft.encoding.importer import import_rows, settle_doubt, which_are_shifted
-from nemo_sft.encoding.pretokenized import BOUNDARY_KEYS, MASK_KEYS, PADDING_INSIDE, TRAINED_PADDING, WEIGHTS_WANTED
-from nemo_sft.formats.row_weights import ROW_WEIGHTS
+from nemo_sft.encoding.token_rows import (
+    BOUNDARY_KEYS,
+    MASK_KEYS,
+    PADDING_INSIDE,
+    TRAINED_PADDING,
+    WEIGHTS_WANTED,
+    import_rows,
+    settle_doubt,
+    which_are_shifted,
+)
 from nemo_sft.formats.values import fold_name
+from nemo_sft.formats.weights import ROW_WEIGHTS
 from nemo_sft.store.description import recorded_shifts
 from nemo_sft.store.stored import digests_of
 from nemo_sft.store.tables import ExampleTable

@@ -11,11 +11,10 @@ import pyarrow.parquet as pq
 from datasets import Dataset
 
 from nemo_sft.core.arrays import offsets_of, round_up
-from nemo_sft.core.destinations import local_path
 from nemo_sft.core.errors import OptionError, Origin
 from nemo_sft.core.examples import Examples
 from nemo_sft.core.labels import IGNORE, next_labels, to_rows
-from nemo_sft.core.options import require_choice, require_count
+from nemo_sft.core.options import local_path, require_choice, require_count
 from nemo_sft.packing.packer import plan_packs, require_fit
 from nemo_sft.store.dataset_view import table_of
 from nemo_sft.store.description import require_weights

@@ -14,7 +14,7 @@ import xxhash
 
 from nemo_sft.core.arrays import offsets_of
 from nemo_sft.core.examples import Examples
-from nemo_sft.packing.tries import PrefixOrder
+from nemo_sft.packing.trees import PrefixOrder
 from nemo_sft.store.cache import Entry, cache_key, mapped
 from nemo_sft.store.stored import StoredTable
 from nemo_sft.store.tables import ExampleTable

@@ -10,9 +10,17 @@ import pyarrow as pa
 
 from nemo_sft.core.arrays import offsets_of
 from nemo_sft.core.examples import Examples
-from nemo_sft.core.labels import IGNORE, PAD_KEY, WEIGHTS_KEY, LabelsWithWeights, label_weights, to_rows
-from nemo_sft.core.pairs import ID_KEYS, SIDE_MASK_KEYS
-from nemo_sft.encoding.pairs import prompt_length
+from nemo_sft.core.labels import (
+    ID_KEYS,
+    IGNORE,
+    PAD_KEY,
+    SIDE_MASK_KEYS,
+    WEIGHTS_KEY,
+    LabelsWithWeights,
+    label_weights,
+    to_rows,
+)
+from nemo_sft.encoding.tasks.pairs import prompt_length
 from nemo_sft.pipeline.pipeline import Pipeline
 from nemo_sft.pipeline.report import Report
 from nemo_sft.pipeline.stream import Stream

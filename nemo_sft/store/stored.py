@@ -16,8 +16,7 @@ from xxhash import xxh3_64_intdigest
 
 from nemo_sft.core.arrays import offsets_of, sum_by_row
 from nemo_sft.core.errors import SFTDataError
-from nemo_sft.core.examples import UNKNOWN_TOKEN, Examples
-from nemo_sft.core.origins import Origins
+from nemo_sft.core.examples import UNKNOWN_TOKEN, Examples, Origins
 from nemo_sft.pipeline.report import Report
 from nemo_sft.store.cache import Entry, HashingWriter, Lease, mapped
 from nemo_sft.store.public_rows import arrow_array

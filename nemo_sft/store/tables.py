@@ -9,8 +9,7 @@ import numpy as np
 import xxhash
 
 from nemo_sft.core.arrays import offsets_of
-from nemo_sft.core.examples import Examples
-from nemo_sft.core.origins import Origins
+from nemo_sft.core.examples import Examples, Origins
 from nemo_sft.packing.units import Units
 
 if TYPE_CHECKING:

@@ -8,6 +8,7 @@ from unittest.mock import patch
 from nemo_sft.core.errors import RowError
 from nemo_sft.core.options import Options
 from nemo_sft.encoding.encoder import Encoder
+from nemo_sft.encoding.fitting import Fitter
 from nemo_sft.formats import read_conversation
 from nemo_sft.templates.cache import FROM_KNOWN_TURNS, SEARCHED_BY_REFERENCE, SpotChecks
 from tests.chats import TOOLS, assistant, call, system, tool, user
@@ -95,7 +96,7 @@ def results(tokenizer, template, rows, *, tokens=False, **options):
             found.append(drafts)
             continue
         candidates = list(map(encoder.weigh, encoder.tokenize(drafts)))
-        fitted = encoder.fit_row(candidates, conversation)
+        fitted = Fitter(encoder).fit_row(candidates, conversation)
         found.append(
             [(f.example.ids.tolist(), f.example.weights.tolist(), sorted(f.notes), str(f.error)) for f in fitted]
         )

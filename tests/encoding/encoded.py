@@ -7,7 +7,7 @@ from itertools import groupby
 from nemo_sft.core.options import Options
 from nemo_sft.encoding.encoder import Encoder
 from nemo_sft.encoding.fitting import Fitter
-from nemo_sft.tokenization.adapters import adapt
+from nemo_sft.tokenization.loading import adapt
 from tests import resources
 
 

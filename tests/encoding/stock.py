@@ -9,7 +9,7 @@ from pathlib import Path
 
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from nemo_sft.tokenization.adapters import adapt
+from nemo_sft.tokenization.loading import adapt
 from tests import resources
 
 # An older TRL ships no templates, so TRL_TEMPLATES can name the folder of the pinned one.

@@ -8,7 +8,7 @@ from nemo_sft.core.conversation import Conversation, Message
 from nemo_sft.core.options import Options
 from nemo_sft.encoding.drafts import CONTEXT
 from nemo_sft.encoding.encoder import Encoder
-from nemo_sft.tokenization.adapters import adapt
+from nemo_sft.tokenization.loading import adapt
 
 TURNS = [("user", "one"), ("assistant", "uno"), ("user", "two <|im_end|>"), ("assistant", "dos")]
 

@@ -10,7 +10,7 @@ from tokenizers import AddedToken
 from nemo_sft.core.conversation import Conversation, Message, PlainText, ToolCall
 from nemo_sft.encoding.control_tokens import TypedTokens
 from nemo_sft.tokenization import interface
-from nemo_sft.tokenization.adapters import adapt
+from nemo_sft.tokenization.loading import adapt
 from tests import resources
 from tests.chats import assistant, ids_of, template_ids, user
 from tests.encoding.encoded import encoder_of, fitted, shown, snapshot

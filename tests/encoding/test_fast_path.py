@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 
 from nemo_sft import PromptCompletionSFTPreprocessingConfig, TiktokenTokenizer, make_sft_dataset, read_report
 from nemo_sft.tokenization import fast
-from nemo_sft.tokenization.adapters import adapt
 from nemo_sft.tokenization.interface import MarkedText
+from nemo_sft.tokenization.loading import adapt
 from tests import resources, stand_ins
 from tests.chats import assistant, system, user
 from tests.encoding.agent_rows import trace
@@ -37,7 +37,7 @@ def reference(name):
 
 @cache
 def engine(name):
-    return fast.FastTokenizer(reference(name))._engine
+    return fast.FastTokenizer(reference(name))._span_encoder
 
 
 def plain_rows(count):
@@ -111,7 +111,7 @@ def test_a_late_disagreement_discards_everything_that_the_fast_encoder_made(monk
 
 def test_a_character_is_checked_where_it_first_comes(monkeypatch):
     quick = fast.FastTokenizer(reference("smol"))
-    encoder = quick._engine.encoder
+    encoder = quick._span_encoder.encoder
     encode = encoder.encode
     monkeypatch.setattr(encoder, "encode", lambda texts: encode([text.replace("\u0870", "\u0871") for text in texts]))
     texts = [MarkedText(f"{'word ' * 50}{character} and more") for character in "aé\u0870"]

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nemo_sft import NoSupervisionError, SFTDataError, make_sft_dataset, read_report
-from nemo_sft.tokenization.adapters import adapt
+from nemo_sft.tokenization.loading import adapt
 from tests import resources
 from tests.chats import TOOLS, assistant, call, chat, runs, system, template_ids, tool, trained_texts, user
 

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 from nemo_sft.core.conversation import Conversation, Message
 from nemo_sft.core.errors import RowError
-from nemo_sft.encoding import prefixes
-from nemo_sft.tokenization import windows
+from nemo_sft.encoding import splitting as prefixes
+from nemo_sft.tokenization import long_text as windows
 from nemo_sft.tokenization.interface import MarkedText
 from tests.chats import assistant, template_ids, user
 from tests.encoding.encoded import encoder_of, fitted, snapshot

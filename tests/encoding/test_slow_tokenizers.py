@@ -6,9 +6,9 @@ import pytest
 from transformers import AutoTokenizer
 
 from nemo_sft import make_sft_dataset
-from nemo_sft.tokenization.adapters import adapt
 from nemo_sft.tokenization.huggingface import PythonTokenizer
 from nemo_sft.tokenization.interface import MarkedText
+from nemo_sft.tokenization.loading import adapt
 from tests import resources
 from tests.chats import ids_and_labels, row_of
 

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from nemo_sft import PackingLeakError, check_isolation
-from nemo_sft.modeling.cross_entropy import batch_loss
-from nemo_sft.modeling.transfer import move_batch
+from nemo_sft.modeling.loss import batch_loss
+from nemo_sft.modeling.terms import move_batch
 from tests.batching.trees import ALL_CASES, example, tree_batch
 from tests.training import toy
 from tests.training.architectures import build

@@ -6,7 +6,7 @@ import torch
 
 import nemo_sft
 from nemo_sft import SFTModule, use_packed_attention
-from nemo_sft.modeling.cross_entropy import batch_loss
+from nemo_sft.modeling.loss import batch_loss
 from tests.batching.trees import ALL_CASES, tree_batch
 from tests.training import runs, toy, two_ranks
 from tests.training.test_distributed import assert_exact, launch

@@ -13,7 +13,7 @@ from nemo_automodel.components.datasets.llm.packed_sequence import pack_dataset
 from nemo_automodel.components.datasets.utils import default_collater, packed_sequence_thd_collater
 
 from nemo_sft import PackingCollator, PaddingCollator, make_sft_dataset, make_squad_dataset
-from nemo_sft.batching.layouts.nemo import NemoLayout
+from nemo_sft.batching.layouts.shifted import NemoLayout
 from nemo_sft.store.imported import ImportedTable
 from tests.batching.reference import lessons, lessons_of_batch, row, sequences, tokens
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from nemo_sft import NoSupervisionError, SFTDataError, make_sft_dataset, read_report, write_packed_parquet
 from nemo_sft.core.options import Options
-from nemo_sft.encoding.pretokenized import read_examples
+from nemo_sft.encoding.token_rows import read_examples
 from nemo_sft.store import packed_files
 from tests.batching.reference import lessons, row, sequences
 

@@ -15,8 +15,8 @@ from mistral_common.tokens.tokenizers.tekken import Tekkenizer
 
 import nemo_sft
 from nemo_sft import SFTDataError, TiktokenTokenizer, reload_mergeable_ranks
-from nemo_sft.tokenization.adapters import adapt
 from nemo_sft.tokenization.interface import MarkedText
+from nemo_sft.tokenization.loading import adapt
 from tests.resources import shared
 
 TEKKEN = files("mistral_common") / "data" / "tekken_240911.json"

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from nemo_sft import SFTDataError, check_dataset, make_sft_dataset, read_report
 from nemo_sft.cli import main
 from nemo_sft.sources.blocks import BLOCK_ROWS
-from nemo_sft.tokenization.adapters import adapt
+from nemo_sft.tokenization.loading import adapt
 from tests import resources
 from tests.training import toy
 

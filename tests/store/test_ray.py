@@ -14,7 +14,7 @@ from click.testing import CliRunner
 
 from nemo_sft import TiktokenTokenizer, make_sft_dataset, read_report
 from nemo_sft.cli import main
-from nemo_sft.pipeline import parallel
+from nemo_sft.pipeline import workers as parallel
 from tests import stand_ins
 from tests.chats import assistant, user
 

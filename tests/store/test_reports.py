@@ -8,9 +8,8 @@ from hypothesis import strategies as st
 
 from nemo_sft import SFTDataError, make_sft_dataset, read_report
 from nemo_sft.core.errors import Origin, Problem
-from nemo_sft.core.origins import Origins
-from nemo_sft.pipeline.drops import Drops
-from nemo_sft.pipeline.report import Report
+from nemo_sft.core.examples import Origins
+from nemo_sft.pipeline.report import Drops, Report
 from tests.training import toy
 
 numbers = st.none() | st.integers(0, 2**40)

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from peft import LoraConfig
 
-from nemo_sft.modeling.cross_entropy import batch_loss
+from nemo_sft.modeling.loss import batch_loss
 from tests.batching.trees import ALL_CASES, tree_batch
 from tests.training import runs, toy
 from tests.training.test_loss import filler

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 from nemo_sft import PackingCollator, PackingLeakError, SFTDataError, SFTModule, token_mean_loss
 from nemo_sft.loading.loader import BatchLoader
-from nemo_sft.modeling.cross_entropy import batch_loss
+from nemo_sft.modeling.loss import batch_loss
 from nemo_sft.packing.schedule import Geometry
 from tests.training import runs, toy
 

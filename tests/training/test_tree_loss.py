@@ -13,7 +13,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, Trainer
 from nemo_sft import PackingLeakError, token_mean_loss
 from nemo_sft.core.errors import OptionError
 from nemo_sft.modeling import attention
-from nemo_sft.modeling.cross_entropy import batch_loss
+from nemo_sft.modeling.loss import batch_loss
 from tests.batching.trees import ALL_CASES, CASES, example, related_examples, tree_batch
 from tests.training import runs, toy
 from tests.training.architectures import LEAKING_HERE, RECENT_MASKS, build, checkpoint_activations

@@ -22,7 +22,7 @@ from nemo_sft import (
     token_mean_loss,
     write_packed_parquet,
 )
-from nemo_sft.modeling.cross_entropy import batch_loss
+from nemo_sft.modeling.loss import batch_loss
 from nemo_sft.modeling.terms import terms_of
 from tests.resources import ROOT
 from tests.training import runs, toy

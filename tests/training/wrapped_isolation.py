@@ -9,7 +9,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.nn.utils.rnn import pad_sequence
 
 from nemo_sft import PackingLeakError, check_isolation
-from nemo_sft.modeling.cross_entropy import batch_loss
+from nemo_sft.modeling.loss import batch_loss
 from tests.batching.trees import ALL_CASES, tree_batch
 from tests.training.architectures import VOCABULARY, build
 

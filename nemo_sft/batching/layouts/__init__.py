@@ -7,9 +7,8 @@ from nemo_sft.batching.layouts.huggingface import HuggingFaceLayout
 from nemo_sft.batching.layouts.shifted import MaxTextLayout, MegatronLayout, NemoLayout
 from nemo_sft.batching.layouts.tree import TreeLayout, is_tree
 from nemo_sft.core.errors import OptionError
-from nemo_sft.core.labels import IGNORE
+from nemo_sft.core.labels import IGNORE, PAIRS_IN_STEP, WOULD_TRAIN_REJECTED
 from nemo_sft.core.options import require_choice
-from nemo_sft.core.pairs import PAIRS_IN_STEP, WOULD_TRAIN_REJECTED
 
 __all__ = [
     "LAYOUTS",

@@ -20,7 +20,7 @@ from nemo_sft.batching.layouts.huggingface import SAFE_POSITIONS, HuggingFaceLay
 from nemo_sft.core.arrays import round_up
 from nemo_sft.core.errors import OptionError
 from nemo_sft.core.examples import Example, Examples
-from nemo_sft.core.pairs import PAIRS_IN_STEP
+from nemo_sft.core.labels import PAIRS_IN_STEP
 from nemo_sft.packing.schedule import PackingRules
 
 _PLACEHOLDERS = ("input_ids", "labels")

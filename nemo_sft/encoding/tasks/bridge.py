@@ -15,11 +15,10 @@ from nemo_sft.encoding.tasks.base import Drafted, Reading, Row
 from nemo_sft.encoding.tasks.sft import SFTTask
 from nemo_sft.encoding.truncation import cut_parts, is_kept
 from nemo_sft.encoding.weights import Weigher
-from nemo_sft.formats.row_weights import row_weight
+from nemo_sft.formats import row_weight
 from nemo_sft.formats.values import fold_name, require_text
 from nemo_sft.tokenization.interface import MarkedText, TextEncoder
-from nemo_sft.tokenization.live import LiveTokenizer
-from nemo_sft.tokenization.loading import LoadedTokenizer
+from nemo_sft.tokenization.loading import LiveTokenizer, LoadedTokenizer
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -22,9 +22,9 @@ from nemo_sft.encoding.tasks.base import TOKEN_IDS, Drafted, Reading, Row, Task
 from nemo_sft.encoding.token_rows import in_vocabulary, read_integers
 from nemo_sft.encoding.truncation import Removed, is_kept
 from nemo_sft.encoding.weights import untrained
+from nemo_sft.formats import read_pair, row_weight
 from nemo_sft.formats.detection import KNOWN_COLUMNS
-from nemo_sft.formats.pairs import identical_sides, read_pair
-from nemo_sft.formats.row_weights import row_weight
+from nemo_sft.formats.pairs import identical_sides
 
 _NAMES = ("chosen", "rejected")
 # Accepted, so that one set of options serves both stages. They describe rows with labels.

@@ -9,9 +9,8 @@ from nemo_sft.encoding.encoder import Candidate
 from nemo_sft.encoding.fitting import Fitted, Fitter
 from nemo_sft.encoding.tasks.base import TOKEN_IDS, Drafted, Reading, Row, Task
 from nemo_sft.encoding.token_rows import TOKEN_KEYS, in_vocabulary, read_examples
-from nemo_sft.formats import read_conversation, read_passage
+from nemo_sft.formats import read_conversation, read_passage, row_weight
 from nemo_sft.formats.detection import KNOWN_COLUMNS
-from nemo_sft.formats.row_weights import row_weight
 from nemo_sft.formats.values import fold_name
 
 # Tokenising with `map` leaves the text beside its ids.

@@ -11,9 +11,9 @@ from transformers import ProcessorMixin, TrainingArguments
 
 from nemo_sft.core.errors import OptionError, Origin, Problem, RowError, error_for
 from nemo_sft.core.options import Options, Stage, names_at
-from nemo_sft.encoding.pretokenized import MASK_KEYS
+from nemo_sft.encoding.token_rows import MASK_KEYS
 from nemo_sft.sources.sources import open_source
-from nemo_sft.store.stream_view import stream_of
+from nemo_sft.store.public_rows import stream_of
 
 Row = Mapping[str, Any]
 

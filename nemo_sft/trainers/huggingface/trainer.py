@@ -29,20 +29,15 @@ from nemo_sft.loading.mixture import SourceShare, as_source_spec
 from nemo_sft.loading.plans import Plan
 from nemo_sft.loading.steps import Throughput
 from nemo_sft.modeling.compat import StepsAnEpoch, splits_the_model, unsupported_release
-from nemo_sft.modeling.cross_entropy import batch_loss, model_inputs
-from nemo_sft.modeling.isolation_guard import IsolationGuard
-from nemo_sft.modeling.models import trainers_model
-from nemo_sft.modeling.new_tokens import train_new_tokens, train_rows_as_saved
-from nemo_sft.modeling.summed_loss import term_losses
-from nemo_sft.modeling.terms import divisor, has_weights, terms_of, total_weight
-from nemo_sft.modeling.transfer import move_batch
+from nemo_sft.modeling.isolation import IsolationGuard
+from nemo_sft.modeling.loss import batch_loss, term_losses
+from nemo_sft.modeling.models import train_new_tokens, train_rows_as_saved, trainers_model
+from nemo_sft.modeling.terms import divisor, has_weights, model_inputs, move_batch, terms_of, total_weight
 from nemo_sft.packing.schedule import Geometry
 from nemo_sft.packing.trees import DEFAULT_GROUP_SIZE
-from nemo_sft.serving.folder import write_serving_files
-from nemo_sft.serving.known_ids import require_known_ids
+from nemo_sft.serving.embeddings import has_frozen_embeddings, mark_unlearned_tokens, require_known_ids
+from nemo_sft.serving.folder import has_adapters, merged, require_mergeable, require_one_kind, write_serving_files
 from nemo_sft.serving.training_data import TrainingData
-from nemo_sft.serving.unlearned import has_frozen_embeddings, mark_unlearned_tokens
-from nemo_sft.serving.weights import has_adapters, merged, require_mergeable, require_one_kind
 from nemo_sft.tokenization.loading import LoadedTokenizer, TokenizerLike, load_tokenizer
 from nemo_sft.trainers.huggingface.sft_config import SFTSettings
 

@@ -21,7 +21,7 @@ from nemo_sft.loading.loader import BatchLoader
 from nemo_sft.loading.mixture import Mixture, SourceShare, as_evaluated
 from nemo_sft.loading.steps import Throughput
 from nemo_sft.modeling.compat import unsupported_release
-from nemo_sft.modeling.transfer import move_batch
+from nemo_sft.modeling.terms import move_batch
 from nemo_sft.packing.schedule import Geometry
 from nemo_sft.packing.trees import DEFAULT_GROUP_SIZE
 from nemo_sft.pipeline.report import Report

@@ -12,7 +12,7 @@ from nemo_sft.batching.layouts import BatchView, Layout, count_targets, require_
 from nemo_sft.core.errors import OptionError
 from nemo_sft.loading.loader import BatchLoader
 from nemo_sft.modeling.compat import unsupported_release
-from nemo_sft.modeling.cross_entropy import BatchLoss, batch_loss
+from nemo_sft.modeling.loss import BatchLoss, batch_loss
 from nemo_sft.modeling.terms import divisor, has_weights, total_weight
 
 

@@ -18,12 +18,11 @@ from nemo_sft.core.options import require_choice
 from nemo_sft.loading.loader import BatchLoader
 from nemo_sft.modeling.attention import prefer_packed_attention
 from nemo_sft.modeling.compat import enable_checkpointing
-from nemo_sft.modeling.cross_entropy import batch_loss
-from nemo_sft.modeling.isolation_guard import IsolationGuard
-from nemo_sft.modeling.models import load_model
-from nemo_sft.modeling.new_tokens import with_adapters
+from nemo_sft.modeling.isolation import IsolationGuard
+from nemo_sft.modeling.loss import batch_loss
+from nemo_sft.modeling.models import load_model, with_adapters
 from nemo_sft.modeling.terms import total_weight
-from nemo_sft.serving.known_ids import require_known_ids
+from nemo_sft.serving.embeddings import require_known_ids
 from nemo_sft.trainers.lightning.loss import planned_weight, sum_over_ranks, token_mean_loss, uses_deepspeed
 from nemo_sft.trainers.lightning.reloading import ReloadableModule
 from nemo_sft.trainers.lightning.saving import SavingModule

@@ -16,7 +16,7 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
 from nemo_sft.core.errors import OptionError, SFTDataError
-from nemo_sft.modeling.new_tokens import train_rows_as_saved
+from nemo_sft.modeling.models import train_rows_as_saved
 
 # Not Lightning's "hyper_parameters": given a ckpt_path, LightningCLI would put those in place of the YAML's settings.
 _RECORD = "nemo_sft_module"

@@ -14,12 +14,10 @@ from torch import Tensor, nn
 
 from nemo_sft.core.errors import OptionError, SFTDataError
 from nemo_sft.loading.loader import BatchLoader
-from nemo_sft.modeling.new_tokens import mark_new_tokens, new_token_ids, train_new_tokens
+from nemo_sft.modeling.models import mark_new_tokens, new_token_ids, train_new_tokens
 from nemo_sft.pipeline.serving_needs import ServingNeeds
-from nemo_sft.serving.folder import write_serving_files
-from nemo_sft.serving.training_data import TrainingData
-from nemo_sft.serving.unlearned import has_frozen_embeddings, mark_unlearned_tokens
-from nemo_sft.serving.weights import (
+from nemo_sft.serving.embeddings import has_frozen_embeddings, mark_unlearned_tokens
+from nemo_sft.serving.folder import (
     gathered_state,
     has_adapters,
     is_sharded,
@@ -27,9 +25,10 @@ from nemo_sft.serving.weights import (
     require_mergeable,
     require_one_kind,
     without_wrappers,
+    write_serving_files,
 )
-from nemo_sft.tokenization.loading import TokenizerLike, load_tokenizer
-from nemo_sft.tokenization.wrappers import layers_of
+from nemo_sft.serving.training_data import TrainingData
+from nemo_sft.tokenization.loading import TokenizerLike, layers_of, load_tokenizer
 
 _RECORD = "nemo_sft_serving"
 _VERSION = 1

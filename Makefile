@@ -2,23 +2,32 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 # Training and resume, for the other releases of transformers. With `kernels` installed, 4.57's Mamba wants a GPU.
-QUICK := tests/training/test_trainer.py tests/training/test_logits.py tests/released tests/test_same_results.py \
+ON_OTHER_RELEASES := tests/training/test_trainer.py tests/training/test_logits.py tests/released tests/test_same_results.py \
 	tests/gpu/test_training.py tests/training/test_sft_config.py tests/tokenization/test_classes.py \
 	-m 'not gpu' -k 'not compiled and not mamba and not refused_by_name'
+# A pass through every stage, with no subprocess.
+QUICK := tests/test_pinned_results.py tests/test_same_results.py tests/test_reading_cases.py tests/test_template_cases.py \
+	tests/test_every_option.py tests/test_option_hints.py tests/formats/test_formats.py tests/encoding/test_as_served.py \
+	tests/encoding/test_pitfalls.py tests/encoding/test_windows.py tests/batching/test_layouts.py tests/training/test_loss.py \
+	tests/released/test_released.py
 
 # Packages are installed uncompiled, so without this every process would compile torch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint test-releases test-oldest test-gpu gpu-check gpu-check-on-cpu benchmark benchmark-training
+.PHONY: demo test test-quick lint test-releases test-oldest test-gpu gpu-check gpu-check-on-cpu benchmark benchmark-training
 
 demo: .venv/installed
 	$(BIN)/python recipes/demo.py
 
-test test-releases test-oldest: export OMP_NUM_THREADS = 1
+test test-quick test-releases test-oldest: export OMP_NUM_THREADS = 1
 
 test: .venv/installed-dev
 	$(MAKE) --jobs 2 --output-sync lint gpu-check-on-cpu test-transformers-4.57 test-transformers-5.17
 	$(BIN)/python $(PYTEST)
+
+test-quick: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/python $(PYTEST) --quiet $(QUICK)
 
 gpu-check-on-cpu: .venv/installed-dev
 	$(BIN)/python benchmarks/gpu_check.py --cpu
@@ -34,7 +43,7 @@ test-releases: .venv/installed-dev
 
 # The pinned huggingface_hub declares a pytest plugin that the older ones lack.
 test-transformers-4.57 test-transformers-5.17: test-%: .venv/%
-	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$(CURDIR)/$< $(BIN)/python -m pytest --quiet -p no:cacheprovider $(QUICK)
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$(CURDIR)/$< $(BIN)/python -m pytest --quiet -p no:cacheprovider $(ON_OTHER_RELEASES)
 
 test-oldest: .venv-oldest/installed
 	TRL_TEMPLATES=$(CURDIR)/.venv-oldest/templates/trl/chat_templates .venv-oldest/bin/python $(PYTEST)

@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from nemo_sft import (
     PromptCompletionSFTPreprocessingConfig,
     SFTDataError,
+    SFTDataModule,
     check_dataset,
     make_preference_dataset,
     make_prompt_dataset,
@@ -343,3 +344,41 @@ def test_a_template_is_given_plain_data_only(smol, tmp_path):
             rows, smol, chat_template="{{ to.touch() }}" + own, chat_template_kwargs={"to": tmp_path / "a"}
         )
     assert not Path(tmp_path, "a").exists()
+
+
+def test_a_loop_that_asks_for_a_loader_in_each_epoch_gets_the_next_epoch(smol):
+    def ids(loader):
+        return [batch["input_ids"].tolist() for batch in loader]
+
+    rows = [{"question": ASK, "answer": words("pot", 1 + count)} for count in range(20)]
+    anew, once = (SFTDataModule(rows, tokenizer=smol, seq_length=256) for _ in range(2))
+    epochs, loader = [ids(anew.train_dataloader()) for _ in range(3)], once.train_dataloader()
+    assert epochs == [ids(loader) for _ in range(3)]
+    assert epochs[0] != epochs[1]
+
+
+def test_a_folder_of_documents_is_read_whatever_its_topics_are_called(smol, tmp_path):
+    names = ["index.md", "dev/setup.md", "testing/how.md", "license-keys.md"]
+    for name in [*names, "LICENSE.md", "test/held.md"]:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(f"About {name}")
+    texts = [smol.decode(ids[:-1]) for ids in make_sft_dataset(tmp_path, smol)["input_ids"]]
+    assert sorted(texts) == sorted(f"About {name}" for name in names)
+
+
+def test_a_stock_collator_that_replaces_the_labels_is_refused(smol, tmp_path):
+    from transformers import DataCollatorForLanguageModeling, Trainer
+
+    from tests.models import tiny_model
+    from tests.training.runs import training_arguments
+
+    dataset = make_sft_dataset([{"question": ASK, "answer": SAY}], smol)
+    collator = DataCollatorForLanguageModeling(smol, mlm=False)
+    trainer = Trainer(tiny_model(vocab_size=len(smol)), training_arguments(tmp_path), collator, dataset)
+    with pytest.raises(SFTDataError, match="would train the prompts too"):
+        trainer.train()
+
+
+def test_an_option_for_text_is_refused_for_tokenised_rows(smol):
+    with pytest.raises(SFTDataError, match="system applies to text"):
+        make_sft_dataset([{"input_ids": [5, 6], "labels": [-100, 6]}], smol, system=RULE)

@@ -76,7 +76,7 @@ def test_automodel_arguments(gpt2, tmp_path):
     (tmp_path / "t.jinja").write_text(source)
     for given in (source, str(tmp_path / "t.jinja")):
         row = make_squad_dataset(gpt2, dataset_name=[ROW], chat_template=given, shift_labels=False)[0]
-        assert ids_and_labels(row) == row_of(gpt2, f"user:\n{CHAT[0]['content']}{EOS}assistant:\n", "Assam" + EOS)
+        assert ids_and_labels(row) == row_of(gpt2, f"user:\n{CHAT[0]['content']}{EOS}", "assistant:\nAssam" + EOS)
     assert gpt2.chat_template is None
 
 
@@ -117,28 +117,32 @@ def test_the_window_is_at_the_answer_s_own_position(gpt2):
         make_squad_dataset(gpt2, 5, dataset_name=[row])
 
 
-def test_the_prompt_is_cut_first_and_from_its_start(gpt2):
+def test_truncation_cuts_the_prompt_first_and_from_its_start(gpt2):
     def row(completion):
-        return make_sft_dataset([{"prompt": "a b c d e f", "completion": completion}], gpt2, 8, shift_labels=False)[0]
+        return make_sft_dataset([{"prompt": "a b c d e f", "completion": completion}], gpt2, 8, overflow="truncate")[0]
 
     assert ids_and_labels(row(" x y z")) == row_of(gpt2, " c d e f", " x y z" + EOS)
     assert ids_and_labels(row(" x" * 20)) == row_of(gpt2, " e f", " x" * 6)
 
 
 def test_bos_survives_a_cut_prompt(llama2):
-    row = make_sft_dataset([{"prompt": "a b c d e f", "completion": " x"}], llama2, 5, shift_labels=False)[0]
-    assert llama2.convert_ids_to_tokens(row["input_ids"]) == ["<s>", "▁e", "▁f", "▁x", "</s>"]
+    row = make_sft_dataset([{"prompt": "a b c d e f", "completion": " x"}], llama2, 5, chat=False)[0]
+    assert llama2.convert_ids_to_tokens(row["input_ids"]) == ["<s>", "▁a", "▁f", "▁x", "</s>"]
 
 
 def test_text_full_loss_and_empty_rows(smol):
     rows = [{"text": "a b"}, {"text": ""}, {"prompt": "a b", "completion": ""}, {"prompt": "", "completion": ""}]
-    dataset = make_sft_dataset(rows, smol)
+    dataset = make_sft_dataset(rows, smol, chat=False)
     a, b, eos = ids_of(smol, "a b<|im_end|>")
     assert [ids_and_labels(row) for row in dataset] == [([a, b, eos], [-100, b, eos]), ([a, b, eos], [-100, -100, eos])]
     report = read_report(dataset)
     assert (report.rows_read, report.rows_kept, report.reasons) == (4, 2, {"empty": 2})
     assert (report.tokens, report.supervised_tokens) == (6, 3)
-    assert make_sft_dataset([{"prompt": "a", "completion": " b"}], smol, loss_on="full")[0]["labels"] == [-100, b, eos]
+    assert make_sft_dataset([{"prompt": "a", "completion": " b"}], smol, loss_on="full", chat=False)[0]["labels"] == [
+        -100,
+        b,
+        eos,
+    ]
 
 
 def test_the_chat_option(smol, gpt2):

@@ -1,17 +1,18 @@
 """The option table as command-line flags."""
 
 import json
+import os
 import re
 import shlex
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import fields
+from importlib import import_module, util
 from typing import Any, Literal, get_args, get_origin
 
 import click
 
-from nemo_sft.cli.functions import load_function
 from nemo_sft.core.options import TABLE, TYPES, Stage, described
 
 # The one flag that is no option's. A flag cannot be both a switch and take a value, as `ray` does.
@@ -123,7 +124,7 @@ def _flag(name: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     if kind in (Mapping[str, str] | None, Mapping[str, Any] | None, Any):
         settings = {"multiple": True, "callback": _mapping, "metavar": "NAME=VALUE"}
     elif kind == Callable[[Any], Any] | None:
-        settings |= {"callback": load_function, "metavar": "FILE:FUNCTION"}
+        settings |= {"callback": _function, "metavar": "FILE:FUNCTION"}
     elif kind == Sequence[str] | None:
         settings = {"multiple": True, "callback": _names, "metavar": "NAME,NAME"}
     elif Sequence[str] in get_args(kind):  # A pattern or a sheet's name may hold a comma, so the flag is repeated.
@@ -158,6 +159,24 @@ def _mapping(ctx: click.Context, param: click.Parameter, given: tuple[str, ...])
                 raise click.BadParameter(f"expected NAME=VALUE or a JSON object, not {pair!r}.")
             mapping[name] = value if TYPES[param.name or ""] == Mapping[str, str] | None else _typed(value)
     return mapping if given else None
+
+
+def _function(ctx: click.Context, param: click.Parameter, given: str | None) -> Callable | None:
+    """Load FILE.py:FUNCTION or MODULE:FUNCTION. As when Python runs a script, its neighbours can be imported."""
+    if given is None:
+        return None
+    place, _, name = given.rpartition(":")
+    if not place:
+        raise click.BadParameter(f"expected FILE.py:FUNCTION or MODULE:FUNCTION, not {given!r}.")
+    spec = util.spec_from_file_location("nemo_sft_transform", place) if place.endswith(".py") else None
+    sys.path.insert(0, os.path.dirname(os.path.abspath(place)))
+    try:
+        module = util.module_from_spec(spec) if spec else import_module(place)
+        if spec and spec.loader:
+            spec.loader.exec_module(module)
+        return getattr(module, name)
+    except Exception as error:  # The user's code can raise anything.
+        raise click.BadParameter(f"cannot load {given!r}: {type(error).__name__}: {error}") from error
 
 
 def _names(ctx: click.Context, param: click.Parameter, given: tuple[str, ...]) -> list[str]:

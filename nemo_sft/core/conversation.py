@@ -75,7 +75,7 @@ class PlainText(NamedTuple):
     completion: str
 
 
-# Writes a plain prompt from (request, reply) pairs. The last reply is no part of it.
+# Writes a plain prompt from exchanges, each a request and its reply. The last reply is no part of it.
 PromptWriter = Callable[[Sequence[tuple[str, str]]], str]
 
 

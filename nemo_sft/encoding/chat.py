@@ -121,7 +121,7 @@ class ChatDrafter:
 
     def _length_of(self, draft: Draft) -> int:
         authored, texts = tokenize([draft], self._tokenizer)
-        self._paths["reference tokenizer"] += texts
+        self._paths["texts for the tokenizer"] += texts
         return len(next(authored).ids)
 
     def draft(self, conversation: Conversation, repeats_context: bool, *, every_author: bool = False) -> Draft:

@@ -113,7 +113,7 @@ class Encoder:
 
     def tokenize(self, drafts: Sequence[Draft]) -> Iterator[Authored]:
         authored, texts = tokenize(drafts, self.tokenizer)
-        self.paths["reference tokenizer"] += texts
+        self.paths["texts for the tokenizer"] += texts
         return authored
 
     def with_every_author(self, draft: Draft) -> Authored:

@@ -231,9 +231,12 @@ class RunData:
 
         A trainer that `confirms` its batches keeps the saved state until it calls `drop_saved_state`.
         """
-        self._latest_loader = loader = self.loader(split, loop)
+        earlier, loader = self._latest_loader, self.loader(split, loop)
+        self._latest_loader = loader
         if epoch is not None:
             loader.set_epoch(epoch)
+        elif earlier is not None and not confirms:  # An own loop may ask for a loader anew in every epoch.
+            BatchLoader.set_epoch(loader, earlier.next_epoch)
         if confirms:
             loader.await_confirmations()
         if self.saved_state is not None:

@@ -152,6 +152,10 @@ class BatchLoader:
         if self._resume is resume:
             self._resume = None
 
+    @property
+    def next_epoch(self) -> int:
+        return self.epoch + self._pass.is_whole
+
     def _choose_epoch(self) -> None:
         """A trainer that confirms its batches names each epoch itself."""
         if self._pass.is_whole and not self.evaluation and self._in_flight is None:

@@ -6,7 +6,8 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from nemo_sft.core.errors import SFTDataError
-from nemo_sft.core.options import Options
+from nemo_sft.core.options import TABLE, Options, Stage
+from nemo_sft.encoding.tasks.base import TOKEN_IDS
 from nemo_sft.pipeline.report import Report
 from nemo_sft.pipeline.stream import Stream
 
@@ -269,7 +270,9 @@ def advice_on_defaults(reports: Sequence[Report], files: Iterable[str], *, shift
 
     `shifts` says that the layout holds an untrained last token, which a dataset of shifted rows lacked.
     """
-    needed = [f'{name}="{value}"' for name, value in _EARLIER_DEFAULTS.items()]
+    has_text = not reports or any(set(report.formats) != {TOKEN_IDS} for report in reports)
+    usable = (name for name in _EARLIER_DEFAULTS if has_text or TABLE[name].stage is not Stage.TEXT)
+    needed = [f'{name}="{_EARLIER_DEFAULTS[name]}"' for name in usable]
     if any(report.rows_of_strings for report in reports):
         needed.append("chat=False")
     if any(name.lower().endswith(".txt") for name in files):

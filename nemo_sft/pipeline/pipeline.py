@@ -243,8 +243,8 @@ class Pipeline:
     def _paths(self) -> Counter[str]:
         paths = Counter(self._encoder.paths)
         if isinstance(self._running_tokenizer, FastTokenizer):
-            paths["fastokens"] = self._running_tokenizer.texts_served
-            paths["reference tokenizer"] -= paths["fastokens"]
+            paths["texts for the fast encoder"] = self._running_tokenizer.texts_served
+            paths["texts for the tokenizer"] -= paths["texts for the fast encoder"]
         return paths
 
 

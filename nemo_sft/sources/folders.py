@@ -137,7 +137,7 @@ class FileChooser:
         """The files that may be data, each with its rank. Markdown is a note beside anything but other text."""
         ranks = {path: rank for path in paths if (rank := _data_rank(path)) is not None}
         texts = {path: rank for path, rank in ranks.items() if rank == _TEXT_RANK}
-        markdown = {path: _TEXT_RANK for path in paths if is_markdown(path) and not _is_paperwork(path)}
+        markdown = {path: _TEXT_RANK for path in paths if is_markdown(path) and not _is_surely_paperwork(path)}
         is_all_text = len(texts) == len(ranks) and (bool(texts) or not any(map(_may_be_data, paths)))
         is_text_wanted = is_all_text or self._sample_by == "document"
         return (texts | markdown if is_text_wanted else {}) or ranks
@@ -301,9 +301,17 @@ def _is_surely_paperwork(path: str) -> bool:
 
 
 def _splits(paths: Collection[str], wanted: str | None) -> dict[str, NamedSplit]:
-    """Each path's split. A Markdown file's name is a title, so only its folder can put `evaluation.md` in a split."""
-    has_titles = not are_named_as_splits(paths)
-    names = {path: path[: path.rfind("/") + 1] if has_titles and is_markdown(path) else path for path in paths}
+    """Each path's split. A Markdown file's name is a title, so only its folder can put `evaluation.md` in a split.
+
+    Folders of documents are topics too, such as `dev/` or `testing/`, unless one of them is `train/`.
+    """
+    has_titles, has_train = not are_named_as_splits(paths), any("/train/" in f"/{path}" for path in paths)
+
+    def folder_of(path: str) -> str:
+        is_split = has_train or path.partition("/")[0] in ("test", "validation", wanted)
+        return path[: path.rfind("/") + 1] if is_split else ""
+
+    names = {path: folder_of(path) if has_titles and is_markdown(path) else path for path in paths}
     splits = named_splits(set(names.values()), wanted)
     return {path: splits[name] for path, name in names.items()}
 

@@ -45,6 +45,12 @@ def guard_rows(key: str, sample: Callable[[], Row], dataset: object = None) -> N
             "would shift these rows' labels a second time, and learn to predict two tokens ahead. Make the dataset "
             "with shift_labels=False, or pass data_collator=nemo_sft.PackingCollator(tokenizer).",
         )
+    if _has_mask(row) and not _has_own_loss(trainer) and _targets(_collated(trainer, row)) > _targets(row):
+        raise _refusal(
+            trainer,
+            "has a collator that replaces these rows' labels, so it would train the prompts too. Pass "
+            "data_collator=nemo_sft.PackingCollator(tokenizer), or transformers' DataCollatorForSeq2Seq.",
+        )
     _approved[trainer].add(key)
 
 
@@ -115,6 +121,14 @@ def _is_shifted(row: Row) -> bool:
     """Whether a row's labels are shifted now. A `map` may have realigned or removed them."""
     positions = zip(row.get("input_ids", ()), row.get("labels", ()), strict=False)
     return any(label not in (IGNORE, token) for token, label in positions)
+
+
+def _has_mask(row: Row) -> bool:
+    return _targets(row) < np.count_nonzero(row.get("attention_mask", ())) - 1 if "labels" in row else False
+
+
+def _targets(rows: Row) -> int:
+    return int(np.count_nonzero(np.ravel(rows.get("labels", ())) != IGNORE))
 
 
 def _restores_targets(batch: Row, row: Row) -> bool:

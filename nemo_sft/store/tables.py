@@ -10,7 +10,6 @@ import xxhash
 
 from nemo_sft.core.arrays import offsets_of
 from nemo_sft.core.examples import Examples, Origins
-from nemo_sft.packing.units import Units
 
 if TYPE_CHECKING:
     pass
@@ -30,10 +29,6 @@ class ExampleTable(ABC):
 
     def __len__(self) -> int:
         return len(self.lengths)
-
-    @property
-    def units(self) -> Units:
-        return Units(len(self))
 
     def holders(self) -> list["ExampleTable"]:
         """The tables that store these examples."""
@@ -103,10 +98,6 @@ class Relabelled(ExampleTable):
         self.lengths, self.known_lengths, self.target_counts = table.lengths, table.known_lengths, table.target_counts
         self.weight_sums = table.weight_sums
 
-    @property
-    def units(self) -> Units:
-        return self._table.units
-
     def holders(self) -> list[ExampleTable]:
         return self._table.holders()
 
@@ -133,10 +124,6 @@ class JoinedTables(ExampleTable):
             sums = [table.target_counts if table.weight_sums is None else table.weight_sums for table in tables]
             self.weight_sums = np.concatenate(sums, dtype=np.float32)
 
-    @property
-    def units(self) -> Units:
-        return Units.concatenate([table.units for table in self._tables])
-
     def holders(self) -> list[ExampleTable]:
         return [holder for table in self._tables for holder in table.holders()]
 
@@ -162,18 +149,3 @@ class JoinedTables(ExampleTable):
 
 def joined(tables: Sequence[ExampleTable]) -> ExampleTable:
     return tables[0] if len(tables) == 1 else JoinedTables(tables)
-
-
-class PairTable(Relabelled):
-    """A table of preference pairs: the examples 2i and 2i + 1 are one unit."""
-
-    def __init__(self, table: ExampleTable) -> None:
-        super().__init__(table, _unchanged)
-
-    @property
-    def units(self) -> Units:
-        return Units.pairs(len(self))
-
-
-def _unchanged(origins: Origins) -> Origins:
-    return origins

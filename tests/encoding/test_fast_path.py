@@ -74,10 +74,10 @@ def test_whole_datasets_are_equal(name):
     quick, exact = (make_sft_dataset(rows, reference(name), fast=flag, **options) for flag in (True, False))
     assert quick.to_dict() == exact.to_dict()
     ours, theirs = read_report(quick), read_report(exact)
-    assert ours.paths["fastokens"] > 50
+    assert ours.paths["texts for the fast encoder"] > 50
     assert ours.paths["chats matched to known turns"] > 500
     assert "chats searched without the fast path" not in ours.paths
-    assert set(theirs.paths) == {"chats searched without the fast path", "reference tokenizer"}
+    assert set(theirs.paths) == {"chats searched without the fast path", "texts for the tokenizer"}
     assert (ours.notes, ours.dropped) == (theirs.notes, theirs.dropped)
 
 
@@ -85,7 +85,7 @@ def test_bridges_pairs_take_the_fast_encoder(gpt2):
     rows = [{"prompt": f"question {n}", "completion": f"answer {n}"} for n in range(20)]
     config = PromptCompletionSFTPreprocessingConfig(separator=" ")
     dataset = make_sft_dataset(rows, reference("gpt2"), preprocessing=config, shift_labels=True)
-    assert read_report(dataset).paths == {"fastokens": 39, "reference tokenizer": 1}
+    assert read_report(dataset).paths == {"fastokens": 39, "texts for the tokenizer": 1}
     assert list(dataset["input_ids"]) == [gpt2.encode(f"question {n} answer {n}") for n in range(20)]
 
 
@@ -104,8 +104,8 @@ def test_a_late_disagreement_discards_everything_that_the_fast_encoder_made(monk
     monkeypatch.setattr(fast._Engine, "encode", faulty)
     rows = plain_rows(2600)
     dataset = make_sft_dataset(rows, reference("smol"), num_proc=1)
-    assert "fast path disagreed" in str(read_report(dataset).paths)
-    assert "fastokens" not in read_report(dataset).paths
+    assert "disagreed with the reference" in str(read_report(dataset))
+    assert "texts for the fast encoder" not in read_report(dataset).paths
     assert dataset[7]["input_ids"] == make_sft_dataset(rows[7:8], reference("smol"), fast=False)[0]["input_ids"]
 
 
@@ -125,14 +125,14 @@ def test_a_character_is_checked_where_it_first_comes(monkeypatch):
 def test_a_chunks_first_rows_show_whether_the_encoder_is_worth_loading(monkeypatch, count, served):
     monkeypatch.setattr(fast, "_WORTH_LOADING", 50_000)
     paths = read_report(make_sft_dataset(plain_rows(count), reference("smol"))).paths
-    assert paths.get("reference tokenizer", 0) < 20 if served else "fastokens" not in paths
+    assert paths.get("texts for the tokenizer", 0) < 20 if served else "texts for the fast encoder" not in paths
 
 
 def test_without_the_accelerators_installed(monkeypatch):
     monkeypatch.setitem(sys.modules, "gigatoken", None)
     monkeypatch.setitem(sys.modules, "fastokens", None)
     dataset = make_sft_dataset(plain_rows(9), reference("smol"))
-    assert read_report(dataset).paths["reference tokenizer"] == 9
+    assert read_report(dataset).paths["texts for the tokenizer"] == 9
     assert dataset.to_dict() == make_sft_dataset(plain_rows(9), reference("smol"), fast=False).to_dict()
 
 
@@ -142,7 +142,7 @@ def test_a_normaliser_that_changes_text_rules_it_out(gpt2):
     lowering = copy.deepcopy(gpt2)
     lowering.backend_tokenizer.normalizer = Lowercase()
     dataset = make_sft_dataset([{"text": f"Row {n}"} for n in range(5)], lowering, shift_labels=True)
-    assert read_report(dataset).paths == {"reference tokenizer": 5}
+    assert read_report(dataset).paths == {"texts for the tokenizer": 5}
     assert dataset[0]["input_ids"] == gpt2.encode("row 0")
 
 

@@ -143,7 +143,7 @@ def test_a_disagreement_discards_the_fast_path(fault, monkeypatch):
         monkeypatch.setattr(_Walk, "run", without_first_reply)
     rows = list(map(calling, range(9)))
     quick, exact = (make_sft_dataset(rows, snapshot("qwen3"), history="template", fast=on) for on in (True, False))
-    assert "fast path disagreed" in str(read_report(quick).paths)
+    assert "disagreed with the reference" in str(read_report(quick))
     assert quick.to_dict() == exact.to_dict()
 
 

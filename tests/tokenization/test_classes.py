@@ -97,7 +97,7 @@ def test_mistrals_class(tmp_path):
 
 def test_gemma_takes_the_fast_path(tmp_path):
     tokenizer = small_tokenizer(GPT2.replace("GPT2", "Gemma"), tmp_path)
-    assert read_report(make_sft_dataset([{"text": TEXT}] * 3, tokenizer)).paths["fastokens"]
+    assert read_report(make_sft_dataset([{"text": TEXT}] * 3, tokenizer)).paths["texts for the fast encoder"]
 
 
 @pytest.mark.parametrize(

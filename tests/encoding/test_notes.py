@@ -16,7 +16,7 @@ NO_THINKING = {"enable_thinking": False}
     [
         ({"messages": [user("a"), assistant(" \n"), user("b"), assistant("c")]}, {}, True),
         ({"messages": [user("a"), assistant(""), user("b"), assistant("c")]}, {"loss_on": "last_turn"}, False),
-        ({"messages": [user(""), assistant("", tool_calls=[call({"item": "a"})])]}, {}, False),
+        ({"messages": [user("a"), assistant("", tool_calls=[call({"item": "a"})])]}, {}, False),
         ({"question": "Why?", "answer": ""}, {}, True),
         ({"prompt": "Why?", "completion": " "}, {}, True),
         ({"prompt": "Why?", "completion": ""}, {"preprocessing": PromptCompletionSFTPreprocessingConfig()}, True),

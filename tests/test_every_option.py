@@ -387,8 +387,7 @@ def test_the_template_given_with_token_ids_is_saved(packed_trainer, kind, tmp_pa
 
 def test_labels_are_shifted_by_the_layout_alone(loaders):
     for load in loaders:
-        with pytest.raises(OptionError, match="shift_labels"):
-            load(CHATS, shift_labels=True)
+        assert batches(load(CHATS, shift_labels=True)) == batches(load(CHATS))
 
 
 def test_the_packed_trainer_refuses_pairs(packed_trainer):

@@ -138,11 +138,8 @@ def test_text_full_loss_and_empty_rows(smol):
     report = read_report(dataset)
     assert (report.rows_read, report.rows_kept, report.reasons) == (4, 2, {"empty": 2})
     assert (report.tokens, report.supervised_tokens) == (6, 3)
-    assert make_sft_dataset([{"prompt": "a", "completion": " b"}], smol, loss_on="full", chat=False)[0]["labels"] == [
-        -100,
-        b,
-        eos,
-    ]
+    full = make_sft_dataset([{"prompt": "a", "completion": " b"}], smol, loss_on="full", chat=False)
+    assert full[0]["labels"] == [-100, b, eos]
 
 
 def test_the_chat_option(smol, gpt2):

@@ -49,7 +49,9 @@ def rows_digest(name, tokenizer):
     dataset = {
         "chat": lambda: chat(shift_labels=True),
         "chat, aligned and padded": lambda: chat(seq_length=256, pad=True),
-        "chat, split and truncated": lambda: chat(seq_length=64, history="split", shift_labels=True),
+        "chat, split and truncated": lambda: chat(
+            seq_length=64, history="split", overflow="truncate", shift_labels=True
+        ),
         "squad": squad,
         "squad, in windows": lambda: squad(seq_length=96),
         "squad, with no template": lambda: squad(chat=False),

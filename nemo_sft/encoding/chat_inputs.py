@@ -54,6 +54,7 @@ class ChatInputs:
         self._text_ends = text_ends(vocabulary)
         self._token_ends = {token[-1] for token in control}
         self._eos = next((token for token in control if vocabulary.added_tokens[token].id == vocabulary.eos_id), "")
+        self._bos = variables.get("bos_token")
         written = [ChatTemplate(source, variables, date).own_text for source in templates.values()]
         written += [value for value in variables.values() if isinstance(value, str)]
         own = "\n".join(choose_templates(vocabulary.chat_template, None).values())
@@ -105,7 +106,7 @@ class ChatInputs:
         if not (tags := self._templated.findall(prompt := prompt.strip())):
             return False
         headers = tuple(filter(None, (learned.finder.header.strip() for learned in self._defaults)))
-        has_turns = len(tags) > 1 and not {self._eos, self._variables.get("bos_token")}.issuperset(tags)
+        has_turns = len(tags) > 1 and not {self._eos, self._bos}.issuperset(tags)
         return has_turns or prompt.startswith(tags[0]) or prompt.endswith((tags[-1], *headers))
 
     @cached_property

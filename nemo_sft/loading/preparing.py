@@ -105,8 +105,8 @@ class SplitSource:
         if stage is Stage.FILES:
             return "has no file that it is for" if option in self._unusable_file_options else None
         if stage is Stage.OUTPUT:
-            # The one that a trainer takes is shift_labels=False, which gives an untrained last token a cell.
-            if option != "shift_labels" or self._options.shift_labels or is_stream or self._holds_pairs:
+            # A trainer takes only shift_labels. False gives an untrained last token a cell, and True leaves it out.
+            if option != "shift_labels" or ((is_stream or self._holds_pairs) and not self._options.shift_labels):
                 return "becomes batches, and that option shapes the rows of a factory's dataset"
         elif option == "streaming":
             return "is prepared already" if self._is_used_as_it_is(self._applicable(but=option)) else None
@@ -208,9 +208,9 @@ class SplitSource:
         if not isinstance(source := self._source, Dataset):
             return False
         is_prepared = indexed_pairs(source) is not None if self._holds_pairs else ImportedTable.accepts(source)
-        # Such a dataset's other columns are not read anyway.
-        changed = Options(**options).changed(Stage.ROWS, Stage.TEXT, Stage.EXAMPLES, Stage.OUTPUT)
-        return is_prepared and set(changed) <= {"ignore"}
+        # Such a dataset's other columns are not read anyway, so `ignore` changes nothing.
+        changed = set(Options(**options).changed(Stage.ROWS, Stage.TEXT, Stage.EXAMPLES)) - {"ignore"}
+        return is_prepared and not changed and options.get("shift_labels") is not False
 
     def _prepared(self, options: dict[str, Any], run: Preparation) -> PreparedSource:
         if run.quiet:

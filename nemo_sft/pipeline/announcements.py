@@ -19,7 +19,8 @@ def require_right_run(report: Report, options: Options, name: str) -> None:
     if errors := judge_fields(report.unused, list(report.formats), report.shapes).errors:
         lines = ["Using this data as it is would be wrong:", *map(str, errors)]
         raise SFTDataError("\n  ".join(lines), errors)
-    if set(report.formats) == {TOKEN_IDS} and (unused := set(options.changed(Stage.TEXT)) - _FOR_TOKEN_IDS_TOO):
+    is_tokenised = set(report.formats) == {TOKEN_IDS} and not options.streaming  # A stream may yet hold text.
+    if is_tokenised and (unused := set(options.changed(Stage.TEXT)) - _FOR_TOKEN_IDS_TOO):
         raise OptionError(f"{min(unused)} applies to text, and the rows of {name} are tokenised already. Leave it out.")
     if options.overflow is None and options.overflow_rule == "fit" and (loss := great_loss(report)):
         cut = [problem for problem in report.noted if problem.reason == "truncated"]

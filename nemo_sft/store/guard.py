@@ -124,7 +124,7 @@ def _is_shifted(row: Row) -> bool:
 
 
 def _has_mask(row: Row) -> bool:
-    return _targets(row) < np.count_nonzero(row.get("attention_mask", ())) - 1 if "labels" in row else False
+    return "labels" in row and _targets(row) < int(np.count_nonzero(row.get("attention_mask", ()))) - 1
 
 
 def _targets(rows: Row) -> int:

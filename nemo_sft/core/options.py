@@ -10,6 +10,7 @@ import difflib
 import inspect
 import json
 import math
+import operator
 import os
 import re
 import sys
@@ -115,10 +116,10 @@ def _date(name: str, value: Any) -> str:
     return value
 
 
-def _token_ids(name: str, value: Any) -> tuple[int, ...]:
+def token_ids(name: str, value: Any) -> tuple[int, ...]:
     try:
-        return tuple(sorted(map(int, value)))
-    except (TypeError, ValueError):
+        return tuple(sorted(map(operator.index, value)))
+    except TypeError:
         raise OptionError(f"{name} must be a list of token ids, not {value!r:.60}.") from None
 
 
@@ -214,7 +215,7 @@ class SquadOptions(TypedDict, total=False):
         Literal["fit", "truncate", "windows", "cut", "drop", "error", "keep", None], Option(Stage.EXAMPLES)
     ]
     """For a row that is too long. The default is "fit", but stops if over 5% of the targets would be lost."""
-    skipped_tokens: Annotated[Sequence[int] | None, Option(Stage.EXAMPLES, check=_token_ids)]
+    skipped_tokens: Annotated[Sequence[int] | None, Option(Stage.EXAMPLES, check=token_ids)]
     """Token ids that are never trained."""
     prompt_weight: Annotated[float, Option(Stage.EXAMPLES, 0.0, _weight)]
     """The weight of the prompt's tokens in the loss, beside a reply's 1."""

@@ -13,7 +13,7 @@ import numpy as np
 from nemo_sft.core.conversation import Conversation, FlaggedSpan, Message, Weight
 from nemo_sft.core.errors import RowError
 from nemo_sft.core.examples import UNKNOWN_TOKEN, Example, compact
-from nemo_sft.core.options import Options
+from nemo_sft.core.options import Options, token_ids
 from nemo_sft.encoding.drafts import COMPLETION, CONTEXT, Author, Authored, AuthoredSpan, Draft
 from nemo_sft.templates.anchors import find_places
 from nemo_sft.templates.search import Rendered, TurnFinder
@@ -110,7 +110,7 @@ def untrained(conversation: Conversation, indices: Collection[int]) -> Conversat
 class Weigher:
     def __init__(self, loss_on: str = "assistant", skipped_tokens: Iterable[int] | None = None) -> None:
         self._loss_on = loss_on
-        self._skipped = [] if skipped_tokens is None else [int(token) for token in skipped_tokens]
+        self._skipped = [] if skipped_tokens is None else list(token_ids("skipped_tokens", skipped_tokens))
 
     def settle(self, conversation: Conversation) -> Conversation:
         """Turn what depends on a message's place into its flag, which holds when the conversation is split or cut."""

@@ -213,7 +213,17 @@ def test_the_guard_in_the_factory(gpt2):
     assert (report.rows_kept, report.rows_dropped, report.rows_truncated) == (1, 1, 1)
 
 
-@pytest.mark.parametrize("option", [{"loss_on": "full"}, {"columns": {"prompt": "completion"}}, {"chat": True}])
+@pytest.mark.parametrize("skipped", ["20", ["20"], [2.9], 20])
+def test_skipped_tokens_must_be_a_list_of_ids(smol, skipped):
+    with pytest.raises(SFTDataError, match="list of token ids"):
+        make_sft_dataset([ROW], smol, skipped_tokens=skipped)
+    with pytest.raises(SFTDataError, match="list of token ids"):
+        tokenize(skipped_tokens=skipped)
+
+
+@pytest.mark.parametrize(
+    "option", [{"loss_on": "full"}, {"columns": {"prompt": "completion"}}, {"chat": True}, {"system": "Be brief."}]
+)
 def test_an_option_that_the_config_would_override_is_refused(smol, option):
     with pytest.raises(SFTDataError, match="preprocessing"):
         make_sft_dataset([ROW], smol, preprocessing=Config(), **option)

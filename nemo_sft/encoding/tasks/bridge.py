@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from nemo_sft.core.conversation import Conversation, PlainText
 from nemo_sft.core.errors import NoSupervisionError, OptionError, RowError
-from nemo_sft.core.options import Options, require_choice, require_count
+from nemo_sft.core.options import Options, Stage, require_choice, require_count
 from nemo_sft.encoding.drafts import COMPLETION, Draft, Joining, join_parts
 from nemo_sft.encoding.tasks.base import Drafted, Reading, Row
 from nemo_sft.encoding.tasks.sft import SFTTask
@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
 FORMAT = "prompt and completion"
 _CONVERSATION_KEYS = ("messages", "conversation", "conversations")
+# Those that it obeys, and those that a resumed run is given whatever its rows.
+_TEXT_OPTIONS = ("preprocessing", "loss_on", "special_tokens_in_text", "history", "template_date")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -121,8 +123,9 @@ class BridgeTask(SFTTask):
             raise OptionError(
                 "columns does not apply with preprocessing. Set prompt_column and completion_column in it."
             )
-        if options.chat or options.chat_template is not None:
-            raise OptionError("preprocessing uses no chat template. Leave it out, or leave out chat and chat_template.")
+        for name in options.changed(Stage.TEXT):
+            if name not in _TEXT_OPTIONS and (name, options.chat) != ("chat", False):
+                raise OptionError(f"{name} does not apply with preprocessing, which only joins two columns. Omit one.")
         return options
 
     @cached_property

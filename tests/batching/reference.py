@@ -32,12 +32,12 @@ def sequences(draw, longest=12):
     return ids, trained
 
 
-def lessons(examples):
+def predictions(examples):
     """Every (context, target) pair that the examples teach."""
     return sorted((tuple(ids[:at]), ids[at]) for ids, trained in examples for at in range(1, len(ids)) if trained[at])
 
 
-def lessons_of_batch(batch, layout):
+def predictions_of_batch(batch, layout):
     """The same, read as each system's own model and loss read a batch."""
     batch = {key: value.tolist() if hasattr(value, "tolist") else value for key, value in batch.items()}
     found = []

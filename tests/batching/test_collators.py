@@ -9,7 +9,7 @@ from datasets import concatenate_datasets, load_from_disk
 from torch.utils.data import DataLoader
 
 from nemo_sft import Mixture, NoSupervisionError, PackingCollator, PaddingCollator, SFTDataError, make_sft_dataset
-from tests.batching.reference import lessons, lessons_of_batch, row, tokens
+from tests.batching.reference import predictions, predictions_of_batch, row, tokens
 from tests.training import toy
 
 PAD_KEY = "___PAD_TOKEN_IDS___"
@@ -26,7 +26,7 @@ def test_any_container_is_read_and_left_as_it_was(collator, convert):
     rows = [{key: convert(value) for key, value in each.items()} | {"text": "unused"} for each in lists]
     before = copy.deepcopy(rows)
     batch = collator(tokens())(rows)
-    assert lessons_of_batch(batch, "hf") == lessons([FIRST, SECOND])
+    assert predictions_of_batch(batch, "hf") == predictions([FIRST, SECOND])
     batch["input_ids"].zero_()
     batch["labels"].zero_()
     assert repr(rows) == repr(before)
@@ -46,7 +46,7 @@ def test_a_loss_mask_covers_labels_or_stands_for_them(collator):
     masked = row(FIRST[0], [True] * 5) | {"loss_mask": [0.0, 0.0, 1.0, 1.0]}
     unlabelled = {"input_ids": SECOND[0], "loss_mask": SECOND[1]}
     batch = collator(tokens())([masked, unlabelled, masked])
-    assert lessons_of_batch(batch, "hf") == lessons([FIRST, SECOND, FIRST])
+    assert predictions_of_batch(batch, "hf") == predictions([FIRST, SECOND, FIRST])
 
 
 def test_labels_copied_from_padded_inputs_do_not_train_the_padding():
@@ -74,7 +74,7 @@ def test_no_token_is_invented_where_a_shifted_row_does_not_record_its_last():
 def test_a_row_that_is_a_pack_keeps_its_boundaries(collator, boundaries):
     pack = {"input_ids": [11, 12, 13, 21, 22], "labels": [11, 12, 13, 21, 22], **boundaries}
     batch = collator(tokens(), shifted=False)([pack])
-    assert lessons_of_batch(batch, "hf") == [((11,), 12), ((11, 12), 13), ((21,), 22)]
+    assert predictions_of_batch(batch, "hf") == [((11,), 12), ((11, 12), 13), ((21,), 22)]
 
 
 def test_rows_keep_their_order_unless_another_saves_a_pack():
@@ -118,7 +118,7 @@ def test_each_row_is_read_in_its_own_convention(collator, layout):
     for conventions in product([True, False], repeat=3):
         batch = collate([row(*each, shifted) for each, shifted in zip(examples, conventions, strict=True)])
         assert repr(batch) == repr(expected)
-    assert lessons_of_batch(expected, layout) == lessons(examples)
+    assert predictions_of_batch(expected, layout) == predictions(examples)
 
 
 # Token-aligned, the first has the same row as the second has shifted.
@@ -128,14 +128,14 @@ ONE_TOKEN, REPEATED = ([5, 6, 7], [False, False, True]), ([5, 6, 7, 7], [False, 
 @pytest.mark.filterwarnings("error")
 def test_a_row_that_fits_both_conventions_is_aligned_unless_others_are_shifted():
     def taught(*rows, **arguments):
-        return lessons_of_batch(PackingCollator(tokens(), **arguments)(rows), "hf")
+        return predictions_of_batch(PackingCollator(tokens(), **arguments)(rows), "hf")
 
     doubtful = row(*REPEATED)
-    assert taught(doubtful) == lessons([ONE_TOKEN])
-    assert taught(doubtful, row(*FIRST, False)) == lessons([ONE_TOKEN, FIRST])
-    assert taught(doubtful, shifted=True) == lessons([REPEATED])
+    assert taught(doubtful) == predictions([ONE_TOKEN])
+    assert taught(doubtful, row(*FIRST, False)) == predictions([ONE_TOKEN, FIRST])
+    assert taught(doubtful, shifted=True) == predictions([REPEATED])
     with pytest.warns(UserWarning, match="fit both conventions"):
-        assert taught(doubtful, row(*FIRST)) == lessons([REPEATED, FIRST])
+        assert taught(doubtful, row(*FIRST)) == predictions([REPEATED, FIRST])
     with pytest.raises(SFTDataError, match=r"row 0: .*both as shifted and as token-aligned"):
         taught(doubtful, row(*FIRST), row(*SECOND, False))
 
@@ -157,15 +157,17 @@ def test_a_prepared_dataset_says_how_its_doubtful_rows_are_read(tmp_path):
     assert aligned.to_list() == shifted.to_list()
     joined = saved("joined", concatenate_datasets([prepared(FIRST, shift_labels=True), aligned]))
     for route in routes:
-        assert [lessons_of_batch(batch, "hf") for batch in route(aligned)] == [lessons([ONE_TOKEN])]
-        assert [lessons_of_batch(batch, "hf") for batch in route(shifted)] == [lessons([REPEATED])]
+        assert [predictions_of_batch(batch, "hf") for batch in route(aligned)] == [predictions([ONE_TOKEN])]
+        assert [predictions_of_batch(batch, "hf") for batch in route(shifted)] == [predictions([REPEATED])]
         with pytest.raises(SFTDataError, match=r'row 1: .*mask_alignment="aligned"'):
             list(route(joined))
     for source in (
         Mixture({"one": aligned, "other": shifted}),
         concatenate_datasets([prepared(ONE_TOKEN), prepared(REPEATED, shift_labels=True)]),
     ):
-        assert [lessons_of_batch(batch, "hf") for batch in routes[1](source)] == [lessons([ONE_TOKEN, REPEATED])]
+        assert [predictions_of_batch(batch, "hf") for batch in routes[1](source)] == [
+            predictions([ONE_TOKEN, REPEATED])
+        ]
     mended = make_sft_dataset(joined, toy.tokenizer(), mask_alignment="aligned")
     assert mended.to_list() == prepared(FIRST, ONE_TOKEN).to_list()
 
@@ -201,7 +203,9 @@ def test_a_malformed_row_is_named(bad, cause):
 @pytest.mark.parametrize(("layout", "needed"), [("hf", 5), ("nemo", 4), ("megatron", 5), ("maxtext", 5)])
 def test_a_row_longer_than_a_pack_is_refused_but_its_padding_does_not_count(layout, needed):
     rows = [row(*SECOND), row(*FIRST, right=9)]
-    assert lessons_of_batch(PackingCollator(tokens(), needed, layout=layout)(rows), layout) == lessons([FIRST, SECOND])
+    assert predictions_of_batch(PackingCollator(tokens(), needed, layout=layout)(rows), layout) == predictions(
+        [FIRST, SECOND]
+    )
     with pytest.raises(SFTDataError, match=f"row 1: it takes {needed} tokens.*seq_length={needed - 1}"):
         PackingCollator(tokens(), needed - 1, layout=layout)(rows)
 

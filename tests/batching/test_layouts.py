@@ -10,7 +10,7 @@ from nemo_sft import PackingCollator, PaddingCollator, SFTDataError, SFTDataModu
 from nemo_sft.batching import layouts
 from nemo_sft.batching.layouts import count_targets, layout_named, require_hf_layout
 from nemo_sft.core.examples import Example, Examples
-from tests.batching.reference import LAYOUTS, lessons, lessons_of_batch, row, sequences, tokens
+from tests.batching.reference import LAYOUTS, predictions, predictions_of_batch, row, sequences, tokens
 
 # Tiny vocabularies give rows that only repeat a token.
 pytestmark = pytest.mark.filterwarnings("ignore:Every label in this batch")
@@ -45,8 +45,8 @@ def test_every_layout_teaches_exactly_the_same_pairs(layout, examples, shifted, 
         PaddingCollator(tokenizer, **settings) if width == "padded" else PackingCollator(tokenizer, width, **settings)
     )
     batch = collate([row(*example, shifted, *pads, pad) for example in examples])
-    assert lessons_of_batch(batch, layout) == lessons(examples)
-    assert count_targets(dict(batch)) == len(lessons(examples))
+    assert predictions_of_batch(batch, layout) == predictions(examples)
+    assert count_targets(dict(batch)) == len(predictions(examples))
     ids = batch["inputs" if layout == "maxtext" else "input_ids"]
     assert ids.min() >= 0
     assert ids.shape[1] % (multiple or 1) == 0
@@ -165,7 +165,7 @@ def test_a_maxtext_row_holds_at_most_max_segments(examples, cap):
     batch = PackingCollator(tokens(), 48, layout="maxtext", max_segments=cap)([row(*each, False) for each in examples])
     assert batch["inputs_segmentation"].max() <= cap
     assert len(batch["inputs"]) == -(-len(examples) // cap)
-    assert lessons_of_batch(batch, "maxtext") == lessons(examples)
+    assert predictions_of_batch(batch, "maxtext") == predictions(examples)
 
 
 @pytest.mark.parametrize(("width", "cap"), [(8, 0), (8, 1.5), (8, True), (None, 2)])
@@ -188,13 +188,13 @@ def test_pad_ids(pad, unk, others, maxtext):
 def test_empty_rows_and_fillers_teach_nothing(name, multiple):
     layout = layout_named(name)(3, multiple)
     example = Examples.join([Example(np.array([5, 6]), np.array([False, True]))])
-    assert lessons_of_batch(layout.packed(example, [0, 0, 1, 1], 8), name) == [((5,), 6)]
+    assert predictions_of_batch(layout.packed(example, [0, 0, 1, 1], 8), name) == [((5,), 6)]
     nothing = [
         layout.packed(Examples.join([]), [0, 0], 8),
         layout.packed(layout.filler(), [0, 1], None),
         layout.padded(layout.filler()),
     ]
-    assert [lessons_of_batch(batch, name) for batch in nothing] == [[], [], []]
+    assert [predictions_of_batch(batch, name) for batch in nothing] == [[], [], []]
 
 
 def test_users_and_these_tests_know_every_layout():
@@ -232,7 +232,7 @@ def test_a_layout_with_no_room_for_a_weight_refuses_all_but_0_and_1(name, packed
         layout, examples = layout_named(name)(0), weighted(([4, 5, 6], [0, 0, weight]))
         return layout.packed(examples, [0, 1], 4) if packed else layout.padded(examples)
 
-    assert lessons_of_batch(made(1), name) == [((4, 5), 6)]
+    assert predictions_of_batch(made(1), name) == [((4, 5), 6)]
     for weight in (0.5, 2):
         with pytest.raises(SFTDataError, match=f'weight {weight}, which layout="{name}" has no room'):
             made(weight)

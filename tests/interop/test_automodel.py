@@ -15,7 +15,7 @@ from nemo_automodel.components.datasets.utils import default_collater, packed_se
 from nemo_sft import PackingCollator, PaddingCollator, make_sft_dataset, make_squad_dataset
 from nemo_sft.batching.layouts.shifted import NemoLayout
 from nemo_sft.store.imported import ImportedTable
-from tests.batching.reference import lessons, lessons_of_batch, row, sequences, tokens
+from tests.batching.reference import predictions, predictions_of_batch, row, sequences, tokens
 
 QUESTIONS = [
     {"context": "The mill closed in 1921." * size, "question": "When?", "answers": {"text": [answer]}}
@@ -64,7 +64,7 @@ def test_the_same_packs_give_the_same_batch(examples, cp_size):
     ours = layout.packed(ImportedTable(Dataset.from_list(rows), True).take(range(len(rows))), row_offsets, 24)
     assert_same(ours, packed_sequence_thd_collater(copy.deepcopy(packs)))
     # Tiny vocabularies give rows that only repeat a token, and so fit both conventions.
-    assert lessons_of_batch(PackingCollator(tokens(), shifted=True)(packs), "hf") == lessons(examples)
+    assert predictions_of_batch(PackingCollator(tokens(), shifted=True)(packs), "hf") == predictions(examples)
 
 
 def test_its_packs_are_read_back_as_their_sequences(gpt2):
@@ -72,7 +72,7 @@ def test_its_packs_are_read_back_as_their_sequences(gpt2):
     for packs in (pack_dataset(dataset, None, 56, cp_size=2), neat_pack_dataset(dataset, None, 56)):
         assert len(packs) < len(dataset)
         assert sorted(make_sft_dataset(packs, gpt2, shift_labels=True)["labels"]) == sorted(dataset["labels"])
-        assert lessons_of_batch(PaddingCollator(gpt2)(list(packs)), "hf") == pairs_of(dataset)
+        assert predictions_of_batch(PaddingCollator(gpt2)(list(packs)), "hf") == pairs_of(dataset)
 
 
 @pytest.mark.parametrize("padding", [{}, {"seq_length": 96, "padding": "max_length", "truncation": True}])
@@ -83,5 +83,5 @@ def test_its_rows_through_our_collators_and_factory(smol, padding, tmp_path):
     expected = pairs_of(rows)
     assert len(expected) > len(rows)
     for layout in ("hf", "nemo"):
-        assert lessons_of_batch(PackingCollator(smol, 128, layout=layout)(rows), layout) == expected
+        assert predictions_of_batch(PackingCollator(smol, 128, layout=layout)(rows), layout) == expected
     assert pairs_of(make_sft_dataset(rows, smol, shift_labels=True)) == expected

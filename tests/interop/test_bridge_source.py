@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import nemo_sft
 from tests import resources
-from tests.batching.reference import lessons
+from tests.batching.reference import predictions
 from tests.interop.packages import require
 
 pytestmark = pytest.mark.skipif(sys.version_info[:2] != (3, 12), reason="Megatron-Bridge needs Python 3.12")
@@ -47,8 +47,8 @@ def dataset(tokenizer):
     return nemo_sft.make_sft_dataset(rows, tokenizer, shift_labels=False)
 
 
-def lessons_of(dataset):
-    return lessons((row["input_ids"], [label != -100 for label in row["labels"]]) for row in dataset)
+def predictions_of(dataset):
+    return predictions((row["input_ids"], [label != -100 for label in row["labels"]]) for row in dataset)
 
 
 def run_loop(bridge, batch, multiple):
@@ -75,7 +75,7 @@ def run_loop(bridge, batch, multiple):
 def test_its_loop_takes_our_batches(bridge, tokenizer, dataset, multiple):
     collate = nemo_sft.PackingCollator(tokenizer, 64, layout="megatron", shifted=False, pad_to_multiple_of=multiple)
     lengths = sorted(len(row["input_ids"]) for row in dataset)
-    assert run_loop(bridge, collate(list(dataset)), multiple) == (lessons_of(dataset), lengths)
+    assert run_loop(bridge, collate(list(dataset)), multiple) == (predictions_of(dataset), lengths)
 
 
 @pytest.mark.parametrize(("multiple", "name_eos"), [(1, False), (8, False), (8, True)])
@@ -94,7 +94,7 @@ def test_its_reader_takes_our_files(bridge, tokenizer, dataset, tmp_path, multip
     )
     batch = packs.collate_fn([packs[index] for index in range(count)])
     lengths = sorted(len(row["input_ids"]) - 1 for row in dataset)
-    assert run_loop(bridge, batch, multiple) == (lessons_of(dataset), lengths)
+    assert run_loop(bridge, batch, multiple) == (predictions_of(dataset), lengths)
 
 
 _texts = st.text("ab é\n", min_size=1, max_size=12).map("x{}y".format)

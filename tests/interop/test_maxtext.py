@@ -6,7 +6,7 @@ import pytest
 
 from nemo_sft import PackingCollator, SFTDataModule, make_sft_dataset
 from tests import resources
-from tests.batching.reference import lessons, lessons_of_batch, row
+from tests.batching.reference import predictions, predictions_of_batch, row
 
 
 def decoded(batch, tokenizer):
@@ -56,4 +56,4 @@ def test_no_row_passes_max_segments(gpt2, packing, streaming):
     batches = list(data.train_dataloader())
     assert max(batch["inputs_segmentation"].max() for batch in batches) == 3
     assert len(batches) == 17
-    assert sorted(pair for batch in batches for pair in lessons_of_batch(batch, "maxtext")) == lessons(examples)
+    assert sorted(pair for batch in batches for pair in predictions_of_batch(batch, "maxtext")) == predictions(examples)

@@ -14,7 +14,7 @@ from nemo_sft import NoSupervisionError, SFTDataError, make_sft_dataset, read_re
 from nemo_sft.core.options import Options
 from nemo_sft.encoding.token_rows import read_examples
 from nemo_sft.store import packed_files
-from tests.batching.reference import lessons, row, sequences
+from tests.batching.reference import predictions, row, sequences
 
 PACK = {"input_ids": [1, 10, 20, 2, 1, 11, 21, 2], "loss_mask": [0, 1, 1, 0, 0, 1, 1, 0], "seq_start_id": [0, 4]}
 ALIGNED_PACK = PACK | {"loss_mask": [0, 0, 1, 1, 0, 0, 1, 1]}
@@ -25,10 +25,10 @@ def columns(dataset):
     return dataset.select_columns(list(ROWS)).to_dict()
 
 
-def lessons_read(rows, **options):
+def predictions_read(rows, **options):
     shifted = options.get("mask_alignment") == "shifted"
     examples = [example for each in rows for example in read_examples(each, Options(**options), shifted=shifted)[0]]
-    return lessons((ids.tolist(), trained.tolist()) for ids, trained in examples)
+    return predictions((ids.tolist(), trained.tolist()) for ids, trained in examples)
 
 
 @pytest.mark.parametrize(("pack", "options"), [(PACK, {}), (ALIGNED_PACK, {"mask_alignment": "aligned"})])
@@ -53,7 +53,7 @@ def test_a_round_trip_teaches_the_same(tmp_path, monkeypatch, examples, shifted,
     packs = pq.read_table(tmp_path / "packs.parquet").to_pylist()
     assert len(packs) == count
     assert all(len(pack["input_ids"]) - len(pack["seq_start_id"]) <= 11 for pack in packs)
-    assert lessons_read(packs, mask_alignment=alignment) == lessons(examples)
+    assert predictions_read(packs, mask_alignment=alignment) == predictions(examples)
 
 
 @settings(max_examples=40)
@@ -75,7 +75,9 @@ def test_aligned_packs_are_read_back_without_their_padding(tmp_path, monkeypatch
     found = sorted((ids.tolist(), trained.tolist()[1:]) for ids, trained in read)
     assert found == sorted((ids, trained[1:]) for ids, trained in examples)
     # As Bridge does, reading no seq_lens.
-    assert lessons_read([pack | {"seq_lens": None} for pack in packs], mask_alignment=alignment) == lessons(examples)
+    assert predictions_read([pack | {"seq_lens": None} for pack in packs], mask_alignment=alignment) == predictions(
+        examples
+    )
 
 
 @pytest.mark.parametrize(("with_tokenizer", "pad"), [(True, 50256), (False, 2)])
@@ -100,7 +102,7 @@ def test_lengths_that_contradict_the_starts_are_refused(gpt2, lengths):
 
 
 def test_an_unused_last_slot_never_trains_the_next_sequence():
-    assert lessons_read([PACK | {"loss_mask": [0, 1, 1, 1, 0, 1, 1, 1]}]) == lessons_read([PACK])
+    assert predictions_read([PACK | {"loss_mask": [0, 1, 1, 1, 0, 1, 1, 1]}]) == predictions_read([PACK])
 
 
 def test_a_row_longer_than_a_pack_leaves_no_file(tmp_path):
@@ -139,8 +141,8 @@ def test_tokenised_rows_in_any_form(gpt2, source, options):
 
 def test_labels_that_fit_both_conventions_are_token_aligned_unless_told_otherwise():
     both = {"input_ids": [5, 7], "labels": [-100, 7]}
-    assert lessons_read([both]) == [((5,), 7)]
-    assert lessons_read([both], mask_alignment="shifted") == [((5, 7), 7)]
+    assert predictions_read([both]) == [((5,), 7)]
+    assert predictions_read([both], mask_alignment="shifted") == [((5, 7), 7)]
 
 
 def test_ids_alone_are_trained_only_on_request(gpt2):

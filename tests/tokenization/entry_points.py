@@ -5,12 +5,12 @@ import pickle
 from transformers import LlamaConfig, LlamaForCausalLM, TrainingArguments
 
 import nemo_sft
-from tests.batching.reference import LAYOUTS, lessons, lessons_of_batch, row
+from tests.batching.reference import LAYOUTS, predictions, predictions_of_batch, row
 
 
 def check_every_entry_point(tokenizer, source_row, ids, trained, pad_id, folder, maxtext_pad_id=None):
     expected = row(ids, trained, shifted=False)
-    taught = lessons([(ids, trained)])
+    taught = predictions([(ids, trained)])
 
     dataset = nemo_sft.make_sft_dataset([source_row], tokenizer)
     for (prepared,) in (dataset, nemo_sft.make_sft_dataset([source_row], tokenizer, streaming=True)):
@@ -20,7 +20,7 @@ def check_every_entry_point(tokenizer, source_row, ids, trained, pad_id, folder,
     for layout in LAYOUTS:
         for collator in (nemo_sft.PackingCollator, nemo_sft.PaddingCollator):
             batch = pickle.loads(pickle.dumps(collator(tokenizer, layout=layout, pad_to_multiple_of=128)))([expected])
-            assert lessons_of_batch(batch, layout) == taught
+            assert predictions_of_batch(batch, layout) == taught
             if layout == "maxtext":
                 assert batch["targets"][0, -1] == (pad_id if maxtext_pad_id is None else maxtext_pad_id)
             else:
@@ -28,7 +28,7 @@ def check_every_entry_point(tokenizer, source_row, ids, trained, pad_id, folder,
 
     data = nemo_sft.SFTDataModule([source_row], tokenizer=tokenizer, seq_length=128, streaming=True, num_workers=1)
     data.setup("fit")
-    assert [lessons_of_batch(batch, "hf") for batch in data.train_dataloader()] == [taught]
+    assert [predictions_of_batch(batch, "hf") for batch in data.train_dataloader()] == [taught]
 
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
     model = LlamaForCausalLM(LlamaConfig(vocab_size=max(*ids, pad_id) + 1, **sizes))
@@ -36,7 +36,7 @@ def check_every_entry_point(tokenizer, source_row, ids, trained, pad_id, folder,
     trainer = nemo_sft.PackedTrainer(
         model, arguments, train_dataset=[source_row], processing_class=tokenizer, seq_length=128
     )
-    assert [lessons_of_batch(batch, "hf") for batch in trainer.get_train_dataloader()] == [taught]
+    assert [predictions_of_batch(batch, "hf") for batch in trainer.get_train_dataloader()] == [taught]
 
     report = nemo_sft.check_dataset([source_row], tokenizer)
     assert report.totals.supervised_tokens == len(taught)

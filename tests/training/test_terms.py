@@ -10,7 +10,7 @@ from nemo_sft import PackingCollator, PaddingCollator, SFTDataError
 from nemo_sft.modeling import loss
 from nemo_sft.modeling.loss import batch_loss, summed_cross_entropy
 from nemo_sft.modeling.terms import LossTerms, terms_of
-from tests.batching.reference import lessons, row, sequences, tokens
+from tests.batching.reference import predictions, row, sequences, tokens
 from tests.training import toy
 
 
@@ -82,8 +82,8 @@ def test_labels_become_each_examples_own_terms(examples, width):
     found = [[] for _ in examples]
     for cell, target, example in zip(terms.cells, terms.targets.tolist(), terms.examples, strict=True):
         found[example].append((tuple(ids.flatten()[cell - positions[cell] : cell + 1].tolist()), target))
-    assert sorted(found) == sorted(lessons([example]) for example in examples)
-    assert terms.total_weight == len(lessons(examples))
+    assert sorted(found) == sorted(predictions([example]) for example in examples)
+    assert terms.total_weight == len(predictions(examples))
 
 
 @pytest.mark.parametrize("dropped", ["position_ids", "seq_idx"])

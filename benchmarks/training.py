@@ -5,7 +5,7 @@
     python benchmarks/training.py distinct [CORPUS.jsonl]
     On a GPU, add --steps 50 [--trl-attention flash_attention_2].
 
-"squad" is a SQuAD file. "split" is conversations with history="split". "distinct" is OpenAI messages, each given a
+"squad" is a SQuAD file. "split" is conversations that give several examples. "distinct" is OpenAI messages, each given a
 system message of its own, so that there is next to nothing to share. A tokenizer with more ids than the model gets a
 wider embedding, unless --renumber leaves the model as it is and numbers the data's own ids from 0.
 
@@ -98,7 +98,7 @@ def read_rows(args: argparse.Namespace, tokenizer: Any) -> Rows:
     if args.workload == "squad":
         dataset = make_squad_dataset(tokenizer, dataset_name=args.data, pad=False, **options)
     elif args.workload == "split":
-        dataset = make_sft_dataset(args.data, tokenizer, history="split", on_unsupervised="drop", **options)
+        dataset = make_sft_dataset(args.data, tokenizer, on_unsupervised="drop", **options)
     else:
         with open(args.data, encoding="utf-8") as file:
             chats = [json.loads(line)["messages"] for line in islice(file, DISTINCT_ROWS)]

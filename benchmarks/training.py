@@ -5,7 +5,7 @@
     python benchmarks/training.py distinct [CORPUS.jsonl]
     On a GPU, add --steps 50 [--trl-attention flash_attention_2].
 
-"squad" is a SQuAD file. "split" is conversations that give several examples. "distinct" is OpenAI messages, each given a
+"squad" is a SQuAD file. "split" is chats that give several examples. "distinct" is OpenAI messages, each given a
 system message of its own, so that there is next to nothing to share. A tokenizer with more ids than the model gets a
 wider embedding, unless --renumber leaves the model as it is and numbers the data's own ids from 0.
 

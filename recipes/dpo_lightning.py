@@ -65,9 +65,8 @@ class DPOModule(SFTModule):
 def main(args: argparse.Namespace) -> None:
     seed_everything(0)
     tokenizer = AutoTokenizer.from_pretrained(args.model)
-    chat = bool(tokenizer.chat_template) if args.chat is None else args.chat
     faults = {"overflow": "drop", "on_invalid": args.on_invalid, "on_unsupervised": args.on_unsupervised}
-    pairs = make_preference_dataset(args.data, tokenizer, args.seq_length, chat=chat, **faults)
+    pairs = make_preference_dataset(args.data, tokenizer, args.seq_length, chat=args.chat, **faults)
     splits = pairs.train_test_split(0.1, seed=0)
     data = SFTDataModule(
         splits["train"], splits["test"], tokenizer=tokenizer, seq_length=2 * args.seq_length, share_prefixes=True

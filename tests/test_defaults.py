@@ -374,11 +374,17 @@ def test_a_stock_collator_that_replaces_the_labels_is_refused(smol, tmp_path):
 
     dataset = make_sft_dataset([{"question": ASK, "answer": SAY}], smol)
     collator = DataCollatorForLanguageModeling(smol, mlm=False)
-    trainer = Trainer(tiny_model(vocab_size=len(smol)), training_arguments(tmp_path), collator, dataset)
     with pytest.raises(SFTDataError, match="would train the prompts too"):
-        trainer.train()
+        Trainer(tiny_model(vocab_size=len(smol)), training_arguments(tmp_path), collator, dataset).train()
 
 
 def test_an_option_for_text_is_refused_for_tokenised_rows(smol):
-    with pytest.raises(SFTDataError, match="system applies to text"):
-        make_sft_dataset([{"input_ids": [5, 6], "labels": [-100, 6]}], smol, system=RULE)
+    for call in (make_sft_dataset, check_dataset):
+        with pytest.raises(SFTDataError, match="system applies to text"):
+            call([{"input_ids": [5, 6], "labels": [-100, 6]}], smol, system=RULE)
+
+
+def test_a_trainer_maps_the_weight_of_tokenised_rows(smol):
+    rows = [{"input_ids": [5, 6, 7], "labels": [-100, 6, 7], "score": 0.5}]
+    data = SFTDataModule(rows, tokenizer=smol, seq_length=4, columns={"weight": "score"})
+    assert next(iter(data.train_dataloader()))["loss_weights"].tolist() == [[0, 0.5, 0.5, 0]]

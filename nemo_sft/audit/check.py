@@ -25,7 +25,7 @@ from nemo_sft.core.labels import from_rows, to_rows
 from nemo_sft.core.options import FactoryOptions, Options, require_count
 from nemo_sft.encoding.fitting import has_target
 from nemo_sft.formats.unused import judge_fields
-from nemo_sft.pipeline.announcements import great_loss
+from nemo_sft.pipeline.announcements import great_loss, require_options_applied
 from nemo_sft.pipeline.first_pass import chunks_to_encode, transformed_first
 from nemo_sft.pipeline.kept_columns import require_filled
 from nemo_sft.pipeline.outcomes import Fate, Outcome, SourceRow
@@ -224,6 +224,7 @@ class _CheckedSource:
         if not totals.rows_kept:
             self.fault = f"It has no supervised token: all {totals.rows_read:,} rows are dropped."
         elif not pipeline.options.streaming:
+            require_options_applied(totals.accounts, pipeline.options, self.name)
             require_filled(pipeline.options.keep_columns or (), totals.filled_columns, self._source.names[0])
 
     def findings(self) -> list[Finding]:

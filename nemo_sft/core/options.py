@@ -341,6 +341,12 @@ class Options:
         return [name for name in names_at(*stages) if getattr(self, name) != TABLE[name].default]
 
     @property
+    def only_for_text(self) -> set[str]:
+        """The changed options that tokenised rows cannot take. They take a weight, and a template for serving."""
+        weighs = {"columns"} if "weight" in (self.columns or ()) else set()
+        return set(self.changed(Stage.TEXT)) - {"chat_template", "chat_template_kwargs"} - weighs
+
+    @property
     def reweighs(self) -> bool:
         return bool(self.prompt_weight) or self.weigh_by != "token"
 

@@ -83,9 +83,10 @@ class Fitter:
                 return Fitted(uncut, uncut, notes, None, error.with_traceback(None))
             trained = self._weigher.skip(example)
             repeats = authored is not None and authored.draft.repeats_context
-            tokens_cut = len((cut.shorter if repeats else candidate).example.ids) - len(example.ids)
+            # An example that repeats its history loses nothing with the exchanges that it leaves out.
+            needed = len((cut.shorter if repeats else candidate).example.ids)
             targets_cut = _targets(uncut) - _targets(trained)
-            lost = max(tokens_cut, targets_cut), targets_cut
+            lost = max(needed - len(example.ids), targets_cut), targets_cut
         if has_target(trained):
             source = cut.shorter.authored if cut else authored
             if weight is not True or self._reweighs or uncut.weights.dtype != bool or trained.weights.dtype != bool:
@@ -100,7 +101,7 @@ class Fitter:
         if has_target(example):
             cause = "every target is in skipped_tokens. Skip fewer tokens"
         elif cut:
-            cause = f"no target is left when it is cut to seq_length={options.seq_length}. Raise it to {len(uncut.ids)}"
+            cause = f"no target is left when it is cut to seq_length={options.seq_length}. Raise it to {needed}"
             if authored and self._overflow not in _DIVIDING and _has_earlier_reply(authored.draft.conversation):
                 cause += ', pass overflow="fit"'
         else:

@@ -116,8 +116,7 @@ class SplitSource:
         elif stage is Stage.TEXT and self._holds_tokens(look):
             if option == "loss_on" and self._options.loss_on == "full" and not (is_stream or self._has_targets):
                 return None
-            # These say how to serve the model. A stream has rendered its text with its own.
-            if is_stream or option not in ("chat_template", "chat_template_kwargs"):
+            if is_stream or option in self._options.only_for_text:
                 return "is tokenised already"
         return None
 

@@ -127,7 +127,7 @@ def example_logprobs(model: nn.Module, batch: BatchView) -> Tensor:
     still tied to every weight, as DDP requires. The first packed batch sets off the model's isolation check.
 
     >>> rows = [{"prompt": "Two and two make", "chosen": " four.", "rejected": " five."}]
-    >>> data = SFTDataModule(make_preference_dataset(rows, tokenizer), tokenizer=tokenizer, seq_length=32)
+    >>> data = SFTDataModule(make_preference_dataset(rows, tokenizer), tokenizer=tokenizer, seq_length=128)
     >>> chosen, rejected = example_logprobs(model, next(iter(data.train_dataloader()))).view(-1, 2).T
     >>> chosen.shape
     torch.Size([1])

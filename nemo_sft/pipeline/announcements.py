@@ -4,14 +4,14 @@ import inspect
 import warnings
 
 from nemo_sft.core.errors import OptionError, Problem, SFTDataError, printable
-from nemo_sft.core.options import Options, Stage
+from nemo_sft.core.options import Options
 from nemo_sft.encoding.tasks.base import TOKEN_IDS
 from nemo_sft.formats.unused import judge_fields
 from nemo_sft.pipeline.report import CUTS, NOTES, ROUTINE, Report
 
 _MOST_TARGETS_LOST = 0.05
-# These train tokenised rows that have no labels, or say how such rows are served. The pair task sets `preference`.
-_FOR_TOKEN_IDS_TOO = {"loss_on", "chat_template", "chat_template_kwargs", "preference"}
+# `loss_on` trains tokenised rows that have no labels. The pair task sets `preference`.
+_FOR_TOKEN_IDS_TOO = {"loss_on", "preference"}
 
 
 def require_right_run(report: Report, options: Options, name: str) -> None:
@@ -19,9 +19,7 @@ def require_right_run(report: Report, options: Options, name: str) -> None:
     if errors := judge_fields(report.unused, list(report.formats), report.shapes).errors:
         lines = ["Using this data as it is would be wrong:", *map(str, errors)]
         raise SFTDataError("\n  ".join(lines), errors)
-    is_tokenised = set(report.formats) == {TOKEN_IDS} and not options.streaming  # A stream may yet hold text.
-    if is_tokenised and (unused := set(options.changed(Stage.TEXT)) - _FOR_TOKEN_IDS_TOO):
-        raise OptionError(f"{min(unused)} applies to text, and the rows of {name} are tokenised already. Leave it out.")
+    require_options_applied(report, options, name)
     if options.overflow is None and options.overflow_rule == "fit" and (loss := great_loss(report)):
         cut = [problem for problem in report.noted if problem.reason == "truncated"]
         raise SFTDataError(
@@ -29,6 +27,12 @@ def require_right_run(report: Report, options: Options, name: str) -> None:
             f"The first is {cut[0].origin}.",
             cut,
         )
+
+
+def require_options_applied(report: Report, options: Options, name: str) -> None:
+    is_tokenised = set(report.formats) == {TOKEN_IDS} and not options.streaming  # A stream may yet hold text.
+    if is_tokenised and (unused := options.only_for_text - _FOR_TOKEN_IDS_TOO):
+        raise OptionError(f"{min(unused)} applies to text, and the rows of {name} are tokenised already. Leave it out.")
 
 
 def great_loss(report: Report) -> str | None:

@@ -59,7 +59,12 @@ def test_the_verdict_the_counts_and_the_tokens_are_the_factorys(tokenizer):
     @given(st.lists(st.sampled_from(ROWS), min_size=1, max_size=4), st.fixed_dictionaries(OPTIONS))
     def compare(rows, options):
         options = options | {"fast": False, "shift_labels": False}
-        report = check_dataset(rows, tokenizer, **options)
+        try:
+            report = check_dataset(rows, tokenizer, **options)
+        except OptionError as error:
+            with pytest.raises(OptionError, match=str(error).split()[0]):
+                make_sft_dataset(rows, tokenizer, **options)
+            return
         shown = [inspect_row(rows, tokenizer, row=number, **options) for number in range(len(rows))]
         report._repr_html_()
         refused = {p for each in report.findings if each.outcome == "refused" for p in each.problems()}
@@ -67,7 +72,8 @@ def test_the_verdict_the_counts_and_the_tokens_are_the_factorys(tokenizer):
         seen.update(["ok"] * report.ok + ["refused"] * bool(refused))
         errors = {each.kind for each in report.findings if each.severity == "error"}
         # A loss that the options ask for fails the check alone.
-        if errors - {"replies_cut_off", "lost_reasoning"} - ({"targets_cut"} if options["overflow"] else set()):
+        asked = options["overflow"] or options["preprocessing"]
+        if errors - {"replies_cut_off", "lost_reasoning"} - ({"targets_cut"} if asked else set()):
             with pytest.raises(SFTDataError) as caught:
                 make_sft_dataset(rows, tokenizer, **options)
             assert not refused or refused == set(caught.value.problems)

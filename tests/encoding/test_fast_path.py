@@ -85,12 +85,12 @@ def test_bridges_pairs_take_the_fast_encoder(gpt2):
     rows = [{"prompt": f"question {n}", "completion": f"answer {n}"} for n in range(20)]
     config = PromptCompletionSFTPreprocessingConfig(separator=" ")
     dataset = make_sft_dataset(rows, reference("gpt2"), preprocessing=config, shift_labels=True)
-    assert read_report(dataset).paths == {"fastokens": 39, "texts for the tokenizer": 1}
+    assert read_report(dataset).paths == {"texts for the fast encoder": 39, "texts for the tokenizer": 1}
     assert list(dataset["input_ids"]) == [gpt2.encode(f"question {n} answer {n}") for n in range(20)]
 
 
 def test_a_late_disagreement_discards_everything_that_the_fast_encoder_made(monkeypatch):
-    encode = fast._Engine.encode
+    encode = fast._SpanEncoder.encode
 
     def faulty(self, batch):
         """Wrong on one unchecked row of the first chunk, and on all of the second."""
@@ -101,7 +101,7 @@ def test_a_late_disagreement_discards_everything_that_the_fast_encoder_made(monk
                 encoded[index] = encoded[index]._replace(ids=encoded[index].ids + 1)
         return encoded
 
-    monkeypatch.setattr(fast._Engine, "encode", faulty)
+    monkeypatch.setattr(fast._SpanEncoder, "encode", faulty)
     rows = plain_rows(2600)
     dataset = make_sft_dataset(rows, reference("smol"), num_proc=1)
     assert "disagreed with the reference" in str(read_report(dataset))

@@ -220,7 +220,7 @@ def make_conversation(messages: list[Message], fields: Fields, wrap_tools: bool 
     for index, key, carried in tools_on_messages(messages):
         known, tools_key = tools or [], None if tools else (index, key)
         tools = known + [tool for tool in read_tools(carried, fields, wrap=True) or () if not _is_among(tool, known)]
-    if len(messages) > 2:
+    if "tool" in [message.role for message in messages]:
         order_results(messages)
     if tools and messages[0].role == "system" and lists_tools(messages[0].content, tools):
         tools = None

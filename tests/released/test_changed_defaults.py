@@ -5,6 +5,7 @@ import json
 import re
 
 import pytest
+import transformers
 
 from nemo_sft import SFTDataError
 from tests.released.changed_defaults import CASES, RECORD, RUNS, listed, loader
@@ -17,6 +18,8 @@ def named_options(refusal):
 
 @pytest.mark.parametrize(("case", "way"), RUNS)
 def test_the_same_batches_with_no_option_or_those_that_the_refusal_names(case, way):
+    if way == "stream" and transformers.__version__.startswith("4."):
+        pytest.skip("A stream knows its tokenizer by its definition, and the record has that of transformers 5.")
     state, expected = json.loads(RECORD.read_text())[f"{case}: {way}"]
     options = {}
     if not CASES[case][-1] or way == "megatron":

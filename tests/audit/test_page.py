@@ -104,7 +104,7 @@ def test_notebook_displays_leave_their_host_alone(page, smol):
     before = page.locator("#host").evaluate(look)
     page.set_content(f"{host}<div id='row'>{row._repr_html_()}</div>{report._repr_html_()}")
     assert page.locator("#host").evaluate(look) == before
-    assert page.locator("#row mark").all_text_contents() == ["Hello.<|im_end|>"]
+    assert page.locator("#row mark").all_text_contents() == ["Hello.<|im_end|>", "No.<|im_end|>"]
     assert "<b>Hi</b>" in page.locator("#row .ns-ignored").first.text_content()
     assert "More More" in page.locator("#row del").text_content()
     assert page.locator(".nemo-sft h1").inner_text() == "Fit to train"

@@ -388,3 +388,24 @@ def test_a_trainer_maps_the_weight_of_tokenised_rows(smol):
     rows = [{"input_ids": [5, 6, 7], "labels": [-100, 6, 7], "score": 0.5}]
     data = SFTDataModule(rows, tokenizer=smol, seq_length=4, columns={"weight": "score"})
     assert next(iter(data.train_dataloader()))["loss_weights"].tolist() == [[0, 0.5, 0.5, 0]]
+
+
+@pytest.mark.parametrize("is_prepared", [False, True])
+def test_a_weight_on_a_dataset_of_pairs_is_refused_unless_it_is_ignored(smol, is_prepared):
+    from datasets import Dataset
+
+    from nemo_sft import make_preference_dataset
+
+    def ids(source, **options):
+        data = SFTDataModule(source, tokenizer=smol, seq_length=16, **options)
+        return [batch["input_ids"].tolist() for batch in data.train_dataloader()]
+
+    rows = [{"prompt_ids": [5, 6], "chosen_ids": [7, 8], "rejected_ids": [9, 8]}]
+    pairs = make_preference_dataset(rows, smol) if is_prepared else Dataset.from_list(rows)
+    with pytest.raises(SFTDataError, match="a pair cannot carry"):
+        ids(pairs.add_column("weight", [0.5]))
+    assert ids(pairs.add_column("weight", [0.5]), ignore=["weight"]) == ids(pairs)
+    assert ids(pairs.add_column("weight", [1.0])) == ids(pairs)
+    other = {"prompt_ids": [3], "chosen_ids": [4], "rejected_ids": [5]}
+    both = Dataset.from_list([*rows, other]).add_column("weight", [1, 0])
+    assert ids(both, on_unsupervised="drop") == ids(pairs)

@@ -24,6 +24,8 @@ from nemo_sft.core.options import TABLE, Options, Stage, defaults_of, names_at
 from nemo_sft.encoding.tasks.pairs import pair_options
 from nemo_sft.encoding.token_rows import MASK_KEYS
 from nemo_sft.factories import prepare_examples, prepare_pairs
+from nemo_sft.formats.values import fold_name
+from nemo_sft.formats.weights import ROW_WEIGHTS
 from nemo_sft.loading.mixture import SourceSpec
 from nemo_sft.pipeline.pipeline import Pipeline
 from nemo_sft.pipeline.report import Report
@@ -247,15 +249,16 @@ class SplitSource:
                 f'layout="{run.layout.name}" would learn the rejected sides too.'
             )
         pair_options(Options(**options))
-        if self._is_used_as_it_is(options):
-            return PreparedSource(self._source, holds_pairs=True)
         source, indexed = self._source, None
+        # A pair cannot carry a weight, so the pipeline must see one to refuse it.
+        columns = source.column_names if isinstance(source, Dataset) else ()
+        weights = [name for name in columns if fold_name(name) in ROW_WEIGHTS]
+        if not weights and self._is_used_as_it_is(options):
+            return PreparedSource(source, holds_pairs=True)
         if isinstance(source, Dataset) and source.format["type"] != "custom":
             indexed = indexed_pairs(source)
             if options.get("transform") is None:
-                source = source.select_columns(
-                    [key for key in (*ID_KEYS, *SIDE_MASK_KEYS) if key in source.column_names]
-                )
+                source = source.select_columns([key for key in (*ID_KEYS, *SIDE_MASK_KEYS, *weights) if key in columns])
         if options.get("overflow") is not None:
             options = {"seq_length": run.seq_length} | options
         examples = prepare_pairs(source, run.tokenizer(), **options)

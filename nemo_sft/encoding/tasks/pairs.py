@@ -99,7 +99,8 @@ class PairTask(Task):
         return _SideEncoder(self.encoder)
 
     def draft(self, row: Row, *, with_uncut: bool) -> Drafted:
-        if row_weight(row, self.options)[0] not in (0, 1):
+        weight, taken = row_weight(row, self.options)
+        if weight not in (0, 1):
             raise RowError(
                 "it has a weight other than 0 and 1, which a pair cannot carry. Name that column in `ignore`.",
                 "bad_weight",
@@ -107,8 +108,9 @@ class PairTask(Task):
         sides = self._as_served
         if row.get(PROMPT_KEY) is not None:
             examples = in_vocabulary(_read_tokens(row), self.encoder.tokenizer.vocabulary)
-            reading = Reading.of_columns(row, TOKEN_IDS, _BESIDE_TOKEN_IDS)
-            return Drafted([reading], candidates=list(map(Candidate, examples)), state=(sides, None))
+            reading = Reading.of_columns(row, TOKEN_IDS, _BESIDE_TOKEN_IDS | taken)
+            candidates = [Candidate(example, row_weight=weight) for example in examples]
+            return Drafted([reading], candidates=candidates, state=(sides, None))
         pair = read_pair(row, self.options)
         try:
             drafts = sides.draft(pair)

@@ -73,7 +73,9 @@ def examine(model: Any, trust_remote_code: bool, seq_length: int | None) -> Mode
     name = getattr(model, "name_or_path", None) or type(model).__name__
     embeddings = embedding_count(model) or getattr(config, "vocab_size", None)
     context = getattr(config, "max_position_embeddings", None)
-    return ModelFacts(name, leak, embeddings, context, stops_of(model), why_no_trees(model, seq_length or 1))
+    cause = why_no_trees(model, seq_length or 1, seq_length or 1)
+    no_trees = cause and f"This {type(model).__name__} cannot share prefixes: {cause}."
+    return ModelFacts(name, leak, embeddings, context, stops_of(model), no_trees)
 
 
 def _load(name: str, trust_remote_code: bool) -> Any:

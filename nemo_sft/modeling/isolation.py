@@ -266,14 +266,55 @@ def prepare_for_trees(model: nn.Module, seq_length: int) -> None:
     _passed[part] = seq_length
 
 
-def why_no_trees(model: nn.Module, seq_length: int) -> str | None:
-    """Why `prepare_for_trees` would refuse the model, which keeps the attention that it has."""
+class CannotTry(Exception):
+    """The model cannot be run here, even on one example: its weights are absent, or it needs another device."""
+
+
+def why_no_packs(model: nn.Module, width: int | None, longest: int) -> str | None:
+    """Why packs of `width` cells (None: any width), with examples of up to `longest` tokens, would be inexact."""
+    _require_runnable(model)
+    if (alone := most_tokens_together(model)) is not None and longest > alone[0]:
+        return alone[1]
+    for limit, cause in _length_limits(text_config(pretrained_part(model))):
+        by_width = "place in the row" in cause or ("chunks" in cause and not compat.MASKS_FOLLOW_POSITIONS)
+        if by_width and (width is None or width > limit):
+            return f"{cause} beyond {limit:,} tokens"
+    try:
+        check_isolation(model)
+    except PackingLeakError as error:
+        return _cause(error)
+    return None
+
+
+def why_no_trees(model: nn.Module, width: int | None, longest: int) -> str | None:
+    """As `why_no_packs`, for trees. The model keeps the attention that it has."""
+    _require_runnable(model)
     try:
         with attention_restored(model):
-            prepare_for_trees(model, seq_length)
+            prepare_for_trees(model, max(width or 0, longest))
     except PackingLeakError as error:
-        return str(error).partition("\n")[0]
+        return _cause(error)
     return None
+
+
+def most_tokens_together(model: nn.Module) -> tuple[int, str] | None:
+    """The length beyond which an example is exact only alone in a batch and unpadded, with the cause."""
+    limits = [each for each in _length_limits(text_config(pretrained_part(model))) if "rotary" in each[1]]
+    return min(((limit, f"{cause} beyond {limit:,} tokens") for limit, cause in limits), default=None)
+
+
+def _cause(error: PackingLeakError) -> str:
+    return str(error).partition("\n")[0].partition(": ")[2].removesuffix(".")
+
+
+def _require_runnable(model: nn.Module) -> None:
+    with probing(model) as probe:
+        if probe.device.type == "meta":
+            raise CannotTry("its weights are not loaded")
+        try:
+            probe.alone(probe.tokens(2))
+        except Exception as error:
+            raise CannotTry(f"{type(error).__name__}: {error}") from error
 
 
 class _TreeProbe(Probe):

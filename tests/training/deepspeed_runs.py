@@ -11,7 +11,8 @@ from torch.utils.data import DataLoader
 
 from nemo_sft import PackingCollator, PackingLeakError, SFTDataError, check_isolation
 from tests.serving import sharded
-from tests.training import architectures, runs, toy
+from tests.training import architectures, runs, tiled_ranks, toy
+from tests.training.heads import HEADS
 from tests.training.test_loss import OwnModule
 from tests.training.two_ranks import EXAMPLES, RANK, saver
 
@@ -71,6 +72,27 @@ def isolation_verdict(name):
     return refusal(lambda: check_isolation(model), PackingLeakError)
 
 
+def tiling_verdict(kind):
+    sharding = {"stage": 3, "stage3_param_persistence_threshold": 0, "stage3_max_reuse_distance": 0}
+    sharding |= {"reduce_bucket_size": 10**5, "stage3_prefetch_bucket_size": 0}
+    config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": sharding, "zero_allow_untested_optimizer": True}
+    model, reference = HEADS[kind](), tiled_ranks.trained_alone(HEADS[kind](), [0, 1])
+    optimizer = torch.optim.SGD([each for each in model.parameters() if each.requires_grad], tiled_ranks.LR)
+    engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config | {"gradient_clipping": 0})
+
+    def descend(loss):
+        engine.backward(loss)
+        engine.step()
+
+    return tiled_ranks.verdict(engine, reference, descend)
+
+
+def tiles(folder):
+    """DeepSpeed replaces torch's `linear` for good, so this has its own processes."""
+    deepspeed.init_distributed("gloo")
+    return {kind: tiling_verdict(kind) for kind in tiled_ranks.KINDS}
+
+
 def lightning(folder):
     results = {stage: lightning_run(stage) for stage in (1, 3)}
     results[2] = lightning_run(2, EXAMPLES, saver(folder / "saved", 1))
@@ -105,4 +127,6 @@ def packed_trainer(folder):
 
 if __name__ == "__main__":
     part, folder = sys.argv[1], Path(sys.argv[2])
-    torch.save({"lightning": lightning, "hf": packed_trainer}[part](folder), folder / f"{part}-{RANK}.pt")
+    torch.save(
+        {"lightning": lightning, "hf": packed_trainer, "tiles": tiles}[part](folder), folder / f"{part}-{RANK}.pt"
+    )

@@ -1,7 +1,6 @@
 """Run by test_liger.py in a process of its own, since Liger replaces code in transformers for good."""
 
 import sys
-import warnings
 from pathlib import Path
 
 import torch
@@ -16,37 +15,35 @@ EXAMPLES = toy.rows(6, longest=12)
 BALANCED = {"output_router_logits": True, "router_aux_loss_coef": 0.5}
 HEAD_ADAPTER = {"r": 2, "target_modules": ["lm_head"], "task_type": "CAUSAL_LM"}
 # Triton's interpreter is slow, and cannot run the kernels of the norm and of SwiGLU.
-LOSS_ONLY = {"liger_kernel_config": {"rope": False, "rms_norm": False, "swiglu": False}}
+FORWARD_ONLY = {"liger_kernel_config": {"rope": False, "rms_norm": False, "swiglu": False}}
 
 
 def train(folder, model, arguments, **options):
-    projections = []
-    model.lm_head.register_forward_hook(lambda head, *_: projections.append(head.training))
+    made = [0]
+    model.lm_head.register_forward_hook(lambda head, _, logits: made.append(head.training * logits.shape[1]))
     arguments = {"use_liger_kernel": True, "gradient_accumulation_steps": 2, "logging_steps": 1} | arguments
     trainer = runs.packed_trainer(folder, EXAMPLES, model, arguments, eval_dataset=EXAMPLES[:2], **options)
-    with warnings.catch_warnings(record=True) as caught:
-        trainer.train()
+    trainer.train()
     return {
         "steps": trainer.steps,
         "weights": toy.weights(trainer.model),
         "losses": [log["loss"] for log in trainer.state.log_history[:-1]],
         "eval_loss": trainer.evaluate()["eval_loss"],
-        "projections in training": sum(projections),
-        "warnings": " ".join(str(each.message) for each in caught),
+        "most logits": max(made),
+        "forward": model.forward.__module__,
     }
 
 
 def main(folder):
     model = toy.model()
-    results = {"smoothed": train(folder, model, {"label_smoothing_factor": 0.1} | LOSS_ONLY)}
+    results = {"smoothed": train(folder, model, {"label_smoothing_factor": 0.1} | FORWARD_ONLY)}
     loss = batch_loss(model, filler(packing=True)).cross_entropy
     results["filler"] = [loss.detach(), *torch.autograd.grad(loss, list(model.parameters()))]
     model.load_state_dict(toy.model().state_dict())
-    with warnings.catch_warnings(record=True) as caught:
-        total = batch_loss(model.train(), batch := tree_batch(ALL_CASES)).cross_entropy
-    results["tree"] = total.item() / len(batch["term_cells"]), " ".join(str(each.message) for each in caught)
-    results["experts"] = train(folder, toy.model("moe", **BALANCED), LOSS_ONLY)
-    results["head adapter"] = train(folder, toy.model(), LOSS_ONLY, peft_config=LoraConfig(**HEAD_ADAPTER))
+    total = batch_loss(model.train(), batch := tree_batch(ALL_CASES)).cross_entropy
+    results["tree"] = total.item() / len(batch["term_cells"])
+    results["experts"] = train(folder, toy.model("moe", **BALANCED), FORWARD_ONLY)
+    results["head adapter"] = train(folder, toy.model(), FORWARD_ONLY, peft_config=LoraConfig(**HEAD_ADAPTER))
     results["more kernels"] = train(folder, toy.model(), {"liger_kernel_config": {"rms_norm": False, "swiglu": False}})
     torch.save(results, folder / "results.pt")
 

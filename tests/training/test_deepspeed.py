@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests.serving import sharded
-from tests.training import runs, toy
+from tests.training import runs, tiled_ranks, toy
 from tests.training.launching import launch
 from tests.training.test_distributed import global_steps
 from tests.training.two_ranks import EXAMPLES
@@ -60,6 +60,11 @@ def test_zero_3_in_bf16_refuses_leaking_models_only(lightning):
     for name in ("bloom", "mamba", "recurrent_gemma"):
         assert "cannot train on packed batches" in lightning[0]["isolation", name]
     assert lightning[0]["isolation", "llama"] is lightning[0]["isolation", "qwen3_moe"] is None
+
+
+def test_zero_3_with_unequal_tiles_or_none(tmp_path):
+    for verdicts in results_of("tiles", tmp_path, 2):
+        assert verdicts == dict.fromkeys(tiled_ranks.KINDS, "exact and tiled")
 
 
 @pytest.mark.parametrize("stage", [2, 3])

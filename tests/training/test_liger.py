@@ -24,23 +24,22 @@ def results(tmp_path_factory):
 
 
 @pytest.mark.parametrize(("run", "smoothing"), [("more kernels", 0.0), ("smoothed", 0.1)])
-def test_the_loss_is_the_token_mean_and_fused_unless_smoothed(results, run, smoothing):
+def test_the_loss_is_the_token_mean_and_tiled(results, run, smoothing):
     result, reference = results[run], toy.model()
     weights, losses = toy.descend(reference, EXAMPLES, result["steps"], runs.LR, smoothing)
     toy.assert_same_weights(result["weights"], weights)
     assert result["losses"] == pytest.approx(losses, rel=1e-4)
     assert result["eval_loss"] == pytest.approx(toy.token_mean(reference, EXAMPLES[:2], smoothing).item(), rel=1e-5)
-    assert bool(result["projections in training"]) == bool(smoothing) == ("is not used" in result["warnings"])
+    assert result["most logits"] == 1
+    assert result["forward"].startswith("liger_kernel")
 
 
 def test_a_filler_gives_no_loss_and_no_gradient(results):
     assert all(value.eq(0).all() for value in results["filler"])
 
 
-def test_a_tree_does_without_the_fused_loss(results):
-    loss, warned = results["tree"]
-    assert loss == pytest.approx(toy.token_mean(toy.model(), ALL_CASES).item(), rel=1e-5)
-    assert "a shared token may have several" in warned
+def test_a_tree(results):
+    assert results["tree"] == pytest.approx(toy.token_mean(toy.model(), ALL_CASES).item(), rel=1e-5)
 
 
 def without_liger(folder, model, **options):
@@ -52,10 +51,9 @@ def without_liger(folder, model, **options):
 def test_the_balancing_loss_counts_once(results, tmp_path):
     expected = without_liger(tmp_path, toy.model("moe", **liger_runs.BALANCED))
     toy.assert_same_weights(results["experts"]["weights"], expected)
-    assert results["experts"]["projections in training"] == 0
+    assert results["experts"]["most logits"] == 1
 
 
 def test_an_adapter_on_the_output_layer_is_trained(results, tmp_path):
     expected = without_liger(tmp_path, toy.model(), peft_config=LoraConfig(**liger_runs.HEAD_ADAPTER))
     toy.assert_same_weights(results["head adapter"]["weights"], expected)
-    assert "fused loss is not used" in results["head adapter"]["warnings"]

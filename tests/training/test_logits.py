@@ -26,14 +26,17 @@ def whole_loss(model, batch):
 
 
 @pytest.mark.parametrize("name", architectures.ARCHITECTURES)
-def test_every_model_projects_the_targets_alone_with_the_same_loss(name):
-    model, made = architectures.build(name, vocab_size=toy.VOCABULARY).eval(), []
+def test_a_model_that_makes_its_own_logits_projects_the_targets_alone(name):
+    model, made, read = architectures.build(name, vocab_size=toy.VOCABULARY).eval(), [], []
     batch = PaddingCollator(toy.tokenizer(), shifted=False)(EXAMPLES[:3])
     expected, head = whole_loss(model, batch), model.get_output_embeddings()
+    # Logits that are read cannot be deferred.
+    head.register_forward_hook(lambda _, __, logits: read.append(logits.sum().item()))
+    batch_loss(model, batch)
     with head.register_forward_hook(lambda _, __, logits: made.append(logits.shape[:-1].numel())):
         torch.testing.assert_close(batch_loss(model, batch).cross_entropy, expected)
     assert made == [(batch["labels"] != -100).sum()]
-    assert not head._forward_hooks
+    assert len(head._forward_hooks) == 1
     assert not head._forward_pre_hooks
 
 
@@ -58,6 +61,7 @@ def test_compiled_code_is_not_compiled_again_for_each_batch(compiled):
 def test_no_float32_copy_of_the_logits_is_kept_for_the_backward_pass(upcast):
     model, batch, kept = toy.model(), next(packs()), []
     model.forward = torch.autocast("cpu")(model.forward)
+    model.lm_head.register_forward_hook(lambda _, __, logits: None if logits.any() else logits)  # Not deferred.
     expected = torch.autograd.grad(batch_loss(model, batch, all_logits=True).cross_entropy, model.lm_head.weight)
     if upcast:
         model.forward = convert_outputs_to_fp32(model.forward)
@@ -88,6 +92,7 @@ def test_the_loss_and_the_mask_read_nothing_back_from_the_device(kind):
 
     model, stock, meta = toy.model(kind), toy.model(kind).to("meta"), torch.device("meta")
     assert use_packed_attention(model)
+    batch_loss(model, next(packs()))  # The first call tries the model, which does read.
     batch = move_batch(next(packs()), meta)
     try:
         theirs = reads(lambda: stock(**batch))
@@ -100,7 +105,7 @@ def test_the_loss_and_the_mask_read_nothing_back_from_the_device(kind):
 
 
 def test_the_output_layer_may_be_on_another_device_than_the_batch():
-    model = toy.model()
+    batch_loss(model := toy.model(), next(packs()))
     model.lm_head.to("meta")
     model.model.norm.register_forward_hook(lambda _, __, hidden: hidden.to("meta"))
     with Operations() as operations:

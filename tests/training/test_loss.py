@@ -8,7 +8,7 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from torch.utils.data import DataLoader
 
-from nemo_sft import PackingCollator, PackingLeakError, SFTDataError, SFTModule, token_mean_loss
+from nemo_sft import PackingCollator, PackingLeakError, PaddingCollator, SFTDataError, SFTModule, token_mean_loss
 from nemo_sft.loading.loader import BatchLoader
 from nemo_sft.modeling.loss import batch_loss
 from nemo_sft.packing.schedule import Geometry
@@ -136,7 +136,8 @@ def test_the_balancing_loss_of_a_mixture_of_experts_is_trained():
         return toy.model("moe", output_router_logits=True, router_aux_loss_coef=0.5)
 
     module, reference, data = runs.sgd_module(made()), made(), toy.data(DATASET, batch_size=2)
-    outputs = reference(**next(iter(data.train_dataloader())))
+    examples = [EXAMPLES[number] for number in toy.numbers(next(iter(data.train_dataloader())))]
+    outputs = reference(**PaddingCollator(toy.tokenizer(), shifted=False)(examples))
     assert outputs.aux_loss > 0
     outputs.loss.backward()
     torch.optim.SGD(reference.parameters(), lr=runs.LR).step()

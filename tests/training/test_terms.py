@@ -7,9 +7,10 @@ from hypothesis import strategies as st
 from torch.nn.functional import cross_entropy
 
 from nemo_sft import PackingCollator, PaddingCollator, SFTDataError
-from nemo_sft.modeling import loss
-from nemo_sft.modeling.loss import batch_loss, summed_cross_entropy
+from nemo_sft.modeling import tiles
+from nemo_sft.modeling.loss import batch_loss
 from nemo_sft.modeling.terms import LossTerms, terms_of
+from nemo_sft.modeling.tiles import summed_cross_entropy
 from tests.batching.reference import predictions, row, sequences, tokens
 from tests.training import toy
 
@@ -40,7 +41,7 @@ def test_the_summed_loss_and_its_gradient_are_torchs(triples, weighted, smoothin
     logits = (4 * torch.randn(5, 7, generator=torch.Generator().manual_seed(0))).to(dtype).requires_grad_()
     expected = one_by_one(logits.to(torch.promote_types(dtype, torch.float32)), triples, smoothing)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(loss, "_LOGITS_AT_ONCE_ON_CPU", 14)
+        patch.setattr(tiles, "_BLOCK_LOGITS_ON_CPU", 14)
         found = summed_cross_entropy(logits, made(triples, weighted), smoothing)
         torch.testing.assert_close(found, expected)
         torch.testing.assert_close(

@@ -119,6 +119,7 @@ class Recording(TorchFunctionMode):
         # By `id`. Each tensor is kept, so that no other gets its id.
         self._made: dict[int, tuple[_Made, Tensor]] = {}
         self._count, self._followed = 0, True
+        self._zero_3 = None if inspect.isbuiltin(functional.linear) else _Zero3Linear()
 
     @contextmanager
     def watching(self, head: nn.Module, *, whole: bool) -> Iterator[None]:
@@ -137,24 +138,20 @@ class Recording(TorchFunctionMode):
             self._note_product(stand_in, inputs.pop(), [w for w in head.parameters() if w.requires_grad], head)
             stack.enter_context(self)
 
-        def note_linear(layer: Any, arguments: object, result: Tensor) -> Tensor:
-            return self._linear(inputs.pop(), layer.weight, layer.bias)
-
         with ExitStack() as stack:
             if whole:
                 stack.enter_context(head.register_forward_pre_hook(shorten, prepend=True))
                 stack.enter_context(head.register_forward_hook(note_head))
             else:
                 stack.enter_context(head.register_forward_pre_hook(start))
-                # ZeRO-3 replaces torch's `linear` with a function that no mode is told of.
-                for layer in () if inspect.isbuiltin(functional.linear) else head.modules():
-                    if type(layer) is nn.Linear and layer.out_features == self.recipe.width:
-                        stack.enter_context(layer.register_forward_pre_hook(shorten))
-                        stack.enter_context(layer.register_forward_hook(note_linear, prepend=True))
+                for layer in head.modules() if self._zero_3 is not None else ():
+                    stack.enter_context(layer.register_forward_hook(self._note_zero_3_product, prepend=True))
             yield
 
     def leads_to(self, logits: Tensor) -> bool:
         """End the recipe at the stand-in that the model returned as its logits, if every call was followed there."""
+        if self._zero_3 is not None and self._zero_3.skipped:
+            return False
         if not self._followed or id(logits) not in self._made or logits.shape[:-1] != (1, 1):
             return False
         last, steps = self._made[id(logits)][0], self.recipe.steps
@@ -173,6 +170,8 @@ class Recording(TorchFunctionMode):
         if not any(id(each) in self._made for each in tree_leaves((args, keywords))):
             if name == "linear" and not enclosed and self._is_product(*args, **keywords):
                 return self._linear(*args, **keywords)
+            if self._zero_3 is not None and not torch.is_grad_enabled():
+                return self._zero_3.call(function, args, keywords, self._is_product)
             return function(*args, **keywords)
         result = function(*args, **keywords)
         if isinstance(result, Tensor) or name == "__setitem__":
@@ -201,6 +200,10 @@ class Recording(TorchFunctionMode):
         self._note_product(stand_in, input, [each.clone() if self._copies_weights else each for each in weights])
         return stand_in
 
+    def _note_zero_3_product(self, layer: nn.Module, arguments: object, result: object) -> Tensor | None:
+        skipped = self._zero_3 and self._zero_3.skipped.pop(id(result), None)
+        return self._linear(*skipped[1:]) if skipped else None
+
     def _note_product(
         self, stand_in: Tensor, rows: Tensor, weights: Sequence[Tensor], layer: nn.Module | None = None
     ) -> None:
@@ -223,6 +226,35 @@ class Recording(TorchFunctionMode):
         self.recipe.constants.append(len(self.tensors))
         self.tensors.append(value.clone() if self._copies_weights else value)
         return _Held(len(self.tensors) - 1)
+
+
+class _Zero3Linear:
+    """ZeRO-3 replaces torch's `linear` with a Function, of which a mode sees only `input.matmul(weight.t()) += bias`.
+
+    That product is skipped here, and is noted when its layer returns.
+    """
+
+    def __init__(self) -> None:
+        # The latest transpose, and its weight.
+        self._transposed: tuple[Any, Any] = None, None
+        # By the id of what was returned in a product's place: that, the input, the weight and any bias.
+        self.skipped: dict[int, list[Tensor]] = {}
+
+    def call(
+        self, function: Any, args: tuple[Any, ...], keywords: dict[str, Any], is_product: Callable[..., bool]
+    ) -> Any:
+        name, (transposed, weight) = getattr(function, "__name__", ""), self._transposed
+        if name == "matmul" and args[-1] is transposed and is_product(args[0], weight):
+            placeholder = args[0].new_zeros(1, 1, len(weight))
+            self.skipped[id(placeholder)] = [placeholder, args[0], weight]
+            return placeholder
+        if name == "add_" and id(args[0]) in self.skipped:
+            self.skipped[id(args[0])].append(args[1])
+            return args[0]
+        result = function(*args, **keywords)
+        if name == "t":
+            self._transposed = result, args[0]
+        return result
 
 
 class _StandIn(torch.autograd.Function):

@@ -39,7 +39,7 @@ class Dequantise(torch.autograd.Function):
     @staticmethod
     def backward(context, upstream):
         codes, scale = context.saved_tensors
-        return upstream @ (codes * scale), None, None
+        return upstream @ (codes * scale).to(upstream), None, None
 
 
 class Quantised(nn.Module):

@@ -31,12 +31,12 @@ def test_a_model_that_makes_its_own_logits_projects_the_targets_alone(name):
     batch = PaddingCollator(toy.tokenizer(), shifted=False)(EXAMPLES[:3])
     expected, head = whole_loss(model, batch), model.get_output_embeddings()
     # Logits that are read cannot be deferred.
-    head.register_forward_hook(lambda _, __, logits: read.append(logits.sum().item()))
+    model.register_forward_hook(lambda _, __, outputs: read.append(outputs.logits.sum().item()))
     batch_loss(model, batch)
     with head.register_forward_hook(lambda _, __, logits: made.append(logits.shape[:-1].numel())):
         torch.testing.assert_close(batch_loss(model, batch).cross_entropy, expected)
     assert made == [(batch["labels"] != -100).sum()]
-    assert len(head._forward_hooks) == 1
+    assert not head._forward_hooks
     assert not head._forward_pre_hooks
 
 
@@ -61,7 +61,7 @@ def test_compiled_code_is_not_compiled_again_for_each_batch(compiled):
 def test_no_float32_copy_of_the_logits_is_kept_for_the_backward_pass(upcast):
     model, batch, kept = toy.model(), next(packs()), []
     model.forward = torch.autocast("cpu")(model.forward)
-    model.lm_head.register_forward_hook(lambda _, __, logits: None if logits.any() else logits)  # Not deferred.
+    model.register_forward_hook(lambda _, __, outputs: None if outputs.logits.any() else outputs)  # Not deferred.
     expected = torch.autograd.grad(batch_loss(model, batch, all_logits=True).cross_entropy, model.lm_head.weight)
     if upcast:
         model.forward = convert_outputs_to_fp32(model.forward)

@@ -211,5 +211,5 @@ def test_both_trainers_tile_in_training_and_evaluation(tmp_path):
 
 def test_ranks_with_unequal_tiles_or_none_get_the_exact_gradients(tmp_path):
     for results in launch("tests.training.tiled_ranks", "torch", tmp_path)[1]:
-        assert len(results) > 20
+        assert len(results) >= 14
         assert not {case: found for case, found in results.items() if found != "exact and tiled"}

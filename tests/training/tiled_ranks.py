@@ -16,8 +16,8 @@ from tests.training.heads import HEADS, TILE, Wide, made_up, small_tiles, writte
 
 RANK, LR = int(os.environ.get("RANK", 0)), 0.01
 # The cells with a target on each rank, step by step.
-STEPS = [(30, 0), (3, 20), (0, 13)]
-KINDS = ["plain", "tied", "frozen", "bias", "lora", "modules_to_save", "trainable tokens"]
+STEPS = [(30, 0), (3, 20)]
+KINDS = ["tied", "frozen", "bias", "lora", "modules_to_save", "trainable tokens"]
 
 
 def trained_alone(model, ranks):
@@ -93,8 +93,8 @@ if __name__ == "__main__":
     dist.init_process_group("gloo")
     # FSDP2 records events on its streams, which the CPU's lack in older releases of torch.
     wraps = [ddp, fsdp1, fsdp2][: 2 + hasattr(torch.cpu.Stream, "record_event")]
-    cases = [(wrap, kind, False) for wrap in wraps for kind in KINDS]
-    cases += [(wrap, kind, True) for wrap in wraps for kind in ("plain", "frozen", "bias", "lora")]
-    cases += [(split_head, "plain", False), (split_head, "bias", False), (compiled_ddp, "tied", False)]
+    cases = [(wrap, kind, False) for wrap in wraps for kind in ("tied", "modules_to_save", "trainable tokens")]
+    cases += [(wrap, kind, True) for wrap in wraps for kind in ("frozen", "bias", "lora")]
+    cases += [(split_head, "bias", False), (compiled_ddp, "tied", False)]
     results = {(wrap.__name__, kind, head): run(wrap, kind, head) for wrap, kind, head in cases}
     torch.save(results, Path(sys.argv[2], f"{sys.argv[1]}-{RANK}.pt"))

@@ -60,8 +60,9 @@ benchmark: .venv/installed-dev
 
 benchmark-training: .venv/installed-dev
 	$(BIN)/python benchmarks/training.py squad $(ARGS)
-	$(BIN)/python benchmarks/training.py split $(ARGS)
-	$(BIN)/python benchmarks/training.py distinct $(ARGS)
+	$(BIN)/python benchmarks/training.py squad-shared $(ARGS)
+	$(BIN)/python benchmarks/training.py chats $(ARGS)
+	$(BIN)/python benchmarks/training.py reasoning
 
 .venv/installed: requirements.txt setup.cfg
 	$(PYTHON) -m venv .venv

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from datasets import Dataset
 from torch.utils.data import Dataset as TorchDataset
@@ -12,13 +12,14 @@ from torch.utils.data import Dataset as TorchDataset
 from nemo_sft.batching.layouts import Layout, TreeLayout
 from nemo_sft.core.errors import OptionError, Origin, SFTDataError
 from nemo_sft.core.options import Options, Stage, require_choice, require_count
+from nemo_sft.loading.form import Form, SplitFacts
 from nemo_sft.loading.loader import BatchLoader, TorchLoader
 from nemo_sft.loading.mixture import Mixture, SourceShare, SourceSpec, as_source_spec, names_sources
 from nemo_sft.loading.plans import Plan, SourcesPlan, StreamPlan, TablePlan
 from nemo_sft.loading.position import History
 from nemo_sft.loading.preparing import Adapter, Preparation, PreparedSource, SplitSource, refusal
 from nemo_sft.loading.units import unit_type
-from nemo_sft.packing.schedule import Geometry, PackingRules
+from nemo_sft.packing.schedule import Geometry, Packing, PackingRules, Sharing
 from nemo_sft.packing.trees import DEFAULT_GROUP_SIZE
 from nemo_sft.pipeline.report import Report
 from nemo_sft.pipeline.stream import Stream
@@ -56,13 +57,20 @@ class Split:
     training: bool
     sources: dict[str, SplitSource] = field(default_factory=dict)
     prepared: dict[str, PreparedSource] = field(default_factory=dict)
+    facts: SplitFacts | None = None
+    # The form that was chosen for the model, or that a checkpoint has.
+    form: Form | None = None
     plan: Plan | None = None
+
+    def take_form(self, form: Form | None) -> None:
+        self.form, self.plan = form, self.plan if form == self.form else None
 
 
 class RunData:
     """Lightning's DataModule and transformers' Trainer each hold one, and tell it only how their loops run.
 
-    The packing arguments are those of `SFTDataModule`.
+    The packing arguments are those of `SFTDataModule`. Those that are None give plain packs, unless a split is given
+    another form.
 
     Args:
         tokenizer: Returns the tokenizer. It is called only if some source is not prepared yet.
@@ -78,35 +86,36 @@ class RunData:
         options: Mapping[str, Any],
         *,
         seq_length: int | None,
-        packing: bool | Literal["first_fit"],
+        packing: Packing | None,
         layout: Layout,
         shuffle: bool,
         seed: int,
         buffer_size: int,
         max_segments: int | None,
-        share_prefixes: bool,
+        share_prefixes: Sharing | None,
         max_group_size: int | None,
         eval_packing: bool | None = None,
         adapter: Adapter | None = None,
         takes_pairs: bool = False,
     ) -> None:
-        require_choice("packing", packing, (True, "first_fit", False))
+        require_choice("packing", packing, (None, True, "first_fit", "by_length", False))
         require_choice("shuffle", shuffle, (True, False))
         if seq_length is not None:
-            seq_length = layout.require_width(seq_length) if packing else require_count("seq_length", seq_length)
-        if max_segments is not None and not packing:
-            raise OptionError("max_segments caps the examples in a pack, so it does not apply with packing=False.")
+            pads = packing is False
+            seq_length = require_count("seq_length", seq_length) if pads else layout.require_width(seq_length)
+        if max_segments is not None and packing in (False, "by_length"):
+            raise OptionError(f"max_segments caps the examples in a pack, so it does not apply with {packing=}.")
         _require_sharable(share_prefixes, max_group_size, packing)
         self._layout = TreeLayout.of(layout) if share_prefixes else layout
         self._rules = PackingRules(
             capacity=seq_length,
-            packing="first_fit" if packing == "first_fit" else bool(packing),
             shuffle=bool(shuffle),
             seed=require_count("seed", seed, minimum=0),
             max_segments=None if max_segments is None else require_count("max_segments", max_segments),
-            share_prefixes=bool(share_prefixes),
             max_group_size=None if max_group_size is None else require_count("max_group_size", max_group_size),
         )
+        self._packing = True if packing is None and (share_prefixes or max_segments) else _plain(packing)
+        self._sharing = _plain(share_prefixes)
         self._buffer_size, self._eval_packing = require_count("buffer_size", buffer_size), eval_packing
         self._tokenizer, self._adapter, self._takes_pairs = tokenizer, adapter, takes_pairs
         self._options = options
@@ -168,38 +177,53 @@ class RunData:
     def report(self, split: Split, *, quiet: bool) -> Report:
         return Report.merge(source.report() for source in self.prepare(split, quiet=quiet).values())
 
+    def facts(self, split: Split, *, quiet: bool) -> SplitFacts:
+        """What the choice of a split's form depends on. This checks the rows that have no index."""
+        if split.facts is None:
+            sources, packing, sharing = self.prepare(split, quiet=quiet), self._packing, self._sharing
+            if not split.training and self._eval_packing is not None:
+                packing, sharing = self._eval_packing, self._eval_packing and sharing
+            streams = {name: source.content for name, source in sources.items() if isinstance(source.content, Stream)}
+            reading = {
+                "in_mixture": isinstance(split.given, Mixture),
+                "keep_last": self._layout.needs_untrained_last_token,
+            }
+            tables = {name: source.table(name, **reading) for name, source in sources.items() if name not in streams}
+            pairs = any(source.holds_pairs for source in sources.values())
+            split.facts = SplitFacts(tables, streams, pairs, self._layout, self._rules, packing, sharing)
+        return split.facts
+
     def plan(self, split: Split, loop: Loop) -> Plan:
-        """This plans the first epoch, and checks the rows that have no index."""
+        """This plans the first epoch."""
         # The batch-size finders of both trainers change the size.
         if split.plan is None or split.plan.rules.batch_size != loop.batch_size:
             split.plan = self._new_plan(split, loop)
         return split.plan
 
     def _new_plan(self, split: Split, loop: Loop) -> Plan:
-        sources = self.prepare(split, quiet=loop.quiet)
+        sources, facts = self.prepare(split, quiet=loop.quiet), self.facts(split, quiet=loop.quiet)
+        tables, streams = facts.tables, facts.streams
         mixture = split.given if isinstance(split.given, Mixture) else None
-        rules, layout = replace(self._rules, batch_size=loop.batch_size), self._layout
-        streams = {name: source.content for name, source in sources.items() if isinstance(source.content, Stream)}
-        reading: dict[str, Any] = {"in_mixture": mixture is not None, "keep_last": layout.needs_untrained_last_token}
-        tables = {name: source.table(name, **reading) for name, source in sources.items() if name not in streams}
+        rules, layout = facts.rules_and_layout(split.form or facts.plain_form)
+        rules = replace(rules, batch_size=loop.batch_size)
         if not split.training:
-            rules, layout = self._evaluation_rules(rules), replace(layout, weighted=False)
+            # Shuffling serves only to group padded rows by length.
+            rules, layout = replace(rules, shuffle=rules.shuffle and not rules.packing), replace(layout, weighted=False)
         elif streams and mixture:
             raise OptionError("A Mixture needs its sources' sizes, so it cannot stream. Drop streaming=True.")
         elif any(each.pipeline.options.reweighs for each in streams.values()) or any(
             table.weight_sums is not None for table in tables.values()
         ):
             layout = layout.for_weights()
-        if rules.packing and rules.capacity is None:
-            if streams:
-                raise OptionError("Packing a stream needs a seq_length.")
-            longest = max(int(layout.slots(table.lengths, table.known_lengths).max()) for table in tables.values())
-            rules = replace(rules, capacity=longest + -longest % (layout.pad_to_multiple_of or 1))
-        units = unit_type(rules, pairs=any(source.holds_pairs for source in sources.values()))
+        units = unit_type(rules, pairs=facts.holds_pairs)
         if split.training and tables:
             from_factory = any(isinstance(each.content, Dataset) or each.made_from for each in sources.values())
             return TablePlan(tables, rules, layout, units, mixture, from_factory=from_factory)
-        reading = {"buffer_size": self._buffer_size, "num_workers": loop.num_workers, "quiet": loop.quiet}
+        reading: dict[str, Any] = {
+            "buffer_size": self._buffer_size,
+            "num_workers": loop.num_workers,
+            "quiet": loop.quiet,
+        }
         parts = {
             name: TablePlan({name: tables[name]}, rules, layout, units)
             if name in tables
@@ -207,12 +231,6 @@ class RunData:
             for name, source in sources.items()
         }
         return SourcesPlan(parts) if mixture else parts[split.name]
-
-    def _evaluation_rules(self, rules: PackingRules) -> PackingRules:
-        if (packing := self._eval_packing) is not None:
-            rules = replace(rules, packing=packing, share_prefixes=rules.share_prefixes and packing)
-        # Shuffling serves only to group padded rows by length.
-        return replace(rules, shuffle=rules.shuffle and not rules.packing)
 
     def loader(self, split: Split, loop: Loop) -> BatchLoader:
         return (TorchLoader if loop.needs_data_loader else BatchLoader)(
@@ -254,8 +272,14 @@ class RunData:
 
     def load_state_dict(self, split: Split, loop: Loop, state: Mapping[str, Any]) -> None:
         """Check a state against the training split, and save it for the next training loader."""
+        self.resume_form(split, loop, state)
         self.loader(split, loop).load_state_dict(state)
         self.saved_state = state
+
+    def resume_form(self, split: Split, loop: Loop, state: Mapping[str, Any]) -> None:
+        """Give a split the form that a state records, wherever the user has left the choice open."""
+        facts = self.facts(split, quiet=loop.quiet)
+        split.take_form(facts.resumed_form(split.form or facts.plain_form, state.get("settings", {})))
 
     def drop_saved_state(self) -> None:
         self.saved_state = None
@@ -275,7 +299,8 @@ class RunData:
         """The origins of a step's examples: in this run, or in the run that saved `state`, on any number of ranks."""
         if state is None:
             return self.loader(split, loop).origins(step)
-        shape = state["step"]
+        shape, split = state["step"], replace(split)
+        self.resume_form(split, loop, state)
         plan = self.plan(split, loop._replace(batch_size=shape["batch_size"]))
         loader = BatchLoader(plan, Geometry(0, shape["world_size"], shape["accumulation"]))
         try:
@@ -304,13 +329,18 @@ def _snapshot(tokenizer: LoadedTokenizer) -> Any:
     return snapshot
 
 
-def _require_sharable(share_prefixes: bool, max_group_size: int | None, packing: bool | str) -> None:
-    require_choice("share_prefixes", share_prefixes, (True, False))
-    if share_prefixes and (not packing or packing == "first_fit"):
+def _plain(setting: Any) -> Any:
+    """A setting whose 1 or 0, which equal True and False, is that bool."""
+    return setting if setting is None or isinstance(setting, str) else bool(setting)
+
+
+def _require_sharable(share_prefixes: Sharing | None, max_group_size: int | None, packing: Packing | None) -> None:
+    require_choice("share_prefixes", share_prefixes, (None, True, "rows", False))
+    if share_prefixes and packing not in (None, True):
         raise OptionError(
-            f"share_prefixes=True chooses which examples meet in a pack, so it does not work with packing={packing!r}. "
+            f"{share_prefixes=} chooses which examples meet in a pack, so it does not work with {packing=}. "
             "Pass packing=True (an SFTConfig's default is False, and a PaddingCollator implies it), "
             "or leave out share_prefixes."
         )
-    if not share_prefixes and max_group_size not in (None, DEFAULT_GROUP_SIZE):
+    if _plain(share_prefixes) is not True and max_group_size not in (None, DEFAULT_GROUP_SIZE):
         raise OptionError("max_group_size applies only with share_prefixes=True. Pass that too, or leave it out.")

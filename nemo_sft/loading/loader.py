@@ -311,12 +311,14 @@ class BatchLoader:
             "layout": layout.name,
             "pad_to_multiple_of": layout.pad_to_multiple_of,
         }
-        if rules.packing == "first_fit":
+        if rules.plans_batches:
             settings["batch_size"] = rules.batch_size
         if rules.max_segments is not None:
             settings["max_segments"] = rules.max_segments
+        if rules.alone_beyond is not None:
+            settings["alone_beyond"] = rules.alone_beyond
         if rules.share_prefixes:
-            settings |= {"share_prefixes": True, "max_group_size": rules.max_group_size}
+            settings |= {"share_prefixes": rules.share_prefixes, "max_group_size": rules.max_group_size}
         return settings
 
     def _step_shape(self) -> dict[str, int]:

@@ -48,7 +48,7 @@ class Step(NamedTuple):
     # The sum of their weights: an int if each is 1.
     weight: float
     tokens: int
-    # The share of its packs' cells that hold tokens; None for padded rows.
+    # The share of its packs' cells that hold tokens; None with packing=False.
     fill: float | None
     # Where training stands once it is done.
     end: Position
@@ -99,7 +99,7 @@ class RowSpan(NamedTuple):
             weights = np.add.reduceat(sum_by_row(sums[members], offsets, np.float64), firsts).tolist()
         used = tokens if self.work is None else np.add.reduceat(self.work["cells"], firsts).tolist()
         for index, (first, end) in enumerate(pairwise([*firsts.tolist(), rows])):
-            fill = used[index] / ((end - first) * rules.capacity) if rules.packing and rules.capacity else None
+            fill = min(used[index] / ((end - first) * rules.capacity), 1) if rules.packing and rules.capacity else None
             ends_epoch = self.ends_epoch and end == rows
             if ends_epoch:
                 position = Position(start.epoch + 1)

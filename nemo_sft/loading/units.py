@@ -14,13 +14,13 @@ import numpy as np
 from nemo_sft.batching.layouts import Layout
 from nemo_sft.core.arrays import offsets_of
 from nemo_sft.core.errors import OptionError, Problem, error_for
-from nemo_sft.core.examples import Examples
+from nemo_sft.core.examples import Examples, Origins
 from nemo_sft.core.labels import PAIRS_IN_STEP
 from nemo_sft.loading.steps import ExampleSet, RowSpan, Step
 from nemo_sft.packing.packer import Packs, require_fit
 from nemo_sft.packing.schedule import Mix, PackingRules, Schedule, arrange
 from nemo_sft.packing.tree_schedule import TreeSchedule, arrange_trees, path_lengths, work_of
-from nemo_sft.packing.trees import SortedExamples, Trees
+from nemo_sft.packing.trees import PrefixOrder, SortedExamples, Trees
 from nemo_sft.store.prefixes import prefix_order, shared_lengths, sort_by_prefix
 from nemo_sft.store.tables import ExampleTable, TableSubset
 
@@ -35,16 +35,30 @@ class Units:
 
     def __init__(self, examples: ExampleSet, rules: PackingRules, layout: Layout) -> None:
         self.examples, self._rules, self._layout = examples, rules, layout
-        self.cells = self._cells()
+        self.cells = self._padded_cells() if rules.packing == "by_length" else self._cells()
 
     def _cells(self) -> np.ndarray:
+        cells = self._example_cells()
+        return np.minimum(cells, self._rules.capacity or 0) if self._rules.soft_capacity else cells
+
+    def _example_cells(self) -> np.ndarray:
         examples, rules = self.examples, self._rules
-        # Padded rows are rounded up as a batch, which may then be wider than seq_length.
+        # With packing=False, a batch is rounded up as a whole, and may then be wider than seq_length.
         layout = self._layout if rules.packing else replace(self._layout, pad_to_multiple_of=None)
         cells = layout.slots(examples.lengths, examples.known_lengths)
-        if rules.capacity is not None:
+        if rules.capacity is not None and not rules.soft_capacity:
             require_fit(cells, rules.capacity, lambda index: examples.origins_of(np.array([index]))[0])
         return cells
+
+    def _padded_cells(self) -> np.ndarray:
+        """Each unit's cells in a batch of its like. One that must be alone takes the whole batch."""
+        rules, longest = self._rules, self._example_cells().reshape(-1, self.size).max(axis=1)
+        cells = self.size * rules.padded_widths(longest, self._layout.pad_to_multiple_of or 1)
+        if rules.alone_beyond is None:
+            return cells
+        return np.where(
+            longest > rules.alone_beyond, np.maximum(cells, (rules.capacity or 0) * rules.batch_size), cells
+        )
 
     def totals(self, values: np.ndarray) -> np.ndarray:
         """From a value for each example to their sum for each unit."""
@@ -122,24 +136,44 @@ class TreeUnits(Units):
     def _paths(self) -> np.ndarray:
         return path_lengths(self.examples.known_lengths)
 
-    def _sorted(self) -> SortedExamples:
-        if isinstance(self.examples, ExampleTable):
-            order = prefix_order(self.examples, self._paths)
-        else:
-            order = sort_by_prefix(replace(cast(Examples, self.examples), origins=None), self._paths)
-        return SortedExamples.of(order, self._paths, self.examples.target_counts)
+    def sorted(self) -> SortedExamples:
+        """The units in an order in which each follows the one that it shares the most with."""
+        paths, targets, numbers = self._paths, self.examples.target_counts, np.arange(len(self._paths))
+        if self._rules.share_prefixes is True:
+            return SortedExamples.of(self._prefix_order(None), paths, targets)
+        # Only the examples of rows that have several need to be read.
+        rows = _first_of_row(self.examples.origins_of(numbers))
+        has_others = np.bincount(rows)[rows] > 1
+        order = PrefixOrder(numbers[~has_others], np.zeros(len(numbers) - has_others.sum(), np.int32))
+        if len(chosen := numbers[has_others]):
+            found = self._prefix_order(chosen)
+            order = PrefixOrder(
+                np.append(order.examples, chosen[found.examples]), np.append(order.shared, found.shared)
+            )
+        return SortedExamples.of(order, paths, targets).grouped(numbers, rows[order.examples])
+
+    def _prefix_order(self, chosen: np.ndarray | None) -> PrefixOrder:
+        """The order of the chosen examples, or of all, by their tokens."""
+        examples, paths = self.examples, self._paths if chosen is None else self._paths[chosen]
+        if isinstance(examples, ExampleTable):
+            return prefix_order(examples if chosen is None else TableSubset(examples, chosen), paths)
+        examples = replace(cast(Examples, examples), origins=None)
+        return sort_by_prefix(examples if chosen is None else examples.take(chosen), paths)
+
+    def _planned(self) -> SortedExamples:
+        return self.sorted().within(self._rules.capacity or 0) if self._rules.soft_capacity else self.sorted()
 
     def _span(self, trees: Trees) -> RowSpan:
         return RowSpan(self.examples, trees.packs, 0, work=work_of(trees, self._paths, self.examples.target_counts))
 
     def schedule(self, mix: Mix | None) -> Any:
-        return TreeSchedule(self._sorted(), self._rules, None if mix is None else mix.examples)
+        return TreeSchedule(self._planned(), self._rules, None if mix is None else mix.examples)
 
     def epoch(self, schedule: Any, epoch: int, group: int) -> RowSpan:
         return self._span(schedule.epoch(epoch))
 
     def arranged(self, rng: np.random.Generator | None, group: int, head: int) -> RowSpan:
-        return self._span(arrange_trees(self._sorted(), self._rules, rng))
+        return self._span(arrange_trees(self._planned(), self._rules, rng))
 
     @staticmethod
     def order_fingerprint(lengths: np.ndarray, rules: PackingRules) -> str:
@@ -167,10 +201,12 @@ class TreePairs(TreeUnits, Pairs):
     def _cells(self) -> np.ndarray:
         return self._fitted(self.totals(self._paths) - self._stems, prompt="once")
 
-    def _sorted(self) -> SortedExamples:
-        chosen = TableSubset(cast(ExampleTable, self.examples), np.arange(0, len(self._paths), 2))
-        targets, tokens = self.totals(self.examples.target_counts), self.totals(self._paths)
-        return SortedExamples.of(prefix_order(chosen, self._stems), self.cells, targets, tokens)
+    def sorted(self) -> SortedExamples:
+        pairs = np.arange(len(self._stems))
+        order = PrefixOrder(pairs, np.zeros(len(pairs), np.int32))
+        if self._rules.share_prefixes is True:
+            order = prefix_order(TableSubset(cast(ExampleTable, self.examples), 2 * pairs), self._stems)
+        return SortedExamples.of(order, self.cells, self.totals(self.examples.target_counts), self.totals(self._paths))
 
     def _span(self, trees: Trees) -> RowSpan:
         pairs = trees.members
@@ -184,6 +220,14 @@ def unit_type(rules: PackingRules, *, pairs: bool = False) -> type[Units]:
     if rules.share_prefixes:
         return TreePairs if pairs else TreeUnits
     return Pairs if pairs else Units
+
+
+def _first_of_row(origins: Origins) -> np.ndarray:
+    """For each example, the number of the first that was made of the same row."""
+    source, row, _ = origins.places.T
+    keys = np.where(row < 0, -1 - np.arange(len(row)), row * len(origins.names) + source)
+    _, firsts, rows = np.unique(keys, return_index=True, return_inverse=True)
+    return firsts[rows]
 
 
 def _sides(pairs: np.ndarray) -> np.ndarray:

@@ -6,33 +6,67 @@ The order is a pure function of the seed, the epoch and the position.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 import xxhash
 
-from nemo_sft.core.arrays import sum_by_row
+from nemo_sft.core.arrays import offsets_of, round_up, sum_by_row
 from nemo_sft.packing.packer import Packs, first_fit, plan_packs, select_rows
 
 # Padded rows are sorted within this many steps: wide enough to pad little, narrow enough to stay shuffled.
 _STEPS_SORTED_TOGETHER = 32
 _PLANNING_ATTEMPTS = 4
+# Between two powers of two there are 2 ** this many padded widths: little padding, and few shapes for a GPU to plan.
+_WIDTH_BITS = 3
+_LEAST_WIDTH_STEP = 8
+
+Packing: TypeAlias = bool | Literal["first_fit", "by_length"]
+Sharing: TypeAlias = bool | Literal["rows"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class PackingRules:
-    """How examples become rows. A row is a pack, or one example when `packing` is False."""
+    """How examples become rows. A row is a pack, or one example when `packing` is False.
+
+    With "by_length", a batch is padded examples that take at most the cells of `batch_size` packs. It counts as that
+    many rows, of which the first lists its examples.
+    """
 
     capacity: int | None
-    packing: bool | Literal["first_fit"] = True
+    # Whether the capacity was worked out from the data. A longer example is then a pack of its own, and not an error.
+    soft_capacity: bool = False
+    packing: Packing = True
     batch_size: int = 1
     shuffle: bool = True
     seed: int = 0
     # The most examples in a pack.
     max_segments: int | None = None
     # Whether packs are trees, and the most examples that are brought together for a prefix that they share.
-    share_prefixes: bool = False
+    # With "rows", only the examples that were made of one row of the data are.
+    share_prefixes: Sharing = False
     max_group_size: int | None = None
+    # With "by_length", a longer example has a batch to itself, and no padding.
+    alone_beyond: int | None = None
+
+    @property
+    def pads(self) -> bool:
+        """Whether a batch has one example a row."""
+        return self.packing in (False, "by_length")
+
+    @property
+    def plans_batches(self) -> bool:
+        """Whether `batch_size` consecutive rows belong together."""
+        return self.packing in ("first_fit", "by_length")
+
+    def padded_widths(self, lengths: np.ndarray, multiple: int) -> np.ndarray:
+        """With "by_length": the width of a batch whose longest example has each of these lengths."""
+        lengths = np.asarray(lengths, np.int64)
+        steps = np.maximum(2 ** np.maximum(np.frexp(lengths)[1] - 1 - _WIDTH_BITS, 0), _LEAST_WIDTH_STEP)
+        widths = round_up(-(-lengths // steps) * steps, multiple)
+        if self.capacity is not None:
+            widths = np.minimum(widths, np.maximum(round_up(lengths, multiple), self.capacity))
+        return widths if self.alone_beyond is None else np.minimum(widths, np.maximum(lengths, self.alone_beyond))
 
     def rng(self, *key: int) -> np.random.Generator | None:
         # A spawn key, unlike a sum or a plain tuple, gives (1, 0) and (0, 1) and (1,) streams of their own.
@@ -106,6 +140,11 @@ def arrange(
     if rules.packing is True and rules.capacity:
         return plan_packs(lengths, rules.capacity, rng, rules.max_segments)
     order = np.arange(len(lengths)) if rng is None else rng.permutation(len(lengths))
+    if rules.packing == "by_length" and rules.capacity:
+        batches = _padded_batches(order[np.argsort(-lengths[order], kind="stable")], lengths, rules)
+        earliest = np.minimum.reduceat(batches.members, batches.offsets[:-1])
+        members, offsets = select_rows(batches, np.argsort(earliest) if rng is None else rng.permutation(len(earliest)))
+        return Packs(members, offsets.repeat(rules.batch_size)[rules.batch_size - 1 :])
     if rules.packing and rules.capacity:
         members, offsets = first_fit(lengths[order], rules.capacity, rules.batch_size, rules.max_segments)
         return Packs(order[members], offsets)
@@ -115,6 +154,17 @@ def arrange(
         by_length = grouped[np.lexsort((-lengths[grouped], window))]
         grouped[:] = rng.permutation(by_length.reshape(-1, group)).ravel()
     return Packs(order, np.arange(len(order) + 1))
+
+
+def _padded_batches(widest_first: np.ndarray, widths: np.ndarray, rules: PackingRules) -> Packs:
+    """Runs of these examples, each as many as fit in a batch at the width of its first."""
+    distinct, counts = np.unique(widths, return_counts=True)
+    offsets = [np.zeros(1, np.int64)]
+    for width, end in zip(distinct[::-1].tolist(), offsets_of(counts[::-1])[1:].tolist(), strict=True):
+        size = max((rules.capacity or 0) * rules.batch_size // width, 1)
+        if (start := int(offsets[-1][-1])) < end:
+            offsets.append(np.arange(start, end, size) + size)
+    return Packs(widest_first, np.minimum(np.concatenate(offsets), len(widths)))
 
 
 class Schedule:
@@ -163,7 +213,7 @@ class Schedule:
         substitute[np.argsort(self._lengths, kind="stable")] = shuffled[
             np.argsort(self._lengths[shuffled], kind="stable")
         ]
-        together = self._rules.batch_size if self._rules.packing == "first_fit" else 1
+        together = self._rules.batch_size if self._rules.plans_batches else 1
         rows = rng.permutation(np.arange(self.rows).reshape(-1, together)).ravel()
         return select_rows(Packs(substitute[packs.members], packs.offsets), rows)
 
@@ -189,7 +239,7 @@ def deal(
     places[:first_step] = np.arange(first_step)
     places[step_rows : skip + count] = np.arange(first_step, count)
     batches = -(-(skip + count) // (world_size * batch_size))
-    if world_size == 1 or rules.packing == "first_fit":
+    if world_size == 1 or rules.plans_batches:
         return places.reshape(-1, world_size, batch_size)[:batches, rank]
     if costs is None:
         costs = sum_by_row(np.square(lengths[packs.members], dtype=np.int64), packs.offsets)

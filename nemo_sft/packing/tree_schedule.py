@@ -90,7 +90,9 @@ class TreeSchedule:
         return xxhash.xxh3_64_hexdigest(np.concatenate(self.epoch(0).packs, dtype="<i8").data)
 
     def _ordered_of(self, epoch: int) -> SortedExamples:
-        return self._ordered if self._draws is None else self._ordered.drawn(self._draws(epoch))
+        if self._draws is None:
+            return self._ordered
+        return self._ordered.drawn(self._draws(epoch), joins_repeats=self._rules.share_prefixes is True)
 
 
 def _spread(trees: Trees, ordered: SortedExamples, rows: int) -> Trees:

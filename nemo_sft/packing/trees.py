@@ -109,11 +109,31 @@ class SortedExamples(NamedTuple):
     def tokens(self) -> np.ndarray:
         return self.lengths if self.unshared is None else self.unshared
 
-    def drawn(self, examples: np.ndarray) -> "SortedExamples":
-        """The sorted order of these examples alone. An example that is drawn twice shares all its tokens."""
-        times = np.bincount(examples, minlength=len(self.examples))
-        places = np.arange(len(self.examples)).repeat(times[self.examples])
-        shared = self.trees(places, np.zeros(len(places), np.int32)).shared
+    @property
+    def tree_sizes(self) -> np.ndarray:
+        """The cells of each run of examples that share a prefix."""
+        return np.add.reduceat(self.lengths - self.shared, np.flatnonzero(self.shared == 0), dtype=np.int64)
+
+    def drawn(self, examples: np.ndarray, *, joins_repeats: bool = True) -> "SortedExamples":
+        """The sorted order of these examples alone.
+
+        An example that is drawn twice shares all its tokens; or without `joins_repeats`, second draws follow all first
+        ones, and share only with each other.
+        """
+        times = np.bincount(examples, minlength=len(self.examples))[self.examples]
+        places = np.arange(len(self.examples)).repeat(times)
+        draw = np.arange(len(places)) - offsets_of(times)[places]
+        return self.grouped(places, np.zeros_like(draw) if joins_repeats else draw)
+
+    def within(self, capacity: int) -> "SortedExamples":
+        """The same, with each longer example taken to fill a pack, and to share nothing."""
+        longer = self.lengths > capacity
+        shared = np.where(longer | np.roll(longer, 1), 0, self.shared)
+        return self._replace(shared=shared, lengths=np.minimum(self.lengths, capacity))
+
+    def grouped(self, places: np.ndarray, labels: np.ndarray) -> "SortedExamples":
+        """These places, ordered by their labels. Examples with different labels share nothing."""
+        places, _, shared = self.trees(places, labels)
         unshared = None if self.unshared is None else self.unshared[places]
         return SortedExamples(self.examples[places], shared, self.lengths[places], self.targets[places], unshared)
 
@@ -186,6 +206,8 @@ class _Planner:
         cells, most = rules.capacity or 0, rules.max_segments or self._count
         self._pack_limits = np.array([cells, cells * TOKENS_PER_CELL, cells * TARGETS_PER_CELL, most])
         self._group_size = min(rules.max_group_size or most, most)
+        # A cut fills packs better, and computes a prefix twice. That is not worth it for the long prefix of one row.
+        self._cutting_rounds = 1 if rules.share_prefixes == "rows" else _CUTTING_ROUNDS
         self._common_depth = ordered.common_depth()
         # For each place, a place in the same tree. Following these leads to the one by which the tree is known.
         self._owners = np.zeros(self._count, np.int64)
@@ -257,7 +279,7 @@ class _Planner:
         full: list[_Branches] = []
         best: list[_Branches] = []
         fewest, failures = self._count + 1, 0
-        for _ in range(_CUTTING_ROUNDS):
+        for _ in range(self._cutting_rounds):
             branches = _Branches(
                 trees.members[trees.offsets[:-1]], np.full(trees.rows, fork), self._ordered.loads(trees)
             )

@@ -10,6 +10,7 @@ from tests.released import record
 FOLDERS = sorted(path.parent for path in Path(__file__).parent.glob("*/promises.json"))
 # The changelog gives each one's earlier value.
 CHANGED_DEFAULTS = {"history", "overflow", "special_tokens_in_text", "shift_labels", "shifted"}
+CHANGED_DEFAULTS |= {"packing", "share_prefixes", "packed_attention"}
 pytestmark = pytest.mark.parametrize("release", FOLDERS, ids=lambda folder: folder.name)
 
 

@@ -234,7 +234,7 @@ def test_bad_evaluation_rows_and_leaking_models_stop_it_before_any_step(tmp_path
         runs.packed_trainer(
             tmp_path, DATASET, eval_dataset=Dataset.from_list([{"input_ids": [5, 6], "labels": [-100, -100]}])
         )
-    trainer = runs.packed_trainer(tmp_path, DATASET, toy.model("bloom"))
+    trainer = runs.packed_trainer(tmp_path, DATASET, toy.model("bloom"), packing=True)
     with pytest.raises(PackingLeakError):
         trainer.train()
     assert torch.equal(toy.weights(trainer.model), toy.weights(toy.model("bloom")))

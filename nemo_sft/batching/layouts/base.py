@@ -108,6 +108,8 @@ class Layout(ABC):
     pad_to_multiple_of: int | None = None
     # Whether every batch has weights, or none, as in evaluation. By default, those whose examples need them.
     weighted: bool | None = None
+    # The longest sequence that a pack's padding forms. Learned position tables have at least this many entries.
+    padding_run: int = 512
 
     def __post_init__(self) -> None:
         if self.pad_to_multiple_of is not None:
@@ -150,12 +152,18 @@ class Layout(ABC):
         placement = Placement(rows.offsets, np.asarray(row_offsets).tolist(), width, self._alignment, self._multiple)
         return _tensors(self._token_keys(examples, rows, placement) | self._packed_keys(placement))
 
-    def padded(self, examples: Examples) -> Batch:
+    def padded(self, examples: Examples, width: int | None = None) -> Batch:
         """One example a row, padded on the right."""
         examples = self._weighed(examples)
         rows = self._rows(examples)
-        placement = Placement(rows.offsets, range(len(examples) + 1), None, 1, self._multiple)
+        placement = Placement(rows.offsets, range(len(examples) + 1), width, 1, self._multiple)
         return _tensors(self._token_keys(examples, rows, placement) | self._padded_keys(placement))
+
+    def planned_padding(self, examples: Examples, rules: PackingRules) -> Batch:
+        """One example a row, at the width that the rules give."""
+        if rules.packing != "by_length":
+            return self.padded(examples)
+        return self.padded(examples, int(rules.padded_widths(np.array(self._longest(examples)), self._multiple)))
 
     def planned_batches(
         self, examples: Examples, row_offsets: list[int], batch_offsets: list[int], rules: PackingRules
@@ -187,7 +195,20 @@ class Layout(ABC):
         }
 
     def _planned_batch(self, examples: Examples, row_offsets: list[int], rules: PackingRules) -> Batch:
-        return self.packed(examples, row_offsets, rules.capacity) if rules.packing else self.padded(examples)
+        if rules.pads:
+            return self.planned_padding(examples, rules)
+        if self._has_uneven_packs(examples, rules):  # Joined in one row, they need no padding.
+            return self.packed(examples, [0, len(examples)], None)
+        return self.packed(examples, row_offsets, rules.capacity)
+
+    def _has_uneven_packs(self, examples: Examples, rules: PackingRules) -> bool:
+        """Whether packs hold whole rows' trees, which leave room over, or one holds an outlier."""
+        return rules.share_prefixes == "rows" or (
+            rules.soft_capacity and self._longest(examples) > (rules.capacity or 0)
+        )
+
+    def _longest(self, examples: Examples) -> int:
+        return int(self.slots(examples.lengths, examples.known_lengths).max(initial=1))
 
     def _filler_batch(self, rules: PackingRules) -> Batch:
         return self._planned_batch(self.filler(), [0, 1], rules)

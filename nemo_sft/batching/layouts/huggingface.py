@@ -15,8 +15,6 @@ from nemo_sft.core.examples import Examples, has_fractions
 from nemo_sft.core.labels import IGNORE, WEIGHTS_KEY, Rows, label_weights
 from nemo_sft.packing.schedule import PackingRules
 
-# Learned position tables have at least this many entries, so padding may count this far on any model.
-SAFE_POSITIONS = 512
 WEIGHTED_LABELS = "weighted_labels"
 
 
@@ -40,7 +38,8 @@ class HuggingFaceLayout(Layout):
         self, examples: Examples, row_offsets: list[int], batch_offsets: list[int], rules: PackingRules
     ) -> Iterator[Batch]:
         plain = self.weighted is False or not (self.weighted or has_fractions(examples.weights))
-        if plain and rules.packing and len(batch_offsets) > 2 and np.diff(batch_offsets).all():
+        even = not (rules.pads or self._has_uneven_packs(examples, rules))
+        if plain and even and len(batch_offsets) > 2 and np.diff(batch_offsets).all():
             return _split(self.packed(examples, row_offsets, rules.capacity), batch_offsets)
         return super().planned_batches(examples, row_offsets, batch_offsets, rules)
 
@@ -63,8 +62,8 @@ class HuggingFaceLayout(Layout):
         for lengths, tail in zip(placement.lengths, placement.tails, strict=True):
             segments += lengths
             while tail > 0:
-                segments.append(min(tail, SAFE_POSITIONS))
-                tail -= SAFE_POSITIONS
+                segments.append(min(tail, self.padding_run))
+                tail -= self.padding_run
         boundaries, longest = np.array([0, *accumulate(segments)], np.int32), max(segments)
         return {
             "position_ids": placement.positions(segments),

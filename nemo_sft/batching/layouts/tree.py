@@ -1,4 +1,4 @@
-"""Batches for `share_prefixes=True`: each row is a tree of tokens, in which a common prefix stands once.
+"""Batches that share prefixes: each row is a tree of tokens, in which a common prefix stands once.
 
 Cells are in depth-first order, so their depths describe the whole tree: a cell's parent is the nearest cell before it
 that is one less deep. The examples "a b c d" and "a b x y", with the last token of each trained, become:
@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from nemo_sft.batching.layouts.base import Batch, BatchView, Layout
-from nemo_sft.batching.layouts.huggingface import SAFE_POSITIONS, HuggingFaceLayout, Withheld
+from nemo_sft.batching.layouts.huggingface import HuggingFaceLayout, Withheld
 from nemo_sft.core.arrays import round_up
 from nemo_sft.core.errors import OptionError
 from nemo_sft.core.examples import Example, Examples
@@ -43,7 +43,7 @@ class TreeLayout(HuggingFaceLayout):
             raise OptionError(
                 f'share_prefixes=True needs layout="hf": layout="{layout.name}" has no way to describe a tree.'
             )
-        return cls(layout.pad_id, layout.pad_to_multiple_of)
+        return cls(**vars(layout))
 
     @classmethod
     def count_targets(cls, batch: BatchView) -> torch.Tensor:
@@ -64,7 +64,7 @@ class TreeLayout(HuggingFaceLayout):
         for row, tree in enumerate(trees):
             used = len(tree.ids)
             ids[row, :used], depths[row, :used] = tree.ids, tree.depths
-            depths[row, used:] = np.arange(shape[1] - used) % SAFE_POSITIONS
+            depths[row, used:] = np.arange(shape[1] - used) % self.padding_run
         predicting = [cells + row * shape[1] for row, tree in enumerate(trees) for cells in tree.predicting]
         cells = np.concatenate(predicting)
         targets = np.concatenate([example.ids[1:][example.trained[1:]] for example in listed]).astype(np.int64)
@@ -98,14 +98,14 @@ def tree_inputs(batch: BatchView) -> Batch:
     for key in _PLACEHOLDERS:
         if key in batch and not isinstance(batch[key], Withheld):
             raise OptionError(
-                f"The {key} of this batch were replaced, but with share_prefixes=True it is a tree, which would be "
-                "trained without that change. Change the rows before training, or leave out share_prefixes."
+                f"The {key} of this batch were replaced, but it shares prefixes, so it is a tree, which would be "
+                "trained without that change. Change the rows before training, or pass share_prefixes=False."
             )
     added = {key: batch[key] for key in batch if key not in (*TreeLayout.marks, *_PLACEHOLDERS, *_COUNTS)}
     if tensors := [key for key, value in added.items() if isinstance(value, torch.Tensor) and value.ndim > 1]:
         raise OptionError(
-            f"This batch was given {', '.join(tensors)}, but with share_prefixes=True its rows are trees, to which "
-            "values for a sequence's tokens do not apply. Leave out one of the two."
+            f"This batch was given {', '.join(tensors)}, but it shares prefixes, so its rows are trees, to which "
+            "values for a sequence's tokens do not apply. Leave those out, or pass share_prefixes=False."
         )
     return {"use_cache": False, **added, "input_ids": batch["tree_ids"], "position_ids": batch["tree_depths"]}
 
@@ -113,9 +113,9 @@ def tree_inputs(batch: BatchView) -> Batch:
 class _TreeTokens(Withheld):
     _batch = "a tree"
     _refusal = (
-        "This batch was made with share_prefixes=True. Its rows are trees, so it has no input_ids or labels that "
+        "This batch shares prefixes. Its rows are trees, so it has no input_ids or labels that "
         "a model or a loss could read as sequences. Train it with SFTModule, PackedTrainer or "
-        "token_mean_loss(module, model, batch), or leave out share_prefixes."
+        "token_mean_loss(module, model, batch), or pass share_prefixes=False."
     )
 
 

@@ -24,12 +24,12 @@ from nemo_sft.batching.layouts.huggingface import labels_of
 from nemo_sft.core.errors import OptionError, Origin, SFTDataError
 from nemo_sft.core.options import Options
 from nemo_sft.loading.data import BUFFER_SIZE, Loop, RunData, Split, SplitInput
+from nemo_sft.loading.form import Form
 from nemo_sft.loading.loader import BatchLoader
 from nemo_sft.loading.mixture import SourceShare, as_source_spec
 from nemo_sft.loading.plans import Plan
 from nemo_sft.loading.steps import Throughput
 from nemo_sft.modeling.compat import StepsAnEpoch, splits_the_model, unsupported_release
-from nemo_sft.modeling.isolation import IsolationGuard
 from nemo_sft.modeling.loss import batch_loss, term_losses
 from nemo_sft.modeling.models import train_new_tokens, train_rows_as_saved, trainers_model
 from nemo_sft.modeling.terms import divisor, has_weights, model_inputs, move_batch, terms_of, total_weight
@@ -40,9 +40,11 @@ from nemo_sft.serving.folder import has_adapters, merged, require_mergeable, req
 from nemo_sft.serving.training_data import TrainingData
 from nemo_sft.tokenization.loading import LoadedTokenizer, TokenizerLike, load_tokenizer
 from nemo_sft.trainers.huggingface.sft_config import SFTSettings
+from nemo_sft.trainers.trial import ModelTrial, announce, own_method
 
 _STATE_FILE = "data_position.json"
 _LOSS_HOOKS = ("compute_loss", "training_step")
+_BATCH_HOOKS = (*_LOSS_HOOKS, "prediction_step", "get_batch_samples", "_prepare_inputs")
 
 
 class PackedTrainer(Trainer):
@@ -62,11 +64,12 @@ class PackedTrainer(Trainer):
     Args:
         model: A causal model, or the name or folder to load one from, in float32.
         processing_class: The tokenizer or processor. By default, the one stored with the model.
-        seq_length: The width of a pack. By default, the longest example's, so that no batch is larger than the
-            largest padded one would be.
+        seq_length: The width of a pack. By default, the longest example's or the largest tree's of one row. An
+            outlier does not count, and is a pack of its own.
         packing: As for `SFTDataModule`, like `pad_to_multiple_of` and `buffer_size`.
         shuffle: Whether each epoch gets a new order. `train_sampling_strategy="sequential"` also turns it off.
         share_prefixes: As for `SFTDataModule`, like `max_group_size`: a common prefix is computed once a pack.
+        packed_attention: As for `SFTModule`.
         peft_config: Adapters to add to the model, and to train alone.
         quantization_config: For loading a model given by name.
         formatting_func: Turns each row into running text, all of which is trained.
@@ -90,12 +93,13 @@ class PackedTrainer(Trainer):
         processing_class: TokenizerLike | None = None,
         *,
         seq_length: int | None = None,
-        packing: bool | Literal["first_fit"] | None = None,
+        packing: bool | Literal["first_fit", "by_length"] | None = None,
         shuffle: bool = True,
         pad_to_multiple_of: int | None = None,
         buffer_size: int = BUFFER_SIZE,
-        share_prefixes: bool = False,
+        share_prefixes: bool | Literal["rows"] | None = None,
         max_group_size: int | None = DEFAULT_GROUP_SIZE,
+        packed_attention: bool | None = None,
         peft_config: Any = None,
         quantization_config: Any = None,
         formatting_func: Callable[[Mapping[str, Any]], str] | None = None,
@@ -136,7 +140,7 @@ class PackedTrainer(Trainer):
             self._tokenizer_for_data,
             options,
             seq_length=seq_length,
-            packing=True if packing is None else packing,
+            packing=packing,
             layout=layout,
             shuffle=shuffle,
             seed=self.args.seed if self.args.data_seed is None else self.args.data_seed,
@@ -149,7 +153,8 @@ class PackedTrainer(Trainer):
         )
         # Releases that ignore `loss_is_scaled_for_ga` go by this, and would divide by the accumulation again.
         self.model_accepts_loss_kwargs = True
-        self._guard, self._scaling_checked = IsolationGuard(), False
+        self._model_trial, self._scaling_checked = ModelTrial(self.model, packed_attention), False
+        self._chosen_form: Form | None = None
         # Summed loss and targets of the evaluation in progress: for each batch, a row for each rank or example.
         self._evaluated: list[Tensor] = []
         # The checkpoint whose place in the data the coming run resumes.
@@ -193,12 +198,18 @@ class PackedTrainer(Trainer):
             quiet=not self.is_world_process_zero(),
             needs_data_loader=training,
         )
-        if split.plan is None:
+        if split.form is None:
             with args.main_process_first(desc="preparing data"):
                 prepared = self._data.prepare(split, quiet=loop.quiet)
+            no_trees = own_method(self, PackedTrainer, *_BATCH_HOOKS)
+            if self.compute_loss_func is not None:
+                no_trees = "compute_loss_func takes one label a token"
+            facts, settings = self._data.facts(split, quiet=loop.quiet), {"hints": training, "ranks": args.world_size}
+            split.take_form(self._model_trial.choose(self.model, facts, loop.batch_size, no_trees=no_trees, **settings))
             self._data.loader(split, loop).require_same_data_on_all_ranks(all_ranks_call=True)
             if training:
                 self._training_data, self._training_plan = TrainingData.of(split.given, prepared), split.plan
+                self._chosen_form = split.form
         return split, loop
 
     def _training(self, purpose: str) -> tuple[Split, Loop]:
@@ -255,7 +266,9 @@ class PackedTrainer(Trainer):
         """The loader for predictions, which are wanted one row an example, in order."""
         rows = _PaddedRows(self._data.plan(split, loop))
         indices: Any = range(len(rows.table))
-        return self.accelerator.prepare(DataLoader(indices, loop.batch_size, collate_fn=rows))
+        limit = rows.plan.rules.alone_beyond
+        alone = limit is not None and rows.table.known_lengths.max() > limit
+        return self.accelerator.prepare(DataLoader(indices, 1 if alone else loop.batch_size, collate_fn=rows))
 
     def num_examples(self, dataloader: Any) -> int:
         size = dataloader.plan.size if isinstance(dataloader, BatchLoader) else None
@@ -266,6 +279,11 @@ class PackedTrainer(Trainer):
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         folder = get_last_checkpoint(self.args.output_dir) if resume_from_checkpoint is True else resume_from_checkpoint
         self._checkpoint = Path(folder) if folder and not self.args.ignore_data_skip else None
+        if self.train_dataset is not None:
+            split, loop = self._training("Training")
+            split.take_form(self._chosen_form)
+            if self._checkpoint is not None and (self._checkpoint / _STATE_FILE).exists():
+                self._data.resume_form(split, loop, _read_state(self._checkpoint)["loader"])
         # This is the last chance to change the parameters, before Trainer wraps the model and reads the checkpoint.
         if folder:
             _train_rows_of_checkpoint(self.model, Path(folder))
@@ -282,6 +300,8 @@ class PackedTrainer(Trainer):
         if isinstance(dataloader, BatchLoader):
             run.loader = dataloader
             dataloader.await_confirmations()
+            if self.is_world_process_zero():
+                announce(self._training("Training")[0])
         epochs, epoch_steps, *totals, max_steps = super().set_initial_training_values(args, dataloader, *more)
         if self._checkpoint is None or run.loader is None:
             return epochs, epoch_steps, *totals, max_steps
@@ -362,14 +382,14 @@ class PackedTrainer(Trainer):
         self, model: nn.Module, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
         """This batch's part of the weighted mean. `num_items_in_batch` is the total weight on all ranks."""
-        self._guard(self.model, inputs)
+        self._model_trial.before_batch(self.model, inputs)
         ranks = 1 if num_items_in_batch is None else self.args.world_size
         targets = divisor(total_weight(inputs)) if num_items_in_batch is None else num_items_in_batch
         if self.compute_loss_func is not None:
             if is_tree(inputs):
                 raise OptionError(
-                    "compute_loss_func takes one label a token, and with share_prefixes=True a token may have several. "
-                    "Leave out one of the two."
+                    "compute_loss_func takes one label a token, and in a tree a token may have several. "
+                    "Leave it out, or pass share_prefixes=False."
                 )
             if has_weights(inputs):
                 raise OptionError(
@@ -524,7 +544,7 @@ class _PaddedRows:
         self.plan, self.table = plan, plan.table()
 
     def __call__(self, indices: Sequence[int]) -> dict[str, Any]:
-        return self.plan.layout.padded(self.table.take(np.asarray(indices)))
+        return self.plan.layout.planned_padding(self.table.take(np.asarray(indices)), self.plan.rules)
 
 
 def _layout_of(collator: object, tokenizer: LoadedTokenizer | None, pad_to_multiple_of: int | None) -> Layout:

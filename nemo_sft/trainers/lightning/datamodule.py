@@ -11,12 +11,15 @@ import torch
 import torch.distributed as dist
 from datasets import Dataset, IterableDataset
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_only
+from lightning.pytorch.utilities.model_helpers import is_overridden
 
-from nemo_sft.batching.layouts import layout_named
+from nemo_sft.batching.layouts import HuggingFaceLayout, layout_named
 from nemo_sft.core.errors import OptionError, Origin, SFTDataError
 from nemo_sft.core.options import FactoryOptions, Options, require_count
 from nemo_sft.loading.data import BUFFER_SIZE, Loop, RunData, Split
+from nemo_sft.loading.form import Form
 from nemo_sft.loading.loader import BatchLoader
 from nemo_sft.loading.mixture import Mixture, SourceShare, as_evaluated
 from nemo_sft.loading.steps import Throughput
@@ -28,11 +31,14 @@ from nemo_sft.pipeline.report import Report
 from nemo_sft.serving.training_data import TrainingData
 from nemo_sft.tokenization.loading import load_tokenizer
 from nemo_sft.trainers.lightning.loss import uses_deepspeed
+from nemo_sft.trainers.lightning.module import SFTModule
 from nemo_sft.trainers.lightning.saving import DATA_OF_LOADER, SavingModule
+from nemo_sft.trainers.trial import announce, own_method
 
 # LightningCLI parses a configuration by these annotations, so they hold only types that YAML can spell.
 _Split: TypeAlias = str | Mixture | list[Any] | dict[str, Any] | Dataset | IterableDataset | os.PathLike
 _SPLITS_OF_STAGE = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ()}
+_BATCH_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 
 _RANDOM_STATES = "nemo_sft_random_states"
 
@@ -52,7 +58,9 @@ class SFTDataModule(LightningDataModule):
         tokenizer: A tokenizer, or the name or folder to load one from.
         seq_length: The width of a pack, and the most tokens that an example may have.
         batch_size: Rows a batch, on each rank.
-        packing: True packs tightest; "first_fit" packs in arrival order; False pads one example a row.
+        packing: True packs tightest; "first_fit" packs in arrival order; "by_length" pads as many examples of like
+            length as `batch_size` packs would hold; False pads `batch_size` examples. By default True, or
+            "by_length" for an `SFTModule` whose model cannot keep a pack's examples apart.
         layout: Whose batch keys to give.
         shuffle: Whether each training epoch gets new packs in a new order.
         seed: Decides that order.
@@ -62,6 +70,7 @@ class SFTDataModule(LightningDataModule):
         buffer_size: The least number of a stream's examples that are shuffled and packed together.
         max_segments: The most examples in a pack, as MaxText's `max_segments_per_seq`.
         share_prefixes: Whether packs are trees, in which tokens that several examples start with are computed once.
+            "rows" brings together only the examples of one row, and is the default for an `SFTModule` where it saves.
         max_group_size: The most examples that are brought together for such a prefix, or None for as many as fit.
         **options: Those of `make_sft_dataset`. Each goes to the sources that it applies to, and must apply to one.
     """
@@ -75,7 +84,7 @@ class SFTDataModule(LightningDataModule):
         tokenizer: Any,
         seq_length: int | None,
         batch_size: int = 1,
-        packing: bool | Literal["first_fit"] = True,
+        packing: bool | Literal["first_fit", "by_length"] | None = None,
         layout: Literal["hf", "nemo", "megatron", "maxtext"] = "hf",
         shuffle: bool = True,
         seed: int = 0,
@@ -84,13 +93,13 @@ class SFTDataModule(LightningDataModule):
         pin_memory: bool | None = None,
         buffer_size: int = BUFFER_SIZE,
         max_segments: int | None = None,
-        share_prefixes: bool = False,
+        share_prefixes: bool | Literal["rows"] | None = None,
         max_group_size: int | None = DEFAULT_GROUP_SIZE,
         **options: Unpack[FactoryOptions],
     ) -> None:
         super().__init__()
         Options(**options)
-        if packing and seq_length is None:
+        if packing is not False and seq_length is None:
             raise OptionError("Packing needs a seq_length. Give one, or pass packing=False.")
         self.tokenizer = load_tokenizer(tokenizer)
         self._data = RunData(
@@ -126,17 +135,38 @@ class SFTDataModule(LightningDataModule):
         """Open the stage's splits, and refuse any row that cannot be trained on."""
         trainer: Any = self.trainer
         for name in self._names(stage):
+            if trainer is not None:
+                self._splits[name].take_form(self._chosen_form(self._splits[name]))
             self._data.plan(*self._running(name))
             if trainer is not None and trainer.world_size > 1:
                 self._data.loader(*self._running(name)).require_same_data_on_all_ranks(all_ranks_call=True)
         if trainer is not None and stage == "fit":
             others = [callback for callback in trainer.callbacks if not isinstance(callback, LoaderSync)]
-            trainer.callbacks = [LoaderSync(self, self._data), *others]
+            trainer.callbacks = [LoaderSync(self, self._data, self._splits.get("train")), *others]
             if "train" in self._splits:
                 if isinstance(module := trainer.lightning_module, SavingModule):
                     module._train_unlearned_tokens(self._data.plan(*self._running("train")))
                 if isinstance(self._splits["train"].given, Mixture):
                     rank_zero_info("\n".join(map(str, self.shares())))
+
+    def _chosen_form(self, split: Split) -> Form | None:
+        """The form that suits the model of an `SFTModule`. Any other module is known to take only what was asked."""
+        trainer: Any = self.trainer
+        module, strategy = trainer.lightning_module, trainer.strategy
+        facts = self._data.facts(split, quiet=self._quiet)
+        if not isinstance(module, SFTModule) or not isinstance(facts.layout, HuggingFaceLayout):
+            return None
+        if type(strategy) in (SingleDeviceStrategy, DDPStrategy) and not is_overridden("configure_model", module):
+            # Lightning is about to do the same. Other strategies move only a part of the model to each device.
+            strategy.precision_plugin.convert_module(module)
+            strategy.model_to_device()
+        # Pairs need a step of the user's own, which scores them with `example_logprobs`, and that reads trees.
+        steps = () if facts.holds_pairs else ("training_step", "validation_step", "test_step")
+        no_trees = own_method(module, SFTModule, *steps, *_BATCH_HOOKS) or own_method(
+            self, SFTDataModule, *_BATCH_HOOKS
+        )
+        settings: dict[str, Any] = {"no_trees": no_trees, "hints": split.training, "ranks": trainer.world_size}
+        return module._model_trial.choose(module.model, facts, self.batch_size, **settings)
 
     def train_dataloader(self) -> BatchLoader:
         trainer, (split, loop) = self.trainer, self._running("train")
@@ -235,8 +265,8 @@ class LoaderSync(Callback):
     `SFTDataModule` adds this callback to its Trainer, ahead of those that save checkpoints.
     """
 
-    def __init__(self, datamodule: LightningDataModule, data: RunData) -> None:
-        self._datamodule, self._data = datamodule, data
+    def __init__(self, datamodule: LightningDataModule, data: RunData, split: Split | None) -> None:
+        self._datamodule, self._data, self._split = datamodule, data, split
         self._random_state: list[torch.Tensor] | None = None
         self._restore_random_state = False
         # The epoch and batch at which the loops were told to resume, until they are seen to.
@@ -251,6 +281,8 @@ class LoaderSync(Callback):
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         _require_whole_steps(trainer)
+        if trainer.is_global_zero and self._split is not None:
+            announce(self._split)
 
     def on_fit_end(self, trainer: Trainer, module: LightningModule) -> None:
         self._data.drop_saved_state()
@@ -309,13 +341,16 @@ class LoaderSync(Callback):
             return
         # Strategies that restore late may have made the loader already, to count the steps.
         loader = trainer.train_dataloader
-        if not isinstance(loader, BatchLoader):
-            loader = self._datamodule.train_dataloader()
-        elif loader.unconfirmed:
+        if isinstance(loader, BatchLoader) and loader.unconfirmed:
             raise OptionError(
                 "The stream was started before the checkpoint was read. In configure_optimizers, use "
                 "trainer.max_steps instead of trainer.estimated_stepping_batches."
             )
+        if isinstance(loader, BatchLoader) and self._split is not None and loader.plan is not self._split.plan:
+            # The checkpoint's batches have another form than that loader's, so Lightning must ask for a new one.
+            loader = trainer.fit_loop._combined_loader = None
+        if not isinstance(loader, BatchLoader):
+            loader = self._datamodule.train_dataloader()
         loader.load_state_dict(self._data.saved_state)
         self._resumed_place = loader.position.epoch, loader.batches_done
         try:

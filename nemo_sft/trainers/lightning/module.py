@@ -16,9 +16,7 @@ from nemo_sft.batching.layouts import BatchView
 from nemo_sft.core.errors import OptionError, import_extra
 from nemo_sft.core.options import require_choice
 from nemo_sft.loading.loader import BatchLoader
-from nemo_sft.modeling.attention import prefer_packed_attention
 from nemo_sft.modeling.compat import enable_checkpointing
-from nemo_sft.modeling.isolation import IsolationGuard
 from nemo_sft.modeling.loss import batch_loss
 from nemo_sft.modeling.models import load_model, with_adapters
 from nemo_sft.modeling.terms import total_weight
@@ -26,6 +24,7 @@ from nemo_sft.serving.embeddings import require_known_ids
 from nemo_sft.trainers.lightning.loss import planned_weight, sum_over_ranks, token_mean_loss, uses_deepspeed
 from nemo_sft.trainers.lightning.reloading import ReloadableModule
 from nemo_sft.trainers.lightning.saving import SavingModule
+from nemo_sft.trainers.trial import ModelTrial
 
 
 class SFTModule(SavingModule, ReloadableModule):
@@ -50,7 +49,8 @@ class SFTModule(SavingModule, ReloadableModule):
         lora: Arguments of PEFT's `LoraConfig`, to train adapters only. A model that has adapters already needs none.
             The rows of tokens that the data holds and the model never learned are trained too.
         gradient_checkpointing: Recompute activations in the backward pass.
-        packed_attention: Call `use_packed_attention` on the model, and warn if it does not apply.
+        packed_attention: By default, the model gets packed attention at its first pack, if that is exact for it.
+            True warns if it is not, and False keeps the attention that the model has.
     """
 
     def __init__(
@@ -65,7 +65,7 @@ class SFTModule(SavingModule, ReloadableModule):
         label_smoothing: float = 0.0,
         lora: dict[str, Any] | None = None,
         gradient_checkpointing: bool = False,
-        packed_attention: bool = False,
+        packed_attention: bool | None = None,
     ) -> None:
         super().__init__()
         require_choice("schedule", schedule, ("constant", "linear", "cosine"))
@@ -87,8 +87,6 @@ class SFTModule(SavingModule, ReloadableModule):
             packed_attention=packed_attention,
         )
         network: nn.Module = load_model(model) if isinstance(model, str | os.PathLike) else model
-        if packed_attention:
-            prefer_packed_attention(network)
         if gradient_checkpointing:
             enable_checkpointing(network)
         if lora is not None:
@@ -98,7 +96,7 @@ class SFTModule(SavingModule, ReloadableModule):
         self.model = network
         self.lr, self.weight_decay, self.label_smoothing = lr, weight_decay, label_smoothing
         self.schedule, self.warmup_steps, self._make_optimizer = schedule, warmup_steps, optimizer
-        self._guard = IsolationGuard()
+        self._model_trial = ModelTrial(network, packed_attention)
         self._last_step: int | None = None
         self._step_loss: Tensor | float = 0.0
         # For loaders that cannot tell a step's total weight in advance: that seen so far, and the guess used meanwhile.
@@ -135,7 +133,7 @@ class SFTModule(SavingModule, ReloadableModule):
 
     def training_step(self, batch: BatchView, batch_idx: int) -> Tensor:
         require_known_ids(self.model, batch)
-        self._guard(self.model, batch)
+        self._model_trial.before_batch(self.model, batch)
         if self._trainer is None:
             return token_mean_loss(self, self.model, batch, label_smoothing=self.label_smoothing)
         accumulation = self.trainer.accumulate_grad_batches
@@ -152,7 +150,7 @@ class SFTModule(SavingModule, ReloadableModule):
 
     def validation_step(self, batch: BatchView, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
         require_known_ids(self.model, batch)
-        self._guard(self.model, batch)
+        self._model_trial.before_batch(self.model, batch)
         return token_mean_loss(self, self.model, batch)
 
     def test_step(self, batch: BatchView, batch_idx: int, dataloader_idx: int = 0) -> Tensor:

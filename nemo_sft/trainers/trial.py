@@ -1,0 +1,155 @@
+"""The model's side of choosing a split's form: the quickest of trees, packs and padded rows that is exact for it."""
+
+import logging
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from nemo_sft.batching.layouts import BatchView
+from nemo_sft.core.errors import PackingLeakError
+from nemo_sft.core.options import require_choice
+from nemo_sft.loading.data import Split
+from nemo_sft.loading.form import Form, SplitFacts
+from nemo_sft.modeling.attention import prefer_packed_attention, switch_attention
+from nemo_sft.modeling.isolation import CannotTry, IsolationGuard, most_tokens_together, why_no_packs, why_no_trees
+from nemo_sft.modeling.models import pretrained_part
+from nemo_sft.serving.folder import is_sharded
+
+_log = logging.getLogger("nemo_sft")
+_log.setLevel(_log.level or logging.INFO)
+
+# A smaller saving is not worth batches that other code cannot read.
+_SAVING_WORTH_TREES = 1.05
+_SAVING_WORTH_A_HINT = 1.5
+
+
+class ModelTrial:
+    """What a trainer has found out about its model. `packed_attention` is the trainer's argument of that name."""
+
+    def __init__(self, model: nn.Module, packed_attention: bool | None) -> None:
+        require_choice("packed_attention", packed_attention, (None, True, False))
+        if packed_attention:
+            prefer_packed_attention(model)
+        self._packed_attention = packed_attention
+        self._guard = IsolationGuard()
+        # The id of the model that was last offered packed attention.
+        self._offered: int | None = None
+        # For each question that the model was asked: the sizes that it was about, and the answer.
+        self._answers: dict[Callable, tuple[tuple[int, ...], Any]] = {}
+
+    @torch.compiler.disable
+    def before_batch(self, model: nn.Module, batch: BatchView) -> None:
+        """Call it within each step: there the model is on its device, in its precision, and gathered if sharded."""
+        if self._packed_attention is not False and self._offered != id(model) and "position_ids" in batch:
+            self._offered = id(model)
+            switch_attention(model)
+        self._guard(model, batch)
+
+    def choose(
+        self, model: nn.Module, facts: SplitFacts, batch_size: int, *, no_trees: str | None, hints: bool, ranks: int
+    ) -> Form:
+        """The form of one split. Every rank must call, and gets the first's choice: others may hold no weights yet.
+
+        Args:
+            no_trees: Why the trainer's step could not read a tree, if it could not.
+            hints: Whether the reason also says what sharing between rows would save.
+        """
+        grouped = ranks > 1 and dist.is_initialized()
+        if self._packed_attention is False:
+            no_trees = "they need packed attention"
+        outcome: list[Any] = [None]
+        if not grouped or dist.get_rank() == 0 or is_sharded(model):
+            try:
+                outcome[0] = self._quickest(model, facts, batch_size, no_trees, hints)
+            except CannotTry as error:
+                reason = f"The model cannot be tried until its first batch: {error}."
+                outcome[0] = replace(facts.plain_form, reason=reason)
+            except Exception as error:
+                if not grouped:
+                    raise
+                outcome[0] = error
+        if grouped:
+            dist.broadcast_object_list(outcome)
+        if isinstance(outcome[0], Exception):
+            raise outcome[0]
+        return outcome[0]
+
+    def _quickest(
+        self, model: nn.Module, facts: SplitFacts, batch_size: int, no_trees: str | None, hints: bool
+    ) -> Form:
+        name = type(pretrained_part(model) or model).__name__
+        limit, cause = self._ask(most_tokens_together, model) or (None, "")
+        form = replace(facts.plain_form, length_limit=limit)
+
+        def obstacle(question: Callable, tried: Form) -> str | None:
+            return self._ask(question, model, facts.widest_row(tried, batch_size), facts.longest or 0)
+
+        if facts.packing is not None:
+            meet = facts.packing != "by_length" and (facts.packing or batch_size > 1)
+            if limit is not None and meet and facts.has_examples_on_both_sides_of(limit):
+                raise PackingLeakError(
+                    f"This {name} cannot train on these examples with packing={facts.packing!r}: {cause}.\nPass "
+                    'packing="by_length" and no share_prefixes, which gives each longer example a batch to itself.'
+                )
+            given = "share_prefixes" if facts.share_prefixes else "packing"
+            form = replace(form, reason=f"{given}={getattr(facts, given)!r} asks for them.")
+        elif (no_packs := obstacle(why_no_packs, form)) is not None:
+            return replace(form, packing="by_length", reason=f"Packs would be wrong for this {name}: {no_packs}.")
+        else:
+            form = replace(form, reason=f"This {name} keeps the examples of a pack apart.")
+        if form.packing is not True or facts.share_prefixes is not None:
+            return form
+
+        if (saving := facts.saving_within_rows) >= _SAVING_WORTH_TREES:
+            trees, gain = replace(form, share_prefixes="rows"), f"{saving:.1f} times fewer tokens"
+            if (no_trees := no_trees or obstacle(why_no_trees, trees)) is not None:
+                return replace(form, reason=f"{form.reason} Trees would compute {gain}, but {no_trees}.")
+            form = replace(trees, reason=f"The examples of a row share their prefix, which computes {gain}.")
+        more = facts.saving_between_rows(form, _SAVING_WORTH_A_HINT) if hints and not no_trees else None
+        if more is None or obstacle(why_no_trees, Form(True, True)) is not None:
+            return form
+        hint = (
+            f"Rows share prefixes too: share_prefixes=True would compute {more:.1f} times fewer tokens, in fewer steps."
+        )
+        return replace(form, reason=f"{form.reason} {hint}")
+
+    def _ask(self, question: Callable, model: nn.Module, *sizes: int) -> Any:
+        """The model runs again only if an earlier answer does not settle these sizes."""
+        if (known := self._answers.get(question)) is not None:
+            asked, answer = known
+            if all(now <= then if answer is None else now >= then for now, then in zip(sizes, asked, strict=True)):
+                return answer
+        try:
+            self._answers[question] = sizes, question(model, *sizes)
+        except CannotTry:  # As once FSDP has wrapped it.
+            if known is None:
+                raise
+        return self._answers[question][1]
+
+
+def announce(split: Split) -> None:
+    """Say what form the training batches have, and why."""
+    if split.form is None or split.plan is None:
+        return
+    rules = split.plan.rules
+    size = f", {rules.batch_size} of up to {rules.capacity:,} tokens a batch" if not rules.pads else ""
+    if rules.packing == "by_length":
+        size = f" of like length, up to {rules.batch_size * (rules.capacity or 0):,} tokens a batch"
+    line = f"Training on {split.form}{size}. {split.form.reason}"
+    # With no handler, logging shows only warnings.
+    if _log.hasHandlers():
+        _log.info(line)
+    elif _log.isEnabledFor(logging.INFO):
+        print(line, file=sys.stderr)
+
+
+def own_method(instance: object, base: type, *names: str) -> str | None:
+    """Why a subclass that overrides one of these methods of `base` is given no trees, if it overrides any."""
+    kind = type(instance)
+    name = next((name for name in names if getattr(kind, name) is not getattr(base, name)), None)
+    return name and f'{kind.__name__} has a {name} of its own. If that can read them, pass share_prefixes="rows"'

@@ -8,7 +8,7 @@ import argparse
 import torch
 from transformers import TrainingArguments, pipeline
 
-from nemo_sft import PackedTrainer, make_chat_model, samples, use_packed_attention
+from nemo_sft import PackedTrainer, make_chat_model, samples
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
@@ -26,7 +26,6 @@ parser.add_argument("--max-new-tokens", type=int, default=100)
 
 def main(args: argparse.Namespace) -> None:
     model, tokenizer, _ = make_chat_model(args.model, args.model, args.template)
-    use_packed_attention(model)
     settings = TrainingArguments(
         args.output,
         num_train_epochs=args.epochs,

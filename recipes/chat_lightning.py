@@ -37,7 +37,7 @@ def main(args: argparse.Namespace) -> None:
         seq_length=args.seq_length,
         batch_size=args.batch_size,
     )
-    module = SFTModule(args.model, lr=args.lr, schedule="cosine", warmup_steps=0.1, packed_attention=True)
+    module = SFTModule(args.model, lr=args.lr, schedule="cosine", warmup_steps=0.1)
     bf16 = torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
     trainer = Trainer(
         max_epochs=args.epochs,

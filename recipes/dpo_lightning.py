@@ -68,9 +68,7 @@ def main(args: argparse.Namespace) -> None:
     faults = {"overflow": "drop", "on_invalid": args.on_invalid, "on_unsupervised": args.on_unsupervised}
     pairs = make_preference_dataset(args.data, tokenizer, args.seq_length, chat=args.chat, **faults)
     splits = pairs.train_test_split(0.1, seed=0)
-    data = SFTDataModule(
-        splits["train"], splits["test"], tokenizer=tokenizer, seq_length=2 * args.seq_length, share_prefixes=True
-    )
+    data = SFTDataModule(splits["train"], splits["test"], tokenizer=tokenizer, seq_length=2 * args.seq_length)
     module = DPOModule(args.model, args.beta, lr=args.lr, schedule="cosine", warmup_steps=0.1)
     bf16 = torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
     trainer = Trainer(

@@ -7,7 +7,6 @@ model:
   lr: 5.0e-4
   schedule: cosine
   warmup_steps: 0.1
-  packed_attention: true
   gradient_checkpointing: true
   lora: {r: 16, lora_alpha: 32, target_modules: all-linear}
 data:

@@ -19,7 +19,6 @@ import torch
 from torch import Tensor, nn
 
 from nemo_sft.batching.layouts import BatchView, is_tree
-from nemo_sft.batching.layouts.huggingface import SAFE_POSITIONS
 from nemo_sft.core.arrays import round_up
 from nemo_sft.core.errors import OptionError
 from nemo_sft.modeling.models import text_config
@@ -60,7 +59,8 @@ def _with_last_targets(batch: BatchView, terms: LossTerms) -> Routed:
     table, places = np.zeros((3, rows, wider), np.int64), np.zeros((rows, width), np.int64)
     for row, (cells, moved) in enumerate(grown):
         table[:, row, : len(cells)] = np.array(cells, np.int64).reshape(-1, 3).T
-        table[1, row, len(cells) :] = np.arange(wider - len(cells)) % SAFE_POSITIONS
+        # Padding counts no further than the batch did.
+        table[1, row, len(cells) :] = np.arange(wider - len(cells)) % (int(depths.max()) + 1)
         places[row, : len(moved)] = np.array(moved, np.int64) + row * wider
     (new_ids, new_depths, counts), new_places = torch.from_numpy(table), torch.from_numpy(places)
     tree = move_batch({"tree_ids": new_ids, "tree_depths": new_depths}, batch["tree_ids"].device)

@@ -1,49 +1,55 @@
 """Packed attention, which costs what a pack's sequences cost, where sdpa would pay for the whole pack squared.
 
 Two functions are registered with transformers. `packed_mask` gives `Segments` in place of a dense mask, and
-`packed_attention` attends within each segment.
+`packed_attention` attends within each segment. They have two names, for models that otherwise use sdpa and for those
+that otherwise use eager attention. Padded batches and generation go on using that.
 """
 
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from functools import partial
+from itertools import accumulate
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.backends.cuda import SDPAParams, can_use_flash_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from nemo_sft.batching.layouts import BatchView, is_tree
 from nemo_sft.core.errors import PackingLeakError
 from nemo_sft.modeling import compat
+from nemo_sft.modeling.kernels import Segments, attend, without_cudnn
 from nemo_sft.modeling.models import pretrained_part
-from nemo_sft.modeling.probing import KERNEL_FAULT, is_about_the_model, probing, relative_error
+from nemo_sft.modeling.probing import KERNEL_FAULT, Probe, is_about_the_model, probing, relative_error
 from nemo_sft.modeling.terms import example_starts, on_host, send
 
-_NAME = "packed_sdpa"
-_TRIAL = "packed_sdpa_trial"
+# Each name of packed attention, by the attention that serves its other batches.
+_NAMES = {"sdpa": "packed_sdpa", "eager": "packed_eager"}
+_TRIAL = "packed_trial"
 _TRIAL_LENGTHS = (9, 7)
-_sdpa_mask = AttentionMaskInterface()["sdpa"]
+_DENSE_MASKS = {kind: AttentionMaskInterface()[kind] for kind in _NAMES}
+_sdpa_attention = AttentionInterface()["sdpa"]
 _OTHER_RULE = (
     "This model's mask does not follow the batch's boundaries, so packed attention cannot serve it. "
-    "Keep its position_ids and seq_idx in step, or call model.set_attn_implementation('sdpa')."
+    "Keep its position_ids and seq_idx in step, or call model.set_attn_implementation('eager')."
 )
-_sdpa_attention = AttentionInterface()["sdpa"]
-_UNSUPPORTED = {"s_aux": "attention sinks", "softcap": "soft-capping", "position_bias": "a position bias"}
+_NO_BOUNDARIES = "its attention is not given the sequences' boundaries"
 # Tensors that models hand to every attention function, and that tell it nothing the mask does not.
 _BOOKKEEPING = {"position_ids", "cache_position", "seq_idx", "cu_seq_lens_q", "cu_seq_lens_k"}
+# The arguments for attention sinks and soft-capping, which sdpa lacks.
+_BEYOND_SDPA = {"s_aux", "softcap"}
 
 
 def use_packed_attention(model: nn.Module) -> bool:
     """Make a model attend within each packed sequence, with no dense mask. Returns whether it now does.
 
-    Other batches, and generation, go through sdpa. The switch is tried on a few tokens first: a model that it would
-    change, or that has flash or flex attention already, is left as it is. A kernel's error is raised.
+    Other batches, and generation, go through sdpa or eager attention as before. The switch is tried on a few tokens
+    first: a model that it would change, or that has flash or flex attention already, is left as it is. A kernel's
+    error is raised.
 
     >>> use_packed_attention(model)
     True
@@ -70,136 +76,140 @@ def _implementation(model: nn.Module) -> str:
 
 
 def has_packed_attention(model: nn.Module) -> bool:
-    return _implementation(model) == _NAME
+    return _implementation(model) in _NAMES.values()
 
 
 def switch_attention(model: nn.Module, *, from_any: bool = False) -> str | None:
     """Switch to packed attention, or return why not. Only `from_any` replaces flash or flex attention."""
     target, current = pretrained_part(model), _implementation(model)
-    if current == _NAME:
+    if has_packed_attention(model):
         return None
     if target is None:
         return "it is not a transformers model"
-    if current not in ("sdpa", "eager") and not from_any:
+    if current not in _NAMES and not from_any:
         return f"it uses {current}"
-    if not (target._supports_sdpa and target._can_set_attn_implementation()):
-        return "its attention cannot be replaced by sdpa"
-    config = target.config
-    # Vision and audio towers keep what they have.
-    parts = ["", *(key for key in config.sub_configs if getattr(config, key) is config.get_text_config())]
-    chosen = {key: (getattr(config, key) if key else config)._attn_implementation for key in parts}
+    if not target._can_set_attn_implementation():
+        return "its attention cannot be replaced"
+    if target.config.output_attentions or target.config.get_text_config().output_attentions:
+        return "its configuration asks for attention weights"  # transformers would refuse to save it.
+    undo = _undoing(target)
     try:
-        obstacle = _trial(model, lambda: target.set_attn_implementation(dict.fromkeys(parts, _TRIAL)))
-        if obstacle is None:
-            chosen = dict.fromkeys(parts, _NAME)
-            # Unpickling this attribute in a spawned process imports this module, which registers the name there.
-            target._packed_attention = packed_attention
-    finally:
-        target.set_attn_implementation(chosen)
-    return obstacle
+        obstacle = _try_switch(model, current)
+        if obstacle == _NO_BOUNDARIES and _has_image_positions(target):
+            undo()
+            target._position_hook = target.get_decoder().register_forward_pre_hook(
+                _add_text_positions, with_kwargs=True
+            )
+            obstacle = _try_switch(model, current)
+    except BaseException:
+        undo()
+        raise
+    if obstacle is not None:
+        undo()
+        return obstacle
+    # Unpickling this attribute in a spawned process imports this module, which registers the names there.
+    target._packed_attention = packed_attention
+    return None
 
 
 @contextmanager
 def attention_restored(model: nn.Module) -> Iterator[None]:
     """Undo any switch to packed attention that is made meanwhile."""
     target, before = pretrained_part(model), _implementation(model)
-    chosen = {}
-    if target is not None:
-        parts = {"": target.config, **{key: getattr(target.config, key) for key in target.config.sub_configs}}
-        chosen = {key: part._attn_implementation for key, part in parts.items() if part is not None}
+    undo = None if target is None else _undoing(target)
     try:
         yield
     finally:
-        if target is not None and _implementation(model) != before:
-            target.set_attn_implementation(chosen)
-            del target._packed_attention
+        if undo is not None and _implementation(model) != before:
+            undo()
 
 
-def _trial(model: nn.Module, switch: Callable[[], None]) -> str | None:
-    """Try packed attention on a few tokens, and return any obstacle.
+def _undoing(target: Any) -> Callable[[], None]:
+    """A function that gives the model back the attention that it has now."""
+    parts = {"": target.config, **{key: getattr(target.config, key) for key in target.config.sub_configs}}
+    chosen = {key: part._attn_implementation for key, part in parts.items() if part is not None}
 
-    Every attention call must take the packed route and ask for nothing more, and the logits must stay the same.
+    def undo() -> None:
+        target.set_attn_implementation(chosen)
+        vars(target).pop("_packed_attention", None)
+        if (hook := vars(target).pop("_position_hook", None)) is not None:
+            hook.remove()
+
+    return undo
+
+
+def _set_text_attention(target: Any, name: str) -> None:
+    """Vision and audio towers keep what they have."""
+    config = target.config
+    parts = ["", *(key for key in config.sub_configs if getattr(config, key) is config.get_text_config())]
+    target.set_attn_implementation(dict.fromkeys(parts, name))
+
+
+def _has_image_positions(target: Any) -> bool:
+    return any("mrope_section" in rotary for rotary in compat.rotary_settings(target.config.get_text_config()))
+
+
+def _add_text_positions(module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+    """A model with positions for time, height and width finds a pack's boundaries only in a fourth row, for text."""
+    if (positions := kwargs.get("position_ids")) is not None and positions.ndim == 2:
+        kwargs = kwargs | {"position_ids": positions.expand(4, -1, -1)}
+    return args, kwargs
+
+
+def _try_switch(model: nn.Module, current: str) -> str | None:
+    """Switch, and return any obstacle that a few tokens show. The caller undoes a switch that has one.
+
+    Every attention call on a pack must take the packed route and ask for nothing more. The logits of the pack and of
+    a padded batch must stay the same.
     """
-    served: list[bool] = []
+    target = pretrained_part(model)
+    other = "sdpa" if current != "eager" and target._supports_sdpa else "eager"
+    divided: list[bool] = []
+    arguments: list[tuple[str, object]] = []
 
     def observed(
         module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: "_Mask", **kw: Any
-    ) -> tuple[Tensor, None]:
-        extras = {name for name, extra in kw.items() if isinstance(extra, Tensor)} - _BOOKKEEPING
-        divided = isinstance(attention_mask, Segments) and _TRIAL_LENGTHS[0] in accumulate(attention_mask.lengths)
-        served.append(divided and not extras)
-        return packed_attention(module, query, key, value, attention_mask, **kw)
+    ) -> tuple[Tensor, Tensor | None]:
+        arguments.extend(kw.items())
+        divided.append(isinstance(attention_mask, Segments) and _TRIAL_LENGTHS[0] in accumulate(attention_mask.lengths))
+        return packed_attention(other, module, query, key, value, attention_mask, **kw)
 
     AttentionInterface.register(_TRIAL, observed)
-    AttentionMaskInterface.register(_TRIAL, packed_mask)
+    AttentionMaskInterface.register(_TRIAL, partial(packed_mask, other))
     with probing(model) as probe:
-        rows = [[probe.tokens(length) for length in _TRIAL_LENGTHS]]
+        sequences = [probe.tokens(length) for length in _TRIAL_LENGTHS]
         try:
-            expected = probe.packed(rows)
-            switch()
-            difference = relative_error(probe.packed(rows), expected).median()
+            _set_text_attention(target, _TRIAL)
+            packed = probe.packed([sequences])
+            if not divided:
+                return "its attention cannot be replaced"
+            if extras := {name for name, each in arguments if isinstance(each, Tensor)} - _BOOKKEEPING - _BEYOND_SDPA:
+                return f"its attention needs more than the sequences' boundaries ({', '.join(sorted(extras))})"
+            if not all(divided):
+                return _NO_BOUNDARIES
+            beyond_sdpa = [each for name, each in arguments if name in _BEYOND_SDPA]
+            if any(each is not None for each in beyond_sdpa):
+                # Older releases of transformers let sdpa drop the soft-capping that the model is served with.
+                current, other = "eager" if current == "sdpa" else current, "eager"
+            elif not (target._supports_sdpa or beyond_sdpa):
+                return "its attention is of a kind that sdpa cannot compute"
+            _set_text_attention(target, current)
+            expected = probe.packed([sequences]), _padded_logits(probe, sequences[0])
+            _set_text_attention(target, _NAMES[other])
+            found = packed, _padded_logits(probe, sequences[0])
         except Exception as error:
             if not is_about_the_model(error):
                 raise
             return f"it fails with packed attention ({type(error).__name__}: {error})"
-        if not (served and all(served)):
-            return "its attention needs more than the sequences' boundaries, or is not given them"
-        return None if difference < (1e-3 if probe.precise else 0.1) else "its logits would change"
+        tolerance = 1e-3 if probe.precise else 0.1
+        same = all(relative_error(*pair).median() < tolerance for pair in zip(found, expected, strict=True))
+        return None if same else "its logits would change"
 
 
-class Segments:
-    """Stands in for a dense mask: runs of the flattened batch, each causal within itself.
-
-    In a tree, a run also sees its ancestors. Its keys are then theirs and its own, and its queries meet the last keys.
-    """
-
-    def __init__(
-        self, starts: Tensor, sliding_window: int | None, device: torch.device, depths: Tensor | None = None
-    ) -> None:
-        """`starts` is true at each run's first cell. `depths` are those of a tree's cells. Both are on the host."""
-        offsets = nn.functional.pad(starts.flatten(), (0, 1), value=True).nonzero().flatten().int()
-        self.offsets = send(offsets, device)
-        self.lengths = [end - start for start, end in pairwise(offsets.tolist())]
-        self.longest = max(self.lengths)
-        # The cell of each key, run after run, unless those are the runs' own cells.
-        self.key_cells: Tensor | None = None
-        self.key_offsets, self.key_lengths = self.offsets, self.lengths
-        if depths is not None and (first_depths := depths.flatten()[offsets[:-1]]).any():
-            seen = list(_cells_seen(self.lengths, first_depths.tolist(), sliding_window))
-            self.key_cells = send(torch.from_numpy(np.concatenate(seen)), device)
-            self.key_lengths = list(map(len, seen))
-            self.key_offsets = send(offsets.new_tensor([0, *accumulate(self.key_lengths)]), device)
-        self.most_keys = max(self.key_lengths)
-        # How many tokens a token sees, itself included, where that is a limit.
-        self.sliding_window = sliding_window if sliding_window is not None and sliding_window < self.most_keys else None
-        self._band: Tensor | None = None
-
-    def mask(self, queries: int, keys: int, like: Tensor) -> Tensor | None:
-        """What sdpa must add to one run's scores; None where causal attention over all its keys serves, for less."""
-        if not self._needs_mask(queries, keys):
-            return None
-        if self._band is None or (self._band.dtype, self._band.device) != (like.dtype, like.device):
-            # Each run's mask is the last rows and columns of this one, in every layer.
-            runs = [run for run in zip(self.lengths, self.key_lengths, strict=True) if self._needs_mask(*run)]
-            rows, columns = map(max, zip(*runs, strict=True))
-            seen = torch.ones(rows, columns, dtype=torch.bool, device=like.device).tril_(columns - rows)
-            if self.sliding_window is not None:
-                seen.triu_(columns - rows + 1 - self.sliding_window)
-            self._band = torch.zeros_like(seen, dtype=like.dtype).masked_fill_(~seen, -torch.inf)
-        mask = self._band[-queries:, -keys:]
-        # A GPU's kernels want aligned memory.
-        return mask if mask.is_cpu else mask.clone()
-
-    def _needs_mask(self, queries: int, keys: int) -> bool:
-        return keys > min(self.sliding_window or keys, queries + queries // 4)
-
-
-def _cells_seen(lengths: list[int], depths: list[int], sliding_window: int | None) -> Iterator[np.ndarray]:
-    """For each run of a tree in depth-first order: its path from the root, within any sliding window."""
-    path = np.zeros(0, np.int64)
-    for (start, end), depth in zip(pairwise([0, *accumulate(lengths)]), depths, strict=True):
-        path = np.concatenate([path[:depth], np.arange(start, end)])
-        yield path if sliding_window is None else path[max(depth - sliding_window + 1, 0) :]
+def _padded_logits(probe: Probe, sequence: Tensor) -> Tensor:
+    """The logits of a sequence whose first token is masked as padding."""
+    mask = (torch.arange(len(sequence), device="cpu") > 0).long()
+    return probe.logits({"input_ids": sequence[None], "attention_mask": mask[None], "use_cache": False})[:, 1:]
 
 
 @dataclass
@@ -225,22 +235,58 @@ def known_boundaries(batch: BatchView) -> Iterator[None]:
         raise PackingLeakError("The model ran a tree without asking for its mask. Leave out share_prefixes.")
 
 
-def packed_mask(**request: Any) -> Segments | Tensor | None:
-    """`Segments` for a packed batch, else sdpa's mask."""
+class _PackedMask(Segments):
+    """Stands in for a dense mask, which `dense` makes for the few uses that need one."""
+
+    dense: Callable[[], Tensor]
+    # Whether each row is one sequence, and no trainer is running it.
+    ordinary = False
+
+    def __getitem__(self, index: Any) -> "_PackedMask | Tensor":
+        """A model may cut from its mask the queries whose logits are not wanted."""
+        whole = (slice(None), slice(0, None))
+        if isinstance(index, tuple) and all(isinstance(part, slice) and part in whole for part in index):
+            return self
+        return self.dense()[index]
+
+
+def packed_mask(other: str, /, **request: Any) -> Segments | Tensor | None:
+    """`Segments` for a packed batch, else the mask of the `other` attention."""
     queries = compat.mask_queries(request)
-    maybe_packed = (
+    square = queries.length == request["kv_length"]
+    if (
         request.get("attention_mask") is None
-        and not request.get("allow_is_causal_skip", True)
         and not request.get("use_vmap")  # The model laid a pattern of its own over the mask.
-        and queries.length == request["kv_length"] > 1
+        and square
+        and queries.length > 1
         and all(isinstance(offset, int) and offset == 0 for offset in (queries.offset, request.get("kv_offset", 0)))
-    )
-    shape = request["batch_size"], queries.length
-    return (_find_segments(request, shape, queries.device) if maybe_packed else None) or _sdpa_mask(**request)
+        and (not request.get("allow_is_causal_skip", True) or _would_train_on_a_square(other, request))
+        and (segments := _find_segments(request, (request["batch_size"], queries.length), queries.device))
+    ):
+        segments.dense = partial(_dense_mask, other, request, segments.key_cells is not None)
+        segments.ordinary &= request.get("allow_is_causal_skip", True)
+        return segments
+    if not square and queries.length > 1:
+        # So that no mask always means that the last query meets the last key.
+        request["allow_is_causal_skip"] = False
+    return _DENSE_MASKS[other](**request)
+
+
+def _would_train_on_a_square(other: str, request: Mapping[str, Any]) -> bool:
+    """Whether the other attention would take a dense mask for one sequence that fills its pack."""
+    if other == "sdpa" and (request.get("local_size") or torch.inf) > request["kv_length"]:
+        return False
+    return torch.is_grad_enabled() or (not torch.compiler.is_compiling() and _running.get() is not None)
+
+
+def _dense_mask(other: str, request: Mapping[str, Any], branches: bool) -> Tensor:
+    if branches:
+        raise PackingLeakError("A tree has no dense mask and no attention weights. Leave out share_prefixes.")
+    return _DENSE_MASKS[other](**{**request, "allow_is_causal_skip": False})
 
 
 @torch.compiler.disable
-def _find_segments(request: Mapping[str, Any], shape: tuple[int, int], device: torch.device) -> Segments | None:
+def _find_segments(request: Mapping[str, Any], shape: tuple[int, int], device: torch.device) -> _PackedMask | None:
     """The batch's stated boundaries, checked against the model's own mask rule; else that rule's runs, if any."""
     sliding_window = request.get("local_size")
     starts, regular = _read_rule(request["mask_function"], shape, sliding_window, device)
@@ -255,10 +301,14 @@ def _find_segments(request: Mapping[str, Any], shape: tuple[int, int], device: t
     # Attention chunks start runs of their own, as does a sliding window of one token.
     if stated is None or sliding_window == 1:
         answer = torch.cat([regular[None], starts.flatten()]).cpu()
-        return Segments(answer[1:], sliding_window, device) if answer[0] else None
+        if not answer[0]:
+            return None
+        segments = _PackedMask(answer[1:], sliding_window, device)
+        segments.ordinary = not running.batch
+        return segments
     # The device checks this in its own time.
     torch._assert_async(regular & (starts == send(stated, device)).all(), _OTHER_RULE)
-    return Segments(stated, sliding_window, device, depths)
+    return _PackedMask(stated, sliding_window, device, depths)
 
 
 def _read_rule(
@@ -279,97 +329,58 @@ def _read_rule(
     return starts, (sees(slots) & sees(first) & ~sees(first - 1) & ~sees(slots + 1)).all()
 
 
-_Mask = Segments | Tensor | None
+_Mask = _PackedMask | Tensor | None
 
 
 def packed_attention(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: _Mask, **kwargs: Any
-) -> tuple[Tensor, None]:
+    other: str, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, /, attention_mask: _Mask, **kwargs: Any
+) -> tuple[Tensor, Tensor | None]:
     """Takes [batch, heads, tokens, size] and returns [batch, tokens, heads, size], as transformers expects."""
-    for name, feature in _UNSUPPORTED.items():
-        if kwargs.get(name) is not None:
-            raise ValueError(f"Packed attention does not implement {feature}. Use attn_implementation='eager'.")
-    if not isinstance(attention_mask, Segments):
-        return _sdpa_attention(module, query, key, value, attention_mask, **kwargs)
+    if not isinstance(attention_mask, _PackedMask):
+        return _OTHER_ATTENTION[other](module, query, key, value, attention_mask, **kwargs)
+    # Some models do not pass `output_attentions` on, so an ordinary call outside training gets its weights too.
+    if other == "eager" and (kwargs.get("output_attentions") or (attention_mask.ordinary and not module.training)):
+        return _eager(module, query, key, value, attention_mask.dense(), **kwargs)
+    if kwargs.get("position_bias") is not None:
+        raise ValueError("Packed attention does not implement a position bias. Use attn_implementation='eager'.")
     device = query.device.type
-    # Rotary embeddings leave queries and keys in float32, and autocast does not reach `varlen_attn`.
+    # Rotary embeddings leave queries and keys in float32, and autocast does not reach the kernels.
     if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
         query, key, value = (each.to(torch.get_autocast_dtype(device)) for each in (query, key, value))
-    dropout, scale = kwargs.get("dropout", 0.0), kwargs.get("scaling")
-    flat = [each.transpose(1, 2).flatten(0, 1) for each in (query, key, value)]
-    if attention_mask.key_cells is not None:
-        flat[1:] = (_gather(each, attention_mask.key_cells) for each in flat[1:])
+    rows = query.shape[0]
+    query, key, value = (each.transpose(1, 2).flatten(0, 1) for each in (query, key, value))
+    settings = {"scale": kwargs.get("scaling"), "softcap": kwargs.get("softcap"), "sinks": kwargs.get("s_aux")}
     try:
-        if not dropout and _flash_serves(query, key, value):
-            output = _attend_varlen(flat[0], flat[1], flat[2], attention_mask, scale)
-        else:
-            output = _attend_each(flat[0], flat[1], flat[2], attention_mask, scale, dropout)
+        output = attend(query, key, value, attention_mask, dropout=kwargs.get("dropout", 0.0), **settings)
     except Exception as error:
         error.add_note(KERNEL_FAULT)
         raise
-    return output.unflatten(0, (query.shape[0], query.shape[2])), None
+    return output.unflatten(0, (rows, -1)), None
 
 
-def _gather(values: Tensor, cells: Tensor) -> Tensor:
-    """The keys or values of these cells. Via float32, in which the backward pass sums a shared cell's branches."""
-    wide = values.to(torch.promote_types(values.dtype, torch.float32))
-    return wide.index_select(0, cells.to(values.device)).to(values.dtype)
+def _sdpa(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, /, **kwargs: Any
+) -> tuple[Tensor, None]:
+    if any(kwargs.get(name) is not None for name in _BEYOND_SDPA):
+        raise ValueError(f"sdpa has no attention sinks or soft-capping. Use attn_implementation={_NAMES['eager']!r}.")
+    queries, keys, causal = query.shape[2], key.shape[2], kwargs.get("is_causal")
+    if mask is None and 1 < queries < keys and (getattr(module, "is_causal", True) if causal is None else causal):
+        # The model has dropped its first queries, which it does not do under the name "sdpa".
+        mask = torch.ones(1, 1, queries, keys, dtype=torch.bool, device=query.device).tril_(keys - queries)
+    with nullcontext() if torch.compiler.is_compiling() else without_cudnn():
+        return _sdpa_attention(module, query, key, value, mask, **kwargs)
 
 
-def _flash_serves(query: Tensor, key: Tensor, value: Tensor) -> bool:
-    """Whether the flash kernel takes these tensors. torch knows its limits, except that sdpa pads odd sizes."""
-    if not query.is_cuda or query.shape[-1] % 8 or query.shape[-1] != value.shape[-1]:
-        return False
-    return can_use_flash_attention(SDPAParams(query, key, value, None, 0.0, True, query.shape[1] != key.shape[1]))
+def _eager(module: nn.Module, /, *inputs: Tensor | None, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
+    """The model's own eager attention, which transformers keeps beside each attention class."""
+    for owner in type(module).__mro__:
+        if (eager := getattr(sys.modules[owner.__module__], "eager_attention_forward", None)) is not None:
+            return eager(module, *inputs, **kwargs)
+    raise NotImplementedError(f"{type(module).__name__} has no eager_attention_forward beside it.")
 
 
-def _attend_varlen(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float | None) -> Tensor:
-    if compat.varlen_kernel is None:
-        warnings.warn(compat.NEWER_TORCH, stacklevel=1)
-        return _attend_each(query, key, value, segments, scale, 0.0)
-    key, value, grouping = compat.grouped_for_varlen(query, key, value)
-    # The kernel counts the tokens to the left, leaving out the query's own. It aligns a run's last query and key.
-    left = -1 if segments.sliding_window is None else segments.sliding_window - 1
-    return compat.varlen_kernel(
-        query.contiguous(),
-        key.contiguous(),
-        value.contiguous(),
-        segments.offsets.to(query.device),
-        segments.key_offsets.to(query.device),
-        segments.longest,
-        segments.most_keys,
-        scale=scale,
-        window_size=(left, 0),
-        **grouping,
-    )
+_OTHER_ATTENTION: dict[str, Callable[..., tuple[Tensor, Tensor | None]]] = {"sdpa": _sdpa, "eager": _eager}
 
-
-@torch.compiler.disable  # Every pack has other lengths, and each would be compiled afresh.
-def _attend_each(
-    query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float | None, dropout: float
-) -> Tensor:
-    groups = query.shape[1] // key.shape[1]
-    if groups > 1 and query.device.type != "cpu":
-        # Short of flash attention, a GPU's grouped kernel is the one that stores every score.
-        key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
-    # `split` has one backward step for all its pieces; slices would each fill a tensor of the pack's size.
-    pieces = query.split(segments.lengths), key.split(segments.key_lengths), value.split(segments.key_lengths)
-    outputs = []
-    for piece in zip(*pieces, strict=True):
-        queries, keys, values = (each.transpose(0, 1)[None] for each in piece)
-        length, ancestors = len(piece[0]), len(piece[1]) - len(piece[0])
-        mask = segments.mask(length, length + ancestors, query)
-        if mask is None and ancestors:
-            # sdpa's causality counts from the first key, so the ancestors need queries too.
-            queries = nn.functional.pad(queries, (0, 0, ancestors, 0))
-        output = nn.functional.scaled_dot_product_attention(
-            queries, keys, values, mask, dropout, mask is None, scale=scale, enable_gqa=query.shape[1] != key.shape[1]
-        )
-        output = output.squeeze(0).transpose(0, 1)
-        outputs.append(output if len(output) == length else output[ancestors:])
-    return torch.cat(outputs)
-
-
-AttentionInterface.register(_NAME, packed_attention)
-
-AttentionMaskInterface.register(_NAME, packed_mask)
+for _other, _name in _NAMES.items():
+    AttentionInterface.register(_name, partial(packed_attention, _other))
+    AttentionMaskInterface.register(_name, partial(packed_mask, _other))

@@ -44,14 +44,34 @@ def _find_varlen_kernel() -> tuple[Callable[..., Tensor] | None, bool]:
 varlen_kernel, _VARLEN_TAKES_GROUPS = _find_varlen_kernel()
 
 
-def grouped_for_varlen(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, dict[str, bool]]:
-    """Keys, values and extra arguments, such that the kernel serves grouped heads. Shapes are [tokens, heads, size]."""
-    groups = query.shape[1] // key.shape[1]
-    if groups == 1:
-        return key, value, {}
-    if _VARLEN_TAKES_GROUPS:
-        return key, value, {"enable_gqa": True}
-    return key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1), {}
+def heads_for_varlen(query: Tensor, shared: Tensor) -> Tensor:
+    """Keys or values, repeated for each head of a group if the kernel needs that. Shapes are [tokens, heads, size]."""
+    groups = query.shape[1] // shared.shape[1]
+    return shared if groups == 1 or _VARLEN_TAKES_GROUPS else shared.repeat_interleave(groups, 1)
+
+
+def varlen_grouping(query: Tensor, key: Tensor) -> dict[str, bool]:
+    """The argument that makes the kernel accept fewer key heads than query heads."""
+    return {} if query.shape[1] == key.shape[1] else {"enable_gqa": True}
+
+
+def varlen_logsumexp() -> dict[str, object]:
+    """The argument that makes the kernel also return each softmax's log-sum-exp, as [heads, tokens]."""
+    return {"return_aux": import_module("torch.nn.attention.varlen").AuxRequest(lse=True)}
+
+
+def varlen_backward(*arguments: Tensor | int, scale: float, window_size: tuple[int, int]) -> tuple[Tensor, ...]:
+    """The kernel's backward pass, called as torch calls it. It has no public name.
+
+    `arguments` are the output's gradient, the queries, keys and values, the output, the log-sum-exp, and the kernel's
+    four bounds.
+    """
+    device, (left, right) = torch.as_tensor(arguments[0]).device, window_size
+    # Without dropout, neither is read.
+    random_state, unused = torch.zeros(2, dtype=torch.uint64, device=device), torch.empty(0, device=device)
+    return torch.ops.aten._flash_attention_backward(
+        *arguments, 0.0, left < 0, random_state, unused, scale=scale, window_size_left=left, window_size_right=right
+    )
 
 
 class MaskQueries(NamedTuple):

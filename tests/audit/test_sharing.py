@@ -30,7 +30,7 @@ def test_xquad_takes_far_fewer_cells(smol):
     assert found.plain_packs > 3.3 * found.packs
 
 
-@pytest.mark.parametrize(("name", "can"), [("llama", True), ("gemma2", False)])
+@pytest.mark.parametrize(("name", "can"), [("llama", True), ("doge", False)])
 def test_a_model_that_cannot_share_is_named_and_keeps_its_attention(name, can):
     model = build(name)
     before = model.config._attn_implementation

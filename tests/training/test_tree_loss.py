@@ -12,7 +12,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, Trainer
 
 from nemo_sft import PackingLeakError, token_mean_loss
 from nemo_sft.core.errors import OptionError
-from nemo_sft.modeling import attention
+from nemo_sft.modeling import kernels
 from nemo_sft.modeling.loss import batch_loss
 from tests.batching.trees import ALL_CASES, CASES, example, related_examples, tree_batch
 from tests.training import runs, toy
@@ -121,7 +121,7 @@ def test_what_torch_would_send_to_the_flash_kernel(name, monkeypatch):
     batch = tree_batch(ALL_CASES, CASES["copies"])
     tree_mean(model, batch)
     expected = batch_loss(model, batch, all_logits=True).outputs.logits
-    monkeypatch.setattr(attention, "_flash_serves", lambda *_: True)
+    monkeypatch.setattr(kernels, "_flash_serves", lambda *_: True)
     with torch.library._scoped_library("aten", "IMPL") as library, torch.no_grad(), torch.autocast("cpu"):
         library.impl("_flash_attention_forward", kernel, "CPU")
         with nullcontext() if HAS_KERNEL else pytest.warns(match="torch 2.11 or later"):
@@ -208,7 +208,7 @@ LONGROPE = {"max_position_embeddings": 80, "rope_scaling": {"rope_type": "longro
     ("name", "overrides"),
     [
         *((name, {}) for name in ("bloom", "mpt", "lfm2", "bamba", "qwen3_next", "rwkv", "recurrent_gemma")),
-        *((name, {}) for name in ("gpt_oss", "gemma2", "doge", "llama4_text", "roberta", *LEAKING_HERE[:2])),
+        *((name, {}) for name in ("doge", "llama4_text", "roberta", *LEAKING_HERE[:2])),
         ("falcon", {"alibi": True}),
         *[("llama", {"is_causal": False})] * RECENT_MASKS,
     ],

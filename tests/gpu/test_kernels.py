@@ -4,24 +4,25 @@ import torch
 from nemo_sft import PackingLeakError, check_isolation
 from nemo_sft.modeling.loss import batch_loss
 from nemo_sft.modeling.terms import move_batch
-from tests.batching.trees import ALL_CASES, example, tree_batch
+from tests.batching.trees import ALL_CASES, tree_batch
 from tests.training import toy
-from tests.training.architectures import build
+from tests.training.architectures import build, checkpoint_activations
 from tests.training.packs import HAS_KERNEL, Operations, gradients, packed_logits, pair, sequences, solo_logits
+from tests.training.test_attention import SCORED, assert_kernel_is_exact, long_branches
 
 
 @pytest.mark.parametrize("precision", ["float32", "autocast", "bfloat16"])
-@pytest.mark.parametrize("name", ["llama", "gpt2", "mistral", "gemma3_text", "deepseek_v3"])
+@pytest.mark.parametrize("name", ["llama", "gpt2", "mistral", "gemma3_text", "deepseek_v3", *SCORED])
 def test_packed_attention_gives_each_sequences_own_logits_and_gradients(device, name, precision):
-    model, reference = (each.to(device) for each in pair(name))
+    model, reference = (each.to(device) for each in pair(name, **SCORED.get(name, {})))
     if precision == "bfloat16":
         model.bfloat16()
     rows = sequences([150, 1, 49], [3, 197])
     with torch.autocast(device.type, torch.bfloat16, enabled=precision == "autocast"), Operations() as operations:
         logits = packed_logits(model, rows)
     capable = device.type == "cuda" and HAS_KERNEL and torch.cuda.get_device_capability() >= (8, 0)
-    # DeepSeek's values are narrower than its keys, which the kernel does not take.
-    flash = capable and precision != "float32" and name != "deepseek_v3"
+    # DeepSeek's values are narrower than its keys, and Gemma 2 caps its scores. The kernel takes neither.
+    flash = capable and precision != "float32" and name not in ("deepseek_v3", "gemma2")
     assert ("torch_attn::_varlen_attn" in operations.names) == flash
     expected = solo_logits(reference, rows)
     tolerance = 1e-3 if precision == "float32" else 0.05
@@ -40,8 +41,7 @@ def test_a_tree_gives_the_loss_and_gradients_of_its_separate_examples(device, na
     model, reference = pair(name)
     model.to(device, torch.bfloat16 if precision == "bfloat16" else torch.float32)
     # These cross the kernel's blocks: branches far shorter and far longer than what they share.
-    trunk, *tails = (each.tolist() for each in sequences([150, 2, 3, 40, 260])[0])
-    long = [example(trunk + tail, "." * len(trunk) + "x" * len(tail)) for tail in tails]
+    long = long_branches()
     batch = move_batch(tree_batch(long, ALL_CASES), device)
     with torch.autocast(device.type, torch.bfloat16, enabled=precision == "autocast"):
         batch_loss(model, batch)
@@ -56,6 +56,23 @@ def test_a_tree_gives_the_loss_and_gradients_of_its_separate_examples(device, na
         for each, total in ((model, loss), (reference, expected))
     )
     assert (found - wanted).norm() < 2 * tolerance * wanted.norm()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    ("window", "with_sinks", "softcap"), [(None, False, None), (None, True, None), (3, True, None), (3, False, 1.5)]
+)
+def test_each_kernels_gradients_for_a_tree_with_sinks_or_soft_capping(device, window, with_sinks, softcap, dtype):
+    assert_kernel_is_exact(device, dtype, window, with_sinks, softcap)
+
+
+def test_no_plan_is_made_by_cudnn(device):
+    model = pair("llama", attention_dropout=0.1)[0].to(device, torch.bfloat16).train()
+    checkpoint_activations(model, reentrant=False)
+    with Operations() as operations:
+        packed_logits(model, sequences([150, 49])).sum().backward()
+    assert "aten::mm" in operations.names
+    assert not [name for name in operations.names if "cudnn" in name]
 
 
 @pytest.mark.parametrize("with_gradients", [True, False])

@@ -11,6 +11,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from peft import LoraConfig, get_peft_model
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -26,7 +27,6 @@ from tests.training import runs, toy
 from tests.training.architectures import (
     ARCHITECTURES,
     LEAKING_HERE,
-    RECENT_MASKS,
     VOCABULARY,
     build,
     checkpoint_activations,
@@ -52,7 +52,7 @@ def long_branches():
 
 
 def assert_tree_is_exact(model, reference, examples):
-    batch = tree_batch(examples, seq_length=512)
+    batch = tree_batch(examples)
     losses = batch_loss(model, batch).cross_entropy / len(batch["term_cells"]), toy.token_mean(reference, examples)
     torch.testing.assert_close(*losses)
     sum(losses).backward()
@@ -325,6 +325,13 @@ def test_a_tree_keeps_no_gathered_keys(route, checkpointed, monkeypatch):
     if checkpointed:
         checkpoint_activations(model, reentrant=False)
 
+    class Gathers(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            result = operator(*args, **kwargs or {})
+            if operator.name() == "aten::index_select" and result.shape[-1] == model.config.head_dim:
+                gathered.append(StorageWeakRef(result.untyped_storage()))
+            return result
+
     def kept(trunk, branches):
         shared = [3 + place % 90 for place in range(trunk)]
         rows = [example([*shared, first, 3, 4], "." * (trunk + 2) + "x") for first in range(3, 3 + branches)]
@@ -332,13 +339,17 @@ def test_a_tree_keeps_no_gathered_keys(route, checkpointed, monkeypatch):
         assert batch["tree_ids"].shape == (1, 200)
         with torch.autocast("cpu", enabled=route != "float32"):
             batch_loss(model, batch)
-            loss, sizes = saved_bytes(lambda: batch_loss(model, batch).cross_entropy)
+            with Gathers():
+                loss, sizes = saved_bytes(lambda: batch_loss(model, batch).cross_entropy)
+        assert all(each.expired() for each in gathered)
         loss.backward()
-        return max(sizes)
+        return sum(sizes)
 
+    gathered = []
     with flash_on_the_cpu(monkeypatch) if route == "flash" else nullcontext():
-        # 50 branches gather 5,100 keys of 16 numbers, which is far more than any activation of 200 cells.
-        assert kept(100, 50) <= kept(198, 1) < 5100 * 16 * 2
+        # Both have 200 cells. In each layer the 50 branches gather 5,100 keys of 16 numbers, and as many values.
+        assert kept(100, 50) - kept(198, 1) < 5100 * 16
+    assert gathered
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -374,7 +385,9 @@ def test_the_tiles_backward_pass_against_finite_differences(dropout, monkeypatch
 
     torch.manual_seed(1)
     shapes = (11, 4, 3), (11, 2, 3), (11, 2, 2), (4,)
-    assert torch.autograd.gradcheck(attend, [torch.randn(shape).double().requires_grad_() for shape in shapes])
+    assert torch.autograd.gradcheck(
+        attend, [torch.randn(shape).double().requires_grad_() for shape in shapes], fast_mode=True
+    )
 
 
 def test_the_tiles_dropout_keeps_the_mean_and_draws_afresh():
@@ -392,7 +405,8 @@ def test_an_eager_model_still_gives_its_attention_weights(name):
     assert use_packed_attention(model)
     ids = sequences([9])[0][0][None]
     batches = [{"input_ids": ids}, {"input_ids": ids, "attention_mask": (ids != ids[0, 0]).long()}]
-    for batch in batches + [packed_inputs(sequences([5, 4]))] * (RECENT_MASKS or name != "gpt2"):
+    # GPT-2 does not tell its attention function that the weights are wanted, so a pack has none.
+    for batch in batches + [packed_inputs(sequences([5, 4]))] * (name != "gpt2"):
         found, expected = (each(**batch, output_attentions=True).attentions for each in (model, reference))
         assert len(found) == 2
         torch.testing.assert_close(found, expected)

@@ -52,7 +52,7 @@ CASES = {
     "gpt-oss-long": Case("GPT-OSS, one example", "gpt_oss", EXPERTS, examples=1),
     "gemma2": Case("Gemma 2, 64 examples", "gemma2"),
     "gemma2-long": Case("Gemma 2, one example", "gemma2", examples=1),
-    "tree": Case("Llama, a tree of 128 examples that share 8,192 tokens", examples=128, shared=0.5),
+    "tree": Case("Llama, a tree of 28 examples that share 8,192 tokens", examples=28, shared=0.5),
 }
 
 

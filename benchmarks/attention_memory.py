@@ -26,7 +26,7 @@ from transformers import (
     TrainingArguments,
 )
 
-from nemo_sft import PackedTrainer, PackingCollator, use_packed_attention
+from nemo_sft import PackedTrainer, PackingCollator
 
 PACK, VOCABULARY = 16_384, 256
 SHAPE = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "max_position_embeddings": 8 * PACK}
@@ -74,8 +74,6 @@ def measure(case: Case) -> float:
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(case.model, **SHAPE, **HEADS, **ids, **case.settings))
     words = Tokenizer(models.WordLevel({f"<{each}>": each for each in range(VOCABULARY)}, "<0>"))
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<0>", eos_token="<2>")
-    if not case.dense:
-        use_packed_attention(model)
     with tempfile.TemporaryDirectory() as folder:
         quiet = {"report_to": [], "save_strategy": "no", "disable_tqdm": True, "dataloader_pin_memory": False}
         for pack in (512, PACK):

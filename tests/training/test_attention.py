@@ -290,7 +290,7 @@ def test_forcing_sdpa_on_sinks_or_soft_capping_raises(name):
     model = build(name)
     model.config._attn_implementation = "packed_sdpa"
     with pytest.raises(ValueError, match="no attention sinks or soft-capping"):
-        model(sequences([3])[0][0][None])
+        model(sequences([3])[0][0][None], attention_mask=torch.tensor([[0, 1, 1]]))
 
 
 def saved_bytes(run):

@@ -94,12 +94,9 @@ def _flash_serves(query: Tensor, key: Tensor, value: Tensor) -> bool:
     """Whether the flash kernel takes these tensors. torch knows its limits, except that sdpa pads odd sizes."""
     if not query.is_cuda or query.shape[-1] % 8 or query.shape[-1] != value.shape[-1]:
         return False
+    query, key, value = (each.transpose(0, 1)[None] for each in (query, key, value))
     grouped = query.shape[1] != key.shape[1]
-    return cuda.can_use_flash_attention(cuda.SDPAParams(*map(_as_batch, (query, key, value)), None, 0.0, True, grouped))
-
-
-def _as_batch(tokens: Tensor) -> Tensor:
-    return tokens.transpose(0, 1)[None]
+    return cuda.can_use_flash_attention(cuda.SDPAParams(query, key, value, None, 0.0, True, grouped))
 
 
 @contextmanager

@@ -215,7 +215,7 @@ def test_a_batch_that_a_program_turned_into_aligned_labels_is_trained():
 def test_a_leaking_model_is_refused_packed_and_trained_padded():
     module = runs.sgd_module(toy.model("bloom"))
     with pytest.raises(PackingLeakError):
-        runs.fit(module, toy.data(DATASET), max_steps=1)
+        runs.fit(module, toy.data(DATASET, packing=True), max_steps=1)
     record = runs.fit(module, toy.data(DATASET, packing=False, batch_size=4), max_steps=2)
     assert_exact(module, record, toy.model("bloom"))
 

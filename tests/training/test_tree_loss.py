@@ -139,7 +139,7 @@ def test_a_stock_model_or_trainer_refuses_a_tree(switched, tmp_path):
         tree_mean(model, batch)
     trainer = Trainer(model, runs.training_arguments(tmp_path), lambda _: batch, train_dataset=toy.rows(2))
     for misuse in (lambda: model(**batch), lambda: model(input_ids=batch["input_ids"]), trainer.train):
-        with pytest.raises(OptionError, match="share_prefixes=True"):
+        with pytest.raises(OptionError, match="share_prefixes=False"):
             misuse()
 
 
@@ -150,9 +150,9 @@ def test_a_change_to_a_batch_is_followed_or_refused():
     with_router = tree_mean(model, {**batch, "output_router_logits": True})
     torch.testing.assert_close(with_router - tree_mean(model, batch), 0.5 * balancing)
     for key in ("labels", "input_ids", "attention_mask"):
-        with pytest.raises(OptionError, match=f"{key}.*share_prefixes=True"):
+        with pytest.raises(OptionError, match=f"{key}.*share_prefixes=False"):
             tree_mean(model, {**batch, key: torch.ones(batch["labels"].shape, dtype=torch.long)})
-    with pytest.raises(OptionError, match="share_prefixes=True"):
+    with pytest.raises(OptionError, match="share_prefixes=False"):
         list(batch["input_ids"])
 
 

@@ -7,7 +7,7 @@ at once. Nothing that is as wide as the vocabulary outlives its tile.
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice, pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -138,7 +138,7 @@ class _TermLosses(torch.autograd.Function):
         gradient = torch.empty_like(logits, dtype=context.dtype)
         blocks = _Blocks(logits.shape, logits, context.terms, context.smoothing, upstream)
         for cells, own in blocks:
-            gradient[cells] = blocks.score(logits[cells], own)
+            gradient[cells] = cast(Tensor, blocks.score(logits[cells], own))
         return gradient, None, None, None
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from nemo_sft.audit.findings import Finding
-from nemo_sft.core.errors import OptionError, PackingLeakError, import_extra
+from nemo_sft.core.errors import OptionError, PackingLeakError
 from nemo_sft.pipeline.pipeline import Pipeline
 from nemo_sft.pipeline.serving_needs import ServingNeeds
 from nemo_sft.serving.stops import (
@@ -77,13 +77,12 @@ def examine(model: Any, trust_remote_code: bool, seq_length: int | None) -> Mode
 
 
 def _load(name: str, trust_remote_code: bool) -> Any:
-    from nemo_sft.modeling.models import load_model
+    from nemo_sft.modeling.models import load_adapter, load_model
 
     settings = {"dtype": "auto", "trust_remote_code": trust_remote_code}
     if stored_settings(name, "config.json") or not stored_settings(name, "adapter_config.json"):
         return load_model(name, **settings)
-    # Only PEFT's own loader grows the base model's embeddings for an adapter's new tokens.
-    return import_extra("peft", "lora").AutoPeftModelForCausalLM.from_pretrained(name, **settings)
+    return load_adapter(name, **settings)
 
 
 def serving_findings(

@@ -2,17 +2,35 @@
 
 import copy
 import dataclasses
+import json
 import os
+import re
+import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from torch import nn
-from transformers import AutoModelForCausalLM, PreTrainedModel, TrainingArguments, set_seed
+from transformers import AutoModelForCausalLM, GenerationMixin, PreTrainedModel, TrainingArguments, set_seed
+from transformers.utils import cached_file
 
 from nemo_sft.core.errors import OptionError, import_extra
 from nemo_sft.modeling.compat import peft_trains_rows_of_a_head, with_default_dtype
+from nemo_sft.modeling.precision import (
+    Precision,
+    capability_of,
+    choose_precision,
+    slow_precision_warning,
+    trains_only_adapters,
+)
+from nemo_sft.modeling.quantised import dequantising_config, forget_quantisation, require_trainable, sparing_towers
+from nemo_sft.modeling.towers import are_of_text_alone, freeze_towers, media_parts
+from nemo_sft.tokenization.loading import LoadError, load_tokenizer
 
+_HUB_SETTINGS = ("cache_dir", "local_files_only", "proxies", "revision", "subfolder", "token")
 # An attribute of the model and not of its configuration: once trained and saved, the tokens are new no longer.
 _NEW_TOKEN_IDS = "_nemo_sft_new_token_ids"
 # An attribute of an adapter's configuration: that configuration as the user gave it, before any rows were added.
@@ -43,11 +61,81 @@ def pretrained_part(model: nn.Module) -> Any:
     return next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)
 
 
-def load_model(name: str | os.PathLike, **settings: Any) -> nn.Module:
+def load_model(
+    name: str | os.PathLike, *, text_alone: bool = False, bf16_if_stored: bool = False, **settings: Any
+) -> nn.Module:
+    """A model to train, in float32 unless `settings`, which are `from_pretrained`'s, give a type.
+
+    A multimodal checkpoint is loaded whole, as the architecture that it names. `text_alone` leaves the choice to
+    `AutoModelForCausalLM`, which drops the towers of some. One stored in FP8 or MXFP4 is dequantised.
+    """
+    config = _stored_config(name, settings)
+    stored = {each.get("dtype") or each.get("torch_dtype") for each in (config, config.get("text_config") or {})}
     # In the half precision that most checkpoints are saved in, small updates round to nothing.
-    settings = with_default_dtype(settings, torch.float32)
+    dtype = torch.bfloat16 if bf16_if_stored and stored - {None} == {"bfloat16"} else torch.float32
+    settings = with_default_dtype(settings, dtype)
     settings.setdefault("trust_remote_code", False)  # Left unset, transformers offers to run it.
-    return AutoModelForCausalLM.from_pretrained(name, **settings)
+    whole = None if text_alone else _multimodal_class(config, settings)
+    if (quantisation := settings.get("quantization_config")) is None:
+        if (dequantising := dequantising_config(name, config)) is not None:
+            model = (whole or AutoModelForCausalLM).from_pretrained(name, **settings, quantization_config=dequantising)
+            return _in_one_type(model)
+    elif whole is not None and "quantization_config" not in config:
+        with torch.device("meta"):
+            skeleton = whole(whole.config_class.from_dict(copy.deepcopy(config)))
+        settings["quantization_config"] = sparing_towers(quantisation, skeleton)
+    return (whole or AutoModelForCausalLM).from_pretrained(name, **settings)
+
+
+def load_adapter(name: str, **settings: Any) -> nn.Module:
+    """A saved adapter on its base model, which is multimodal if the adapter's was, and has room for its tokens."""
+    peft = import_extra("peft", "lora")
+    if _multimodal_class(_stored_config(name, settings), settings) is None:
+        return peft.AutoPeftModelForCausalLM.from_pretrained(name, **settings)
+    config = peft.PeftConfig.from_pretrained(name)
+    base: Any = load_model(config.base_model_name_or_path, **{"revision": config.revision} | settings)
+    if are_of_text_alone(peft.utils.load_peft_weights(name, device="cpu"), base):
+        return peft.AutoPeftModelForCausalLM.from_pretrained(name, **settings)
+    with suppress(LoadError):
+        if (size := len(load_tokenizer(name))) > (embedding_count(base) or size):  # type: ignore[arg-type]
+            base.resize_token_embeddings(size, mean_resizing=False)
+    return peft.PeftModel.from_pretrained(base, name)
+
+
+def _stored_config(name: str | os.PathLike, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The `config.json` of a model, or of an adapter's base. Where there is none, `from_pretrained` says why."""
+    if hasattr(given := settings.get("config"), "to_dict"):
+        return given.to_dict()  # type: ignore[union-attr]
+    place = {key: settings[key] for key in _HUB_SETTINGS if key in settings}
+    for file in ("config.json", "adapter_config.json"):
+        with suppress(OSError, ValueError):
+            config = json.loads(Path(cached_file(given or name, file, **place) or "").read_text("utf-8"))
+            base = config.get("base_model_name_or_path") if file != "config.json" else None
+            if base in (None, os.fspath(name)):
+                return config
+            return _stored_config(base, place | {"revision": config.get("revision"), "subfolder": ""})
+    return {}
+
+
+def _multimodal_class(config: Mapping[str, Any], settings: Mapping[str, Any]) -> Any:
+    """The class that a checkpoint names, if that writes text and has a language model as one of its parts."""
+    if settings.get("trust_remote_code") and "AutoModelForCausalLM" in config.get("auto_map", ()):
+        return None
+    named = getattr(transformers, next(iter(config.get("architectures") or ()), ""), None)
+    generates = isinstance(named, type) and issubclass(named, GenerationMixin) and not config.get("is_encoder_decoder")
+    kind = getattr(named, "config_class", None)
+    fits = generates and kind is not None and kind.model_type == config.get("model_type")
+    return named if fits and "text_config" in kind.sub_configs else None  # type: ignore[union-attr]
+
+
+def _in_one_type(model: Any) -> Any:
+    """A dequantised model, whose unpacked weights may have come in half precision whatever was asked."""
+    forget_quantisation(model)
+    dtype = model.get_input_embeddings().weight.dtype
+    for weight in model.parameters():
+        if weight.is_floating_point() and weight.dtype != torch.float32:
+            weight.data = weight.data.to(dtype)
+    return model
 
 
 def trainers_model(
@@ -56,8 +144,10 @@ def trainers_model(
     settings: dict[str, Any],
     quantization_config: object,
     peft_config: object,
+    *,
+    text_alone: bool = False,
 ) -> nn.Module | None:
-    """The model that `SFTTrainer` would train, given the same arguments."""
+    """The model that `SFTTrainer` would train, given the same arguments, with any towers frozen."""
     named = isinstance(model, str | os.PathLike)
     if quantization_config is not None:
         settings = settings | {"quantization_config": quantization_config}
@@ -68,8 +158,33 @@ def trainers_model(
         )
     if args is not None and (named or peft_config is not None):
         set_seed(args.seed)  # New weights must be the same on every rank and in every run.
-    loaded = load_model(model, **settings) if isinstance(model, str | os.PathLike) else model
-    return loaded if peft_config is None else _adapted(loaded, peft_config, args)
+    if isinstance(model, str | os.PathLike):
+        precision = _precision_of(args)
+        if precision.is_slow and args is not None and args.should_log and args.tf32 is None:
+            warnings.warn(slow_precision_warning("bf16=True in the TrainingArguments"), stacklevel=3)
+        narrow = precision.frozen == torch.bfloat16 and trains_only_adapters(peft_config)
+        model = load_model(model, text_alone=text_alone, bf16_if_stored=narrow, **settings)
+    if peft_config is not None:
+        model = _adapted(model, copy.deepcopy(peft_config), args)
+    if model is not None:
+        require_trainable(model)
+        freeze_towers(model)
+    return model
+
+
+def default_arguments(model: object) -> TrainingArguments | None:
+    """The arguments of a trainer that was given none: Trainer's own, but bf16 for a named model on a recent GPU."""
+    is_open = isinstance(model, str | os.PathLike) and "ACCELERATE_MIXED_PRECISION" not in os.environ
+    return TrainingArguments("tmp_trainer", bf16=True) if is_open and _precision_of(None).mixed == "bf16" else None
+
+
+def _precision_of(args: TrainingArguments | None) -> Precision:
+    asked = os.environ.get("ACCELERATE_MIXED_PRECISION")
+    sharded = any(os.environ.get(f"ACCELERATE_USE_{name}", "").lower() == "true" for name in ("FSDP", "DEEPSPEED"))
+    if args is not None:
+        asked = "fp16" if args.fp16 else "bf16" if args.bf16 else asked or "no"
+        sharded = sharded or bool(args.fsdp or args.deepspeed)
+    return choose_precision(asked, capability_of(getattr(args, "device", None)), stored_in_bf16=True, sharded=sharded)
 
 
 def _adapted(model: nn.Module | None, peft_config: object, args: TrainingArguments | None) -> nn.Module:
@@ -113,12 +228,36 @@ def with_adapters(model: nn.Module, peft_config: Any, **settings: Any) -> nn.Mod
     if declines := _declines_rows(peft_config):  # PEFT would wrap the layers all the same.
         peft_config = copy.deepcopy(peft_config)
         peft_config.trainable_token_indices = None
-    adapted = get_peft_model(model, peft_config, **settings)
+    adapted = get_peft_model(model, _past_tower_blocks(peft_config, model), **settings)
     if declines:
         config = adapted.peft_config["default"]
         setattr(config, _GIVEN_CONFIG, dataclasses.replace(config, trainable_token_indices=[]))
     train_new_tokens(adapted)
     return adapted
+
+
+def _past_tower_blocks(peft_config: Any, model: nn.Module) -> Any:
+    """A target such as "q_proj" may also name a block of several layers in a tower, on which PEFT would stop."""
+    from peft.tuners.tuners_utils import check_target_module_exists
+
+    if not (getattr(peft_config, "target_modules", None) and hasattr(peft_config, "exclude_modules")):
+        return peft_config
+    unused = {id(weight) for part in media_parts(model) for weight in part.values()}
+    blocks = [
+        name
+        for name, module in (model.named_modules() if unused else ())
+        if module._modules
+        and not isinstance(module, nn.MultiheadAttention)
+        and all(id(weight) in unused for weight in module.parameters())
+        and check_target_module_exists(peft_config, name)
+    ]
+    if not blocks:
+        return peft_config
+    config, own = copy.copy(peft_config), peft_config.exclude_modules
+    config.exclude_modules = (
+        "|".join([own, *map(re.escape, blocks)]) if isinstance(own, str) else {*(own or ()), *blocks}
+    )
+    return config
 
 
 def token_layers(model: Any) -> dict[str, Any]:

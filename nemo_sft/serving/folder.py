@@ -11,12 +11,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import ProcessorMixin
 
 from nemo_sft.core.errors import OptionError, SFTDataError
 from nemo_sft.core.options import Options
 from nemo_sft.modeling.models import embedding_count
+from nemo_sft.modeling.towers import has_towers
 from nemo_sft.pipeline.pipeline import Pipeline
 from nemo_sft.pipeline.serving_needs import ServingNeeds
+from nemo_sft.serving.merging import merging_problem
 from nemo_sft.serving.stops import id_list, stops_of, stored_settings, stored_stops, stored_vocabulary, trained_stops
 from nemo_sft.serving.training_data import TrainingData
 from nemo_sft.templates.rendering import choose_templates
@@ -24,6 +27,12 @@ from nemo_sft.tokenization.loading import LoadError, declared, layers_of, load_t
 
 # `apply_chat_template` always passes these, as None if it is not given them.
 _ALWAYS_PASSED = ("tools", "documents")
+_PROCESSOR_FILES = (
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "audio_tokenizer_config.json",
+)
 
 
 def write_serving_files(folder: Path, model: Any, tokenizer: Any, data: TrainingData, *, quiet: bool = False) -> None:
@@ -44,6 +53,8 @@ def write_serving_files(folder: Path, model: Any, tokenizer: Any, data: Training
         _write_tokenizer(folder, tokenizer, templates)
     elif "default" in templates:
         (folder / "chat_template.jinja").write_text(templates["default"], "utf-8")
+    if has_towers(model) and not (savable and isinstance(tokenizer, ProcessorMixin)):
+        _copy_processor(folder, model, has_template=bool(templates))
     stops = list(dict.fromkeys([*trained_stops(needs), *(stops_of(model) or ())]))
     _write_stops(folder, model, stops)
     if quiet:
@@ -108,6 +119,17 @@ def _write_tokenizer(folder: Path, tokenizer: Any, templates: dict[str, str]) ->
         # Trainer has saved the tokenizer's own, of which one named "tool_use" would be chosen over the default.
         shutil.rmtree(folder / "additional_chat_templates", ignore_errors=True)
     tokenizer.save_pretrained(folder)
+
+
+def _copy_processor(folder: Path, model: Any, *, has_template: bool) -> None:
+    """Copy the settings of the processor that is stored with the model. Loading it could need torchvision."""
+    revision = getattr(model.config, "_commit_hash", None)
+    # A processor prefers a template in these files to the trained one.
+    for file in _PROCESSOR_FILES if has_template else (*_PROCESSOR_FILES, "chat_template.json"):
+        if (settings := stored_settings(model.name_or_path, file, revision=revision)) is not None:
+            if has_template:
+                settings.pop("chat_template", None)
+            (folder / file).write_text(json.dumps(settings, indent=2) + "\n", "utf-8")
 
 
 def _write_stops(folder: Path, model: Any, stops: list[int]) -> None:
@@ -183,9 +205,11 @@ def require_mergeable(model: nn.Module) -> None:
     if is_sharded(model):
         raise OptionError(
             "merge=True needs the whole model in one process, and this one is sharded. Save the adapter, then run "
-            "SFTModule(AutoPeftModelForCausalLM.from_pretrained(adapter)).save_pretrained(folder, tokenizer=adapter, "
+            "SFTModule(PeftModel.from_pretrained(base_model, adapter)).save_pretrained(folder, tokenizer=adapter, "
             "merge=True)."
         )
+    if problem := merging_problem(model):
+        raise OptionError(problem)
 
 
 def require_one_kind(folder: Path, model: nn.Module, *, merge: bool) -> None:
@@ -201,17 +225,6 @@ def require_one_kind(folder: Path, model: nn.Module, *, merge: bool) -> None:
             f"{folder} holds a whole model, on which transformers would put this adapter in place of its base model. "
             "Save the adapter to another folder."
         )
-
-
-def merged(model: Any) -> Any:
-    """A copy of the model on the host with its adapters merged in, so that the model itself can train on."""
-    copies = {
-        id(weight): nn.Parameter(weight.detach().to("cpu", copy=True), requires_grad=False)
-        for weight in model.parameters()
-        if type(weight) is nn.Parameter  # Quantised weights copy themselves.
-    }
-    with torch.no_grad():
-        return copy.deepcopy(model, copies).merge_and_unload()
 
 
 def has_adapters(model: nn.Module) -> bool:

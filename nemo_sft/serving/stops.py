@@ -23,12 +23,16 @@ def stops_of(model: Any) -> list[int] | None:
     return None if generation is None else id_list(generation.eos_token_id)
 
 
-def stored_settings(name: str | os.PathLike | None, file: str, *, download: bool = True) -> dict[str, Any] | None:
+def stored_settings(
+    name: str | os.PathLike | None, file: str, *, download: bool = True, revision: str | None = None
+) -> dict[str, Any] | None:
     """A JSON file of a model's folder or hub repository, if there is one."""
     from transformers.utils import cached_file
 
     with suppress(OSError, ValueError):
-        if name and (path := cached_file(os.path.expanduser(name), file, local_files_only=not download)):
+        if name and (
+            path := cached_file(os.path.expanduser(name), file, revision=revision, local_files_only=not download)
+        ):
             settings = json.loads(Path(path).read_text("utf-8"))
             return settings if isinstance(settings, dict) else None
     return None

@@ -19,6 +19,7 @@ from nemo_sft.modeling.models import embedding_count, frozen_new_tokens
 from nemo_sft.pipeline.report import Report
 from nemo_sft.pipeline.serving_needs import ServingNeeds, merge_needs
 from nemo_sft.pipeline.stream import Stream
+from nemo_sft.serving.merging import merging_problem
 from nemo_sft.serving.stops import embeddings_problem, split_stop_problems, stops_of, trained_stops
 from nemo_sft.store.description import description_of
 from nemo_sft.store.stored import StoredTable
@@ -77,7 +78,13 @@ class TrainingData(NamedTuple):
 
     def warn_of_serving(self, model: nn.Module, saver: str) -> None:
         """Warn of whatever would keep the trained model from answering as taught. `saver` is the call to advise."""
-        for problem in (*split_stop_problems(self.needs), self._mixed_templates(saver), frozen_new_tokens(model)):
+        merging = merging_problem(model) if hasattr(model, "merge_and_unload") else None
+        for problem in (
+            *split_stop_problems(self.needs),
+            self._mixed_templates(saver),
+            frozen_new_tokens(model),
+            merging,
+        ):
             if problem:
                 warnings.warn(problem, stacklevel=3)
 

@@ -6,12 +6,15 @@ from dataclasses import MISSING, fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from datasets import Dataset, IterableDataset
 from transformers import ProcessorMixin, TrainingArguments
 
 from nemo_sft.core.errors import OptionError, Origin, Problem, RowError, error_for
 from nemo_sft.core.options import Options, Stage, names_at
 from nemo_sft.encoding.token_rows import MASK_KEYS
+from nemo_sft.modeling.models import text_config
+from nemo_sft.modeling.precision import auto_padding, capability_of
 from nemo_sft.sources.sources import open_source
 from nemo_sft.store.public_rows import stream_of
 
@@ -66,7 +69,7 @@ class SFTSettings:
 
     def choose(self, theirs: str, ours: str, given: Any) -> Any:
         """An argument given to the trainer replaces the config's default, and must agree with any other value."""
-        value = None if self[theirs] == "auto" else self[theirs]
+        value = self[theirs]
         if given is not None and theirs in self._changed and value is not None and not _agree(value, given):
             raise OptionError(
                 f"The SFTConfig has {theirs}={value!r}, but {ours} is {given!r}. They are the same setting: change "
@@ -196,6 +199,19 @@ class SFTSettings:
                 num_proc=self["dataset_num_proc"],
             )
         return [text_row(row, origin) for origin, row in _rows(source, options)]
+
+
+def resolve_padding(
+    multiple: Any, args: TrainingArguments | None, model: Any, collator: Any, packing: object, seq_length: int | None
+) -> int | None:
+    """`pad_to_multiple_of` as a number or None. A collator's own number goes before "auto"."""
+    if multiple != "auto":
+        return multiple
+    if getattr(getattr(collator, "_layout", None), "pad_to_multiple_of", None) or torch.version.hip:
+        return None
+    attention = getattr(text_config(model), "_attn_implementation", None)
+    pack_width = None if packing is False else seq_length or 0
+    return auto_padding(capability_of(getattr(args, "device", None)), attention, pack_width)
 
 
 def _trl_defaults(args: TrainingArguments | None) -> dict[str, Any]:

@@ -7,6 +7,7 @@ import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import accumulate, islice
 from pathlib import Path
 from typing import Any, Literal
@@ -31,21 +32,24 @@ from nemo_sft.loading.steps import Throughput
 from nemo_sft.modeling.compat import StepsAnEpoch, splits_the_model, unsupported_release
 from nemo_sft.modeling.isolation import IsolationGuard
 from nemo_sft.modeling.loss import batch_loss, term_losses
-from nemo_sft.modeling.models import train_new_tokens, train_rows_as_saved, trainers_model
+from nemo_sft.modeling.models import default_arguments, train_new_tokens, train_rows_as_saved, trainers_model
 from nemo_sft.modeling.terms import divisor, has_weights, model_inputs, move_batch, terms_of, total_weight
+from nemo_sft.modeling.towers import freeze_towers
 from nemo_sft.packing.schedule import Geometry
 from nemo_sft.packing.trees import DEFAULT_GROUP_SIZE
 from nemo_sft.serving.embeddings import has_frozen_embeddings, mark_unlearned_tokens, require_known_ids
-from nemo_sft.serving.folder import has_adapters, merged, require_mergeable, require_one_kind, write_serving_files
+from nemo_sft.serving.folder import has_adapters, require_mergeable, require_one_kind, write_serving_files
+from nemo_sft.serving.merging import merged
 from nemo_sft.serving.training_data import TrainingData
 from nemo_sft.tokenization.loading import LoadedTokenizer, TokenizerLike, load_tokenizer
-from nemo_sft.trainers.huggingface.sft_config import SFTSettings
+from nemo_sft.trainers.huggingface.reloading import ReloadingTrainer
+from nemo_sft.trainers.huggingface.sft_config import SFTSettings, resolve_padding
 
 _STATE_FILE = "data_position.json"
 _LOSS_HOOKS = ("compute_loss", "training_step")
 
 
-class PackedTrainer(Trainer):
+class PackedTrainer(ReloadingTrainer):
     """A Trainer whose batch sizes count packs, and whose loss, evaluation and resume are exact.
 
     `train_dataset` and `eval_dataset` take whatever `SFTDataModule`'s splits do. `data_collator` is not needed; a
@@ -92,7 +96,7 @@ class PackedTrainer(Trainer):
         seq_length: int | None = None,
         packing: bool | Literal["first_fit"] | None = None,
         shuffle: bool = True,
-        pad_to_multiple_of: int | None = None,
+        pad_to_multiple_of: int | Literal["auto"] | None = None,
         buffer_size: int = BUFFER_SIZE,
         share_prefixes: bool = False,
         max_group_size: int | None = DEFAULT_GROUP_SIZE,
@@ -104,6 +108,7 @@ class PackedTrainer(Trainer):
         own = {name: options.pop(name) for name in inspect.signature(Trainer.__init__).parameters if name in options}
         tokenizer = load_tokenizer(options.pop("tokenizer", processing_class))
         Options(**options)
+        args = args or default_arguments(model)
         self._settings = settings = SFTSettings(args, formatting_func)
         if data_collator is not None:
             seq_length = getattr(data_collator, "_seq_length", None) if seq_length is None else seq_length
@@ -112,7 +117,10 @@ class PackedTrainer(Trainer):
         packing = settings.choose("packing", "packing", packing)
         multiple = settings.choose("pad_to_multiple_of", "pad_to_multiple_of", pad_to_multiple_of)
 
-        network = trainers_model(model, args, settings.model_arguments(), quantization_config, peft_config)
+        load = partial(trainers_model, model, args, settings.model_arguments(), quantization_config, peft_config)
+        network = load()
+        self._load_text_alone = partial(load, text_alone=True) if isinstance(model, str | os.PathLike) else None
+        multiple = resolve_padding(multiple, args, network, data_collator, packing, seq_length)
         if tokenizer is None and (isinstance(model, str | os.PathLike) or settings.changes_tokens):
             tokenizer = self._stored_tokenizer(network)
         tokenizer = settings.apply_tokens(tokenizer, network)
@@ -268,6 +276,7 @@ class PackedTrainer(Trainer):
         self._checkpoint = Path(folder) if folder and not self.args.ignore_data_skip else None
         # This is the last chance to change the parameters, before Trainer wraps the model and reads the checkpoint.
         if folder:
+            self._take_architecture_of(Path(folder))
             _train_rows_of_checkpoint(self.model, Path(folder))
         if self.optimizer is not None:
             _add_token_rows(self.optimizer, self.model)
@@ -444,6 +453,7 @@ class PackedTrainer(Trainer):
 
     def call_model_init(self, trial: Any = None) -> Any:
         model = super().call_model_init(trial)
+        freeze_towers(model)
         self._train_unlearned_tokens(model)
         return model
 

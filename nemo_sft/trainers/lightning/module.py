@@ -22,6 +22,7 @@ from nemo_sft.modeling.isolation import IsolationGuard
 from nemo_sft.modeling.loss import batch_loss
 from nemo_sft.modeling.models import load_model, with_adapters
 from nemo_sft.modeling.terms import total_weight
+from nemo_sft.modeling.towers import freeze_towers, optimised_parameters
 from nemo_sft.serving.embeddings import require_known_ids
 from nemo_sft.trainers.lightning.loss import planned_weight, sum_over_ranks, token_mean_loss, uses_deepspeed
 from nemo_sft.trainers.lightning.reloading import ReloadableModule
@@ -95,6 +96,7 @@ class SFTModule(SavingModule, ReloadableModule):
             peft = import_extra("peft", "lora")
             config = peft.LoraConfig(**{"task_type": "CAUSAL_LM"} | lora)
             network = with_adapters(network, config)
+        freeze_towers(network)
         self.model = network
         self.lr, self.weight_decay, self.label_smoothing = lr, weight_decay, label_smoothing
         self.schedule, self.warmup_steps, self._make_optimizer = schedule, warmup_steps, optimizer
@@ -169,7 +171,7 @@ class SFTModule(SavingModule, ReloadableModule):
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         self._last_step = None
-        optimizer = self._optimizer([parameter for parameter in self.parameters() if parameter.requires_grad])
+        optimizer = self._optimizer(optimised_parameters(self))
         if self.schedule == "constant" and not self.warmup_steps:
             return optimizer
         total = self._total_steps() if self.schedule != "constant" or self.warmup_steps < 1 else 0

@@ -16,7 +16,8 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
 from nemo_sft.core.errors import OptionError, SFTDataError
-from nemo_sft.modeling.models import train_rows_as_saved
+from nemo_sft.modeling.models import load_model, train_rows_as_saved
+from nemo_sft.modeling.towers import are_of_text_alone, optimised_parameters
 
 # Not Lightning's "hyper_parameters": given a ckpt_path, LightningCLI would put those in place of the YAML's settings.
 _RECORD = "nemo_sft_module"
@@ -78,6 +79,7 @@ class ReloadableModule(LightningModule):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         record = _record_in(checkpoint)
+        self._take_architecture_of(checkpoint.get("state_dict") or {})
         if not self._is_wrapped:
             train_rows_as_saved(self.model, record["adapters"] if record else {})
         if record is not None:
@@ -85,6 +87,19 @@ class ReloadableModule(LightningModule):
             self._resize_embeddings(record["vocab_size"])
         elif checkpoint.get("state_dict") and not self._is_wrapped:
             _require_same_lora_weights(checkpoint["state_dict"], self)
+
+    def _take_architecture_of(self, weights: Mapping[str, Tensor]) -> None:
+        """A run that began on a multimodal checkpoint's language model alone goes on with that."""
+        names = [name.removeprefix("model.") for name in weights if name.startswith("model.")]
+        if not are_of_text_alone(names, self.model):
+            return
+        if "model" not in self._arguments or self._is_wrapped:
+            raise OptionError(
+                "The checkpoint is of the language model alone, and this model has its towers too. Load the model "
+                "with AutoModelForCausalLM, and pass that as model=."
+            )
+        network = load_model(self._arguments["model"], text_alone=True)
+        self.model = _concrete_class(type(self))(**self._arguments | {"model": network}).model
 
     @property
     def _is_wrapped(self) -> bool:
@@ -113,7 +128,7 @@ class ReloadableModule(LightningModule):
             return {"name": given.__name__} if _torch_optimizer(given.__name__) is given else {}
         # A function is known by what it made, if one call of a class makes the same.
         made = self._trainer.optimizers if self._trainer else []
-        trainable = sum(parameter.requires_grad for parameter in self.parameters())
+        trainable = len(optimised_parameters(self))
         if [len(group["params"]) for each in made for group in each.param_groups] != [trainable]:
             return {}
         kind = type(made[0])
@@ -123,9 +138,14 @@ class ReloadableModule(LightningModule):
         return {"name": kind.__name__, "settings": saved} if is_whole else {}
 
 
+def _concrete_class(cls: type) -> type:
+    """`SFTModule`, which this file cannot import."""
+    return next(each for each in cls.__mro__ if ReloadableModule in each.__bases__)
+
+
 def _arguments_to_fill(cls: type, given: Mapping[str, Any]) -> set[str]:
     """A subclass with a constructor of its own may fix any argument, so it is helped only where it lacks a model."""
-    base = next(each for each in cls.__mro__ if ReloadableModule in each.__bases__)
+    base = _concrete_class(cls)
     names = set(inspect.signature(base).parameters)
     if inspect.getattr_static(cls, "__init__") is inspect.getattr_static(base, "__init__"):
         return names

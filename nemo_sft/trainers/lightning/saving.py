@@ -1,6 +1,7 @@
 """Checks a module's model against its training data, and saves it as a folder that serves as it was trained."""
 
 import os
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,24 +10,33 @@ from weakref import WeakKeyDictionary
 import torch
 import torch.distributed as dist
 from lightning.pytorch import LightningModule
+from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 from torch import Tensor, nn
 
 from nemo_sft.core.errors import OptionError, SFTDataError
 from nemo_sft.loading.loader import BatchLoader
 from nemo_sft.modeling.models import mark_new_tokens, new_token_ids, train_new_tokens
+from nemo_sft.modeling.precision import (
+    capability_of,
+    choose_precision,
+    fit_in_bf16,
+    frozen_weights,
+    slow_precision_warning,
+)
+from nemo_sft.modeling.quantised import require_trainable
 from nemo_sft.pipeline.serving_needs import ServingNeeds
 from nemo_sft.serving.embeddings import has_frozen_embeddings, mark_unlearned_tokens
 from nemo_sft.serving.folder import (
     gathered_state,
     has_adapters,
     is_sharded,
-    merged,
     require_mergeable,
     require_one_kind,
     without_wrappers,
     write_serving_files,
 )
+from nemo_sft.serving.merging import merged
 from nemo_sft.serving.training_data import TrainingData
 from nemo_sft.tokenization.loading import TokenizerLike, layers_of, load_tokenizer
 
@@ -48,6 +58,9 @@ class SavingModule(LightningModule):
 
     def setup(self, stage: str) -> None:
         """The last chance to add parameters: the data is ready, and the model is not wrapped yet."""
+        if stage == "fit":
+            require_trainable(self.model)
+            self._settle_precision()
         source = self.trainer.fit_loop._data_source
         # An SFTDataModule has seen to this. A subclass may make its own loader's data later in `setup`.
         is_known = not (hasattr(source.instance, "_training_data") or source.instance is self)
@@ -56,6 +69,23 @@ class SavingModule(LightningModule):
             self._train_unlearned_tokens(
                 loader.plan if isinstance(loader, BatchLoader) else getattr(loader, "dataset", None)
             )
+
+    def _settle_precision(self) -> None:
+        """A named model is loaded before the Trainer is known, so its frozen weights get their type only now."""
+        trainer, strategy = self.trainer, self.trainer.strategy
+        capability = capability_of(strategy.root_device)
+        if capability is None or "model" not in getattr(self, "_arguments", ()):
+            return
+        asked = {"32-true": "no", "bf16-mixed": "bf16", "16-mixed": "fp16"}.get(trainer.precision)
+        if asked is None:  # Lightning casts all the weights itself.
+            return
+        frozen = frozen_weights(self.model)
+        sharded = isinstance(strategy, DeepSpeedStrategy | FSDPStrategy | ModelParallelStrategy)
+        precision = choose_precision(asked, capability, stored_in_bf16=fit_in_bf16(frozen), sharded=sharded)
+        for weight in frozen:
+            weight.data = weight.data.to(precision.frozen)
+        if precision.is_slow and trainer.is_global_zero:
+            warnings.warn(slow_precision_warning('Trainer(precision="bf16-mixed")'), stacklevel=2)
 
     def _train_unlearned_tokens(self, data: object) -> None:
         if has_frozen_embeddings(self.model):

@@ -1,0 +1,134 @@
+"""The parts of a multimodal model that text never reaches: its towers, which encode images or sound, and projectors."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from torch import nn
+from transformers import PreTrainedModel
+
+# An attribute of a module: the names of its own parameters that `freeze_towers` froze.
+_FROZEN = "_nemo_sft_frozen_parameters"
+# What wrappers put into the name of a weight.
+_WRAPPERS = ("base_model.model.", "_orig_mod.", "_fsdp_wrapped_module.", "_checkpoint_wrapped_module.")
+
+
+class MediaParts(NamedTuple):
+    """Parameters by their names in the model, with those of any adapters on them."""
+
+    towers: dict[str, nn.Parameter]
+    # These turn a tower's output into embeddings for the language model.
+    projectors: dict[str, nn.Parameter]
+
+
+def media_parts(model: nn.Module) -> MediaParts:
+    """The parameters outside the language model and its head. A model of text alone has none.
+
+    A tower is a transformers model of its own, and a projector is any other module beside the language model. Where
+    there is no such module, as in Qwen-VL, the projectors are the layers with which a tower ends.
+    """
+    modules = _beside_the_text(model)
+    towers = [module for module in modules if _models_in(module)]
+    projectors = [module for module in modules if module not in towers]
+    projectors = projectors or [layer for tower in towers for layer in _last_layers(tower)]
+    in_projectors = _ids(projectors)
+    return MediaParts(_named(model, _ids(towers) - in_projectors), _named(model, in_projectors))
+
+
+def has_towers(model: nn.Module) -> bool:
+    return bool(_beside_the_text(model))
+
+
+def freeze_towers(model: nn.Module) -> None:
+    """Freeze the towers and projectors. Text gives them no gradient: DDP would wait for one, and ZeRO decay them."""
+    unused = {id(weight) for part in media_parts(model) for weight in part.values() if weight.requires_grad}
+    for module in model.modules():
+        if own := {name: weight for name, weight in module.named_parameters(recurse=False) if id(weight) in unused}:
+            setattr(module, _FROZEN, {*vars(module).get(_FROZEN, ()), *own})
+            for weight in own.values():
+                weight.requires_grad_(False)
+
+
+@contextmanager
+def towers_thawed(model: nn.Module) -> Iterator[None]:
+    """Undo `freeze_towers` while an optimiser is made, so that its state has one shape, whether they are frozen or not.
+
+    An optimiser neither moves a parameter that has no gradient, nor keeps any state for it.
+    """
+    frozen = [
+        weight
+        for module in model.modules()
+        for name, weight in module.named_parameters(recurse=False)
+        if name in vars(module).get(_FROZEN, ()) and not weight.requires_grad
+    ]
+    for weight in frozen:
+        weight.requires_grad_(True)
+    try:
+        yield
+    finally:
+        for weight in frozen:
+            weight.requires_grad_(False)
+
+
+def optimised_parameters(model: nn.Module) -> list[nn.Parameter]:
+    with towers_thawed(model):
+        return [weight for weight in model.parameters() if weight.requires_grad]
+
+
+def are_of_text_alone(weight_names: Iterable[str], model: nn.Module) -> bool:
+    """Whether saved weights are named as in the language model alone, where `model` is the multimodal whole."""
+    if not has_towers(model):
+        return False
+    paths = {_path(name) for name in _models_in(model)[0].state_dict(keep_vars=True)}
+    return any(len(path) == 2 and path[0] == "model" and path not in paths for path in map(_path, weight_names))
+
+
+def _path(name: str) -> tuple[str, ...]:
+    for wrapper in _WRAPPERS:
+        name = name.replace(wrapper, "")
+    return tuple(name.split(".")[:2])
+
+
+def _models_in(module: nn.Module) -> list[Any]:
+    """The transformers models within `module`, outermost first."""
+    return [each for each in module.modules() if isinstance(each, PreTrainedModel)]
+
+
+def _beside_the_text(model: nn.Module) -> list[nn.Module]:
+    """The largest modules with parameters that hold no part of the language model or of its head."""
+    whole, *parts = _models_in(model) or [None]
+    if whole is None or (text_config := whole.config.get_text_config()) is whole.config:
+        return []
+    language = next((part for part in parts if type(part.config) is type(text_config)), None)
+    if language is None:
+        return []
+    text = [language, whole.get_output_embeddings()]
+
+    def beside(parent: nn.Module) -> Iterator[nn.Module]:
+        for child in parent.children():
+            if not any(module in text for module in child.modules()):
+                yield child
+            elif child not in text:
+                yield from beside(child)
+
+    return [module for module in beside(whole) if _ids([module]) - _ids(filter(None, text))]
+
+
+def _last_layers(tower: nn.Module) -> list[nn.Module]:
+    """A tower's last module, and all others of its kind, unless that is a norm or a stack of the tower's own blocks."""
+    *body, last = [child for child in _models_in(tower)[0].children() if _ids([child])] or [tower]
+    layer = last[0] if isinstance(last, nn.ModuleList) else last
+    linear = any(hasattr(module, "out_features") for module in layer.modules())
+    if not (body and linear) or (layer is not last and type(layer) not in map(type, body)):
+        return []
+    if not layer._modules or hasattr(layer, "base_layer"):  # The tower has many a plain linear layer.
+        return [layer]
+    return [module for module in tower.modules() if type(module) is type(layer)]
+
+
+def _ids(modules: Iterable[nn.Module]) -> set[int]:
+    return {id(weight) for module in modules for weight in module.parameters()}
+
+
+def _named(model: nn.Module, ids: set[int]) -> dict[str, nn.Parameter]:
+    return {name: weight for name, weight in model.named_parameters() if id(weight) in ids}

@@ -1,0 +1,73 @@
+"""What a Trainer must do to read a multimodal model's checkpoints."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from safetensors import safe_open
+from torch import nn
+from transformers import Trainer
+
+from nemo_sft.core.errors import OptionError
+from nemo_sft.modeling.models import core_model
+from nemo_sft.modeling.towers import are_of_text_alone, freeze_towers, has_towers, towers_thawed
+
+
+class ReloadingTrainer(Trainer):
+    """The part of `PackedTrainer` that keeps towers frozen, and loads all of a checkpoint's weights."""
+
+    # Loads the model anew, as its language model alone. None unless it was given by name.
+    _load_text_alone: Callable[[], Any] | None = None
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        with towers_thawed(self.model):
+            return super().create_optimizer(*args, **kwargs)
+
+    def _take_architecture_of(self, checkpoint: Path) -> None:
+        """A run that began on the language model alone goes on with that."""
+        if not (has_towers(self.model) and _is_of_text_alone(checkpoint, self.model)):
+            return
+        if self._load_text_alone is None or self.optimizer is not None:
+            raise OptionError(
+                f"{checkpoint} is of the language model alone, and this model has its towers too. Load the model with "
+                "AutoModelForCausalLM, and pass that."
+            )
+        self.model = self.model_wrapped = self._load_text_alone()
+        if self.place_model_on_device and not hasattr(self.model, "hf_quantizer"):
+            self._move_model_to_device(self.model, self.args.device)
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, *args: Any, **kwargs: Any) -> None:
+        was_frozen = [weight for weight in self.model.parameters() if not weight.requires_grad]
+        super()._load_from_checkpoint(resume_from_checkpoint, *args, **kwargs)
+        self._load_renamed_weights(Path(resume_from_checkpoint))
+        if has_towers(self.model) and any(weight.requires_grad for weight in was_frozen):
+            freeze_towers(self.model)  # PEFT thaws all of an adapter that it loads.
+
+    def _load_best_model(self) -> None:
+        super()._load_best_model()
+        self._load_renamed_weights(Path(self.state.best_model_checkpoint))
+
+    def _load_renamed_weights(self, checkpoint: Path) -> None:
+        """`save_pretrained` names weights as the model's first release did, and Trainer passes over unknown names."""
+        if self.is_fsdp_enabled or self.is_deepspeed_enabled:  # Both load files of their own.
+            return
+        model: Any = core_model(self.model)
+        if _weight_names(checkpoint, "model") <= model.state_dict().keys() or not hasattr(model, "from_pretrained"):
+            return
+        saved = type(model).from_pretrained(checkpoint, dtype=model.dtype, trust_remote_code=False)
+        model.load_state_dict(saved.state_dict())
+
+
+def _is_of_text_alone(checkpoint: Path, model: nn.Module) -> bool:
+    if (config := checkpoint / "config.json").exists():
+        return json.loads(config.read_text("utf-8")).get("model_type") != core_model(model).config.model_type  # type: ignore[union-attr]
+    return are_of_text_alone(_weight_names(checkpoint, "adapter_model"), model)
+
+
+def _weight_names(checkpoint: Path, stem: str) -> set[str]:
+    names: set[str] = set()
+    for file in checkpoint.glob(f"{stem}*.safetensors"):
+        with safe_open(file, "pt") as weights:
+            names.update(weights.keys())
+    return names

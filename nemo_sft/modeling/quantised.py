@@ -119,6 +119,7 @@ def _weight_of(layer: Any, dtype: torch.dtype) -> Tensor:
     if type(getattr(layer, "weight", None)).__name__ in _BITSANDBYTES:
         from peft.utils.integrations import dequantize_bnb_weight
 
+        layer.state_dict()  # This undoes the repacking for a CPU's kernel, which evaluation may have left.
         return dequantize_bnb_weight(layer.weight, getattr(layer, "state", None))
     device = next(iter([*layer.parameters(), *layer.buffers()])).device
     identity = torch.eye(_width(layer) or 0, dtype=dtype, device=device)

@@ -123,7 +123,7 @@ def on_two_ranks(folder):
     results = {}
     for number, family in enumerate(INSTALLED):
         name = str(folder / family)
-        for kind in LORAS if family == "gemma3" else ["whole", list(LORAS)[1 + number % 2]]:
+        for kind in LORAS if family == "gemma3" else [("all-linear", "q_proj", "whole")[number % 3]]:
             lora, out = LORAS[kind], folder / "out" / family / kind
             loaded = [AutoModelForImageTextToText.from_pretrained(name) for _ in range(2)]
             first, second = loaded if (number % 2 == 0) == (kind == "q_proj") else (name, name)

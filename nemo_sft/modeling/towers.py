@@ -30,7 +30,9 @@ def media_parts(model: nn.Module) -> MediaParts:
     modules = _beside_the_text(model)
     towers = [module for module in modules if _models_in(module)]
     projectors = [module for module in modules if module not in towers]
-    projectors = projectors or [layer for tower in towers for layer in _last_layers(tower)]
+    if towers and not projectors:
+        width = getattr(_models_in(model)[0].config.get_text_config(), "hidden_size", 0)
+        projectors = [layer for tower in towers for layer in _last_layers(tower, width)]
     in_projectors = _ids(projectors)
     return MediaParts(_named(model, _ids(towers) - in_projectors), _named(model, in_projectors))
 
@@ -114,16 +116,15 @@ def _beside_the_text(model: nn.Module) -> list[nn.Module]:
     return [module for module in beside(whole) if _ids([module]) - _ids(filter(None, text))]
 
 
-def _last_layers(tower: nn.Module) -> list[nn.Module]:
-    """A tower's last module, and all others of its kind, unless that is a norm or a stack of the tower's own blocks."""
-    *body, last = [child for child in _models_in(tower)[0].children() if _ids([child])] or [tower]
-    layer = last[0] if isinstance(last, nn.ModuleList) else last
-    linear = any(hasattr(module, "out_features") for module in layer.modules())
-    if not (body and linear) or (layer is not last and type(layer) not in map(type, body)):
-        return []
-    if not layer._modules or hasattr(layer, "base_layer"):  # The tower has many a plain linear layer.
-        return [layer]
-    return [module for module in tower.modules() if type(module) is type(layer)]
+def _last_layers(tower: nn.Module, width: int) -> list[nn.Module]:
+    """The modules behind a tower's stack of blocks that give out the language model's `width`."""
+    children = list(_models_in(tower)[0].children())
+    stack = max(range(len(children)), key=lambda index: len(list(children[index].modules())), default=0)
+    return [
+        child
+        for child in children[stack + 1 :]
+        if any(getattr(layer, "out_features", None) == width for layer in child.modules())
+    ]
 
 
 def _ids(modules: Iterable[nn.Module]) -> set[int]:

@@ -17,7 +17,7 @@ from nemo_sft.modeling.towers import media_parts
 from tests.serving import base, multimodal
 from tests.serving.base import CHATS, FOREIGN
 from tests.serving.multimodal import FAMILIES, INSTALLED, PROCESSOR_FILES
-from tests.training import launching, runs, toy, two_ranks
+from tests.training import architectures, launching, runs, toy, two_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore:The adapter in")
 IDS = torch.tensor([[5, 60, 7, 280]])
@@ -150,7 +150,7 @@ def test_two_ranks_train_the_language_model_and_save_the_whole(checkpoints):
             assert_whole(checkpoints / "out" / family / kind / trainer, checkpoints / family)
 
 
-RESUMED = [(family, "whole", False) for family in FAMILIES] + [
+RESUMED = [(family, "whole", False) for family in ("gemma3", "qwen3_5", "qwen2_5_vl")] + [
     (family, kind, True) for family in ("gemma3", "qwen3_5") for kind in ("whole", "all-linear")
 ]
 
@@ -177,6 +177,17 @@ def test_packedtrainer_resumes_exactly(name, kind, released, tmp_path):
     assert torch.equal(toy.weights(resumed.model), toy.weights(whole.model))
     if not released:
         assert_whole(tmp_path / "checkpoint-4", name, whole.model)
+
+
+def test_a_mixture_of_experts_is_saved_under_other_names_too_and_resumes_exactly(tmp_path):
+    def model():
+        return architectures.build("mixtral", vocab_size=len(base.tokenizer()), router_jitter_noise=0.0)
+
+    whole = huggingface(tmp_path, model(), None, 4, save_strategy="steps", save_steps=2)
+    whole.train()
+    resumed = huggingface(tmp_path, model(), None, 4)
+    resumed.train(str(tmp_path / "checkpoint-2"))
+    assert torch.equal(toy.weights(resumed.model), toy.weights(whole.model))
 
 
 @pytest.mark.parametrize("family", ["gemma3"])

@@ -1,4 +1,4 @@
-"""What a Trainer must do to read a multimodal model's checkpoints."""
+"""What a Trainer must do to read the checkpoints of multimodal models, and of others whose weights are renamed."""
 
 import json
 from collections.abc import Callable

@@ -124,7 +124,7 @@ def _multimodal_class(config: Mapping[str, Any], settings: Mapping[str, Any]) ->
     named = getattr(transformers, next(iter(config.get("architectures") or ()), ""), None)
     generates = isinstance(named, type) and issubclass(named, GenerationMixin) and not config.get("is_encoder_decoder")
     kind = getattr(named, "config_class", None)
-    fits = generates and kind is not None and kind.model_type == config.get("model_type")
+    fits = generates and kind is not None and (kind.model_type == config.get("model_type") or "text_config" in config)
     return named if fits and "text_config" in kind.sub_configs else None  # type: ignore[union-attr]
 
 

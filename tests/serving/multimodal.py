@@ -29,7 +29,10 @@ FAMILIES = {
             "audio_config": {**_SIZES, "hidden_size": 16, "num_hidden_layers": 1, "output_proj_dims": 16},
         },
     ),
-    "mistral3": ({"model_type": "mistral"}, {"vision_config": _VISION | {"model_type": "pixtral", "head_dim": 8}}),
+    "mistral3": (
+        {"model_type": "mistral"},
+        {"tie_word_embeddings": False, "vision_config": _VISION | {"model_type": "pixtral", "head_dim": 8}},
+    ),
     "qwen3_5": (_DELTA, {"vision_config": _QWEN_VISION | {"num_position_embeddings": 16}}),
     "qwen2_5_vl": (
         {"rope_scaling": {"rope_type": "default", "mrope_section": [2, 3, 3]}},

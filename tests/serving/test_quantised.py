@@ -71,7 +71,9 @@ def test_packedtrainer_merges_into_dequantised_weights_and_trains_on(tmp_path, s
 
 def test_lightning_merges_a_checkpoint_stored_in_four_bits_with_its_new_tokens(tmp_path):
     name = base.stored(tmp_path / "base", tie_word_embeddings=True)
-    AutoModelForCausalLM.from_pretrained(name, quantization_config=bitsandbytes(**NF4)).save_pretrained(name)
+    AutoModelForCausalLM.from_pretrained(
+        name, dtype=torch.float32, quantization_config=bitsandbytes(**NF4)
+    ).save_pretrained(name)
     with pytest.raises(ValueError, match="Add LoRA"):
         fit(SFTModule(name))
     model, tokenizer, _ = make_chat_model(name, name, FOREIGN)

@@ -61,7 +61,9 @@ class ReloadingTrainer(Trainer):
 
 def _is_of_text_alone(checkpoint: Path, model: nn.Module) -> bool:
     if (config := checkpoint / "config.json").exists():
-        return json.loads(config.read_text("utf-8")).get("model_type") != core_model(model).config.model_type  # type: ignore[union-attr]
+        whole: Any = core_model(model)
+        saved = json.loads(config.read_text("utf-8"))
+        return "text_config" not in saved and saved.get("model_type") != whole.config.model_type
     return are_of_text_alone(_weight_names(checkpoint, "adapter_model"), model)
 
 

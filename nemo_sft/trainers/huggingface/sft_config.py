@@ -210,7 +210,7 @@ def resolve_padding(
     if getattr(getattr(collator, "_layout", None), "pad_to_multiple_of", None) or torch.version.hip:
         return None
     attention = getattr(text_config(model), "_attn_implementation", None)
-    pack_width = None if packing is False else seq_length or 0
+    pack_width = None if packing in (False, "by_length") else seq_length or 0
     return auto_padding(capability_of(getattr(args, "device", None)), attention, pack_width)
 
 

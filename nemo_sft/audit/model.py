@@ -81,7 +81,7 @@ def examine(model: Any, trust_remote_code: bool, seq_length: int | None) -> Mode
 def _load(name: str, trust_remote_code: bool) -> Any:
     from nemo_sft.modeling.models import load_adapter, load_model
 
-    settings = {"dtype": "auto", "trust_remote_code": trust_remote_code}
+    settings: dict[str, Any] = {"dtype": "auto", "trust_remote_code": trust_remote_code}
     if stored_settings(name, "config.json") or not stored_settings(name, "adapter_config.json"):
         return load_model(name, **settings)
     return load_adapter(name, **settings)

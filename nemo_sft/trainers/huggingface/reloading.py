@@ -17,6 +17,7 @@ from nemo_sft.modeling.towers import are_of_text_alone, freeze_towers, has_tower
 class ReloadingTrainer(Trainer):
     """The part of `PackedTrainer` that keeps towers frozen, and loads all of a checkpoint's weights."""
 
+    model: Any
     # Loads the model anew, as its language model alone. None unless it was given by name.
     _load_text_alone: Callable[[], Any] | None = None
 

@@ -121,10 +121,12 @@ def _multimodal_class(config: Mapping[str, Any], settings: Mapping[str, Any]) ->
     """The class that a checkpoint names, if that writes text and has a language model as one of its parts."""
     if settings.get("trust_remote_code") and "AutoModelForCausalLM" in config.get("auto_map", ()):
         return None
-    named = getattr(transformers, next(iter(config.get("architectures") or ()), ""), None)
+    # transformers 4.57 saves Qwen2.5-VL's name with its text part.
+    names = config.get("architectures") or (config.get("text_config") or {}).get("architectures") or [""]
+    named = getattr(transformers, names[0], None)
     generates = isinstance(named, type) and issubclass(named, GenerationMixin) and not config.get("is_encoder_decoder")
     kind = getattr(named, "config_class", None)
-    fits = generates and kind is not None and (kind.model_type == config.get("model_type") or "text_config" in config)
+    fits = generates and kind is not None and kind.model_type == config.get("model_type")
     return named if fits and "text_config" in kind.sub_configs else None  # type: ignore[union-attr]
 
 

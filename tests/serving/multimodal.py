@@ -36,7 +36,7 @@ FAMILIES = {
     "qwen3_5": (_DELTA, {"vision_config": _QWEN_VISION | {"num_position_embeddings": 16}}),
     "qwen2_5_vl": (
         {"rope_scaling": {"rope_type": "default", "mrope_section": [2, 3, 3]}},
-        {"vision_config": _QWEN_VISION | {"fullatt_block_indexes": [0]}},
+        {"tie_word_embeddings": False, "vision_config": _QWEN_VISION | {"fullatt_block_indexes": [0]}},
     ),
 }
 INSTALLED = [name for name in FAMILIES if name in CONFIG_MAPPING]

@@ -3,12 +3,12 @@
 import copy
 import gc
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import date, datetime
 from functools import cached_property
 from itertools import chain, islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import pyarrow as pa
 
@@ -36,6 +36,9 @@ from nemo_sft.tokenization.fast import FastTokenizer
 from nemo_sft.tokenization.huggingface import RustTokenizer
 from nemo_sft.tokenization.interface import Tokenizer
 from nemo_sft.tokenization.loading import TokenizerLike, adapt, load_tokenizer
+
+Given = TypeVar("Given")
+Made = TypeVar("Made")
 
 _MADE_IN_EACH_PROCESS = ("_task", "_encoder", "_running_tokenizer", "_accountant")
 # A shifted source shows itself within a few rows, and a token-aligned stream may never do so, or end.
@@ -182,34 +185,25 @@ class Pipeline:
             return [combined(row, list(islice(parts, len(new)))) for row, new in zip(rows, results, strict=True)]
 
     def _outcomes(self, rows: list[SourceRow], with_uncut: bool) -> list[Outcome]:
-        drafted: list[Drafted | RowError] = []
-        for _, row in rows:
-            try:
-                drafted.append(row if isinstance(row, RowError) else self._task.draft(row, with_uncut=with_uncut))
-            except RowError as error:
-                drafted.append(error.with_traceback(None))
-        return self._finished(rows, drafted)
+        task = self._task
+        read = _attempted(task.read, [row for _, row in rows])
+        return self._finished(rows, _attempted(lambda each: task.draft(each, with_uncut=with_uncut), read))
 
     def _finished(self, rows: list[SourceRow], drafted: list[Drafted | RowError]) -> list[Outcome]:
         """Tokenise all drafts in one batch, and fit each row. If the batch fails, halve it to find the row."""
+        task, options = self._task, self.options
         drafts = [draft for each in drafted if isinstance(each, Drafted) for draft in each.drafts]
         try:
             tokens = self._encoder.tokenize(drafts)
         except RowError as error:
             if not (half := len(rows) // 2):
-                return [judge(rows[0], error, (), self.options)]
+                return [judge(rows[0], error, (), options)]
             return self._finished(rows[:half], drafted[:half]) + self._finished(rows[half:], drafted[half:])
-        outcomes = []
-        for row, each in zip(rows, drafted, strict=True):
-            if isinstance(each, RowError):
-                outcomes.append(judge(row, each, (), self.options))
-                continue
-            try:
-                fitted = self._task.fit(each, list(islice(tokens, len(each.drafts))))
-                outcomes.append(judge(row, fitted, each.readings, self.options))
-            except RowError as error:
-                outcomes.append(judge(row, error.with_traceback(None), (), self.options))
-        return outcomes
+        fitted = _attempted(lambda each: task.fit(each, list(islice(tokens, len(each.drafts)))), drafted)
+        return [
+            judge(row, made, () if isinstance(made, RowError) else each.readings, options)  # type: ignore[union-attr]
+            for row, each, made in zip(rows, drafted, fitted, strict=True)
+        ]
 
     def collect(self, outcomes: Sequence[Outcome]) -> EncodedChunk:
         """The examples of the kept rows, and the report."""
@@ -248,6 +242,20 @@ class Pipeline:
         return paths
 
 
+def _attempted(step: Callable[[Given], Made], batch: Iterable[Given | RowError]) -> list[Made | RowError]:
+    """The step's result or error for each row that has no error yet.
+
+    A whole batch takes one step before the next, since a short loop keeps its code in the processor's caches.
+    """
+    results: list[Made | RowError] = []
+    for each in batch:
+        try:
+            results.append(each if isinstance(each, RowError) else step(each))
+        except RowError as error:
+            results.append(error.with_traceback(None))
+    return results
+
+
 def _chosen(task: type[Task], options: Options) -> type[Task]:
     return BridgeTask if options.preprocessing is not None and issubclass(task, SFTTask) else task
 
@@ -283,7 +291,7 @@ def _has_shifted_labels(source: Source, options: Options, transform: Transform |
 
 def _rows_after(outcomes: Sequence[Outcome]) -> int:
     """How many rows to take next, if they are like these."""
-    tokens = sum(len(each.uncut.ids) for outcome in outcomes for each in outcome.fitted)
+    tokens = sum([len(each.uncut.ids) for outcome in outcomes for each in outcome.fitted])
     return min(_MOST_ROWS_AT_ONCE, 1 + _TOKENS_AT_ONCE * len(outcomes) // max(tokens, 1))
 
 

@@ -45,7 +45,7 @@ class Drafted(NamedTuple):
 
 
 class Task(ABC):
-    """`draft` and `fit` raise `RowError` for a row that cannot be used."""
+    """`read`, `draft` and `fit` raise `RowError` for a row that cannot be used."""
 
     # Part of the fingerprint that a stream's checkpoint stores, and so frozen.
     stored_name: ClassVar[str]
@@ -62,8 +62,12 @@ class Task(ABC):
         """The options as this task takes them. Raises `OptionError` for any that it cannot obey."""
         return options
 
+    def read(self, row: Row) -> Any:
+        """What `draft` is given. By default that is the row itself, and `draft` reads it."""
+        return row
+
     @abstractmethod
-    def draft(self, row: Row, *, with_uncut: bool) -> Drafted:
+    def draft(self, read: Any, /, *, with_uncut: bool) -> Drafted:
         """Without `with_uncut`, the drafts need only be right once they are cut to `seq_length`."""
 
     @abstractmethod

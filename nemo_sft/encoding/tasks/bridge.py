@@ -138,7 +138,7 @@ class BridgeTask(SFTTask):
         config = self.options.preprocessing
         return self._drafter.draft(row), {fold_name(config.prompt_column), fold_name(config.completion_column)}
 
-    def draft_text(self, row: Row, with_uncut: bool) -> Drafted:
+    def read_text(self, row: Row) -> Drafted:
         draft, used = self.draft_columns(row)
         others = {name: row[name] for name in row if fold_name(name) not in used}
         draft.conversation.weight, taken = row_weight(others, self.options)

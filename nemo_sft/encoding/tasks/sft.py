@@ -15,6 +15,8 @@ from nemo_sft.formats.values import fold_name
 
 # Tokenising with `map` leaves the text beside its ids.
 _BESIDE_TOKEN_IDS = {*map(fold_name, TOKEN_KEYS), *KNOWN_COLUMNS, "seq_lens_padded", "token_type_ids"} - {"label"}
+# A row with its conversation; or `Drafted`, if nothing is left to write, as for a row of token ids.
+ReadRow = tuple[Row, Conversation] | Drafted
 
 
 class SFTTask(Task):
@@ -25,14 +27,16 @@ class SFTTask(Task):
     def _fitter(self) -> Fitter:
         return Fitter(self.encoder)
 
-    def read(self, row: Row) -> Conversation:
-        return read_conversation(row, self.options)
+    def read(self, row: Row) -> ReadRow:
+        return self.read_text(row) if row.get("input_ids") is None else self._from_tokens(row)
 
-    def draft(self, row: Row, *, with_uncut: bool) -> Drafted:
-        return self.draft_text(row, with_uncut) if row.get("input_ids") is None else self._from_tokens(row)
+    def read_text(self, row: Row) -> ReadRow:
+        return row, read_conversation(row, self.options)
 
-    def draft_text(self, row: Row, with_uncut: bool) -> Drafted:
-        conversation = self.read(row)
+    def draft(self, read: ReadRow, *, with_uncut: bool) -> Drafted:
+        if isinstance(read, Drafted):
+            return read
+        row, conversation = read
         drafts = self.encoder.draft(conversation, with_uncut=with_uncut)
         return Drafted([Reading(row, conversation, drafts[0].chat)], drafts)
 
@@ -54,5 +58,5 @@ class SquadTask(SFTTask):
 
     stored_name = "read_passage"
 
-    def read(self, row: Row) -> Conversation:
-        return read_passage(row, self.options)
+    def read_text(self, row: Row) -> ReadRow:
+        return row, read_passage(row, self.options)

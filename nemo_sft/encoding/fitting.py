@@ -57,8 +57,13 @@ class Fitter:
     def fit_row(self, candidates: Sequence[Candidate], conversation: Conversation | None) -> list[Fitted]:
         """As `fit` for each of a row's candidates, unless one is too long and the row can be divided."""
         limit = self._options.seq_length
-        if not (limit and self._overflow in _DIVIDING and any(len(each.example.ids) > limit for each in candidates)):
-            return list(map(self.fit, candidates))
+        if limit and self._overflow in _DIVIDING:
+            for each in candidates:
+                if len(each.example.ids) > limit:
+                    return self._divided(candidates, conversation, limit)
+        return [self.fit(each) for each in candidates]
+
+    def _divided(self, candidates: Sequence[Candidate], conversation: Conversation | None, limit: int) -> list[Fitted]:
         first = candidates[0].authored
         if self._encoder.chat and first and first.draft.chat and conversation and not conversation.passage:
             fitted = self._in_windows(self._encoder.chat, conversation, limit, candidates[0].example)
@@ -215,7 +220,9 @@ class Fitter:
 
 
 def has_target(example: Example) -> bool:
-    return bool(_targets(example))
+    weights = example.weights
+    # A search of the bytes takes a fraction of the time of any call to NumPy.
+    return weights.tobytes().find(1, 1) > 0 if weights.dtype == bool else bool(_targets(example))
 
 
 def _targets(example: Example) -> int:

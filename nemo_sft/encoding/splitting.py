@@ -11,7 +11,6 @@ import re
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from functools import cached_property, lru_cache
 from operator import itemgetter
 from typing import NamedTuple
@@ -19,7 +18,7 @@ from typing import NamedTuple
 from nemo_sft.core.conversation import INSTRUCTING_ROLES, Conversation, Message, exchange_starts, likely_characters
 from nemo_sft.core.errors import RowError
 from nemo_sft.encoding.drafts import Draft
-from nemo_sft.encoding.weights import untrained
+from nemo_sft.encoding.weights import untrained, with_messages
 from nemo_sft.templates.boundaries import shared_length
 from nemo_sft.templates.omissions import Note
 from nemo_sft.templates.search import Rendered
@@ -290,7 +289,7 @@ class PrefixDrafter:
                 part.append(messages[index])
             else:
                 part.append(self._as_context[index])
-        return replace(self._conversation, messages=part), replies
+        return with_messages(self._conversation, part), replies
 
     @cached_property
     def _starts(self) -> list[int]:

@@ -5,7 +5,8 @@ A message's flag, or the flag of one of its parts, weighs its author's tokens. `
 """
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +21,7 @@ from nemo_sft.templates.search import Rendered, TurnFinder
 from nemo_sft.templates.serving import ReplyRender
 
 _POWERS = {"token": 0.0, "sqrt": 0.5, "example": 1.0}
+_AFTER_MESSAGES = attrgetter(*[field.name for field in fields(Conversation) if not field.kw_only][1:])
 
 
 class FlaggedPiece(NamedTuple):
@@ -104,7 +106,12 @@ def untrained(conversation: Conversation, indices: Collection[int]) -> Conversat
     for index in indices:
         if (m := messages[index]).train is not False or m.flagged_spans:  # `replace` takes ten times as long.
             messages[index] = Message(m.role, m.content, m.reasoning, m.tool_calls, False, m.extra, (), m.excluded)
-    return replace(conversation, messages=messages)
+    return with_messages(conversation, messages)
+
+
+def with_messages(conversation: Conversation, messages: Sequence[Message]) -> Conversation:
+    """As `replace(conversation, messages=messages)`, in a fifth of the time."""
+    return Conversation(messages, *_AFTER_MESSAGES(conversation), thinking_on=conversation.thinking_on)
 
 
 class Weigher:

@@ -183,7 +183,9 @@ def _messages_key(value: Mapping[Any, Any]) -> Any:
 
 def _take_messages(fields: Fields, column: str) -> Any:
     """A column's messages. If it holds a whole request, {"messages": ..., "tools": ...}, the rest joins the row."""
-    parsed = parsed_if_possible(fields.take(column))
+    if type(value := fields.take(column)) is list:
+        return value
+    parsed = parsed_if_possible(value)
     if isinstance(parsed, Mapping) and (key := _messages_key(parsed)):
         fields.unwrap(column, {name: each for name, each in parsed.items() if name != key}, ("tools", "system"))
         parsed = fields.values[fields.column(column)] = parsed_if_possible(parsed[key])

@@ -88,9 +88,11 @@ def _is_anthropic(messages: list[Message], column: str, fields: Fields) -> bool:
     """Whether the row is Anthropic's or Bedrock's, judged by its blocks or else by the columns beside `messages`."""
     if fields.format:
         return fields.format in (ANTHROPIC, BEDROCK)
-    if column != "messages" or not all(m.role in ("user", "assistant") and not m.tool_calls for m in messages):
+    has_own_column = "system" in fields.values or "anthropic_version" in fields
+    if column != "messages" or not (has_own_column or "tools" in fields):
         return False
-    return "system" in fields.values or "anthropic_version" in fields or has_anthropic_tools(fields.peek("tools"))
+    is_plain = all(m.role in ("user", "assistant") and not m.tool_calls for m in messages)
+    return is_plain and (has_own_column or has_anthropic_tools(fields.peek("tools")))
 
 
 def _read_items(items: Sequence[Any], fields: Fields) -> list[Message]:

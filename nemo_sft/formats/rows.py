@@ -97,8 +97,11 @@ def _match(fields: Fields, passages_only: bool) -> Match:
     if match and match.lacks == "context" and "answer" in match.names and not passages_only:
         fields.do_without("context")  # Many sets of questions give only some of them one.
         match = detect(tuple(fields.values), mapped, False, fields.nulls)
-    if match is None or any(isinstance(parsed_if_possible(fields.peek(name)), list | dict) for name in match.plurals):
+    if match is None:
         raise unrecognised(fields, passages_only)
+    for name in match.plurals:
+        if isinstance(parsed_if_possible(fields.peek(name)), list | dict):
+            raise unrecognised(fields, passages_only)
     if match.lacks:
         raise fields.null_error(match.lacks)
     return match

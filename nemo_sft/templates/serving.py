@@ -172,7 +172,7 @@ class ServingWriter:
             notes[:0] = (note.replace("lost_reasoning", "lost_reply_text") for note in left)
         text = prompt + lead + found.text[start:end] + stop
         if shift := len(prompt) + len(lead) - start:
-            source = source._replace(shift=shift)
+            source = ReplyRender(source.messages, last, found, shift)
         return ServedReply(text + found.text[end:], len(prompt), len(text), notes, source)
 
 

@@ -1,13 +1,12 @@
 """Conversations to drafts: who wrote which text, and how history is rendered."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
 from functools import partial
 from itertools import pairwise
-from operator import attrgetter
 from typing import Any
 
 from nemo_sft.core.conversation import Conversation, Message, Weight, exchange_starts
@@ -24,7 +23,7 @@ from nemo_sft.encoding.splitting import (
     parted,
     split_example,
 )
-from nemo_sft.encoding.weights import Weigher, divide, is_trained, trained_replies, untrained
+from nemo_sft.encoding.weights import Weigher, divide, has_flagged_spans, is_trained, trained_replies, untrained
 from nemo_sft.templates.omissions import Note
 from nemo_sft.templates.rendering import Templates
 from nemo_sft.templates.search import Rendered
@@ -38,14 +37,13 @@ _MOST_MESSAGES = 100_000
 _Writers = dict[str, ServingWriter]
 # A `Draft` whose sequences are lists that are still being filled.
 _OpenDraft = Any
-_FLAGGED_SPANS = attrgetter("flagged_spans")
 
 
 class ChatDrafter:
     """Renders conversations with the chat template, and says which message wrote each span of the text."""
 
     def __init__(
-        self, tokenizer: Tokenizer, templates: Templates, options: Options, date: datetime, paths: Counter[str]
+        self, tokenizer: Tokenizer, templates: Templates, options: Options, date: datetime, paths: defaultdict[str, int]
     ) -> None:
         self._weigher = Weigher(options.loss_on)
         self._options, self._tokenizer, self._paths = options, tokenizer, paths
@@ -189,7 +187,7 @@ class ChatDrafter:
         placed: Mapping[int, ServedReply],
     ) -> None:
         """Add the render of the messages from `first` on, which `hidden` has with stand-ins for their typed tokens."""
-        messages, (text, found, noted, _, _) = hidden.messages, rendered
+        messages, text, found, noted = hidden.messages, rendered.text, rendered.spans, rendered.notes
         if found and (self._marker or self._history == "rounds"):
             # NeMo and MaxText train everything up to the end of the render, and append nothing.
             text = rendered.own_text
@@ -197,7 +195,7 @@ class ChatDrafter:
             if found[-1][0] == len(messages) - 1 and messages[-1].role == "assistant":
                 found[-1] = (*found[-1][:2], len(text))
         flagged: Mapping[AuthoredSpan, Weight] = {}
-        if any(map(_FLAGGED_SPANS, messages)):
+        if has_flagged_spans(messages):
             sources = {index: served.source for index, served in placed.items()}
             found, flagged = divide(found, hidden, self._template_for(hidden).finder, rendered, sources)
             # An empty reasoning block goes with a reply's first part.
@@ -290,7 +288,7 @@ def _parted(draft: Draft, lead_in: LeadIn) -> Draft:
         return draft
     [marked] = draft.texts
     start = marked.spans[draft.authors.index(last)][0]
-    return draft._replace(texts=parted(marked, start, lead_in), lead_in=lead_in.length)
+    return replace(draft, texts=parted(marked, start, lead_in), lead_in=lead_in.length)
 
 
 def _with_context(spans: Sequence[AuthoredSpan], length: int) -> list[AuthoredSpan]:

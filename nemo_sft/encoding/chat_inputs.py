@@ -1,7 +1,7 @@
 """What a chat template is given: a row's messages, in the form that the row's template needs."""
 
 import re
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -37,7 +37,12 @@ class ChatInputs:
     """Adapts rows to their template: its roles, its place for reasoning, its thinking switch, its control tokens."""
 
     def __init__(
-        self, vocabulary: Vocabulary, templates: Templates, options: Options, date: datetime, paths: Counter[str]
+        self,
+        vocabulary: Vocabulary,
+        templates: Templates,
+        options: Options,
+        date: datetime,
+        paths: defaultdict[str, int],
     ) -> None:
         self._templates = templates
         self._tags_results = any(_RESULT_TAG in source for source in templates.values())
@@ -130,10 +135,12 @@ class ChatInputs:
 
     def require_closed_reasoning(self, conversation: Conversation) -> None:
         """Raise for a reply that was cut off in its reasoning. It would teach the model to stop in mid-thought."""
+        forms = None
         for index, m in enumerate(conversation.messages):
-            has_tags = m.role == "assistant" and ("<" in m.content or "[" in m.content[:2])
-            if has_tags and is_trained(m) and (fault := self.cache.template_for(conversation).reasoning.fault_in(m)):
-                raise RowError(f"message {index} {fault}", "unclosed_reasoning")
+            if m.role == "assistant" and ("<" in m.content or "[" in m.content[:2]) and is_trained(m):
+                forms = forms or self.cache.template_for(conversation).reasoning
+                if fault := forms.fault_in(m):
+                    raise RowError(f"message {index} {fault}", "unclosed_reasoning")
 
     def taken_in(self, conversation: Conversation) -> Conversation:
         """A new row, in the form that its template needs."""
@@ -170,7 +177,7 @@ class ChatInputs:
 
     def hide_typed_tokens(self, conversation: Conversation) -> tuple[Conversation, str]:
         """The conversation with a stand-in for each typed control token; and the stand-ins' prefix, or "" if none."""
-        if self._options.special_tokens_in_text == "keep":
+        if self._options.special_tokens_in_text == "keep" or not self.typed.may_be_in(conversation):
             return conversation, ""
         blanked, typed = self.typed.hide(conversation, "0" * len(STAND_IN))
         if not typed:

@@ -7,6 +7,7 @@ digits, and put back after rendering as text that the tokenizer spells out.
 import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import orjson
@@ -108,8 +109,6 @@ class TypedTokens:
 
     def hide(self, conversation: Conversation, prefix: str) -> tuple[Conversation, list[str]]:
         """The conversation with `prefix` and a number in place of each typed token, and those tokens."""
-        if not self._may_hold_tokens(conversation):
-            return conversation, []
         hiding = _Hiding(self._pattern, self._numbers, prefix)
         hidden = replace(
             conversation,
@@ -123,7 +122,8 @@ class TypedTokens:
         matches = re.finditer(prefix + r"([0-9]{6})", text.text)
         return text.replace([(match.start(), match.end(), self._tokens[int(match[1])]) for match in matches])
 
-    def _may_hold_tokens(self, conversation: Conversation) -> bool:
+    def may_be_in(self, conversation: Conversation) -> bool:
+        """A quick test, which spares most rows the walk of `hide`."""
         others: list[Any] = []
         for message in conversation.messages:
             for opener in self._openers:  # Much quicker than the pattern on text that has none.
@@ -133,8 +133,8 @@ class TypedTokens:
                     return True
             if message.extra:
                 others.append(message.extra)
-            for call in message.tool_calls:
-                others += call
+            if message.tool_calls:
+                others += chain.from_iterable(message.tool_calls)
         if not (others or conversation.tools or conversation.template_kwargs):
             return False
         try:  # Searched as one text, since walking a schema takes ten times as long.

@@ -4,6 +4,7 @@ Neither form says what is trained: weights.py decides that.
 """
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import repeat
 from typing import Literal, NamedTuple
 
@@ -33,7 +34,8 @@ class Joining(NamedTuple):
     cut_side: Literal["left", "right"]
 
 
-class Draft(NamedTuple):
+@dataclass(slots=True)
+class Draft:
     # Tokenised one by one and joined. There are several for history="rounds", and two with `joining` or a seam.
     texts: Sequence[MarkedText]
     # One for each span of the texts, in order.
@@ -57,7 +59,8 @@ class Draft(NamedTuple):
     lead_in: int = 0
 
 
-class Authored(NamedTuple):
+@dataclass(slots=True)
+class Authored:
     """A draft's tokens. A token that holds text of two authors is in the range of each."""
 
     draft: Draft
@@ -122,7 +125,7 @@ def _joined(parts: list[Encoded], draft: Draft) -> Encoded:
 
 def _framed_plain(body: Authored, vocabulary: Vocabulary) -> Authored:
     """Add the tokenizer's usual BOS and one EOS, unless the text has its own."""
-    draft, ids, authors, ranges = body
+    draft, ids, authors, ranges = body.draft, body.ids, body.authors, body.ranges
     prefix, suffix = vocabulary.prefix_ids, vocabulary.suffix_ids
     if prefix and tuple(ids[: len(prefix)].tolist()) == prefix:
         prefix = ()

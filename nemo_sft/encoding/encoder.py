@@ -1,11 +1,11 @@
 """From a conversation to candidate examples: draft the text, tokenise it, and weigh the tokens."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cached_property
 from itertools import pairwise
-from typing import NamedTuple
 
 from nemo_sft.core.conversation import Conversation, PlainText, Weight, require_requests
 from nemo_sft.core.errors import RowError
@@ -23,7 +23,8 @@ from nemo_sft.templates.rendering import Templates, variables_of
 from nemo_sft.tokenization.interface import MarkedText, Tokenizer, Vocabulary
 
 
-class Candidate(NamedTuple):
+@dataclass(slots=True)
+class Candidate:
     """An example that has yet to be fitted and checked."""
 
     example: Example
@@ -40,7 +41,7 @@ class Encoder:
         self.options = options
         self.weigher = Weigher(options.loss_on, options.skipped_tokens)
         self._date = date
-        self.paths: Counter[str] = Counter()
+        self.paths: defaultdict[str, int] = defaultdict(int)
         self.chat = ChatDrafter(tokenizer, templates, options, date, self.paths) if templates else None
         literal = tokenizer.vocabulary.names_are_text and options.special_tokens_in_text != "keep"
         self._plain = _PlainDrafter(tokenizer.vocabulary, literal, self.chat.stop_tokens if self.chat else tuple)
@@ -98,7 +99,7 @@ class Encoder:
                 "no_chat_template",
             )
         draft = self._plain.draft(conversation, conversation.plain, has_control_tokens=is_templated)
-        return [draft._replace(notes=[*draft.notes, (None, "already_templated")]) if is_templated else draft]
+        return [replace(draft, notes=[*draft.notes, (None, "already_templated")]) if is_templated else draft]
 
     def draft_prompt(self, conversation: Conversation) -> Draft:
         """The chat template's serving prompt after all of the messages."""

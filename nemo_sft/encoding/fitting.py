@@ -1,6 +1,7 @@
 """From candidates to examples: dividing or cutting to `seq_length`, the check for a target, and scaling."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import takewhile
 from operator import eq
 from typing import NamedTuple
@@ -29,7 +30,8 @@ class Cut(NamedTuple):
     removed: Sequence[Removed]
 
 
-class Fitted(NamedTuple):
+@dataclass(slots=True)
+class Fitted:
     """What became of a candidate."""
 
     example: Example
@@ -71,12 +73,12 @@ class Fitter:
             fitted = [self.fit(piece) for each in candidates for piece in self._in_pieces(each, limit)]
         if not fitted:
             return list(map(self.fit, candidates))
-        return [fitted[0]._replace(undivided=[self._weigher.skip(each.example) for each in candidates]), *fitted[1:]]
+        return [replace(fitted[0], undivided=[self._weigher.skip(each.example) for each in candidates]), *fitted[1:]]
 
     def fit(self, candidate: Candidate) -> Fitted:
         """Apply `overflow` and `skipped_tokens`, find whether a target is left, and scale the weights."""
-        example, notes, authored, weight = candidate
-        options, cut, lost = self._options, None, (0, 0)
+        example, notes, authored, weight = candidate.example, candidate.notes, candidate.authored, candidate.row_weight
+        options, cut, tokens_cut, targets_cut = self._options, None, 0, 0
         trained = uncut = self._weigher.skip(example)
         if not weight:
             nothing = Example(example.ids, np.zeros(len(example.ids), bool))
@@ -91,7 +93,7 @@ class Fitter:
             # An example that repeats its history loses nothing with the exchanges that it leaves out.
             needed = len((cut.shorter if repeats else candidate).example.ids)
             targets_cut = _targets(uncut) - _targets(trained)
-            lost = max(needed - len(example.ids), targets_cut), targets_cut
+            tokens_cut = max(needed - len(example.ids), targets_cut)
         if has_target(trained):
             source = cut.shorter.authored if cut else authored
             if weight is not True or self._reweighs or uncut.weights.dtype != bool or trained.weights.dtype != bool:
@@ -100,7 +102,7 @@ class Fitter:
                     uncut = self._scaled(uncut, weight, authored, ()) if cut else trained
                 except RowError as error:
                     return Fitted(trained, uncut, notes, None, error.with_traceback(None))
-            return Fitted(trained, uncut, notes, cut, None, source.draft if source else None, *lost)
+            return Fitted(trained, uncut, notes, cut, None, source.draft if source else None, tokens_cut, targets_cut)
         if authored and self._weigher.may_be_empty(authored.draft):
             return Fitted(trained, uncut, notes, cut, RowError("it is empty, so there is nothing to train.", "empty"))
         if has_target(example):
@@ -116,7 +118,7 @@ class Fitter:
 
     def _in_pieces(self, whole: Candidate, limit: int) -> list[Candidate]:
         """Running text is whatever trains all of its tokens, and has no prompt."""
-        example, notes, authored, weight = whole
+        example, notes, authored, weight = whole.example, whole.notes, whole.authored, whole.row_weight
         prefix, plain = self._prefix_of(example), authored and authored.draft.conversation.plain
         is_text = example.trained[max(len(prefix), 1) :].all() and (authored is None or (plain and not plain.prompt))
         if self._overflow != "fit" or not is_text or not 1 < limit < len(example.ids):
@@ -136,14 +138,14 @@ class Fitter:
                 is_whole = len(window.conversation.messages) == len(settled.messages) and not window.repeats_context
                 notes = ["windowed"] * (not is_whole) + ["cut_tool_result"] * bool(window.with_whole_results)
                 for candidate in map(self._encoder.weigh, encode(window)):
-                    each = self.fit(candidate._replace(notes=[*candidate.notes, *notes]))
+                    each = self.fit(replace(candidate, notes=[*candidate.notes, *notes]))
                     has_others = each.error and each.cut and _has_earlier_reply(settled)
                     fitted.append(
-                        each._replace(error=_no_room(window, limit, len(each.uncut.ids))) if has_others else each
+                        replace(each, error=_no_room(window, limit, len(each.uncut.ids))) if has_others else each
                     )
                 if window.with_whole_results:
                     needed = max(len(each.ids) for each in encode(window.with_whole_results))
-                    fitted[-1] = fitted[-1]._replace(tokens_cut=needed - len(fitted[-1].example.ids))
+                    fitted[-1] = replace(fitted[-1], tokens_cut=needed - len(fitted[-1].example.ids))
         except RowError as error:
             return [Fitted(whole, whole, (), None, error.with_traceback(None))]
         return fitted
@@ -156,7 +158,7 @@ class Fitter:
                 "too_long",
             )
         shorter, removed = self._truncate(whole, limit)
-        (ids, weights), notes, authored, _ = shorter
+        (ids, weights), notes, authored = shorter.example, shorter.notes, shorter.authored
         reach = limit + 1 + sum(end - start for unit, start, end in removed if unit == "tokens")
         (left,) = is_kept(min(len(ids), reach), removed).nonzero()
         notes = [*notes, "truncated"]
@@ -291,7 +293,7 @@ def _context_tokens(
         # The space before a kept word is in that word's token.
         span = (max(offset + start, 0), max(offset + start + len(context[start:end].rstrip()), 0))
         if span[0] < span[1]:
-            [found] = encoder.tokenize([whole.draft._replace(texts=[text._replace(spans=[span])], authors=[CONTEXT])])
+            [found] = encoder.tokenize([replace(whole.draft, texts=[text._replace(spans=[span])], authors=[CONTEXT])])
             first, last, _ = found.ranges[0]
             yield (len(shorter.ids) - (len(whole.ids) - last) if start else first), first, last
 

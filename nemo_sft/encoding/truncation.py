@@ -258,7 +258,7 @@ def _token_parts(whole: Authored, reply_start: int, tokenize: Callable[[Draft], 
     draft, text = whole.draft, whole.draft.texts[0]
     parts = _text_parts(draft)
     spans = sorted(span for own in parts for span in own)
-    marked = draft._replace(texts=[text._replace(spans=spans)], authors=[CONTEXT] * len(spans), lead_in=0)
+    marked = replace(draft, texts=[text._replace(spans=spans)], authors=[CONTEXT] * len(spans), lead_in=0)
     # A token that also holds the text before a part stays.
     tokens = {
         span: (first + straddles, min(last, reply_start))

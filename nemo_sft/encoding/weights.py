@@ -69,9 +69,11 @@ def divide(
     in_place = {index: positions for index, positions in wanted.items() if index not in sources}
     places = find_places(finder, messages, conversation.tools, text, in_place) if in_place else {}
     for index in wanted.keys() & sources.keys():
-        others, there, other, shift = sources[index]
-        found = find_places(finder, others, conversation.tools, other.own_text, {there: wanted[index]})
-        places[index] = [place and place + shift for place in found[there]]
+        source, there = sources[index], sources[index].message
+        found = find_places(
+            finder, source.messages, conversation.tools, source.rendered.own_text, {there: wanted[index]}
+        )
+        places[index] = [place and place + source.shift for place in found[there]]
     divided, flags = [], {}
     for index, start, end in spans:
         edges = [start]
@@ -84,6 +86,13 @@ def divide(
             if part.train is not None:
                 flags[index, left, right] = part.train
     return divided, flags
+
+
+def has_flagged_spans(messages: Sequence[Message]) -> bool:
+    for message in messages:  # noqa: SIM110  # `any` takes three times as long.
+        if message.flagged_spans:
+            return True
+    return False
 
 
 def is_trained(message: Message) -> bool:
@@ -142,7 +151,7 @@ class Weigher:
 
     def weigh(self, authored: Authored) -> tuple[Example, Sequence[str]]:
         """The example, in which a shared token weighs as its heaviest author; and the notes on what is trained."""
-        draft, ids, authors, ranges = authored
+        draft, ids, authors = authored.draft, authored.ids, authored.authors
         context = self._context(draft)
         # The spans of a chat or of segments cover all that has weight. Elsewhere the context is whatever is left.
         flags = draft.flags
@@ -154,7 +163,7 @@ class Weigher:
             for by, note in draft.notes:
                 if by is None or by in partly or _weight(by, draft, context):
                     notes.append(note)
-        for span, (first, last, straddles) in enumerate(ranges):
+        for span, (first, last, straddles) in enumerate(authored.ranges):
             if weight := flags[span] if flags and span in flags else _weight(authors[span], draft, context):
                 if straddles and (flags or not context) and not weights[first]:
                     notes.append("straddling_token")

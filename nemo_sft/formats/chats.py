@@ -211,6 +211,13 @@ def make_conversation(messages: list[Message], fields: Fields, wrap_tools: bool 
             "The conversation is empty: it has no messages, and so no prompt and no supervised token.", "no_messages"
         )
     _add_system(messages, fields)
+    roles = [message.role for message in messages]
+    if "system" in roles[1:] and not fields.options.allow_late_system:
+        raise RowError(
+            f"System messages must be at index 0, but there is one at index {roles.index('system', 1)}. "
+            "Pass allow_late_system=True if the chat template renders it there.",
+            "late_system",
+        )
     columns = fields.values
     if "toolconfig" in columns and isinstance(config := parsed_if_possible(columns["toolconfig"]), Mapping):
         fields.unwrap("toolconfig", config, ("tools",))
@@ -222,7 +229,7 @@ def make_conversation(messages: list[Message], fields: Fields, wrap_tools: bool 
     for index, key, carried in tools_on_messages(messages):
         known, tools_key = tools or [], None if tools else (index, key)
         tools = known + [tool for tool in read_tools(carried, fields, wrap=True) or () if not _is_among(tool, known)]
-    if "tool" in [message.role for message in messages]:
+    if "tool" in roles:
         order_results(messages)
     if tools and messages[0].role == "system" and lists_tools(messages[0].content, tools):
         tools = None
@@ -230,7 +237,7 @@ def make_conversation(messages: list[Message], fields: Fields, wrap_tools: bool 
 
 
 def _add_system(messages: list[Message], fields: Fields) -> None:
-    """Put the row's system column first, or else the option `system`. Raise for a late system message."""
+    """Put the row's system column first, or else the option `system`."""
     if "system" in fields and (system := _system_column(fields)):
         if messages[0].role != "system":
             messages.insert(0, Message("system", system))
@@ -242,14 +249,6 @@ def _add_system(messages: list[Message], fields: Fields) -> None:
             )
     elif fields.options.system and not any(message.role in INSTRUCTING_ROLES for message in messages):
         messages.insert(0, Message("system", fields.options.system))
-    if not fields.options.allow_late_system:
-        for index, message in enumerate(messages):
-            if index and message.role == "system":
-                raise RowError(
-                    f"System messages must be at index 0, but there is one at index {index}. "
-                    "Pass allow_late_system=True if the chat template renders it there.",
-                    "late_system",
-                )
 
 
 def _system_column(fields: Fields) -> str:

@@ -51,7 +51,8 @@ class FieldAccountant:
             if columns := readings[0].conversation.columns:
                 shapes.setdefault((outcome.origin.source, columns), []).append(outcome.origin)
             reasons = has_leftovers = False
-            for _, conversation, uses_template in _distinct(readings):
+            for reading in _distinct(readings):
+                conversation, uses_template = reading.conversation, reading.uses_template
                 if conversation.unused or conversation.template_kwargs or (conversation.tools and not uses_template):
                     has_leftovers = True
                 for message in conversation.messages:
@@ -71,8 +72,9 @@ class FieldAccountant:
         tallies: dict[tuple[str, Place], _Tally] = {}
         for outcome in outcomes:
             needed = set()
-            for row, conversation, uses_template in _distinct(outcome.readings):
-                for name, place, value, on_reply in self._leftovers(conversation, uses_template):
+            for reading in _distinct(outcome.readings):
+                row, conversation = reading.row, reading.conversation
+                for name, place, value, on_reply in self._leftovers(conversation, reading.uses_template):
                     if (tally := tallies.get((name, place))) is None:
                         if len(tallies) >= MOST_FIELDS:
                             continue

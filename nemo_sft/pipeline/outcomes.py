@@ -2,7 +2,8 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Literal
 
 import numpy as np
 
@@ -20,7 +21,8 @@ Fate = Literal["kept", "dropped", "refused"]
 _ALWAYS_DROPPED = ("empty", "undesirable", "duplicate", "transform")
 
 
-class Outcome(NamedTuple):
+@dataclass(slots=True)
+class Outcome:
     origin: Origin
     row: Row | RowError
     fate: Fate
@@ -53,7 +55,9 @@ def judge(
             notes += each.notes
         else:
             errors.append(each.error)
-    problems = [Problem(origin, note) for note in dict.fromkeys(notes)] if notes else []
+    problems = []
+    for note in dict.fromkeys(notes) if len(notes) > 1 else notes:
+        problems.append(Problem(origin, note))
     readings = read if len(read) == len(kept) else [*read[:1]] * len(kept)
     if reading and (blanks := reading.conversation.blanks):
         problems.append(Problem(origin, "blank_column", f"It is read without {blanks[0]!r}."))
@@ -85,7 +89,7 @@ def combined(source_row: SourceRow, parts: Sequence[Outcome]) -> Outcome:
     fitted = [each for part in parts for each in part.fitted]
     refused, dropped, kept = ([part for part in parts if part.fate == fate] for fate in ("refused", "dropped", "kept"))
     if refused or not kept:
-        return (refused or dropped)[0]._replace(row=source_row[1], fitted=fitted)
+        return replace((refused or dropped)[0], row=source_row[1], fitted=fitted)
     problems = [part.problems[0]._replace(reason="example_dropped") for part in dropped]
     firsts = {problem.reason: problem for part in reversed(kept) for problem in part.problems}
     notes = list((firsts | {problem.reason: problem for problem in problems[:1]}).values())

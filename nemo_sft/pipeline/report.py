@@ -243,8 +243,8 @@ class Report:
             total.longest_cut = max(total.longest_cut, report.longest_cut)
             total.template_date = total.template_date or report.template_date
             for problem in report.noted:
-                listed[problem.reason] += 1
-                if listed[problem.reason] <= _ROWS_KEPT_PER_NOTE:
+                if listed[problem.reason] < _ROWS_KEPT_PER_NOTE:
+                    listed[problem.reason] += 1
                     total.noted.append(problem)
         return total
 

@@ -4,7 +4,7 @@ The fast path has two parts: the template compiled to Python, and a cache of tur
 held against the reference, which is Jinja and the search, on a sample of the work.
 """
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from datetime import datetime
 from functools import cached_property
@@ -112,7 +112,7 @@ class TemplateCache:
         variables: Mapping[str, Any],
         matcher: TagMatcher,
         date: datetime,
-        paths: Counter[str],
+        paths: defaultdict[str, int],
         *,
         fast: bool,
         as_served: bool,
@@ -129,17 +129,17 @@ class TemplateCache:
         if own := conversation.template_kwargs:
             own = {name: value for name, value in own.items() if name in self.names_read}
         key = (bool(conversation.tools), repr(own) if own else "")
-        if key not in self._learned:
+        if (learned := self._learned.get(key)) is None:
             name = "tool_use" if conversation.tools and "tool_use" in self._templates else "default"
             if name not in self._templates:
                 raise OptionError(f"The tokenizer has no default chat template. Pass one of {list(self._templates)}.")
             if len(self._learned) >= _MOST_TEMPLATES:
                 self._learned.clear()
             variables = {**self._variables, **(own or {})}
-            self._learned[key] = LearnedTemplate(
+            learned = self._learned[key] = LearnedTemplate(
                 self._templates[name], variables, self, with_tools=key[0], is_rows_own=bool(own)
             )
-        return self._learned[key]
+        return learned
 
     def start_row(self) -> None:
         """Forget the text made of the last row's objects, which the caller may have changed in place since."""

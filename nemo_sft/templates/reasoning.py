@@ -105,6 +105,8 @@ class ReasoningForms:
     def fault_in(self, reply: Message) -> str | None:
         """What is wrong with a reply whose reasoning tags do not pair up, and the remedy."""
         said = reply.content.strip()
+        if not (said.startswith(("<think>", self.bare_tags[0])) or said.endswith("</think>")):
+            return None
         for opening, closing in (("<think>", "</think>"), self.bare_tags):
             if opening and closing and said.startswith(opening) and closing not in said:
                 return f"opens its reasoning with {opening} and never closes it, as if it was cut off. Complete it."

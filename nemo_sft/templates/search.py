@@ -7,11 +7,11 @@ prompt, and on through its stop token:
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 from nemo_sft.core.conversation import INSTRUCTING_ROLES, Message, ToolCall
 from nemo_sft.core.errors import RowError
@@ -27,7 +27,8 @@ _WHOLE_PREFIX = 12
 WHOLE_PROMPT = 48
 
 
-class Rendered(NamedTuple):
+@dataclass(slots=True)
+class Rendered:
     """A conversation's text, and who wrote which part of it."""
 
     text: str
@@ -62,7 +63,7 @@ class TurnFinder(TemplateTraits):
             for index, end in ends.items()
             if self.stops_otherwise(messages, index, found.text, end)
         ]
-        return found._replace(spans=replies if replies_only else found.spans, notes=[*found.notes, *restopped])
+        return replace(found, spans=replies if replies_only else found.spans, notes=[*found.notes, *restopped])
 
     def stops_otherwise(self, messages: Sequence[Message], index: int, text: str, end: int) -> bool:
         """Whether the reply that ends at `end` lacks the tag with which a served model would stop."""

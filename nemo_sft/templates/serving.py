@@ -5,7 +5,8 @@ finished turn lacks, for one. The reply is then put together from the prompt, th
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from nemo_sft.core.conversation import INSTRUCTING_ROLES, Message
 from nemo_sft.templates.boundaries import after_header, squeezed
@@ -21,7 +22,8 @@ _NOT_WHOLE = {"lost_reasoning", "lost_reply_text", "doubled_reasoning"}
 _ENDING = 48
 
 
-class ReplyRender(NamedTuple):
+@dataclass(slots=True)
+class ReplyRender:
     """The render from which a reply's text was taken, and how far that text has moved since."""
 
     messages: Sequence[Message]
@@ -30,7 +32,8 @@ class ReplyRender(NamedTuple):
     shift: int = 0
 
 
-class ServedReply(NamedTuple):
+@dataclass(slots=True)
+class ServedReply:
     """A text in which the serving prompt runs up to `start`, and the reply from there to `end`."""
 
     text: str

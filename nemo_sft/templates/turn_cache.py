@@ -176,7 +176,7 @@ class _Walk:
                 ends_as_served = ending is None and start == origin
         if context <= last and (instructions or self._past(messages[context:], end, len(text)) is None):
             return None
-        return Rendered(text + appended, spans, omissions + notes + losses + stops, len(appended), ends_as_served)
+        return Rendered(text + appended, spans, [*omissions, *notes, *losses, *stops], len(appended), ends_as_served)
 
     def _past(self, context: Sequence[Message], at: int, limit: int) -> int | None:
         """The end of the last message's text; None unless all the messages are written between `at` and `limit`."""

@@ -124,13 +124,6 @@ def test_developer_on_stock_templates(name):
 SPECIAL = ["<|end|>", "[INST]", '<|"|>', "\n<turn\\>", "<｜用户｜>"]
 PAIRED = ["<think>", "</think>", "<call>", "</call>"]
 ADDED = {text: interface.AddedToken(number, text in SPECIAL) for number, text in enumerate(SPECIAL + PAIRED)}
-
-
-class AlwaysWalking(TypedTokens):
-    def _may_hold_tokens(self, conversation):
-        return True
-
-
 texts = st.lists(st.sampled_from([*ADDED, "<think>a</think>", *["a", "\n", "<", '"'] * 3]), max_size=3).map("".join)
 values = st.recursive(
     texts | st.just(2**70), lambda inner: st.lists(inner, max_size=1) | st.dictionaries(texts, inner, max_size=1)
@@ -158,5 +151,5 @@ conversations = st.one_of(
 @given(conversations)
 def test_the_scan_and_the_walk_agree(conversation):
     """The quick scan for typed tokens never passes a conversation in which the full walk finds one."""
-    quick, full = (kind(ADDED, ADDED, "<|end|>") for kind in (TypedTokens, AlwaysWalking))
-    assert quick.hide(conversation, "0") == full.hide(conversation, "0")
+    typed = TypedTokens(ADDED, ADDED, "<|end|>")
+    assert typed.may_be_in(conversation) or typed.hide(conversation, "0") == (conversation, [])

@@ -2,7 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import pyarrow as pa
 
@@ -18,7 +19,8 @@ Row = Mapping[str, Any]
 TOKEN_IDS = "token ids"
 
 
-class Reading(NamedTuple):
+@dataclass(slots=True)
+class Reading:
     """A row, after any transform, and what was read from it."""
 
     row: Row
@@ -32,7 +34,8 @@ class Reading(NamedTuple):
         return cls(row, Conversation(format=format, unused=unused), False)
 
 
-class Drafted(NamedTuple):
+@dataclass(slots=True)
+class Drafted:
     """A row that is ready to be tokenised."""
 
     # One for the row, or one for each of its examples.

@@ -49,7 +49,7 @@ class SFTTask(Task):
         return Drafted([reading], candidates=[Candidate(example, notes, None, weight) for example in known])
 
     def fit(self, drafted: Drafted, tokens: Sequence[Authored]) -> Sequence[Fitted]:
-        candidates = drafted.candidates or list(map(self.encoder.weigh, tokens))
+        candidates = drafted.candidates or [self.encoder.weigh(each) for each in tokens]
         return self._fitter.fit_row(candidates, drafted.readings[0].conversation)
 
 

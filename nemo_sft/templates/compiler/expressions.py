@@ -184,6 +184,10 @@ class Expressions:
         return Code(f"({left}{''.join(f' {operators[each.op]} {self.value(each.expr).text}' for each in node.ops)})")
 
     def _arithmetic(self, node: nodes.BinExpr) -> Code:
+        match node:
+            case nodes.Add(left=nodes.Add() as inner, right=last) if is_text(inner.right) and is_text(last):
+                # Two fixed texts as one, which spares a copy of all before them.
+                return self._arithmetic(nodes.Add(inner.left, nodes.Const(inner.right.as_const() + last.as_const())))
         is_sum = isinstance(node, nodes.Add | nodes.Sub)
         left, right = (
             self.value(each, Absent.ERROR if is_sum else Absent.UNDEFINED) for each in (node.left, node.right)

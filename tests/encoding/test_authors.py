@@ -19,7 +19,8 @@ def test_each_message_has_its_own_tokens(smol, loss_on, history):
     options = Options(loss_on=loss_on, history=history)
     encoder = Encoder(adapt(smol), {"default": smol.chat_template}, options, datetime.now())
     [draft] = encoder.draft(Conversation([Message(*turn) for turn in TURNS]))
-    _, ids, authors, ranges = encoder.with_every_author(draft)
+    found = encoder.with_every_author(draft)
+    ids, authors, ranges = found.ids, found.authors, found.ranges
     written = {author: smol.decode(ids[first:last]) for author, (first, last, _) in zip(authors, ranges, strict=True)}
     written.pop(CONTEXT, None)
     assert {author: text.rstrip("\n") for author, text in written.items()} == {

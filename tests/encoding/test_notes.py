@@ -59,8 +59,8 @@ def test_an_empty_reasoning_block(qwen3, fast):
 
     encoder = encoder_of("qwen3", fast=fast)
     drafts = encoder.draft(Conversation([Message("user", "Hi"), Message("assistant", "Yo")], None, NO_THINKING))
-    (ids, weights), notes, *_ = encoder.weigh(next(encoder.tokenize(drafts)))
-    assert (qwen3.decode(ids[weights]), notes) == ("Yo<|im_end|>", [])
+    found = encoder.weigh(next(encoder.tokenize(drafts)))
+    assert (qwen3.decode(found.example.ids[found.example.weights]), found.notes) == ("Yo<|im_end|>", [])
 
 
 def test_a_reasoning_block_is_known_by_what_the_template_does():

@@ -1,5 +1,6 @@
 """The turn cache gives the search's result, also for an odd row, and where a reply's text stands elsewhere too."""
 
+from dataclasses import replace
 from random import Random
 
 import pytest
@@ -138,7 +139,7 @@ def test_a_disagreement_discards_the_fast_path(fault, monkeypatch):
 
         def without_first_reply(walk, turn_for):
             found = run(walk, turn_for)
-            return found._replace(spans=found.spans[1:]) if "Arg0" not in found.text else found
+            return replace(found, spans=found.spans[1:]) if "Arg0" not in found.text else found
 
         monkeypatch.setattr(_Walk, "run", without_first_reply)
     rows = list(map(calling, range(9)))

@@ -2,7 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import pyarrow as pa
 
@@ -18,7 +19,8 @@ Row = Mapping[str, Any]
 TOKEN_IDS = "token ids"
 
 
-class Reading(NamedTuple):
+@dataclass(slots=True)
+class Reading:
     """A row, after any transform, and what was read from it."""
 
     row: Row
@@ -32,7 +34,8 @@ class Reading(NamedTuple):
         return cls(row, Conversation(format=format, unused=unused), False)
 
 
-class Drafted(NamedTuple):
+@dataclass(slots=True)
+class Drafted:
     """A row that is ready to be tokenised."""
 
     # One for the row, or one for each of its examples.
@@ -45,7 +48,7 @@ class Drafted(NamedTuple):
 
 
 class Task(ABC):
-    """`draft` and `fit` raise `RowError` for a row that cannot be used."""
+    """`read`, `draft` and `fit` raise `RowError` for a row that cannot be used."""
 
     # Part of the fingerprint that a stream's checkpoint stores, and so frozen.
     stored_name: ClassVar[str]
@@ -62,8 +65,12 @@ class Task(ABC):
         """The options as this task takes them. Raises `OptionError` for any that it cannot obey."""
         return options
 
+    def read(self, row: Row) -> Any:
+        """What `draft` is given. By default that is the row itself, and `draft` reads it."""
+        return row
+
     @abstractmethod
-    def draft(self, row: Row, *, with_uncut: bool) -> Drafted:
+    def draft(self, read: Any, /, *, with_uncut: bool) -> Drafted:
         """Without `with_uncut`, the drafts need only be right once they are cut to `seq_length`."""
 
     @abstractmethod

@@ -13,7 +13,9 @@ from tests.resources import ROOT
 
 _NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["datasets", "lightning.pytorch.cli", "peft", "transformers.trainer", "pytest"])
+_CONTEXT.set_forkserver_preload(
+    ["datasets", "lightning.pytorch.cli", "peft", "peft.tuners.lora.bnb", "transformers.trainer", "pytest"]
+)
 
 
 def start(arguments, log, *, fresh=False, **environment):

@@ -201,6 +201,9 @@ def parse_state(
         for settings in (saved, current):
             settings.setdefault("share_prefixes", False)
             settings.pop("max_group_size", None)
+    # The "hf" layout pads only a batch's end, which moves no example, and "auto" is a number only on some GPUs.
+    if saved.get("layout") == "hf" and "by_length" not in (saved.get("packing"), current.get("packing")):
+        current["pad_to_multiple_of"] = saved.get("pad_to_multiple_of")
     before = state["step"]
     if before["world_size"] == step["world_size"] and (
         before["batch_size"] * before["accumulation"] != step["batch_size"] * step["accumulation"]

@@ -64,7 +64,7 @@ def examine(model: Any, trust_remote_code: bool, seq_length: int | None) -> Mode
         model = model.cuda() if torch.cuda.is_available() else model
     leak = None
     try:
-        check_isolation(model)
+        check_isolation(model, seq_length or 1)
     except PackingLeakError as error:
         leak = str(error)
     except ValueError as error:

@@ -75,13 +75,23 @@ def rotary_settings(config: object) -> list[Mapping[str, Any]]:
     return [each for each in (settings, *settings.values()) if isinstance(each, Mapping)]
 
 
-def rescaled_beyond(config: object, rotary: Mapping[str, Any]) -> int | None:
-    """The length beyond which one of `rotary_settings` depends on a batch's longest sequence, if it ever does."""
-    kind, longest = str(rotary.get("rope_type", rotary.get("type"))), getattr(config, "max_position_embeddings", 0)
-    if kind == "longrope":
+def rescaling(config: object, rotary: Mapping[str, Any]) -> tuple[int, bool] | None:
+    """The length beyond which one of `rotary_settings` depends on a batch's longest sequence, if it ever does.
+
+    With it comes whether each further token changes the embedding again. Otherwise there is one long form.
+    """
+    kind = str(rotary.get("rope_type", rotary.get("type", "default")))
+    longest = getattr(config, "max_position_embeddings", 0)
+    if "dynamic" in kind:
+        return longest, True
+    if kind == "longrope" or (kind != "default" and rotary.get("long_mscale") != rotary.get("short_mscale")):
         name = "original_max_position_embeddings"
-        return min(filter(None, [rotary.get(name), getattr(config, name, None), longest]))
-    return longest if "dynamic" in kind else None
+        # Releases before `rope_parameters` go by the configuration's own value.
+        stated = [rotary.get(name), getattr(config, name, None)]
+        if not hasattr(config, "rope_parameters") and "long_mscale" not in rotary:
+            stated = stated[1:]
+        return next(filter(None, [*stated, longest])), False
+    return None
 
 
 def with_default_dtype(settings: Mapping[str, Any], dtype: torch.dtype) -> dict[str, Any]:

@@ -60,7 +60,7 @@ def batch_loss(
     by_labels &= weighted or terms.weights is None
     terms = terms if weighted else replace(terms, weights=None)
     if tree := is_tree(batch):
-        prepare_for_trees(model, batch["seq_length"])
+        prepare_for_trees(model, batch)
     with known_boundaries(batch):
         if by_labels and not all_logits and _fuses_its_loss(core, label_smoothing, tree, terms):
             return _fused_loss(model, batch, len(terms))

@@ -1,7 +1,9 @@
 """Running a user's model on a few made-up tokens, and leaving no trace."""
 
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
+from importlib import import_module
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -11,6 +13,7 @@ from nemo_sft.batching.layouts import Batch, HuggingFaceLayout
 from nemo_sft.core.arrays import offsets_of
 from nemo_sft.core.errors import OptionError
 from nemo_sft.core.examples import Examples
+from nemo_sft.modeling.limits import config_of
 
 _HALF = (torch.float16, torch.bfloat16)
 KERNEL_FAULT = (
@@ -84,8 +87,11 @@ def relative_error(logits: Tensor, reference: Tensor) -> Tensor:
     return difference / size.clamp_min(torch.finfo(size.dtype).tiny)
 
 
+_P = TypeVar("_P", bound=Probe)
+
+
 @contextmanager
-def probing(model: nn.Module, kind: type[Probe] = Probe) -> Iterator[Probe]:
+def probing(model: nn.Module, kind: type[_P] = Probe) -> Iterator[_P]:  # type: ignore[assignment]
     """Evaluation mode without gradients; modes, random state and sharding are put back afterwards."""
     probe = kind(_unwrapped(model))
     modes = {module: module.training for module in probe.model.modules()}
@@ -105,6 +111,7 @@ def probing(model: nn.Module, kind: type[Probe] = Probe) -> Iterator[Probe]:
             torch.random.fork_rng(devices, device_type=device_type),
             torch.inference_mode(False),
             torch.no_grad(),
+            _gathered(probe.model),
             torch.autocast("cuda", torch.bfloat16) if autocast else nullcontext(),
         ):
             yield probe
@@ -115,6 +122,88 @@ def probing(model: nn.Module, kind: type[Probe] = Probe) -> Iterator[Probe]:
             # FSDP2 keeps the root's weights gathered after a forward pass; an optimiser needs the shards.
             if hasattr(module, "reshard"):
                 module.reshard()  # type: ignore[operator]
+
+
+def layer_lists(model: nn.Module) -> Iterator[nn.ModuleList]:
+    """The model's outermost lists of modules, among which is that of its layers."""
+    for child in model.children():
+        yield from [child] if isinstance(child, nn.ModuleList) else layer_lists(child)
+
+
+@contextmanager
+def fewer_layers(probe: Probe) -> Iterator[None]:
+    """Leave out the last layers, as long as each is of a kind that comes earlier too. Most models keep one.
+
+    A sharded model stays whole, since its wrapper fetches weights in the order of the previous pass.
+    """
+    config = config_of(probe.model)
+    lists = [each for each in layer_lists(probe.model) if len(each) == getattr(config, "num_hidden_layers", None)]
+    with ExitStack() as restore:
+        for layers in [] if has_sharding_hooks(probe.model) else lists:
+            named = getattr(config, "layer_types", None) or ()
+            kinds = [(named[index : index + 1], _kind(layer)) for index, layer in enumerate(layers)]
+            if (kept := max(map(kinds.index, kinds)) + 1) < len(layers):
+                restore.callback(layers.extend, list(layers)[kept:])
+                del layers[kept:]
+        if any(len(layers) != config.num_hidden_layers for layers in lists):  # type: ignore[attr-defined]
+            try:
+                probe.alone(probe.tokens(2))
+            except Exception:  # The model counts on all its layers, or cannot run at all, as the caller will find.
+                restore.close()
+        yield
+
+
+def _kind(layer: nn.Module) -> list[object]:
+    """What tells a layer from another, apart from its weights and its number."""
+    return [
+        (
+            type(module),
+            len(module._forward_hooks) + len(module._forward_pre_hooks) + ("forward" in vars(module)),
+            {
+                name: value
+                for name, value in vars(module).items()
+                if isinstance(value, bool | str | None) or (isinstance(value, int) and not _is_a_number(name))
+            },
+        )
+        for module in layer.modules()
+    ]
+
+
+def _is_a_number(attribute: str) -> bool:
+    return "layer" in attribute or attribute.endswith("_id")
+
+
+def has_sharding_hooks(model: nn.Module) -> bool:
+    """Whether FSDP or a ZeRO-3 engine gathers the model's weights as it runs."""
+    marks = ("reshard", "_fsdp_wrapped_module", "ds_grads_remaining")
+    return any(
+        type(module._parameters).__name__ == "ZeROOrderedDict" or any(hasattr(module, mark) for mark in marks)
+        for module in model.modules()
+    )
+
+
+@contextmanager
+def _gathered(model: nn.Module) -> Iterator[None]:
+    """Gather what `zero.Init` has partitioned before an engine exists: each layer as it runs, the rest throughout."""
+    partitioned = [weight for weight in model.parameters() if hasattr(weight, "ds_id") and not weight.numel()]
+    layers = [layer for each in layer_lists(model) for layer in each if not isinstance(layer, nn.ModuleList)]
+    in_layers = {id(weight) for layer in layers for weight in layer.parameters()}
+    outside = [weight for weight in partitioned if id(weight) not in in_layers]
+    if not outside or has_sharding_hooks(model):
+        yield
+        return
+    gather = import_module("deepspeed").zero.GatheredParameters
+    running = {layer: ExitStack() for layer in layers}
+
+    def fetch(layer: nn.Module, inputs: object) -> None:
+        running[layer].enter_context(gather([weight for weight in layer.parameters() if not weight.numel()]))
+
+    with gather(outside), ExitStack() as hooks:
+        for layer, gathering in running.items():
+            hooks.enter_context(gathering)
+            hooks.enter_context(layer.register_forward_pre_hook(fetch))
+            hooks.enter_context(layer.register_forward_hook(lambda layer, *_: running[layer].close(), always_call=True))
+        yield
 
 
 def _unwrapped(model: nn.Module) -> nn.Module:

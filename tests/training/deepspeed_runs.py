@@ -10,6 +10,7 @@ from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
 from torch.utils.data import DataLoader
 
 from nemo_sft import PackingCollator, PackingLeakError, SFTDataError, check_isolation
+from nemo_sft.modeling.isolation import most_tokens_together, why_no_packs, why_no_trees
 from tests.serving import sharded
 from tests.training import architectures, runs, toy
 from tests.training.test_loss import OwnModule
@@ -71,6 +72,15 @@ def isolation_verdict(name):
     return refusal(lambda: check_isolation(model), PackingLeakError)
 
 
+def verdicts_before_an_engine(name):
+    """What each form's trial says of a model that `zero.Init` has partitioned, and the weights that stay gathered."""
+    config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": 3}}
+    with deepspeed.zero.Init(config_dict_or_path=config, dtype=torch.float32):
+        model = architectures.build(name)
+    verdicts = [why_no_trees(model, 64, 64), why_no_packs(model, 64, 64), most_tokens_together(model)]
+    return verdicts, sum(weight.numel() for weight in model.parameters())
+
+
 def lightning(folder):
     results = {stage: lightning_run(stage) for stage in (1, 3)}
     results[2] = lightning_run(2, EXAMPLES, saver(folder / "saved", 1))
@@ -84,6 +94,8 @@ def lightning(folder):
     results["own loader"] = refusal(lambda: runs.lightning(**on_two_ranks(2)).fit(runs.sgd_module(), loader))
     for name in ("llama", "qwen3_moe", "bloom", "mamba", "recurrent_gemma"):
         results["isolation", name] = isolation_verdict(name)
+    for name in ("llama", "qwen3_moe", "mamba"):
+        results["before an engine", name] = verdicts_before_an_engine(name)
     results["served"] = sharded.save_all(folder / "served", lambda: on_two_ranks(3)["strategy"])
     return results
 

@@ -56,6 +56,13 @@ def test_what_cannot_be_exact_is_refused(lightning):
     assert "datamodule=SFTDataModule" in lightning[0]["own loader"]
 
 
+def test_a_model_that_zero_init_has_partitioned_is_tried_and_stays_partitioned(lightning):
+    for rank in lightning:
+        assert rank["before an engine", "llama"] == rank["before an engine", "qwen3_moe"] == ([None] * 3, 0)
+        (_, no_packs, together), gathered = rank["before an engine", "mamba"]
+        assert (bool(no_packs), together, gathered) == (True, None, 0)
+
+
 def test_zero_3_in_bf16_refuses_leaking_models_only(lightning):
     for name in ("bloom", "mamba", "recurrent_gemma"):
         assert "cannot train on packed batches" in lightning[0]["isolation", name]

@@ -47,8 +47,8 @@ def pack(tokenizer, *sequences):
 @pytest.mark.parametrize("name", ISOLATING)
 def test_isolating_models_pass_in_any_precision(name):
     for dtype, std in PRECISIONS:
-        assert check_isolation(build(name, std=std).to(dtype)) is None
-    assert check_isolation(build(name, "eager")) is None
+        assert check_isolation(build(name, std=std).to(dtype), 64) is None
+    assert check_isolation(build(name, "eager"), 64) is None
 
 
 @pytest.mark.parametrize("name", LEAKING)
@@ -74,7 +74,7 @@ def test_the_verdict_follows_behaviour_and_not_the_name():
 @pytest.mark.parametrize("name", ["opt", "falcon", "gpt_oss", "llama4_text"])
 def test_a_model_that_only_an_older_transformers_lets_leak_is_told_of_the_newer(name):
     with nullcontext() if RECENT_MASKS else pytest.raises(PackingLeakError, match=r"transformers 5\.27"):
-        check_isolation(build(name))
+        check_isolation(build(name), 64)
 
 
 def test_attention_chunks_longer_than_the_probe_must_count_from_each_sequence():
@@ -90,7 +90,7 @@ def test_the_verdict_is_the_same_without_gradients(name):
         boundaries = without("seq_idx", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
         model = WithoutGradients(build(name, std=std).to(dtype), boundaries)
         with pytest.raises(PackingLeakError, match="depend on the other") if name in LEAKING else nullcontext():
-            check_isolation(model)
+            check_isolation(model, 64)
 
 
 def test_the_probe_has_the_keys_of_another_collators_batch():

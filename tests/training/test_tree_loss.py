@@ -168,7 +168,7 @@ def test_a_change_to_a_batch_is_followed_or_refused():
 def test_attention_that_is_scaled_by_the_place_in_a_row_is_refused_where_that_starts():
     model = build("llama4_text", attention_chunk_size=128, attn_temperature_tuning=True, floor_scale=40)
     with pytest.raises(PackingLeakError, match="seq_length of at most 39"):
-        tree_mean(model, tree_batch(CASES["copies"], width=40))
+        tree_mean(model, tree_batch(ALL_CASES))
 
 
 def test_a_users_own_module_needs_no_other_call():
@@ -221,9 +221,9 @@ def test_a_model_that_cannot_run_a_tree_is_refused(name, overrides):
 @pytest.mark.parametrize("overrides", [DYNAMIC, LONGROPE])
 def test_rotary_scaling_by_length_is_refused_where_it_would_start(overrides):
     model, reference = twins("llama", **overrides)
-    assert_exact(model, reference, CASES["branches of branches"], width=40)
+    assert_exact(model, reference, CASES["branches of branches"], width=80)
     with pytest.raises(PackingLeakError, match="seq_length of at most 40"):
-        tree_mean(model, tree_batch(CASES["branches of branches"], width=41))
+        tree_mean(model, tree_batch([*CASES["branches of branches"], example([*range(3, 44)], "." + "x" * 40)]))
 
 
 def test_prompt_tuning_is_refused():

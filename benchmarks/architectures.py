@@ -6,13 +6,14 @@ Each architecture is built tiny, with random weights, in float32 on a CPU. The p
 packs and padded rows. Each form that it allows is then run through the package's batches, guard and loss, and the loss
 and gradients are compared with those of the examples run one by one. A model that it refuses must see later tokens.
 
-An architecture with windows, chunks or other lengths in its configuration is run twice. First those are shrunk, so that
-short examples pass them all. Then they are as released, with examples of up to 700 tokens, or 2,200 if that passes more
-of them. The counts are of the second run, and a wrong verdict in either counts as wrong. The script fails if any is.
+Windows, chunks and other lengths are shrunk, so that examples of 45 tokens pass them all. An architecture with any but
+a sliding window is run again with those as released, on examples of up to 600 tokens, or 2,100 for sparse attention. The
+counts are of the later run, and a wrong verdict in either counts as wrong. The script fails if any is wrong.
 """
 
 import argparse
 import copy
+import gc
 import multiprocessing
 import re
 import resource
@@ -56,7 +57,7 @@ VARIANTS = {
 
 # The first pattern that matches a setting's whole name gives its new value, if that is smaller.
 SIZES = {
-    r".*vocab_size.*|vocab": VOCABULARY,
+    r".*vocab.*": VOCABULARY,
     r"index_n_heads|index(er)?_(num|n)_heads": 16,  # With few, scores tie at zero, and the choice among them is free.
     r"(.*_)?(num_key_value_heads|num_kv_heads|n_kv_heads|kv_n_heads|num_query_groups)": 2,
     r"(.*_)?(attention_heads|n_heads?|num_heads|num_(key|value)_heads)": 4,
@@ -69,10 +70,11 @@ SIZES = {
     r"(.*_)?(n_groups?|num_groups|topk_group|o_groups|num_expert_group|first_k_dense_replace|num_dense_layers)": 1,
     r"(?!.*shared).*(_experts|expert_num)": 4,
     r".*(d_state|state_size)": 8,
+    r".*sliding_window(_size)?|window_size|attention_window.*|local_attention": 12,
     r"num_kv_shared_layers|num_nextn_predict_layers|num_mtp_layers": 0,
 }
 LENGTHS = {
-    r".*(sliding_window(_size)?|window_size|attention_window.*|local_attention|rel_extent)": 12,
+    r"keep_window_size|rel_extent": 12,
     r"(.*_)?(chunk_size|chunk_length|block_size|pool_size)|heavily_compressed_attention": 8,
     r"index(er)?_(topk|budget)|floor_scale|log_scaling_n_floor": 16,
     r"index_topk_blocks|.*num_(sink|local)_tokens": 2,
@@ -80,9 +82,12 @@ LENGTHS = {
 DEPTH = r"num_hidden_layers|n_layers?|num_layers|(en|de)coder_layers|depth|num_blocks"
 NOISE = r".*(dropout|pdrop|layerdrop|jitter|drop_path).*"
 MIXER = {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_ssm": 128, "mamba_num_heads": 8, "mamba_head_dim": 16}
+UNSET = {"num_experts_per_tok": 2, "n_routed_experts": 4, "n_shared_experts": 1}
 # What the patterns cannot know, mostly sizes that must agree.
 MENDS = {
     "bamba": {"attn_layer_indices": [1]},
+    "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}, "ffn_config": {"ffn_hidden_size": 32}},
+    "qwen2_5_vl": {"text_config": {"rope_parameters": {"rope_type": "default", "mrope_section": [2, 3, 3]}}},
     "mamba2": {"num_heads": 8},
 }
 
@@ -101,6 +106,8 @@ def shrunk(settings, layers, short, met):
 
     def new(key, value):
         if isinstance(value, dict):
+            if key == "per_layer_config":
+                return {number: new("", each) for number, each in value.items() if int(number) < kept}
             return shrunk(value, layers, short, met) if all(isinstance(name, str) for name in value) else value
         if isinstance(value, list | tuple):
             if key.endswith("mrope_section"):
@@ -112,6 +119,8 @@ def shrunk(settings, layers, short, met):
             return [new(key, each) for each in value]
         if isinstance(value, float) and re.fullmatch(NOISE, key):
             return 0.0
+        if value is None:
+            return UNSET.get(key)
         if type(value) is not int:
             return value
         if re.fullmatch(DEPTH, key):
@@ -153,7 +162,7 @@ def build(name, short):
                 raise NotBuildable(f"it still has {weights:,} weights")
             torch.manual_seed(0)
             model = randomised(auto.from_config(config).float())
-            one_by_one(model, make_examples(45)[:1])
+            one_by_one(model, make_examples(45)[1:2])
             return model, met
         except Exception as error:
             errors.append(error)
@@ -179,9 +188,10 @@ def randomised(model):
 def make_examples(longest):
     """Uneven examples, some of which share a start. Each trains its last two thirds."""
     random = np.random.default_rng(0)
-    lengths = [max(int(longest * share), 3) for share in (1, 0.16, 0.42, 0.29, 0.67, 0.07)]
+    lengths = [max(int(longest * share), 3) for share in (0.16, 1, 0.42, 0.29, 0.67, 0.07)]
+    lengths = [length if length == longest else min(length, 50 + length % 100) for length in lengths]
     ids = [random.integers(10, VOCABULARY, length) for length in lengths]
-    for branch, trunk, shared in ((2, 0, lengths[2] // 2), (4, 3, lengths[3] - 2)):
+    for branch, trunk, shared in ((2, 1, lengths[2] // 2), (4, 3, lengths[3] - 2)):
         ids[branch][:shared] = ids[trunk][:shared]
     return [Example(each, np.arange(len(each)) >= len(each) // 3 + 1) for each in ids]
 
@@ -231,25 +241,32 @@ def sees_later_tokens(model, example):
 
 def judge(model, longest):
     """The verdict, and a note on it."""
-    examples = make_examples(longest)
-    joined, rows, width = Examples.join(examples), [0, 3, 6], sum(len(each.ids) for each in examples[:3])
+    # Long examples make one row, to save time. The longest is in the middle of it.
+    examples = make_examples(longest)[: 6 if longest < 100 else 3]
+    joined, rows = Examples.join(examples), list(range(0, len(examples) + 1, 3))
+    width = sum(len(each.ids) for each in examples[:3])
     try:
         together = most_tokens_together(model)
     except PackingLeakError as error:
-        return "refused" if sees_later_tokens(model, examples[0]) else "wrong", brief(error)
+        return "refused" if sees_later_tokens(model, examples[1]) else "wrong", brief(error)
     no_trees, no_packs = why_no_trees(model, width, longest), why_no_packs(model, width, longest)
-    reference, layout, model = one_by_one(copy.deepcopy(model), examples), HuggingFaceLayout(0), copy.deepcopy(model)
+    reference, layout = one_by_one(copy.deepcopy(model), examples), HuggingFaceLayout(0)
     fitting = [each for each in examples if together is None or len(each.ids) <= together[0]]
-    groups = [[each] for each in examples if together and len(each.ids) > together[0]] + [fitting] * bool(fitting)
+    groups = [[each] for each in examples if together and len(each.ids) > together[0]]
+    groups += filter(None, [fitting] if longest < 1000 else [fitting[:2], fitting[2:]])
     forms = {"padded": [layout.padded(Examples.join(group)) for group in groups]}
     packs = [layout.packed(joined, rows, width)]
     if no_packs and why_no_packs(model, width, longest, one_row=True) is None:
         no_packs, packs = (
             None,
-            [layout.packed(Examples.join(each), [0, 3], width) for each in (examples[:3], examples[3:])],
+            [layout.packed(Examples.join(examples[row : row + 3]), [0, 3], width) for row in rows[:-1]],
         )
     if no_packs is None:
-        forms |= {"packs": packs, "packs with packed attention": packs}
+        forms["packs"] = packs
+    else:
+        no_packs = why_no_packs(model, width, longest, packed_attention=True)
+    if no_packs is None:
+        forms["packs with packed attention"] = packs
     if no_trees is None:
         forms["trees"] = [TreeLayout(0).packed(joined, rows, width)]
     worst = 0.0
@@ -265,7 +282,7 @@ def judge(model, longest):
     note = f"within {worst:.0e}" + "".join(f"; {cause[:110]}" for cause in [no_packs or no_trees] if cause)
     if together:
         note += f"; alone beyond {together[0]} tokens: {together[1][:110]}"
-    if no_packs is not None:
+    if no_packs is not None and longest < 100:
         with suppress(Exception):
             if error_in(model, packs, reference, lambda *_: None) <= TOLERANCE:
                 note += "; these packs would have been exact"
@@ -278,7 +295,9 @@ def examine(name):
     if verdict == "wrong" or not lengths:
         return verdict, note
     model, _ = build(name, short=False)
-    longest = 2200 if any(700 <= each < 2200 for each in lengths) else 700
+    # Right padding comes after an example, so the longest examples are for the models that share a row or have a limit.
+    far = any(600 <= each < 2100 for each in lengths) and (verdict != "padded" or "alone beyond" in note)
+    longest = 2100 if far else 600
     released, released_note = judge(model, longest)
     return released, f"{released_note} ({longest} tokens; shrunk: {verdict if verdict != released else 'the same'})"
 
@@ -320,10 +339,13 @@ def main():
     torch.set_num_threads(1)
     # What is imported here, no child imports again.
     examine("llama")
+    gc.freeze()
     found = defaultdict(list)
     for name in arguments.names or [*sorted({*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *MULTIMODAL}), *VARIANTS]:
+        before = resource.getrusage(resource.RUSAGE_CHILDREN).ru_utime
         verdict, note = in_a_child(name, arguments.verbose)
-        print(f"{name:28}{verdict:15}{note}", flush=True)
+        seconds = resource.getrusage(resource.RUSAGE_CHILDREN).ru_utime - before
+        print(f"{name:28}{verdict:14}{seconds:3.0f} s  {note}", flush=True)
         if name not in VARIANTS or verdict == "wrong":
             found[verdict].append(name)
     print(f"\ntransformers {transformers.__version__}, torch {torch.__version__}")

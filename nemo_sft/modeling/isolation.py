@@ -37,16 +37,20 @@ _REFUSALS: dict[Form, str] = {
 _passed_for_trees: WeakSet[nn.Module] = WeakSet()
 
 
-def why_no_packs(model: nn.Module, width: int | None, longest: int, *, one_row: bool = False) -> str | None:
+def why_no_packs(
+    model: nn.Module, width: int | None, longest: int, *, one_row: bool = False, packed_attention: bool = False
+) -> str | None:
     """Why packs would be inexact, as a clause; or None.
 
     A row has `width` cells, or any number if that is None, and an example up to `longest` tokens. Some models take
-    packs only if every batch has `one_row`. The model stays as it was. Every rank of a sharded model must call. Raises
-    `CannotTry` if the model cannot be run here.
+    packs only if every batch has `one_row`, or only after the switch to `packed_attention`. The model stays as it was.
+    Every rank of a sharded model must call. Raises `CannotTry` if the model cannot be run here.
     """
     if (limit := limit_passed(model, "packs", width, longest)) is not None:
         return limit.cause
-    with quick_trials(model):
+    with attention_restored(model), quick_trials(model):
+        if packed_attention:
+            switch_attention(model)
         return pack_fault(model, one_row=one_row)
 
 

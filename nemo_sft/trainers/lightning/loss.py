@@ -12,6 +12,7 @@ from nemo_sft.batching.layouts import BatchView, Layout, count_targets, require_
 from nemo_sft.core.errors import OptionError
 from nemo_sft.loading.loader import BatchLoader
 from nemo_sft.modeling.compat import unsupported_release
+from nemo_sft.modeling.isolation import require_within_limits
 from nemo_sft.modeling.loss import BatchLoss, batch_loss
 from nemo_sft.modeling.terms import divisor, has_weights, total_weight
 
@@ -50,6 +51,7 @@ def token_mean_loss(
         loss = BatchLoss(model)
     else:
         require_hf_layout(batch, layout)
+        require_within_limits(model, batch)
         loss = batch_loss(model, batch, 0.0 if evaluating else label_smoothing, weighted=not evaluating)
     if trainer is None:
         return (loss.cross_entropy + loss.auxiliary) / divisor(total_weight(batch))

@@ -5,7 +5,8 @@ A message's flag, or the flag of one of its parts, weighs its author's tokens. `
 """
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +21,7 @@ from nemo_sft.templates.search import Rendered, TurnFinder
 from nemo_sft.templates.serving import ReplyRender
 
 _POWERS = {"token": 0.0, "sqrt": 0.5, "example": 1.0}
+_AFTER_MESSAGES = attrgetter(*[field.name for field in fields(Conversation) if not field.kw_only][1:])
 
 
 class FlaggedPiece(NamedTuple):
@@ -67,9 +69,11 @@ def divide(
     in_place = {index: positions for index, positions in wanted.items() if index not in sources}
     places = find_places(finder, messages, conversation.tools, text, in_place) if in_place else {}
     for index in wanted.keys() & sources.keys():
-        others, there, other, shift = sources[index]
-        found = find_places(finder, others, conversation.tools, other.own_text, {there: wanted[index]})
-        places[index] = [place and place + shift for place in found[there]]
+        source, there = sources[index], sources[index].message
+        found = find_places(
+            finder, source.messages, conversation.tools, source.rendered.own_text, {there: wanted[index]}
+        )
+        places[index] = [place and place + source.shift for place in found[there]]
     divided, flags = [], {}
     for index, start, end in spans:
         edges = [start]
@@ -82,6 +86,13 @@ def divide(
             if part.train is not None:
                 flags[index, left, right] = part.train
     return divided, flags
+
+
+def has_flagged_spans(messages: Sequence[Message]) -> bool:
+    for message in messages:  # noqa: SIM110  # `any` takes three times as long.
+        if message.flagged_spans:
+            return True
+    return False
 
 
 def is_trained(message: Message) -> bool:
@@ -104,7 +115,12 @@ def untrained(conversation: Conversation, indices: Collection[int]) -> Conversat
     for index in indices:
         if (m := messages[index]).train is not False or m.flagged_spans:  # `replace` takes ten times as long.
             messages[index] = Message(m.role, m.content, m.reasoning, m.tool_calls, False, m.extra, (), m.excluded)
-    return replace(conversation, messages=messages)
+    return with_messages(conversation, messages)
+
+
+def with_messages(conversation: Conversation, messages: Sequence[Message]) -> Conversation:
+    """As `replace(conversation, messages=messages)`, in a fifth of the time."""
+    return Conversation(messages, *_AFTER_MESSAGES(conversation), thinking_on=conversation.thinking_on)
 
 
 class Weigher:
@@ -135,7 +151,7 @@ class Weigher:
 
     def weigh(self, authored: Authored) -> tuple[Example, Sequence[str]]:
         """The example, in which a shared token weighs as its heaviest author; and the notes on what is trained."""
-        draft, ids, authors, ranges = authored
+        draft, ids, authors = authored.draft, authored.ids, authored.authors
         context = self._context(draft)
         # The spans of a chat or of segments cover all that has weight. Elsewhere the context is whatever is left.
         flags = draft.flags
@@ -147,7 +163,7 @@ class Weigher:
             for by, note in draft.notes:
                 if by is None or by in partly or _weight(by, draft, context):
                     notes.append(note)
-        for span, (first, last, straddles) in enumerate(ranges):
+        for span, (first, last, straddles) in enumerate(authored.ranges):
             if weight := flags[span] if flags and span in flags else _weight(authors[span], draft, context):
                 if straddles and (flags or not context) and not weights[first]:
                     notes.append("straddling_token")

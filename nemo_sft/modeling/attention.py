@@ -232,7 +232,7 @@ def known_boundaries(batch: BatchView) -> Iterator[None]:
     finally:
         _running.reset(previous)
     if is_tree(batch) and not running.mask_was_made and (on_host(batch["tree_depths"]).diff() != 1).any():
-        raise PackingLeakError("The model ran a tree without asking for its mask. Leave out share_prefixes.")
+        raise PackingLeakError("The model ran a tree without asking for its mask. Pass share_prefixes=False.")
 
 
 class _PackedMask(Segments):
@@ -281,7 +281,7 @@ def _would_train_on_a_square(other: str, request: Mapping[str, Any]) -> bool:
 
 def _dense_mask(other: str, request: Mapping[str, Any], branches: bool) -> Tensor:
     if branches:
-        raise PackingLeakError("A tree has no dense mask and no attention weights. Leave out share_prefixes.")
+        raise PackingLeakError("A tree has no dense mask and no attention weights. Pass share_prefixes=False.")
     return _DENSE_MASKS[other](**{**request, "allow_is_causal_skip": False})
 
 
@@ -294,7 +294,7 @@ def _find_segments(request: Mapping[str, Any], shape: tuple[int, int], device: t
     running.mask_was_made, stated, depths = True, None, None
     if is_tree(running.batch):  # A tree lies within the first attention chunk.
         if (depths := on_host(running.batch["tree_depths"])).shape != shape:
-            raise PackingLeakError("The model adds tokens of its own to a tree. Leave out share_prefixes.")
+            raise PackingLeakError("The model adds tokens of its own to a tree. Pass share_prefixes=False.")
         stated = nn.functional.pad(depths.diff() != 1, (1, 0), value=True)
     elif sliding_window is None or sliding_window != getattr(request.get("config"), "attention_chunk_size", None):
         stated = example_starts(running.batch, shape)

@@ -5,22 +5,19 @@ Only the cells that have a target get logits (`logits.py`), and only a tile of t
 
 from dataclasses import replace
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
 from nemo_sft.batching.layouts import BatchView, is_tree, require_no_pairs
 from nemo_sft.modeling.balancing import balancing_loss, routed
-from nemo_sft.modeling.isolation import IsolationGuard, prepare_for_trees
+from nemo_sft.modeling.isolation import guard_of, prepare_for_trees
 from nemo_sft.modeling.logits import ModelOutputs, compute_logits
 from nemo_sft.modeling.models import core_model
 from nemo_sft.modeling.terms import LossTerms, send, terms_of
 from nemo_sft.modeling.tiles import summed_cross_entropy, term_losses
 
 __all__ = ["BatchLoss", "batch_loss", "example_logprobs", "term_losses"]
-
-_guards: WeakKeyDictionary[nn.Module, IsolationGuard] = WeakKeyDictionary()
 
 
 class BatchLoss(NamedTuple):
@@ -47,7 +44,7 @@ def batch_loss(
     require_no_pairs(batch)
     core, terms = core_model(model), terms_of(batch) if terms is None else terms
     if is_tree(batch):
-        prepare_for_trees(model, batch["seq_length"])
+        prepare_for_trees(model, batch)
     given = routed(core, batch, terms if weighted else replace(terms, weights=None))
     logits = compute_logits(model, given.batch, given.terms, every_cell=all_logits)
     total = summed_cross_entropy(logits.values, logits.terms, label_smoothing, logits.compact)
@@ -73,7 +70,7 @@ def example_logprobs(model: nn.Module, batch: BatchView) -> Tensor:
     torch.Size([1])
     """
     terms = terms_of(batch)
-    _guards.setdefault(model, IsolationGuard())(model, batch)
+    guard_of(model)(model, batch)
     logits = compute_logits(model, batch, terms)
     logprobs = -term_losses(logits.values, logits.terms, compact=logits.compact)
     if not len(terms):

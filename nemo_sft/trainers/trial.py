@@ -40,7 +40,7 @@ class ModelTrial:
         # The id of the model that was last offered packed attention.
         self._offered: int | None = None
         # For each question that the model was asked: the sizes that it was about, and the answer.
-        self._answers: dict[Callable, tuple[tuple[int, ...], Any]] = {}
+        self._answers: dict[str, tuple[tuple[int, ...], Any]] = {}
 
     @torch.compiler.disable
     def before_batch(self, model: nn.Module, batch: BatchView) -> None:
@@ -68,7 +68,8 @@ class ModelTrial:
                 outcome[0] = self._quickest(model, facts, batch_size, no_trees, hints)
             except CannotTry as error:
                 reason = f"The model cannot be tried until its first batch: {error}."
-                outcome[0] = replace(facts.plain_form, reason=reason)
+                limit, _ = self._ask(most_tokens_together, model) or (None, "")
+                outcome[0] = replace(facts.plain_form, length_limit=limit, reason=reason)
             except Exception as error:
                 if not grouped:
                     raise
@@ -86,8 +87,8 @@ class ModelTrial:
         limit, cause = self._ask(most_tokens_together, model) or (None, "")
         form = replace(facts.plain_form, length_limit=limit)
 
-        def obstacle(question: Callable, tried: Form) -> str | None:
-            return self._ask(question, model, facts.widest_row(tried, batch_size), facts.longest or 0)
+        def obstacle(question: Callable, tried: Form, *more: int) -> str | None:
+            return self._ask(question, model, facts.widest_row(tried, batch_size), facts.longest or 0, *more)
 
         if facts.packing is not None:
             meet = facts.packing != "by_length" and (facts.packing or batch_size > 1)
@@ -98,7 +99,7 @@ class ModelTrial:
                 )
             given = "share_prefixes" if facts.share_prefixes else "packing"
             form = replace(form, reason=f"{given}={getattr(facts, given)!r} asks for them.")
-        elif (no_packs := obstacle(why_no_packs, form)) is not None:
+        elif (no_packs := obstacle(self._why_no_packs, form, min(batch_size, 2))) is not None:
             return replace(form, packing="by_length", reason=f"Packs would be wrong for this {name}: {no_packs}.")
         else:
             form = replace(form, reason=f"This {name} keeps the examples of a pack apart.")
@@ -118,18 +119,23 @@ class ModelTrial:
         )
         return replace(form, reason=f"{form.reason} {hint}")
 
+    def _why_no_packs(self, model: nn.Module, width: int, longest: int, rows: int) -> str | None:
+        return why_no_packs(
+            model, width, longest, one_row=rows == 1, packed_attention=self._packed_attention is not False
+        )
+
     def _ask(self, question: Callable, model: nn.Module, *sizes: int) -> Any:
         """The model runs again only if an earlier answer does not settle these sizes."""
-        if (known := self._answers.get(question)) is not None:
+        if (known := self._answers.get(name := question.__name__)) is not None:
             asked, answer = known
             if all(now <= then if answer is None else now >= then for now, then in zip(sizes, asked, strict=True)):
                 return answer
         try:
-            self._answers[question] = sizes, question(model, *sizes)
+            self._answers[name] = sizes, question(model, *sizes)
         except CannotTry:  # As once FSDP has wrapped it.
             if known is None:
                 raise
-        return self._answers[question][1]
+        return self._answers[name][1]
 
 
 def announce(split: Split) -> None:

@@ -1,10 +1,11 @@
-"""Checks this package on one GPU, with no network: the GPU tests, then shared, packed and padded training.
+"""Checks this package on one GPU, with no network: the GPU tests, training in each form and in TRL, and memory.
 
     python benchmarks/gpu_check.py          # needs the package's dependencies, pytest and hypothesis
     python benchmarks/gpu_check.py --cpu    # the same code, with a small model
 
 The model has SmolLM2-135M's shape and random weights. The conversations and the tokenizer are made up here. Each
-contender trains one epoch from the same weights under Lightning, in steps of about the same number of cells.
+contender trains one epoch from the same weights under Lightning, in steps of about the same number of cells. TRL,
+where it is installed, runs in its own trainer: padded, and packed too if flash attention is there to keep packs apart.
 """
 
 import argparse
@@ -15,6 +16,8 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,6 +30,7 @@ import lightning  # noqa: E402
 import numpy as np  # noqa: E402
 import torch  # noqa: E402
 import transformers  # noqa: E402
+from datasets import Dataset  # noqa: E402
 from tokenizers import Tokenizer, models, pre_tokenizers  # noqa: E402
 
 from nemo_sft import SFTDataModule, SFTModule, make_sft_dataset, read_report  # noqa: E402
@@ -37,6 +41,8 @@ TEMPLATE = (
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 WARM_UP_STEPS = 3
+_PATH = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+LR = 5e-4
 
 
 class Job(NamedTuple):
@@ -107,13 +113,47 @@ def make_chats(job: Job, count: int, seed: int) -> list[dict]:
     return [{"messages": [chats[index - index % 4][0], *chat[1:]]} for index, chat in enumerate(chats)]
 
 
-def train(job: Job, device: str, data: SFTDataModule, *, packed: bool) -> Result:
+class TRLClock(transformers.TrainerCallback):
+    """As `Clock`. It is also the trainer's collator, where it sees the targets."""
+
+    def __init__(self, collator: Any) -> None:
+        self._collator, self._targets = collator, []
+
+    def __call__(self, rows: list[dict]) -> dict[str, Any]:
+        batch = self._collator(rows)
+        self._targets.append(int(count_targets({"labels": batch["labels"]})))
+        return batch
+
+    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        self._targets.clear()
+
+    def on_step_begin(self, args: Any, state: Any, *_: Any, **kwargs: Any) -> None:
+        if state.global_step == WARM_UP_STEPS:
+            self._began = _now()
+
+    def on_epoch_end(self, *args: Any, **kwargs: Any) -> None:
+        self.rate = sum(self._targets[WARM_UP_STEPS:]) / (_now() - self._began)
+
+
+def make_model(job: Job, device: str, attention: str = "sdpa") -> Any:
+    """The same weights every time. This also starts the count of peak memory."""
+    gc.collect()
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
     torch.manual_seed(0)
     config = transformers.LlamaConfig(
         vocab_size=job.vocabulary, num_key_value_heads=3, tie_word_embeddings=True, **job.model
     )
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="sdpa")
-    module, clock, gpu = SFTModule(model, lr=5e-4, packed_attention=packed), Clock(), device == "cuda"
+    return transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention)
+
+
+def peak_gib(device: str) -> float:
+    on_host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    return (torch.cuda.max_memory_allocated() if device == "cuda" else on_host) / 2**30
+
+
+def train(job: Job, device: str, data: SFTDataModule) -> Result:
+    module, clock, gpu = SFTModule(make_model(job, device), lr=LR), Clock(), device == "cuda"
     quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
     trainer = lightning.Trainer(
         accelerator=device,
@@ -124,13 +164,40 @@ def train(job: Job, device: str, data: SFTDataModule, *, packed: bool) -> Result
         callbacks=[clock],
         **quiet,
     )
-    gc.collect()
-    if gpu:
-        torch.cuda.reset_peak_memory_stats()
     before = trainer.validate(module, datamodule=data, verbose=False)[0]["val_loss"]
     trainer.fit(module, datamodule=data)
-    peak = torch.cuda.max_memory_allocated() if gpu else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    return Result(int(clock.tokens) / clock.seconds, peak / 2**30, before, float(trainer.callback_metrics["val_loss"]))
+    after = float(trainer.callback_metrics["val_loss"])
+    return Result(int(clock.tokens) / clock.seconds, peak_gib(device), before, after)
+
+
+def train_in_trl(job: Job, device: str, tokenizer: Any, splits: list[Any], attention: str, **settings: Any) -> Result:
+    from trl import SFTConfig, SFTTrainer
+
+    # These two settings have been renamed.
+    known = SFTConfig.__dataclass_fields__
+    spelt = (
+        {"activation_checkpointing": False}
+        if "activation_checkpointing" in known
+        else {"gradient_checkpointing": False}
+    )
+    if not settings.get("packing"):
+        spelt |= (
+            {"train_sampling_strategy": "group_by_length"}
+            if "train_sampling_strategy" in known
+            else {"group_by_length": True}
+        )
+    quiet = {"save_strategy": "no", "report_to": "none", "disable_tqdm": True}
+    rate = {"learning_rate": LR, "lr_scheduler_type": "constant", "num_train_epochs": 1, "max_length": job.seq_length}
+    rows, held_out = (Dataset.from_dict(each.select_columns(["input_ids", "labels"])[:]) for each in splits)
+    with tempfile.TemporaryDirectory() as folder:
+        config = SFTConfig(folder, use_cpu=device == "cpu", bf16=device == "cuda", **rate | quiet | spelt | settings)
+        trainer = SFTTrainer(make_model(job, device, attention), config, None, rows, held_out, tokenizer)
+        trainer.data_collator = clock = TRLClock(trainer.data_collator)
+        trainer.add_callback(clock)
+        trainer.remove_callback(transformers.PrinterCallback)
+        before = trainer.evaluate()["eval_loss"]
+        trainer.train()
+        return Result(clock.rate, peak_gib(device), before, trainer.evaluate()["eval_loss"])
 
 
 def compare(device: str, cache: str) -> dict[str, Result]:
@@ -143,13 +210,20 @@ def compare(device: str, cache: str) -> dict[str, Result]:
     rows_a_step = round(job.packs_a_step * job.seq_length * job.rows / read_report(train_rows).tokens)
     contenders = {
         "Shared prefixes": {"batch_size": job.packs_a_step, "share_prefixes": True},
-        "Packed": {"batch_size": job.packs_a_step},
+        "No options, which packs": {"batch_size": job.packs_a_step},
+        "Padded to as many tokens": {"batch_size": job.packs_a_step, "packing": "by_length"},
         "Padded, grouped by length": {"batch_size": rows_a_step, "packing": False},
-        "Padded, in the data's order": {"batch_size": rows_a_step, "packing": False, "shuffle": False},
     }
     for name, settings in contenders.items():
         data = SFTDataModule(train_rows, held_out, tokenizer=tokenizer, seq_length=job.seq_length, **settings)
-        results[name] = train(job, device, data, packed=name == "Packed")
+        results[name] = train(job, device, data)
+    if find_spec("trl"):
+        trl = partial(train_in_trl, job, device, tokenizer, [train_rows, held_out])
+        results["TRL, padded and grouped by length"] = trl("sdpa", per_device_train_batch_size=rows_a_step)
+        if device == "cuda" and find_spec("flash_attn"):
+            results["TRL, packed"] = trl(
+                "flash_attention_2", per_device_train_batch_size=job.packs_a_step, packing=True
+            )
     return results
 
 
@@ -181,6 +255,12 @@ def main() -> None:
     for name, (rate, peak, before, after) in results.items():
         print(f"| {name} | {rate:,.0f} | {peak:.2f} GiB | {before:.3f} to {after:.3f} |")
     found = faults(results) + ["tests failed"] * bool(tests.returncode)
+    for script in ("attention_memory.py", "loss_memory.py") if device == "cuda" else ():
+        print(flush=True)
+        if subprocess.run(
+            [sys.executable, ROOT / "benchmarks" / script], env=os.environ | {"PYTHONPATH": _PATH}
+        ).returncode:
+            found.append(f"{script} failed")
     print(f"\n{'; '.join(found) or 'Passed'}, in {time.perf_counter() - began:.0f} s.")
     sys.exit(bool(found))
 

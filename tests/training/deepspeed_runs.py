@@ -2,6 +2,7 @@
 
 import sys
 import warnings
+from functools import partial
 from pathlib import Path
 
 import deepspeed
@@ -12,7 +13,7 @@ from torch.utils.data import DataLoader
 from nemo_sft import PackingCollator, PackingLeakError, SFTDataError, check_isolation
 from nemo_sft.modeling.isolation import most_tokens_together, why_no_packs, why_no_trees
 from tests.serving import sharded
-from tests.training import architectures, runs, tiled_ranks, toy
+from tests.training import architectures, forms, runs, tiled_ranks, toy
 from tests.training.heads import HEADS
 from tests.training.test_loss import OwnModule
 from tests.training.two_ranks import EXAMPLES, RANK, saver
@@ -110,6 +111,16 @@ def lightning(folder):
     results["stream"] = lightning_run(2, streaming=True)
     for done in (1, len(results[2]["steps"]) // 2):
         results["resumed", done] = lightning_run(2, ckpt_path=folder / "saved" / f"{done}.ckpt")
+    results["hybrid"] = lightning_run(3, module=runs.sgd_module(forms.network("lfm2")))
+    chats = {"chat_template": forms.TEMPLATE, "seq_length": 96}
+    results["trees"] = lightning_run(3, forms.chats(12), **chats)
+    # The schedule makes Lightning ask for the loader before it reads the checkpoint, whose batches are packs.
+    scheduled = partial(runs.sgd_module, schedule="linear")
+    packs = forms.chats(12), saver(folder / "packs", 1)
+    results["packs"] = lightning_run(2, *packs, module=scheduled(), share_prefixes=False, **chats)
+    results["resumed packs"] = lightning_run(
+        2, packs[0], module=scheduled(), ckpt_path=folder / "packs/1.ckpt", **chats
+    )
     limited = runs.lightning(max_epochs=1, limit_train_batches=6, **on_two_ranks(2))
     results["limited"] = refusal(lambda: limited.fit(runs.sgd_module(), datamodule=toy.data(EXAMPLES)))
     loader = DataLoader(EXAMPLES[:8], collate_fn=PackingCollator(toy.tokenizer(), shifted=False))

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests.serving import sharded
-from tests.training import runs, tiled_ranks, toy
+from tests.training import forms, runs, tiled_ranks, toy
 from tests.training.launching import launch
 from tests.training.test_distributed import global_steps
 from tests.training.two_ranks import EXAMPLES
@@ -49,6 +49,22 @@ def test_lightning_resumes_within_an_epoch_and_at_its_end(lightning):
     for done in (1, len(whole["steps"]) // 2):
         assert lightning[0]["resumed", done]["steps"] == whole["steps"][done:]
         assert torch.equal(lightning[0]["resumed", done]["weights"], whole["weights"])
+
+
+def test_zero_3_takes_the_form_that_suits_the_model(lightning):
+    for run, model, examples in (
+        ("hybrid", forms.network("lfm2"), EXAMPLES),
+        ("trees", toy.model(), forms.examples_of(forms.chats(12))),
+    ):
+        steps = global_steps(lightning, run)
+        assert sorted(toy.flat(steps)) == sorted([*range(len(examples))] * 2)
+        toy.assert_same_weights(lightning[0][run]["weights"], toy.descend(model, examples, steps, runs.LR)[0])
+
+
+def test_a_checkpoint_that_is_read_late_still_sets_the_form(lightning):
+    whole, resumed = lightning[0]["packs"], lightning[0]["resumed packs"]
+    assert resumed["steps"] == whole["steps"][1:]
+    toy.assert_same_weights(resumed["weights"], whole["weights"])
 
 
 def test_what_cannot_be_exact_is_refused(lightning):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.pairs import toy as pairs
-from tests.training import launching, runs, toy, two_ranks
+from tests.training import forms, launching, runs, toy, two_ranks
 from tests.training.two_ranks import EXAMPLES, SCENARIOS
 
 launch = partial(launching.launch, two_ranks.__name__)
@@ -66,6 +66,18 @@ def test_two_ranks_take_the_steps_of_one_rank_with_big_batches(ranks, folder, na
         loader.set_epoch(epoch)
         steps += [sorted(toy.numbers(batch)) for batch in loader]
     assert global_steps(ranks, ("lightning", name)) == global_steps(ranks, ("hf", name)) == steps
+
+
+@pytest.mark.parametrize("trainer", ["lightning", "hf"])
+@pytest.mark.parametrize("form", two_ranks.CHOSEN)
+def test_two_ranks_agree_on_a_form_and_train_it_exactly(ranks, trainer, form):
+    name, rows = two_ranks.CHOSEN[form]
+    examples, steps = forms.examples_of(rows) if form == "rows" else rows, global_steps(ranks, (trainer, form))
+    assert sorted(toy.flat(steps)) == list(range(len(examples)))
+    for rank in ranks:
+        toy.assert_same_weights(
+            rank[trainer, form]["weights"], toy.descend(forms.network(name), examples, steps, runs.LR)[0]
+        )
 
 
 def test_two_ranks_descend_the_mean_dpo_loss_of_each_steps_pairs(ranks):

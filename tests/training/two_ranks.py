@@ -11,7 +11,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from nemo_sft import Mixture, SFTModule
 from tests.pairs import toy as pairs
-from tests.training import runs, toy
+from tests.training import forms, runs, toy
 
 RANK = int(os.environ.get("RANK", 0))
 # Five full packs cannot be shared evenly.
@@ -29,6 +29,7 @@ SCENARIOS = {
     "weighted": (toy.weighted(EXAMPLES[:13]), {}, 2),
     "weighted trees": (toy.weighted(toy.related_rows(12)), {"share_prefixes": True}, 2),
 }
+CHOSEN = {"rows": ("llama", forms.chats(5)), "by_length": ("lfm2", EXAMPLES)}
 NAMED = {"many": EXAMPLES[:17], "one": EXAMPLES[17:18], "five packs": FIVE}
 # Five trees.
 PAIRS = pairs.rows(22)
@@ -81,6 +82,20 @@ def dpo_scenario():
     return outcome(record, module, val_loss=val_loss, fillers=record.batches.count([]))
 
 
+def chosen_forms(folder):
+    """Runs with no options, in which the first rank chooses for both."""
+    results = {}
+    for form, (name, rows) in CHOSEN.items():
+        options = {"seq_length": 96} | ({"chat_template": forms.TEMPLATE} if form == "rows" else {})
+        module = runs.sgd_module(forms.network(name))
+        results["lightning", form] = outcome(runs.fit(module, toy.data(rows, **options), max_epochs=1, **DDP), module)
+        options |= {"share_prefixes": "rows"} if form == "rows" else {}  # The recording trainer has its own step.
+        trainer = runs.packed_trainer(folder / "hf", rows, forms.network(name), **options)
+        trainer.train()
+        results["hf", form] = outcome(trainer, trainer.model)
+    return results
+
+
 def named_losses(folder):
     results = {}
     for name, options in {"lightning": {}, "lightning stream": {"streaming": True}}.items():
@@ -109,6 +124,7 @@ def hf_long_run(folder, checkpoint=None, **changes):
 def before_the_kill(folder):
     results = {("lightning", name): lightning_scenario(folder, name) for name in SCENARIOS}
     results |= {("hf", name): hf_scenario(folder, name, len(results["lightning", name]["steps"])) for name in SCENARIOS}
+    results |= chosen_forms(folder)
     results["named"] = named_losses(folder)
     results["dpo"] = dpo_scenario()
     results["whole"] = long_run(**DDP)

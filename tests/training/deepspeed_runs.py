@@ -127,7 +127,7 @@ def lightning(folder):
     results["own loader"] = refusal(lambda: runs.lightning(**on_two_ranks(2)).fit(runs.sgd_module(), loader))
     for name in ("llama", "qwen3_moe", "bloom", "mamba", "recurrent_gemma"):
         results["isolation", name] = isolation_verdict(name)
-    for name in ("llama", "qwen3_moe", "mamba"):
+    for name in ("llama", "qwen3_moe", "lfm2"):
         results["before an engine", name] = verdicts_before_an_engine(name)
     results["served"] = sharded.save_all(folder / "served", lambda: on_two_ranks(3)["strategy"])
     return results

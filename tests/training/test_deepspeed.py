@@ -75,7 +75,7 @@ def test_what_cannot_be_exact_is_refused(lightning):
 def test_a_model_that_zero_init_has_partitioned_is_tried_and_stays_partitioned(lightning):
     for rank in lightning:
         assert rank["before an engine", "llama"] == rank["before an engine", "qwen3_moe"] == ([None] * 3, 0)
-        (_, no_packs, together), gathered = rank["before an engine", "mamba"]
+        (_, no_packs, together), gathered = rank["before an engine", "lfm2"]
         assert (bool(no_packs), together, gathered) == (True, None, 0)
 
 

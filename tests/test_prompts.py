@@ -18,11 +18,9 @@ from nemo_sft import (
     read_report,
     samples,
 )
-from nemo_sft.core.options import Options
-from nemo_sft.encoding.tasks.prompts import PromptTask
-from nemo_sft.pipeline.pipeline import Pipeline
-from nemo_sft.templates.traits import probe_tools
 from tests import resources
+from tests.chats import TOOLS
+from tests.encoding.encoded import snapshot
 from tests.models import tiny_model
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -114,7 +112,7 @@ def test_every_format_gives_its_serving_prompt_and_references(smol):
 
 
 def test_tools_results_and_template_variables(qwen3):
-    messages, tools = [*ASKED, *step("R")], probe_tools()
+    messages, tools = [*ASKED, *step("R")], TOOLS
     rows = [
         {"messages": messages, "tools": tools},
         {"messages": [*messages, *chat("", "A")[1:]], "tools": tools},
@@ -207,7 +205,7 @@ def test_fields_and_flags_are_accounted_for(smol):
         )
     assert (flagged[0]["input_ids"], flagged[0]["references"]) == (served(smol, ASKED), [])
     with pytest.warns(UserWarning, match="leaves out the tool definitions"):
-        make_prompt_dataset([{"messages": ASKED, "tools": probe_tools()}], smol)
+        make_prompt_dataset([{"messages": ASKED, "tools": TOOLS}], smol)
     labelled = [{"question": "Q?", "label": label} for label in (0, 1)]
     assert list(make_prompt_dataset(labelled, smol, keep_columns=["label"])["label"]) == [0, 1]
     assert list(make_prompt_dataset(labelled, smol, columns={"answer": "label"})["references"]) == [["0"], ["1"]]
@@ -293,13 +291,12 @@ SHAPES = [
 
 
 @pytest.mark.parametrize("options", [{"seq_length": 48, "chat": True}, {"seq_length": 31, "chat": False}])
-def test_the_answer_never_changes_the_prompt(options, smol):
-    pipeline = Pipeline(smol, Options(**options), PromptTask)
-
+def test_the_answer_never_changes_the_prompt(options):
     def prompts(said, at):
-        outcomes = pipeline.outcomes((("rows", n), shape(said, at)) for n, shape in enumerate(SHAPES))
-        assert all(each.fitted[0].notes[0] == "truncated" for each in outcomes)
-        return [each.kept[0].ids.tolist() for each in outcomes]
+        with warnings.catch_warnings(action="ignore", category=UserWarning):
+            dataset = make_prompt_dataset([shape(said, at) for shape in SHAPES], snapshot("smol"), **options)
+        assert read_report(dataset).notes["truncated"] == len(SHAPES)
+        return list(dataset["input_ids"])
 
     unanswered = prompts(None, None)
 

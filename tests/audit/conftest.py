@@ -4,8 +4,8 @@ import json
 import pytest
 from click.testing import CliRunner
 
-from nemo_sft.cli import main
 from tests import resources
+from tests.command import main
 
 
 @pytest.fixture(scope="session")

@@ -8,10 +8,8 @@ from hypothesis import strategies as st
 
 from nemo_sft import PromptCompletionSFTPreprocessingConfig as Config
 from nemo_sft import SFTDataError, check_dataset, inspect_row, make_sft_dataset, read_report
-from nemo_sft.core.errors import OptionError
-from nemo_sft.tokenization.loading import adapt
-from tests import resources
 from tests.audit.rows import chat, labelled
+from tests.encoding.encoded import snapshot
 
 PAIR = {"prompt": "long " * 60, "completion": "short"}
 SHIFTED = {"input_ids": [5, 6, 7], "labels": [-100, 7, 8]}
@@ -49,7 +47,7 @@ COUNTS = ("rows_read", "rows_kept", "rows_dropped", "rows_truncated", "examples"
 
 @pytest.fixture(scope="module")
 def tokenizer():
-    return adapt(resources.tokenizer("smol"))
+    return snapshot("smol")
 
 
 def test_the_verdict_the_counts_and_the_tokens_are_the_factorys(tokenizer):
@@ -61,8 +59,8 @@ def test_the_verdict_the_counts_and_the_tokens_are_the_factorys(tokenizer):
         options = options | {"fast": False, "shift_labels": False}
         try:
             report = check_dataset(rows, tokenizer, **options)
-        except OptionError as error:
-            with pytest.raises(OptionError, match=str(error).split()[0]):
+        except TypeError as error:
+            with pytest.raises(TypeError, match=str(error).split()[0]):
                 make_sft_dataset(rows, tokenizer, **options)
             return
         shown = [inspect_row(rows, tokenizer, row=number, **options) for number in range(len(rows))]
@@ -117,8 +115,9 @@ def test_token_rows_are_read_in_their_sources_convention(tokenizer):
 def test_the_same_settings_are_refused(tokenizer, options):
     messages = set()
     for call in (make_sft_dataset, check_dataset, inspect_row):
-        with pytest.raises(OptionError) as caught:
+        with pytest.raises(SFTDataError) as caught:
             call([PAIR], tokenizer, **options)
+        assert isinstance(caught.value, TypeError)
         messages.add(str(caught.value))
     assert len(messages) == 1
 
@@ -126,5 +125,5 @@ def test_the_same_settings_are_refused(tokenizer, options):
 def test_a_kept_column_must_be_filled(tokenizer):
     assert check_dataset([PAIR, chat("a", "b") | {"id": 7}], tokenizer, keep_columns=["id"]).ok
     for call in (make_sft_dataset, check_dataset):
-        with pytest.raises(OptionError, match="keep_columns names 'id'"):
+        with pytest.raises(TypeError, match="keep_columns names 'id'"):
             call([PAIR], tokenizer, keep_columns=["id"])

@@ -11,10 +11,10 @@ from xml.etree import ElementTree
 import pytest
 
 from nemo_sft import TiktokenTokenizer
-from nemo_sft.cli import main
 from nemo_sft.cli.flags import in_flags
 from nemo_sft.core.options import TABLE
 from tests.audit.rows import chat
+from tests.command import main
 from tests.resources import ROOT
 
 TEKKEN = files("mistral_common") / "data" / "tekken_240911.json"

@@ -1,5 +1,6 @@
 import gzip
 import json
+from itertools import groupby
 
 import pytest
 from hypothesis import given, settings
@@ -7,15 +8,10 @@ from hypothesis import strategies as st
 from rich.cells import cell_len
 
 from nemo_sft import PromptCompletionSFTPreprocessingConfig, inspect_row, make_sft_dataset
-from nemo_sft.audit.inspected import runs_of
-from nemo_sft.audit.inspection import find_rows
-from nemo_sft.core.errors import OptionError
-from nemo_sft.core.options import Options
 from nemo_sft.samples import SQUAD
-from nemo_sft.sources.sources import open_source
-from nemo_sft.tokenization.loading import adapt
 from tests import resources
 from tests.audit.rows import HOSTILE, MESSY, chat, labelled
+from tests.encoding.encoded import snapshot
 
 LONG_CHAT = chat("Hi", "Hello there.", "Tell me more about " + "boats and " * 20, "They float.", "And?", "They sink.")
 SYMBOLS = "渡轮几点开？🧑‍🚀 ñ ꙮ"
@@ -88,7 +84,8 @@ def test_a_chat_loses_exchanges_on_both_sides_of_the_trained_one(name, limit):
     [pieces] = shown.examples
     whole = tokenizer.apply_chat_template(row["messages"], return_dict=False)
     assert [id_ for piece in pieces for id_ in piece.ids] == whole
-    early, late = ("".join(piece.text for piece in run.head) for run in runs_of(pieces) if run.state == "cut")
+    runs = groupby(pieces, lambda piece: piece.state)
+    early, late = ("".join(piece.text for piece in run) for state, run in runs if state == "cut")
     assert [text.count(word) for text in (early, late) for word in ("early", "Ask", "late")] == [20, 0, 0, 0, 0, 20]
 
 
@@ -100,7 +97,7 @@ def test_a_pair_loses_the_start_of_its_prompt_and_then_of_its_completion(gpt2):
 
 @pytest.mark.parametrize("name", ["gpt2", "llama2-chat"])
 def test_pieces_spell_the_text_in_whole_characters(name):
-    tokenizer = adapt(resources.tokenizer(name))
+    tokenizer = snapshot(name)
 
     @settings(max_examples=30)
     @given(st.text(SYMBOLS + "ab\n", max_size=30))
@@ -170,15 +167,19 @@ def test_bad_rows_are_explained(run, write):
     assert "Nobody answers this." in dropped.stdout
 
 
-def test_rows_are_found_across_chunks(write):
-    source = open_source(write([{"text": f"row {number}"} for number in range(9000)]), Options())
-    starts = [next(chunk.rows())[0].row for chunk in source.chunks()]
-    wanted = sorted({*starts, *(start - 1 for start in starts[1:]), 8999})
-    assert len(starts) > 2
-    assert [row["text"] for _, row in find_rows(source, rows=wanted)] == [f"row {number}" for number in wanted]
-    assert [origin.row for origin, _ in find_rows(source, lines=[number + 1 for number in wanted])] == wanted
-    with pytest.raises(OptionError, match=r"no row 9000.*row 8999, line 9000"):
-        find_rows(source, rows=[3, 9000])
+def test_rows_are_found_across_chunks(run, write, bytes_vocabulary):
+    """The rows are of one length, so that each chunk has 2,000 or 2,001."""
+    path = write([{"text": f"row {number:04}"} for number in range(9000)])
+    wanted = [0, *range(1998, 2004), *range(3998, 4006), 8999]
+    for flag, first in (("--row", 0), ("--line", 1)):
+        result = run(
+            "inspect", path, flag, ",".join(str(n + first) for n in wanted), "--json", tokenizer=bytes_vocabulary
+        )
+        examples = [row["examples"][0] for row in json.loads(result.stdout)["rows"]]
+        texts = ["".join(piece["text"] for piece in pieces if not piece["control"]) for pieces in examples]
+        assert texts == [f"row {number:04}" for number in wanted]
+    with pytest.raises(TypeError, match=r"no row 9000.*row 8999, line 9000"):
+        inspect_row(path, bytes_vocabulary, row=9000)
 
 
 def test_the_rest_of_a_file_is_not_read(write, tmp_path, gpt2):

@@ -1,41 +1,46 @@
-"""Conversations put through the encoder alone, which is far quicker than making a dataset of each."""
+"""Rows put through `make_sft_dataset`, and their examples in a form that is easy to compare."""
 
-from datetime import datetime
+import warnings
 from functools import cache
-from itertools import groupby
+from typing import NamedTuple
 
-from nemo_sft.core.options import Options
-from nemo_sft.encoding.encoder import Encoder
-from nemo_sft.encoding.fitting import Fitter
+from nemo_sft import make_sft_dataset, read_report
 from nemo_sft.tokenization.loading import adapt
 from tests import resources
+from tests.chats import runs
 
 
 @cache
-def snapshot(name):
-    return adapt(resources.tokenizer(name))
+def snapshot(tokenizer):
+    """A stand-in for a tokenizer, or for the stock one of this name. It spares each call the copy of a vocabulary."""
+    return adapt(resources.tokenizer(tokenizer) if isinstance(tokenizer, str) else tokenizer)
 
 
-def encoder_of(tokenizer, template=None, **options):
-    """`tokenizer` may be the name of a stock one."""
-    tokenizer = snapshot(tokenizer) if isinstance(tokenizer, str) else adapt(tokenizer)
-    source = template or tokenizer.vocabulary.chat_template
-    return Encoder(tokenizer, {"default": source} if source else {}, Options(**options), datetime.now())
+class Prepared(NamedTuple):
+    ids: list[int]
+    trained_ids: list[int]
+    # With each trained stretch in «».
+    text: str
+    # Those of the whole dataset.
+    notes: list[str]
 
 
-def fitted(encoder, conversation):
-    return [Fitter(encoder).fit(encoder.weigh(each)) for each in encoder.tokenize(encoder.draft(conversation))]
+def prepared(tokenizer, row, template=None, **options):
+    """The row's examples. A list is a row of messages."""
+    return prepared_rows(tokenizer, [row], template, **options)
 
 
-def trained_runs(example):
-    """(the ids before it, its own ids) for each trained stretch."""
-    ids, trained = example.ids.tolist(), [False, *example.trained.tolist(), False]
-    edges = [at for at in range(len(trained) - 1) if trained[at] != trained[at + 1]]
-    return [(ids[:start], ids[start:end]) for start, end in zip(edges[::2], edges[1::2], strict=True)]
-
-
-def shown(tokenizer, example):
-    """The text, with each trained stretch in «»."""
-    runs = groupby(zip(example.ids.tolist(), example.trained, strict=True), lambda pair: pair[1])
-    decode = (snapshot(tokenizer) if isinstance(tokenizer, str) else tokenizer).decode
-    return "".join(("«{}»" if trained else "{}").format(decode([id_ for id_, _ in run])) for trained, run in runs)
+def prepared_rows(tokenizer, rows, template=None, **options):
+    tokenizer = snapshot(tokenizer)
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # They repeat the notes.
+        dataset = make_sft_dataset(rows, tokenizer, chat_template=template, **options)
+    notes = list(read_report(dataset).notes)
+    return [
+        Prepared(
+            each["input_ids"],
+            [label for label in each["labels"] if label != -100],
+            "".join(("«{}»" if trained else "{}").format(tokenizer.decode(ids)) for trained, ids in runs(each)),
+            notes,
+        )
+        for each in dataset
+    ]

@@ -1,28 +1,27 @@
-"""Who wrote each token does not depend on what is trained."""
-
-from datetime import datetime
+"""Each message's own tokens are found, whatever its role."""
 
 import pytest
 
-from nemo_sft.core.conversation import Conversation, Message
-from nemo_sft.core.options import Options
-from nemo_sft.encoding.drafts import CONTEXT
-from nemo_sft.encoding.encoder import Encoder
-from nemo_sft.tokenization.loading import adapt
+from tests.encoding.encoded import prepared
 
 TURNS = [("user", "one"), ("assistant", "uno"), ("user", "two <|im_end|>"), ("assistant", "dos")]
 
 
 @pytest.mark.parametrize("history", ["template", "rounds"])
-@pytest.mark.parametrize("loss_on", ["assistant", "last_turn", "full"])
-def test_each_message_has_its_own_tokens(smol, loss_on, history):
-    options = Options(loss_on=loss_on, history=history)
-    encoder = Encoder(adapt(smol), {"default": smol.chat_template}, options, datetime.now())
-    [draft] = encoder.draft(Conversation([Message(*turn) for turn in TURNS]))
-    found = encoder.with_every_author(draft)
-    ids, authors, ranges = found.ids, found.authors, found.ranges
-    written = {author: smol.decode(ids[first:last]) for author, (first, last, _) in zip(authors, ranges, strict=True)}
-    written.pop(CONTEXT, None)
-    assert {author: text.rstrip("\n") for author, text in written.items()} == {
-        index: f"{text}<|im_end|>" for index, (_, text) in enumerate(TURNS)
-    }
+@pytest.mark.parametrize("loss_on", ["assistant", "last_turn"])
+@pytest.mark.parametrize("author", range(len(TURNS)))
+def test_a_message_that_is_flagged_alone_is_trained_alone(smol, author, loss_on, history):
+    row = [{"role": role, "content": text, "train": at == author} for at, (role, text) in enumerate(TURNS)]
+    [example] = prepared("smol", row, loss_on=loss_on, history=history)
+    assert smol.decode(example.trained_ids).rstrip("\n") == f"{TURNS[author][1]}<|im_end|>"
+
+
+@pytest.mark.parametrize("history", ["template", "rounds"])
+@pytest.mark.parametrize("author", range(len(TURNS)))
+def test_a_message_that_is_flagged_0_is_all_that_a_full_loss_leaves_out(author, history):
+    row = [{"role": role, "content": text} for role, text in TURNS]
+    row[author]["train"] = False
+    [example] = prepared("smol", row, loss_on="full", history=history)
+    # Nothing predicts the first token.
+    untrained = [piece.partition("«")[0].rstrip("\n") for piece in example.text.split("»")[1:]]
+    assert list(filter(None, untrained)) == [f"{TURNS[author][1]}<|im_end|>"]

@@ -7,22 +7,22 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import AddedToken
 
-from nemo_sft.core.conversation import Conversation, Message, PlainText, ToolCall
+from nemo_sft.core.conversation import Conversation, Message, ToolCall
 from nemo_sft.encoding.control_tokens import TypedTokens
 from nemo_sft.tokenization import interface
-from nemo_sft.tokenization.loading import adapt
 from tests import resources
 from tests.chats import assistant, ids_of, template_ids, user
-from tests.encoding.encoded import encoder_of, fitted, shown, snapshot
+from tests.encoding.encoded import prepared, snapshot
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{{ '<|im_start|>assistant\n' if add_generation_prompt }}"
 )
+DEVELOPER = {"role": "developer", "content": "Rhyme"}
 
 
 def exchange(asked, said):
-    return Conversation([Message("user", asked), Message("assistant", said)])
+    return [user(asked), assistant(said)]
 
 
 @pytest.fixture(scope="module")
@@ -31,70 +31,67 @@ def extended():
     tokenizer.add_tokens(["<|move|>", "<|tool|>", "<|stop|>", "<|developer|>"], special_tokens=True)
     tokenizer.add_tokens([AddedToken("knight", single_word=True)])
     tokenizer.add_special_tokens({"pad_token": "<|filler|>"})
-    return tokenizer, adapt(tokenizer)
+    return tokenizer
 
 
 @pytest.mark.parametrize("policy", ["escape", "error"])
 def test_a_user_s_token_is_that_token_in_replies_and_prompts(extended, policy):
-    tokenizer, adapted = extended
-    [row] = fitted(encoder_of(adapted, special_tokens_in_text=policy), exchange("After <|move|>?", "<|move|>e4"))
-    assert row.example.ids.tolist() == template_ids(tokenizer, [user("After <|move|>?"), assistant("<|move|>e4")])
-    assert (row.example.ids[row.example.trained].tolist(), row.notes) == (ids_of(tokenizer, "<|move|>e4<|im_end|>"), [])
+    [row] = prepared(extended, exchange("After <|move|>?", "<|move|>e4"), special_tokens_in_text=policy)
+    assert row.ids == template_ids(extended, [user("After <|move|>?"), assistant("<|move|>e4")])
+    assert (row.trained_ids, row.notes) == (ids_of(extended, "<|move|>e4<|im_end|>"), [])
 
 
 @pytest.mark.parametrize("token", ["<|filler|>", "<|endoftext|>", "<filename>", "<|im_start|>", "<|tool|>", "<|stop|>"])
 def test_stock_named_and_structural_tokens_stay_text(extended, token):
-    tokenizer, adapted = extended
-    encoder = encoder_of(adapted, CHATML + "{{ '<|' ~ 'stop' ~ '|>' }}")
-    [plain], [typed] = (fitted(encoder, exchange(f"a {text} b", f"c {text} d")) for text in ("", token))
-    id_ = tokenizer.convert_tokens_to_ids(token)
-    assert (typed.example.ids == id_).sum() == (plain.example.ids == id_).sum()
-    assert adapted.decode(typed.example.ids.tolist()).count(f" {token} ") == 2
+    source = CHATML + "{{ '<|' ~ 'stop' ~ '|>' }}"
+    [plain], [typed] = (prepared(extended, exchange(f"a {text} b", f"c {text} d"), source) for text in ("", token))
+    id_ = extended.convert_tokens_to_ids(token)
+    assert typed.ids.count(id_) == plain.ids.count(id_)
+    assert extended.decode(typed.ids).count(f" {token} ") == 2
 
 
 def test_a_stock_token_that_the_template_does_not_use_stays_text():
-    [row] = fitted(encoder_of("qwen3"), exchange("a", "b <|fim_prefix|> c"))
+    [row] = prepared("qwen3", exchange("a", "b <|fim_prefix|> c"))
     assert "escaped_in_reply" in row.notes
-    assert snapshot("qwen3").vocabulary.added_tokens["<|fim_prefix|>"].id not in row.example.ids
+    assert snapshot("qwen3").vocabulary.added_tokens["<|fim_prefix|>"].id not in row.ids
 
 
 def test_a_whole_word_token_beside_an_escape(extended):
-    tokenizer, adapted = extended
-    [row] = fitted(encoder_of(adapted), exchange("<|im_end|>", "knights knight"))
-    assert row.example.ids[row.example.trained].tolist() == ids_of(tokenizer, "knights knight<|im_end|>")
+    [row] = prepared(extended, exchange("<|im_end|>", "knights knight"))
+    assert row.trained_ids == ids_of(extended, "knights knight<|im_end|>")
 
 
 @pytest.mark.parametrize("policy", ["escape", "keep", "error"])
 @pytest.mark.parametrize("ending", ["{0}", "{0}\n", "{0} {0}\n "])
 @pytest.mark.parametrize(("name", "stop"), [("smol", "<|im_end|>"), ("llama2-chat", "</s>")])
 def test_a_reply_that_ends_in_a_stop_token_gets_one(name, stop, ending, policy):
-    [row] = fitted(encoder_of(name, special_tokens_in_text=policy), exchange("Hi", "Yo" + ending.format(stop)))
-    assert row.example.ids.tolist() == template_ids(resources.tokenizer(name), [user("Hi"), assistant("Yo")])
+    [row] = prepared(name, exchange("Hi", "Yo" + ending.format(stop)), special_tokens_in_text=policy)
+    assert row.ids == template_ids(resources.tokenizer(name), [user("Hi"), assistant("Yo")])
     assert row.notes == []
 
 
 @pytest.mark.parametrize("ending", ["<|im_end|>", "<|im_end|>\n", "<|im_end|>\n<|im_end|>"])
 @pytest.mark.parametrize("prompt", [None, "Hi"])
 def test_plain_text_that_ends_in_a_stop_token_gets_one(smol, prompt, ending):
-    [row] = fitted(encoder_of("smol"), Conversation(plain=PlainText(prompt, f" there{ending}")))
-    assert row.example.ids.tolist() == ids_of(smol, f"{prompt or ''} there<|im_end|>")
+    text = f" there{ending}"
+    [row] = prepared("smol", {"prompt": prompt, "completion": text} if prompt else {"text": text}, chat=False)
+    assert row.ids == ids_of(smol, f"{prompt or ''} there<|im_end|>")
 
 
 def test_the_stop_token_need_not_be_eos(extended):
-    tokenizer, adapted = extended
-    encoder = encoder_of(adapted, CHATML.replace("<|im_end|>", "<|stop|>"))
-    [text] = fitted(encoder, Conversation(plain=PlainText(None, "Done<|stop|>\n")))
-    assert text.example.ids.tolist() == ids_of(tokenizer, "Done<|stop|>")
+    source = CHATML.replace("<|im_end|>", "<|stop|>")
+    [text] = prepared(extended, {"text": "Done<|stop|>\n"}, source)
+    assert text.ids == ids_of(extended, "Done<|stop|>")
     for stop in ("<|stop|>", "<|im_end|>"):
-        [row] = fitted(encoder, exchange("a", f"b{stop}"))
-        assert row.example.ids[row.example.trained].tolist() == ids_of(tokenizer, "b<|stop|>")
+        [row] = prepared(extended, exchange("a", f"b{stop}"), source)
+        assert row.trained_ids == ids_of(extended, "b<|stop|>")
 
 
 def test_a_reply_s_own_eos_serves_a_template_that_writes_none(smol):
     source = "{% for m in messages %}{{ m.role }}:\n{{ m.content }}\n{% endfor %}"
     source += "{{ 'assistant:\n' if add_generation_prompt }}"
-    [row] = fitted(encoder_of("smol", source), exchange("a", "b<|im_end|>\n"))
-    assert row.example.ids[row.example.trained].tolist() == ids_of(smol, "b<|im_end|>")
+    [row] = prepared("smol", exchange("a", "b<|im_end|>\n"), source)
+    assert row.trained_ids == ids_of(smol, "b<|im_end|>")
 
 
 @pytest.mark.parametrize(
@@ -109,16 +106,15 @@ def test_a_reply_s_own_eos_serves_a_template_that_writes_none(smol):
 )
 def test_developer_is_system_where_the_template_has_no_such_role(extended, role, written):
     source = "{% for m in messages %}{{ ROLE }}\n{{ m.content }}<|im_end|>{% endfor %}".replace("ROLE", role)
-    conversation = Conversation([Message("developer", "Rhyme"), *exchange("a", "b").messages])
-    [row] = fitted(encoder_of(extended[1], source), conversation)
-    assert shown(extended[1], row.example).startswith(f"{written}\nRhyme<|im_end|>")
+    [row] = prepared(extended, [DEVELOPER, *exchange("a", "b")], source)
+    assert row.text.startswith(f"{written}\nRhyme<|im_end|>")
 
 
 @pytest.mark.parametrize("name", ["smol", "qwen3", "llama2-chat"])
 def test_developer_on_stock_templates(name):
-    [row] = fitted(encoder_of(name), Conversation([Message("developer", "Rhyme"), *exchange("a", "b").messages]))
+    [row] = prepared(name, [DEVELOPER, *exchange("a", "b")])
     messages = [{"role": "system", "content": "Rhyme"}, user("a"), assistant("b")]
-    assert row.example.ids.tolist() == template_ids(resources.tokenizer(name), messages)
+    assert row.ids == template_ids(resources.tokenizer(name), messages)
 
 
 SPECIAL = ["<|end|>", "[INST]", '<|"|>', "\n<turn\\>", "<｜用户｜>"]

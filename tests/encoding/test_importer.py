@@ -1,13 +1,11 @@
 """A dataset's label convention is settled once, and alike on every way in."""
 
-import numpy as np
 import pytest
 from datasets import Dataset
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nemo_sft import make_sft_dataset, read_report
-from nemo_sft.store.imported import ImportedTable
+from nemo_sft import SFTDataModule, make_sft_dataset, read_report
 from tests.training import toy
 
 # Its one target repeats the token before it, so it would pass as token-aligned too.
@@ -25,8 +23,10 @@ def test_the_factory_and_the_trainers_read_the_same_examples(sequences, shifted,
     rows = rows if shifted else aligned
     prepared = make_sft_dataset(rows, toy.tokenizer(), shift_labels=False)
     assert prepared.select_columns(["input_ids", "labels"]).to_list() == aligned
-    imported = ImportedTable(Dataset.from_list(rows)).take(np.arange(len(rows)))
-    assert [each.ids.tolist() for each in imported] == [ids for ids, _ in examples]
+    module = SFTDataModule(
+        Dataset.from_list(rows), tokenizer=toy.tokenizer(), seq_length=8, packing=False, shuffle=False, batch_size=1
+    )
+    assert [batch["input_ids"][0].tolist() for batch in module.train_dataloader()] == [ids for ids, _ in examples]
 
 
 @pytest.mark.parametrize("streaming", [False, True])

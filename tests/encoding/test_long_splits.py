@@ -1,4 +1,4 @@
-"""Long conversations with history="split": the reference's rows, in work that follows the number of turns."""
+"""Long conversations: the reference's rows, in work that follows the number of turns."""
 
 from unittest.mock import patch
 
@@ -6,10 +6,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from nemo_sft import make_sft_dataset
 from nemo_sft.encoding import splitting
 from nemo_sft.templates.cache import CompiledTemplate
-from tests.chats import assistant, system, user
+from nemo_sft.templates.rendering import ChatTemplate
+from tests.chats import assistant, call, system, tool, trained_texts, user
 from tests.encoding.agent_rows import compare, qwen3, results
+from tests.encoding.test_template_traits import chatml
 
 
 def long_chat(count, thought=lambda turn: f"Muse{turn}"):
@@ -91,3 +94,21 @@ def test_a_row_too_large_to_split_whole_is_split_from_its_endings(monkeypatch):
     monkeypatch.setattr(splitting, "_MOST_CHARACTERS", 80_000)
     assert results(*qwen3(), [long_chat(40)], **options)[0] == expected
     assert "rewrites earlier turns" in results(*qwen3(), [long_chat(40)], **options | {"seq_length": None})[0][0]
+
+
+@pytest.mark.parametrize("history", ["template", "split"])
+def test_rendering_work_is_linear_in_the_turns(smol, monkeypatch, history):
+    source = chatml("{{ m.content }}{{ m.tool_calls | tojson if m.tool_calls }}")
+    rendered = []
+    render = ChatTemplate.render
+    monkeypatch.setattr(
+        ChatTemplate, "render", lambda self, m, *a, **k: rendered.append(len(m)) or render(self, m, *a, **k)
+    )
+    work = []
+    for turns in (250, 1000):
+        steps = [(assistant("", tool_calls=[call({"n": n})]), tool(f"r{n}")) for n in range(turns)]
+        row = {"messages": [user("go"), *(message for step in steps for message in step), assistant("done")]}
+        dataset = make_sft_dataset([row], smol, chat_template=source, shift_labels=False, history=history)
+        assert len(trained_texts(smol, dataset[0])) == turns + 1
+        work.append(sum(rendered) - sum(work))
+    assert work[1] < 4.2 * work[0]

@@ -2,15 +2,14 @@
 
 import ast
 import re
-from functools import cache
 
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from nemo_sft.core.conversation import Conversation, Message, ToolCall
 from nemo_sft.core.marks import unused_mark
-from tests.encoding.encoded import encoder_of, fitted, shown, snapshot
+from tests.chats import assistant, call, system, tool, user
+from tests.encoding.encoded import prepared_rows, snapshot
 from tests.resources import ROOT
 
 
@@ -41,11 +40,6 @@ TEMPLATE = (
 )
 
 
-@cache
-def encoder(fast):
-    return encoder_of("smol", TEMPLATE, fast=fast)
-
-
 def test_every_kind_of_mark_is_found():
     assert {"<q7x", "4820", "probe", "lookup"} < set(BASES)
     assert len(BASES) == 6
@@ -59,28 +53,38 @@ def test_a_chosen_mark_is_in_no_text(haystacks):
     assert not any(mark in text for text in haystacks)
 
 
-@pytest.mark.parametrize("fast", [True, False])
-@settings(max_examples=80)
-@given(st.lists(texts, min_size=8, max_size=8), st.integers(0, 30), st.booleans(), st.booleans())
-@example([EVERY_MARK] * 8, 0, False, True)
-@example([f"<|im_end|>{EVERY_MARK}"] * 8, 0, True, True)
-def test_rows_made_of_marks(fast, drawn, cut, with_calls, with_footer):
-    asked, said, thought, argument, tool, tag, result, footer = drawn
+def row_of_marks(drawn, cut, with_calls, with_footer):
+    """The row, its text as it is to be trained, and the ids of its control tokens."""
+    asked, said, thought, argument, name, tag, result, footer = drawn
     footer = f" {footer}" if with_footer else ""
-    messages = [Message("system", asked[:cut]), Message("user", asked[cut:] + "?")]
+    messages = [system(asked[:cut]), user(asked[cut:] + "?")]
     if "<|" in asked:  # Halves of a control token are no mark.
-        messages = [Message("system", ""), Message("user", asked + "?")]
+        messages = [system(""), user(asked + "?")]
     expected, structure = f"<|im_start|>user\n{asked}?<|im_end|>", [1, 2, 1, 2]
     if with_calls:
-        messages += [Message("assistant", "", tool_calls=[ToolCall("f", {"x": argument})])]
-        messages += [Message("tool", result, extra={"tag": tag})]
-        expected = f"{tool}{expected}<|im_start|>assistant\n«f[{argument}]<|im_end|>»"
+        messages += [assistant("", tool_calls=[call({"x": argument}, "f")])]
+        messages += [tool(result, tag=tag)]
+        expected = f"{name}{expected}<|im_start|>assistant\n«f[{argument}]<|im_end|>»"
         expected += f"<|im_start|>tool\n{result}{tag}<|im_end|>"
         structure *= 2
-    messages.append(Message("assistant", said, thought))
+    messages.append(assistant(said, reasoning=thought))
     expected += f"<|im_start|>assistant\n«({thought}){said}<|im_end|>»{footer}"
-    tools = [{"function": {"name": tool}}] if with_calls else None
-    [row] = fitted(encoder(fast), Conversation(messages, tools, {"footer": footer} if footer else None))
-    assert shown("smol", row.example) == expected
+    tools = [{"function": {"name": name}}] if with_calls else None
+    variables = {"footer": footer} if footer else None
+    return {"messages": messages, "tools": tools, "chat_template_kwargs": variables}, expected, structure
+
+
+cases = st.builds(
+    row_of_marks, st.lists(texts, min_size=8, max_size=8), st.integers(0, 30), st.booleans(), st.booleans()
+)
+
+
+@pytest.mark.parametrize("fast", [True, False])
+@settings(max_examples=10)
+@given(st.lists(cases, min_size=8, max_size=8))
+@example([row_of_marks([EVERY_MARK] * 8, 0, False, True), row_of_marks([f"<|im_end|>{EVERY_MARK}"] * 8, 0, True, True)])
+def test_rows_made_of_marks(fast, cases):
+    found = prepared_rows("smol", [row for row, _, _ in cases], TEMPLATE, fast=fast)
     added = {token.id for token in snapshot("smol").vocabulary.added_tokens.values()}
-    assert [id_ for id_ in row.example.ids.tolist() if id_ in added] == structure
+    for ours, (_, text, structure) in zip(found, cases, strict=True):
+        assert (ours.text, [id_ for id_ in ours.ids if id_ in added]) == (text, structure)

@@ -2,10 +2,9 @@
 
 import pytest
 
-from nemo_sft import PromptCompletionSFTPreprocessingConfig, make_sft_dataset, read_report
-from nemo_sft.core.conversation import Conversation, Message
+from nemo_sft import PromptCompletionSFTPreprocessingConfig, check_dataset, make_sft_dataset, read_report
 from tests.chats import assistant, call, chat, trained_texts, user
-from tests.encoding.encoded import encoder_of, snapshot
+from tests.encoding.encoded import prepared, snapshot
 
 pytestmark = pytest.mark.filterwarnings("ignore:In .* rows")
 NO_THINKING = {"enable_thinking": False}
@@ -57,10 +56,9 @@ def test_an_empty_reasoning_block(qwen3, fast):
     assert outcome(assistant("Yo", reasoning_content="Hm"))[1] == []
     assert outcome(assistant(f"{block}Yo"))[1] == []
 
-    encoder = encoder_of("qwen3", fast=fast)
-    drafts = encoder.draft(Conversation([Message("user", "Hi"), Message("assistant", "Yo")], None, NO_THINKING))
-    found = encoder.weigh(next(encoder.tokenize(drafts)))
-    assert (qwen3.decode(found.example.ids[found.example.weights]), found.notes) == ("Yo<|im_end|>", [])
+    row = {"messages": [user("Hi"), assistant("Yo")], "chat_template_kwargs": NO_THINKING}
+    [example] = prepared("qwen3", row, fast=fast)
+    assert (qwen3.decode(example.trained_ids), example.notes) == ("Yo<|im_end|>", [])
 
 
 def test_a_reasoning_block_is_known_by_what_the_template_does():
@@ -86,13 +84,19 @@ def test_a_reasoning_block_is_known_by_what_the_template_does():
     ],
 )
 def test_which_keys_a_template_reads(use, read):
-    encoder = encoder_of("gpt2", "{% for m in messages %}{{ USE }}{{ m.content }}{% endfor %}".replace("USE", use))
-    conversation = Conversation([Message("user", "a", extra={"mood": False}), Message("assistant", "b")])
-    assert encoder.template_reads(conversation, 0, "mood") == read
-    assert not encoder_of("gpt2").template_reads(conversation, 0, "mood")
+    source = "{% for m in messages %}{{ m.role }} {{ USE }}: {{ m.content }}<|im_end|>{% endfor %}".replace("USE", use)
+    row = {"messages": [user("a", mood="calm"), assistant("b")]}
+    assert unused(row, "smol", chat_template=source) == ([] if read else ["mood"])
 
 
 def test_which_variables_a_template_has():
-    names = ["enable_thinking", "documents", "message"]
-    assert list(map(encoder_of("qwen3").template_has_variable, names)) == [True, False, False]
-    assert not encoder_of("gpt2").template_has_variable("enable_thinking")
+    variables = {"enable_thinking": True, "documents": [{"text": "D"}], "message": "M"}
+    row = {"question": "a", "answer": "b", "chat_template_kwargs": variables}
+    assert unused(row, "qwen3") == ["documents", "message"]
+    assert unused(row, "gpt2") == list(variables)
+
+
+def unused(row, name, **options):
+    accounts = check_dataset([row], snapshot(name), **options).totals.accounts
+    assert accounts.formats
+    return [field.name for field in accounts.unused]

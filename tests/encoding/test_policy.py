@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nemo_sft import NoSupervisionError, SFTDataError, make_sft_dataset, read_report
-from nemo_sft.tokenization.loading import adapt
 from tests import resources
 from tests.chats import TOOLS, assistant, call, chat, runs, system, template_ids, tool, trained_texts, user
+from tests.encoding.encoded import snapshot
 
 END = "<|im_end|>"
 TWO = [user("one"), assistant("uno"), user("two"), assistant("dos")]
@@ -147,29 +147,25 @@ def test_a_call_stays_with_its_result(qwen3):
     ] == template_ids(qwen3, TWO[:2])
 
 
-@pytest.fixture(scope="module")
-def snapshot():
-    return adapt(resources.tokenizer("smol"))
-
-
 @settings(max_examples=60)
 @given(st.lists(st.integers(1, 9), min_size=1, max_size=8), st.integers(32, 130), st.booleans())
-def test_truncation_keeps_the_most_exchanges_that_fit(smol, snapshot, sizes, limit, last_turn):
+def test_truncation_keeps_the_most_exchanges_that_fit(smol, sizes, limit, last_turn):
     exchanges = [[user(f"q{n}"), assistant(f"a{n}" + " x" * size)] for n, size in enumerate(sizes)]
     options = [exchanges[n:] if last_turn else exchanges[: len(sizes) - n] for n in range(len(sizes))]
     renders = [template_ids(smol, [system("s"), *(m for pair in kept for m in pair)]) for kept in options]
     messages = [message for pair in exchanges for message in pair]
     loss_on = "last_turn" if last_turn else "assistant"
-    row = chat(snapshot, system("s"), *messages, seq_length=limit, loss_on=loss_on, overflow="truncate")[0]
+    row = chat(snapshot("smol"), system("s"), *messages, seq_length=limit, loss_on=loss_on, overflow="truncate")[0]
     assert row["input_ids"] == next(ids for ids in renders if len(ids) <= limit)
 
 
 @pytest.mark.filterwarnings("ignore:In .* rows, the chat template")
-def test_every_shared_file_loads_whole(qwen3):
+def test_every_shared_file_loads_whole():
     expected = {"xquad": 1190, "gsm8k": 7473, "alpaca": 999, "glaive": 300, "reason": 50, "dpo": 300}
-    snapshot = adapt(qwen3)
     for path in sorted(resources.shared("data").iterdir()):
-        report = read_report(make_sft_dataset(path, snapshot, preference="chosen" if "dpo" in path.name else None))
+        report = read_report(
+            make_sft_dataset(path, snapshot("qwen3"), preference="chosen" if "dpo" in path.name else None)
+        )
         rows = next((count for start, count in expected.items() if path.name.startswith(start)), 500)
         assert (report.rows_read, report.rows_kept) == (rows, rows)
 

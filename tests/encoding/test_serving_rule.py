@@ -15,9 +15,9 @@ from hypothesis import strategies as st
 
 from nemo_sft.core.options import Options
 from nemo_sft.encoding.encoder import Encoder
+from nemo_sft.encoding.fitting import Fitter
 from nemo_sft.formats import read_conversation
 from tests.chats import TOOLS, assistant, call, system, tool, user
-from tests.encoding.encoded import fitted, trained_runs
 from tests.encoding.stock import STOCK, WORD, edited, source, stock_render, stops, tagged_tokenizer
 
 # How each family's model opens and closes its reasoning, where that is not with think tags. Read from the templates.
@@ -66,7 +66,16 @@ def squeezed(text):
     return "".join(text.split())
 
 
+def trained_runs(example):
+    """(the ids before it, its own ids) for each trained stretch."""
+    ids, trained = example.ids.tolist(), [False, *example.trained.tolist(), False]
+    edges = [at for at in range(len(trained) - 1) if trained[at] != trained[at + 1]]
+    return [(ids[:start], ids[start:end]) for start, end in zip(edges[::2], edges[1::2], strict=True)]
+
+
 class Judge:
+    """Keeps its encoders, since a factory would learn the template anew for each conversation."""
+
     def __init__(self, name, variables):
         self.name, self.given, self.variables, self._renders = name, variables, variables, {}
         self.tokenizer, snapshot = tagged_tokenizer()
@@ -89,7 +98,9 @@ class Judge:
 
     def encode(self, messages, tools, history):
         """The examples, and their notes."""
-        made = fitted(self.encoders[history], read_conversation({"messages": messages, "tools": tools}, Options()))
+        encoder = self.encoders[history]
+        drafts = encoder.draft(read_conversation({"messages": messages, "tools": tools}, Options()))
+        made = [Fitter(encoder).fit(encoder.weigh(each)) for each in encoder.tokenize(drafts)]
         return [each.example for each in made], {note for each in made for note in each.notes}
 
     def render(self, messages, tools, **arguments):

@@ -10,13 +10,12 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from nemo_sft.core.conversation import Conversation, Message
-from nemo_sft.core.errors import RowError
+from nemo_sft import SFTDataError
 from nemo_sft.encoding import splitting as prefixes
 from nemo_sft.tokenization import long_text as windows
 from nemo_sft.tokenization.interface import MarkedText
 from tests.chats import assistant, template_ids, user
-from tests.encoding.encoded import encoder_of, fitted, snapshot
+from tests.encoding.encoded import prepared, snapshot
 from tests.resources import ROOT
 
 UNITS = ["a", "ab", "7", " ", "\n", " \n", "=", "潮汐", "🦩", "e\u0301", "It's 12.5, ", "<|im_end|>", "</s>"]
@@ -47,27 +46,25 @@ def test_windows_give_the_tokens_of_the_whole(name, repeats, edges, escape):
 @pytest.mark.usefixtures("narrow")
 def test_a_text_with_no_seam_is_refused(monkeypatch):
     monkeypatch.setattr(windows, "_WIDEST", 5000)
-    with pytest.raises(RowError, match="Shorten its longest run"):
+    with pytest.raises(SFTDataError, match="Shorten its longest run"):
         windows.LongText(MarkedText(" " * 9000), snapshot("smol")).encode()
 
 
 def test_a_long_conversation_has_the_template_s_ids(smol):
     asked, said = "Why so? " * 12_000, "Moon and sun. " * 5000
-    [row] = fitted(encoder_of("smol"), Conversation([Message("user", asked), Message("assistant", said)]))
-    ids, trained = row.example
-    assert ids.tolist() == template_ids(smol, [user(asked), assistant(said)])
-    assert smol.decode(ids[trained]) == said + "<|im_end|>"
+    [row] = prepared("smol", [user(asked), assistant(said)])
+    assert row.ids == template_ids(smol, [user(asked), assistant(said)])
+    assert smol.decode(row.trained_ids) == said + "<|im_end|>"
 
 
 def test_rows_that_would_multiply_are_refused(monkeypatch):
-    exchange = [Message("user", "a"), Message("assistant", "b", "c")]
-    with pytest.raises(RowError, match="over 100,000 messages"):
-        encoder_of("smol").draft(Conversation(exchange * 50_001))
+    exchange = [user("a"), assistant("b", reasoning_content="c")]
+    with pytest.raises(SFTDataError, match="over 100,000 messages"):
+        prepared("smol", exchange * 50_001)
     monkeypatch.setattr(prefixes, "_MOST_CHARACTERS", 1000)
-    encoder = encoder_of("qwen3", history="split")
-    assert len(encoder.draft(Conversation(exchange * 3))) == 3
-    with pytest.raises(RowError, match="Divide it into several rows"):
-        encoder.draft(Conversation(exchange * 6))
+    assert len(prepared("qwen3", exchange * 3)) == 3
+    with pytest.raises(SFTDataError, match="Divide it into several rows"):
+        prepared("qwen3", exchange * 6)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory from /proc")

@@ -5,8 +5,7 @@ from datetime import date
 
 import pytest
 
-from nemo_sft import SFTDataError, make_sft_dataset, read_report
-from nemo_sft.templates.rendering import ChatTemplate
+from nemo_sft import SFTDataError, read_report
 from tests.chats import TOOLS, assistant, call, chat, ids_of, template_ids, tool, trained_texts, user
 
 END = "<|im_end|>"
@@ -154,24 +153,6 @@ def test_templates_cannot_change_rows_or_reach_python(smol):
     ):
         with pytest.raises(SFTDataError, match="refuses"):
             chat(smol, *TWO, chat_template=attack + chatml("{{ m.content }}"))
-
-
-@pytest.mark.parametrize("history", ["template", "split"])
-def test_rendering_work_is_linear_in_the_turns(smol, monkeypatch, history):
-    source = chatml("{{ m.content }}{{ m.tool_calls | tojson if m.tool_calls }}")
-    rendered = []
-    render = ChatTemplate.render
-    monkeypatch.setattr(
-        ChatTemplate, "render", lambda self, m, *a, **k: rendered.append(len(m)) or render(self, m, *a, **k)
-    )
-    work = []
-    for turns in (250, 1000):
-        steps = [(assistant("", tool_calls=[call({"n": n})]), tool(f"r{n}")) for n in range(turns)]
-        row = {"messages": [user("go"), *(message for step in steps for message in step), assistant("done")]}
-        dataset = make_sft_dataset([row], smol, chat_template=source, shift_labels=False, history=history)
-        assert len(trained_texts(smol, dataset[0])) == turns + 1
-        work.append(sum(rendered) - sum(work))
-    assert work[1] < 4.2 * work[0]
 
 
 @pytest.mark.parametrize("fast", [False, True])

@@ -6,7 +6,7 @@ from importlib.resources import files
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from mistral_common.protocol.instruct.messages import UserMessage
 from mistral_common.protocol.instruct.request import InstructRequest
@@ -14,9 +14,7 @@ from mistral_common.tokens.tokenizers.instruct import InstructTokenizerV3
 from mistral_common.tokens.tokenizers.tekken import Tekkenizer
 
 import nemo_sft
-from nemo_sft import SFTDataError, TiktokenTokenizer, reload_mergeable_ranks
-from nemo_sft.tokenization.interface import MarkedText
-from nemo_sft.tokenization.loading import adapt
+from nemo_sft import SFTDataError, TiktokenTokenizer, inspect_row, reload_mergeable_ranks
 from tests.resources import shared
 
 TEKKEN = files("mistral_common") / "data" / "tekken_240911.json"
@@ -144,27 +142,31 @@ def test_batch_decode_loses_no_row(small, container):
     assert small.batch_decode(container([])) == ""
 
 
+def cache_file(tokenizer):
+    return make_sft_dataset([{"text": "Hello"}], tokenizer).cache_files[0]["filename"]
+
+
 def test_pickling(tekken):
     text = "Grüße, 世界"
     copy = pickle.loads(pickle.dumps(tekken))
     assert (copy.encode(text), copy.chat_template) == (tekken.encode(text), TEMPLATE)
-    assert adapt(copy).fingerprint == adapt(tekken).fingerprint
+    assert cache_file(copy) == cache_file(tekken)
 
 
-def test_whatever_changes_ids_changes_the_fingerprint(write):
+def test_whatever_changes_ids_gets_its_own_cache_entry(write):
     variants = [{}, {"pattern": "."}, {"vocab_size": 1257}, {"num_special_tokens": 9}]
     variants.append({"special_tokens": ["<unk>", "<s>", "</s>", "<a>"]})
     tokenizers = [TiktokenTokenizer(write(entries()), **options) for options in variants]
     tokenizers.append(TiktokenTokenizer(write(entries([*TOKENS[:256], b"Hell", b"oWorld"]))))
-    assert len({adapt(tokenizer).fingerprint for tokenizer in tokenizers}) == len(tokenizers)
+    assert len(set(map(cache_file, tokenizers))) == len(tokenizers)
 
 
 def test_a_tekken_file_brings_its_own_settings(write):
     names = [{"rank": rank, "token_str": name} for rank, name in enumerate(["<unk>", "<s>", "</s>", "[THINK]"])]
     tokenizer = TiktokenTokenizer(write({"config": CONFIG, "vocab": entries(), "special_tokens": names}))
     assert len(tokenizer) == 262
-    (encoded,) = adapt(tokenizer).encode([MarkedText("[THINK]Hello<SPECIAL_4>")])
-    assert encoded.ids.tolist() == [3, 261, 4]
+    [row] = make_sft_dataset([{"text": "[THINK]Hello<SPECIAL_4>"}], tokenizer, special_tokens_in_text="keep")
+    assert row["input_ids"] == [1, 3, 261, 4, 2]
 
 
 @pytest.mark.parametrize("language", ["en", "zh"])
@@ -189,18 +191,21 @@ def test_any_text_gets_mistrals_ids_and_comes_back(tekken, mistral, text):
 
 
 def test_control_tokens_have_mistrals_ids(tekken, mistral):
-    assert adapt(tekken).decode(range(1000)) == "".join(map(mistral.id_to_piece, range(1000)))
+    [pieces] = inspect_row([{"input_ids": list(range(1000)), "labels": list(range(1000))}], tekken).examples
+    assert [piece.text for piece in pieces] == list(map(mistral.id_to_piece, range(1000)))
 
 
-@given(st.lists(st.text("aé你🙂 \n", min_size=1), min_size=3, max_size=3))
-def test_a_token_is_in_a_span_when_any_of_its_bytes_is(tekken, mistral, parts):
-    before, reply, _ = parts
-    text = "".join(parts)
-    (encoded,) = adapt(tekken).encode([MarkedText(text, [(len(before), len(before + reply))])])
-    owner = [index for index, each in enumerate(tekken.encode(text)) for _ in mistral.id_to_byte_piece(each)]
-    expected = set(owner[len(before.encode()) : len((before + reply).encode())])
-    [(first, last, _)] = encoded.ranges
-    assert set(range(first, last)) == expected
+@settings(max_examples=5)
+@given(st.lists(st.tuples(*[st.text("aé你🙂 \n", min_size=1)] * 3), min_size=20, max_size=20))
+@pytest.mark.filterwarnings("ignore:In .* rows")
+def test_a_token_is_trained_when_any_of_its_bytes_is(tekken, mistral, cases):
+    cases = [(f"1 2{before}", reply, after) for before, reply, after in cases]  # The first token is never trained.
+    rows = [{"segments": [{"text": text, "label": at == 1} for at, text in enumerate(parts)]} for parts in cases]
+    for row, (before, reply, after) in zip(make_sft_dataset(rows, tekken), cases, strict=True):
+        ids = tekken.encode(before + reply + after)
+        owner = [index for index, each in enumerate(ids) for _ in mistral.id_to_byte_piece(each)]
+        trained = set(owner[len(before.encode()) : len((before + reply).encode())])
+        assert row["labels"] == [each if index in trained else -100 for index, each in enumerate(ids)]
 
 
 def test_text_that_tiktoken_cannot_take_whole(write, small):
@@ -208,7 +213,7 @@ def test_text_that_tiktoken_cannot_take_whole(write, small):
     with pytest.raises(SFTDataError, match="white space"):
         small.encode(" " * 1_100_000 + "a")
     with pytest.raises(SFTDataError, match="loses part of this text"):
-        adapt(TiktokenTokenizer(write(entries()), pattern=r"\w+")).encode([MarkedText("a b")])
+        make_sft_dataset([{"text": "a b"}], TiktokenTokenizer(write(entries()), pattern=r"\w+"))
 
 
 def chat(question, reply):

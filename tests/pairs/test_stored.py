@@ -4,7 +4,6 @@ import datasets
 import pytest
 
 from nemo_sft import SFTDataModule, read_report
-from nemo_sft.modeling.terms import terms_of
 from tests.resources import ROOT
 
 FOLDER = ROOT / "tests/store/saved_pairs_v1"
@@ -20,6 +19,6 @@ def test_a_stored_copy_of_the_first_format_opens():
 
 def test_a_stored_copy_of_the_first_format_is_a_source(gpt2):
     [batch] = SFTDataModule(str(FOLDER), tokenizer=gpt2, seq_length=32).train_dataloader()
-    terms = terms_of(batch)
-    sides = [terms.targets[terms.examples == side].tolist() for side in range(4)]
+    labels, examples = batch["labels"], batch["seq_idx"]
+    sides = [labels[(examples == side) & (labels != -100)].tolist() for side in range(4)]
     assert sorted([sides[:2], sides[2:]]) == [[[3, 4], [5]], [[7, 9], [10]]]

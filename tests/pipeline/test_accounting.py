@@ -10,10 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nemo_sft import SFTDataError, check_dataset, make_sft_dataset, read_report
-from nemo_sft.cli import main
-from nemo_sft.sources.blocks import BLOCK_ROWS
-from nemo_sft.tokenization.loading import adapt
 from tests import resources
+from tests.command import main
+from tests.encoding.encoded import snapshot
 from tests.training import toy
 
 SHOWS_MOOD = (
@@ -24,7 +23,7 @@ SHOWS_MOOD = (
 
 @pytest.fixture(scope="module")
 def tokenizer():
-    return adapt(resources.tokenizer("smol"))
+    return snapshot("smol")
 
 
 def chat(reply="Twice a week.", asked=None, said=None, **columns):
@@ -141,12 +140,12 @@ def test_fields_that_other_ways_of_reading_leave(tokenizer):
     assert told([chat(meta='{"passed": false}')], tokenizer)[0] == "error"
 
 
-def test_a_failed_tool_call_is_no_verdict_on_its_row(qwen3):
+def test_a_failed_tool_call_is_no_verdict_on_its_row():
     call = {"type": "tool_use", "id": "t", "name": "water", "input": {}}
     result = {"type": "tool_result", "tool_use_id": "t", "content": "Dry tap.", "status": "failed"}
     row = chat([call])
     row["messages"] += [{"role": "user", "content": [result]}, {"role": "assistant", "content": "The tap is dry."}]
-    level, [message] = told([row], adapt(qwen3), history="split", chat_template_kwargs={"enable_thinking": False})
+    level, [message] = told([row], snapshot("qwen3"), history="split", chat_template_kwargs={"enable_thinking": False})
     assert (level, "'messages.status'" in message) == ("warning", True)
 
 
@@ -245,8 +244,8 @@ def test_a_row_that_lacks_the_request_of_its_files_other_rows(tmp_path, tokenize
 
 
 def test_a_lost_request_is_noticed_in_another_chunk(tokenizer):
-    with pytest.raises(SFTDataError, match=f"row {BLOCK_ROWS}: this row has no 'instruction'"):
-        make_sft_dataset([*[WHOLE] * BLOCK_ROWS, {"input": "Be brief", "output": "South."}], tokenizer)
+    with pytest.raises(SFTDataError, match="row 2500: this row has no 'instruction'"):
+        make_sft_dataset([*[WHOLE] * 2500, {"input": "Be brief", "output": "South."}], tokenizer)
 
 
 def test_an_empty_prompt_is_refused_only_in_a_template(tokenizer):

@@ -22,8 +22,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nemo_sft import SFTDataError, check_dataset, inspect_row, make_sft_dataset, read_report
-from nemo_sft.cli import main
 from tests import resources, stand_ins
+from tests.command import main
 from tests.pipeline.spreading import spread
 from tests.training import toy
 

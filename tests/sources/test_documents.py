@@ -6,9 +6,8 @@ from pathlib import Path
 import pytest
 
 from nemo_sft import make_sft_dataset
-from nemo_sft.core.errors import OptionError, SourceNotFoundError
-from nemo_sft.core.options import Options
-from nemo_sft.sources.sources import open_source
+from tests.encoding.encoded import snapshot
+from tests.sources.accounts import account_of
 from tests.sources.rows import jsonl, numbered, read, rows_of, write
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -36,7 +35,7 @@ def test_a_folder_or_glob_gives_a_row_a_document(source):
     saved = FERNS.replace("\n", "\r\n").encode("utf-8-sig")
     folder({"a.txt": saved, "b/c.md.gz": gzip.compress(MOSS.encode()), "blank.txt": " \n", "README.md": "About"})
     assert read(source) == [(("d/a.txt", 0, 1), {"text": FERNS}), (("d/b/c.md.gz", 0, 1), {"text": MOSS})]
-    assert open_source(source, Options()).notices == []
+    assert account_of(source).notices == []
 
 
 @pytest.mark.parametrize(
@@ -65,9 +64,9 @@ def test_files_named_as_splits_are_a_row_a_line():
 
 def test_a_title_is_no_split_and_no_licence():
     names = ["evaluation.md", "notice_to_tenants.md", "training.md", "web_dev.md"]
-    opened = open_source(folder(dict.fromkeys([*names, "NOTICE.md", "test/a.md"], MOSS)), Options())
+    opened = account_of(folder(dict.fromkeys([*names, "NOTICE.md", "test/a.md"], MOSS)))
     assert (opened.names, opened.notices) == ([f"d/{name}" for name in names], [])
-    assert open_source("d", Options(split="test")).names == ["d/test/a.md"]
+    assert account_of("d", split="test").names == ["d/test/a.md"]
 
 
 @pytest.mark.parametrize("source", ["d", "d/*"])
@@ -83,22 +82,22 @@ def test_a_title_is_no_split_and_no_licence():
 def test_notes_beside_rows_are_not_data(source, name, content):
     folder({name: content, "README.md": "About", "LICENSE.txt": "Free", "evaluation.md": MOSS})
     assert rows_of(source) == numbered(1)
-    opened = open_source(source, Options())
-    assert ([name for name, _ in opened.left_out], opened.notices) == (
+    opened = account_of(source)
+    assert (opened.left_out, opened.notices) == (
         ["d/LICENSE.txt", "d/README.md", "d/evaluation.md"],
         [],
     )
 
 
 def test_markdown_beside_data_that_is_not_read_is_no_data():
-    with pytest.raises(SourceNotFoundError, match="has no data files"):
+    with pytest.raises(FileNotFoundError, match="has no data files"):
         read(folder({"rows.zip": "", "DATASHEET.md": "About"}))
 
 
 def test_a_glob_tells_notes_beside_folders_from_documents():
     folder({"1/DATASHEET.md": "About", "1/more/a.txt": FERNS, "2/a.md": MOSS, "2/more/b.md": MOSS})
     assert texts("d/1/*") == [FERNS]
-    opened = open_source("d/2/*", Options())
+    opened = account_of("d/2/*")
     assert (opened.names, [each.origin.source for each in opened.notices]) == (["d/2/a.md"], ["d/2/more"])
 
 
@@ -145,12 +144,12 @@ def test_a_bad_document_is_one_bad_row():
 @pytest.mark.parametrize("source", ["d", "d/a.jsonl", numbered(1), "org/set"])
 def test_sample_by_is_refused_without_text_files(source, sample_by):
     folder({"a.jsonl": jsonl(numbered(1)), "README.md": "About"})
-    with pytest.raises(OptionError, match="sample_by applies only to text files"):
-        open_source(source, Options(sample_by=sample_by))
+    with pytest.raises(TypeError, match="sample_by applies only to text files"):
+        make_sft_dataset(source, snapshot("gpt2"), sample_by=sample_by)
 
 
 def test_a_missing_document_is_no_hub_name():
-    with pytest.raises(SourceNotFoundError, match="No such file"):
+    with pytest.raises(FileNotFoundError, match="No such file"):
         read("notes.md")
 
 
@@ -160,9 +159,3 @@ def test_documents_and_lines_are_cached_apart(gpt2):
     for source, sample_by, expected in [*calls, ("d/a.txt", "document", [FERNS])] * 2:
         dataset = make_sft_dataset(source, gpt2, sample_by=sample_by, shift_labels=False)
         assert list(dataset["input_ids"]) == [[*gpt2.encode(each), gpt2.eos_token_id] for each in expected]
-
-
-def test_lines_have_the_fingerprint_that_released_checkpoints_hold():
-    source = folder({"a.txt": FERNS, "b.txt": "", "notes.md": MOSS})
-    lines, whole = (open_source(source, Options(sample_by=each)).fingerprint() for each in ("line", None))
-    assert lines == "9fcf58a8d05ca6fd877dbe448f440a67" != whole

@@ -1,13 +1,13 @@
 """Which files of a folder or glob are read, and what is said of the others."""
 
 import builtins
+import os
+from unittest import mock
 
 import datasets
 import pytest
 
-from nemo_sft.core.errors import OptionError, SourceNotFoundError
-from nemo_sft.core.options import Options
-from nemo_sft.sources.sources import open_source
+from tests.sources.accounts import account_of
 from tests.sources.rows import jsonl, numbered, write
 
 
@@ -20,8 +20,8 @@ def account(folder, names, source="d", **options):
     """The files read, those left out and those with a notice."""
     for name in names.split():
         write(folder / "d" / name, jsonl(numbered(1)))
-    opened = open_source(source, Options(**options))
-    groups = opened.names, [name for name, _ in opened.left_out], [each.origin.source for each in opened.notices]
+    opened = account_of(source, **options)
+    groups = opened.names, opened.left_out, [each.origin.source for each in opened.notices]
     return tuple(" ".join(sorted(name.removeprefix("d/") for name in group)) for group in groups)
 
 
@@ -117,7 +117,7 @@ def test_text_and_archives_are_read_where_nothing_else_is(tmp_path):
 
 def test_a_note_never_becomes_the_training_split(tmp_path):
     assert account(tmp_path, "test.jsonl notes.txt")[0] == "test.jsonl"
-    with pytest.raises(SourceNotFoundError, match="no split 'train'"):
+    with pytest.raises(FileNotFoundError, match="no split 'train'"):
         account(tmp_path, "", split="train")
     assert account(tmp_path, "train.txt")[::2] == ("train.txt", "notes.txt")
 
@@ -149,12 +149,12 @@ def test_a_glob_accounts_for_what_it_skips_and_for_held_out_names(tmp_path):
 )
 def test_a_split_name_that_selects_nothing_is_noticed(tmp_path, source, split, told):
     account(tmp_path, "a.jsonl dev.jsonl test/0.jsonl")
-    assert [each.reason for each in open_source(source, Options(split=split)).notices] == ["split_unused"] * told
+    assert [each.reason for each in account_of(source, split=split).notices] == ["split_unused"] * told
 
 
 @pytest.mark.parametrize("source", ["d/a.jsonl", numbered(2)])
 def test_two_split_names_never_read_the_same_rows_twice(tmp_path, source):
-    with pytest.raises(OptionError, match="would read the same rows again"):
+    with pytest.raises(TypeError, match="would read the same rows again"):
         account(tmp_path, "a.jsonl", source, split="train+validation")
 
 
@@ -173,7 +173,7 @@ def test_two_split_names_never_read_the_same_rows_twice(tmp_path, source):
 def test_brackets_in_a_folder_s_name_are_no_pattern(tmp_path, source, options, read):
     for name in ("export [May]/a1", "export [May]/a2", "export M/a1"):
         write(tmp_path / "d" / f"{name}.jsonl", jsonl(numbered(1)))
-    assert open_source(source, Options(**options)).names == [f"d/export [May]/{name}.jsonl" for name in read.split()]
+    assert account_of(source, **options).names == [f"d/export [May]/{name}.jsonl" for name in read.split()]
 
 
 def test_brackets_in_a_file_s_name_are_no_pattern(tmp_path):
@@ -184,17 +184,17 @@ def test_data_files_and_saved_splits_need_no_notice(tmp_path):
     assert account(tmp_path, "a.jsonl", "json", data_files={"test": "d/a.jsonl"}, split="test") == ("a.jsonl", "", "")
     rows = datasets.Dataset.from_list(numbered(2))
     datasets.DatasetDict(train=rows, test=rows).save_to_disk("saved")
-    opened = open_source("saved", Options(split="test"))
+    opened = account_of("saved", split="test")
     assert opened.notices == []
-    assert "saved/train/data-00000-of-00001.arrow" in dict(opened.left_out)
-    assert [each.reason for each in open_source("saved/train", Options(split="test")).notices] == ["split_unused"]
+    assert "saved/train/data-00000-of-00001.arrow" in opened.left_out
+    assert [each.reason for each in account_of("saved/train", split="test").notices] == ["split_unused"]
 
 
-def test_notices_are_few_and_open_no_file(tmp_path, monkeypatch):
+def test_notices_are_few_and_files_that_are_left_out_are_not_opened(tmp_path):
     names = [f"web_dev-{index}.jsonl" for index in range(50)] + [f"{'x' * size}.zip" for size in range(1, 51)]
     account(tmp_path, " ".join(["a.jsonl", *names]))
-    with monkeypatch.context() as patch:
-        patch.delattr(builtins, "open")
-        opened = open_source("d", Options())
+    with mock.patch.object(builtins, "open", wraps=open) as opening:
+        opened = account_of("d")
+    assert {os.path.basename(str(call.args[0])) for call in opening.call_args_list} & {"a.jsonl", *names} == {"a.jsonl"}
     assert (len(opened.left_out), len(opened.notices)) == (100, 10)
-    assert "d/web_dev-3.jsonl and 46 more" in opened.notices[0].detail
+    assert any("d/web_dev-3.jsonl and 46 more" in notice.detail for notice in opened.notices)

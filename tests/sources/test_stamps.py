@@ -94,3 +94,10 @@ def test_check_reports_an_unreadable_file(tmp_path, gpt2):
 def test_fingerprints_are_those_that_released_checkpoints_hold(tmp_path, name, encoding, options, released):
     path = write(tmp_path / name, (TABLE if name == "a.csv" else jsonl(ROWS)).encode(encoding))
     assert open_source(path, Options(**options)).fingerprint() == released
+
+
+def test_lines_have_the_fingerprint_that_released_checkpoints_hold(tmp_path):
+    for name, text in {"a.txt": "Ferns\n\nThey like shade.\n", "b.txt": "", "notes.md": "# Moss"}.items():
+        write(tmp_path / name, text)
+    lines, whole = (open_source(tmp_path, Options(sample_by=each)).fingerprint() for each in ("line", None))
+    assert lines == "9fcf58a8d05ca6fd877dbe448f440a67" != whole

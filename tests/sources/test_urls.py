@@ -12,12 +12,12 @@ import pytest
 from click.testing import CliRunner
 
 from nemo_sft import make_sft_dataset
-from nemo_sft.cli import main
 from nemo_sft.core.errors import SFTDataError, SourceNotFoundError
 from nemo_sft.core.options import Options
 from nemo_sft.sources import urls
 from nemo_sft.sources.sources import open_source
 from nemo_sft.sources.urls import shown_name
+from tests.command import main
 from tests.sources.rows import jsonl, numbered, read, rows_of, write
 from tests.sources.server import serving
 from tests.sources.test_files import BINARIES, TEXTS

@@ -6,10 +6,8 @@ import openpyxl
 import pandas as pd
 import pytest
 
-from nemo_sft import make_sft_dataset
-from nemo_sft.core.errors import OptionError, SFTDataError
-from nemo_sft.core.options import Options
-from nemo_sft.sources.sources import open_source
+from nemo_sft import SFTDataError, make_sft_dataset
+from tests.encoding.encoded import snapshot
 from tests.sources.rows import jsonl, numbered, read, rows_of, write
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -159,13 +157,13 @@ def test_each_choice_of_sheets_has_its_own_cache_entry(months, gpt2):
 
 
 def test_a_sheet_that_cannot_be_read_is_refused(months):
-    with pytest.raises(OptionError, match=r"no sheet 'july'.*'May', 'June', 'about'"):
+    with pytest.raises(TypeError, match=r"no sheet 'july'.*'May', 'June', 'about'"):
         read(months, sheet=["May", "july"], limit=1)
     with pytest.raises(SFTDataError, match="the sheet 'Sheet' is empty"):
         read(months, sheet=["May", "Sheet"])
     for source in (write(months.with_name("a.csv"), "text\na\n"), numbered(1), "org/set"):
-        with pytest.raises(OptionError, match="sheet applies only to Excel workbooks"):
-            open_source(source, Options(sheet="May"))
+        with pytest.raises(TypeError, match="sheet applies only to Excel workbooks"):
+            make_sft_dataset(source, snapshot("gpt2"), sheet="May")
 
 
 def test_no_sheet_is_skipped_in_silence(tmp_path):

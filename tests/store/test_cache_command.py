@@ -12,7 +12,7 @@ import pytest
 from click.testing import CliRunner
 
 from nemo_sft import SFTDataError, make_sft_dataset
-from nemo_sft.cli import main
+from tests.command import main
 from tests.training import toy
 
 JOB = """

@@ -13,10 +13,10 @@ import pytest
 from click.testing import CliRunner
 
 from nemo_sft import TiktokenTokenizer, make_sft_dataset, read_report
-from nemo_sft.cli import main
 from nemo_sft.pipeline import workers as parallel
 from tests import stand_ins
 from tests.chats import assistant, user
+from tests.command import main
 
 
 def test_a_killed_worker_changes_nothing(ray_cluster, smol, tmp_path):

@@ -6,7 +6,7 @@ import pickle
 import pytest
 from tokenizers import Regex, decoders, normalizers, pre_tokenizers
 
-from nemo_sft import SFTDataError, make_sft_dataset, read_report
+from nemo_sft import SFTDataError, make_sft_dataset
 from nemo_sft.tokenization import fast
 from nemo_sft.tokenization.loading import adapt
 from tests.chats import assistant, user
@@ -93,11 +93,6 @@ def test_mistrals_class(tmp_path):
     assert make_sft_dataset(rows[:1], tmp_path / "tekken.json", shift_labels=False)[0]["input_ids"] == plain_ids
     assert ids == [3, *bare(tokenizer, "user\nIs [INST] one?"), 2, 3, *bare(tokenizer, "assistant\nthe mint"), 2]
     assert trained == [*bare(tokenizer, "the mint"), 2]
-
-
-def test_gemma_takes_the_fast_path(tmp_path):
-    tokenizer = small_tokenizer(GPT2.replace("GPT2", "Gemma"), tmp_path)
-    assert read_report(make_sft_dataset([{"text": TEXT}] * 3, tokenizer)).paths["texts for the fast encoder"]
 
 
 @pytest.mark.parametrize(

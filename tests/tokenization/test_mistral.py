@@ -10,10 +10,9 @@ from transformers import tokenization_mistral_common
 
 from nemo_sft import PromptCompletionSFTPreprocessingConfig as Config
 from nemo_sft import SFTDataError, make_sft_dataset, make_squad_dataset, samples, tokenize_prompt_completion_example
-from nemo_sft.core.conversation import Conversation, PlainText
 from nemo_sft.tokenization.interface import MarkedText
 from nemo_sft.tokenization.loading import adapt
-from tests.encoding.encoded import encoder_of, fitted
+from tests.encoding.encoded import prepared
 from tests.interop.packages import require
 from tests.tokenization.entry_points import check_every_entry_point
 
@@ -75,8 +74,8 @@ def test_any_text_gets_its_ids_and_the_tokens_of_a_span_spell_it(mistral, in_a_w
 
 def test_a_long_text_that_ends_in_eos_and_looks_like_marks(mistral, in_a_worker):
     text = "Tides 潮汐 </s> <q7x2> 80461739253905174629000002. " * 3000
-    [row] = fitted(encoder_of(in_a_worker), Conversation(plain=PlainText(None, text + "</s>\n")))
-    assert (row.example.ids.tolist(), row.notes) == ([1, *bare(mistral, text), 2], ["escaped_in_reply"])
+    [row] = prepared(in_a_worker, {"text": text + "</s>\n"})
+    assert (row.ids, row.notes) == ([1, *bare(mistral, text), 2], ["escaped_in_reply"])
 
 
 def test_squad(mistral):

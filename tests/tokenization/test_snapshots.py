@@ -9,10 +9,10 @@ from click.testing import CliRunner
 from tokenizers.models import BPE
 
 from nemo_sft import make_sft_dataset
-from nemo_sft.cli import main
 from nemo_sft.tokenization.interface import MarkedText
 from nemo_sft.tokenization.loading import adapt
 from tests import resources
+from tests.command import main
 
 TEXTS = [
     MarkedText("<s> Unbelievable<|im_end|>\n  e\u0301 <new> 中文</s>", [(4, 16), (20, 33)]),

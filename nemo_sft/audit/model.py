@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from nemo_sft.audit.findings import Finding
-from nemo_sft.core.errors import OptionError, PackingLeakError, import_extra
+from nemo_sft.core.errors import OptionError, PackingLeakError
 from nemo_sft.pipeline.pipeline import Pipeline
 from nemo_sft.pipeline.serving_needs import ServingNeeds
 from nemo_sft.serving.stops import (
@@ -64,7 +64,7 @@ def examine(model: Any, trust_remote_code: bool, seq_length: int | None) -> Mode
         model = model.cuda() if torch.cuda.is_available() else model
     leak = None
     try:
-        check_isolation(model)
+        check_isolation(model, seq_length or 1)
     except PackingLeakError as error:
         leak = str(error)
     except ValueError as error:
@@ -73,17 +73,18 @@ def examine(model: Any, trust_remote_code: bool, seq_length: int | None) -> Mode
     name = getattr(model, "name_or_path", None) or type(model).__name__
     embeddings = embedding_count(model) or getattr(config, "vocab_size", None)
     context = getattr(config, "max_position_embeddings", None)
-    return ModelFacts(name, leak, embeddings, context, stops_of(model), why_no_trees(model, seq_length or 1))
+    cause = why_no_trees(model, seq_length or 1, seq_length or 1)
+    no_trees = cause and f"This {type(model).__name__} cannot share prefixes: {cause}."
+    return ModelFacts(name, leak, embeddings, context, stops_of(model), no_trees)
 
 
 def _load(name: str, trust_remote_code: bool) -> Any:
-    from nemo_sft.modeling.models import load_model
+    from nemo_sft.modeling.models import load_adapter, load_model
 
-    settings = {"dtype": "auto", "trust_remote_code": trust_remote_code}
+    settings: dict[str, Any] = {"dtype": "auto", "trust_remote_code": trust_remote_code}
     if stored_settings(name, "config.json") or not stored_settings(name, "adapter_config.json"):
         return load_model(name, **settings)
-    # Only PEFT's own loader grows the base model's embeddings for an adapter's new tokens.
-    return import_extra("peft", "lora").AutoPeftModelForCausalLM.from_pretrained(name, **settings)
+    return load_adapter(name, **settings)
 
 
 def serving_findings(

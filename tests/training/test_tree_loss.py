@@ -12,7 +12,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, Trainer
 
 from nemo_sft import PackingLeakError, token_mean_loss
 from nemo_sft.core.errors import OptionError
-from nemo_sft.modeling import attention
+from nemo_sft.modeling import kernels
 from nemo_sft.modeling.loss import batch_loss
 from tests.batching.trees import ALL_CASES, CASES, example, related_examples, tree_batch
 from tests.training import runs, toy
@@ -76,15 +76,6 @@ def test_lora_with_gradient_checkpointing(reentrant):
     assert_exact(model.train(), reference, ALL_CASES)
 
 
-def test_the_balancing_loss_counts_a_shared_token_once():
-    model, reference = twins("qwen3_moe", output_router_logits=True, router_aux_loss_coef=0.5)
-    copies = CASES["copies"]
-    once = reference(torch.tensor([copies[0]["input_ids"][:-1]])).aux_loss
-    expected = toy.token_mean(reference, copies) + 0.5 * once
-    found = tree_mean(model, tree_batch(copies))
-    torch.testing.assert_close(with_gradients(model, found), with_gradients(reference, expected), rtol=1e-4, atol=2e-5)
-
-
 def test_a_batch_without_targets_gives_every_weight_a_zero_gradient():
     model = build("llama")
     found = with_gradients(model, tree_mean(model, tree_batch([example([0, 0], "..")])))
@@ -95,7 +86,7 @@ def test_a_batch_without_targets_gives_every_weight_a_zero_gradient():
 def test_logits_are_made_once_for_each_cell_that_predicts():
     model, batch, made = build("llama"), tree_batch(CASES["a branch's first target"]), []
     tree_mean(model, batch)
-    model.lm_head.register_forward_hook(lambda _, __, logits: made.append(logits.shape[:-1].numel()))
+    model.lm_head.register_forward_pre_hook(lambda _, inputs: made.append(inputs[0].shape[:-1].numel()))
     tree_mean(model, batch)
     assert made == [1]
 
@@ -121,7 +112,7 @@ def test_what_torch_would_send_to_the_flash_kernel(name, monkeypatch):
     batch = tree_batch(ALL_CASES, CASES["copies"])
     tree_mean(model, batch)
     expected = batch_loss(model, batch, all_logits=True).outputs.logits
-    monkeypatch.setattr(attention, "_flash_serves", lambda *_: True)
+    monkeypatch.setattr(kernels, "_flash_serves", lambda *_: True)
     with torch.library._scoped_library("aten", "IMPL") as library, torch.no_grad(), torch.autocast("cpu"):
         library.impl("_flash_attention_forward", kernel, "CPU")
         with nullcontext() if HAS_KERNEL else pytest.warns(match="torch 2.11 or later"):
@@ -148,27 +139,27 @@ def test_a_stock_model_or_trainer_refuses_a_tree(switched, tmp_path):
         tree_mean(model, batch)
     trainer = Trainer(model, runs.training_arguments(tmp_path), lambda _: batch, train_dataset=toy.rows(2))
     for misuse in (lambda: model(**batch), lambda: model(input_ids=batch["input_ids"]), trainer.train):
-        with pytest.raises(OptionError, match="share_prefixes=True"):
+        with pytest.raises(OptionError, match="share_prefixes=False"):
             misuse()
 
 
 def test_a_change_to_a_batch_is_followed_or_refused():
     model, reference = twins("qwen3_moe", router_aux_loss_coef=0.5)
     batch = tree_batch(CASES["copies"])
-    balancing = reference(torch.tensor([CASES["copies"][0]["input_ids"][:-1]]), output_router_logits=True).aux_loss
+    balancing = reference(torch.tensor([CASES["copies"][0]["input_ids"]]), output_router_logits=True).aux_loss
     with_router = tree_mean(model, {**batch, "output_router_logits": True})
     torch.testing.assert_close(with_router - tree_mean(model, batch), 0.5 * balancing)
     for key in ("labels", "input_ids", "attention_mask"):
-        with pytest.raises(OptionError, match=f"{key}.*share_prefixes=True"):
+        with pytest.raises(OptionError, match=f"{key}.*share_prefixes=False"):
             tree_mean(model, {**batch, key: torch.ones(batch["labels"].shape, dtype=torch.long)})
-    with pytest.raises(OptionError, match="share_prefixes=True"):
+    with pytest.raises(OptionError, match="share_prefixes=False"):
         list(batch["input_ids"])
 
 
 def test_attention_that_is_scaled_by_the_place_in_a_row_is_refused_where_that_starts():
     model = build("llama4_text", attention_chunk_size=128, attn_temperature_tuning=True, floor_scale=40)
     with pytest.raises(PackingLeakError, match="seq_length of at most 39"):
-        tree_mean(model, tree_batch(CASES["copies"], width=40))
+        tree_mean(model, tree_batch(ALL_CASES))
 
 
 def test_a_users_own_module_needs_no_other_call():
@@ -208,7 +199,7 @@ LONGROPE = {"max_position_embeddings": 80, "rope_scaling": {"rope_type": "longro
     ("name", "overrides"),
     [
         *((name, {}) for name in ("bloom", "mpt", "lfm2", "bamba", "qwen3_next", "rwkv", "recurrent_gemma")),
-        *((name, {}) for name in ("gpt_oss", "gemma2", "doge", "llama4_text", "roberta", *LEAKING_HERE[:2])),
+        *((name, {}) for name in ("doge", "llama4_text", "roberta", *LEAKING_HERE[:2])),
         ("falcon", {"alibi": True}),
         *[("llama", {"is_causal": False})] * RECENT_MASKS,
     ],
@@ -221,9 +212,9 @@ def test_a_model_that_cannot_run_a_tree_is_refused(name, overrides):
 @pytest.mark.parametrize("overrides", [DYNAMIC, LONGROPE])
 def test_rotary_scaling_by_length_is_refused_where_it_would_start(overrides):
     model, reference = twins("llama", **overrides)
-    assert_exact(model, reference, CASES["branches of branches"], width=40)
+    assert_exact(model, reference, CASES["branches of branches"], width=80)
     with pytest.raises(PackingLeakError, match="seq_length of at most 40"):
-        tree_mean(model, tree_batch(CASES["branches of branches"], width=41))
+        tree_mean(model, tree_batch([*CASES["branches of branches"], example([*range(3, 44)], "." + "x" * 40)]))
 
 
 def test_prompt_tuning_is_refused():

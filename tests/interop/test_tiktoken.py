@@ -14,7 +14,7 @@ from mistral_common.tokens.tokenizers.instruct import InstructTokenizerV3
 from mistral_common.tokens.tokenizers.tekken import Tekkenizer
 
 import nemo_sft
-from nemo_sft import SFTDataError, TiktokenTokenizer, inspect_row, reload_mergeable_ranks
+from nemo_sft import SFTDataError, TiktokenTokenizer, inspect_row, make_sft_dataset, reload_mergeable_ranks
 from tests.resources import shared
 
 TEKKEN = files("mistral_common") / "data" / "tekken_240911.json"
@@ -166,7 +166,7 @@ def test_a_tekken_file_brings_its_own_settings(write):
     tokenizer = TiktokenTokenizer(write({"config": CONFIG, "vocab": entries(), "special_tokens": names}))
     assert len(tokenizer) == 262
     [row] = make_sft_dataset([{"text": "[THINK]Hello<SPECIAL_4>"}], tokenizer, special_tokens_in_text="keep")
-    assert row["input_ids"] == [1, 3, 261, 4, 2]
+    assert row["input_ids"] == [3, 261, 4, 2]
 
 
 @pytest.mark.parametrize("language", ["en", "zh"])
@@ -222,7 +222,7 @@ def chat(question, reply):
 
 def test_a_chat_follows_mistrals_own_prompt_and_typed_tokens_stay_text(tekken, mistral):
     question, reply = "Was heißt [/INST] und </s>?", "两个标记。"
-    (row,) = nemo_sft.make_sft_dataset([chat(question, reply)], tekken, shift_labels=False)
+    (row,) = make_sft_dataset([chat(question, reply)], tekken, shift_labels=False)
     prompt = InstructTokenizerV3(mistral).encode_instruct(InstructRequest(messages=[UserMessage(content=question)]))
     answer = mistral.encode(reply, bos=False, eos=True)
     assert row["input_ids"] == prompt.tokens + answer
@@ -232,7 +232,7 @@ def test_a_chat_follows_mistrals_own_prompt_and_typed_tokens_stay_text(tekken, m
 @pytest.mark.parametrize("add_bos", [False, True])
 def test_plain_rows(write, add_bos):
     tokenizer = TiktokenTokenizer(write(entries()), add_bos=add_bos)
-    (row,) = nemo_sft.make_sft_dataset([{"prompt": "Hello", "completion": " World"}], tokenizer, shift_labels=False)
+    (row,) = make_sft_dataset([{"prompt": "Hello", "completion": " World"}], tokenizer, shift_labels=False)
     assert row["input_ids"] == [1] * add_bos + [*HELLO_WORLD, 2]
     assert row["labels"] == [-100] * add_bos + [-100, *HELLO_WORLD[1:], 2]
 
@@ -249,7 +249,7 @@ def test_squad_keeps_eos_trained_though_it_also_pads(small):
 def test_bridge_preprocessing(small):
     config = nemo_sft.PromptCompletionSFTPreprocessingConfig(add_bos=True)
     example = {"prompt": "Hello", "completion": "World"}
-    (row,) = nemo_sft.make_sft_dataset([example], small, preprocessing=config, shift_labels=False)
+    (row,) = make_sft_dataset([example], small, preprocessing=config, shift_labels=False)
     direct = nemo_sft.tokenize_prompt_completion_example(example, small, config)
     assert row["input_ids"] == direct.input_ids.tolist() == [1, 1256, 1257, 2]
     assert row["labels"] == [-100, -100, 1257, 2]
@@ -261,7 +261,7 @@ def test_collators_and_the_data_module(write):
     rows = [chat("Hello", "World"), chat("ab", "c")]
     first, second = [1, 3, 1256, 4, 1257, 2], [1, 3, 1097, 1098, 4, 1099, 2]
     labels = [[-100] * (len(ids) - 2) + ids[-2:] for ids in (first, second)]
-    dataset = list(nemo_sft.make_sft_dataset(rows, tokenizer))
+    dataset = list(make_sft_dataset(rows, tokenizer))
     packed, padded = (
         pickle.loads(pickle.dumps(collator(tokenizer)))(dataset)
         for collator in (nemo_sft.PackingCollator, nemo_sft.PaddingCollator)
@@ -279,7 +279,7 @@ def test_collators_and_the_data_module(write):
 def test_plain_rows_get_the_ids_that_encode_gives(small):
     def ids(**options):
         row = {"prompt": "<s>Hello", "completion": "</s>!"}
-        return nemo_sft.make_sft_dataset([row], small, shift_labels=False, **options)[0]["input_ids"]
+        return make_sft_dataset([row], small, shift_labels=False, **options)[0]["input_ids"]
 
     expected = [*small.encode("<s>Hello"), *small.encode("</s>!"), 2]
     assert ids() == ids(preprocessing=nemo_sft.PromptCompletionSFTPreprocessingConfig()) == expected

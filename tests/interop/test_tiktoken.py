@@ -6,7 +6,7 @@ from importlib.resources import files
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from mistral_common.protocol.instruct.messages import UserMessage
 from mistral_common.protocol.instruct.request import InstructRequest
@@ -14,9 +14,7 @@ from mistral_common.tokens.tokenizers.instruct import InstructTokenizerV3
 from mistral_common.tokens.tokenizers.tekken import Tekkenizer
 
 import nemo_sft
-from nemo_sft import SFTDataError, TiktokenTokenizer, reload_mergeable_ranks
-from nemo_sft.tokenization.interface import MarkedText
-from nemo_sft.tokenization.loading import adapt
+from nemo_sft import SFTDataError, TiktokenTokenizer, inspect_row, make_sft_dataset, reload_mergeable_ranks
 from tests.resources import shared
 
 TEKKEN = files("mistral_common") / "data" / "tekken_240911.json"
@@ -144,27 +142,31 @@ def test_batch_decode_loses_no_row(small, container):
     assert small.batch_decode(container([])) == ""
 
 
+def cache_file(tokenizer):
+    return make_sft_dataset([{"text": "Hello"}], tokenizer).cache_files[0]["filename"]
+
+
 def test_pickling(tekken):
     text = "Grüße, 世界"
     copy = pickle.loads(pickle.dumps(tekken))
     assert (copy.encode(text), copy.chat_template) == (tekken.encode(text), TEMPLATE)
-    assert adapt(copy).fingerprint == adapt(tekken).fingerprint
+    assert cache_file(copy) == cache_file(tekken)
 
 
-def test_whatever_changes_ids_changes_the_fingerprint(write):
+def test_whatever_changes_ids_gets_its_own_cache_entry(write):
     variants = [{}, {"pattern": "."}, {"vocab_size": 1257}, {"num_special_tokens": 9}]
     variants.append({"special_tokens": ["<unk>", "<s>", "</s>", "<a>"]})
     tokenizers = [TiktokenTokenizer(write(entries()), **options) for options in variants]
     tokenizers.append(TiktokenTokenizer(write(entries([*TOKENS[:256], b"Hell", b"oWorld"]))))
-    assert len({adapt(tokenizer).fingerprint for tokenizer in tokenizers}) == len(tokenizers)
+    assert len(set(map(cache_file, tokenizers))) == len(tokenizers)
 
 
 def test_a_tekken_file_brings_its_own_settings(write):
     names = [{"rank": rank, "token_str": name} for rank, name in enumerate(["<unk>", "<s>", "</s>", "[THINK]"])]
     tokenizer = TiktokenTokenizer(write({"config": CONFIG, "vocab": entries(), "special_tokens": names}))
     assert len(tokenizer) == 262
-    (encoded,) = adapt(tokenizer).encode([MarkedText("[THINK]Hello<SPECIAL_4>")])
-    assert encoded.ids.tolist() == [3, 261, 4]
+    [row] = make_sft_dataset([{"text": "[THINK]Hello<SPECIAL_4>"}], tokenizer, special_tokens_in_text="keep")
+    assert row["input_ids"] == [3, 261, 4, 2]
 
 
 @pytest.mark.parametrize("language", ["en", "zh"])
@@ -189,18 +191,21 @@ def test_any_text_gets_mistrals_ids_and_comes_back(tekken, mistral, text):
 
 
 def test_control_tokens_have_mistrals_ids(tekken, mistral):
-    assert adapt(tekken).decode(range(1000)) == "".join(map(mistral.id_to_piece, range(1000)))
+    [pieces] = inspect_row([{"input_ids": list(range(1000)), "labels": list(range(1000))}], tekken).examples
+    assert [piece.text for piece in pieces] == list(map(mistral.id_to_piece, range(1000)))
 
 
-@given(st.lists(st.text("aé你🙂 \n", min_size=1), min_size=3, max_size=3))
-def test_a_token_is_in_a_span_when_any_of_its_bytes_is(tekken, mistral, parts):
-    before, reply, _ = parts
-    text = "".join(parts)
-    (encoded,) = adapt(tekken).encode([MarkedText(text, [(len(before), len(before + reply))])])
-    owner = [index for index, each in enumerate(tekken.encode(text)) for _ in mistral.id_to_byte_piece(each)]
-    expected = set(owner[len(before.encode()) : len((before + reply).encode())])
-    [(first, last, _)] = encoded.ranges
-    assert set(range(first, last)) == expected
+@settings(max_examples=5)
+@given(st.lists(st.tuples(*[st.text("aé你🙂 \n", min_size=1)] * 3), min_size=20, max_size=20))
+@pytest.mark.filterwarnings("ignore:In .* rows")
+def test_a_token_is_trained_when_any_of_its_bytes_is(tekken, mistral, cases):
+    cases = [(f"1 2{before}", reply, after) for before, reply, after in cases]  # The first token is never trained.
+    rows = [{"segments": [{"text": text, "label": at == 1} for at, text in enumerate(parts)]} for parts in cases]
+    for row, (before, reply, after) in zip(make_sft_dataset(rows, tekken), cases, strict=True):
+        ids = tekken.encode(before + reply + after)
+        owner = [index for index, each in enumerate(ids) for _ in mistral.id_to_byte_piece(each)]
+        trained = set(owner[len(before.encode()) : len((before + reply).encode())])
+        assert row["labels"] == [each if index in trained else -100 for index, each in enumerate(ids)]
 
 
 def test_text_that_tiktoken_cannot_take_whole(write, small):
@@ -208,7 +213,7 @@ def test_text_that_tiktoken_cannot_take_whole(write, small):
     with pytest.raises(SFTDataError, match="white space"):
         small.encode(" " * 1_100_000 + "a")
     with pytest.raises(SFTDataError, match="loses part of this text"):
-        adapt(TiktokenTokenizer(write(entries()), pattern=r"\w+")).encode([MarkedText("a b")])
+        make_sft_dataset([{"text": "a b"}], TiktokenTokenizer(write(entries()), pattern=r"\w+"))
 
 
 def chat(question, reply):
@@ -217,7 +222,7 @@ def chat(question, reply):
 
 def test_a_chat_follows_mistrals_own_prompt_and_typed_tokens_stay_text(tekken, mistral):
     question, reply = "Was heißt [/INST] und </s>?", "两个标记。"
-    (row,) = nemo_sft.make_sft_dataset([chat(question, reply)], tekken, shift_labels=False)
+    (row,) = make_sft_dataset([chat(question, reply)], tekken, shift_labels=False)
     prompt = InstructTokenizerV3(mistral).encode_instruct(InstructRequest(messages=[UserMessage(content=question)]))
     answer = mistral.encode(reply, bos=False, eos=True)
     assert row["input_ids"] == prompt.tokens + answer
@@ -227,7 +232,7 @@ def test_a_chat_follows_mistrals_own_prompt_and_typed_tokens_stay_text(tekken, m
 @pytest.mark.parametrize("add_bos", [False, True])
 def test_plain_rows(write, add_bos):
     tokenizer = TiktokenTokenizer(write(entries()), add_bos=add_bos)
-    (row,) = nemo_sft.make_sft_dataset([{"prompt": "Hello", "completion": " World"}], tokenizer, shift_labels=False)
+    (row,) = make_sft_dataset([{"prompt": "Hello", "completion": " World"}], tokenizer, shift_labels=False)
     assert row["input_ids"] == [1] * add_bos + [*HELLO_WORLD, 2]
     assert row["labels"] == [-100] * add_bos + [-100, *HELLO_WORLD[1:], 2]
 
@@ -244,7 +249,7 @@ def test_squad_keeps_eos_trained_though_it_also_pads(small):
 def test_bridge_preprocessing(small):
     config = nemo_sft.PromptCompletionSFTPreprocessingConfig(add_bos=True)
     example = {"prompt": "Hello", "completion": "World"}
-    (row,) = nemo_sft.make_sft_dataset([example], small, preprocessing=config, shift_labels=False)
+    (row,) = make_sft_dataset([example], small, preprocessing=config, shift_labels=False)
     direct = nemo_sft.tokenize_prompt_completion_example(example, small, config)
     assert row["input_ids"] == direct.input_ids.tolist() == [1, 1256, 1257, 2]
     assert row["labels"] == [-100, -100, 1257, 2]
@@ -256,7 +261,7 @@ def test_collators_and_the_data_module(write):
     rows = [chat("Hello", "World"), chat("ab", "c")]
     first, second = [1, 3, 1256, 4, 1257, 2], [1, 3, 1097, 1098, 4, 1099, 2]
     labels = [[-100] * (len(ids) - 2) + ids[-2:] for ids in (first, second)]
-    dataset = list(nemo_sft.make_sft_dataset(rows, tokenizer))
+    dataset = list(make_sft_dataset(rows, tokenizer))
     packed, padded = (
         pickle.loads(pickle.dumps(collator(tokenizer)))(dataset)
         for collator in (nemo_sft.PackingCollator, nemo_sft.PaddingCollator)
@@ -274,7 +279,7 @@ def test_collators_and_the_data_module(write):
 def test_plain_rows_get_the_ids_that_encode_gives(small):
     def ids(**options):
         row = {"prompt": "<s>Hello", "completion": "</s>!"}
-        return nemo_sft.make_sft_dataset([row], small, shift_labels=False, **options)[0]["input_ids"]
+        return make_sft_dataset([row], small, shift_labels=False, **options)[0]["input_ids"]
 
     expected = [*small.encode("<s>Hello"), *small.encode("</s>!"), 2]
     assert ids() == ids(preprocessing=nemo_sft.PromptCompletionSFTPreprocessingConfig()) == expected

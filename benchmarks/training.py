@@ -2,7 +2,7 @@
 
     python benchmarks/training.py squad [SQUAD.json]          # no options
     python benchmarks/training.py chats [CHATS.jsonl]         # no options
-    python benchmarks/training.py squad-shared [SQUAD.json]   # share_prefixes=True, seq_length=2048
+    python benchmarks/training.py squad-shared [SQUAD.json]   # share_prefixes=True, and a seq_length
     python benchmarks/training.py reasoning [CHATS.jsonl]     # no options; counts tokens, and trains nothing
     On a GPU, add --steps 50 --step-tokens 16384 --batch-size 4 [--trl-attention flash_attention_2].
 
@@ -100,7 +100,7 @@ class Race:
     def __init__(self, args: argparse.Namespace, folder: str) -> None:
         self.args, self.tokenizer = args, AutoTokenizer.from_pretrained(args.model)
         self.epoch = make_sft_dataset(args.data, self.tokenizer, progress=False)
-        self.options = {"share_prefixes": True, "seq_length": 2048} if args.workload == "squad-shared" else {}
+        self.options = {"share_prefixes": True, "seq_length": args.seq_length} if args.workload == "squad-shared" else {}
         gpu = torch.cuda.is_available()
         self._settings = {
             "output_dir": folder,
@@ -232,6 +232,7 @@ def main() -> None:
     parser.add_argument("--model", default=corpora.SMOLLM2)
     parser.add_argument("--steps", type=int, default=3)
     parser.add_argument("--step-tokens", type=int, default=2048, help="about this many are computed in a step")
+    parser.add_argument("--seq-length", type=int, default=2048, help="for squad-shared")
     parser.add_argument("--batch-size", type=int, default=1, help="packs a pass")
     parser.add_argument("--repeats", type=int, default=3, help="runs of each contender, in turns")
     parser.add_argument("--single", action="store_true")

@@ -340,7 +340,7 @@ class _ChunkTask:
     pipeline: Pipeline
 
     def __call__(self, number: int, chunk: Chunk) -> tuple[_Totals, np.ndarray]:
-        """A chunk's totals, and the ids of its examples that are kept."""
+        """A chunk's totals, and the keys of its examples that are kept."""
         outcomes = self.pipeline.outcomes(chunk.rows())
         examples, report, columns = self.pipeline.collect(outcomes)
         wholes = [(outcome, whole) for outcome in outcomes if (whole := _uncut(outcome))]
@@ -367,7 +367,7 @@ class _ChunkTask:
             groups=_groups(outcomes),
             first_rows=list(islice(((each.origin, each.row) for each in outcomes if each.kept), _FIRST_ROWS_KEPT)),
         )
-        return totals, examples.ids
+        return totals, examples.keys
 
     def _measure(self, examples: Examples) -> np.ndarray:
         measured = np.zeros(len(examples), _EXAMPLE)
@@ -392,7 +392,7 @@ def _longest(examples: Sequence[Example]) -> int:
 
 def _digests(examples: Sequence[Example]) -> tuple[int, int]:
     """A row's hash without and with its weights, whatever type those have taken from the chunk's other rows."""
-    digest = xxhash.xxh3_64_intdigest(b"".join([each.ids.tobytes() + each.trained.tobytes() for each in examples]))
+    digest = xxhash.xxh3_64_intdigest(b"".join([each.keys.tobytes() + each.trained.tobytes() for each in examples]))
     weights = [each.weights.astype(np.float32).tobytes() for each in examples if has_fractions(each.weights)]
     return digest, xxhash.xxh3_64_intdigest(b"".join(weights), digest) if weights else digest
 

@@ -90,7 +90,7 @@ def inspect(pipeline: Pipeline, row: SourceRow) -> InspectedRow:
     shown = [pipeline.restore_cuts(fitted) for fitted in outcome.fitted if fitted.error is None]
     if not shown:  # What `seq_length` cost the row, if that is why it has no example.
         lost = [fitted.uncut for fitted in outcome.fitted if has_target(fitted.uncut)]
-        shown = [Restored(*example, np.ones(len(example.ids), bool)) for example in lost]
+        shown = [Restored(ids, weights, np.ones(len(ids), bool), images) for ids, weights, images in lost]
     return InspectedRow(
         origin=outcome.origin,
         outcome=outcome.fate,

@@ -5,7 +5,7 @@ and float32 otherwise; NumPy promotes where the two meet.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +18,8 @@ from nemo_sft.core.errors import Origin, RowError
 UNKNOWN_TOKEN = -1
 # Within these, float32 also holds a step's sum of weights, and its reciprocal.
 LEAST_WEIGHT, MOST_WEIGHT = 1e-30, 1e30
+# The keys of an image's slots start here, and that of its first slot at twice this.
+_SLOT, _HASH = -(1 << 30), (1 << 29) - 1
 
 
 def unusable(weights: np.ndarray) -> np.ndarray:
@@ -83,16 +85,67 @@ class Origins:
         return Origins(self.names, self.places[np.asarray(indices, np.int64)])
 
 
+class ImageFile(NamedTuple):
+    """An image, known by the digest of its file. The size is that of the upright picture."""
+
+    digest: str
+    width: int
+    height: int
+    # One of the two. The cache gives a path to an image that came without one.
+    path: str | None
+    content: bytes | None = None
+
+
+class PlacedImage(NamedTuple):
+    """An image whose slots are the tokens from `start` to `end`. They are never trained, and never parted."""
+
+    start: int
+    end: int
+    file: ImageFile
+
+    def moved(self, by: int) -> "PlacedImage":
+        return PlacedImage(self.start + by, self.end + by, self.file)
+
+
+def keys_of(ids: np.ndarray, images: Iterable[PlacedImage]) -> np.ndarray:
+    """The ids, with a negative hash of its image in each slot. Different images have equal ids, but not equal keys."""
+    keys = ids
+    for start, end, file in images:
+        keys = ids.copy() if keys is ids else keys
+        slots = keys[start:end]
+        slots[:] = ((slots ^ np.resize(np.frombuffer(bytes.fromhex(file.digest), "<i4"), len(slots))) & _HASH) + _SLOT
+        slots[:1] += _SLOT
+    return keys
+
+
+def is_inside_image(keys: np.ndarray) -> np.ndarray:
+    """Whether each key is of a slot other than its image's first."""
+    return (keys >= _SLOT) & (keys < UNKNOWN_TOKEN)
+
+
 class Example(NamedTuple):
     ids: np.ndarray
     weights: np.ndarray
+    images: Sequence[PlacedImage] = ()
+
+    @property
+    def keys(self) -> np.ndarray:
+        """What examples are compared by."""
+        return keys_of(self.ids, self.images)
 
     @property
     def trained(self) -> np.ndarray:
         return self.weights.astype(bool, copy=False)
 
     def cut(self, length: int) -> "Example":
-        return Example(self.ids[:length], self.weights[:length])
+        return Example(self.ids[:length], self.weights[:length], [each for each in self.images if each.end <= length])
+
+    def only(self, tokens: np.ndarray) -> "Example":
+        """The tokens at these sorted places, which hold all of an image's slots or none."""
+        starts = [int(tokens.searchsorted(image.start)) for image in self.images]
+        placed = zip(self.images, starts, strict=True)
+        images = [each.moved(at - each.start) for each, at in placed if each.start in tokens[at : at + 1]]
+        return Example(self.ids[tokens], self.weights[tokens], images)
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,25 +160,30 @@ class Examples:
     offsets: np.ndarray  # int64, from 0
     # Left out where examples are read only to fill a batch.
     origins: Origins | None = None
+    # For each example, as `Example` has them; None for data that has no image.
+    images: Sequence[Sequence[PlacedImage]] | None = None
 
     @classmethod
     def join(cls, examples: Sequence[Example], origins: Origins | None = None) -> "Examples":
         offsets = offsets_of([len(example.ids) for example in examples])
         if not examples:
             return cls(np.zeros(0, np.int32), np.zeros(0, bool), offsets, Origins.of([]))
-        ids, weights = zip(*examples, strict=True)
-        joined = cls(np.concatenate(ids).astype(np.int32, copy=False), np.concatenate(weights), offsets, origins)
+        ids, weights, images = zip(*examples, strict=True)
+        tokens = np.concatenate(ids).astype(np.int32, copy=False), np.concatenate(weights)
+        joined = cls(*tokens, offsets, origins, images if any(images) else None)
         joined.weights[offsets[:-1][joined.lengths > 0]] = 0
         return joined
 
     @classmethod
     def concatenate(cls, parts: Sequence["Examples"]) -> "Examples":
         origins = [part.origins for part in parts if part.origins is not None]
+        has_images = any(part.images is not None for part in parts)
         return cls(
             np.concatenate([part.ids for part in parts]),
             np.concatenate([part.weights for part in parts]),
             offsets_of(np.concatenate([part.lengths for part in parts])),
             Origins.concatenate(origins) if len(origins) == len(parts) else None,
+            [own for part in parts for own in part.images or [()] * len(part)] if has_images else None,
         )
 
     def __len__(self) -> int:
@@ -133,7 +191,7 @@ class Examples:
 
     def __getitem__(self, index: int) -> Example:
         start, end = self.offsets[index], self.offsets[index + 1]
-        return Example(self.ids[start:end], self.weights[start:end])
+        return Example(self.ids[start:end], self.weights[start:end], self.images[index] if self.images else ())
 
     def __iter__(self) -> Iterator[Example]:
         return map(self.__getitem__, range(len(self)))
@@ -141,6 +199,21 @@ class Examples:
     @property
     def trained(self) -> np.ndarray:
         return self.weights.astype(bool, copy=False)
+
+    @property
+    def keys(self) -> np.ndarray:
+        """Each example's `keys`, end to end."""
+        if not self.images:
+            return self.ids
+        placed = zip(self.images, self.offsets.tolist(), strict=False)
+        return keys_of(self.ids, (image.moved(start) for own, start in placed for image in own))
+
+    @property
+    def image_slots(self) -> np.ndarray | None:
+        """How many of each example's tokens are slots, which is a measure of its pixels."""
+        if self.images is None:
+            return None
+        return np.array([sum(end - start for start, end, _ in own) for own in self.images], np.int32)
 
     @property
     def lengths(self) -> np.ndarray:
@@ -160,7 +233,7 @@ class Examples:
         return None if self.weights.dtype == bool else sum_by_row(self.weights, self.offsets, np.float64)
 
     def checksum(self) -> str:
-        parts = (np.ascontiguousarray(part).data for part in (self.lengths, self.ids, self.weights))
+        parts = (np.ascontiguousarray(part).data for part in (self.lengths, self.keys, self.weights))
         return xxhash.xxh3_64_hexdigest(b"".join(map(xxhash.xxh3_64_digest, parts)))
 
     def origins_of(self, indices: np.ndarray) -> Origins:
@@ -170,4 +243,5 @@ class Examples:
 
     def take(self, indices: Sequence[int] | np.ndarray) -> "Examples":
         origins = None if self.origins is None else self.origins.take(indices)
-        return Examples.join([self[index] for index in indices], origins)
+        taken = Examples.join([self[index] for index in indices], origins)
+        return taken if self.images is None else replace(taken, images=[self.images[index] for index in indices])

@@ -208,6 +208,12 @@ class SquadOptions(TypedDict, total=False):
     """Train each reply exactly as served (the default), render a conversation whole, or render rounds alone."""
     special_tokens_in_text: Annotated[Literal["escape", "keep", "error", None], Option(Stage.TEXT)]
     """A typed control token stays text, becomes the token, or is refused. By default only turn tokens stay text."""
+    image_root: Annotated[str | os.PathLike | None, Option(Stage.TEXT, in_key=False)]
+    """The folder where relative paths of images start. By default, the data file's folder."""
+    allow_image_urls: Annotated[bool, Option(Stage.TEXT, False)]
+    """Fetch the images that rows give as URLs."""
+    max_image_pixels: Annotated[int | None, Option(Stage.TEXT)]
+    """The most pixels that an image may have. By default, 80 million."""
     preprocessing: Annotated[Any, Option(Stage.TEXT)]
     """A PromptCompletionSFTPreprocessingConfig, to tokenise prompt and completion apart as Megatron-Bridge does."""
 

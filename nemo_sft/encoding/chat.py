@@ -51,7 +51,7 @@ class ChatDrafter:
         self._options, self._tokenizer, self._paths = options, tokenizer, paths
         self._history, self._overflow = options.history_rule, options.overflow_rule
         self._marker = options.start_of_turn_token
-        self._inputs = ChatInputs(tokenizer.vocabulary, templates, options, date, paths)
+        self._inputs = ChatInputs(tokenizer, templates, options, date, paths)
         self._template_for = self._inputs.cache.template_for
 
         def encode(text: str) -> list[int]:

@@ -23,12 +23,13 @@ from nemo_sft.encoding.control_tokens import (
 )
 from nemo_sft.encoding.weights import clipped, is_trained
 from nemo_sft.formats.tools import split_tagged
+from nemo_sft.images.marks import PARTS_PRELUDE, PARTS_VARIABLE, with_image_parts
 from nemo_sft.templates.boundaries import TagMatcher
 from nemo_sft.templates.cache import LearnedTemplate, TemplateCache
 from nemo_sft.templates.reasoning import switches_of
 from nemo_sft.templates.rendering import ChatTemplate, Templates, choose_templates
 from nemo_sft.templates.traits import probe_tools
-from nemo_sft.tokenization.interface import Vocabulary
+from nemo_sft.tokenization.interface import Tokenizer
 
 _RESULT_TAG = "<tool_response>"
 
@@ -37,14 +38,18 @@ class ChatInputs:
     """Adapts rows to their template: its roles, its place for reasoning, its thinking switch, its control tokens."""
 
     def __init__(
-        self, vocabulary: Vocabulary, templates: Templates, options: Options, date: datetime, paths: Counter[str]
+        self, tokenizer: Tokenizer, templates: Templates, options: Options, date: datetime, paths: Counter[str]
     ) -> None:
+        vocabulary, self._image_tokens = tokenizer.vocabulary, list(tokenizer.images.tokens if tokenizer.images else ())
         self._templates = templates
         self._tags_results = any(_RESULT_TAG in source for source in templates.values())
         self._options = options
         variables = {**vocabulary.template_variables, **(options.chat_template_kwargs or {})}
         self.control = control = control_tokens(vocabulary.added_tokens, templates.values())
         as_served = options.history_rule == "split"
+        if tokenizer.images:
+            templates = {name: PARTS_PRELUDE + source for name, source in templates.items()}
+            variables[PARTS_VARIABLE] = with_image_parts
         self.cache = TemplateCache(
             templates, variables, TagMatcher(control), date, paths, fast=options.fast, as_served=as_served
         )
@@ -65,7 +70,10 @@ class ChatInputs:
     @cached_property
     def typed(self) -> TypedTokens:
         nameable = self._nameable_tags if self._options.special_tokens_in_text is None else ()
-        return TypedTokens(self._escaped, self._added, self._eos, nameable)
+        escaped = () if self._options.special_tokens_in_text == "keep" else self._escaped
+        # A slot that no image fills would stop the model, so an image's token is text whatever the option says.
+        tokens = dict.fromkeys([*escaped, *self._image_tokens])
+        return TypedTokens(tokens, self._added, self._eos, set(nameable).difference(self._image_tokens))
 
     @cached_property
     def _defaults(self) -> list[LearnedTemplate]:
@@ -170,7 +178,7 @@ class ChatInputs:
 
     def hide_typed_tokens(self, conversation: Conversation) -> tuple[Conversation, str]:
         """The conversation with a stand-in for each typed control token; and the stand-ins' prefix, or "" if none."""
-        if self._options.special_tokens_in_text == "keep":
+        if self._options.special_tokens_in_text == "keep" and not self._image_tokens:
             return conversation, ""
         blanked, typed = self.typed.hide(conversation, "0" * len(STAND_IN))
         if not typed:

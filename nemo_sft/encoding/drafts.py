@@ -10,6 +10,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from nemo_sft.core.conversation import Conversation, Weight
+from nemo_sft.core.examples import PlacedImage
+from nemo_sft.encoding.image_slots import ImageSlots
 from nemo_sft.tokenization.interface import Encoded, MarkedText, Tokenizer, TokenRange, Vocabulary
 from nemo_sft.tokenization.long_text import WIDTH, LongText
 
@@ -64,6 +66,7 @@ class Authored(NamedTuple):
     ids: np.ndarray
     authors: Sequence[Author]
     ranges: Sequence[TokenRange]
+    images: Sequence[PlacedImage] = ()
 
     @property
     def completion_start(self) -> int:
@@ -77,7 +80,11 @@ def shifted(ranges: Sequence[TokenRange], by: int) -> Sequence[TokenRange]:
 
 def tokenize(drafts: Sequence[Draft], tokenizer: Tokenizer) -> tuple[Iterator[Authored], int]:
     """The drafts' tokens, each assembled only when it is asked for; and how many texts the tokenizer was given."""
-    texts = [text for draft in drafts for text in draft.texts]
+    if images := tokenizer.images:
+        expanded = [ImageSlots(images, draft.conversation, draft.texts, draft.chat) for draft in drafts]
+        texts = [text for each in expanded for text in each.texts]
+    else:
+        texts = [text for draft in drafts for text in draft.texts]
     long = {}
     if tokenizer.finds_spans_quickly:
         long = {at: LongText(text, tokenizer) for at, text in enumerate(texts) if len(text.text) > 2 * WIDTH}
@@ -85,7 +92,14 @@ def tokenize(drafts: Sequence[Draft], tokenizer: Tokenizer) -> tuple[Iterator[Au
     for at, text in long.items():
         encoded.insert(at, text.encode())
     given = len(texts) + sum(text.pieces_read - 1 for text in long.values())
-    return map(_assemble, drafts, repeat(iter(encoded)), repeat(tokenizer.vocabulary)), given
+    authored = map(_assemble, drafts, repeat(iter(encoded)), repeat(tokenizer.vocabulary))
+    # A draft that fails must do so here, before any other row has taken its tokens.
+    return (iter(list(map(_with_slots, authored, expanded))) if images else authored), given
+
+
+def _with_slots(authored: Authored, slots: ImageSlots) -> Authored:
+    ids, ranges, images = slots.filled(authored.ids, authored.ranges)
+    return authored._replace(ids=ids, ranges=ranges, images=images)
 
 
 def join_parts(draft: Draft, joining: Joining, prompt: Encoded, completion: Encoded) -> Authored:
@@ -122,7 +136,7 @@ def _joined(parts: list[Encoded], draft: Draft) -> Encoded:
 
 def _framed_plain(body: Authored, vocabulary: Vocabulary) -> Authored:
     """Add the tokenizer's usual BOS and one EOS, unless the text has its own."""
-    draft, ids, authors, ranges = body
+    draft, ids, authors, ranges, _ = body
     prefix, suffix = vocabulary.prefix_ids, vocabulary.suffix_ids
     if prefix and tuple(ids[: len(prefix)].tolist()) == prefix:
         prefix = ()

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from nemo_sft.core.conversation import Conversation, PlainText, Weight, require_requests
 from nemo_sft.core.errors import RowError
-from nemo_sft.core.examples import Example
+from nemo_sft.core.examples import Example, ImageFile
 from nemo_sft.core.options import Options
 from nemo_sft.encoding.chat import ChatDrafter
 from nemo_sft.encoding.control_tokens import TypedTokens, split_stop, text_ends
@@ -19,6 +19,8 @@ from nemo_sft.encoding.weights import (
     is_trained,
     parts_of,
 )
+from nemo_sft.images.files import ImageOpener
+from nemo_sft.images.reading import Source
 from nemo_sft.templates.rendering import Templates, variables_of
 from nemo_sft.tokenization.interface import MarkedText, Tokenizer, Vocabulary
 
@@ -34,8 +36,16 @@ class Candidate(NamedTuple):
 
 
 class Encoder:
-    def __init__(self, tokenizer: Tokenizer, templates: Templates, options: Options, date: datetime) -> None:
-        self.tokenizer = tokenizer
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        templates: Templates,
+        options: Options,
+        date: datetime,
+        opener: ImageOpener | None = None,
+    ) -> None:
+        """`opener` is there for a processor's tokenizer."""
+        self.tokenizer, self._opener = tokenizer, opener
         self._templates = templates
         self.options = options
         self.weigher = Weigher(options.loss_on, options.skipped_tokens)
@@ -68,6 +78,16 @@ class Encoder:
         if self.chat is None or conversation.prefers_chat or self.options.chat_template is not None:
             return self.chat is not None
         return not any(m.role == "user" and self.chat.is_templated(m.content) for m in conversation.messages)
+
+    def opened(self, images: Sequence[Source]) -> list[ImageFile]:
+        """A row's images as checked files."""
+        if self._opener is None:
+            raise RowError(
+                "it has an image, and a tokenizer takes only text. Pass the model's processor in its place, from "
+                "AutoProcessor.from_pretrained; or name the image's column in `ignore` to train on the text alone.",
+                "media",
+            )
+        return list(map(self._opener.open, images))
 
     def with_thinking(self, conversations: Sequence[Conversation]) -> Sequence[Conversation]:
         """Conversations that must share one prompt, with the template's thinking on if any of them reasons."""

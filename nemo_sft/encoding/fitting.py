@@ -9,7 +9,7 @@ import numpy as np
 
 from nemo_sft.core.conversation import Conversation
 from nemo_sft.core.errors import RowError
-from nemo_sft.core.examples import Example
+from nemo_sft.core.examples import Example, PlacedImage
 from nemo_sft.encoding.chat import ChatDrafter
 from nemo_sft.encoding.drafts import CONTEXT, Authored, Draft
 from nemo_sft.encoding.encoder import Candidate, Encoder
@@ -156,9 +156,13 @@ class Fitter:
                 "too_long",
             )
         shorter, removed = self._truncate(whole, limit)
-        (ids, weights), notes, authored, _ = shorter
+        (ids, weights, images), notes, authored, _ = shorter
         reach = limit + 1 + sum(end - start for unit, start, end in removed if unit == "tokens")
         (left,) = is_kept(min(len(ids), reach), removed).nonzero()
+        for start, end, _ in reversed(images):
+            # An image goes whole, with the token that opens it. No example ends in a slot, which a shift would lose.
+            if len(left) > limit and start - 1 <= left[limit - 1] < end:
+                limit = max(int(left.searchsorted(start - 1)), 1)
         notes = [*notes, "truncated"]
         if whole.authored and authored and _loses_replies(whole.authored, authored, int(left[:limit][-1])):
             notes.append("replies_cut_off")
@@ -170,7 +174,7 @@ class Fitter:
             if weights[around].all() and not (authored and plain and around[0] < authored.completion_start):
                 notes.append("cut_inside_answer")
                 notes += ["cut_inside_reasoning"] * (authored is not None and self._cuts_reasoning(authored, around[1]))
-        return Example(ids[left[:limit]], weights[left[:limit]]), notes, Cut(whole, shorter, removed)
+        return shorter.example.only(left[:limit]), notes, Cut(whole, shorter, removed)
 
     def _cuts_reasoning(self, authored: Authored, first_lost: int) -> bool:
         """Whether the tail that is cut holds the end of a reply's reasoning."""
@@ -255,14 +259,17 @@ class Restored(NamedTuple):
     weights: np.ndarray
     # The tokens that are not cut are exactly the example.
     cut: np.ndarray
+    # In order, also those that are cut.
+    images: Sequence[PlacedImage] = ()
 
 
 def restore_cuts(fitted: Fitted, encoder: Encoder) -> Restored:
     """The example with the tokens that were cut put back in their places, for `inspect` to show."""
     if fitted.cut is None:
-        return Restored(*fitted.example, np.zeros(len(fitted.example.ids), bool))
+        ids, weights, images = fitted.example
+        return Restored(ids, weights, np.zeros(len(ids), bool), images)
     whole, shorter, removed = fitted.cut
-    ids = shorter.example.ids
+    ids, _, images = shorter.example
     cut = ~is_kept(len(ids), removed)
     weights = np.zeros(len(ids), fitted.example.weights.dtype)
     weights[~cut] = fitted.example.weights
@@ -273,8 +280,10 @@ def restore_cuts(fitted: Fitted, encoder: Encoder) -> Restored:
         for at, start, end in sorted(place(whole.authored, shorter.authored, redrafted, encoder), reverse=True):
             gone, at = whole.example.ids[start:end], min(max(at, 0), len(shorter.example.ids))
             ids = np.insert(ids, at, gone)
+            images = [each.moved(len(gone) * (each.start >= at)) for each in images]
+            images += [each.moved(at - start) for each in whole.example.images if start <= each.start < end]
             weights, cut = np.insert(weights, [at] * len(gone), 0), np.insert(cut, [at] * len(gone), True)
-    return Restored(ids, weights, cut)
+    return Restored(ids, weights, cut, sorted(images))
 
 
 def _context_tokens(

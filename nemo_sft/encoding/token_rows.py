@@ -18,6 +18,7 @@ from nemo_sft.core.examples import LEAST_WEIGHT, MOST_WEIGHT, Example, Examples,
 from nemo_sft.core.labels import IGNORE, MAX_ID, PAD_KEY, WEIGHTS_KEY, Rows, disagreements, from_rows
 from nemo_sft.core.options import Options
 from nemo_sft.encoding.weights import weightless
+from nemo_sft.images.stored import IMAGES_KEY
 from nemo_sft.tokenization.interface import Vocabulary
 
 _BINARY_KEYS = ("completion_mask", "assistant_masks")
@@ -26,7 +27,7 @@ _IGNORABLE_KEYS = (WEIGHTS_KEY, "weights", "loss_scale")
 MASK_KEYS = ("loss_mask", *_BINARY_KEYS, *_IGNORABLE_KEYS)
 _UNREAD_BOUNDARY_KEYS = ("cu_seqlens", "cu_seqlens_q", "cu_seq_lens_q", "seq_idx")
 BOUNDARY_KEYS = ("seq_start_id", "seq_lengths", "seq_lens", "position_ids", *_UNREAD_BOUNDARY_KEYS)
-TOKEN_KEYS = ("input_ids", "labels", "attention_mask", PAD_KEY, *BOUNDARY_KEYS, *MASK_KEYS)
+TOKEN_KEYS = ("input_ids", "labels", "attention_mask", PAD_KEY, IMAGES_KEY, *BOUNDARY_KEYS, *MASK_KEYS)
 PADDING_INSIDE = "its attention_mask has zeros between real tokens. Pad at the ends only; mask the loss with labels."
 WEIGHTS_WANTED = f"must hold weights, each 0 or from {LEAST_WEIGHT:g} to {MOST_WEIGHT:g}"
 TRAINED_PADDING = f"it has labels where its attention_mask marks padding. Set them to {IGNORE}, or mend the mask."

@@ -25,7 +25,8 @@ from nemo_sft.core.errors import OptionError
 from nemo_sft.encoding.drafts import CONTEXT, Authored, Draft, Joining
 from nemo_sft.encoding.search import most_that_fits, outwards_from
 from nemo_sft.encoding.weights import is_trained
-from nemo_sft.tokenization.interface import Span, Tokenizer
+from nemo_sft.images.marks import MARK
+from nemo_sft.tokenization.interface import Span, Tokenizer, touches
 
 # Up to the next space, in scripts that have spaces: those before the CJK blocks.
 _REST_OF_WORD = re.compile("[!-\u2e7f]{0,24} ")
@@ -264,7 +265,10 @@ def _token_parts(whole: Authored, reply_start: int, tokenize: Callable[[Draft], 
         span: (first + straddles, min(last, reply_start))
         for span, (first, last, straddles) in zip(spans, tokenize(marked).ranges, strict=False)
     }
-    return _Parts(*([tokens[span] for span in own if tokens[span][0] < tokens[span][1]] for own in parts))
+    # A short text may also be found within the name of an image's token.
+    slots = [image[:2] for image in whole.images]
+    spans = [span for span, (first, last) in tokens.items() if first < last and not touches(slots, first, last)]
+    return _Parts(*([tokens[span] for span in own if span in spans] for own in parts))
 
 
 def _text_parts(draft: Draft) -> _Parts:
@@ -284,6 +288,7 @@ def _text_parts(draft: Draft) -> _Parts:
             at = last_exchange
         material = conversation.material if index == asked else ""
         for own, said in ((parts.requests, message.content.removesuffix(material)), (parts.material, material)):
-            if (said := said.strip()) and (found := text.find(said, at)) >= 0:
-                own.append((found, at := found + len(said)))
+            for piece in MARK.split(said)[::2]:  # An image is never cut from a request that is kept.
+                if (piece := piece.strip()) and (found := text.find(piece, at)) >= 0:
+                    own.append((found, at := found + len(piece)))
     return parts

@@ -142,7 +142,7 @@ class Weigher:
 
     def weigh(self, authored: Authored) -> tuple[Example, Sequence[str]]:
         """The example, in which a shared token weighs as its heaviest author; and the notes on what is trained."""
-        draft, ids, authors, ranges = authored
+        draft, ids, authors, ranges, images = authored
         context = self._context(draft)
         # The spans of a chat or of segments cover all that has weight. Elsewhere the context is whatever is left.
         flags = draft.flags
@@ -165,13 +165,15 @@ class Weigher:
                 else:
                     weights, fractional = weights.astype(np.float64, copy=False), True
                     weights[first:last] = np.maximum(weights[first:last], weight)
-        return Example(ids, weights), notes
+        for start, end, _ in images:
+            weights[start:end] = 0
+        return Example(ids, weights, images), notes
 
     def skip(self, example: Example) -> Example:
         """Apply `skipped_tokens`, which holds for rows that came with weights of their own too."""
         if not self._skipped:
             return example
-        return Example(example.ids, example.weights * ~np.isin(example.ids, self._skipped))
+        return example._replace(weights=example.weights * ~np.isin(example.ids, self._skipped))
 
     def may_be_empty(self, draft: Draft) -> bool:
         """Whether the row asks for nothing in particular to be trained, so that having no target is no fault."""
@@ -211,13 +213,15 @@ def scaled(example: Example, row_weight: float, options: Options, spared: np.nda
         prompt = (weights == 0) & ~np.isin(ids, [UNKNOWN_TOKEN, *(options.skipped_tokens or ())])
         if spared is not None:
             prompt &= ~spared
+        for start, end, _ in example.images:
+            prompt[start:end] = False
         # What a template writes after the last reply prompts nothing.
         prompt[np.flatnonzero(weights).max(initial=0) :] = False
         weights[prompt] = options.prompt_weight
     weights[:1] = 0
     targets = int(np.count_nonzero(weights)) or 1
     with np.errstate(over="ignore", invalid="ignore"):
-        return Example(ids, compact(weights * (row_weight / targets ** _POWERS[options.weigh_by])))
+        return example._replace(weights=compact(weights * (row_weight / targets ** _POWERS[options.weigh_by])))
 
 
 def weightless() -> RowError:

@@ -17,20 +17,22 @@ from nemo_sft.formats.values import (
     fold_keys,
     fold_name,
     has_value,
+    is_missing,
     outline,
+    parsed_if_possible,
     require_mapping,
     require_text,
     take_first,
 )
 from nemo_sft.formats.weights import as_bool, refuse_nan, take_flag
+from nemo_sft.images.marks import MARK
+from nemo_sft.images.reading import IMAGE_PARTS, PAYLOAD_KEYS, InColumn, Source, source_of, unsupported_media
 
 TEXT_KEYS = ("content", "value", "text", "refusal")
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
-MEDIA_KEYS = frozenset({"image", "images", "image_url", "audio", "audios", "video", "videos"})
-_MEDIA_PARTS = MEDIA_KEYS.union(
-    ("input_image", "input_audio", "audio_url", "video_url", "file", "input_file", "document"),
-    ("inline_data", "inlinedata", "file_data", "filedata"),
-)
+AUDIO_AND_VIDEO = frozenset({"audio", "audios", "video", "videos"})
+MEDIA_KEYS = AUDIO_AND_VIDEO | {"image", "images", "image_url"}
+_REFUSED_PARTS = AUDIO_AND_VIDEO | {"images", "input_audio", "audio_url", "video_url", "file", "input_file", "document"}
 ANTHROPIC, BEDROCK = "Anthropic messages", "Bedrock Converse"
 # What stands between parts: Vertex makes each system part a paragraph, and vLLM each part of a request a line.
 PARAGRAPH, LINE = "\n\n", "\n"
@@ -63,9 +65,9 @@ def read_parts(content: Any, where: str, fields: Fields, is_reply: bool = False)
         kind = fold_name(keys["type"]) if "type" in keys else next((key for key in keys if key in _UNTYPED), "text")
         for key in fields.ignored_keys.intersection(keys).difference((kind, "type"), _PAYLOAD):
             del keys[key]
-        refuse_media(keys, what)
-        if kind in _MEDIA_PARTS:
-            raise _media_error(what, kind)
+        refuse_media(keys, what, AUDIO_AND_VIDEO if kind in IMAGE_PARTS else MEDIA_KEYS)
+        if kind in _REFUSED_PARTS:
+            raise unsupported_media(what, kind)
         if kind not in _PARTS:
             raise RowError(
                 f"{what} has the type {kind[:50]!r}. Make it text, reasoning or a tool's call or result "
@@ -113,8 +115,8 @@ def with_separators(parts: list[ContentPart], separator: str, is_reply: bool = F
 
 
 def needed_separator(before: str, after: str, separator: str) -> str:
-    """The separator, unless the two texts have whitespace between them already."""
-    return separator if before[-1:].strip() and after[:1].strip() else ""
+    """The separator, unless the two texts have whitespace between them already, or an image, which a template sets off."""
+    return separator if before[-1:].strip() and after[:1].strip() and not MARK.search(before[-1] + after[0]) else ""
 
 
 def split_reasoning(text: str) -> tuple[str, str]:
@@ -124,20 +126,23 @@ def split_reasoning(text: str) -> tuple[str, str]:
     return (reasoning.strip("\n"), rest) if closed and not before.strip() else ("", text)
 
 
-def refuse_media(keys: Mapping[str, Any], where: str) -> None:
-    """Raise if a row, a message or a part has an image, audio or video under one of its keys."""
-    if not MEDIA_KEYS.isdisjoint(keys):
-        for key in sorted(MEDIA_KEYS.intersection(keys)):
+def refuse_media(keys: Mapping[str, Any], where: str, names: frozenset[str] = MEDIA_KEYS) -> None:
+    """Raise if a row, a message or a part has a value under one of these names, where nothing reads an image."""
+    if not names.isdisjoint(keys):
+        for key in sorted(names.intersection(keys)):
+            if has_value(keys[key]) and key in AUDIO_AND_VIDEO:
+                raise unsupported_media(where, key)
             if has_value(keys[key]):
-                raise _media_error(where, key)
+                raise RowError(
+                    f'{where} has {key!r} where no image is read. Give it a part of the type "image".', "media"
+                )
 
 
-def _media_error(where: str, kind: str) -> RowError:
-    return RowError(
-        f"{where} holds {kind!r} content. Only text is supported, not images, audio or video; "
-        "remove it to train on the text alone.",
-        "media",
-    )
+def listed_images(value: Any, what: str) -> list[Source]:
+    """The images of a column or a message's key, which holds one or a list."""
+    value = parsed_if_possible(value)
+    items = value if isinstance(value, list | tuple) else [value]
+    return [source_of(item, what) for item in items if not is_missing(item)]
 
 
 # One reader for each kind of part
@@ -179,13 +184,12 @@ def _result(keys: Keys, kind: str, what: str, fields: Fields) -> ContentPart:
     written = require_mapping(keys.pop(kind), what) if kind in keys else None
     inner = keys if written is None else fold_keys(written)
     links = {"tool_call_id": take_first(inner, ("tool_use_id", "tooluseid", "id")), "name": inner.pop("name", None)}
-    if has_value(inner.get("parts")):
-        # Gemini attaches media to a result here, and reading them refuses them.
-        read_parts(inner["parts"], what, fields)
     if "response" in inner:
         content = _json_text(inner.pop("response"), what, fields)
     else:
         content = read_text(take_first(inner, TEXT_KEYS, ""), what, fields, LINE)
+    if has_value(attached := inner.pop("parts", None)):  # Gemini attaches images to a result here.
+        content += read_text(attached, what, fields, LINE)
     # No template has a place for the mark of a failed call, so only that stays behind.
     if as_bool(inner.get("is_error")) is False or str(inner.get("status")) in ("success", "completed"):
         take_first(inner, ("is_error", "status"))
@@ -193,6 +197,13 @@ def _result(keys: Keys, kind: str, what: str, fields: Fields) -> ContentPart:
         fields.leave(written, inner.keys() - _STRUCTURE)
     extra = {key: copy_json(value, what) for key, value in links.items() if value is not None}
     return ContentPart("result", result=Message("tool", content, extra=extra or None))
+
+
+def _image(keys: Keys, kind: str, what: str, fields: Fields) -> ContentPart:
+    payload = {key: value for key in PAYLOAD_KEYS if has_value(value := keys.pop(key, None))}
+    keys.pop("detail", None)  # How finely an API is to look, which is the processor's to decide here.
+    place = keys.get("index") if isinstance(keys.get("index"), int) else None
+    return ContentPart("text", fields.add_image(source_of(payload, what) if payload else InColumn(place)))
 
 
 def _json(keys: Keys, kind: str, what: str, fields: Fields) -> ContentPart:
@@ -217,9 +228,10 @@ _PARTS: dict[str, Callable[[Keys, str, str, Fields], ContentPart | None]] = {
     **dict.fromkeys(("tool_call", "tool_use", "tooluse", "function_call", "functioncall"), _call),
     **dict.fromkeys(("tool_result", "toolresult", "function_response", "functionresponse"), _result),
     "json": _json,
+    **dict.fromkeys(IMAGE_PARTS, _image),
     **dict.fromkeys(("redacted_thinking", "cachepoint"), _nothing),
 }
-_UNTYPED = _MEDIA_PARTS.union(_PARTS).difference(REASONING_KEYS)
+_UNTYPED = _REFUSED_PARTS.union(_PARTS).difference(REASONING_KEYS)
 # Ignoring a column of one of these names must not empty the parts.
 _PAYLOAD = (*TEXT_KEYS, *REASONING_KEYS, "thought", "id", "name", "input", "arguments", "response")
 # The format that a kind of part gives away.

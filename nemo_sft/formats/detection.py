@@ -112,6 +112,8 @@ _FORMATS = (
 )
 _SURE_FORMATS = tuple(format for format in _FORMATS if format.is_sure)
 _NAMES = frozenset(name for format in _FORMATS for name in (*format.needs, *format.optional)) - {"solution"}
+# The names in `columns` that have no part in choosing a format.
+OF_ANY_FORMAT = frozenset({"weight", "image", "images"})
 REQUEST_COLUMNS = ("question", "query", "problem", "instruction", "input")
 # A table's header often names all of a column's cells.
 _SINGULARS = {
@@ -218,13 +220,13 @@ def _target_columns(columns: Collection[str]) -> list[str]:
 def check_columns(columns: Mapping[str, str]) -> None:
     """Raise `OptionError` unless some format has all the names that the option `columns` maps."""
     example = 'It maps our name to yours, as in columns={"prompt": "q", "completion": "a"}.'
-    ours = {*_NAMES, "weight"}
+    ours = _NAMES | OF_ANY_FORMAT
     for name, column in columns.items():
         if name not in ours:
             raise OptionError(f"columns has the unknown key {name!r}. {example} Ours are: {', '.join(sorted(ours))}.")
         if not isinstance(column, str):
             raise OptionError(f"columns[{name!r}] must name one column, not {column!r}. {example}")
-    if not any(_uses(format, columns.keys() - {"weight"}) for format in _FORMATS):
+    if not any(_uses(format, columns.keys() - OF_ANY_FORMAT) for format in _FORMATS):
         raise OptionError(f"No format has the columns {list(columns)} together. {_list_formats()}")
 
 

@@ -19,6 +19,8 @@ from nemo_sft.formats.values import (
     require_answer,
     require_text,
 )
+from nemo_sft.images.marks import mark_of
+from nemo_sft.images.reading import Source
 
 # The keys and indices that a dotted path such as "turns.0.text" leads through.
 KeyPath = tuple[Any, ...]
@@ -41,6 +43,9 @@ class Fields:
     A reader asks for a column by our name for it, such as "question", which `bind` may have tied to the row's "query".
     `take`, `text` and `answer` count the column as used, and `peek` does not.
     """
+
+    # The images of the parts that have been read, which `add_image` numbers.
+    images: tuple[Source, ...] = ()
 
     def __init__(self, row: Mapping[Any, Any], options: Options) -> None:
         self.row, self.options = row, options
@@ -153,6 +158,11 @@ class Fields:
         """Take a column that must be a string. A column that the row lacks gives an empty string."""
         value = self.take(name, "")
         return value if type(value) is str and value.isascii() else require_text(value, repr(self.spelling(name)))
+
+    def add_image(self, source: Source) -> str:
+        """The mark that stands for this image in a message's text."""
+        self.images += (source,)
+        return mark_of(len(self.images) - 1)
 
     def unwrap(self, name: str, wrapper: Mapping[Any, Any], wanted: Collection[str]) -> None:
         """Treat the `wanted` keys of a column's object, such as a request's "tools", as columns of the row."""

@@ -20,6 +20,7 @@ from nemo_sft.formats.content import (
     TEXT_KEYS,
     ContentPart,
     Keys,
+    listed_images,
     needed_separator,
     read_parts,
     refuse_media,
@@ -52,6 +53,7 @@ from nemo_sft.formats.values import (
     take_first,
 )
 from nemo_sft.formats.weights import as_bool, multiply_weights, read_train_detail, refuse_nan, spans_of, take_flag
+from nemo_sft.images.reading import with_marks
 
 # Flags on a prefill: the start of a reply, which the next message continues.
 PREFILL_KEYS = ("prefix", "partial")
@@ -139,6 +141,7 @@ def _read_item(item: Any, where: str, fields: Fields) -> list[_Entry]:
 
 def _read_message(role: str, content: Any, keys: Keys, where: str, fields: Fields) -> list[_Entry]:
     """The entry's message, preceded by a tool message for each result among its parts."""
+    attached = take_first(keys, ("images", "image"))  # As Ollama has them.
     refuse_media(keys, where)
     is_call, is_reply = role == CALL, role in (CALL, "assistant")
     has_piece_flag = "loss" in keys or "loss_scale" in keys
@@ -167,6 +170,8 @@ def _read_message(role: str, content: Any, keys: Keys, where: str, fields: Field
     elif content is not None:
         separator = PARAGRAPH if role in INSTRUCTING_ROLES else LINE
         parts += with_separators(read_parts(content, where, fields, is_reply), separator, is_reply)
+    if has_value(attached):
+        parts = _with_images(parts, list(map(fields.add_image, listed_images(attached, where))), where)
     own = [part for part in parts if not part.result]
     _fill(message, own, keys.pop("train_detail", None), where)
     if (message.tool_calls or message.reasoning) and not is_reply:
@@ -183,6 +188,12 @@ def _read_message(role: str, content: Any, keys: Keys, where: str, fields: Field
         )
     results = [_Entry(_result_within(message, part.result, part.train)) for part in parts if part.result]
     return results if results and not message.content else [*results, _Entry(message, is_call, is_open, has_piece_flag)]
+
+
+def _with_images(parts: list[ContentPart], marks: list[str], where: str) -> list[ContentPart]:
+    parts = [ContentPart("text", train=parts[0].train if parts else None), *parts]
+    texts = with_marks([part.text for part in parts], marks, where.lower())
+    return [part._replace(text=text) for part, text in zip(parts, texts, strict=True)]
 
 
 def _take_reasoning(keys: Keys, where: str, fields: Fields) -> list[ContentPart]:

@@ -5,9 +5,18 @@ from collections.abc import Mapping
 from typing import Any
 
 from nemo_sft.core.conversation import Conversation, Pair, require_requests
+from nemo_sft.core.errors import RowError
 from nemo_sft.core.options import Options
-from nemo_sft.formats.content import refuse_media, split_reasoning
-from nemo_sft.formats.detection import PREFERENCE, RUNNING_TEXT, Match, detect, unrecognised, without_foreign_nulls
+from nemo_sft.formats.content import AUDIO_AND_VIDEO, listed_images, refuse_media, split_reasoning
+from nemo_sft.formats.detection import (
+    OF_ANY_FORMAT,
+    PREFERENCE,
+    RUNNING_TEXT,
+    Match,
+    detect,
+    unrecognised,
+    without_foreign_nulls,
+)
 from nemo_sft.formats.fields import Fields
 from nemo_sft.formats.pairs import REJECTED, read_both_sides
 from nemo_sft.formats.values import (
@@ -20,12 +29,18 @@ from nemo_sft.formats.values import (
     too_large,
 )
 from nemo_sft.formats.weights import ROW_WEIGHTS, VERDICTS, as_bool, check_verdict, take_row_weight
+from nemo_sft.images.reading import IMAGE_COLUMNS, place_images
 
 # Beside one of these, a reasoning column may be a judge's.
 _SCORE_COLUMNS = ("score", "rating", "grade", "verdict")
 # A reasoning column that holds one of these is a switch or a level.
 _NOT_REASONING = {"on", "off", "true", "false", "yes", "no", "none", "minimal", "low", "medium", "high", "0", "1"}
 _BESIDE_A_REQUEST = ("input", "output", "answer", "completion", "chosen")
+_NO_IMAGES_IN_PAIRS = (
+    "it has an image, which a preference pair cannot hold. Leave such rows out; or, for SFT on the chosen sides, pass "
+    'them to make_sft_dataset with a processor and preference="chosen".'
+)
+_IMAGE_COLUMNS = frozenset(IMAGE_COLUMNS)
 _TEMPLATE_COLUMNS = frozenset({"chat_template_kwargs", "documents", "enable_thinking"})
 
 
@@ -41,7 +56,14 @@ def read_passage(row: Mapping[str, Any], options: Options) -> Conversation:
 
 def read_pair(row: Mapping[str, Any], options: Options) -> Pair:
     """Read both sides of a preference row. Raise `RowError` if it has only one, or they answer different prompts."""
-    return read_both_sides(row, options, read_fields)
+    return read_both_sides(row, options, _read_side)
+
+
+def _read_side(fields: Fields) -> Conversation:
+    side = read_fields(fields)
+    if side.images:
+        raise RowError(_NO_IMAGES_IN_PAIRS, "media")
+    return side
 
 
 def _read(row: Mapping[str, Any], options: Options, passages_only: bool) -> Conversation:
@@ -54,7 +76,7 @@ def _read(row: Mapping[str, Any], options: Options, passages_only: bool) -> Conv
 
 def read_fields(fields: Fields, passages_only: bool = False) -> Conversation:
     """Read a row from its fields, which a caller may have adapted. The conversation lists the fields left unused."""
-    refuse_media(fields.values, "The row")
+    refuse_media(fields.values, "The row", AUDIO_AND_VIDEO)
     match = _match(fields, passages_only)
     fields.bind(match.names)
     if not fields.values.keys().isdisjoint(VERDICTS) and match.format not in (PREFERENCE, RUNNING_TEXT):
@@ -63,6 +85,8 @@ def read_fields(fields: Fields, passages_only: bool = False) -> Conversation:
         raise unrecognised(fields, passages_only)
     if conversation.plain and conversation.plain.completion:
         conversation.columns = _string_columns(match, fields)
+    if fields.images or not (_IMAGE_COLUMNS.isdisjoint(fields.values) and _IMAGE_COLUMNS.isdisjoint(fields.nulls)):
+        _add_images(conversation, fields)
     if conversation.messages:
         if conversation.prefers_chat:  # Without a template, a completion may stand alone.
             require_requests(conversation.messages)
@@ -88,7 +112,7 @@ def read_fields(fields: Fields, passages_only: bool = False) -> Conversation:
 def _match(fields: Fields, passages_only: bool) -> Match:
     """The row's format. Raise if it has none, or if a column that the format needs is null."""
     columns = fields.options.columns
-    mapped = tuple(name for name in columns if name != "weight") if columns else ()
+    mapped = tuple(name for name in columns if name not in OF_ANY_FORMAT) if columns else ()
     if fields.nulls:
         if "chosen" in fields.nulls and has_value(fields.peek("rejected")):
             raise fields.null_error("chosen")
@@ -105,6 +129,14 @@ def _match(fields: Fields, passages_only: bool) -> Match:
     if match.lacks:
         raise fields.null_error(match.lacks)
     return match
+
+
+def _add_images(conversation: Conversation, fields: Fields) -> None:
+    present = [name for name in IMAGE_COLUMNS if name in fields.values or name in fields.nulls]
+    column = next((name for name in present if has_value(fields.peek(name))), present[0] if present else "")
+    spelt = column and fields.spelling(column)
+    listed = listed_images(fields.take(column), repr(spelt)) if has_value(fields.peek(column)) else []
+    place_images(conversation, fields.images, listed, spelt)
 
 
 def _add_reasoning(conversation: Conversation, fields: Fields) -> None:

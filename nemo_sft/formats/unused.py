@@ -23,6 +23,7 @@ from nemo_sft.formats.fields import CHOICE_COLUMNS
 from nemo_sft.formats.messages import OTHER_CALL_KEYS
 from nemo_sft.formats.values import fold_name, parsed_if_possible
 from nemo_sft.formats.weights import FLAG_KEYS, WEIGHT_KEYS
+from nemo_sft.images.reading import image_trait
 
 Place = Literal["column", "message key", "template variable"]
 # Keys may be data themselves, and so without end.
@@ -104,6 +105,7 @@ _NAMING = _words("id model split source origin generator")
 _PROVENANCE = _words("source original orig seed raw generation system")
 # Last words, in the singular. Structure alone cannot tell a passage from an explanation.
 _MATERIAL = _words("passage paragraph article document story context background premise evidence schema table text")
+_IMAGES = _words("image images img imgs photo photos picture pictures screenshot screenshots")
 _ABOUT_LOSS = frozenset({*FLAG_KEYS, "mask"})
 _NAME_WORD = re.compile("[A-Z]+(?![a-z])|[A-Za-z][a-z]*")
 
@@ -149,6 +151,9 @@ def traits_of(value: object, conversation: Conversation, on_reply: bool, known: 
     messages = conversation.messages
     if messages and messages[-1].role != "assistant":
         yield "unanswered"
+    # Beside an image that is read, a file's name may only say where that came from.
+    if (shows := image_trait(value)) and (shows == "image" or not conversation.images):
+        yield shows
     if hasattr(value, "__len__") and not isinstance(value, str):
         items = value if isinstance(value, list | tuple) else [None]
         short = all(isinstance(item, str | Real) and len(str(item)) < _LONGEST_LABEL for item in items)
@@ -290,7 +295,7 @@ _FLAGS = {"true", "false"}
 _ON_REPLIES = {"true on a reply", "false on a reply"}
 _ROLES = {"names the user", "names the assistant"}
 # The traits that a value has beside its kind.
-_EXTRA_TRAITS = {"unanswered", "spelt out", "turns down", *_ROLES}
+_EXTRA_TRAITS = {"unanswered", "spelt out", "turns down", "image", "image's name", *_ROLES}
 _SHOWN = 12
 
 
@@ -334,6 +339,11 @@ def _is_bookkeeping(field: UnusedField) -> bool:
 
 def _fault(field: UnusedField) -> str | None:
     """What would be trained wrongly without this field, and how to mend that. None if nothing is known to be."""
+    if "image" in field.traits or ("image's name" in field.traits and not _IMAGES.isdisjoint(_name_words(field.name))):
+        return (
+            "holds images, and the replies would be trained without them. Pass a processor as the tokenizer, and "
+            f"columns={json.dumps({'images': field.name})}; join several such columns with a transform."
+        )
     if field.place == "message key":
         return None if _is_bookkeeping(field) else _fault_of_a_key(field)
     # A key within a message's part or call says nothing of the whole row.

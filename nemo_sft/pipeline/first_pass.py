@@ -17,6 +17,7 @@ import xxhash
 from nemo_sft.core.errors import Origin, Problem, RowError
 from nemo_sft.core.examples import Origins
 from nemo_sft.core.options import Options
+from nemo_sft.images.files import Stamp
 from nemo_sft.pipeline.pipeline import Pipeline, refusal
 from nemo_sft.pipeline.transforms import FAULT, Packed, Transform
 from nemo_sft.pipeline.workers import map_chunks
@@ -101,17 +102,17 @@ def chunks_to_encode(source: Source, pipeline: Pipeline) -> Iterable[Chunk]:
     if not pipeline.options.dedupe:
         return source.chunks()
     found = list(map_chunks(_Digests(pipeline), source.chunks(), source.size, pipeline.options, "Finding repeats"))
-    digests = np.concatenate([digests for digests, _, _ in found])
+    digests = np.concatenate([digests for digests, *_ in found])
     _, firsts, groups = np.unique(digests, return_index=True, return_inverse=True)
-    earliest, origins = firsts[groups], Origins.concatenate(origins for _, _, origins in found)
+    earliest, origins = firsts[groups], Origins.concatenate(origins for _, _, origins, _ in found)
 
     def thinned() -> Iterator[Chunk]:
         start = 0
-        for chunk, (_, places, _) in zip(source.chunks(), found, strict=True):
+        for chunk, (_, places, _, stamps) in zip(source.chunks(), found, strict=True):
             own = earliest[start : start + len(places)]
             repeated = own < np.arange(start, start + len(places))
             twins = dict(zip(places[repeated].tolist(), origins.take(own[repeated]), strict=True))
-            yield _ThinnedChunk(**{field.name: getattr(chunk, field.name) for field in fields(Chunk)}, twins=twins)
+            yield _ThinnedChunk(*(getattr(chunk, field.name) for field in fields(Chunk)), twins, stamps)
             start += len(places)
 
     return thinned()
@@ -121,26 +122,28 @@ def chunks_to_encode(source: Source, pipeline: Pipeline) -> Iterable[Chunk]:
 class _Digests:
     pipeline: Pipeline
 
-    def __call__(self, number: int, chunk: Chunk) -> tuple[np.ndarray, np.ndarray, Origins]:
-        """For each kept row: its digest before truncation, its place in the chunk, and its origin."""
+    def __call__(self, number: int, chunk: Chunk) -> tuple[np.ndarray, np.ndarray, Origins, dict[str, Stamp]]:
+        """For each kept row: its digest before truncation, its place in the chunk and its origin. Then images' stamps."""
         kept = {place: each for place, each in enumerate(self.pipeline.outcomes(chunk.rows())) if each.fate == "kept"}
         digests = bytearray()
         for outcome in kept.values():
             digest = xxhash.xxh3_128()
-            for ids, weights in (each.uncut for each in outcome.fitted):
-                digest.update(len(ids).to_bytes(8) + ids.tobytes() + weights[1:].tobytes())
+            for example in (each.uncut for each in outcome.fitted):
+                digest.update(len(example.ids).to_bytes(8) + example.keys.tobytes() + example.weights[1:].tobytes())
             for reading in outcome.readings:
                 if references := reading.conversation.references:
                     digest.update(ascii(references).encode())
             digests += digest.digest()
         origins = Origins.of(outcome.origin for outcome in kept.values())
-        return np.frombuffer(digests, "S16"), np.array(list(kept), np.int32), origins
+        return np.frombuffer(digests, "S16"), np.array(list(kept), np.int32), origins, self.pipeline.take_stamps()
 
 
 @dataclass(frozen=True)
 class _ThinnedChunk(Chunk):
     # By place in the chunk, the earlier row that each repeats.
     twins: Mapping[int, Origin]
+    # Of all its rows' images. A repeat is not read again, but is none once its image is edited.
+    stamps: Mapping[str, Stamp]
 
     def rows(self) -> Iterator[tuple[Origin, Any]]:
         for place, (origin, row) in enumerate(super().rows()):

@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import date, datetime
 from functools import cached_property
-from itertools import chain, islice
+from itertools import chain, groupby, islice
 from typing import Any, NamedTuple, TypeVar
 
 import pyarrow as pa
 
 from nemo_sft.core.errors import OptionError, Problem, RowError, error_for
 from nemo_sft.core.examples import Examples
-from nemo_sft.core.options import Options, local_path
+from nemo_sft.core.options import Options, Stage, local_path
 from nemo_sft.encoding.control_tokens import control_tokens
 from nemo_sft.encoding.drafts import Draft
 from nemo_sft.encoding.encoder import Encoder
@@ -23,6 +23,7 @@ from nemo_sft.encoding.tasks.base import TOKEN_IDS, Drafted, Task
 from nemo_sft.encoding.tasks.bridge import BridgeTask
 from nemo_sft.encoding.tasks.sft import SFTTask
 from nemo_sft.encoding.token_rows import labelled_rows, settle_shift
+from nemo_sft.images.files import ImageOpener, Stamp
 from nemo_sft.pipeline.accounting import FieldAccountant
 from nemo_sft.pipeline.identity import fingerprint_of
 from nemo_sft.pipeline.kept_columns import check_kept_names, kept_columns
@@ -35,7 +36,7 @@ from nemo_sft.templates.rendering import choose_templates
 from nemo_sft.tokenization.fast import FastTokenizer
 from nemo_sft.tokenization.huggingface import RustTokenizer
 from nemo_sft.tokenization.interface import Tokenizer
-from nemo_sft.tokenization.loading import TokenizerLike, adapt, load_tokenizer
+from nemo_sft.tokenization.loading import TokenizerLike, adapt, load_tokenizer, name_of
 
 Given = TypeVar("Given")
 Made = TypeVar("Made")
@@ -64,8 +65,13 @@ class Pipeline:
         options = check_options(options, task)
         tokenizer = load_tokenizer(tokenizer)
         self.tokenizer = adapt(tokenizer)
-        self.tokenizer_name = getattr(tokenizer, "name_or_path", None) or type(tokenizer).__name__
+        self.tokenizer_name = name_of(tokenizer)
         self.options = options
+        self.opener = ImageOpener(options) if self.tokenizer.images else None
+        if not self.opener and (idle := [name for name in options.changed(Stage.TEXT) if "image" in name]):
+            raise OptionError(
+                f"{idle[0]} applies to images, which need the model's processor in the tokenizer's place."
+            )
         self._templates = choose_templates(self.tokenizer.vocabulary.chat_template, options.chat_template)
         if options.chat and not self._templates:
             raise OptionError("chat=True needs a chat template, and the tokenizer has none. Pass chat_template.")
@@ -136,7 +142,7 @@ class Pipeline:
     @cached_property
     def _encoder(self) -> Encoder:
         pinned = datetime.fromisoformat(self.date) if self.date else datetime.now()
-        return Encoder(self._running_tokenizer, self._templates, self.options, pinned)
+        return Encoder(self._running_tokenizer, self._templates, self.options, pinned, self.opener)
 
     @cached_property
     def _accountant(self) -> FieldAccountant:
@@ -152,6 +158,7 @@ class Pipeline:
     def encode_rows(self, rows: Iterable[SourceRow]) -> EncodedChunk:
         """The rows' examples and report. Bad rows raise one error that lists them, unless the options drop them."""
         before = self._paths()
+        self.take_stamps()
         # Kept columns get one type a chunk.
         step = None if self.options.keep_columns else _FIRST_ROWS
         # The first chunk is counted, so that its first few rows can show whether the fast encoder is worth loading.
@@ -186,6 +193,11 @@ class Pipeline:
 
     def _outcomes(self, rows: list[SourceRow], with_uncut: bool) -> list[Outcome]:
         task = self._task
+        if self.opener and rows:  # A relative path starts at its own file's folder.
+            runs = [list(own) for _, own in groupby(rows, lambda row: row[0].source)]
+            if len(runs) > 1:
+                return [outcome for own in runs for outcome in self._outcomes(own, with_uncut)]
+            self.opener.source = rows[0][0].source
         read = _attempted(task.read, [row for _, row in rows])
         return self._finished(rows, _attempted(lambda each: task.draft(each, with_uncut=with_uncut), read))
 
@@ -227,6 +239,13 @@ class Pipeline:
             for reading in each.readings
         ]
         return EncodedChunk(examples, report, pa.table(columns | kept_columns(names, sources)))
+
+    def take_stamps(self) -> dict[str, Stamp]:
+        """The stamps of the images that rows have named since the last call, or since `encode_rows` began."""
+        if self.opener is None:
+            return {}
+        stamps, self.opener.stamps = self.opener.stamps, {}
+        return stamps
 
     def restore_cuts(self, fitted: Fitted) -> Restored:
         return restore_cuts(fitted, self._encoder)

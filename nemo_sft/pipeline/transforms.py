@@ -20,6 +20,8 @@ import numpy as np
 from nemo_sft.core.errors import Origin, RowError
 from nemo_sft.encoding.tasks.base import Row
 from nemo_sft.formats.values import MAX_NESTING, Struct, describe, fold_name, too_deep
+from nemo_sft.images.files import plain_source
+from nemo_sft.images.reading import is_pil_image
 from nemo_sft.pipeline.outcomes import SourceRow
 from nemo_sft.sources.blocks import Block
 from nemo_sft.sources.sources import Chunk
@@ -172,4 +174,16 @@ def _plain(value: Any, depth: int = 0) -> Any:
     for kind, bare in _BARE.items():
         if isinstance(value, kind):
             return bare(value)
-    return value if isinstance(value, date | time | timedelta | Decimal | UUID) else Object(type(value).__name__)
+    if is_pil_image(value):
+        return _plain_image(value)
+    is_plain = isinstance(value, date | time | timedelta | Decimal | UUID | Path)
+    return value if is_plain else Object(type(value).__name__)
+
+
+def _plain_image(image: Any) -> Any:
+    """A PIL image as the Image feature of `datasets` stores one."""
+    try:
+        source = plain_source(image)
+    except RowError:
+        return Object(f"{type(image).__name__} that cannot be read")
+    return {"bytes": source, "path": None} if isinstance(source, bytes) else {"bytes": None, "path": source}

@@ -13,6 +13,7 @@ import xxhash
 from nemo_sft.core.labels import WEIGHTS_KEY, with_its_weights
 from nemo_sft.core.options import Options
 from nemo_sft.formats.values import Struct, within_nesting
+from nemo_sft.images.files import identity_of
 from nemo_sft.sources.arrow import class_metadata, class_namers, serialise, table_blocks
 from nemo_sft.sources.blocks import BLOCK_ROWS, Block, unnumbered
 
@@ -28,11 +29,11 @@ class ListPart:
 
     def __init__(self, rows: Iterable[Any], options: Options) -> None:
         self._rows = list(map(with_its_weights, rows) if _needs_weights(options) else rows)
-        self._shows_objects = _shows_objects(options)
+        self._shows_objects, self._is_cached = _shows_objects(options), not options.streaming
         self.size: int | None = len(self._rows)
 
     def digest(self) -> str:
-        return _digest_rows(self._rows, self._shows_objects)
+        return _digest_rows(self._rows, self._shows_objects, self._is_cached)
 
     def stamp(self) -> str | None:
         return None
@@ -75,7 +76,7 @@ class ComputedPart:
 
     def digest(self) -> str:
         rows = (row for block in self.blocks(1) for _, row in block.read())
-        digest = _digest_rows(islice(rows, self._rows_hashed), self._shows_objects)
+        digest = _digest_rows(islice(rows, self._rows_hashed), self._shows_objects, self._rows_hashed is None)
         return digest + _digest_classes(self._dataset, is_cached=self._rows_hashed is None)
 
     def stamp(self) -> str | None:
@@ -130,13 +131,14 @@ def _as_structs(value: Any) -> Any:
     return [_as_structs(item) for item in value] if isinstance(value, list) else value
 
 
-def _digest_rows(rows: Iterable[Any], shows_objects: bool) -> str:
+def _digest_rows(rows: Iterable[Any], shows_objects: bool, is_cached: bool) -> str:
     """A hash of the rows' JSON, which unlike a pickle depends on the values alone.
 
-    An object that JSON cannot hold counts only by its type, unless `shows_objects`.
+    An object that JSON cannot hold counts only by its type, unless `shows_objects`. One that may be an image counts
+    by its content in the cache's key; streams' checkpoints were stored without that.
     """
     hasher = xxhash.xxh3_128(b"rows")
-    encoder = json.JSONEncoder(default=partial(_plain, shows_objects), skipkeys=True)
+    encoder = json.JSONEncoder(default=partial(_plain, shows_objects, is_cached), skipkeys=True)
     for row in rows:
         try:
             text = encoder.encode(row)
@@ -146,11 +148,13 @@ def _digest_rows(rows: Iterable[Any], shows_objects: bool) -> str:
     return hasher.hexdigest()
 
 
-def _plain(shows_objects: bool, value: Any) -> Any:
+def _plain(shows_objects: bool, is_cached: bool, value: Any) -> Any:
     if isinstance(value, Mapping):
         return dict(value)
     if hasattr(value, "tolist"):
         return value.tolist()
+    if is_cached and (identity := identity_of(value)) is not None:
+        return [None, identity]
     if not shows_objects:
         return [None, type(value).__name__]
     try:

@@ -19,6 +19,7 @@ from nemo_sft.pipeline.workers import map_chunks
 from nemo_sft.sources.blocks import BLOCK_BYTES, BLOCK_ROWS
 from nemo_sft.sources.sources import Chunk, Source
 from nemo_sft.store.cache import EXAMPLES_LISTING, Checksum, Entry, cache_key, cache_root, known_sources
+from nemo_sft.store.image_files import current_entry, image_settings, store_images
 from nemo_sft.store.public_rows import RowFormat
 from nemo_sft.store.stored import INDEX_FILE, Shard, StoredTable, index_of, shard_name, write_index
 
@@ -40,12 +41,13 @@ def store_examples(source: Source, pipeline: Pipeline, rows: RowFormat | None = 
     stamp = source.stamp()
     # The public rows' format changes no example, but kept columns are stored in the shards.
     settings = pipeline.with_options(**defaults_of(*names_at(Stage.OUTPUT))).fingerprint + repr(options.keep_columns)
+    settings += image_settings(source, pipeline)
     known = stamp and known_sources(root).read_record(cache_key(stamp))
     if known:  # Its files are untouched, so they need not be read to find the entry.
-        entry = Entry.at(root, cache_key(known["content"], settings))
+        entry = current_entry(root, cache_key(known["content"], settings), pipeline)
         lease, listing = entry.lease(), entry.listing(EXAMPLES_LISTING)
     if not known or listing is None:
-        entry = Entry.at(root, cache_key(source.fingerprint(), settings))
+        entry = current_entry(root, cache_key(source.fingerprint(), settings), pipeline)
         lease = entry.lease()
         with entry.locked(tidy=True):
             listing = entry.listing(EXAMPLES_LISTING) or _build(source, pipeline, entry, rows)
@@ -68,6 +70,7 @@ class _BuiltShard(NamedTuple):
     checksum: Checksum
     report: Report
     weighted: bool
+    has_images: bool
     fast_path_failed: bool
 
 
@@ -88,13 +91,13 @@ class _ShardTask:
         name = shard_name(number)
         if finished := self.entry.finished_file(name):
             checksum, record = finished
-            return _BuiltShard(
-                checksum, Report.from_json(record["report"]), record["weighted"], record["fast_path_failed"]
-            )
+            return _BuiltShard(checksum, Report.from_json(record["report"]), *map(record.get, _BuiltShard._fields[2:]))
         try:
             examples, report, columns = self.pipeline.encode_rows(row for chunk in work.chunks for row in chunk.rows())
         except SFTDataError as error:
             return error
+        stamps = {at: stamp for chunk in work.chunks for at, stamp in getattr(chunk, "stamps", {}).items()}
+        examples = store_images(examples, self.pipeline.take_stamps() | stamps, self.entry, name)
         parts = {chunk.name: chunk.part for chunk in work.chunks}
         places = np.zeros((0, 3), np.int64)
         if origins := examples.origins:
@@ -102,12 +105,16 @@ class _ShardTask:
             places[:, 0] = np.array([parts[name] for name in origins.names])[places[:, 0]]
         checksum = self.entry.write_table(name, Shard(examples, index_of(examples, places), columns).to_table())
         report = Report.merge([report]).renamed(lambda name: str(parts[name]))
-        built = _BuiltShard(checksum, report, examples.weights.dtype != bool, self.pipeline.fast_path_failed)
-        facts = {"report": report.to_json(), "weighted": built.weighted, "fast_path_failed": built.fast_path_failed}
-        self.entry.record_file(name, checksum, **facts)
+        facts = {
+            "weighted": examples.weights.dtype != bool,
+            "has_images": examples.images is not None,
+            "fast_path_failed": self.pipeline.fast_path_failed,
+        }
+        built = _BuiltShard(checksum, report, **facts)
+        self.entry.record_file(name, checksum, report=report.to_json(), **facts)
         # Kept columns must wait for all shards, to be given one type.
         if self.rows and len(examples) and columns is None:
-            rows = self.rows._replace(weighted=built.weighted)
+            rows = self.rows._replace(weighted=built.weighted, has_images=built.has_images)
             write_rows(self.entry, rows.file_name(number), rows.table(examples))
         return built
 
@@ -155,6 +162,7 @@ def _build(source: Source, pipeline: Pipeline, entry: Entry, rows: RowFormat | N
         shard_sizes=[shard.report.examples for shard in shards],
         report=Report.merge(shard.report for shard in shards).to_json(),
         weighted=any(shard.weighted for shard in shards),
+        has_images=any(shard.has_images for shard in shards),
         fast_path_failed=any(shard.fast_path_failed for shard in shards),
     )
 

@@ -13,13 +13,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-from datasets import Dataset, DatasetDict, DatasetInfo
+from datasets import Dataset, DatasetDict, DatasetInfo, Features
 from datasets.table import ConcatenationTable, MemoryMappedTable
 from loky import cpu_count
 
 from nemo_sft.core.arrays import offsets_of
 from nemo_sft.core.errors import SFTDataError
 from nemo_sft.core.labels import PROMPT_KEY, SIDE_MASK_KEYS, WEIGHTS_KEY
+from nemo_sft.images.stored import IMAGES_KEY, IMAGES_LINE, column_feature
 from nemo_sft.pipeline.kept_columns import require_filled
 from nemo_sft.pipeline.report import Report
 from nemo_sft.store.build import write_rows
@@ -211,7 +212,7 @@ def open_dataset(table: StoredTable, rows: RowFormat, source: object, records: S
 
     `source` is what the user gave to be prepared. `records` are lines for the description, after the report.
     """
-    rows = rows._replace(weighted=table.weight_sums is not None)
+    rows = rows._replace(weighted=table.weight_sums is not None, has_images=table.image_slots is not None)
     entry, shards = table.entry, np.flatnonzero(np.diff(table.shard_starts)).tolist()
     if entry.listing(rows.name) is None:
         with entry.locked():
@@ -225,7 +226,10 @@ def open_dataset(table: StoredTable, rows: RowFormat, source: object, records: S
         cached.columns = set(rows.token_columns)
         blocks.append([MemoryMappedTable.from_file(str(entry.path / rows.file_name(number)), [cached])])
     preparation = cache_key(entry.key, rows.name, ascii(table.names))
-    info = DatasetInfo(description="\n".join([table.report.to_json(preparation), *records]))
+    lines = [table.report.to_json(preparation), *records, *[IMAGES_LINE] * rows.has_images]
+    info = DatasetInfo(description="\n".join(lines))
+    if rows.has_images:
+        info.features = Features({**Features.from_arrow_schema(blocks[0][0].schema), IMAGES_KEY: column_feature()})
     dataset = Dataset(ConcatenationTable.from_blocks(blocks), info=info, fingerprint=cache_key(entry.key, rows.name))
     return PreparedDataset.adopt(dataset, _source_rows(table, rows.examples_per_row, source))
 

@@ -17,6 +17,7 @@ from nemo_sft.core.errors import SFTDataError
 from nemo_sft.core.labels import IGNORE, PAD_KEY, WEIGHTS_KEY
 from nemo_sft.formats.values import fold_name
 from nemo_sft.formats.weights import ROW_WEIGHTS
+from nemo_sft.images.stored import IMAGES_KEY
 from nemo_sft.store.description import require_weights
 
 Row = Mapping[str, Any]
@@ -35,6 +36,12 @@ def guard_rows(key: str, sample: Callable[[], Row], dataset: object = None) -> N
     if (trainer := _foreign_trainer()) is None or key in _approved.setdefault(trainer, set()):
         return
     row = {name: value for name, value in sample().items() if name != PAD_KEY}
+    if IMAGES_KEY in row and (trainer.args.remove_unused_columns or _is_stock(trainer.data_collator)):
+        raise _refusal(
+            trainer,
+            "would train these rows without their images. Pass remove_unused_columns=False and "
+            "data_collator=nemo_sft.PaddingCollator(processor).",
+        )
     if "labels" in row:
         _require_weights_used(trainer, dataset, row, lambda: any(map(_is_float, _collated(trainer, row).values())))
     elif "seq_lengths" in row:
@@ -100,6 +107,11 @@ def _require_weights_used(trainer: Any, dataset: object, columns: Collection[str
             "remove_unused_columns=False and a collator that passes them on. To train every target alike, pass the "
             f'rows to make_sft_dataset with ignore=["{names[0]}"].',
         )
+
+
+def _is_stock(collator: Any) -> bool:
+    """Whether it is transformers' or TRL's. A function of the user's may call ours, or read the images itself."""
+    return getattr(collator, "__module__", "").split(".")[0] in ("transformers", "trl")
 
 
 def _refusal(trainer: Any, fault: str) -> SFTDataError:

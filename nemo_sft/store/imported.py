@@ -1,6 +1,6 @@
 """The examples of a tokenised Dataset that has no index, read straight from its Arrow buffers."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import pairwise
@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from nemo_sft.core.arrays import offsets_of, sum_by_row
 from nemo_sft.core.errors import Origin, Problem, SFTDataError, error_for
-from nemo_sft.core.examples import UNKNOWN_TOKEN, Examples, Origins, has_fractions, unusable
+from nemo_sft.core.examples import UNKNOWN_TOKEN, Examples, Origins, PlacedImage, has_fractions, unusable
 from nemo_sft.core.labels import IGNORE, MAX_ID, PAD_KEY, WEIGHTS_KEY, Rows
 from nemo_sft.encoding.token_rows import (
     BOUNDARY_KEYS,
@@ -25,7 +25,8 @@ from nemo_sft.encoding.token_rows import (
 )
 from nemo_sft.formats.values import fold_name
 from nemo_sft.formats.weights import ROW_WEIGHTS
-from nemo_sft.store.description import recorded_shifts
+from nemo_sft.images.stored import IMAGES_KEY, ImageColumn, require_known_version
+from nemo_sft.store.description import description_of, recorded_shifts
 from nemo_sft.store.stored import digests_of
 from nemo_sft.store.tables import ExampleTable
 
@@ -70,6 +71,9 @@ class ImportedTable(ExampleTable):
         self.known_lengths = np.empty(len(dataset), np.int32)
         self.target_counts = np.empty(len(dataset), np.int32)
         self._digests = np.empty(len(dataset), np.uint64)
+        if IMAGES_KEY in dataset.column_names:
+            require_known_version(description_of(dataset))
+            self.image_slots = np.empty(len(dataset), np.int32)
         sums, fractional = np.empty(len(dataset), np.float32), False
         for group, numbers, rows, starts, weights in self._unpadded():
             examples = self._index(group, numbers, rows, starts, weights)
@@ -126,12 +130,19 @@ class ImportedTable(ExampleTable):
         ids[offsets[1:] - 1] = places[:, 4]
         trained = np.frombuffer(b"".join(label_parts), label_type) != IGNORE
         if (columns := self._weight_columns) is None:
-            return Examples(ids, trained, offsets)
+            return Examples(ids, trained, offsets, images=self._images_of(indices))
         weights = np.zeros(len(ids), np.float32)
         for (group, start, end, shifted, _), first, last in zip(places.tolist(), bounds, bounds[1:], strict=False):
             weights[first + 1 : last] = columns[group][start + 1 - shifted : end]
         weights[~trained] = 0
-        return Examples(ids, weights != 0 if self.weight_sums is None else weights, offsets)
+        kept = weights != 0 if self.weight_sums is None else weights
+        return Examples(ids, kept, offsets, images=self._images_of(indices))
+
+    def _images_of(self, indices: np.ndarray) -> list[Sequence[PlacedImage]] | None:
+        if self.image_slots is None:
+            return None
+        column, chosen = ImageColumn(self._dataset.data.column(IMAGES_KEY)), chosen_rows(self._dataset, indices)
+        return [column[index] for index in (indices if chosen is None else chosen).tolist()]
 
     def origins_of(self, indices: np.ndarray) -> Origins:
         return Origins([self.name], np.column_stack([np.zeros_like(indices), indices, np.full(len(indices), -1)]))
@@ -216,6 +227,9 @@ class ImportedTable(ExampleTable):
 
         shifted = which_are_shifted(rows, origin_of, lambda: self.shifted)
         examples = import_rows(rows, shifted=shifted, origin_of=origin_of, weights=weights)
+        if self.image_slots is not None:
+            examples = replace(examples, images=self._images_of(numbers))
+            self.image_slots[numbers] = examples.image_slots
         lasts = examples.offsets[1:] - 1
         if self._hides_last:
             examples = replace(examples, ids=examples.ids.copy())
@@ -227,9 +241,9 @@ class ImportedTable(ExampleTable):
         return examples
 
 
-def chosen_rows(dataset: "Dataset") -> np.ndarray | None:
+def chosen_rows(dataset: "Dataset", among: np.ndarray | slice = slice(None)) -> np.ndarray | None:
     """The table's rows that `select`, `shuffle` or `filter` chose, since those leave the table itself as it is."""
-    return None if dataset._indices is None else dataset._indices.column(0).to_numpy().astype(np.int64)
+    return None if dataset._indices is None else dataset._indices.column(0).to_numpy()[among].astype(np.int64)
 
 
 def _is_list(kind: pa.DataType, of: Callable[[pa.DataType], bool]) -> bool:

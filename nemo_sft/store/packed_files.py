@@ -61,6 +61,8 @@ def write_packed_parquet(
         raise OptionError(f"Expected a datasets.Dataset, as make_sft_dataset returns, not a {type(dataset).__name__}.")
     require_weights(dataset, dataset.column_names)
     table = table_of(dataset, keep_last=True)
+    if table.image_slots is not None:
+        raise OptionError("These rows have images, and a packed file holds only tokens. Train on the dataset itself.")
     if table.weight_sums is not None:
         raise OptionError(
             "These rows have loss weights, and a packed file's loss_mask holds only 0 and 1. Train on the dataset "
@@ -91,7 +93,7 @@ def write_packed_parquet(
 def _eos_id(table: ExampleTable, tokenizer: LoadedTokenizer | None) -> int:
     if tokenizer is None:
         sample = table.take(np.arange(0, len(table), -(-len(table) // _SAMPLED_FOR_EOS)))
-        return Counter(int(ids[weights > 0][-1]) for ids, weights in sample).most_common(1)[0][0]
+        return Counter(int(ids[weights > 0][-1]) for ids, weights, _ in sample).most_common(1)[0][0]
     if (eos_id := special_id(tokenizer, "eos")) is None:
         raise OptionError(f"Bridge pads with EOS, and this {type(tokenizer).__name__} has none. Set its `eos_token`.")
     return eos_id

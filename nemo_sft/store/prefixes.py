@@ -13,7 +13,7 @@ import numpy as np
 import xxhash
 
 from nemo_sft.core.arrays import offsets_of
-from nemo_sft.core.examples import Examples
+from nemo_sft.core.examples import Examples, is_inside_image
 from nemo_sft.packing.trees import PrefixOrder
 from nemo_sft.store.cache import Entry, cache_key, mapped
 from nemo_sft.store.stored import StoredTable
@@ -26,7 +26,7 @@ _EXAMPLES_SORTED_TOGETHER = 256
 _TOKENS_WORTH_CACHING = 1 << 22
 _SAMPLES_A_BUCKET = 4
 
-# An example's ids, and its number, which orders exact copies.
+# An example's keys, and its number, which orders exact copies.
 _Key = tuple[bytes, int]
 
 
@@ -79,7 +79,8 @@ def shared_lengths(ids: np.ndarray, offsets: np.ndarray) -> np.ndarray:
         equal = np.where(differs.any(axis=1), differs.argmax(axis=1), width)
         shared[undecided] = np.minimum(done + equal, most[undecided])
         undecided, width = undecided[shared[undecided] == done + width], min(2 * width, 1024)
-    return shared
+    # Two images' first keys may be equal by chance, and no prefix ends inside an image.
+    return shared - ((shared > 0) & (shared < most) & is_inside_image(padded[starts + shared]))
 
 
 def _buckets(examples: _Readable, lengths: np.ndarray) -> Iterator[np.ndarray]:
@@ -105,7 +106,7 @@ def _buckets(examples: _Readable, lengths: np.ndarray) -> Iterator[np.ndarray]:
 def _keys(examples: _Readable, lengths: np.ndarray, numbers: np.ndarray) -> list[_Key]:
     read = examples.take(numbers)
     starts = 4 * read.offsets[:-1]
-    ids = read.ids.astype("<i4", copy=False).data.cast("B")
+    ids = read.keys.astype("<i4", copy=False).data.cast("B")
     spans = map(slice, starts.tolist(), (starts + 4 * lengths[numbers].astype(np.int64)).tolist())
     return list(zip(map(bytes, map(ids.__getitem__, spans)), numbers.tolist(), strict=True))
 

@@ -21,6 +21,7 @@ from nemo_sft.core.labels import (
     to_rows,
 )
 from nemo_sft.encoding.tasks.pairs import prompt_length
+from nemo_sft.images.stored import IMAGES_KEY, to_column
 from nemo_sft.pipeline.pipeline import Pipeline
 from nemo_sft.pipeline.report import Report
 from nemo_sft.pipeline.stream import Stream
@@ -48,6 +49,8 @@ class RowFormat(NamedTuple):
     pad_id: int
     # Whether rows have a column of weights. If one row of a dataset needs it, all have it.
     weighted: bool = False
+    # The same for a column of images.
+    has_images: bool = False
 
     @classmethod
     def of(cls, pipeline: Pipeline) -> "RowFormat":
@@ -57,7 +60,8 @@ class RowFormat(NamedTuple):
 
     @property
     def name(self) -> str:
-        return ("shifted" if self.shifted else "aligned") + "-padded" * bool(self.width) + "-weighted" * self.weighted
+        traits = "-padded" * bool(self.width) + "-weighted" * self.weighted + "-images" * self.has_images
+        return ("shifted" if self.shifted else "aligned") + traits
 
     @property
     def examples_per_row(self) -> int:
@@ -66,7 +70,8 @@ class RowFormat(NamedTuple):
     @property
     def token_columns(self) -> tuple[str, ...]:
         """The columns that must all be present for a row to be the cache's example."""
-        return ("input_ids", "labels", *["attention_mask"] * bool(self.width), *[WEIGHTS_KEY] * self.weighted)
+        optional = {"attention_mask": self.width, WEIGHTS_KEY: self.weighted, IMAGES_KEY: self.has_images}
+        return ("input_ids", "labels", *filter(optional.get, optional))
 
     def file_name(self, shard: int) -> str:
         return f"{shard:06d}.{self.name}.arrow"
@@ -83,6 +88,8 @@ class RowFormat(NamedTuple):
             own = {name: values[edges[0] : edges[-1]] for name, values in columns.items()}
             batches.append(_batch(own, np.diff(edges), self.width, self.pad_id))
         table = pa.Table.from_batches(batches)
+        if self.has_images:
+            table = table.append_column(IMAGES_KEY, to_column(examples.images or [()] * len(examples)))
         if kept_columns is None:
             return table
         return pa.table(table.columns + kept_columns.columns, table.column_names + kept_columns.column_names)
@@ -119,7 +126,7 @@ class PromptFormat(RowFormat):
 
     @property
     def name(self) -> str:
-        return "prompts"
+        return "prompts" + "-images" * self.has_images
 
     def table(self, examples: Examples, kept_columns: pa.Table | None = None) -> pa.Table:
         return super().table(examples, kept_columns).drop_columns(["labels", PAD_KEY])
@@ -216,10 +223,12 @@ def _guarded_rows(stream: Stream, table: pa.Table) -> Iterator[dict[str, Any]]:
 
 
 def _tables(stream: Stream) -> Iterator[pa.Table]:
-    """A table of rows for each chunk. Rows have weights from the first chunk that needs them."""
+    """A table of rows for each chunk. Rows have weights, or images, from the first chunk that needs them."""
     row_format = RowFormat.of(stream.pipeline)._replace(weighted=stream.pipeline.options.reweighs)
     for examples, _, columns in stream.watched(stream.encode()):
         if examples.weights.dtype != bool:
             row_format = row_format._replace(weighted=True)
+        if examples.images:
+            row_format = row_format._replace(has_images=True)
         if len(examples):
             yield row_format.table(examples, columns)

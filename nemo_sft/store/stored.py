@@ -16,7 +16,8 @@ from xxhash import xxh3_64_intdigest
 
 from nemo_sft.core.arrays import offsets_of, sum_by_row
 from nemo_sft.core.errors import SFTDataError
-from nemo_sft.core.examples import UNKNOWN_TOKEN, Examples, Origins
+from nemo_sft.core.examples import UNKNOWN_TOKEN, Examples, Origins, PlacedImage
+from nemo_sft.images.stored import IMAGES_KEY, ImageColumn, to_column
 from nemo_sft.pipeline.report import Report
 from nemo_sft.store.cache import Entry, HashingWriter, Lease, mapped
 from nemo_sft.store.public_rows import arrow_array
@@ -38,6 +39,7 @@ _COLUMNS = {
     # Without a last token that is not trained, and so is neither a target nor the context of one.
     "needed_length": "<i4",
     "targets": "<i4",
+    "slots": "<i4",
     "weight": "<f4",
 }
 _KEPT = "kept."
@@ -56,17 +58,18 @@ def index_of(examples: Examples, places: np.ndarray) -> Index:
         "known_length": examples.known_lengths,
         "needed_length": _needed_ends(examples) - examples.offsets[:-1],
         "targets": targets,
+        "slots": examples.image_slots if examples.images else np.zeros(len(examples), np.int32),
         "weight": targets if plain else sum_by_row(examples.weights, examples.offsets, np.float64),
     }
     return {name: np.ascontiguousarray(columns[name], kind) for name, kind in _COLUMNS.items()}
 
 
 def digests_of(examples: Examples, needed_lengths: np.ndarray | None = None) -> np.ndarray:
-    """A hash of each example's needed ids and weights, which a round trip through a shifted row leaves the same."""
+    """A hash of each example's needed keys and weights, which a round trip through a shifted row leaves the same."""
     starts = examples.offsets[:-1]
     ends = _needed_ends(examples) if needed_lengths is None else starts + needed_lengths
     spans = list(map(slice, starts.tolist(), ends.tolist()))
-    digests = _plain_digests(*(map(values.data.__getitem__, spans) for values in (examples.ids, examples.trained)))
+    digests = _plain_digests(*(map(values.data.__getitem__, spans) for values in (examples.keys, examples.trained)))
     if examples.weights.dtype != bool:
         for number, weights in enumerate(map(examples.weights.__getitem__, spans)):
             if (weights != weights.astype(bool)).any():
@@ -117,6 +120,8 @@ class Shard(NamedTuple):
         tokens = {"ids": ids, "weights": weights.view(np.uint8) if weights.dtype == bool else weights}
         columns = {name: pa.LargeListArray.from_arrays(offsets, arrow_array(values)) for name, values in tokens.items()}
         columns |= {name: arrow_array(values) for name, values in self.example_index.items()}
+        if self.examples.images:
+            columns[IMAGES_KEY] = to_column(self.examples.images)
         if (kept := self.kept_columns) is not None:
             columns |= {_KEPT + name: kept[name].combine_chunks() for name in kept.column_names}
         return pa.Table.from_batches([pa.RecordBatch.from_arrays(list(columns.values()), list(columns))])
@@ -130,6 +135,7 @@ class Shard(NamedTuple):
             _view(ids.values, "<i4"),
             _view(weights, "?" if weights.type == pa.uint8() else "<f4"),
             _view(ids.offsets, "<i8"),
+            images=ImageColumn(batch[IMAGES_KEY]) if IMAGES_KEY in batch.schema.names else None,
         )
         kept = {name.removeprefix(_KEPT): batch[name] for name in batch.schema.names if name.startswith(_KEPT)}
         index = {name: _view(batch[name], kind) for name, kind in _COLUMNS.items()}
@@ -155,19 +161,22 @@ class StoredTable(ExampleTable):
         self.entry, self.names, self._shift_labels = entry, names, shift_labels
         self.shard_starts = offsets_of(listing["shard_sizes"])
         self._report, self._weighted = listing["report"], listing["weighted"]
+        self._has_images = listing["has_images"]
         self._open(lease)
 
     def _open(self, lease: Lease) -> None:
         self._lease = lease
         self._tokens: dict[int, tuple[memoryview, memoryview]] = {}
+        self._images: dict[int, Sequence[Sequence[PlacedImage]] | None] = {}
         self._index: Index = _read_index(mapped(self.entry.path / INDEX_FILE), int(self.shard_starts[-1]))
         sizes = ("known_length", "known_length") if self._shift_labels is False else ("length", "needed_length")
         self.lengths, self.known_lengths, self.target_counts = map(self._index.__getitem__, (*sizes, "targets"))
         self.weight_sums = self._index["weight"] if self._weighted else None
+        self.image_slots = self._index["slots"] if self._has_images else None
 
     def __getstate__(self) -> dict[str, Any]:
         """Pickling the views would copy the files."""
-        own = ("entry", "names", "shard_starts", "_shift_labels", "_report", "_weighted")
+        own = ("entry", "names", "shard_starts", "_shift_labels", "_report", "_weighted", "_has_images")
         return {key: vars(self)[key] for key in own}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -208,15 +217,19 @@ class StoredTable(ExampleTable):
             np.frombuffer(bytearray().join(id_parts), np.int32),
             np.concatenate(weight_parts) if self._weighted else np.frombuffer(bytearray().join(weight_parts), bool),
             offsets_of(lengths),
+            images=list(map(self._images_of, shards.tolist(), indices.tolist())) if self._has_images else None,
         )
         # A failing disk, or a power cut, damages a file without changing its size or times.
-        plain = not self._weighted and np.array_equal(lengths, needed)
+        plain = not (self._weighted or self._has_images) and np.array_equal(lengths, needed)
         digests = _plain_digests(id_parts, weight_parts) if plain else digests_of(examples, needed)
         if (wrong := digests != self._index["digest"][indices]).any():
             raise self.damaged(*shards[wrong].tolist())
         if not known_only:
             examples.ids[examples.offsets[1:][known < lengths] - 1] = UNKNOWN_TOKEN
         return examples
+
+    def _images_of(self, shard: int, index: int) -> Sequence[PlacedImage]:
+        return images[index - int(self.shard_starts[shard])] if (images := self._images[shard]) else ()
 
     def origins_of(self, indices: np.ndarray) -> Origins:
         return Origins(self.names, np.column_stack([self._index[name][indices] for name in ("part", "row", "line")]))
@@ -236,5 +249,6 @@ class StoredTable(ExampleTable):
 
     def _map(self, shard: int) -> tuple[memoryview, memoryview]:
         examples = self.shard(shard).examples
+        self._images[shard] = examples.images
         self._tokens[shard] = examples.ids.data, examples.weights.data
         return self._tokens[shard]

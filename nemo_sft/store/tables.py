@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -26,6 +27,8 @@ class ExampleTable(ABC):
     target_counts: np.ndarray
     # float32; or None if every weight is 0 or 1, and they are the target counts.
     weight_sums: np.ndarray | None = None
+    # int32, as `Examples` has them; or None if no example has an image.
+    image_slots: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -76,6 +79,7 @@ class TableSubset(ExampleTable):
         self.lengths, self.known_lengths = table.lengths[chosen], table.known_lengths[chosen]
         self.target_counts = table.target_counts[chosen]
         self.weight_sums = None if table.weight_sums is None else table.weight_sums[chosen]
+        self.image_slots = None if table.image_slots is None else table.image_slots[chosen]
 
     def holders(self) -> list[ExampleTable]:
         return self._table.holders()
@@ -96,7 +100,7 @@ class Relabelled(ExampleTable):
     def __init__(self, table: ExampleTable, relabel: Callable[[Origins], Origins]) -> None:
         self._table, self._relabel = table, relabel
         self.lengths, self.known_lengths, self.target_counts = table.lengths, table.known_lengths, table.target_counts
-        self.weight_sums = table.weight_sums
+        self.weight_sums, self.image_slots = table.weight_sums, table.image_slots
 
     def holders(self) -> list[ExampleTable]:
         return self._table.holders()
@@ -123,6 +127,9 @@ class JoinedTables(ExampleTable):
         if any(table.weight_sums is not None for table in tables):
             sums = [table.target_counts if table.weight_sums is None else table.weight_sums for table in tables]
             self.weight_sums = np.concatenate(sums, dtype=np.float32)
+        if any(table.image_slots is not None for table in tables):
+            slots = [np.zeros_like(each.lengths) if each.image_slots is None else each.image_slots for each in tables]
+            self.image_slots = np.concatenate(slots)
 
     def holders(self) -> list[ExampleTable]:
         return [holder for table in self._tables for holder in table.holders()]
@@ -131,7 +138,8 @@ class JoinedTables(ExampleTable):
         if not len(indices):
             return Examples.join([])
         groups, order = self._grouped(indices)
-        return Examples.concatenate([table.take(own, known_only=known_only) for table, own in groups]).take(order)
+        taken = Examples.concatenate([table.take(own, known_only=known_only) for table, own in groups]).take(order)
+        return taken if taken.images or self.image_slots is None else replace(taken, images=[()] * len(taken))
 
     def origins_of(self, indices: np.ndarray) -> Origins:
         groups, order = self._grouped(indices)

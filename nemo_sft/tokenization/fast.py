@@ -208,7 +208,7 @@ class FastTokenizer(Tokenizer):
 
     def __init__(self, reference: RustTokenizer) -> None:
         self._reference = reference
-        self.vocabulary = reference.vocabulary
+        self.vocabulary, self.images = reference.vocabulary, reference.images
         self.fingerprint, self.name_or_path = reference.fingerprint, reference.name_or_path
         self.texts_served = 0
         # Set for good once a check fails. Whatever it served before then must be encoded again.

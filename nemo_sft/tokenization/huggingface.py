@@ -116,7 +116,8 @@ class RustTokenizer(Tokenizer):
         self.fingerprint = xxhash.xxh3_128_hexdigest(memoryview(serialised)[serialised.index(b'"added_tokens"') :])
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return RustTokenizer, (self._serialised, self.vocabulary), {"name_or_path": self.name_or_path}
+        state = {"name_or_path": self.name_or_path, "images": self.images}
+        return RustTokenizer, (self._serialised, self.vocabulary), state
 
     def encode(self, texts: Sequence[MarkedText]) -> list[Encoded]:
         return [encoded for batch in batches(texts, _BATCH_CHARACTERS) for encoded in self._encode_batch(batch)]

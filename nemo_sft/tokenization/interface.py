@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nemo_sft.images.processor import ImageProcessor
+
 Span = tuple[int, int]
 # The tokens that hold any character of a span, as (first, past the last, whether the first holds earlier text too).
 TokenRange = tuple[int, int, bool]
@@ -112,6 +114,8 @@ class Tokenizer(TextEncoder):
     finds_spans_quickly = True
     # The caller's tokenizer's name, for reports and the cache's listing. It is no part of the fingerprint.
     name_or_path: str | None = None
+    # Set for a processor's tokenizer. It is no part of the fingerprint either, since it changes no row of text.
+    images: ImageProcessor | None = None
 
     @property
     def reference(self) -> "Tokenizer":

@@ -7,8 +7,9 @@ or for a single row is used as it is (`LiveTokenizer`).
 import copy
 import inspect
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol
@@ -16,11 +17,14 @@ from typing import Any, Protocol
 import numpy as np
 
 from nemo_sft.core.errors import OptionError, SFTDataError
+from nemo_sft.images.processor import ImageProcessor
 from nemo_sft.tokenization.interface import Encoded, FramingVocabulary, MarkedText, TextEncoder, Tokenizer
 from nemo_sft.tokenization.tiktoken_tokenizer import TiktokenTokenizer
 
 # Megatron's tokenizers have a property for everything, and raise one of these for what their library lacks.
 _LACKING = (AttributeError, NameError, NotImplementedError)
+_IMAGE_TOKEN = re.compile("image|img", re.IGNORECASE)
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 
 
 class _Encodes(Protocol):
@@ -59,7 +63,7 @@ def load_tokenizer(
     revision: str | None = None,
     token: str | bool | None = None,
 ) -> LoadedTokenizer:
-    """Load a tokenizer from its name, folder or file. Any other object is returned as it is."""
+    """Load a tokenizer, or a model's processor, from its name, folder or file. Any other object is returned as it is."""
     if not isinstance(tokenizer, str | os.PathLike):
         return tokenizer
     if os.path.isfile(path := os.path.expanduser(tokenizer)):
@@ -72,7 +76,32 @@ def load_tokenizer(
 
         # Given None, transformers would ask on the terminal whether to run the code.
         trusted = bool(trust_remote_code)
-        return AutoTokenizer.from_pretrained(path, trust_remote_code=trusted, revision=revision, token=token)
+        settings = {"trust_remote_code": trusted, "revision": revision, "token": token}
+        loaded = AutoTokenizer.from_pretrained(path, **settings)
+    return _processor_beside(loaded, path, settings) or loaded
+
+
+def _processor_beside(tokenizer: Any, name: str, settings: dict[str, Any]) -> Any:
+    """The processor of a model that takes images, if it loads. Rows of text need neither it nor what it imports."""
+    if not any(_IMAGE_TOKEN.search(token) for token in getattr(tokenizer, "get_added_vocab", tuple)()):
+        return None
+    with suppress(Exception):  # As in `loading`.
+        from transformers.utils import cached_file
+
+        # Many models of text have such tokens, and looking for a file is much quicker than loading a processor.
+        access = {"revision": settings["revision"], "token": settings["token"]}
+        if any(
+            cached_file(name, file, _raise_exceptions_for_missing_entries=False, **access) for file in _PROCESSOR_FILES
+        ):
+            from transformers import AutoProcessor
+
+            processor = AutoProcessor.from_pretrained(name, **settings)
+            return processor if hasattr(processor, "image_processor") and hasattr(processor, "tokenizer") else None
+    return None
+
+
+def images_of(tokenizer: LoadedTokenizer) -> ImageProcessor | None:
+    return tokenizer.images if isinstance(tokenizer, Tokenizer) else ImageProcessor.of(tokenizer)
 
 
 @contextmanager
@@ -113,6 +142,11 @@ def declared(tokenizer: LoadedTokenizer, *names: str) -> Any:
     return None
 
 
+def name_of(tokenizer: LoadedTokenizer) -> str:
+    """For reports and the cache's listing. A processor has its tokenizer's name."""
+    return declared(tokenizer, "name_or_path") or type(tokenizer).__name__
+
+
 def special_id(tokenizer: LoadedTokenizer, role: str) -> int | None:
     """The id of the "bos", "eos", "pad", "sep" or "unk" token, if there is one."""
     if isinstance(tokenizer, Tokenizer):
@@ -145,7 +179,8 @@ def adapt(tokenizer: LoadedTokenizer) -> Tokenizer:
         return tokenizer
     inner = layers_of(tokenizer)[-1]
     snapshot = _snapshot(inner, pad_id_of(tokenizer))
-    snapshot.name_or_path = getattr(tokenizer, "name_or_path", None) or type(tokenizer).__name__
+    snapshot.name_or_path = name_of(tokenizer)
+    snapshot.images = ImageProcessor.of(tokenizer)
     if inner is not tokenizer and (template := declared(tokenizer, "chat_template")):
         vocabulary = replace(snapshot.vocabulary, chat_template=copy.copy(template))
         frames = _frames_chats(tokenizer, vocabulary.prefix_ids, vocabulary.suffix_ids)

@@ -16,7 +16,8 @@ from nemo_sft.encoding.tasks.sft import SFTTask
 from nemo_sft.encoding.truncation import cut_parts, is_kept
 from nemo_sft.encoding.weights import Weigher
 from nemo_sft.formats import row_weight
-from nemo_sft.formats.values import fold_name, require_text
+from nemo_sft.formats.values import fold_name, has_value, require_text
+from nemo_sft.images.reading import IMAGE_COLUMNS
 from nemo_sft.tokenization.interface import MarkedText, TextEncoder
 from nemo_sft.tokenization.loading import LiveTokenizer, LoadedTokenizer
 
@@ -90,8 +91,10 @@ class _Drafter:
         *,
         literal: bool = False,
         prefix: Sequence[int] = (),
+        ignored: Sequence[str] = (),
     ) -> None:
         self._config, self._literal = config, literal
+        self._ignored = {*ignored, config.prompt_column, config.completion_column}
         self._separator = config.separator
         if self._separator.startswith(" ") and not _is_space_sensitive(tokenizer):
             self._separator = self._separator[1:]
@@ -105,6 +108,14 @@ class _Drafter:
 
     def draft(self, row: Mapping[str, Any]) -> Draft:
         prompt, completion = _texts(row, self._config)
+        if column := next(
+            (name for name in IMAGE_COLUMNS if name not in self._ignored and has_value(row.get(name))), 0
+        ):
+            raise RowError(
+                f"it has an image in {column!r}, and Megatron-Bridge's preprocessing joins only two texts. Leave out "
+                "that column; or pass the rows to make_sft_dataset with a processor, and no preprocessing.",
+                "media",
+            )
         texts = (self._config.prompt_template.format(prompt=prompt), self._separator + completion)
         marked = [MarkedText(text, literal=[(0, len(text))] if self._literal else ()) for text in texts]
         notes = [] if completion.strip() else [(COMPLETION, "empty_reply")]
@@ -130,8 +141,10 @@ class BridgeTask(SFTTask):
 
     @cached_property
     def _drafter(self) -> _Drafter:
-        tokenizer = self.encoder.tokenizer.reference
-        return _Drafter(own_config(self.options.preprocessing), tokenizer, literal=tokenizer.vocabulary.names_are_text)
+        tokenizer, config = self.encoder.tokenizer.reference, own_config(self.options.preprocessing)
+        return _Drafter(
+            config, tokenizer, literal=tokenizer.vocabulary.names_are_text, ignored=self.options.ignore or ()
+        )
 
     def draft_columns(self, row: Row) -> tuple[Draft, set[str]]:
         """The draft, and the folded names of the two columns that it is made from."""

@@ -224,7 +224,7 @@ class _SideEncoder:
         if not gone:
             return sides
         kept = [is_kept(len(example.ids), gone) for example in sides.examples]
-        examples = [Example(ids[own], scored[own]) for (ids, scored), own in zip(sides.examples, kept, strict=True)]
+        examples = [Example(ids[own], scored[own]) for (ids, scored, _), own in zip(sides.examples, kept, strict=True)]
         return _Sides(examples, prompt_length(*examples), sides.notes)
 
     def _without_messages(self, drafts: Sequence[Draft], start: int, end: int, earlier: int) -> _Sides:

@@ -34,6 +34,7 @@ from nemo_sft.encoding.tasks.bridge import BridgeTask
 from nemo_sft.encoding.weights import is_trained, parts_of
 from nemo_sft.formats.prompts import read_prompt
 from nemo_sft.formats.values import is_missing
+from nemo_sft.images.marks import MARK
 
 # Whitespace that ends a plain prompt is tokenised by what follows it. This stands for any completion.
 _ANY_COMPLETION = "the"
@@ -124,6 +125,8 @@ class PromptTask(Task):
 
     def _from_text(self, row: Row) -> Drafted:
         conversation = read_prompt(row, self.options)
+        if conversation.images:
+            conversation.images = self.encoder.opened(conversation.images)
         request = _without_reply(self.encoder.with_thinking([conversation])[0])
         draft = self._draft_request(request)
         conversation.references = self._references(conversation)
@@ -178,20 +181,20 @@ class PromptTask(Task):
     def fit(self, drafted: Drafted, tokens: Sequence[Authored]) -> Sequence[Fitted]:
         request, authored = drafted.state, tokens[0]
         notes = ["untrained_reply"] * _has_untrained_reply(drafted.readings[0].conversation)
-        whole = ids = _prompt_ids(authored)
+        whole = prompt = _prompt(authored)
         limit, draft = self.options.seq_length, authored.draft
         notes = [*notes, *(note for by, note in draft.notes if by is None and draft.chat)]
         if draft.chat and draft.conversation.tools and not self.encoder.template_has_variable("tools"):
             notes.append("lost_tool_definitions")
-        if not len(ids):
+        if not len(whole.ids):
             raise RowError("its prompt is empty, so there is nothing to generate from. Fill it in.", "empty_prompt")
-        if limit and len(ids) > limit and self.options.overflow != "keep":
-            ids, cut_question = self._cut(request, authored, limit)
+        if limit and len(whole.ids) > limit and self.options.overflow != "keep":
+            prompt, cut_question = self._cut(request, authored, limit)
             notes += ["truncated", *["cut_question"] * cut_question]
-        return [Fitted(_untrained(ids), _untrained(whole), notes, tokens_cut=len(whole) - len(ids))]
+        return [Fitted(prompt, whole, notes, tokens_cut=len(whole.ids) - len(prompt.ids))]
 
-    def _cut(self, request: Conversation, authored: Authored, limit: int) -> tuple[np.ndarray, bool]:
-        ids, draft = _prompt_ids(authored), authored.draft
+    def _cut(self, request: Conversation, authored: Authored, limit: int) -> tuple[Example, bool]:
+        ids, draft = _prompt(authored).ids, authored.draft
         too_long = f"its prompt has {len(ids)} tokens, more than seq_length={limit}"
         if self.options.overflow in ("drop", "error"):
             raise RowError(f'{too_long}. Raise seq_length, or pass overflow="fit".', "too_long")
@@ -203,19 +206,20 @@ class PromptTask(Task):
             prefix = tuple(draft.joining.head) if draft.joining else self.encoder.tokenizer.vocabulary.prefix_ids
             head = len(prefix) if tuple(ids[: len(prefix)].tolist()) == prefix else 0
             if limit > head + (len(draft.joining.middle) if draft.joining else 0):
-                return np.concatenate([ids[:head], ids[len(ids) - (limit - head) :]]), False
+                return _untrained(np.concatenate([ids[:head], ids[len(ids) - (limit - head) :]])), False
         raise RowError(
-            f"{too_long}, and what cannot be cut (the template's own text, tools and calls) leaves no room for the "
+            f"{too_long}, and what cannot be cut (the template's own text, images, tools and calls) leaves no room for the "
             "request. Raise seq_length.",
             "no_room",
         )
 
-    def _encode(self, request: Conversation) -> np.ndarray:
-        return _prompt_ids(next(self.encoder.tokenize([self._draft_request(request)])))
+    def _encode(self, request: Conversation) -> Example:
+        return _prompt(next(self.encoder.tokenize([self._draft_request(request)])))
 
 
-def _prompt_ids(authored: Authored) -> np.ndarray:
-    return authored.ids if authored.draft.chat else authored.ids[: authored.completion_start]
+def _prompt(authored: Authored) -> Example:
+    ids = authored.ids if authored.draft.chat else authored.ids[: authored.completion_start]
+    return _untrained(ids)._replace(images=authored.images)
 
 
 def _untrained(ids: np.ndarray) -> Example:
@@ -223,19 +227,19 @@ def _untrained(ids: np.ndarray) -> Example:
 
 
 def _shortened(
-    request: Conversation, limit: int, encode: Callable[[Conversation], np.ndarray]
-) -> tuple[np.ndarray, bool] | None:
+    request: Conversation, limit: int, encode: Callable[[Conversation], Example]
+) -> tuple[Example, bool] | None:
     """The tokens of as much as fits, and whether the question was cut. None if nothing fits.
 
     Each of these gives way only if the one before was not enough: the earliest exchanges; the earliest steps of a tool
     loop; the passage or the tools' results; the system message; the question.
     """
 
-    def longest_that_fits(keep: Keep, least: int, most: int) -> np.ndarray | None:
+    def longest_that_fits(keep: Keep, least: int, most: int) -> Example | None:
         tokens = cache(lambda count: encode(_rebuilt(request, keep(count))))
-        if len(tokens(least)) > limit:
+        if len(tokens(least).ids) > limit:
             return None
-        return tokens(most_that_fits(lambda count: len(tokens(count)) <= limit, least, most, growing(limit)))
+        return tokens(most_that_fits(lambda count: len(tokens(count).ids) <= limit, least, most, growing(limit)))
 
     messages = _parts(request)
     for edges_of in (exchange_starts, _step_starts):
@@ -296,7 +300,9 @@ def _capped(messages: Messages, roles: Collection[str], width: int) -> Messages:
     def capped(message: Message) -> Message:
         cut = _both_ends if message.role == "user" else _start
         reasoning = message.reasoning and _start(message.reasoning, width)
-        return replace(message, content=cut(message.content, width), reasoning=reasoning, flagged_spans=())
+        # An image's mark stays, and the text on each side of it is cut.
+        content = "".join(each if at % 2 else cut(each, width) for at, each in enumerate(MARK.split(message.content)))
+        return replace(message, content=content, reasoning=reasoning, flagged_spans=())
 
     return [capped(message) if message.role in roles else message for message in messages]
 

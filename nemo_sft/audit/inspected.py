@@ -1,6 +1,7 @@
 """One row's outcome as readable pieces of text, each of them trained, ignored or cut."""
 
 import json
+import os
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -10,10 +11,11 @@ import numpy as np
 
 from nemo_sft.audit.findings import describe_note
 from nemo_sft.core.errors import Origin, Problem, RowError
-from nemo_sft.core.examples import UNKNOWN_TOKEN
+from nemo_sft.core.examples import UNKNOWN_TOKEN, ImageFile
 from nemo_sft.encoding.fitting import Restored, has_target
 from nemo_sft.encoding.tasks.base import Row
 from nemo_sft.encoding.tasks.pairs import PairTask
+from nemo_sft.images.files import COPY_SUFFIX
 from nemo_sft.pipeline.outcomes import Fate, Outcome, SourceRow
 from nemo_sft.pipeline.pipeline import Pipeline
 from nemo_sft.templates.boundaries import shared_length
@@ -28,7 +30,7 @@ _LONGEST_PIECE = 16
 
 
 class Piece(NamedTuple):
-    """One token, or the few that spell a character between them."""
+    """One token, the few that spell a character between them, or all the slots of an image."""
 
     text: str
     ids: tuple[int, ...]
@@ -36,6 +38,7 @@ class Piece(NamedTuple):
     control: bool
     # Of each of its tokens in the loss.
     weight: float
+    image: ImageFile | None = None
 
 
 class Run(NamedTuple):
@@ -136,6 +139,18 @@ def _side_by_side(message: int, trained: str, served: str) -> str:
 
 
 def _pieces_of(example: Restored, tokenizer: Tokenizer, control_ids: Collection[int]) -> list[Piece]:
+    pieces, done = [], 0
+    ids, weights, cut, images = example
+    for start, end, file in images:
+        pieces += _text_pieces(Restored(ids[done:start], weights[done:start], cut[done:start]), tokenizer, control_ids)
+        name = f"{os.path.basename(file.path)}, " if file.path and not file.path.endswith(COPY_SUFFIX) else ""
+        text = f"image: {name}{file.width}×{file.height}, {end - start:,} tokens"
+        pieces.append(Piece(text, tuple(ids[start:end].tolist()), "cut" if cut[start] else "ignored", True, 0.0, file))
+        done = end
+    return pieces + _text_pieces(Restored(ids[done:], weights[done:], cut[done:]), tokenizer, control_ids)
+
+
+def _text_pieces(example: Restored, tokenizer: Tokenizer, control_ids: Collection[int]) -> list[Piece]:
     pieces: list[Piece] = []
     previous: list[int] = []
     states = np.select([example.cut, example.weights != 0], ["cut", "trained"], "ignored").tolist()
@@ -154,10 +169,10 @@ def _pieces_of(example: Restored, tokenizer: Tokenizer, control_ids: Collection[
 
 
 def runs_of(pieces: Sequence[Piece], longest: int | None = None, longest_cut: int | None = None) -> Iterator[Run]:
-    """Group pieces by state and weight. A run that is longer than its limit loses its middle."""
+    """Group pieces by state and weight. A run that is longer than its limit loses its middle, unless it has an image."""
     for (state, _), grouped in groupby(pieces, lambda piece: (piece.state, piece.weight)):
         run, limit = list(grouped), longest_cut if state == "cut" else longest
-        if limit is None or len(run) <= limit:
+        if limit is None or len(run) <= limit or any(piece.image for piece in run):
             yield Run(state, run)
         else:
             end = limit // 3

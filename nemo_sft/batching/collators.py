@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from nemo_sft.batching.images import image_keys
 from nemo_sft.batching.layouts import Batch, Layout, layout_named
 from nemo_sft.core.arrays import round_up
 from nemo_sft.core.errors import OptionError, Origin, Problem, RowError, SFTDataError, error_for
-from nemo_sft.core.examples import Example, Examples
+from nemo_sft.core.examples import Example, Examples, PlacedImage
 from nemo_sft.core.labels import WEIGHTS_KEY, Rows, with_its_weights
 from nemo_sft.core.options import Options, require_count
 from nemo_sft.encoding.token_rows import (
@@ -23,10 +24,11 @@ from nemo_sft.encoding.token_rows import (
     which_are_shifted,
 )
 from nemo_sft.formats import row_weight
+from nemo_sft.images.stored import IMAGES_KEY, from_cell
 from nemo_sft.packing.packer import Packs, first_fit, plan_packs, require_fit
 from nemo_sft.store.description import recorded_shifts
 from nemo_sft.store.guard import datasets_being_loaded, guard_batch
-from nemo_sft.tokenization.loading import TokenizerLike, load_tokenizer, pad_id_of
+from nemo_sft.tokenization.loading import TokenizerLike, images_of, load_tokenizer, pad_id_of
 
 Row = Mapping[str, Any]
 _NO_OPTIONS = Options()
@@ -52,10 +54,11 @@ class _Collator:
         if isinstance(rows, Mapping) or not len(rows) or not all(isinstance(row, Mapping) for row in rows):
             raise SFTDataError("A collator takes a non-empty list of rows, each a mapping with input_ids and labels.")
         guard_batch(rows[0].keys())
-        read, problems = [], []
+        read, problems, images = [], [], []
         for number, row in enumerate(map(with_its_weights, rows)):
             try:
                 sequences, has_labels, weights = read_token_row(row, weight=row_weight(row, _NO_OPTIONS)[0])
+                images += _images_of(row, sequences)
                 read.append((has_labels, sequences, Origin("batch", number), weights))
             except RowError as error:
                 problems.append(Problem(Origin("batch", number), error.reason, str(error)))
@@ -73,7 +76,8 @@ class _Collator:
             weights = _joined_weights(parts, part_weights)
             examples += import_rows(joined, shifted=shifted, origin_of=own.__getitem__, weights=weights)
             origins += own
-        return Examples.join(examples), origins
+        has_images = any(IMAGES_KEY in row for row in rows)
+        return replace(Examples.join(examples), images=images if has_images else None), origins
 
     def _conventions(self, rows: Rows, origins: list[Origin], batch: list[Rows]) -> np.ndarray:
         if self._shifted is not None:
@@ -148,6 +152,14 @@ class PaddingCollator(_Collator):
         return self._layout_for(rows).padded(examples)
 
 
+def _images_of(row: Row, sequences: Rows) -> list[Sequence[PlacedImage]]:
+    """The images of each of a row's sequences."""
+    images, count = from_cell(row.get(IMAGES_KEY)), len(sequences.offsets) - 1
+    if images and (count > 1 or images[-1].end > len(sequences.input_ids)):
+        raise RowError(f"its tokens no longer match its {IMAGES_KEY}. Do not cut or pack prepared rows.")
+    return [images] * count
+
+
 def _joined_weights(parts: Sequence[Rows], weights: Sequence[np.ndarray | None]) -> np.ndarray | None:
     if all(each is None for each in weights):
         return None
@@ -166,8 +178,8 @@ def _pack(slots: np.ndarray, capacity: int, max_segments: int | None) -> Packs:
 class PromptCollator:
     """Pads rows of `make_prompt_dataset` on the left, so that every reply starts in the same column.
 
-    It takes a list of rows or a slice of the dataset, and gives only `input_ids` and `attention_mask`. The padding is
-    the tokenizer's pad token, or else its EOS; the tokenizer's `padding_side` is neither read nor changed.
+    It takes a list of rows or a slice of the dataset, and gives `input_ids`, `attention_mask` and any images' tensors.
+    The padding is the tokenizer's pad token, or else its EOS; its `padding_side` is neither read nor changed.
 
     >>> batch = PromptCollator(tokenizer)(make_prompt_dataset("val.jsonl", tokenizer)[:2])
     >>> output = model.generate(**batch, max_new_tokens=4)
@@ -175,12 +187,15 @@ class PromptCollator:
     """
 
     def __init__(self, tokenizer: TokenizerLike, *, pad_to_multiple_of: int | None = None) -> None:
-        self._pad_id = pad_id_of(load_tokenizer(tokenizer))
+        tokenizer = load_tokenizer(tokenizer)
+        self._pad_id, self._images = pad_id_of(tokenizer), images_of(tokenizer)
         self._multiple = 1 if pad_to_multiple_of is None else require_count("pad_to_multiple_of", pad_to_multiple_of)
 
     def __call__(self, rows: Sequence[Mapping[str, Any]] | Mapping[str, Sequence[Any]]) -> dict[str, torch.Tensor]:
         if isinstance(rows, Mapping):
-            columns = {name: rows[name] for name in ("input_ids", "attention_mask", "labels") if name in rows}
+            columns = {
+                name: rows[name] for name in ("input_ids", "attention_mask", "labels", IMAGES_KEY) if name in rows
+            }
             rows = [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
         prompts = [_prompt_ids(row, number) for number, row in enumerate(rows)]
         if not prompts:
@@ -190,7 +205,15 @@ class PromptCollator:
         attention_mask = torch.zeros_like(input_ids)
         for number, prompt in enumerate(prompts):
             input_ids[number, -len(prompt) :], attention_mask[number, -len(prompt) :] = prompt, 1
-        return {"input_ids": input_ids, "attention_mask": attention_mask}
+        images = None
+        if any(IMAGES_KEY in row for row in rows):
+            starts = (width * number - len(prompt) for number, prompt in enumerate(prompts, 1))
+            images = [
+                [each.moved(at) for each in from_cell(row.get(IMAGES_KEY))]
+                for row, at in zip(rows, starts, strict=True)
+            ]
+        batch = {"input_ids": input_ids, "attention_mask": attention_mask}
+        return batch | image_keys(self._images, input_ids.numpy(), images)
 
 
 def _prompt_ids(row: Any, number: int) -> torch.Tensor:

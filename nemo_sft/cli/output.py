@@ -20,7 +20,7 @@ from nemo_sft.core.options import local_path
 
 # Not at run time, so that `--help` loads no NumPy.
 if TYPE_CHECKING:
-    from nemo_sft.audit.inspected import InspectedRow
+    from nemo_sft.audit.inspected import InspectedRow, Piece
     from nemo_sft.audit.packing import Distribution
     from nemo_sft.audit.result import CheckReport, Counts
 
@@ -120,8 +120,15 @@ def row_document(row: "InspectedRow") -> dict[str, Any]:
         **row.origin._asdict(),
         "outcome": row.outcome,
         "problems": [{"kind": problem.reason, "detail": problem.detail} for problem in row.problems],
-        "examples": [[piece._asdict() for piece in pieces] for pieces in row.examples],
+        "examples": [list(map(_piece, pieces)) for pieces in row.examples],
     }
+
+
+def _piece(piece: "Piece") -> dict[str, Any]:
+    fields = piece._asdict()
+    if image := fields.pop("image"):
+        fields["image"] = {name: getattr(image, name) for name in ("path", "digest", "width", "height")}
+    return fields
 
 
 def _counts(counts: "Counts") -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nemo_sft.core.conversation import Conversation
+from nemo_sft.core.conversation import Conversation, Message
 from nemo_sft.core.errors import RowError
 from nemo_sft.core.examples import Example, PlacedImage
 from nemo_sft.encoding.chat import ChatDrafter
@@ -16,6 +16,7 @@ from nemo_sft.encoding.encoder import Candidate, Encoder
 from nemo_sft.encoding.long_rows import ChatWindow, chat_windows, pieces_of
 from nemo_sft.encoding.truncation import Removed, cut_prompt, is_kept, keep_end_of_prompt, truncate
 from nemo_sft.encoding.weights import excluded_tokens, is_trained, scaled, trained_replies, weightless
+from nemo_sft.images.marks import numbers_in
 
 _DIVIDING = ("fit", "windows")
 # Characters by which the end of a text is known again.
@@ -135,6 +136,8 @@ class Fitter:
             for window in chat_windows(settled, fits, trains_context=self._weigher.chat_context(False)):
                 is_whole = len(window.conversation.messages) == len(settled.messages) and not window.repeats_context
                 notes = ["windowed"] * (not is_whole) + ["cut_tool_result"] * bool(window.with_whole_results)
+                if settled.images and _lacks_latest_image(settled.messages, window.start, window.conversation):
+                    notes.append("lost_image")
                 for candidate in map(self._encoder.weigh, encode(window)):
                     each = self.fit(candidate._replace(notes=[*candidate.notes, *notes]))
                     has_others = each.error and each.cut and _has_earlier_reply(settled)
@@ -166,6 +169,12 @@ class Fitter:
         notes = [*notes, "truncated"]
         if whole.authored and authored and _loses_replies(whole.authored, authored, int(left[:limit][-1])):
             notes.append("replies_cut_off")
+        if whole.authored and authored and whole.example.images:
+            messages = whole.authored.draft.conversation.messages
+            skipped = [end for unit, _, end in removed if unit == "messages" and end < len(messages)]
+            notes += [
+                "lost_image" for end in skipped if _lacks_latest_image(messages, end, authored.draft.conversation)
+            ]
         if len(left) > limit:
             removed.append(Removed("tokens", int(left[limit]), len(ids)))
             around = left[limit - 1 : limit + 1]
@@ -239,6 +248,12 @@ def _no_room(window: ChatWindow, limit: int, needed: int) -> RowError:
         f'fills seq_length={limit}. Raise it to {needed}, or pass on_unsupervised="drop" to train the other replies.',
         "no_supervision",
     )
+
+
+def _lacks_latest_image(messages: Sequence[Message], start: int, kept: Conversation) -> bool:
+    """Whether what is kept lacks the last image before the first reply from `start` on, which may be about it."""
+    reply = next((at for at in range(start, len(messages)) if messages[at].role == "assistant"), len(messages))
+    return not set(numbers_in(messages[:reply])[-1:]).issubset(numbers_in(kept.messages))
 
 
 def _has_earlier_reply(conversation: Conversation) -> bool:

@@ -270,6 +270,16 @@ def pixels_of(file: ImageFile) -> Any:
         return _as_seen(image)
 
 
+def thumbnail_of(file: ImageFile, box: tuple[int, int]) -> Any:
+    """The image scaled down to fit a box, or None if it cannot be decoded."""
+    try:
+        image = pixels_of(file)
+    except SFTDataError:
+        return None
+    image.thumbnail(box)
+    return image
+
+
 def _as_seen(image: Any) -> Any:
     """What a viewer shows: turned as EXIF says, with white behind anything transparent."""
     from PIL import Image, ImageOps

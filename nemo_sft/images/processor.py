@@ -190,13 +190,8 @@ class ImageProcessor:
     # Pixels
 
     def inputs(self, input_ids: np.ndarray, groups: Sequence[Sequence[PlacedImage]]) -> dict[str, Any]:
-        """What a model needs beside a batch's `input_ids`: the image tensors, and any arrays with a value a token.
-
-        The images are in token order, and placed in the flattened batch. The processor is given each group as one
-        sample, and joins their tensors on the first axis, padding the others with zeros.
-        """
+        """As batching's `image_keys`. The processor itself joins tensors on the first axis, and pads the others."""
         images, cells = [image for group in groups for image in group], input_ids.ravel()
-        self.require_images(cells, images)
         per_token = {key: np.zeros(len(cells), np.int64) for key in self._traits.per_token}
         tensors = {}
         if images:
@@ -219,17 +214,14 @@ class ImageProcessor:
 
     def require_images(self, ids: np.ndarray, images: Sequence[PlacedImage]) -> None:
         """Refuse slots that no image fills."""
-        if (stray := self._is_slot(ids)).any():
-            for start, end, _ in images:
-                stray[start:end] = False
+        stray = np.isin(ids, [self.tokens[token] for token in self._candidates])
+        for start, end, _ in images:
+            stray[start:end] = False
         if stray.any():
             raise SFTDataError(
                 "A row has image tokens without their image. Keep the column 'image_slots' of a prepared dataset (a "
                 "Trainer needs remove_unused_columns=False), and do not cut or move its rows' tokens."
             )
-
-    def _is_slot(self, ids: np.ndarray) -> np.ndarray:
-        return np.isin(ids, [self.tokens[token] for token in self._candidates])
 
     def _found(self, ids: np.ndarray, cells: np.ndarray, images: Sequence[PlacedImage]) -> list[int]:
         """Where each image's slots start in the processor's own `ids`, which must be those in the batch's `cells`."""

@@ -39,6 +39,8 @@ NOTES = {
     "cut_question": "the last request is cut",
     "replies_cut_off": 'whole replies are left out (overflow="fit" trains them all)',
     "cut_tool_result": "a reply is trained on only part of the tool's result that it answers",
+    "lost_image": "a reply is trained without the last image before it, for which seq_length has no room "
+    '(raise seq_length, give the processor a smaller size, or pass overflow="drop")',
     "untrained_reply": "the last reply is flagged as not to be trained, so it is neither prompt nor reference "
     "(remove the reply or its flag with a transform)",
     "example_dropped": "gave several examples, of which some were dropped",

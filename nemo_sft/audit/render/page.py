@@ -1,5 +1,7 @@
 """Reports and inspected rows as HTML, for a page or a notebook, with no script and nothing to fetch."""
 
+import base64
+import io
 from functools import cache
 from typing import Any
 
@@ -11,9 +13,12 @@ from nemo_sft.audit.inspected import InspectedRow, runs_of
 from nemo_sft.audit.packing import Packing
 from nemo_sft.audit.render.terminal import as_text, print_report, print_row, visible
 from nemo_sft.audit.result import CheckReport
+from nemo_sft.core.examples import ImageFile
 from nemo_sft.core.version import __version__
+from nemo_sft.images.files import thumbnail_of
 
 ROWS_LISTED = 100
+_THUMBNAIL = (240, 160)
 
 
 class DisplayedRow(InspectedRow):
@@ -51,7 +56,7 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(amount=result.amount, percent=result.percent, number="{:,}".format)
+    environment.filters.update(amount=result.amount, percent=result.percent, number="{:,}".format, thumbnail=_thumbnail)
     environment.globals.update(version=__version__, tables=result, runs_of=runs_of, packing_to_draw=_packing_to_draw)
     return environment
 
@@ -59,6 +64,14 @@ def _environment() -> jinja2.Environment:
 def _spelled_out(value: Any) -> Any:
     """Escaping would let through lone surrogates, and marks that reverse the text around them."""
     return visible(value) if isinstance(value, str) and not isinstance(value, Markup) else value
+
+
+def _thumbnail(file: ImageFile) -> str:
+    """A data URL, or "" for an image that cannot be decoded."""
+    if (image := thumbnail_of(file, _THUMBNAIL)) is None:
+        return ""
+    image.save(content := io.BytesIO(), "JPEG", quality=85)
+    return f"data:image/jpeg;base64,{base64.b64encode(content.getvalue()).decode()}"
 
 
 def _packing_to_draw(report: CheckReport) -> Packing:

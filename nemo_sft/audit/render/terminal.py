@@ -25,6 +25,8 @@ from nemo_sft.audit.result import (
     sources_table,
 )
 from nemo_sft.core.errors import printable
+from nemo_sft.core.examples import ImageFile
+from nemo_sft.images.files import thumbnail_of
 
 _SEVERITY_STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold blue"}
 _FATE_STYLES = {"refused": "bold red", "dropped": "bold yellow", "kept": "dim"}
@@ -40,6 +42,7 @@ _SHADES = {
 }
 _MARGIN_WIDTH, _WEIGHT_WIDTH = 11, 10
 _LONGEST_CUT = 60
+_THUMBNAIL = (40, 20)
 
 
 def open_console(stream: IO[str]) -> Console:
@@ -184,7 +187,7 @@ def print_row(
         else:
             runs = runs_of(pieces, longest_cut=None if full else _LONGEST_CUT)
             width = max(console.width - _MARGIN_WIDTH - _WEIGHT_WIDTH * row.is_weighted, 10)
-            lines = (line for run in runs for line in _run_lines(run, width, row.is_weighted))
+            lines = (line for run in runs for line in _run_lines(run, width, row.is_weighted, console))
         console.print(Text("\n").join(lines), soft_wrap=True)
     if not row.examples and row.excerpt:
         print_indented(console, Text(one_line(row.excerpt), "dim"), 1)
@@ -207,10 +210,23 @@ def _weight(weight: float, shown: bool) -> str:
     return (f"×{weight:.3g}" if weight else "").ljust(_WEIGHT_WIDTH) if shown else ""
 
 
-def _run_lines(run: Run, width: int, weighted: bool) -> Iterator[Text]:
+def _thumbnail(file: ImageFile, width: int) -> Text:
+    """An image on lines of its own. A half block shows two pixels, by its colour and its background."""
+    text, image = Text(), thumbnail_of(file, (min(width, _THUMBNAIL[0]), _THUMBNAIL[1]))
+    for top in range(0, image.height, 2) if image else ():
+        text.append("\n")
+        for left in range(image.width):
+            above, below = (bytes(image.getpixel((left, min(y, image.height - 1)))).hex() for y in (top, top + 1))
+            text.append("▀", f"#{above} on #{below}")
+    return text + "\n" if image else text
+
+
+def _run_lines(run: Run, width: int, weighted: bool, console: Console) -> Iterator[Text]:
     text = Text()
     for index, piece in enumerate(run.head):
         text.append(_shown(piece), _style(piece, index))
+        if piece.image and console.color_system in ("256", "truecolor"):
+            text.append(_thumbnail(piece.image, width))
     if run.hidden:
         text.append(f" … {run.hidden:,} more tokens … ", "italic")
     for index, piece in enumerate(run.tail):
@@ -249,9 +265,10 @@ def _table_lines(pieces: Sequence[Piece], weighted: bool) -> Iterator[Text]:
     for piece in pieces:
         label, bar, style = _MARGINS[piece.state]
         text = Text(_shown(piece).replace("\n", "").replace(" ", "·"), _style(piece, 0))
-        for id_ in piece.ids:
+        # An image's slots are folded into the line of its first.
+        for id_ in piece.ids[: 1 if piece.image else None]:
             index = "" if piece.state == "cut" else position
             margin = f" {label:>7} {_weight(piece.weight, weighted)}{bar} "
             yield Text.assemble((margin, style), f"{index:>6} {id_:>7}  ", text)
-            position += piece.state != "cut"
+            position += (piece.state != "cut") * (len(piece.ids) if piece.image else 1)
             text = Text("(continued)", "dim")

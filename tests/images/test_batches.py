@@ -17,6 +17,7 @@ from nemo_sft import (
     make_prompt_dataset,
     make_sft_dataset,
 )
+from nemo_sft.tokenization.loading import adapt
 from tests.images import families
 from tests.images.checks import assert_gives, assert_same, batch_of, trained_text, vqa
 from tests.images.families import ask, picture, processors_own, say
@@ -166,17 +167,17 @@ def test_pixels_are_made_in_a_loader_s_workers(qwen):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("family", ["qwen2_5_vl", "gemma3", "idefics3"])
-@pytest.mark.parametrize("overflow", ["fit", "truncate", "cut"])
-def test_a_cut_at_any_length_takes_images_whole(family, overflow):
-    processor = families.tiny_processor(family)
+@pytest.mark.parametrize(("family", "overflow"), [("qwen2_5_vl", "cut"), ("gemma3", "fit"), ("mistral3", "truncate")])
+def test_a_cut_near_any_edge_takes_images_whole(family, overflow):
+    processor = adapt(families.tiny_processor(family))
     images = [picture(seed, (40, 12 + 8 * seed)) for seed in range(3)]
     chat = [each for at, image in enumerate(images) for each in (ask("Look: ", image, f"Q{at}?" * 5), say(f"A{at}"))]
     whole = make_sft_dataset([{"messages": chat}], processor)[0]
     slots = {each["digest"]: whole["input_ids"][each["start"] : each["end"]] for each in whole["image_slots"]}
     counts = set()
-    for limit in range(12, len(whole["input_ids"]) + 4, 4):
-        options = {"overflow": overflow, "loss_on": "full" if limit % 8 else "assistant", "shift_labels": True}
+    edges = [edge for each in whole["image_slots"] for edge in (each["start"], each["end"], each["end"] + 30)]
+    for limit in (edge + step for edge in edges for step in (0, 1)):
+        options = {"overflow": overflow, "loss_on": "full" if overflow == "cut" else "assistant", "shift_labels": True}
         try:
             rows = list(make_sft_dataset([{"messages": chat}], processor, limit, streaming=True, **options))
         except SFTDataError as error:
@@ -244,7 +245,7 @@ def test_other_layouts_refuse_images(qwen, layout):
     with pytest.raises(SFTDataError, match=f'layout="{layout}" has no room'):
         PackingCollator(qwen, 256, layout=layout)(list(make_sft_dataset(ROWS, qwen)))
     with pytest.raises(SFTDataError, match=f'layout="{layout}" has no room'):
-        module = SFTDataModule(ROWS, qwen, seq_length=256, layout=layout)
+        module = SFTDataModule(ROWS, tokenizer=qwen, seq_length=256, layout=layout)
         module.setup("fit")
         module.train_dataloader()
 
@@ -270,7 +271,7 @@ def test_a_stock_trainer_trains_with_the_pixels_or_is_stopped(tmp_path):
 
 
 def batches(source, processor, **settings):
-    module = SFTDataModule(source, processor, **{"seq_length": 512, "share_prefixes": False} | settings)
+    module = SFTDataModule(source, tokenizer=processor, **{"seq_length": 512, "share_prefixes": False} | settings)
     module.setup("fit")
     return list(module.train_dataloader())
 

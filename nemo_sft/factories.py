@@ -8,12 +8,13 @@ from nemo_sft.core.options import FactoryOptions, Options, SquadOptions, lists_o
 from nemo_sft.encoding.tasks.pairs import PairTask
 from nemo_sft.encoding.tasks.prompts import PromptTask
 from nemo_sft.encoding.tasks.sft import SquadTask
+from nemo_sft.images.stored import require_known_version
 from nemo_sft.pipeline.announcements import warn_of
 from nemo_sft.pipeline.pipeline import Pipeline
 from nemo_sft.pipeline.stream import Stream
 from nemo_sft.sources.sources import Source, SourceInput, open_source
 from nemo_sft.store.build import store_examples
-from nemo_sft.store.description import scaling_lines, shift_record, without_applied
+from nemo_sft.store.description import scaling_lines, shift_record, stored_description, without_applied
 from nemo_sft.store.public_rows import PairFormat, PromptFormat, RowFormat, stream_dataset
 from nemo_sft.store.stored import StoredTable
 from nemo_sft.tokenization.loading import TokenizerLike
@@ -29,9 +30,9 @@ def make_sft_dataset(
     """Prepare conversations, prompt/completion pairs, text or token ids for training.
 
     `source` is a path, URL, glob or folder, a hub name, a `datasets.Dataset` or a list of dicts. `tokenizer` may be a
-    name or folder to load. Rows hold `input_ids`, `labels`, `attention_mask` and `___PAD_TOKEN_IDS___`,
-    token-aligned as Hugging Face's are: `labels[i]` is `input_ids[i]`, or -100. `shift_labels=True` gives NeMo's
-    shifted rows. `seq_length` bounds an example's tokens before that shift.
+    name or folder to load, or a processor, with which rows may hold images. Rows hold `input_ids`, `labels`,
+    `attention_mask` and `___PAD_TOKEN_IDS___`, token-aligned as Hugging Face's are: `labels[i]` is `input_ids[i]`, or
+    -100. `shift_labels=True` gives NeMo's shifted rows. `seq_length` bounds an example's tokens before that shift.
 
     >>> dataset = make_sft_dataset([{"question": "2+2?", "answer": "4"}], tokenizer, seq_length=256)
     >>> tokenizer.decode([label for label in dataset[0]["labels"] if label != -100])
@@ -146,6 +147,7 @@ def prepare_examples(source: SourceInput, tokenizer: TokenizerLike, **options: A
 
 
 def _open(source: SourceInput, options: Options) -> Source:
+    require_known_version(stored_description(source))
     opened = open_source(source, options)
     for notice in opened.notices:
         warn_of(notice)

@@ -25,7 +25,7 @@ class ImageSlots:
         # What is to be tokenised.
         self.texts = texts if is_chat else list(map(self._spelt_out, texts))
         if self._files:
-            self._expansions = processor.expansions([(file.width, file.height) for file in self._files])
+            self._expansions = processor.expansions(self._files)
             self.texts = self._widened(texts)
 
     def _spelt_out(self, text: MarkedText) -> MarkedText:

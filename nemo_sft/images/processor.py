@@ -17,7 +17,7 @@ import numpy as np
 import xxhash
 
 from nemo_sft.core.errors import OptionError, RowError, SFTDataError
-from nemo_sft.core.examples import PlacedImage
+from nemo_sft.core.examples import ImageFile, PlacedImage
 from nemo_sft.images.files import pixels_of
 
 _NAMES_AN_IMAGE_TOKEN = re.compile(r".*(image|img|vision|^boi|^eoi).*_(token|tag)")
@@ -105,20 +105,20 @@ class ImageProcessor:
 
     # Slots, from blanks
 
-    def expansions(self, sizes: Sequence[tuple[int, int]]) -> list[Expansion]:
-        """One for each (width, height) of an example's images."""
-        if len(sizes) > 1 and not self._traits.takes_several:
+    def expansions(self, files: Sequence[ImageFile]) -> list[Expansion]:
+        """One for each of an example's images."""
+        if len(files) > 1 and not self._traits.takes_several:
             raise RowError(f"it has several images, and with {self.name} a row can have only one. Divide it.", "media")
-        return [self._sizes.get(size) or self._learned(size) for size in sizes]
+        return [self._sizes.get((file.width, file.height)) or self._learned(file) for file in files]
 
-    def _learned(self, size: tuple[int, int]) -> Expansion:
-        token, count = self.token, len(self._sizes) + 1
+    def _learned(self, file: ImageFile) -> Expansion:
+        token, size, count = self.token, (file.width, file.height), len(self._sizes) + 1
         try:
             # The quick way is held against the plain one for the 1st size, the 16th, the 256th and so on.
             ids = self._blank(token, [size], check=count.bit_count() == 1 and count.bit_length() % 4 == 1)["input_ids"]
         except Exception as error:  # A processor can raise anything.
-            detail = f"{self.name} refuses its image of {size[0]:,} x {size[1]:,} pixels ({error}). Crop or pad it."
-            raise RowError(detail, "bad_image") from None
+            what = f"its image {f'{file.path!r} ' if file.path else ''}of {file.width:,} x {file.height:,} pixels"
+            raise RowError(f"{self.name} refuses {what} ({error}). Crop or pad it.", "bad_image") from None
         if count > _MOST_SIZES:
             self._sizes.clear()
         self._sizes[size] = expansion = self._expansion(ids)

@@ -215,6 +215,8 @@ class RunData:
             table.weight_sums is not None for table in tables.values()
         ):
             layout = layout.for_weights()
+        if any(table.image_slots is not None for table in tables.values()):
+            layout.require_room_for_images()
         units = unit_type(rules, pairs=facts.holds_pairs)
         if split.training and tables:
             from_factory = any(isinstance(each.content, Dataset) or each.made_from for each in sources.values())

@@ -225,7 +225,7 @@ class StreamPlan(Plan):
             decisive = units.cells if fresh.work is None else np.concatenate([units.cells, *fresh.packs])
             digest = of_sizes = xxhash.xxh32_intdigest(decisive.astype("<i8").data) + 1
             if self.stream.pipeline.transform:  # Nothing else tells that it now returns other rows.
-                content = buffer.ids.astype("<i4").tobytes() + buffer.weights.astype("<f4").tobytes()
+                content = buffer.keys.astype("<i4").tobytes() + buffer.weights.astype("<f4").tobytes()
                 digest = xxhash.xxh32_intdigest(content, of_sizes - 1) + 1
             if chunk == start.chunk and start.rows > rows_before:
                 _require_same_buffer(start.buffer, (digest, of_sizes), is_ambiguous)

@@ -32,6 +32,11 @@ def description_of(source: object) -> str:
     return description if isinstance(description, str) else ""
 
 
+def stored_description(source: object) -> str:
+    """That of a dataset in memory, or in a folder of `save_to_disk`."""
+    return _columns_and_description(source)[1] if isinstance(source, str | os.PathLike) else description_of(source)
+
+
 def shift_record(shift_labels: bool | None) -> str:
     """The description's line for `shift_labels`."""
     return json.dumps({_SHIFT_KEY: _SHIFT_VERSION, "shift_labels": shift_labels})

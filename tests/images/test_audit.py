@@ -30,7 +30,9 @@ def test_slots_are_folded_into_a_thumbnail(qwen, source):
     slots = ids.count(qwen.image_token_id)
     assert f"⟦<|vision_start|>⟧⟦image: red.png, 600×300, {slots} tokens⟧⟦<|vision_end|>⟧" in str(row)
     assert "image_pad" not in str(row) + row._repr_html_()
-    (data,) = re.findall(r'vision_start.*<img src="data:image/jpeg;base64,([^"]+)".*vision_end', row._repr_html_(), re.DOTALL)
+    (data,) = re.findall(
+        r'vision_start.*<img src="data:image/jpeg;base64,([^"]+)".*vision_end', row._repr_html_(), re.DOTALL
+    )
     thumbnail = Image.open(io.BytesIO(base64.b64decode(data)))
     assert (thumbnail.size, thumbnail.getpixel((9, 9))) == ((240, 120), pytest.approx((250, 0, 0), abs=3))
     print_row(Console(file=(shown := io.StringIO()), color_system="truecolor", width=100), row)
@@ -40,7 +42,7 @@ def test_slots_are_folded_into_a_thumbnail(qwen, source):
 @pytest.mark.parametrize("overflow", ["truncate", "cut"])
 def test_an_image_that_is_cut_is_shown_as_cut(qwen, overflow):
     chat = [ask(picture(0), "One?"), say("1"), ask(picture(1, (16, 16)), "Two?"), say("2")]
-    (pieces,) = inspect_row([{"messages": chat}], qwen, 52, overflow=overflow).examples
+    (pieces,) = inspect_row([{"messages": chat}], qwen, 46, overflow=overflow).examples
     shown = [(piece.image.width, piece.state, set(piece.ids)) for piece in pieces if piece.image]
     assert shown == [(40, "ignored", {qwen.image_token_id}), (16, "cut", {qwen.image_token_id})]
 

@@ -111,7 +111,9 @@ def test_a_sentencepiece_tokenizer(llama2):
     assert_gives(ROWS, processor, CHATS)
 
 
-@pytest.mark.parametrize("options", [{"loss_on": "full"}, {"prompt_weight": 0.5}, {"loss_on": "full", "history": "rounds"}])
+@pytest.mark.parametrize(
+    "options", [{"loss_on": "full"}, {"prompt_weight": 0.5}, {"loss_on": "full", "history": "rounds"}]
+)
 def test_slots_are_never_trained(qwen, options):
     (row,) = make_sft_dataset(ROWS[2:3], qwen, **options)
     assert "<|image_pad|>" not in trained_text(row, qwen)
@@ -186,7 +188,9 @@ def test_a_cut_near_any_edge_takes_images_whole(family, overflow):
         for row in rows:
             assert len(row["input_ids"]) < limit
             counts.add(len(own := row.get("image_slots", ())))
-            assert [row["input_ids"][each["start"] : each["end"]] for each in own] == [slots[each["digest"]] for each in own]
+            assert [row["input_ids"][each["start"] : each["end"]] for each in own] == [
+                slots[each["digest"]] for each in own
+            ]
         PaddingCollator(processor)(rows)  # It holds the slots against the processor's.
     assert counts >= {1, 2, 3}
 

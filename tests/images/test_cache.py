@@ -109,11 +109,15 @@ def test_workers_and_shards_with_and_without_images(qwen, tmp_path):
     assert isinstance(table := table_of(dataset), StoredTable)
     assert np.flatnonzero(table.image_slots).tolist() == [0, 4101]
     assert list(map(len, table.take(np.array([4101, 3000, 0])).images)) == [1, 0, 1]
-    assert_same(PaddingCollator(qwen)([dataset[0], dataset[3000], dataset[-1]]), processors_own(qwen, chats(0, None, 0)))
+    assert_same(
+        PaddingCollator(qwen)([dataset[0], dataset[3000], dataset[-1]]), processors_own(qwen, chats(0, None, 0))
+    )
 
 
 def only_batch(source, processor, **settings):
-    module = SFTDataModule(source, tokenizer=processor, seq_length=256, batch_size=8, packing=False, shuffle=False, **settings)
+    module = SFTDataModule(
+        source, tokenizer=processor, seq_length=256, batch_size=8, packing=False, shuffle=False, **settings
+    )
     module.setup("fit")
     (batch,) = module.train_dataloader()
     return batch
@@ -122,7 +126,9 @@ def only_batch(source, processor, **settings):
 def test_a_saved_dataset_holds_its_images(qwen, tmp_path):
     (tmp_path / "data").mkdir()
     parts = [write(tmp_path / "data", 0, 1), [vqa(picture(2))], [{"question": "What is it?", "answer": "A cat."}]]
-    joined = datasets.concatenate_datasets([make_sft_dataset(each, qwen, cache_dir=tmp_path / "data") for each in parts])
+    joined = datasets.concatenate_datasets(
+        [make_sft_dataset(each, qwen, cache_dir=tmp_path / "data") for each in parts]
+    )
     joined.save_to_disk(tmp_path / "saved")
     fingerprint = table_of(joined).fingerprint
     shutil.rmtree(tmp_path / "data")

@@ -48,7 +48,12 @@ def llava(request, **columns):
 
 
 def gemini(part):
-    return {"contents": [{"role": "user", "parts": [part, {"text": "What is it?"}]}, {"role": "model", "parts": [{"text": "A cat."}]}]}
+    return {
+        "contents": [
+            {"role": "user", "parts": [part, {"text": "What is it?"}]},
+            {"role": "model", "parts": [{"text": "A cat."}]},
+        ]
+    }
 
 
 SPELLINGS = {
@@ -67,7 +72,9 @@ SPELLINGS = {
     "transformers' base64": chat([{"type": "image", "base64": BASE64}, TEXT]),
     "OpenAI": chat([{"type": "image_url", "image_url": {"url": DATA_URL, "detail": "low"}}, TEXT]),
     "Responses": chat([{"type": "input_image", "image_url": DATA_URL, "detail": "auto"}, TEXT]),
-    "Anthropic": chat([{"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": BASE64}}, TEXT]),
+    "Anthropic": chat(
+        [{"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": BASE64}}, TEXT]
+    ),
     "Bedrock": chat([{"image": {"format": "png", "source": {"bytes": BASE64}}}, {"text": "What is it?"}]),
     "Gemini": gemini({"inlineData": {"mimeType": "image/png", "data": BASE64}}),
     "Gemini's file": gemini({"file_data": {"mime_type": "image/png", "file_uri": "cat.png"}}),
@@ -99,8 +106,16 @@ def test_the_image_feature_and_parquet(qwen, folder):
 
 
 def test_several_images_go_to_their_marks_in_order(qwen, folder):
-    turns = [("user", "Is <image> like\n<image>\nthis?"), ("assistant", "No <image>."), ("user", "<image>"), ("assistant", "Yes.")]
-    row = {"messages": [{"role": role, "content": text} for role, text in turns], "images": ["cat.png", "dog.png", "cat.png"]}
+    turns = [
+        ("user", "Is <image> like\n<image>\nthis?"),
+        ("assistant", "No <image>."),
+        ("user", "<image>"),
+        ("assistant", "Yes."),
+    ]
+    row = {
+        "messages": [{"role": role, "content": text} for role, text in turns],
+        "images": ["cat.png", "dog.png", "cat.png"],
+    }
     expected = [ask("Is ", CAT, " like", DOG, "this?"), say("No <image>."), ask(CAT), say("Yes.")]
     assert_gives([row], qwen, [expected], image_root=folder)
     parts = [{"type": "image", "index": 1}, {"type": "image", "index": 0}, TEXT]
@@ -198,7 +213,12 @@ def test_preparing_decodes_no_pixels(qwen, tmp_path, monkeypatch):
 
 def test_bad_images_name_their_row_and_file_and_can_be_dropped(qwen, folder):
     large = picture(2, (300, 300))
-    files = {"empty.png": b"", "page.png": b"<html></html>", "large.png": encoded(large), "thin.png": encoded(picture(2, (402, 2)))}
+    files = {
+        "empty.png": b"",
+        "page.png": b"<html></html>",
+        "large.png": encoded(large),
+        "thin.png": encoded(picture(2, (402, 2))),
+    }
     files |= {f"cut.{kind}": encoded(CAT, kind)[:-200] for kind in ("jpeg", "png", "gif", "bmp", "webp", "tiff")}
     for name, content in files.items():
         (folder / name).write_bytes(content)
@@ -206,7 +226,9 @@ def test_bad_images_name_their_row_and_file_and_can_be_dropped(qwen, folder):
     expected = {"gone.png": "missing_image", "pipe.png": "missing_image", "large.png": "image_too_large"}
     expected = dict.fromkeys(files, "bad_image") | expected
     source = write_rows(folder / "train.jsonl", map(vqa, ["cat.png", *expected]))
-    with pytest.raises(SFTDataError, match=r"train.jsonl, row 1, line 2: its image '.*empty.png' is not an image") as caught:
+    with pytest.raises(
+        SFTDataError, match=r"train.jsonl, row 1, line 2: its image '.*empty.png' is not an image"
+    ) as caught:
         make_sft_dataset(source, qwen, max_image_pixels=80_000)
     for problem, (name, reason) in zip(caught.value.problems, expected.items(), strict=True):
         assert (problem.reason, name in problem.detail) == (reason, True), name
@@ -223,7 +245,10 @@ def test_the_default_limit_is_read_from_the_header(qwen):
 
 def test_data_after_a_jpeg_s_end_is_no_fault(qwen):
     content = encoded(CAT, "JPEG")
-    assert_same(batch_of([vqa(content + b"a camera's notes")], qwen), {k: v for k, v in batch_of([vqa(content)], qwen).items() if k != "labels"})
+    assert_same(
+        batch_of([vqa(content + b"a camera's notes")], qwen),
+        {k: v for k, v in batch_of([vqa(content)], qwen).items() if k != "labels"},
+    )
 
 
 @pytest.mark.parametrize(
@@ -239,7 +264,10 @@ def test_data_after_a_jpeg_s_end_is_no_fault(qwen):
         (chat([{"type": "input_image", "file_id": "file-1"}, TEXT]), "must be a path"),
         (vqa("s3://bucket/cat.png"), "neither a path nor an http"),
         ({"text": "A cat.", "image": "cat.png"}, "no request"),
-        ({"messages": [ask("Draw."), ask("cat.png") | {"role": "assistant", "content": [{"image": "cat.png"}]}]}, "a reply holds"),
+        (
+            {"messages": [ask("Draw."), ask("cat.png") | {"role": "assistant", "content": [{"image": "cat.png"}]}]},
+            "a reply holds",
+        ),
         (chat("Hear.", audio="a.wav"), "not audio, video"),
         (chat([{"type": "video", "video": "a.mp4"}, TEXT]), "not audio, video"),
         (chat([{"type": "input_audio", "input_audio": {"data": "AA"}}, TEXT]), "not audio, video"),

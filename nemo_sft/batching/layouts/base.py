@@ -2,22 +2,24 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from operator import sub
 from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
 
+from nemo_sft.batching.images import image_keys, require_processor
 from nemo_sft.core.arrays import round_up
 from nemo_sft.core.errors import OptionError
 from nemo_sft.core.examples import Examples, has_fractions
 from nemo_sft.core.labels import IGNORE, Rows, to_rows
 from nemo_sft.core.options import require_count
+from nemo_sft.images.processor import ImageProcessor
 from nemo_sft.packing.schedule import PackingRules
-from nemo_sft.tokenization.loading import LoadedTokenizer, pad_id_of
+from nemo_sft.tokenization.loading import LoadedTokenizer, images_of, pad_id_of
 
 # A model's keyword arguments: tensors, and a few plain values. Always a plain dict, which every framework can move.
 Batch = dict[str, Any]
@@ -68,6 +70,11 @@ class Placement:
             cells[cell : cell + end - start] = values[start:end]
         return cells.reshape(self.shape)
 
+    def first_cells(self) -> list[int]:
+        """Where each sequence starts in the flattened batch."""
+        starts = (accumulate(spans, initial=row * self.width) for row, spans in enumerate(self.spans))
+        return [cell for own in starts for cell in list(own)[:-1]]
+
     def is_padding(self) -> np.ndarray:
         padding = np.ones(self.shape[0] * self.width, bool)
         for start, end, cell in self._runs:
@@ -103,6 +110,7 @@ class Layout(ABC):
     pads_each_sequence: ClassVar[bool] = False
     takes_pad_id_from_rows: ClassVar[bool] = True
     carries_weights: ClassVar[bool] = False
+    carries_images: ClassVar[bool] = False
 
     pad_id: int
     pad_to_multiple_of: int | None = None
@@ -110,6 +118,8 @@ class Layout(ABC):
     weighted: bool | None = None
     # The longest sequence that a pack's padding forms. Learned position tables have at least this many entries.
     padding_run: int = 512
+    # Set if the tokenizer is a processor's.
+    processor: ImageProcessor | None = field(default=None, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         if self.pad_to_multiple_of is not None:
@@ -117,7 +127,7 @@ class Layout(ABC):
 
     @classmethod
     def for_tokenizer(cls, tokenizer: LoadedTokenizer, pad_to_multiple_of: int | None = None) -> Self:
-        return cls(cls._pad_id_of(tokenizer), pad_to_multiple_of)
+        return cls(cls._pad_id_of(tokenizer), pad_to_multiple_of, processor=images_of(tokenizer))
 
     @classmethod
     def count_targets(cls, batch: BatchView) -> torch.Tensor:
@@ -128,6 +138,11 @@ class Layout(ABC):
         if not self.carries_weights:
             raise self._no_room("These rows have loss weights")
         return replace(self, weighted=True)
+
+    def require_room_for_images(self) -> None:
+        if not self.carries_images:
+            raise OptionError(f'These rows have images, which layout="{self.name}" has no room for. Use layout="hf".')
+        require_processor(self.processor)
 
     def require_width(self, seq_length: int) -> int:
         """Refuse a pack width that contradicts `pad_to_multiple_of`."""
@@ -150,14 +165,16 @@ class Layout(ABC):
         examples = self._weighed(examples)
         rows = self._rows(examples)
         placement = Placement(rows.offsets, np.asarray(row_offsets).tolist(), width, self._alignment, self._multiple)
-        return _tensors(self._token_keys(examples, rows, placement) | self._packed_keys(placement))
+        batch = self._token_keys(examples, rows, placement) | self._packed_keys(placement)
+        return _tensors(batch | self._image_keys(examples, rows, placement, by_example=False))
 
     def padded(self, examples: Examples, width: int | None = None) -> Batch:
         """One example a row, padded on the right."""
         examples = self._weighed(examples)
         rows = self._rows(examples)
         placement = Placement(rows.offsets, range(len(examples) + 1), width, 1, self._multiple)
-        return _tensors(self._token_keys(examples, rows, placement) | self._padded_keys(placement))
+        batch = self._token_keys(examples, rows, placement) | self._padded_keys(placement)
+        return _tensors(batch | self._image_keys(examples, rows, placement, by_example=True))
 
     def planned_padding(self, examples: Examples, rules: PackingRules) -> Batch:
         """One example a row, at the width that the rules give."""
@@ -176,7 +193,8 @@ class Layout(ABC):
                 continue
             first, end = row_offsets[row], row_offsets[end_row]
             tokens, offsets = slice(cells[first], cells[end]), examples.offsets[first : end + 1] - cells[first]
-            own = Examples(examples.ids[tokens], examples.weights[tokens], offsets)
+            images = examples.images and examples.images[first:end]
+            own = Examples(examples.ids[tokens], examples.weights[tokens], offsets, images=images)
             yield self._planned_batch(own, [offset - first for offset in row_offsets[row : end_row + 1]], rules)
 
     @abstractmethod
@@ -193,6 +211,19 @@ class Layout(ABC):
             "input_ids": placement.place(rows.input_ids, self.pad_id),
             "labels": placement.place(rows.labels, IGNORE),
         }
+
+    def _image_keys(self, examples: Examples, rows: Rows, placement: Placement, *, by_example: bool) -> Batch:
+        """With `by_example`, the tensors are those of the processor's own padded batch. Else each image is a sample."""
+        if self.processor is None and examples.images is None:
+            return {}
+        groups = None
+        if examples.images is not None:
+            if any(examples.images):
+                self.require_room_for_images()
+            placed = zip(examples.images, placement.first_cells(), strict=True)
+            groups = [[image.moved(cell) for image in own] for own, cell in placed]
+            groups = groups if by_example else [[image] for own in groups for image in own]
+        return image_keys(self.processor, placement.place(rows.input_ids, self.pad_id), groups)
 
     def _planned_batch(self, examples: Examples, row_offsets: list[int], rules: PackingRules) -> Batch:
         if rules.pads:

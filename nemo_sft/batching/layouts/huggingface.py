@@ -28,7 +28,7 @@ class HuggingFaceLayout(Layout):
 
     name = "hf"
     marks = frozenset()
-    carries_weights = True
+    carries_weights = carries_images = True
 
     @classmethod
     def count_targets(cls, batch: BatchView) -> torch.Tensor:
@@ -39,7 +39,7 @@ class HuggingFaceLayout(Layout):
     ) -> Iterator[Batch]:
         plain = self.weighted is False or not (self.weighted or has_fractions(examples.weights))
         even = not (rules.pads or self._has_uneven_packs(examples, rules))
-        if plain and even and len(batch_offsets) > 2 and np.diff(batch_offsets).all():
+        if plain and examples.images is None and even and len(batch_offsets) > 2 and np.diff(batch_offsets).all():
             return _split(self.packed(examples, row_offsets, rules.capacity), batch_offsets)
         return super().planned_batches(examples, row_offsets, batch_offsets, rules)
 

@@ -15,14 +15,16 @@ from typing import NamedTuple, Self
 import numpy as np
 import torch
 
+from nemo_sft.batching.images import image_keys
 from nemo_sft.batching.layouts.base import Batch, BatchView, Layout
 from nemo_sft.batching.layouts.huggingface import HuggingFaceLayout, Withheld
 from nemo_sft.core.arrays import round_up
 from nemo_sft.core.errors import OptionError
-from nemo_sft.core.examples import Example, Examples
+from nemo_sft.core.examples import Example, Examples, PlacedImage, is_inside_image
 from nemo_sft.core.labels import PAIRS_IN_STEP
 from nemo_sft.packing.schedule import PackingRules
 
+IMAGE_KEYS = "image_keys"
 _PLACEHOLDERS = ("input_ids", "labels")
 _COUNTS = ("seq_length", "num_items_in_batch", PAIRS_IN_STEP)
 
@@ -32,7 +34,8 @@ class TreeLayout(HuggingFaceLayout):
 
     `tree_ids` and `tree_depths` give each cell's token and position. Term i asks the cell `term_cells[i]` of the
     flattened batch to predict `term_targets[i]`, for the batch's example `term_examples[i]`, with the weight
-    `term_weights[i]` if the data has weights. No example is longer than `seq_length`.
+    `term_weights[i]` if the data has weights. No example is longer than `seq_length`. If the data has images, a shared
+    one stands once in the image tensors, and `image_keys` names those and the arrays with a value for each cell.
     """
 
     marks = frozenset({"tree_ids", "tree_depths", "term_cells", "term_targets", "term_examples", "term_weights"})
@@ -72,16 +75,22 @@ class TreeLayout(HuggingFaceLayout):
         order = cells.argsort(kind="stable")
         plain = examples.weights.dtype == bool
         weights = None if plain else torch.from_numpy(examples.weights[examples.trained][order])
-        return {
-            "tree_ids": torch.from_numpy(ids),
-            "tree_depths": torch.from_numpy(depths),
-            "term_cells": torch.from_numpy(cells[order]),
-            "term_targets": torch.from_numpy(targets[order]),
-            "term_examples": torch.from_numpy(owners[order]),
-            "seq_length": width or int(examples.known_lengths.max()),
-            "input_ids": _TreeTokens("input_ids", shape),
-            "labels": _TreeTokens("labels", shape, weights),
-        } | ({} if plain else {"term_weights": weights})
+        images = [[each.moved(row * shape[1])] for row, tree in enumerate(trees) for each in tree.images]
+        pixels = image_keys(self.processor, ids, None if examples.images is None else images)
+        return (
+            (pixels and pixels | {IMAGE_KEYS: tuple(pixels)})
+            | {
+                "tree_ids": torch.from_numpy(ids),
+                "tree_depths": torch.from_numpy(depths),
+                "term_cells": torch.from_numpy(cells[order]),
+                "term_targets": torch.from_numpy(targets[order]),
+                "term_examples": torch.from_numpy(owners[order]),
+                "seq_length": width or int(examples.known_lengths.max()),
+                "input_ids": _TreeTokens("input_ids", shape),
+                "labels": _TreeTokens("labels", shape, weights),
+            }
+            | ({} if plain else {"term_weights": weights})
+        )
 
     def planned_batches(
         self, examples: Examples, row_offsets: list[int], batch_offsets: list[int], rules: PackingRules
@@ -102,7 +111,8 @@ def tree_inputs(batch: BatchView) -> Batch:
                 "trained without that change. Change the rows before training, or pass share_prefixes=False."
             )
     added = {key: batch[key] for key in batch if key not in (*TreeLayout.marks, *_PLACEHOLDERS, *_COUNTS)}
-    if tensors := [key for key, value in added.items() if isinstance(value, torch.Tensor) and value.ndim > 1]:
+    foreign = {key: added[key] for key in added.keys() - {*added.pop(IMAGE_KEYS, ())}} if IMAGE_KEYS in added else added
+    if tensors := [key for key, value in foreign.items() if isinstance(value, torch.Tensor) and value.ndim > 1]:
         raise OptionError(
             f"This batch was given {', '.join(tensors)}, but it shares prefixes, so its rows are trees, to which "
             "values for a sequence's tokens do not apply. Leave those out, or pass share_prefixes=False."
@@ -125,30 +135,34 @@ class PrefixTree(NamedTuple):
     depths: np.ndarray
     # For each example, the cells that predict its targets.
     predicting: list[np.ndarray]
+    # Each that has cells, placed among them.
+    images: Sequence[PlacedImage] = ()
 
 
 def _prefix_tree(examples: Sequence[Example]) -> PrefixTree:
     """Merge examples into one tree. Tokens from an example's last target on predict nothing, and get no cell."""
     predictors = [np.flatnonzero(example.trained[1:]) for example in examples]
-    inputs = [each.ids[: own[-1] + 1 if len(own) else 0] for each, own in zip(examples, predictors, strict=True)]
+    inputs = [each.keys[: own[-1] + 1 if len(own) else 0] for each, own in zip(examples, predictors, strict=True)]
     predicting = list(predictors)
     previous = np.zeros(0, np.int64)
-    ids, depths, cells = [previous], [previous], 0
+    ids, depths, images, cells = [previous], [previous], [], 0
     # The cells of the latest example, from the root.
     path = np.empty(max(map(len, inputs), default=0), np.int64)
     # Once sorted, an example shares no more with any earlier one than with the one before it.
     for index in sorted(range(len(inputs)), key=lambda index: inputs[index].tobytes()):
         tokens = inputs[index]
         shared = _common_length(previous, tokens)
-        ids.append(tokens[shared:])
+        ids.append(examples[index].ids[shared : len(tokens)])
+        images += [each.moved(cells - shared) for each in examples[index].images if shared <= each.start < len(tokens)]
         depths.append(np.arange(shared, len(tokens)))
         path[shared : len(tokens)] = depths[-1] + (cells - shared)
         predicting[index] = path[predictors[index]]
         previous, cells = tokens, cells + len(tokens) - shared
-    return PrefixTree(np.concatenate(ids), np.concatenate(depths), predicting)
+    return PrefixTree(np.concatenate(ids), np.concatenate(depths), predicting, images)
 
 
 def _common_length(first: np.ndarray, second: np.ndarray) -> int:
     length = min(len(first), len(second))
     differing = np.flatnonzero(first[:length] != second[:length])
-    return int(differing[0]) if len(differing) else length
+    # Two images' first keys may be equal by chance.
+    return int(differing[0] - is_inside_image(first[differing[0]])) if len(differing) else length

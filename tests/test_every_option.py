@@ -192,6 +192,10 @@ CASES = {
     "loss_on": Case("full", tokens=[{"input_ids": [10, 11, 12]}], applied=("tokens", "prepared")),
     "history": Case("rounds", rows=[chat("w10", "w20", "w11", "w21")]),
     "special_tokens_in_text": Case("keep", rows=[chat("w10 </s> w11", "w20")]),
+    # These three need a processor. tests/images has them applied.
+    "image_root": Case(".", refused=KINDS),
+    "allow_image_urls": Case(True, refused=KINDS),
+    "max_image_pixels": Case(1000, refused=KINDS),
     "preprocessing": Case(PromptCompletionSFTPreprocessingConfig(add_bos=True), rows=STRINGS),
     "start_of_turn_token": Case("w6"),
     "overflow": Case("drop", **LONG),

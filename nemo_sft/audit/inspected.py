@@ -169,7 +169,7 @@ def _text_pieces(example: Restored, tokenizer: Tokenizer, control_ids: Collectio
 
 
 def runs_of(pieces: Sequence[Piece], longest: int | None = None, longest_cut: int | None = None) -> Iterator[Run]:
-    """Group pieces by state and weight. A run that is longer than its limit loses its middle, unless it has an image."""
+    """Group pieces by state and weight. A run of text that is longer than its limit loses its middle."""
     for (state, _), grouped in groupby(pieces, lambda piece: (piece.state, piece.weight)):
         run, limit = list(grouped), longest_cut if state == "cut" else longest
         if limit is None or len(run) <= limit or any(piece.image for piece in run):

@@ -121,7 +121,7 @@ class Conversation:
     references: Sequence[str] = ()
     # The row's own, which multiplies all others.
     weight: Weight = True
-    # What the marks in its messages stand for (see images/marks.py): as the row gives them, or once opened, their files.
+    # What the marks in its messages stand for (see images/marks.py): as the row gives them, and later their files.
     images: Sequence[Any] = ()
 
     @classmethod

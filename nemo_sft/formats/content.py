@@ -115,7 +115,7 @@ def with_separators(parts: list[ContentPart], separator: str, is_reply: bool = F
 
 
 def needed_separator(before: str, after: str, separator: str) -> str:
-    """The separator, unless the two texts have whitespace between them already, or an image, which a template sets off."""
+    """The separator, unless whitespace stands between the two texts already, or an image does."""
     return separator if before[-1:].strip() and after[:1].strip() and not MARK.search(before[-1] + after[0]) else ""
 
 

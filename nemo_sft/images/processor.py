@@ -1,7 +1,7 @@
 """What a transformers processor makes of an image, found by trying it.
 
-A chat template writes one token for an image, and the processor expands that to the image's slots. The expansion depends
-only on the image's size, so it is learned once for each size, from a blank. Every batch checks that on the real pixels.
+A chat template writes one token for an image, and the processor expands that to the image's slots. The expansion
+depends only on the image's size, so it is learned once for each size, from a blank. Each batch checks it on the pixels.
 """
 
 import copy
@@ -28,7 +28,7 @@ _MOST_SIZES = 100_000
 
 
 class Expansion(NamedTuple):
-    """What stands for an image. The text around its slots is tokenised with its neighbours, as it may merge with them."""
+    """What stands for an image. The text around its slots may merge with its neighbours, so it stays text."""
 
     before: str
     slots: np.ndarray

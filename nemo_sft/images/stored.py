@@ -2,7 +2,7 @@
 
 A row lists them in the column `image_slots`. The line in a dataset's description gives that column's version:
 
-    [{"start": 3, "end": 70, "digest": "9f2c...", "width": 640, "height": 480, "image": {"bytes": None, "path": "/a.jpg"}}]
+    [{"start": 3, "end": 70, "digest": "9f…", "width": 64, "height": 48, "image": {"bytes": None, "path": "/a.jpg"}}]
     {"nemo_sft_images": 1}
 
 `image` is the Image feature of `datasets`, left undecoded, so `save_to_disk` and `push_to_hub` embed the file.

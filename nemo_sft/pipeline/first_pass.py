@@ -123,7 +123,7 @@ class _Digests:
     pipeline: Pipeline
 
     def __call__(self, number: int, chunk: Chunk) -> tuple[np.ndarray, np.ndarray, Origins, dict[str, Stamp]]:
-        """For each kept row: its digest before truncation, its place in the chunk and its origin. Then images' stamps."""
+        """For each kept row: its digest before any cut, its place in the chunk and its origin. Then the stamps."""
         kept = {place: each for place, each in enumerate(self.pipeline.outcomes(chunk.rows())) if each.fate == "kept"}
         digests = bytearray()
         for outcome in kept.values():

@@ -63,7 +63,7 @@ def load_tokenizer(
     revision: str | None = None,
     token: str | bool | None = None,
 ) -> LoadedTokenizer:
-    """Load a tokenizer, or a model's processor, from its name, folder or file. Any other object is returned as it is."""
+    """Load a tokenizer or processor from its name, folder or file. Any other object is returned as it is."""
     if not isinstance(tokenizer, str | os.PathLike):
         return tokenizer
     if os.path.isfile(path := os.path.expanduser(tokenizer)):

@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader
 from transformers import DataCollatorForSeq2Seq, LlavaProcessor, Trainer, TrainingArguments
 
 from nemo_sft import (
+    NoSupervisionError,
     PackingCollator,
     PaddingCollator,
     PromptCollator,
@@ -182,8 +183,7 @@ def test_a_cut_near_any_edge_takes_images_whole(family, overflow):
         options = {"overflow": overflow, "loss_on": "full" if overflow == "cut" else "assistant", "shift_labels": True}
         try:
             rows = list(make_sft_dataset([{"messages": chat}], processor, limit, streaming=True, **options))
-        except SFTDataError as error:
-            assert "Raise" in str(error)
+        except NoSupervisionError:
             continue
         for row in rows:
             assert len(row["input_ids"]) < limit
@@ -249,9 +249,7 @@ def test_other_layouts_refuse_images(qwen, layout):
     with pytest.raises(SFTDataError, match=f'layout="{layout}" has no room'):
         PackingCollator(qwen, 256, layout=layout)(list(make_sft_dataset(ROWS, qwen)))
     with pytest.raises(SFTDataError, match=f'layout="{layout}" has no room'):
-        module = SFTDataModule(ROWS, tokenizer=qwen, seq_length=256, layout=layout)
-        module.setup("fit")
-        module.train_dataloader()
+        batches(ROWS, qwen, layout=layout)
 
 
 def test_a_stock_trainer_trains_with_the_pixels_or_is_stopped(tmp_path):

@@ -1,5 +1,6 @@
 """Images are known by their content: in the cache, in saved datasets, and when rows are compared."""
 
+import pickle
 import shutil
 import subprocess
 import sys
@@ -11,7 +12,10 @@ import pytest
 import torch
 
 from nemo_sft import Mixture, PaddingCollator, SFTDataError, SFTDataModule, check_dataset, make_sft_dataset, read_report
+from nemo_sft.core.errors import Origin
 from nemo_sft.core.examples import Example, Examples, ImageFile, PlacedImage
+from nemo_sft.core.options import Options
+from nemo_sft.pipeline.pipeline import Pipeline
 from nemo_sft.store.dataset_view import table_of
 from nemo_sft.store.prefixes import sort_by_prefix
 from nemo_sft.store.stored import StoredTable
@@ -100,11 +104,11 @@ def test_no_prefix_ends_inside_an_image():
     assert sorted(sort_by_prefix(examples, examples.lengths).shared.tolist()) == [0, 1, 1, 6]
 
 
-def test_workers_and_shards_with_and_without_images(qwen, tmp_path):
+def test_shards_with_and_without_images(qwen, tmp_path):
     picture(0).save(tmp_path / "0.png")
     rows = [{"question": "What is it?", "answer": "A cat."}] * 4100
     source = write_rows(tmp_path / "train.jsonl", [vqa("0.png"), *rows, vqa("0.png")])
-    dataset = make_sft_dataset(source, qwen, num_proc=2)
+    dataset = make_sft_dataset(source, qwen, num_proc=1)
     assert len(dataset.cache_files) > 2
     assert isinstance(table := table_of(dataset), StoredTable)
     assert np.flatnonzero(table.image_slots).tolist() == [0, 4101]
@@ -112,6 +116,12 @@ def test_workers_and_shards_with_and_without_images(qwen, tmp_path):
     assert_same(
         PaddingCollator(qwen)([dataset[0], dataset[3000], dataset[-1]]), processors_own(qwen, chats(0, None, 0))
     )
+
+
+def test_a_worker_prepares_images_from_a_pickled_pipeline(qwen):
+    rows = [(Origin("list", 0), vqa(picture(0)))]
+    pipeline = pickle.loads(pickle.dumps(Pipeline(qwen, Options())))
+    assert pipeline.encode_rows(rows).examples.ids.tolist() == processors_own(qwen, chats(0))["input_ids"][0].tolist()
 
 
 def only_batch(source, processor, **settings):

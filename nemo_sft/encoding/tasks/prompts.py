@@ -208,8 +208,8 @@ class PromptTask(Task):
             if limit > head + (len(draft.joining.middle) if draft.joining else 0):
                 return _untrained(np.concatenate([ids[:head], ids[len(ids) - (limit - head) :]])), False
         raise RowError(
-            f"{too_long}, and what cannot be cut (the template's own text, images, tools and calls) leaves no room for the "
-            "request. Raise seq_length.",
+            f"{too_long}, and what cannot be cut (the template's own text, images, tools and calls) leaves no room "
+            "for the request. Raise seq_length.",
             "no_room",
         )
 

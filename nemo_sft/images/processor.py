@@ -52,7 +52,7 @@ class ImageProcessor:
         self._given: Any = copy.copy(processor)
         self._given.image_processor = copy.deepcopy(processor.image_processor)
         added = processor.tokenizer.get_added_vocab()
-        named = [*vars(processor).items(), *processor.tokenizer.special_tokens_map.items()]
+        named = [*vars(processor).items(), *getattr(processor.tokenizer, "special_tokens_map", {}).items()]
         tokens = {str(value) for name, value in named if _NAMES_AN_IMAGE_TOKEN.fullmatch(name)}
         # The ids of the tokens that only an image may give, by their text.
         self.tokens: dict[str, int] = {token: added[token] for token in sorted(tokens.intersection(added))}
@@ -96,7 +96,7 @@ class ImageProcessor:
         """Changes whenever some image would get other slots."""
         processor = self._processor if isinstance(self._given, bytes) else self._given
         settings = {name: each for name, each in vars(processor).items() if isinstance(each, int | float | str | dict)}
-        identity = (self.name, version("transformers"), settings, processor.image_processor.to_json_string())
+        identity = (self.name, version("transformers"), settings, repr(processor.image_processor))
         return xxhash.xxh3_128_hexdigest(ascii(identity).encode())
 
     @property

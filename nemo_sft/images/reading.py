@@ -96,7 +96,7 @@ def image_trait(value: Any) -> str | None:
     """For a field that nothing read: "image" if its value surely is one, and "image's name" if it names such a file."""
     if isinstance(value, list | tuple):
         value = value[0] if value else None
-    if isinstance(value, Mapping):
+    if isinstance(value, dict):
         if value.keys() != {"bytes", "path"}:
             return None
         value = value["bytes"] or value["path"]

@@ -83,6 +83,9 @@ class FieldAccountant:
                         needed.add((name, place))
                         tally.needed += 1
                     tally.traits.update(list(traits_of(value, conversation, on_reply, tally.traits)))
+        for tally in tallies.values() if self._encoder.tokenizer.images else ():
+            # With a processor, a column such as imagefolder's `file_name` was surely meant, whatever it is called.
+            tally.traits.update(["image"] * ("image's name" in tally.traits))
         return [
             UnusedField(*key, each.rows, each.first, tuple(sorted(each.traits)), each.needed)
             for key, each in tallies.items()

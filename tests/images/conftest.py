@@ -1,7 +1,5 @@
 import pytest
 
-pytest.importorskip("PIL")
-
 from tests.images import families
 
 
@@ -9,8 +7,14 @@ from tests.images import families
 def processor(request):
     if request.param != "smolvlm":
         return families.tiny_processor(request.param)
+    request.getfixturevalue("smolvlm_loads")
+    return families.smolvlm_processor()
+
+
+@pytest.fixture(scope="session")
+def smolvlm_loads():
     try:
-        return families.smolvlm_processor()
+        families.smolvlm_processor()
     except ValueError as error:
         if "torchvision" not in str(error):
             raise

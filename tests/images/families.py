@@ -82,7 +82,7 @@ def _tokenizer(eos, others, *, adds_bos=False, **named):
     )
 
 
-def _pillow(name, **settings):
+def on_pillow(name, **settings):
     return (getattr(transformers, f"{name}Pil", None) or getattr(transformers, name))(**settings)
 
 
@@ -129,10 +129,10 @@ def new_processor(family, **image_settings):
                 "<end_of_utterance>", ["<fake_token_around_image>", "<image>", "<global-img>", *tiles]
             )
             sizes = {"size": {"longest_edge": 48}, "max_image_size": {"longest_edge": 16}}
-            images = _pillow("Idefics3ImageProcessor", **sizes | image_settings)
+            images = on_pillow("Idefics3ImageProcessor", **sizes | image_settings)
             return transformers.Idefics3Processor(images, tokenizer, image_seq_len=4, chat_template=template)
         case "llava":
-            images = _pillow(
+            images = on_pillow(
                 "CLIPImageProcessor", **{"size": {"shortest_edge": 16}, "crop_size": square} | image_settings
             )
             return transformers.LlavaProcessor(
@@ -146,13 +146,13 @@ def new_processor(family, **image_settings):
         case "internvl":
             named = {"start_image_token": "<img>", "end_image_token": "</img>", "context_image_token": "<IMG_CONTEXT>"}
             tokenizer = _tokenizer("<|im_end|>", ["<|im_start|>"], video_token="<video>", **named)
-            images = _pillow("GotOcr2ImageProcessor", **{"size": square, "max_patches": 4} | image_settings)
+            images = on_pillow("GotOcr2ImageProcessor", **{"size": square, "max_patches": 4} | image_settings)
             return InternVLProcessor(images, tokenizer, None, image_seq_length=4, chat_template=template)
         case "mistral3":
             with _pixtral_on_pillow():
                 kind = import_module("transformers.models.pixtral.processing_pixtral").PixtralProcessor
             tokenizer = _tokenizer("</s>", ["[INST]", "[/INST]", "[IMG]", "[IMG_BREAK]", "[IMG_END]"], adds_bos=True)
-            images = _pillow(
+            images = on_pillow(
                 "PixtralImageProcessor", **{"size": {"longest_edge": 32}, "patch_size": 4} | image_settings
             )
             return kind(images, tokenizer, patch_size=4, spatial_merge_size=2, chat_template=template)
@@ -163,10 +163,10 @@ def new_processor(family, **image_settings):
                 "image_token": "<image_soft_token>",
             }
             tokenizer = _tokenizer("<end_of_turn>", ["<start_of_turn>"], adds_bos=True, **named)
-            images = _pillow("Gemma3ImageProcessor", **{"size": square} | image_settings)
+            images = on_pillow("Gemma3ImageProcessor", **{"size": square} | image_settings)
             return transformers.Gemma3Processor(images, tokenizer, chat_template=template, image_seq_length=4)
     marks = ["<|im_start|>", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
-    images = _pillow(
+    images = on_pillow(
         "Qwen2VLImageProcessor", **{"min_pixels": 64, "max_pixels": 1024, "patch_size": 4} | image_settings
     )
     kind = {"qwen2_5_vl": Qwen2_5_VLProcessor, "qwen3_vl": Qwen3VLProcessor}[family]

@@ -54,6 +54,7 @@ def test_a_check_counts_sharing_by_the_image(qwen, source):
     assert different.cells - same.cells >= 3 * (image["end"] - image["start"])
 
 
+@pytest.mark.usefixtures("smolvlm_loads")
 def test_the_commands(source, tmp_path):
     families.tiny_processor("idefics3").save_pretrained(model := tmp_path / "model")
     write_rows(other := tmp_path / "other" / "train.jsonl", [vqa("red.png"), vqa("gone.png")])

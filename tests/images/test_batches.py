@@ -6,7 +6,7 @@ import pickle
 import pytest
 import torch
 from torch.utils.data import DataLoader
-from transformers import DataCollatorForSeq2Seq, LlavaProcessor, Trainer, TrainingArguments
+from transformers import DataCollatorForSeq2Seq, Idefics2Processor, LlavaProcessor, Trainer, TrainingArguments
 
 from nemo_sft import (
     NoSupervisionError,
@@ -19,6 +19,7 @@ from nemo_sft import (
     make_sft_dataset,
 )
 from nemo_sft.tokenization.loading import adapt
+from tests.encoding import stock
 from tests.images import families
 from tests.images.checks import assert_gives, assert_same, batch_of, trained_text, vqa
 from tests.images.families import ask, picture, processors_own, say
@@ -87,6 +88,25 @@ def test_sizes_learned_from_blanks_hold_for_real_images(family):
     assert_gives([{"messages": chat} for chat in chats], processor, chats)
 
 
+@pytest.mark.parametrize(
+    ("family", "name"), [("qwen2_5_vl",) * 2, ("qwen3_vl",) * 2, ("gemma3",) * 2, ("llava", "llava_next")]
+)
+def test_published_templates(family, name):
+    processor = families.new_processor(family)
+    processor.chat_template = stock.source(name)
+    assert_gives(ROWS, processor, CHATS)
+
+
+def test_a_family_whose_images_change_each_other_s_tokens_takes_one_a_row():
+    tiny, sizes = families.new_processor("idefics3"), {"shortest_edge": 8, "longest_edge": 16}
+    images = families.on_pillow("Idefics2ImageProcessor", size=sizes)
+    processor = Idefics2Processor(images, tiny.tokenizer, image_seq_len=4, chat_template=tiny.chat_template)
+    assert_gives(ROWS[::3], processor, CHATS[::3])
+    with pytest.raises(SFTDataError, match=r"row 2: .*a row can have only one"):
+        make_sft_dataset(ROWS, processor)
+
+
+@pytest.mark.usefixtures("smolvlm_loads")
 def test_smolvlm_s_tiles():
     chats = [[ask(picture(0, (300, 100)), "What?"), say("Wide.")], [ask(picture(1, (90, 100)), "And?"), say("Square.")]]
     assert_gives([{"messages": chat} for chat in chats], families.smolvlm_processor(1024), chats)
@@ -152,12 +172,11 @@ def test_rows_of_text_get_no_new_column_or_key(processor):
     assert PaddingCollator(processor)(list(dataset)).keys() == {"input_ids", "labels", "attention_mask"}
 
 
+@pytest.mark.usefixtures("smolvlm_loads")
 def test_a_model_s_name_gives_its_processor(tmp_path):
     processor = families.tiny_processor("idefics3")
     processor.save_pretrained(tmp_path)
-    if type(type(processor).from_pretrained(tmp_path).image_processor) is not type(processor.image_processor):
-        pytest.skip("this release of transformers loads another backend")
-    assert_same(batch_of(ROWS, str(tmp_path)), processors_own(processor, CHATS))
+    assert_same(batch_of(ROWS, str(tmp_path)), processors_own(type(processor).from_pretrained(tmp_path), CHATS))
 
 
 def test_pixels_are_made_in_a_loader_s_workers(qwen):

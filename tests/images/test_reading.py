@@ -163,6 +163,10 @@ def test_a_column_of_another_name(qwen, folder):
         with pytest.raises(SFTDataError, match=r"'photo' holds images.*columns=\{\"images\": \"photo\"\}"):
             make_sft_dataset(source, qwen)
     assert_gives(rows, qwen, [EXPECTED], columns={"images": "photo"})
+    rows = [{"file_name": "cat.png", "question": "What is it?", "answer": "A cat."}]
+    with pytest.raises(SFTDataError, match="'file_name' holds images"):
+        make_sft_dataset(rows, qwen)
+    assert len(make_sft_dataset(rows, qwen.tokenizer)) == 1
 
 
 # Pixels

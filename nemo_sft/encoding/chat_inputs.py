@@ -1,7 +1,7 @@
 """What a chat template is given: a row's messages, in the form that the row's template needs."""
 
 import re
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -38,7 +38,12 @@ class ChatInputs:
     """Adapts rows to their template: its roles, its place for reasoning, its thinking switch, its control tokens."""
 
     def __init__(
-        self, tokenizer: Tokenizer, templates: Templates, options: Options, date: datetime, paths: Counter[str]
+        self,
+        tokenizer: Tokenizer,
+        templates: Templates,
+        options: Options,
+        date: datetime,
+        paths: defaultdict[str, int],
     ) -> None:
         vocabulary, self._image_tokens = tokenizer.vocabulary, list(tokenizer.images.tokens if tokenizer.images else ())
         self._templates = templates
@@ -138,10 +143,12 @@ class ChatInputs:
 
     def require_closed_reasoning(self, conversation: Conversation) -> None:
         """Raise for a reply that was cut off in its reasoning. It would teach the model to stop in mid-thought."""
+        forms = None
         for index, m in enumerate(conversation.messages):
-            has_tags = m.role == "assistant" and ("<" in m.content or "[" in m.content[:2])
-            if has_tags and is_trained(m) and (fault := self.cache.template_for(conversation).reasoning.fault_in(m)):
-                raise RowError(f"message {index} {fault}", "unclosed_reasoning")
+            if m.role == "assistant" and ("<" in m.content or "[" in m.content[:2]) and is_trained(m):
+                forms = forms or self.cache.template_for(conversation).reasoning
+                if fault := forms.fault_in(m):
+                    raise RowError(f"message {index} {fault}", "unclosed_reasoning")
 
     def taken_in(self, conversation: Conversation) -> Conversation:
         """A new row, in the form that its template needs."""
@@ -178,7 +185,8 @@ class ChatInputs:
 
     def hide_typed_tokens(self, conversation: Conversation) -> tuple[Conversation, str]:
         """The conversation with a stand-in for each typed control token; and the stand-ins' prefix, or "" if none."""
-        if self._options.special_tokens_in_text == "keep" and not self._image_tokens:
+        keeps_all = self._options.special_tokens_in_text == "keep" and not self._image_tokens
+        if keeps_all or not self.typed.may_be_in(conversation):
             return conversation, ""
         blanked, typed = self.typed.hide(conversation, "0" * len(STAND_IN))
         if not typed:

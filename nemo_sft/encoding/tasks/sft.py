@@ -66,7 +66,7 @@ class SFTTask(Task):
         return example._replace(images=images)
 
     def fit(self, drafted: Drafted, tokens: Sequence[Authored]) -> Sequence[Fitted]:
-        candidates = drafted.candidates or list(map(self.encoder.weigh, tokens))
+        candidates = drafted.candidates or [self.encoder.weigh(each) for each in tokens]
         return self._fitter.fit_row(candidates, drafted.readings[0].conversation)
 
 

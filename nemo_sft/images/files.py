@@ -5,6 +5,7 @@ import io
 import os
 import re
 import stat
+import unicodedata
 import urllib.request
 import warnings
 from collections.abc import Collection, Iterator
@@ -77,6 +78,10 @@ class ImageOpener:
     def _from_path(self, path: str) -> ImageFile:
         # Taken first, so that a later change is noticed even if it comes while the file is read.
         stamp = self.stamps[path] = stamp_of(path)
+        if not stamp:  # macOS writes accents in file names otherwise.
+            spellings = (unicodedata.normalize(form, path) for form in ("NFC", "NFD"))
+            if found := next(filter(stamp_of, spellings), None):
+                return self._from_path(found)
         if (known := self._files.get(path)) and known[0] == stamp:
             return known[1]
         try:

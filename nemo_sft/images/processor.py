@@ -242,7 +242,8 @@ class ImageProcessor:
 def spliced(ids: np.ndarray, token: int, slots: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     """The ids with the next of `slots` in place of each `token`, and where each of those starts."""
     (places,) = (ids == token).nonzero()
-    pieces, done = [], 0
+    pieces: list[np.ndarray] = []
+    done = 0
     for place, own in zip(places.tolist(), slots, strict=True):
         pieces += ids[done:place], own
         done = place + 1

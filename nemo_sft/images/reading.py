@@ -26,8 +26,8 @@ _TYPE_KEYS = ("mime_type", "mimetype", "media_type")
 _BARE_BASE64 = re.compile(r"(/9j/|iVBOR|R0lGOD|UklGR)[A-Za-z0-9+/_\s-]{30,}=*\s*")
 _FILE_NAME = re.compile(r".*\.(jpe?g|png|gif|webp|bmp|tiff?|avif)", re.IGNORECASE)
 # LLaVA's. The line breaks beside it are that format's separators, and a template writes its own.
-_TYPED_MARK = re.compile(r"\n?<image>\n?")
-_MARK_APART = re.compile(r"^<image>$", re.MULTILINE)
+_TYPED_MARK = re.compile(r"(?:\r?\n)?<image>(?:\r?\n)?")
+_MARK_APART = re.compile(r"^<image>\r?$", re.MULTILINE)
 
 # A path or URL, a file's content, or a PIL image.
 Source = Any

@@ -112,7 +112,8 @@ def chunks_to_encode(source: Source, pipeline: Pipeline) -> Iterable[Chunk]:
             own = earliest[start : start + len(places)]
             repeated = own < np.arange(start, start + len(places))
             twins = dict(zip(places[repeated].tolist(), origins.take(own[repeated]), strict=True))
-            yield _ThinnedChunk(*(getattr(chunk, field.name) for field in fields(Chunk)), twins, stamps)
+            same = {field.name: getattr(chunk, field.name) for field in fields(Chunk)}
+            yield _ThinnedChunk(**same, twins=twins, stamps=stamps)
             start += len(places)
 
     return thinned()

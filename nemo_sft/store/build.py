@@ -91,7 +91,8 @@ class _ShardTask:
         name = shard_name(number)
         if finished := self.entry.finished_file(name):
             checksum, record = finished
-            return _BuiltShard(checksum, Report.from_json(record["report"]), *map(record.get, _BuiltShard._fields[2:]))
+            facts = {fact: record[fact] for fact in ("weighted", "has_images", "fast_path_failed")}
+            return _BuiltShard(checksum, Report.from_json(record["report"]), **facts)
         try:
             examples, report, columns = self.pipeline.encode_rows(row for chunk in work.chunks for row in chunk.rows())
         except SFTDataError as error:

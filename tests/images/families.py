@@ -87,10 +87,10 @@ def on_pillow(name, **settings):
 
 
 class _WithoutVideo:
-    """A video processor needs torchvision."""
+    """A video processor needs torchvision, and transformers 4 wants Qwen's own class of tokenizer."""
 
     def check_argument_for_proper_class(self, name, argument):
-        return None if argument is None else super().check_argument_for_proper_class(name, argument)
+        return type(argument)
 
 
 class InternVLProcessor(_WithoutVideo, transformers.InternVLProcessor):

@@ -38,6 +38,12 @@ CHATS = [
 ROWS = [{"messages": chat} for chat in CHATS]
 
 
+def assert_slots_marked(batch, ids, qwen):
+    """Qwen's processor marks them from transformers 5 on."""
+    if "mm_token_type_ids" in qwen(text="a"):
+        assert torch.equal(batch["mm_token_type_ids"] == 1, ids == qwen.image_token_id)
+
+
 def test_a_padded_batch_is_the_processor_s_own(processor):
     dataset = make_sft_dataset(ROWS, processor)
     assert_same(PaddingCollator(processor)(list(dataset)), processors_own(processor, CHATS))
@@ -146,7 +152,7 @@ def test_slots_are_never_trained(qwen, options):
 def test_other_forms_of_rows_give_the_same_pixels(qwen, options):
     batch, expected = batch_of(ROWS, qwen, 256, **options), processors_own(qwen, CHATS)
     assert torch.equal(batch["pixel_values"], expected["pixel_values"])
-    assert torch.equal(batch["mm_token_type_ids"].nonzero(), expected["mm_token_type_ids"].nonzero())
+    assert_slots_marked(batch, batch["input_ids"], qwen)
 
 
 @pytest.mark.parametrize("keep", [None, "keep"])
@@ -307,7 +313,7 @@ def test_a_data_module_s_batches_have_each_answer_s_own_image(qwen, settings):
         if numbers:
             expected = processors_own(qwen, [[ask(picture(number, sizes[number]))] for number in numbers])
             assert torch.equal(batch["pixel_values"], expected["pixel_values"])
-        assert torch.equal(batch["mm_token_type_ids"] == 1, batch["input_ids"] == qwen.image_token_id)
+        assert_slots_marked(batch, batch["input_ids"], qwen)
         seen += numbers
     assert sorted(seen) == list(range(5))
 
@@ -317,7 +323,7 @@ def test_a_tree_has_each_image_once_and_never_mixes_two_with_equal_ids(qwen, str
     rows = [vqa(picture(image), f"Q{question}?", str(image)) for question in range(3) for image in range(3)]
     (batch,) = batches(rows, qwen, share_prefixes=True, streaming=streaming)
     ids, depths = batch["tree_ids"][0], batch["tree_depths"][0]
-    assert torch.equal(batch["mm_token_type_ids"][0] == 1, ids == qwen.image_token_id)
+    assert_slots_marked(batch, batch["tree_ids"], qwen)
     (starts,) = torch.where((ids == qwen.image_token_id) & (depths == depths[ids == qwen.image_token_id].min()))
     assert len(starts) == len(batch["image_grid_thw"]) == 3
     answers = 0

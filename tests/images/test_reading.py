@@ -35,6 +35,7 @@ EXPECTED = [ask(CAT, "What is it?"), say("A cat.")]
 @pytest.fixture
 def folder(tmp_path):
     CAT.save(tmp_path / "cat.png")
+    CAT.save(tmp_path / "caf\xe9.png")
     DOG.save(tmp_path / "dog.png")
     return tmp_path
 
@@ -58,6 +59,8 @@ def gemini(part):
 
 SPELLINGS = {
     "LLaVA": llava("<image>\nWhat is it?", image="cat.png", id="7"),
+    "Windows' line break": llava("<image>\r\nWhat is it?", image="cat.png"),
+    "another form of an accent": vqa("cafe\u0301.png"),
     "LLaMA-Factory": chat("<image>What is it?", images=["cat.png"]),
     "a column and no mark": chat("What is it?", images=["cat.png"]),
     "TRL": chat([{"type": "image", "text": None, "index": 0}, TEXT], images=["cat.png"]),

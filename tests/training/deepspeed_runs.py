@@ -10,8 +10,10 @@ from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
 from torch.utils.data import DataLoader
 
 from nemo_sft import PackingCollator, PackingLeakError, SFTDataError, check_isolation
+from nemo_sft.modeling.isolation import most_tokens_together, why_no_packs, why_no_trees
 from tests.serving import sharded
-from tests.training import architectures, runs, toy
+from tests.training import architectures, runs, tiled_ranks, toy
+from tests.training.heads import HEADS
 from tests.training.test_loss import OwnModule
 from tests.training.two_ranks import EXAMPLES, RANK, saver
 
@@ -71,6 +73,36 @@ def isolation_verdict(name):
     return refusal(lambda: check_isolation(model), PackingLeakError)
 
 
+def verdicts_before_an_engine(name):
+    """What each form's trial says of a model that `zero.Init` has partitioned, and the weights that stay gathered."""
+    config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": 3}}
+    with deepspeed.zero.Init(config_dict_or_path=config, dtype=torch.float32):
+        model = architectures.build(name, pad_token_id=None)
+    verdicts = [why_no_trees(model, 64, 64), why_no_packs(model, 64, 64), most_tokens_together(model)]
+    return verdicts, sum(weight.numel() for weight in model.parameters())
+
+
+def tiling_verdict(kind):
+    sharding = {"stage": 3, "stage3_param_persistence_threshold": 0, "stage3_max_reuse_distance": 0}
+    sharding |= {"reduce_bucket_size": 10**5, "stage3_prefetch_bucket_size": 0}
+    config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": sharding, "zero_allow_untested_optimizer": True}
+    model, reference = HEADS[kind](), tiled_ranks.trained_alone(HEADS[kind](), [0, 1])
+    optimizer = torch.optim.SGD([each for each in model.parameters() if each.requires_grad], tiled_ranks.LR)
+    engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config | {"gradient_clipping": 0})
+
+    def descend(loss):
+        engine.backward(loss)
+        engine.step()
+
+    return tiled_ranks.verdict(engine, reference, descend)
+
+
+def tiles(folder):
+    """DeepSpeed replaces torch's `linear` for good, so this has its own processes."""
+    deepspeed.init_distributed("gloo")
+    return {kind: tiling_verdict(kind) for kind in tiled_ranks.KINDS}
+
+
 def lightning(folder):
     results = {stage: lightning_run(stage) for stage in (1, 3)}
     results[2] = lightning_run(2, EXAMPLES, saver(folder / "saved", 1))
@@ -84,6 +116,8 @@ def lightning(folder):
     results["own loader"] = refusal(lambda: runs.lightning(**on_two_ranks(2)).fit(runs.sgd_module(), loader))
     for name in ("llama", "qwen3_moe", "bloom", "mamba", "recurrent_gemma"):
         results["isolation", name] = isolation_verdict(name)
+    for name in ("llama", "qwen3_moe", "mamba"):
+        results["before an engine", name] = verdicts_before_an_engine(name)
     results["served"] = sharded.save_all(folder / "served", lambda: on_two_ranks(3)["strategy"])
     return results
 
@@ -105,4 +139,6 @@ def packed_trainer(folder):
 
 if __name__ == "__main__":
     part, folder = sys.argv[1], Path(sys.argv[2])
-    torch.save({"lightning": lightning, "hf": packed_trainer}[part](folder), folder / f"{part}-{RANK}.pt")
+    torch.save(
+        {"lightning": lightning, "hf": packed_trainer, "tiles": tiles}[part](folder), folder / f"{part}-{RANK}.pt"
+    )

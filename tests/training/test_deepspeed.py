@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests.serving import sharded
-from tests.training import runs, toy
+from tests.training import runs, tiled_ranks, toy
 from tests.training.launching import launch
 from tests.training.test_distributed import global_steps
 from tests.training.two_ranks import EXAMPLES
@@ -56,10 +56,22 @@ def test_what_cannot_be_exact_is_refused(lightning):
     assert "datamodule=SFTDataModule" in lightning[0]["own loader"]
 
 
+def test_a_model_that_zero_init_has_partitioned_is_tried_and_stays_partitioned(lightning):
+    for rank in lightning:
+        assert rank["before an engine", "llama"] == rank["before an engine", "qwen3_moe"] == ([None] * 3, 0)
+        (_, no_packs, together), gathered = rank["before an engine", "mamba"]
+        assert (bool(no_packs), together, gathered) == (True, None, 0)
+
+
 def test_zero_3_in_bf16_refuses_leaking_models_only(lightning):
     for name in ("bloom", "mamba", "recurrent_gemma"):
         assert "cannot train on packed batches" in lightning[0]["isolation", name]
     assert lightning[0]["isolation", "llama"] is lightning[0]["isolation", "qwen3_moe"] is None
+
+
+def test_zero_3_with_unequal_tiles_or_none(tmp_path):
+    for verdicts in results_of("tiles", tmp_path, 2):
+        assert verdicts == dict.fromkeys(tiled_ranks.KINDS, "exact and tiled")
 
 
 @pytest.mark.parametrize("stage", [2, 3])

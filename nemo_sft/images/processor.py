@@ -40,8 +40,6 @@ class _Traits(NamedTuple):
     token: str
     # The outputs that have a value for each token, such as `token_type_ids`.
     per_token: tuple[str, ...]
-    # False where an image's tokens depend on the images beside it.
-    takes_several: bool
 
 
 class ImageProcessor:
@@ -107,8 +105,6 @@ class ImageProcessor:
 
     def expansions(self, files: Sequence[ImageFile]) -> list[Expansion]:
         """One for each of an example's images."""
-        if len(files) > 1 and not self._traits.takes_several:
-            raise RowError(f"it has several images, and with {self.name} a row can have only one. Divide it.", "media")
         return [self._sizes.get((file.width, file.height)) or self._learned(file) for file in files]
 
     def _learned(self, file: ImageFile) -> Expansion:
@@ -176,16 +172,13 @@ class ImageProcessor:
                 return None
             return {key: np.delete(each, starts[:, None] + np.arange(len(slots)), 0) for key, each in output.items()}
 
-        first, second = in_context("a", "b"), in_context("a b \n", "\n a b")
+        first, second = in_context("a", "b"), in_context("a b \n", "", "\n a b")
         if first is None or second is None:
-            raise ValueError("an image changes the tokens of the text around it")
+            raise ValueError("an image changes the tokens of what stands beside it")
         per_token = sorted(first.keys() & second.keys() - {"input_ids", "attention_mask"})
         if odd := [key for key in per_token if second[key].ndim > 1 or second[key].any()]:
             raise ValueError(f"its {odd[0]} has values for the text too")
-        takes_several = False
-        with suppress(Exception):
-            takes_several = in_context("a", "", "b") is not None
-        return _Traits(token, tuple(per_token), takes_several)
+        return _Traits(token, tuple(per_token))
 
     # Pixels
 

@@ -103,12 +103,12 @@ def test_published_templates(family, name):
     assert_gives(ROWS, processor, CHATS)
 
 
-def test_a_family_whose_images_change_each_other_s_tokens_takes_one_a_row():
+def test_a_family_whose_images_change_their_neighbours_is_refused():
     tiny, sizes = families.new_processor("idefics3"), {"shortest_edge": 8, "longest_edge": 16}
     images = families.on_pillow("Idefics2ImageProcessor", size=sizes)
     processor = Idefics2Processor(images, tiny.tokenizer, image_seq_len=4, chat_template=tiny.chat_template)
-    assert_gives(ROWS[::3], processor, CHATS[::3])
-    with pytest.raises(SFTDataError, match=r"row 2: .*a row can have only one"):
+    assert_gives(ROWS[1:2], processor, CHATS[1:2])
+    with pytest.raises(SFTDataError, match="cannot be prepared with this Idefics2Processor"):
         make_sft_dataset(ROWS, processor)
 
 

@@ -8,15 +8,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nemo_sft.core.conversation import Conversation
+from nemo_sft.core.conversation import Conversation, Message
 from nemo_sft.core.errors import RowError
-from nemo_sft.core.examples import Example
+from nemo_sft.core.examples import Example, PlacedImage
 from nemo_sft.encoding.chat import ChatDrafter
 from nemo_sft.encoding.drafts import CONTEXT, Authored, Draft
 from nemo_sft.encoding.encoder import Candidate, Encoder
 from nemo_sft.encoding.long_rows import ChatWindow, chat_windows, pieces_of
 from nemo_sft.encoding.truncation import Removed, cut_prompt, is_kept, keep_end_of_prompt, truncate
 from nemo_sft.encoding.weights import excluded_tokens, is_trained, scaled, trained_replies, weightless
+from nemo_sft.images.marks import numbers_in
 
 _DIVIDING = ("fit", "windows")
 # Characters by which the end of a text is known again.
@@ -137,6 +138,8 @@ class Fitter:
             for window in chat_windows(settled, fits, trains_context=self._weigher.chat_context(False)):
                 is_whole = len(window.conversation.messages) == len(settled.messages) and not window.repeats_context
                 notes = ["windowed"] * (not is_whole) + ["cut_tool_result"] * bool(window.with_whole_results)
+                if settled.images and _lacks_latest_image(settled.messages, window.start, window.conversation):
+                    notes.append("lost_image")
                 for candidate in map(self._encoder.weigh, encode(window)):
                     each = self.fit(replace(candidate, notes=[*candidate.notes, *notes]))
                     has_others = each.error and each.cut and _has_earlier_reply(settled)
@@ -158,12 +161,22 @@ class Fitter:
                 "too_long",
             )
         shorter, removed = self._truncate(whole, limit)
-        (ids, weights), notes, authored = shorter.example, shorter.notes, shorter.authored
+        (ids, weights, images), notes, authored = shorter.example, shorter.notes, shorter.authored
         reach = limit + 1 + sum(end - start for unit, start, end in removed if unit == "tokens")
         (left,) = is_kept(min(len(ids), reach), removed).nonzero()
+        for start, end, _ in reversed(images):
+            # An image goes whole, with the token that opens it. No example ends in a slot, which a shift would lose.
+            if len(left) > limit and start - 1 <= left[limit - 1] < end:
+                limit = max(int(left.searchsorted(start - 1)), 1)
         notes = [*notes, "truncated"]
         if whole.authored and authored and _loses_replies(whole.authored, authored, int(left[:limit][-1])):
             notes.append("replies_cut_off")
+        if whole.authored and authored and whole.example.images:
+            messages = whole.authored.draft.conversation.messages
+            skipped = [end for unit, _, end in removed if unit == "messages" and end < len(messages)]
+            notes += [
+                "lost_image" for end in skipped if _lacks_latest_image(messages, end, authored.draft.conversation)
+            ]
         if len(left) > limit:
             removed.append(Removed("tokens", int(left[limit]), len(ids)))
             around = left[limit - 1 : limit + 1]
@@ -172,7 +185,7 @@ class Fitter:
             if weights[around].all() and not (authored and plain and around[0] < authored.completion_start):
                 notes.append("cut_inside_answer")
                 notes += ["cut_inside_reasoning"] * (authored is not None and self._cuts_reasoning(authored, around[1]))
-        return Example(ids[left[:limit]], weights[left[:limit]]), notes, Cut(whole, shorter, removed)
+        return shorter.example.only(left[:limit]), notes, Cut(whole, shorter, removed)
 
     def _cuts_reasoning(self, authored: Authored, first_lost: int) -> bool:
         """Whether the tail that is cut holds the end of a reply's reasoning."""
@@ -239,6 +252,12 @@ def _no_room(window: ChatWindow, limit: int, needed: int) -> RowError:
     )
 
 
+def _lacks_latest_image(messages: Sequence[Message], start: int, kept: Conversation) -> bool:
+    """Whether what is kept lacks the last image before the first reply from `start` on, which may be about it."""
+    reply = next((at for at in range(start, len(messages)) if messages[at].role == "assistant"), len(messages))
+    return not set(numbers_in(messages[:reply])[-1:]).issubset(numbers_in(kept.messages))
+
+
 def _has_earlier_reply(conversation: Conversation) -> bool:
     return sum(message.role == "assistant" for message in conversation.messages) > 1
 
@@ -257,14 +276,17 @@ class Restored(NamedTuple):
     weights: np.ndarray
     # The tokens that are not cut are exactly the example.
     cut: np.ndarray
+    # In order, also those that are cut.
+    images: Sequence[PlacedImage] = ()
 
 
 def restore_cuts(fitted: Fitted, encoder: Encoder) -> Restored:
     """The example with the tokens that were cut put back in their places, for `inspect` to show."""
     if fitted.cut is None:
-        return Restored(*fitted.example, np.zeros(len(fitted.example.ids), bool))
+        ids, weights, images = fitted.example
+        return Restored(ids, weights, np.zeros(len(ids), bool), images)
     whole, shorter, removed = fitted.cut
-    ids = shorter.example.ids
+    ids, _, images = shorter.example
     cut = ~is_kept(len(ids), removed)
     weights = np.zeros(len(ids), fitted.example.weights.dtype)
     weights[~cut] = fitted.example.weights
@@ -275,8 +297,10 @@ def restore_cuts(fitted: Fitted, encoder: Encoder) -> Restored:
         for at, start, end in sorted(place(whole.authored, shorter.authored, redrafted, encoder), reverse=True):
             gone, at = whole.example.ids[start:end], min(max(at, 0), len(shorter.example.ids))
             ids = np.insert(ids, at, gone)
+            images = [each.moved(len(gone) * (each.start >= at)) for each in images]
+            images += [each.moved(at - start) for each in whole.example.images if start <= each.start < end]
             weights, cut = np.insert(weights, [at] * len(gone), 0), np.insert(cut, [at] * len(gone), True)
-    return Restored(ids, weights, cut)
+    return Restored(ids, weights, cut, sorted(images))
 
 
 def _context_tokens(

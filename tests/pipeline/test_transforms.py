@@ -73,7 +73,7 @@ def test_the_callers_rows_stay_and_all_ways_in_agree():
     [
         (lambda row: {"text": row["body"]}, r"KeyError: 'body', at test_transforms.py:\d+"),
         (lambda row: row if "body" in row else "w5", "must return a dict"),
-        (lambda row: {"text": row.get("body", Path("w5"))}, "must be a string, not Object <PosixPath>"),
+        (lambda row: {"text": row.get("body", object())}, "must be a string, not Object <object>"),
         (lambda row: row if "body" in row else row.update(own=row) or row, "What transform returned is nested"),
         (lambda row: [{"text": "w5 w6"}, {"text": row.get("body", 5)}], "must be a string"),
     ],

@@ -100,7 +100,9 @@ class Race:
     def __init__(self, args: argparse.Namespace, folder: str) -> None:
         self.args, self.tokenizer = args, AutoTokenizer.from_pretrained(args.model)
         self.epoch = make_sft_dataset(args.data, self.tokenizer, progress=False)
-        self.options = {"share_prefixes": True, "seq_length": args.seq_length} if args.workload == "squad-shared" else {}
+        self.options = (
+            {"share_prefixes": True, "seq_length": args.seq_length} if args.workload == "squad-shared" else {}
+        )
         gpu = torch.cuda.is_available()
         self._settings = {
             "output_dir": folder,

@@ -11,7 +11,15 @@ from tests import resources
 RAY_TOKEN = secrets.token_hex()
 
 # These start many processes. Begun last, they would leave one worker running long after the other.
-FIRST = ("test_package.py", "test_distributed.py", "test_deepspeed.py", "test_ray.py", "test_liger.py", "test_cache.py")
+FIRST = (
+    "test_package.py",
+    "test_distributed.py",
+    "test_deepspeed.py",
+    "test_ray.py",
+    "test_liger.py",
+    "test_tiles.py",
+    "test_cache.py",
+)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")

@@ -148,5 +148,5 @@ def _find_function(model: nn.Module, outputs: Any) -> Callable[..., Tensor]:
                 return function
     raise OptionError(
         f"This {type(model).__name__}'s balancing loss would count the padding of a pack, and cannot be computed "
-        "without it. Train on padded rows with packing=False, or set output_router_logits=False."
+        "without it. Train on padded rows with packing='by_length', or set output_router_logits=False."
     )

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from nemo_sft.batching.layouts import BatchView
 from nemo_sft.modeling.attention import known_boundaries
-from nemo_sft.modeling.models import core_model
+from nemo_sft.modeling.models import core_model, is_flat_or_partitioned
 from nemo_sft.modeling.probing import Probe, is_about_the_model, probing, relative_error
 from nemo_sft.modeling.recording import Recipe, Recording, autocast_to, autocast_type
 from nemo_sft.modeling.terms import LossTerms, model_inputs, send
@@ -161,10 +161,7 @@ def _is_sharded(model: nn.Module) -> bool:
     """Whether FSDP or ZeRO-3 gathers some of the model's weights only while their layer runs."""
     if not (dist.is_available() and dist.is_initialized()):
         return False
-    marks = ("_is_flat_param", "_fsdp_flattened", "ds_id")
-    return any(hasattr(each, "reshard") for each in model.modules()) or any(
-        hasattr(weight, mark) for weight in model.parameters() for mark in marks
-    )
+    return any(hasattr(each, "reshard") for each in model.modules()) or is_flat_or_partitioned(model)
 
 
 @torch.compiler.disable

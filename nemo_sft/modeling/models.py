@@ -61,6 +61,17 @@ def pretrained_part(model: nn.Module) -> Any:
     return next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)
 
 
+def is_flat_or_partitioned(model: nn.Module) -> bool:
+    """Whether FSDP1 or ZeRO-3 holds the weights. Both gather them only for the trainer's own passes."""
+    marks = ("_is_flat_param", "_fsdp_flattened", "ds_id")
+    return any(hasattr(weight, mark) for weight in model.parameters() for mark in marks)
+
+
+def is_sharded(model: nn.Module) -> bool:
+    """Whether FSDP, ZeRO-3 or tensor parallelism has left this rank only a part of the weights."""
+    return is_flat_or_partitioned(model) or any(hasattr(weight, "device_mesh") for weight in model.parameters())
+
+
 def load_model(
     name: str | os.PathLike, *, text_alone: bool = False, bf16_if_stored: bool = False, **settings: Any
 ) -> nn.Module:

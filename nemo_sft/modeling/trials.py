@@ -20,6 +20,7 @@ from nemo_sft.core.errors import PackingLeakError
 from nemo_sft.modeling import compat
 from nemo_sft.modeling.attention import known_boundaries
 from nemo_sft.modeling.limits import Form, config_of, length_limits
+from nemo_sft.modeling.models import is_flat_or_partitioned
 from nemo_sft.modeling.probing import (
     Probe,
     fewer_layers,
@@ -145,10 +146,9 @@ class _Packs(Probe):
     @property
     def has_gradients(self) -> bool:
         """FSDP1 and ZeRO-3 gather weights for the trainer's backward pass only, and FSDP2 for a whole layer's."""
-        marks = ("_is_flat_param", "_fsdp_flattened", "ds_id")
         if self._watching and has_sharding_hooks(self.model):
             return False
-        return not any(hasattr(weight, mark) for weight in self.model.parameters() for mark in marks)
+        return not is_flat_or_partitioned(self.model)
 
     @contextmanager
     def watching_layers(self) -> Iterator[None]:

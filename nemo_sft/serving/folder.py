@@ -15,7 +15,7 @@ from transformers import ProcessorMixin
 
 from nemo_sft.core.errors import OptionError, SFTDataError
 from nemo_sft.core.options import Options
-from nemo_sft.modeling.models import embedding_count
+from nemo_sft.modeling.models import embedding_count, is_sharded
 from nemo_sft.modeling.towers import has_towers
 from nemo_sft.pipeline.pipeline import Pipeline
 from nemo_sft.pipeline.serving_needs import ServingNeeds
@@ -172,12 +172,6 @@ def _adapter_problems(
             "model. Save with merge=True for a folder that serves as it is, or load AutoTokenizer and GenerationConfig "
             "from the adapter's folder and pass them on."
         )
-
-
-def is_sharded(model: nn.Module) -> bool:
-    """Whether FSDP, ZeRO-3 or tensor parallelism has left this rank only a part of the weights."""
-    marks = ("ds_id", "_fsdp_flattened", "_is_flat_param", "device_mesh")
-    return any(hasattr(weight, mark) for weight in model.parameters() for mark in marks)
 
 
 def gathered_state(root: nn.Module, *, keep: bool) -> dict[str, Tensor]:

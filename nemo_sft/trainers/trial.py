@@ -17,8 +17,7 @@ from nemo_sft.loading.data import Split
 from nemo_sft.loading.form import Form, SplitFacts
 from nemo_sft.modeling.attention import prefer_packed_attention, switch_attention
 from nemo_sft.modeling.isolation import CannotTry, IsolationGuard, most_tokens_together, why_no_packs, why_no_trees
-from nemo_sft.modeling.models import pretrained_part
-from nemo_sft.serving.folder import is_sharded
+from nemo_sft.modeling.models import is_sharded, pretrained_part
 
 _log = logging.getLogger("nemo_sft")
 _log.setLevel(_log.level or logging.INFO)

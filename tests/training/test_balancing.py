@@ -86,5 +86,5 @@ def test_a_balancing_loss_of_another_kind_is_refused_where_it_would_count_paddin
     model = build("mixtral")
     model.register_forward_hook(lambda _, __, outputs: setattr(outputs, "aux_loss", outputs.router_logits[0].var()))
     assert batch_loss(model, LAYOUTS["padded"](EXAMPLES)).auxiliary > 0
-    with pytest.raises(OptionError, match="packing=False"):
+    with pytest.raises(OptionError, match="by_length"):
         batch_loss(model, LAYOUTS["packs"](EXAMPLES))

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from nemo_sft.core.errors import OptionError, SFTDataError
 from nemo_sft.loading.loader import BatchLoader
-from nemo_sft.modeling.models import mark_new_tokens, new_token_ids, train_new_tokens
+from nemo_sft.modeling.models import is_sharded, mark_new_tokens, new_token_ids, train_new_tokens
 from nemo_sft.modeling.precision import (
     capability_of,
     choose_precision,
@@ -30,7 +30,6 @@ from nemo_sft.serving.embeddings import has_frozen_embeddings, mark_unlearned_to
 from nemo_sft.serving.folder import (
     gathered_state,
     has_adapters,
-    is_sharded,
     require_mergeable,
     require_one_kind,
     without_wrappers,

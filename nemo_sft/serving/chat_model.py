@@ -14,10 +14,9 @@ from torch import nn
 from nemo_sft.core.errors import OptionError, RowError
 from nemo_sft.core.options import Options
 from nemo_sft.encoding.control_tokens import control_tokens
-from nemo_sft.modeling.models import embedding_count, load_model, mark_new_tokens
+from nemo_sft.modeling.models import embedding_count, is_sharded, load_model, mark_new_tokens
 from nemo_sft.pipeline.pipeline import Pipeline
 from nemo_sft.serving.embeddings import make_room_for
-from nemo_sft.serving.folder import is_sharded
 from nemo_sft.serving.stops import id_list, stops_of
 from nemo_sft.templates.rendering import ChatTemplate, Templates, choose_templates, variables_of
 from nemo_sft.tokenization.loading import declared, layers_of, load_tokenizer, loading

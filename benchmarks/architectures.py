@@ -7,8 +7,8 @@ packs and padded rows. Each form that it allows is then run through the package'
 and gradients are compared with those of the examples run one by one. A model that it refuses must see later tokens.
 
 Windows, chunks and other lengths are shrunk, so that examples of 45 tokens pass them all. An architecture with any but
-a sliding window is run again with those as released, on examples of up to 600 tokens, or 2,100 for sparse attention. The
-counts are of the later run, and a wrong verdict in either counts as wrong. The script fails if any is wrong.
+a sliding window is run again with those as released, on examples of up to 600 tokens, or 2,100 for sparse attention.
+The counts are of the later run, and a wrong verdict in either counts as wrong. The script fails if any is wrong.
 """
 
 import argparse
@@ -82,12 +82,27 @@ LENGTHS = {
 DEPTH = r"num_hidden_layers|n_layers?|num_layers|(en|de)coder_layers|depth|num_blocks"
 NOISE = r".*(dropout|pdrop|layerdrop|jitter|drop_path).*"
 MIXER = {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_ssm": 128, "mamba_num_heads": 8, "mamba_head_dim": 16}
-UNSET = {"num_experts_per_tok": 2, "n_routed_experts": 4, "n_shared_experts": 1}
+UNSET = {
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "num_experts_per_tok": 2,
+    "n_routed_experts": 4,
+    "n_shared_experts": 1,
+}
+INDEXER = {"indexer_n_heads": 16, "indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_budget": 16}
+INDEXER |= {"indexer_compress_ratio": 4}
 # What the patterns cannot know, mostly sizes that must agree.
 MENDS = {
     "bamba": {"attn_layer_indices": [1]},
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}, "ffn_config": {"ffn_hidden_size": 32}},
+    "qwen4_exp": {"text_config": INDEXER},
+    "qwen4_exp_text": INDEXER,
+    "reformer": {"is_decoder": True, "axial_pos_embds": False},
+    "xmod": {"default_language": "en_XX"},
+    "zamba": {"num_hidden_layers": 4, "layers_block_type": ["mamba", "hybrid"] * 2, "attention_head_dim": 32},
+    "zamba2": {"attention_hidden_size": 128, "attention_head_dim": 32, "n_mamba_heads": 8, "mamba_headdim": 16},
     "qwen2_5_vl": {"text_config": {"rope_parameters": {"rope_type": "default", "mrope_section": [2, 3, 3]}}},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_hidden_layers": 2},
     "mamba2": {"num_heads": 8},
 }
 
@@ -189,9 +204,9 @@ def make_examples(longest):
     """Uneven examples, some of which share a start. Each trains its last two thirds."""
     random = np.random.default_rng(0)
     lengths = [max(int(longest * share), 3) for share in (0.16, 1, 0.42, 0.29, 0.67, 0.07)]
-    lengths = [length if length == longest else min(length, 50 + length % 100) for length in lengths]
+    lengths = [length if length == longest else min(length, 100 + length % 50) for length in lengths]
     ids = [random.integers(10, VOCABULARY, length) for length in lengths]
-    for branch, trunk, shared in ((2, 1, lengths[2] // 2), (4, 3, lengths[3] - 2)):
+    for branch, trunk, shared in ((2, 1, lengths[2] // 2), (4, 3, min(lengths[3:5]) - 2)):
         ids[branch][:shared] = ids[trunk][:shared]
     return [Example(each, np.arange(len(each)) >= len(each) // 3 + 1) for each in ids]
 
@@ -250,7 +265,7 @@ def judge(model, longest):
     except PackingLeakError as error:
         return "refused" if sees_later_tokens(model, examples[1]) else "wrong", brief(error)
     no_trees, no_packs = why_no_trees(model, width, longest), why_no_packs(model, width, longest)
-    reference, layout = one_by_one(copy.deepcopy(model), examples), HuggingFaceLayout(0)
+    reference, layout = one_by_one(model, examples), HuggingFaceLayout(0)
     fitting = [each for each in examples if together is None or len(each.ids) <= together[0]]
     groups = [[each] for each in examples if together and len(each.ids) > together[0]]
     groups += filter(None, [fitting] if longest < 1000 else [fitting[:2], fitting[2:]])

@@ -306,6 +306,8 @@ def _find_segments(request: Mapping[str, Any], shape: tuple[int, int], device: t
         segments = _PackedMask(answer[1:], sliding_window, device)
         segments.ordinary = not running.batch
         return segments
+    if sliding_window == 0:  # Qwen2-MoE makes such a mask when no layer has a window, and never uses it.
+        return _PackedMask(stated, None, device)
     # The device checks this in its own time.
     torch._assert_async(regular & (starts == send(stated, device)).all(), _OTHER_RULE)
     return _PackedMask(stated, sliding_window, device, depths)

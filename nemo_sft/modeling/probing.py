@@ -17,8 +17,8 @@ from nemo_sft.modeling.limits import config_of
 
 _HALF = (torch.float16, torch.bfloat16)
 KERNEL_FAULT = (
-    "The kernel of packed attention failed; the model and the data are not at fault. To train without it, leave out "
-    "use_packed_attention or packed_attention=True."
+    "The kernel of packed attention failed; the model and the data are not at fault. To train without it, pass "
+    "packed_attention=False, or leave out use_packed_attention."
 )
 
 

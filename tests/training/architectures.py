@@ -27,6 +27,7 @@ ARCHITECTURES = {
     "gemma2": {**_GROUPED, **_MIXED_WINDOWS},
     "gemma3_text": {**_GROUPED, **_MIXED_WINDOWS},
     "mixtral": {**_GROUPED, "num_local_experts": 8, "router_jitter_noise": 0.1},
+    "qwen2_moe": {**_GROUPED, **_EXPERTS, "num_experts": 4, "shared_expert_intermediate_size": 16},
     "qwen3_moe": {**_GROUPED, **_EXPERTS, "num_experts": 8},
     "gpt_oss": {**_GROUPED, **_MIXED_WINDOWS, "num_local_experts": 4, "num_experts_per_tok": 2},
     "llama4_text": {**_GROUPED, "intermediate_size_mlp": 48, "num_local_experts": 2, "attention_chunk_size": 4},

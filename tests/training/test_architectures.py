@@ -8,7 +8,7 @@ import pytest
 import torch
 from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM
 
-from nemo_sft import PackingLeakError, check_isolation, example_logprobs
+from nemo_sft import PackingLeakError, check_isolation, example_logprobs, use_packed_attention
 from nemo_sft.batching.layouts import HuggingFaceLayout, TreeLayout
 from nemo_sft.core.examples import Example, Examples
 from nemo_sft.modeling.isolation import CannotTry, IsolationGuard, most_tokens_together, why_no_packs, why_no_trees
@@ -74,6 +74,14 @@ def test_log_probabilities_are_exact_until_a_later_batch_passes_the_limit(form):
     torch.testing.assert_close(example_logprobs(model, batch_of(form, short)), expected, rtol=1e-5, atol=0)
     with pytest.raises(PackingLeakError, match="rotary embedding"):
         example_logprobs(model, batch_of(form, examples_of((41, 9))))
+
+
+@pytest.mark.parametrize("form", ["tree", "pack"])
+def test_a_mask_that_no_layer_uses_does_not_stop_packed_attention(form):
+    model, examples = build("qwen2_moe", std=0.2), examples_of((20, 9))
+    expected = logprobs_alone(model, examples)
+    assert use_packed_attention(model)
+    torch.testing.assert_close(example_logprobs(model, batch_of(form, examples)), expected, rtol=1e-5, atol=0)
 
 
 def test_padding_that_passes_the_limit_is_refused():

@@ -5,7 +5,7 @@ The verdicts join what `trials` measures with the lengths that `limits` reads. T
 """
 
 from contextlib import suppress
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import nn
@@ -28,13 +28,14 @@ _PADDED_REMEDY = (
     "A hybrid or recurrent model may pack once its optional kernels (causal-conv1d, mamba-ssm, "
     "flash-linear-attention) are installed and it is on a GPU."
 )
-_TREE_REMEDY = "Leave out share_prefixes. If the model is then refused plain packs too, leave out `packing` as well."
+_TREE_REMEDY = "Pass share_prefixes=False. If the model is then refused plain packs too, leave out `packing` as well."
 _REFUSALS: dict[Form, str] = {
     "trees": "cannot share prefixes",
     "packs": "cannot train on packed batches",
     "padded rows": "cannot train on padded batches",
 }
 _passed_for_trees: WeakSet[nn.Module] = WeakSet()
+_guards: "WeakKeyDictionary[nn.Module, IsolationGuard]" = WeakKeyDictionary()
 
 
 def why_no_packs(
@@ -128,6 +129,11 @@ class IsolationGuard:
             with suppress(CannotTry):
                 return padding_fault(model)
         return None
+
+
+def guard_of(model: nn.Module) -> IsolationGuard:
+    """The guard for a model that no trainer of this package holds."""
+    return _guards.setdefault(model, IsolationGuard())
 
 
 @torch.compiler.disable

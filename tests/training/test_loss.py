@@ -8,7 +8,7 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from torch.utils.data import DataLoader
 
-from nemo_sft import PackingCollator, PackingLeakError, SFTDataError, SFTModule, token_mean_loss
+from nemo_sft import PackingCollator, PackingLeakError, PaddingCollator, SFTDataError, SFTModule, token_mean_loss
 from nemo_sft.loading.loader import BatchLoader
 from nemo_sft.modeling.loss import batch_loss
 from nemo_sft.packing.schedule import Geometry
@@ -136,7 +136,8 @@ def test_the_balancing_loss_of_a_mixture_of_experts_is_trained():
         return toy.model("moe", output_router_logits=True, router_aux_loss_coef=0.5)
 
     module, reference, data = runs.sgd_module(made()), made(), toy.data(DATASET, batch_size=2)
-    outputs = reference(**next(iter(data.train_dataloader())))
+    examples = [EXAMPLES[number] for number in toy.numbers(next(iter(data.train_dataloader())))]
+    outputs = reference(**PaddingCollator(toy.tokenizer(), shifted=False)(examples))
     assert outputs.aux_loss > 0
     outputs.loss.backward()
     torch.optim.SGD(reference.parameters(), lr=runs.LR).step()
@@ -214,7 +215,7 @@ def test_a_batch_that_a_program_turned_into_aligned_labels_is_trained():
 def test_a_leaking_model_is_refused_packed_and_trained_padded():
     module = runs.sgd_module(toy.model("bloom"))
     with pytest.raises(PackingLeakError):
-        runs.fit(module, toy.data(DATASET), max_steps=1)
+        runs.fit(module, toy.data(DATASET, packing=True), max_steps=1)
     record = runs.fit(module, toy.data(DATASET, packing=False, batch_size=4), max_steps=2)
     assert_exact(module, record, toy.model("bloom"))
 

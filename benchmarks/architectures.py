@@ -49,6 +49,7 @@ VARIANTS = {
     "phimoe+mscale": {
         "rope": LONGROPE | {"short_mscale": 1.1, "long_mscale": 1.4, "original_max_position_embeddings": 32}
     },
+    "minimax_m3_vl_text+sparse": {"layer_types": ["indexed_attention"] * 2, "index_n_heads": 2},
     "falcon+alibi": {"alibi": True},
     "bert+decoder": {"is_decoder": True},
     "roberta+decoder": {"is_decoder": True},
@@ -91,17 +92,18 @@ UNSET = {
 }
 INDEXER = {"indexer_n_heads": 16, "indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_budget": 16}
 INDEXER |= {"indexer_compress_ratio": 4}
+TWICE_AS_WIDE = {"attention_hidden_size": 128, "attention_head_dim": 32}
 # What the patterns cannot know, mostly sizes that must agree.
 MENDS = {
     "bamba": {"attn_layer_indices": [1]},
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}, "ffn_config": {"ffn_hidden_size": 32}},
     "qwen4_exp": {"text_config": INDEXER},
     "qwen4_exp_text": INDEXER,
-    "reformer": {"is_decoder": True, "axial_pos_embds": False},
     "xmod": {"default_language": "en_XX"},
-    "zamba": {"num_hidden_layers": 4, "layers_block_type": ["mamba", "hybrid"] * 2, "attention_head_dim": 32},
-    "zamba2": {"attention_hidden_size": 128, "attention_head_dim": 32, "n_mamba_heads": 8, "mamba_headdim": 16},
+    "zamba": {"num_hidden_layers": 4, "layers_block_type": ["mamba", "hybrid"] * 2, **TWICE_AS_WIDE},
+    "zamba2": {**TWICE_AS_WIDE, "n_mamba_heads": 8, "mamba_headdim": 16},
     "qwen2_5_vl": {"text_config": {"rope_parameters": {"rope_type": "default", "mrope_section": [2, 3, 3]}}},
+    "kolibri1_1": {"index_compression": 4, "index_num_heads": 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_hidden_layers": 2},
     "mamba2": {"num_heads": 8},
 }

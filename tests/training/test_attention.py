@@ -78,7 +78,7 @@ def test_logits_and_gradients_equal_those_of_each_sequence_alone(name):
     logits, expected = packed_logits(model, rows), solo_logits(reference, rows)
     torch.testing.assert_close(logits, expected, rtol=1e-4, atol=1e-4)
     torch.testing.assert_close(gradients(model, logits), gradients(reference, expected), rtol=1e-4, atol=1e-4)
-    check_isolation(model)
+    check_isolation(model, seq_length=64)
 
 
 @settings(max_examples=20)
@@ -211,7 +211,7 @@ def test_a_multimodal_model_switches_its_text_part_and_takes_packs_and_trees(nam
     assert model.config.vision_config._attn_implementation == "sdpa"
     rows = sequences([9, 7])
     torch.testing.assert_close(packed_logits(model, rows), solo_logits(reference, rows), rtol=1e-4, atol=1e-4)
-    check_isolation(model)
+    check_isolation(model, seq_length=64)
     assert_tree_is_exact(model, reference, ALL_CASES)
     assert_generates_alike(model, reference)
 

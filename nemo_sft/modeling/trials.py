@@ -6,7 +6,7 @@ runs only one layer of each kind, and goes by what the parts of those layers giv
 """
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from itertools import accumulate
 from typing import Any
 
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from nemo_sft.batching.layouts import Batch
 from nemo_sft.core.errors import PackingLeakError
@@ -354,12 +355,22 @@ def _follow_gradients(
             logits = probe.packed(rows)[watched]
             if not (embeddings and logits.requires_grad):
                 return None
-            gradients = torch.autograd.grad(logits, embeddings, torch.randn_like(logits), materialize_grads=True)
+            with _Float32Products() if logits.is_cpu and not probe.precise else nullcontext():
+                gradients = torch.autograd.grad(logits, embeddings, torch.randn_like(logits), materialize_grads=True)
         except NotImplementedError:  # A kernel with no backward pass on this device.
             return None
     reached = torch.stack(gradients).abs().gt(0).any(0)
     reached[watched] = reached[-1, :shared] = False
     return logits.detach(), bool(reached.any())
+
+
+class _Float32Products(TorchDispatchMode):
+    """On most CPUs, the matrix products of a backward pass are many times slower in half precision."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten.mm.default and args[0].dtype in (torch.bfloat16, torch.float16):
+            return func(args[0].float(), args[1].float()).to(args[0].dtype)
+        return func(*args, **(kwargs or {}))
 
 
 def _change_neighbours(

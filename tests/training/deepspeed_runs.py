@@ -76,8 +76,8 @@ def isolation_verdict(name):
 def verdicts_before_an_engine(name):
     """What each form's trial says of a model that `zero.Init` has partitioned, and the weights that stay gathered."""
     config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": 3}}
-    with deepspeed.zero.Init(config_dict_or_path=config, dtype=torch.float32):
-        model = architectures.build(name, pad_token_id=None)
+    model = architectures.build(name)
+    deepspeed.zero.Init(model, config_dict_or_path=config, dtype=torch.float32)
     verdicts = [why_no_trees(model, 64, 64), why_no_packs(model, 64, 64), most_tokens_together(model)]
     return verdicts, sum(weight.numel() for weight in model.parameters())
 

@@ -357,7 +357,8 @@ def packed_attention(
     except Exception as error:
         error.add_note(KERNEL_FAULT)
         raise
-    return output.unflatten(0, (rows, -1)), None
+    # Some models view the result, which transformers' own functions make contiguous.
+    return output.unflatten(0, (rows, -1)).contiguous(), None
 
 
 def _sdpa(

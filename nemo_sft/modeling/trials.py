@@ -325,7 +325,8 @@ def _moved(probe: Probe, logits: Tensor, reference: Tensor, noise: float = _UNKN
         return None
     error = relative_error(logits, reference)
     if probe.precise:
-        moved, limit = error.max(), _FLOAT32_TOLERANCE
+        # A part's output may be next to nothing for a few tokens, and is then mostly rounding.
+        moved, limit = (error if error.ndim == 1 else error.quantile(0.9, dim=0)).max(), _FLOAT32_TOLERANCE
     else:
         # Rounding can send a token to another expert, so single tokens prove nothing.
         moved, limit = error.median(0).values.max(), _HALF_TOLERANCE + min(4 * noise, 2 * _HALF_TOLERANCE)

@@ -56,7 +56,7 @@ ARCHITECTURES = {
 
 # Older releases of transformers let these see across a pack's boundaries.
 RECENT_MASKS = hasattr(masking_utils, "remap_positions_for_packed_sequence")
-LEAKING_HERE = [] if RECENT_MASKS else ["opt", "falcon", "gpt_oss", "llama4_text"]
+LEAKING_HERE = [] if RECENT_MASKS else ["opt", "falcon", "gpt_oss", "llama4_text", "qwen2_moe"]
 
 
 def build(name, attention=None, std=None, **overrides):

@@ -76,6 +76,7 @@ def test_log_probabilities_are_exact_until_a_later_batch_passes_the_limit(form):
         example_logprobs(model, batch_of(form, examples_of((41, 9))))
 
 
+@pytest.mark.skipif(not RECENT_MASKS, reason="Qwen2-MoE takes no packs in this transformers.")
 @pytest.mark.parametrize("form", ["tree", "pack"])
 def test_a_mask_that_no_layer_uses_does_not_stop_packed_attention(form):
     model, examples = build("qwen2_moe", std=0.2), examples_of((20, 9))

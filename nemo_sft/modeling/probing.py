@@ -3,11 +3,11 @@
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from importlib import import_module
-from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from typing_extensions import TypeVar
 
 from nemo_sft.batching.layouts import Batch, HuggingFaceLayout
 from nemo_sft.core.arrays import offsets_of
@@ -87,7 +87,7 @@ def relative_error(logits: Tensor, reference: Tensor) -> Tensor:
     return difference / size.clamp_min(torch.finfo(size.dtype).tiny)
 
 
-_P = TypeVar("_P", bound=Probe)
+_P = TypeVar("_P", bound=Probe, default=Probe)
 
 
 @contextmanager

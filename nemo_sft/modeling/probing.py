@@ -3,11 +3,11 @@
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from importlib import import_module
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from typing_extensions import TypeVar
 
 from nemo_sft.batching.layouts import Batch, HuggingFaceLayout
 from nemo_sft.core.arrays import offsets_of
@@ -87,11 +87,8 @@ def relative_error(logits: Tensor, reference: Tensor) -> Tensor:
     return difference / size.clamp_min(torch.finfo(size.dtype).tiny)
 
 
-_P = TypeVar("_P", bound=Probe, default=Probe)
-
-
 @contextmanager
-def probing(model: nn.Module, kind: type[_P] = Probe) -> Iterator[_P]:  # type: ignore[assignment]
+def probing(model: nn.Module, kind: type[Probe] = Probe) -> Iterator[Any]:
     """Evaluation mode without gradients; modes, random state and sharding are put back afterwards."""
     probe = kind(_unwrapped(model))
     modes = {module: module.training for module in probe.model.modules()}

@@ -11,6 +11,7 @@ import numpy as np
 from nemo_sft.batching.layouts import Layout, TreeLayout
 from nemo_sft.core.arrays import round_up
 from nemo_sft.core.errors import OptionError
+from nemo_sft.images.processor import ImageProcessor
 from nemo_sft.loading.steps import ExampleSet
 from nemo_sft.loading.units import TreeUnits, unit_type
 from nemo_sft.packing.schedule import Packing, PackingRules, Sharing
@@ -92,6 +93,12 @@ class SplitFacts:
         """The cells of the longest example. In a stream, any may be as long as `seq_length`."""
         return self.rules.capacity if self.streams else int(self._lengths.max())
 
+    @property
+    def processor(self) -> ImageProcessor | None:
+        """The layout's, if the data has images. Of a stream, only the first rows are known."""
+        given = self.layout.processor
+        return given if given is not None and any(each.image_slots is not None for each in self._samples) else None
+
     def has_examples_on_both_sides_of(self, length: int) -> bool:
         """Of a stream, that is not known."""
         return bool(self.tables) and self._lengths.min() <= length < self._lengths.max()
@@ -113,17 +120,37 @@ class SplitFacts:
         """How many times fewer tokens `share_prefixes=True` would compute than `form`, if it is `at_least` that."""
         if not self._samples:
             return None
-        sample, (rules, _) = self._samples[0], self.rules_and_layout(Form(True, True))
-        if isinstance(sample, ExampleTable):
-            count = round_up(int(sample.lengths.cumsum(dtype=np.int64).searchsorted(_TOKENS_MEASURED)) + 1, 2)
-            sample = TableSubset(sample, np.arange(count)) if count < len(sample) else sample
-        ordered = self._sorted(sample, True).within(rules.capacity or 0)
+        _, ordered, rules = self._measured
         now = ordered.tokens.sum() / (self.saving_within_rows if form.share_prefixes else 1)
         # Packs of any size save no less than real ones, and need no planning.
         if now < at_least * ordered.tree_sizes.sum():
             return None
         saving = float(now / ordered.loads(plan_trees(ordered, rules, None))[:, CELLS].sum())
         return saving if saving >= at_least else None
+
+    def tower_saving_between_rows(self, form: Form) -> float:
+        """How many times less a tower would encode with `share_prefixes=True` than in `form`, by the images' slots."""
+        if self.processor is None or (measured := self._measured)[0].image_slots is None:
+            return 1.0
+        sample, ordered, rules = measured
+        images = sample.take(np.arange(len(sample))).images or [()] * len(sample)
+
+        def encoded(examples: np.ndarray, shared: np.ndarray) -> int:
+            each = zip(examples.tolist(), shared.tolist(), strict=True)
+            return sum(end - start for example, known in each for start, end, _ in images[example] if end > known)
+
+        trees = plan_trees(ordered, rules, None)
+        now = self._sorted(sample, "rows") if form.share_prefixes else ordered._replace(shared=0 * ordered.shared)
+        return encoded(now.examples, now.shared) / max(encoded(ordered.examples[trees.members], trees.shared), 1)
+
+    @cached_property
+    def _measured(self) -> tuple[ExampleSet, SortedExamples, PackingRules]:
+        """The examples on which sharing between rows is measured, their order then, and its rules."""
+        sample, (rules, _) = self._samples[0], self.rules_and_layout(Form(True, True))
+        if isinstance(sample, ExampleTable):
+            count = round_up(int(sample.lengths.cumsum(dtype=np.int64).searchsorted(_TOKENS_MEASURED)) + 1, 2)
+            sample = TableSubset(sample, np.arange(count)) if count < len(sample) else sample
+        return sample, self._sorted(sample, True).within(rules.capacity or 0), rules
 
     def _fitting_width(self, form: Form) -> int:
         """The longest example's cells, or the largest tree's of one row, leaving out outliers."""

@@ -13,7 +13,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -60,7 +60,7 @@ def use_packed_attention(model: nn.Module) -> bool:
 def prefer_packed_attention(model: nn.Module) -> None:
     """As `use_packed_attention`, with a warning if the model is left with a dense mask."""
     if (obstacle := switch_attention(model)) is not None and not any(
-        kind in _implementation(model) for kind in ("flash", "flex")
+        kind in attention_name(model) for kind in ("flash", "flex")
     ):
         warnings.warn(
             f"packed_attention=True has no effect on this {type(model).__name__}: {obstacle}. It keeps the attention "
@@ -70,18 +70,18 @@ def prefer_packed_attention(model: nn.Module) -> None:
         )
 
 
-def _implementation(model: nn.Module) -> str:
+def attention_name(model: nn.Module) -> str:
     target = pretrained_part(model)
     return "" if target is None else target.config.get_text_config()._attn_implementation or ""
 
 
 def has_packed_attention(model: nn.Module) -> bool:
-    return _implementation(model) in _NAMES.values()
+    return attention_name(model) in _NAMES.values()
 
 
 def switch_attention(model: nn.Module, *, from_any: bool = False) -> str | None:
     """Switch to packed attention, or return why not. Only `from_any` replaces flash or flex attention."""
-    target, current = pretrained_part(model), _implementation(model)
+    target, current = pretrained_part(model), attention_name(model)
     if has_packed_attention(model):
         return None
     if target is None:
@@ -115,12 +115,12 @@ def switch_attention(model: nn.Module, *, from_any: bool = False) -> str | None:
 @contextmanager
 def attention_restored(model: nn.Module) -> Iterator[None]:
     """Undo any switch to packed attention that is made meanwhile."""
-    target, before = pretrained_part(model), _implementation(model)
+    target, before = pretrained_part(model), attention_name(model)
     undo = None if target is None else _undoing(target)
     try:
         yield
     finally:
-        if undo is not None and _implementation(model) != before:
+        if undo is not None and attention_name(model) != before:
             undo()
 
 
@@ -212,11 +212,25 @@ def _padded_logits(probe: Probe, sequence: Tensor) -> Tensor:
     return probe.logits({"input_ids": sequence[None], "attention_mask": mask[None], "use_cache": False})[:, 1:]
 
 
+class TwoWay(NamedTuple):
+    """Attention in both directions within each image. The tensors are on the host, and have the batch's shape."""
+
+    slots: Tensor
+    depths: Tensor
+    # It holds in the layers that have one of these as `window_of`.
+    windows: frozenset[int | None]
+
+
+def window_of(attention: nn.Module) -> int | None:
+    return getattr(attention, "sliding_window", None)
+
+
 @dataclass
 class _Running:
     """The batch that a model is running, whose boundaries the host knows without waiting for the device."""
 
     batch: BatchView
+    two_way: TwoWay | None = None
     mask_was_made: bool = False
 
 
@@ -224,9 +238,9 @@ _running: ContextVar[_Running | None] = ContextVar("running", default=None)
 
 
 @contextmanager
-def known_boundaries(batch: BatchView) -> Iterator[None]:
+def known_boundaries(batch: BatchView, two_way: TwoWay | None = None) -> Iterator[None]:
     """Let the masks that are made meanwhile take their boundaries from `batch`, which may be a tree."""
-    previous = _running.set(running := _Running(batch))
+    previous = _running.set(running := _Running(batch, two_way))
     try:
         yield
     finally:
@@ -241,6 +255,7 @@ class _PackedMask(Segments):
     dense: Callable[[], Tensor]
     # Whether each row is one sequence, and no trainer is running it.
     ordinary = False
+    images: "_TwoWayImages | None" = None
 
     def __getitem__(self, index: Any) -> "_PackedMask | Tensor":
         """A model may cut from its mask the queries whose logits are not wanted."""
@@ -248,6 +263,38 @@ class _PackedMask(Segments):
         if isinstance(index, tuple) and all(isinstance(part, slice) and part in whole for part in index):
             return self
         return self.dense()[index]
+
+
+class _TwoWayImages:
+    """For each image of a batch: its slots as queries, and as keys its path from the root, to the image's end."""
+
+    def __init__(self, two_way: TwoWay, sliding_window: int | None, device: torch.device) -> None:
+        slots, depths, self.windows = two_way
+        edges = nn.functional.pad(slots.int(), (1, 1)).diff().nonzero().view(-1, 2, 2).tolist()
+        queries, keys = [], []
+        for (row, start), (_, end) in edges:
+            before, first = depths[row, :end].flip(0), row * slots.shape[1]
+            # Going back from a cell, each ancestor is less deep than all the cells since.
+            on_path = nn.functional.pad(before.cummin(0).values.diff() < 0, (1, 0), value=True)
+            path = on_path.flip(0).nonzero().flatten()
+            keys.append(first + (path if sliding_window is None else path[-(sliding_window - 1 + end - start) :]))
+            queries.append(first + torch.arange(start, end, device="cpu"))
+        self.queries, self.keys = send(torch.cat(queries), device), send(torch.cat(keys), device)
+        self.sizes, self.key_sizes, self.sliding_window = list(map(len, queries)), list(map(len, keys)), sliding_window
+
+    @torch.compiler.disable
+    def redo(self, attention: Callable[..., Any], output: Tensor, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """The causal `output`, with that of the slots computed again. Tensors are [tokens, heads, size]."""
+        queries, keys = self.queries.to(query.device), self.keys.to(query.device)
+        gathered = (each.index_select(0, keys).split(self.key_sizes) for each in (key, value))
+        outputs = []
+        for tensors in zip(query.index_select(0, queries).split(self.sizes), *gathered, strict=True):
+            size, key_size = len(tensors[0]), len(tensors[1])
+            # The last query meets the last key, and a window reaches only backwards.
+            mask = query.new_full((1, 1, size, key_size), -torch.inf)
+            mask.tril_(key_size - size - (self.sliding_window or key_size))
+            outputs.append(attention(*(each.transpose(0, 1)[None] for each in tensors), mask)[0][0])
+        return output.index_copy(0, queries, torch.cat(outputs).to(output.dtype))
 
 
 def packed_mask(other: str, /, **request: Any) -> Segments | Tensor | None:
@@ -263,7 +310,9 @@ def packed_mask(other: str, /, **request: Any) -> Segments | Tensor | None:
         and (not request.get("allow_is_causal_skip", True) or _would_train_on_a_square(other, request))
         and (segments := _find_segments(request, (request["batch_size"], queries.length), queries.device))
     ):
-        segments.dense = partial(_dense_mask, other, request, segments.key_cells is not None)
+        segments.dense = partial(
+            _dense_mask, other, request, segments.key_cells is not None, segments.images is not None
+        )
         segments.ordinary &= request.get("allow_is_causal_skip", True)
         return segments
     if not square and queries.length > 1:
@@ -279,7 +328,9 @@ def _would_train_on_a_square(other: str, request: Mapping[str, Any]) -> bool:
     return torch.is_grad_enabled() or (not torch.compiler.is_compiling() and _running.get() is not None)
 
 
-def _dense_mask(other: str, request: Mapping[str, Any], branches: bool) -> Tensor:
+def _dense_mask(other: str, request: Mapping[str, Any], branches: bool, two_way: bool) -> Tensor:
+    if two_way:
+        raise PackingLeakError("This pack of images has no dense mask and no attention weights. Pass packing=False.")
     if branches:
         raise PackingLeakError("A tree has no dense mask and no attention weights. Pass share_prefixes=False.")
     return _DENSE_MASKS[other](**{**request, "allow_is_causal_skip": False})
@@ -310,7 +361,10 @@ def _find_segments(request: Mapping[str, Any], shape: tuple[int, int], device: t
         return _PackedMask(stated, None, device)
     # The device checks this in its own time.
     torch._assert_async(regular & (starts == send(stated, device)).all(), _OTHER_RULE)
-    return _PackedMask(stated, sliding_window, device, depths)
+    segments = _PackedMask(stated, sliding_window, device, depths)
+    if running.two_way is not None and running.two_way.slots.any():
+        segments.images = _TwoWayImages(running.two_way, sliding_window, device)
+    return segments
 
 
 def _read_rule(
@@ -357,6 +411,8 @@ def packed_attention(
     except Exception as error:
         error.add_note(KERNEL_FAULT)
         raise
+    if (images := attention_mask.images) is not None and window_of(module) in images.windows:
+        output = images.redo(partial(_OTHER_ATTENTION[other], module, **kwargs), output, query, key, value)
     return output.unflatten(0, (rows, -1)), None
 
 

@@ -19,6 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from nemo_sft.batching.layouts import BatchView, is_tree
+from nemo_sft.batching.layouts.images import IMAGE_KEYS
 from nemo_sft.core.arrays import round_up
 from nemo_sft.core.errors import OptionError
 from nemo_sft.modeling.models import text_config
@@ -63,7 +64,12 @@ def _with_last_targets(batch: BatchView, terms: LossTerms) -> Routed:
         table[1, row, len(cells) :] = np.arange(wider - len(cells)) % (int(depths.max()) + 1)
         places[row, : len(moved)] = np.array(moved, np.int64) + row * wider
     (new_ids, new_depths, counts), new_places = torch.from_numpy(table), torch.from_numpy(places)
-    tree = move_batch({"tree_ids": new_ids, "tree_depths": new_depths}, batch["tree_ids"].device)
+    tree = {"tree_ids": new_ids, "tree_depths": new_depths}
+    for key in batch[IMAGE_KEYS].per_cell if IMAGE_KEYS in batch else ():
+        # Padding has no place and no mark, so it adds nothing.
+        marks = on_host(batch[key]).flatten()
+        tree[key] = marks.new_zeros(rows * wider).index_add_(0, new_places.flatten(), marks).view(rows, wider)
+    tree = move_batch(tree, batch["tree_ids"].device)
     return Routed({**batch, **tree}, replace(terms, cells=new_places.flatten()[terms.cells]), counts, new_places)
 
 

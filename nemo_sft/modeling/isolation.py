@@ -5,22 +5,27 @@ The verdicts join what `trials` measures with the lengths that `limits` reads. T
 """
 
 from contextlib import suppress
+from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import nn
 
 from nemo_sft.batching.layouts import BatchView, is_tree
+from nemo_sft.batching.layouts.images import IMAGE_KEYS
 from nemo_sft.core.errors import OptionError, PackingLeakError
 from nemo_sft.core.options import require_count
+from nemo_sft.images.processor import ImageProcessor
 from nemo_sft.modeling import compat
 from nemo_sft.modeling.attention import attention_restored, has_packed_attention, switch_attention
+from nemo_sft.modeling.image_trial import image_fault, suits_a_plain_call
 from nemo_sft.modeling.limits import Form, Limit, length_limits, limit_broken, limit_passed
 from nemo_sft.modeling.models import pretrained_part
 from nemo_sft.modeling.probing import probing
 from nemo_sft.modeling.terms import model_inputs, on_host
 from nemo_sft.modeling.trials import CannotTry as CannotTry
 from nemo_sft.modeling.trials import pack_fault, padding_fault, quick_trials, require_causal, tree_fault
+from nemo_sft.tokenization.loading import images_of, load_tokenizer
 
 _CHOOSE = "Leave out `packing` in SFTModule or PackedTrainer, which then choose an exact way."
 _PADDED_REMEDY = (
@@ -29,6 +34,13 @@ _PADDED_REMEDY = (
     "flash-linear-attention) are installed and it is on a GPU."
 )
 _TREE_REMEDY = "Pass share_prefixes=False. If the model is then refused plain packs too, leave out `packing` as well."
+_IMAGE_REMEDIES: dict[Form, str] = {
+    "trees": _TREE_REMEDY,
+    "packs": f"{_CHOOSE} Elsewhere, call use_packed_attention(model), which some models' images need; or train on "
+    "padded rows: packing=False, or PaddingCollator in place of PackingCollator.",
+    "padded rows": f"{_CHOOSE} Elsewhere, give it one example a batch, with no padding.",
+}
+_LAID_OUT = "it lays out positions or masks by its images, and would do so for a whole row and not for each example"
 _REFUSALS: dict[Form, str] = {
     "trees": "cannot share prefixes",
     "packs": "cannot train on packed batches",
@@ -75,11 +87,24 @@ def most_tokens_together(model: nn.Module) -> tuple[int, str] | None:
     return next(((limit.tokens, limit.cause) for limit in length_limits(model, "padded rows")), None)
 
 
-def check_isolation(model: nn.Module, seq_length: int | None = None) -> None:
+def why_no_images(
+    model: nn.Module, form: Form, processor: ImageProcessor, *, packed_attention: bool = False
+) -> str | None:
+    """Why batches of this form, which are exact for text, would be inexact with images. As `why_no_packs` otherwise."""
+    with attention_restored(model):
+        if packed_attention and form != "padded rows":
+            with quick_trials(model):
+                switch_attention(model, from_any=form == "trees")
+        return image_fault(model, form, processor)
+
+
+def check_isolation(model: nn.Module, seq_length: int | None = None, *, processor: Any = None) -> None:
     """Raise `PackingLeakError` unless each sequence of a packed batch gets the logits that it has alone.
 
     Some models keep sequences apart only up to some length. Such a model passes if `seq_length`, the most tokens that a
     row will have, is given and is within that length.
+
+    If the data has images, pass their `processor`, or its name. Packs with images are then tried too.
 
     The model runs on a few made-up rows, where it is and as it is. Its weights, gradients and modes, and the random
     state, stay as they were. Every rank of a sharded model must make the call.
@@ -90,6 +115,8 @@ def check_isolation(model: nn.Module, seq_length: int | None = None) -> None:
         if probe.device.type == "meta":
             raise OptionError("The model is on the meta device. Load its weights before checking isolation.")
     _check_packs(model, None)
+    if processor is not None:
+        _check_image_packs(model, processor)
     width = None if seq_length is None else require_count("seq_length", seq_length)
     for limit in length_limits(model, "packs"):
         if width is None or width > limit.tokens:
@@ -104,6 +131,9 @@ class IsolationGuard:
     """
 
     def __init__(self) -> None:
+        # Set on every rank where the data is known to have images, since a rank's first batch may have none.
+        self.processor: ImageProcessor | None = None
+        self._image_faults: dict[tuple[int, Form], str | None] = {}
         # The fault of each model and form that has been tried. One that is raised at once is not kept.
         self._faults: dict[tuple[int, Form], str | None] = {}
 
@@ -111,7 +141,28 @@ class IsolationGuard:
     def __call__(self, model: nn.Module, batch: BatchView) -> None:
         if (form := _form_of(batch)) == "trees":
             prepare_for_trees(model, batch)
-            return
+        else:
+            self._check_text(model, form, batch)
+        if self.processor is not None or IMAGE_KEYS in batch:
+            self._check_images(model, form, batch)
+
+    def _check_images(self, model: nn.Module, form: Form, batch: BatchView) -> None:
+        if (key := (id(model), form)) not in self._image_faults:
+            if (processor := self.processor or batch[IMAGE_KEYS].processor) is None:
+                raise OptionError(
+                    "This batch has images, and the model cannot be checked on such without their processor. Make "
+                    "the batch's collator or SFTDataModule in this process too, and keep it."
+                )
+            try:
+                self._image_faults[key] = image_fault(model, form, processor)
+            except CannotTry as error:
+                self._image_faults[key] = None if form == "padded rows" else str(error)
+        if (fault := self._image_faults[key]) is not None and (
+            "pixel_values" in batch and not _is_one_example(batch) if form == "padded rows" else IMAGE_KEYS in batch
+        ):
+            raise _refusal(model, form, fault, _IMAGE_REMEDIES[form])
+
+    def _check_text(self, model: nn.Module, form: Form, batch: BatchView) -> None:
         if (key := (id(model), form)) not in self._faults:
             self._faults[key] = self._try(model, form, batch)
             # Autocast would go on using the weights that it cast while gradients were off.
@@ -186,6 +237,21 @@ def _check_packs(model: nn.Module, batch_keys: list[str] | None) -> None:
             remedies = ["The batches hold an attention_mask, which overrides their boundaries. Use PackingCollator."]
         raise _refusal(model, "packs", fault, *remedies)
     require_causal(model)
+
+
+def _check_image_packs(model: nn.Module, given: Any) -> None:
+    """These packs go straight to the model, with nothing of `images.running`."""
+    if (processor := images_of(load_tokenizer(given))) is None:
+        raise OptionError(f"processor must be one for images, as AutoProcessor gives, not {given!r:.80}.")
+    try:
+        fault = (
+            image_fault(model, "packs", processor, afresh=True) if suits_a_plain_call(model, processor) else _LAID_OUT
+        )
+    except CannotTry as error:
+        fault = str(error)
+    if fault is not None:
+        remedy = "Train with SFTModule or PackedTrainer, which choose an exact way; or use PaddingCollator."
+        raise _refusal(model, "packs", fault, remedy)
 
 
 def _limit_remedy(limit: Limit, form: Form) -> str:

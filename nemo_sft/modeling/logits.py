@@ -15,11 +15,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from nemo_sft.batching.layouts import BatchView
-from nemo_sft.modeling.attention import known_boundaries
+from nemo_sft.modeling.images import running
 from nemo_sft.modeling.models import core_model
 from nemo_sft.modeling.probing import Probe, is_about_the_model, probing, relative_error
 from nemo_sft.modeling.recording import Recipe, Recording, autocast_to, autocast_type
-from nemo_sft.modeling.terms import LossTerms, model_inputs, send
+from nemo_sft.modeling.terms import LossTerms, send
 from nemo_sft.modeling.tiles import DeferredLogits
 
 # Whatever a user's model returns: logits, or an object that has them.
@@ -57,11 +57,11 @@ _routes: WeakKeyDictionary[nn.Module, dict[tuple, _Route | None]] = WeakKeyDicti
 
 def compute_logits(model: nn.Module, batch: BatchView, terms: LossTerms, *, every_cell: bool = False) -> Logits:
     """Run the model for the logits of at least, and if possible only, the cells that have a term."""
-    inputs, compiled = model_inputs(batch), _is_compiled(model)
+    compiled = _is_compiled(model)
     # The output layer needs some input, even from a batch with no terms.
     cells = terms.cells.unique_consecutive() if len(terms) else terms.cells.new_zeros(1)
     route = None if every_cell else _route_of(model, compiled)
-    with known_boundaries(batch):
+    with running(model, batch) as inputs:
         if route is not None:
             values, outputs = _defer(model, inputs, cells, route)
             if values is not None:

@@ -140,17 +140,26 @@ def fewer_layers(probe: Probe) -> Iterator[None]:
     lists = [each for each in layer_lists(probe.model) if len(each) == getattr(config, "num_hidden_layers", None)]
     with ExitStack() as restore:
         for layers in [] if has_sharding_hooks(probe.model) else lists:
-            named = getattr(config, "layer_types", None) or ()
-            kinds = [(named[index : index + 1], _kind(layer)) for index, layer in enumerate(layers)]
-            if (kept := max(map(kinds.index, kinds)) + 1) < len(layers):
-                restore.callback(layers.extend, list(layers)[kept:])
-                del layers[kept:]
+            restore.enter_context(without_repeats(layers, getattr(config, "layer_types", None) or ()))
         if any(len(layers) != config.num_hidden_layers for layers in lists):  # type: ignore[attr-defined]
             try:
                 probe.alone(probe.tokens(2))
             except Exception:  # The model counts on all its layers, or cannot run at all, as the caller will find.
                 restore.close()
         yield
+
+
+@contextmanager
+def without_repeats(layers: nn.ModuleList, types: Sequence[str] = ()) -> Iterator[None]:
+    """End the list with the last layer that is the first of its kind. `types` are the configuration's names for them."""
+    kinds = [(types[index : index + 1], _kind(layer)) for index, layer in enumerate(layers)]
+    kept = max(map(kinds.index, kinds), default=-1) + 1
+    if left_out := list(layers)[kept:]:
+        del layers[kept:]
+    try:
+        yield
+    finally:
+        layers.extend(left_out)
 
 
 def _kind(layer: nn.Module) -> list[object]:

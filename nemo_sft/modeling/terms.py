@@ -13,13 +13,14 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from nemo_sft.batching.layouts import Batch, BatchView, Layout, count_targets, is_tree, require_hf_layout
 from nemo_sft.batching.layouts.huggingface import WEIGHTED_LABELS, labels_of, unrounded
+from nemo_sft.batching.layouts.images import IMAGE_KEYS
 from nemo_sft.batching.layouts.tree import tree_inputs
 from nemo_sft.core.errors import OptionError
 from nemo_sft.core.labels import IGNORE, PAIRS_IN_STEP, WEIGHTS_KEY
 
 # For each moved tensor: its copy on the host, and its count of in-place changes on arrival.
 _HOST_COPIES = WeakIdKeyDictionary()
-_FOR_THE_LOSS = ("labels", "num_items_in_batch", PAIRS_IN_STEP, WEIGHTED_LABELS, WEIGHTS_KEY)
+_NOT_FOR_THE_MODEL = ("labels", "num_items_in_batch", PAIRS_IN_STEP, WEIGHTED_LABELS, WEIGHTS_KEY, IMAGE_KEYS)
 
 
 def move_batch(batch: BatchView, device: torch.device) -> Batch:
@@ -60,7 +61,7 @@ def model_inputs(batch: BatchView) -> Batch:
     """The batch without what would make the model compute a loss of its own."""
     if is_tree(batch):
         return tree_inputs(batch)
-    return {"use_cache": False} | {key: batch[key] for key in batch if key not in _FOR_THE_LOSS}
+    return {"use_cache": False} | {key: batch[key] for key in batch if key not in _NOT_FOR_THE_MODEL}
 
 
 def example_starts(
@@ -71,7 +72,7 @@ def example_starts(
     This package's packs number their examples in `seq_idx`. Another collator's may have only positions that restart.
     """
     for key, step in (("seq_idx", 0), ("position_ids", 1)):
-        if (held := batch.get(key)) is not None and held.shape == shape and (values := read(held)) is not None:
+        if isinstance(held := batch.get(key), Tensor) and held.shape == shape and (values := read(held)) is not None:
             return functional.pad(values.diff() != step, (1, 0), value=True)
     return None
 

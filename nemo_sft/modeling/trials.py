@@ -59,7 +59,7 @@ def pack_fault(model: nn.Module, batch_keys: Collection[str] | None = None, *, o
 
     A model that takes only one packed row says so itself, which is no silent fault. It passes if `one_row` will do.
     """
-    with probing(model, _Packs) as probe:
+    with probing(model, LayerProbe) as probe:
         probe.batch_keys = batch_keys
         before, watched, after, other = (probe.tokens(length) for length in (6, 7, 3, 14))
         alone, row = _alone(probe, watched), [before, watched, after]
@@ -67,7 +67,7 @@ def pack_fault(model: nn.Module, batch_keys: Collection[str] | None = None, *, o
             # With nothing before it, a sequence should differ from its solo run by rounding only.
             leading = probe.packed([[watched, before, after]])[0, : len(watched)]
         except Exception as error:
-            return _failure(error, "a packed batch")
+            return failure(error, "a packed batch")
         noise = relative_error(leading, alone).median().item()
         if fault := _find_fault(probe, [row], alone, noise, watched=1):
             return fault
@@ -76,7 +76,7 @@ def pack_fault(model: nn.Module, batch_keys: Collection[str] | None = None, *, o
         try:
             probe.packed(rows)
         except Exception as error:
-            if (fault := _failure(error, "a batch of several packs")) and not one_row:
+            if (fault := failure(error, "a batch of several packs")) and not one_row:
                 return fault
         else:
             if fault := _find_fault(probe, rows, alone, noise, watched=1):
@@ -95,7 +95,7 @@ def tree_fault(model: nn.Module) -> str | None:
             alone = _alone(probe, torch.cat([trunk, second]))[len(trunk) :]
             fault = _find_fault(probe, [row], alone, noise, watched=2, ancestors=1)
         except Exception as error:
-            return _failure(error, "a tree")
+            return failure(error, "a tree")
         return fault or _long_trial(probe, "trees", _long_tree_fault)
 
 
@@ -123,7 +123,7 @@ def _require_runnable(probe: Probe) -> None:
         raise CannotTry(f"it fails on one example ({type(error).__name__}: {error})") from error
 
 
-def _failure(error: Exception, batch: str) -> str:
+def failure(error: Exception, batch: str) -> str:
     if not is_about_the_model(error):
         raise error
     return f"it fails on {batch} ({type(error).__name__}: {error})"
@@ -139,7 +139,9 @@ def _alone(probe: Probe, sequence: Tensor) -> Tensor:
 # The forms
 
 
-class _Packs(Probe):
+class LayerProbe(Probe):
+    """A probe of packs, which can look at the layers' outputs in place of the logits."""
+
     _watching = False
 
     @property
@@ -185,7 +187,7 @@ class _Packs(Probe):
         return torch.stack(found, 2) if found else logits
 
 
-class _Trees(_Packs):
+class _Trees(LayerProbe):
     def packed(self, rows: _Rows) -> Tensor:
         """The row is a trunk, its first and second branch, a branch of the second, and another tree."""
         (runs,), trunk = rows, len(rows[0][0])
@@ -196,7 +198,7 @@ class _Trees(_Packs):
             return self.logits(model_inputs(batch))
 
 
-class _PaddedRows(_Packs):
+class _PaddedRows(LayerProbe):
     def packed(self, rows: _Rows) -> Tensor:
         """Each row is one sequence, in pieces."""
         sequences = [torch.cat([*row]) for row in rows]
@@ -210,8 +212,8 @@ def _padded_rows_fault(probe: _PaddedRows, width: int) -> str | None:
     try:
         together = probe.packed([[probe.tokens(width)], [watched]])[1, : len(watched)]
     except Exception as error:
-        return _failure(error, "a padded batch")
-    moved = _moved(probe, together, probe.alone(watched))
+        return failure(error, "a padded batch")
+    moved = logits_moved(probe, together, probe.alone(watched))
     return None if moved is None else f"padding and the other rows of a batch move a sequence's logits by {moved:.1%}"
 
 
@@ -242,7 +244,7 @@ def _long_trial(probe: Any, form: Form, find_fault: Callable[[Any, int], str | N
         except PackingLeakError:
             raise
         except Exception as error:
-            fault = _failure(error, "a long row")
+            fault = failure(error, "a long row")
         if fault is None:
             return None
         try:
@@ -264,7 +266,7 @@ def _long_width(model: nn.Module, form: Form) -> int:
     return min([_LONG, *tables, *(limit.tokens for limit in length_limits(model, form))])
 
 
-def _long_pack_fault(probe: _Packs, width: int) -> str | None:
+def _long_pack_fault(probe: LayerProbe, width: int) -> str | None:
     row = probe.tokens(width).tensor_split([width // 3 | 1, width - 5])
     with _BestOnly():
         return _find_fault(probe, [row], probe.alone(row[1]), _UNKNOWN_NOISE, watched=1)
@@ -300,7 +302,7 @@ class _BestOnly(TorchFunctionMode):
 
 
 def _find_fault(
-    probe: _Packs, rows: _Rows, alone: Tensor, noise: float, watched: int, ancestors: int = 0
+    probe: LayerProbe, rows: _Rows, alone: Tensor, noise: float, watched: int, ancestors: int = 0
 ) -> str | None:
     """What is wrong with the last row's sequence number `watched`, which should see that row's first `ancestors`."""
     starts = [0, *accumulate(map(len, rows[-1]))]
@@ -314,11 +316,11 @@ def _find_fault(
     if leaks:
         return _LEAK
     # Gradients do not show ignored positions, nor a path that cannot be differentiated.
-    moved = _moved(probe, logits, alone, noise)
+    moved = logits_moved(probe, logits, alone, noise)
     return None if moved is None else f"packing a sequence moves its logits by {moved:.1%}"
 
 
-def _moved(probe: Probe, logits: Tensor, reference: Tensor, noise: float = _UNKNOWN_NOISE) -> float | None:
+def logits_moved(probe: Probe, logits: Tensor, reference: Tensor, noise: float = _UNKNOWN_NOISE) -> float | None:
     """How far the logits are from the reference's, if that is more than rounding. `noise` is rounding as measured."""
     if logits.shape != reference.shape:  # The model ran other parts for this batch, so there is nothing to compare.
         return None
@@ -332,7 +334,7 @@ def _moved(probe: Probe, logits: Tensor, reference: Tensor, noise: float = _UNKN
 
 
 def _follow_gradients(
-    probe: _Packs, rows: _Rows, watched: tuple[int, slice], shared: int
+    probe: LayerProbe, rows: _Rows, watched: tuple[int, slice], shared: int
 ) -> tuple[Tensor, bool] | None:
     """The watched logits, and whether any gradient flows from them to another sequence; None if unmeasurable.
 

@@ -16,7 +16,14 @@ from nemo_sft.core.options import require_choice
 from nemo_sft.loading.data import Split
 from nemo_sft.loading.form import Form, SplitFacts
 from nemo_sft.modeling.attention import prefer_packed_attention, switch_attention
-from nemo_sft.modeling.isolation import CannotTry, IsolationGuard, most_tokens_together, why_no_packs, why_no_trees
+from nemo_sft.modeling.isolation import (
+    CannotTry,
+    IsolationGuard,
+    most_tokens_together,
+    why_no_images,
+    why_no_packs,
+    why_no_trees,
+)
 from nemo_sft.modeling.models import pretrained_part
 from nemo_sft.serving.folder import is_sharded
 
@@ -62,6 +69,7 @@ class ModelTrial:
         grouped = ranks > 1 and dist.is_initialized()
         if self._packed_attention is False:
             no_trees = "they need packed attention"
+        self._guard.processor = facts.processor or self._guard.processor
         outcome: list[Any] = [None]
         if not grouped or dist.get_rank() == 0 or is_sharded(model):
             try:
@@ -85,11 +93,19 @@ class ModelTrial:
     ) -> Form:
         name = type(pretrained_part(model) or model).__name__
         limit, cause = self._ask(most_tokens_together, model) or (None, "")
-        form = replace(facts.plain_form, length_limit=limit)
+
+        def with_images(tried: Any) -> str | None:
+            switches = self._packed_attention is not False
+            return facts.processor and why_no_images(model, tried, facts.processor, packed_attention=switches)
 
         def obstacle(question: Callable, tried: Form, *more: int) -> str | None:
-            return self._ask(question, model, facts.widest_row(tried, batch_size), facts.longest or 0, *more)
+            sizes = facts.widest_row(tried, batch_size), facts.longest or 0
+            return self._ask(question, model, *sizes, *more) or with_images(str(tried))
 
+        def padded_limit() -> int | None:
+            return 0 if with_images("padded rows") else limit
+
+        form = replace(facts.plain_form, length_limit=padded_limit() if facts.packing == "by_length" else limit)
         if facts.packing is not None:
             meet = facts.packing != "by_length" and (facts.packing or batch_size > 1)
             if limit is not None and meet and facts.has_examples_on_both_sides_of(limit):
@@ -100,7 +116,8 @@ class ModelTrial:
             given = "share_prefixes" if facts.share_prefixes else "packing"
             form = replace(form, reason=f"{given}={getattr(facts, given)!r} asks for them.")
         elif (no_packs := obstacle(self._why_no_packs, form, min(batch_size, 2))) is not None:
-            return replace(form, packing="by_length", reason=f"Packs would be wrong for this {name}: {no_packs}.")
+            reason = f"Packs would be wrong for this {name}: {no_packs}."
+            return replace(form, packing="by_length", length_limit=padded_limit(), reason=reason)
         else:
             form = replace(form, reason=f"This {name} keeps the examples of a pack apart.")
         if form.packing is not True or facts.share_prefixes is not None:
@@ -111,12 +128,10 @@ class ModelTrial:
             if (no_trees := no_trees or obstacle(why_no_trees, trees)) is not None:
                 return replace(form, reason=f"{form.reason} Trees would compute {gain}, but {no_trees}.")
             form = replace(trees, reason=f"The examples of a row share their prefix, which computes {gain}.")
-        more = facts.saving_between_rows(form, _SAVING_WORTH_A_HINT) if hints and not no_trees else None
+        more = _gain_between_rows(facts, form) if hints and not no_trees else None
         if more is None or obstacle(why_no_trees, Form(True, True)) is not None:
             return form
-        hint = (
-            f"Rows share prefixes too: share_prefixes=True would compute {more:.1f} times fewer tokens, in fewer steps."
-        )
+        hint = f"Rows share prefixes too: share_prefixes=True would {more}, in fewer steps."
         return replace(form, reason=f"{form.reason} {hint}")
 
     def _why_no_packs(self, model: nn.Module, width: int, longest: int, rows: int) -> str | None:
@@ -136,6 +151,16 @@ class ModelTrial:
             if known is None:
                 raise
         return self._answers[name][1]
+
+
+def _gain_between_rows(facts: SplitFacts, form: Form) -> str | None:
+    """What `share_prefixes=True` would save, if that is worth a hint. An image may cost far more than its tokens."""
+    gains = []
+    if (tokens := facts.saving_between_rows(form, _SAVING_WORTH_A_HINT)) is not None:
+        gains.append(f"compute {tokens:.1f} times fewer tokens")
+    if (images := facts.tower_saving_between_rows(form)) >= _SAVING_WORTH_A_HINT:
+        gains.append(f"encode {images:.1f} times fewer images")
+    return " and ".join(gains) or None
 
 
 def announce(split: Split) -> None:

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from nemo_sft.batching.images import image_keys, require_processor
+from nemo_sft.batching.layouts.images import IMAGE_KEYS, ImageKeys, make_findable
 from nemo_sft.core.arrays import round_up
 from nemo_sft.core.errors import OptionError
 from nemo_sft.core.examples import Examples, has_fractions
@@ -122,8 +123,13 @@ class Layout(ABC):
     processor: ImageProcessor | None = field(default=None, compare=False, repr=False)
 
     def __post_init__(self) -> None:
+        make_findable(self.processor)
         if self.pad_to_multiple_of is not None:
             object.__setattr__(self, "pad_to_multiple_of", require_count("pad_to_multiple_of", self.pad_to_multiple_of))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        make_findable(self.processor)
 
     @classmethod
     def for_tokenizer(cls, tokenizer: LoadedTokenizer, pad_to_multiple_of: int | None = None) -> Self:
@@ -223,7 +229,14 @@ class Layout(ABC):
             placed = zip(examples.images, placement.first_cells(), strict=True)
             groups = [[image.moved(cell) for image in own] for own, cell in placed]
             groups = groups if by_example else [[image] for own in groups for image in own]
-        return image_keys(self.processor, placement.place(rows.input_ids, self.pad_id), groups)
+        inputs = image_keys(self.processor, placement.place(rows.input_ids, self.pad_id), groups)
+        return inputs if by_example or groups is None else self._noted(inputs, placement.shape)
+
+    def _noted(self, inputs: Batch, shape: tuple[int, int]) -> Batch:
+        """The processor's inputs for a pack or a tree, with the note that names them."""
+        if self.processor is None or not self.carries_images:
+            return inputs
+        return inputs | {IMAGE_KEYS: ImageKeys.of(inputs, shape, self.processor)}
 
     def _planned_batch(self, examples: Examples, row_offsets: list[int], rules: PackingRules) -> Batch:
         if rules.pads:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from nemo_sft.batching.layouts.base import Batch, BatchView, Layout, Placement
+from nemo_sft.batching.layouts.images import IMAGE_KEYS
 from nemo_sft.core.errors import OptionError
 from nemo_sft.core.examples import Examples, has_fractions
 from nemo_sft.core.labels import IGNORE, WEIGHTS_KEY, Rows, label_weights
@@ -33,6 +34,12 @@ class HuggingFaceLayout(Layout):
     @classmethod
     def count_targets(cls, batch: BatchView) -> torch.Tensor:
         return (labels_of(batch)[:, 1:] != IGNORE).sum()
+
+    def packed(self, examples: Examples, row_offsets: Sequence[int] | np.ndarray, width: int | None) -> Batch:
+        batch = super().packed(examples, row_offsets, width)
+        if IMAGE_KEYS in batch and batch[IMAGE_KEYS].may_change_layout:
+            batch["position_ids"] = _ImagePositions("position_ids", batch["input_ids"].shape)
+        return batch
 
     def planned_batches(
         self, examples: Examples, row_offsets: list[int], batch_offsets: list[int], rules: PackingRules
@@ -142,6 +149,15 @@ class _WeightedLabels(Withheld):
         "This batch has loss weights, which a model's own loss would ignore, so its labels are withheld. Train it with "
         "SFTModule, PackedTrainer or token_mean_loss(module, model, batch). A loss of your own can read "
         f"batch[{WEIGHTED_LABELS!r}] and batch[{WEIGHTS_KEY!r}]."
+    )
+
+
+class _ImagePositions(Withheld):
+    _batch = "a pack of images"
+    _refusal = (
+        "This pack has images, and their model lays out its positions or masks by them, which it would do for the "
+        "whole row and not for each example. So its position_ids are withheld. Train it with SFTModule, PackedTrainer "
+        "or token_mean_loss(module, model, batch), or use PaddingCollator."
     )
 
 

@@ -18,13 +18,13 @@ import torch
 from nemo_sft.batching.images import image_keys
 from nemo_sft.batching.layouts.base import Batch, BatchView, Layout
 from nemo_sft.batching.layouts.huggingface import HuggingFaceLayout, Withheld
+from nemo_sft.batching.layouts.images import IMAGE_KEYS
 from nemo_sft.core.arrays import round_up
 from nemo_sft.core.errors import OptionError
 from nemo_sft.core.examples import Example, Examples, PlacedImage, is_inside_image
 from nemo_sft.core.labels import PAIRS_IN_STEP
 from nemo_sft.packing.schedule import PackingRules
 
-IMAGE_KEYS = "image_keys"
 _PLACEHOLDERS = ("input_ids", "labels")
 _COUNTS = ("seq_length", "num_items_in_batch", PAIRS_IN_STEP)
 
@@ -78,7 +78,7 @@ class TreeLayout(HuggingFaceLayout):
         images = [[each.moved(row * shape[1])] for row, tree in enumerate(trees) for each in tree.images]
         pixels = image_keys(self.processor, ids, None if examples.images is None else images)
         return (
-            (pixels and pixels | {IMAGE_KEYS: tuple(pixels)})
+            (pixels if examples.images is None else self._noted(pixels, shape))
             | {
                 "tree_ids": torch.from_numpy(ids),
                 "tree_depths": torch.from_numpy(depths),
@@ -111,8 +111,8 @@ def tree_inputs(batch: BatchView) -> Batch:
                 "trained without that change. Change the rows before training, or pass share_prefixes=False."
             )
     added = {key: batch[key] for key in batch if key not in (*TreeLayout.marks, *_PLACEHOLDERS, *_COUNTS)}
-    foreign = {key: added[key] for key in added.keys() - {*added.pop(IMAGE_KEYS, ())}} if IMAGE_KEYS in added else added
-    if tensors := [key for key, value in foreign.items() if isinstance(value, torch.Tensor) and value.ndim > 1]:
+    own = added.pop(IMAGE_KEYS).names if IMAGE_KEYS in added else ()
+    if tensors := [key for key, each in added.items() if torch.is_tensor(each) and each.ndim > 1 and key not in own]:
         raise OptionError(
             f"This batch was given {', '.join(tensors)}, but it shares prefixes, so its rows are trees, to which "
             "values for a sequence's tokens do not apply. Leave those out, or pass share_prefixes=False."

@@ -48,11 +48,11 @@ def image_fault(model: nn.Module, form: Form, processor: ImageProcessor, *, afre
         attention = None if form == "padded rows" else attention_name(model)
         state = (form, processor.fingerprint, probe.device, probe.precise, attention, has_sharding_hooks(model))
         if afresh or state not in known:
-            with fewer_layers(probe), probe.watching_layers(), torch.compiler.set_stance("force_eager"):
+            with probe.watching_layers(), torch.compiler.set_stance("force_eager"):
                 try:
-                    with _shorter_towers(probe.model):
+                    with _shorter_towers(probe.model), fewer_layers(probe):
                         known[state] = _find_fault(probe, form, processor)
-                except CannotTry:  # The model may count on all of a tower's layers.
+                except CannotTry:  # The model may count on all its layers.
                     known[state] = _find_fault(probe, form, processor)
     # Autocast would go on using the weights that it cast while gradients were off.
     torch.clear_autocast_cache()
@@ -73,8 +73,14 @@ def _shorter_towers(model: nn.Module) -> Iterator[None]:
     in_towers = set() if has_sharding_hooks(model) else set(map(id, media_parts(model).towers.values()))
     with ExitStack() as restore:
         for layers in list(layer_lists(model)):
-            if id(next(layers.parameters(), None)) in in_towers:
-                restore.enter_context(without_repeats(layers))
+            if id(next(layers.parameters(), None)) not in in_towers:
+                continue
+            kept = restore.enter_context(without_repeats(model, layers))
+            # A model that takes its features from the last layer but one counts by the tower's configuration.
+            config: Any = getattr(pretrained_part(model).config, "vision_config", None)
+            if getattr(config, "num_hidden_layers", None) == len(layers):
+                restore.callback(setattr, config, "num_hidden_layers", len(layers))
+                config.num_hidden_layers = kept
         yield
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from importlib import import_module
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -139,9 +139,8 @@ def fewer_layers(probe: Probe) -> Iterator[None]:
     config = config_of(probe.model)
     lists = [each for each in layer_lists(probe.model) if len(each) == getattr(config, "num_hidden_layers", None)]
     with ExitStack() as restore:
-        for layers in [] if has_sharding_hooks(probe.model) else lists:
-            restore.enter_context(without_repeats(layers, getattr(config, "layer_types", None) or ()))
-        if any(len(layers) != config.num_hidden_layers for layers in lists):  # type: ignore[attr-defined]
+        types, lists = getattr(config, "layer_types", None) or (), [] if has_sharding_hooks(probe.model) else lists
+        if sum(len(each) - restore.enter_context(without_repeats(probe.model, each, types)) for each in lists):
             try:
                 probe.alone(probe.tokens(2))
             except Exception:  # The model counts on all its layers, or cannot run at all, as the caller will find.
@@ -150,16 +149,40 @@ def fewer_layers(probe: Probe) -> Iterator[None]:
 
 
 @contextmanager
-def without_repeats(layers: nn.ModuleList, types: Sequence[str] = ()) -> Iterator[None]:
-    """End the list with the last layer that is the first of its kind. `types` are the configuration's names for them."""
+def without_repeats(model: nn.Module, layers: nn.ModuleList, types: Sequence[str] = ()) -> Iterator[int]:
+    """End a list of the model's with the last layer that is the first of its kind, and yield how many are left.
+
+    `types` are the configuration's names for the layers' kinds.
+    """
     kinds = [(types[index : index + 1], _kind(layer)) for index, layer in enumerate(layers)]
     kept = max(map(kinds.index, kinds), default=-1) + 1
-    if left_out := list(layers)[kept:]:
-        del layers[kept:]
-    try:
-        yield
-    finally:
-        layers.extend(left_out)
+    with ExitStack() as restore:
+        for owner in list(model.modules()) if kept < len(layers) else ():
+            for name in [name for name, child in owner.named_children() if child is layers]:
+                restore.callback(owner.add_module, name, layers)
+                owner.add_module(name, _FirstLayers(layers, kept))
+        yield kept
+
+
+class _FirstLayers(nn.ModuleList):
+    """A list that seems to end early, while all its layers are still its children.
+
+    transformers hooks a model's layers only once, when hidden states or router logits are first asked for. A layer that
+    was missing then would be missing from them ever after.
+    """
+
+    def __init__(self, layers: nn.ModuleList, count: int) -> None:
+        super().__init__()
+        self._modules, self._first = layers._modules, list(layers)[:count]
+
+    def __len__(self) -> int:
+        return len(self._first)
+
+    def __iter__(self) -> Iterator[nn.Module]:
+        return iter(self._first)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._first[index]
 
 
 def _kind(layer: nn.Module) -> list[object]:

@@ -23,6 +23,7 @@ from nemo_sft import (
 )
 from nemo_sft.batching.layouts import count_targets, is_tree
 from nemo_sft.core.errors import OptionError, PackingLeakError
+from nemo_sft.modeling.isolation import why_no_packs
 from tests.images import families
 from tests.images.families import FAMILIES, ask, picture, processors_own, say, tiny_model, tiny_processor
 from tests.training import runs
@@ -99,7 +100,7 @@ def switched(family, attention="sdpa"):
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("share", [False, True], ids=["packs", "trees"])
 def test_batches_of_several_padded_rows_are_exact(family, share):
-    batches = batches_of(family, share_prefixes=share, batch_size=2, seq_length=256, pad_to_multiple_of=16)
+    batches = batches_of(family, share_prefixes=share, batch_size=2, seq_length=192, pad_to_multiple_of=16)
     assert max(len(batch["input_ids"]) for batch in batches) == 2
     assert_exact(summed(switched(family), batches), expected(family))
 
@@ -370,3 +371,13 @@ def test_data_of_text_alone_gets_the_batches_of_a_tokenizer():
         (batch,) = SFTDataModule(text, tokenizer=processor, seq_length=WIDTH, share_prefixes=share).train_dataloader()
         assert is_tree(batch) == share
         assert not {"image_keys", "token_type_ids"} & batch.keys()
+
+
+def test_a_trial_of_fewer_layers_leaves_every_layer_in_the_models_outputs():
+    """The first pass that asks for router logits, or for a tower's hidden states, may be a trial's."""
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 1}
+    config = families.AutoConfig.for_model(
+        "mixtral", num_hidden_layers=3, vocab_size=64, output_router_logits=True, **sizes
+    )
+    assert why_no_packs(model := AutoModelForCausalLM.from_config(config), 64, 64) is None
+    assert len(model(torch.tensor([[1, 2, 3]])).router_logits) == 3

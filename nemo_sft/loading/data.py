@@ -134,6 +134,10 @@ class RunData:
             self._splits[key] = Split(name, given, training)
         return self._splits[key]
 
+    @property
+    def splits(self) -> list[Split]:
+        return list(self._splits.values())
+
     def prepare(self, split: Split, *, quiet: bool) -> dict[str, PreparedSource]:
         """Each source's examples, by name."""
         if split.prepared:

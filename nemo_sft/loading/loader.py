@@ -173,11 +173,12 @@ class BatchLoader:
 
     def _batches(self, start: Position) -> Iterator[dict[str, Any]]:
         plan, accumulation = self.plan, self.geometry.accumulation
-        workers = self.num_workers if plan.collates_in_workers else 0
         for span in self._spans(start):
             self._require_same_span(span, start.epoch)
-            # Between processes, each tensor of a run would take a file descriptor.
-            sizes = {"whole_steps": self._whole_steps, "in_runs": not workers}
+            has_images = span.examples.image_slots is not None
+            workers = self.num_workers if plan.collates_in_workers or has_images else 0
+            # Between processes, each tensor of a run would take a file descriptor. A run's pixels would fill memory.
+            sizes = {"whole_steps": self._whole_steps, "in_runs": not (workers or has_images)}
             share = RankBatches(span, plan.rules, plan.layout, self.geometry, **sizes)
             steps = span.steps(start, self.step_rows, plan.rules, plan.layout)
             for index, batch in enumerate(_collated(share, workers, self.pin_memory)):

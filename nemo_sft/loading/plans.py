@@ -47,13 +47,18 @@ class Plan:
     # The rows and the units of an epoch, where they are known in advance.
     rows: int | None = None
     size: int | None = None
-    # Whether a loader's workers are free to collate.
+    # Whether a loader's workers are free to collate text. They always make the pixels.
     collates_in_workers = True
 
     @property
     def parts(self) -> Mapping[str, "Plan"]:
         """Each source's own plan, if the sources are evaluated apart."""
         return {}
+
+    @property
+    def has_images(self) -> bool | None:
+        """None for a stream whose first rows have none, where later ones could."""
+        return self.table().image_slots is not None
 
     def spans(self, start: Position, step_rows: int) -> Iterator[RowSpan]:
         """The rest of the epoch."""
@@ -213,6 +218,12 @@ class StreamPlan(Plan):
         self._buffer_size, self._num_workers, self._quiet = buffer_size, num_workers, quiet
         self._known_by = known_by or stream.pipeline
 
+    @cached_property
+    def has_images(self) -> bool | None:
+        if self.layout.processor is None:
+            return False
+        return any(any(chunk.examples.images or ()) for chunk in islice(self.stream.encode(), 1)) or None
+
     def spans(self, start: Position, step_rows: int) -> Iterator[RowSpan]:
         # Rows that wait for the next buffer to complete their step. At least one always does, so that the epoch's
         # last step is known to be the last.
@@ -318,6 +329,11 @@ class SourcesPlan(Plan):
     @property
     def parts(self) -> Mapping[str, Plan]:
         return self._parts
+
+    @property
+    def has_images(self) -> bool | None:
+        answers = {plan.has_images for plan in self.parts.values()}
+        return next(answer for answer in (True, None, False) if answer in answers)
 
     def identity(self, version: int) -> dict[str, Any]:
         of_parts = [plan.identity(version) for plan in self.parts.values()]

@@ -15,6 +15,7 @@ from nemo_sft.core.examples import Examples, Origins
 from nemo_sft.loading.position import Position, RowRange
 from nemo_sft.packing.packer import Packs, row_sums, select_rows
 from nemo_sft.packing.schedule import Geometry, PackingRules, deal
+from nemo_sft.packing.tree_schedule import costs_with_images
 from nemo_sft.store.tables import ExampleTable
 
 # In order, about this many tokens are read at once: few enough for the processor's cache, and fewer calls.
@@ -35,6 +36,9 @@ class ExampleSet(Protocol):
 
     @property
     def weight_sums(self) -> np.ndarray | None: ...
+
+    @property
+    def image_slots(self) -> np.ndarray | None: ...
 
     def take(self, indices: np.ndarray) -> Examples: ...
 
@@ -127,6 +131,8 @@ class RankBatches(Dataset):
     ) -> None:
         skip = span.first_row % geometry.step_rows(rules.batch_size)
         costs = None if span.work is None else span.work["cost"]
+        if costs is None and (slots := span.examples.image_slots) is not None:
+            costs = costs_with_images(span.packs, span.examples.lengths, slots)
         places = deal(span.packs, span.examples.lengths, rules, geometry, skip, costs)
         self._members, self._offsets = select_rows(span.packs, places[places >= 0])
         fillers = -len(places) % geometry.accumulation if whole_steps else 0

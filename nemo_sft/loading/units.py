@@ -164,7 +164,8 @@ class TreeUnits(Units):
         return self.sorted().within(self._rules.capacity or 0) if self._rules.soft_capacity else self.sorted()
 
     def _span(self, trees: Trees) -> RowSpan:
-        return RowSpan(self.examples, trees.packs, 0, work=work_of(trees, self._paths, self.examples.target_counts))
+        work = work_of(trees, self._paths, self.examples.target_counts, self.examples.image_slots)
+        return RowSpan(self.examples, trees.packs, 0, work=work)
 
     def schedule(self, mix: Mix | None) -> Any:
         return TreeSchedule(self._planned(), self._rules, None if mix is None else mix.examples)

@@ -21,6 +21,7 @@ from nemo_sft.modeling.probing import Probe, is_about_the_model, probing, relati
 from nemo_sft.modeling.recording import Recipe, Recording, autocast_to, autocast_type
 from nemo_sft.modeling.terms import LossTerms, model_inputs, send
 from nemo_sft.modeling.tiles import DeferredLogits
+from nemo_sft.modeling.tower_passes import even_pass
 
 # Whatever a user's model returns: logits, or an object that has them.
 ModelOutputs = Any
@@ -61,7 +62,7 @@ def compute_logits(model: nn.Module, batch: BatchView, terms: LossTerms, *, ever
     # The output layer needs some input, even from a batch with no terms.
     cells = terms.cells.unique_consecutive() if len(terms) else terms.cells.new_zeros(1)
     route = None if every_cell else _route_of(model, compiled)
-    with known_boundaries(batch):
+    with known_boundaries(batch), even_pass(model, batch):
         if route is not None:
             values, outputs = _defer(model, inputs, cells, route)
             if values is not None:

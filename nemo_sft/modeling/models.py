@@ -6,7 +6,7 @@ import json
 import os
 import re
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -255,11 +255,32 @@ def _past_tower_blocks(peft_config: Any, model: nn.Module) -> Any:
     ]
     if not blocks:
         return peft_config
-    config, own = copy.copy(peft_config), peft_config.exclude_modules
-    config.exclude_modules = (
-        "|".join([own, *map(re.escape, blocks)]) if isinstance(own, str) else {*(own or ()), *blocks}
-    )
+    _exclude(config := copy.copy(peft_config), blocks)
     return config
+
+
+def remove_fresh_adapters(model: Any, weights: Iterable[nn.Parameter]) -> None:
+    """Take LoRA off the layers that consist of these weights, wherever it changes nothing yet."""
+    base, among = _base_model(model), set(map(id, weights))
+    fresh = {
+        name: layer
+        for name, layer in base.named_modules()
+        if getattr(layer, "lora_B", None)
+        and all(id(weight) in among for weight in layer.parameters())
+        and not any(not weight.is_meta and weight.any() for weight in layer.lora_B.parameters())
+    }
+    for name, layer in fresh.items():
+        base.set_submodule(name, layer.get_base_layer())
+    for config in model.peft_config.values() if fresh else ():
+        for each in {id(each): each for each in (config, _given(config))}.values():
+            _exclude(each, list(fresh))
+
+
+def _exclude(peft_config: Any, names: list[str]) -> None:
+    own = peft_config.exclude_modules
+    peft_config.exclude_modules = (
+        "|".join([own, *map(re.escape, names)]) if isinstance(own, str) else {*(own or ()), *names}
+    )
 
 
 def token_layers(model: Any) -> dict[str, Any]:

@@ -27,14 +27,27 @@ def media_parts(model: nn.Module) -> MediaParts:
     A tower is a transformers model of its own, and a projector is any other module beside the language model. Where
     there is no such module, as in Qwen-VL, the projectors are the layers with which a tower ends.
     """
-    modules = _beside_the_text(model)
-    towers = [module for module in modules if _models_in(module)]
-    projectors = [module for module in modules if module not in towers]
-    if towers and not projectors:
-        width = getattr(_models_in(model)[0].config.get_text_config(), "hidden_size", 0)
-        projectors = [layer for tower in towers for layer in _last_layers(tower, width)]
-    in_projectors = _ids(projectors)
-    return MediaParts(_named(model, _ids(towers) - in_projectors), _named(model, in_projectors))
+    return _parts(model, *_towers_and_projectors(model, _beside_the_text(model)))
+
+
+def image_parts(model: nn.Module) -> MediaParts:
+    """`media_parts`, without those for sound."""
+    return _parts(model, *image_modules(model))
+
+
+def image_modules(model: nn.Module) -> tuple[list[nn.Module], list[nn.Module]]:
+    """The towers and the projectors of `image_parts`. A projector may lie within its tower."""
+    whole = next(iter(_models_in(model)), model)
+    for_sound = {module for name, module in whole.named_modules() if "audio" in name}
+    return _towers_and_projectors(model, [module for module in _beside_the_text(model) if module not in for_sound])
+
+
+def language_model(model: nn.Module) -> nn.Module | None:
+    """The part of a multimodal model that reads embeddings. A model of text alone has no such part."""
+    whole, *parts = _models_in(model) or [None]
+    if whole is None or (text_config := whole.config.get_text_config()) is whole.config:
+        return None
+    return next((part for part in parts if type(part.config) is type(text_config)), None)
 
 
 def has_towers(model: nn.Module) -> bool:
@@ -51,18 +64,21 @@ def freeze_towers(model: nn.Module) -> None:
                 weight.requires_grad_(False)
 
 
+def thaw(model: nn.Module, weights: Iterable[nn.Parameter]) -> None:
+    """Undo `freeze_towers` for these weights. One that was frozen before it stays so."""
+    wanted = set(map(id, weights))
+    for weight in _frozen_here(model):
+        if id(weight) in wanted:
+            weight.requires_grad_(True)
+
+
 @contextmanager
 def towers_thawed(model: nn.Module) -> Iterator[None]:
     """Undo `freeze_towers` while an optimiser is made, so that its state has one shape, whether they are frozen or not.
 
     An optimiser neither moves a parameter that has no gradient, nor keeps any state for it.
     """
-    frozen = [
-        weight
-        for module in model.modules()
-        for name, weight in module.named_parameters(recurse=False)
-        if name in vars(module).get(_FROZEN, ()) and not weight.requires_grad
-    ]
+    frozen = _frozen_here(model)
     for weight in frozen:
         weight.requires_grad_(True)
     try:
@@ -85,6 +101,29 @@ def are_of_text_alone(weight_names: Iterable[str], model: nn.Module) -> bool:
     return any(len(path) == 2 and path[0] == "model" and path not in paths for path in map(_path, weight_names))
 
 
+def _frozen_here(model: nn.Module) -> list[nn.Parameter]:
+    return [
+        weight
+        for module in model.modules()
+        for name, weight in module.named_parameters(recurse=False)
+        if name in vars(module).get(_FROZEN, ()) and not weight.requires_grad
+    ]
+
+
+def _towers_and_projectors(model: nn.Module, modules: list[nn.Module]) -> tuple[list[nn.Module], list[nn.Module]]:
+    towers = [module for module in modules if _models_in(module)]
+    projectors = [module for module in modules if module not in towers]
+    if towers and not projectors:
+        width = getattr(_models_in(model)[0].config.get_text_config(), "hidden_size", 0)
+        projectors = [layer for tower in towers for layer in _last_layers(tower, width)]
+    return towers, projectors
+
+
+def _parts(model: nn.Module, towers: list[nn.Module], projectors: list[nn.Module]) -> MediaParts:
+    in_projectors = _ids(projectors)
+    return MediaParts(_named(model, _ids(towers) - in_projectors), _named(model, in_projectors))
+
+
 def _path(name: str) -> tuple[str, ...]:
     for wrapper in _WRAPPERS:
         name = name.replace(wrapper, "")
@@ -98,12 +137,9 @@ def _models_in(module: nn.Module) -> list[Any]:
 
 def _beside_the_text(model: nn.Module) -> list[nn.Module]:
     """The largest modules with parameters that hold no part of the language model or of its head."""
-    whole, *parts = _models_in(model) or [None]
-    if whole is None or (text_config := whole.config.get_text_config()) is whole.config:
+    if (language := language_model(model)) is None:
         return []
-    language = next((part for part in parts if type(part.config) is type(text_config)), None)
-    if language is None:
-        return []
+    whole = _models_in(model)[0]
     text = [language, whole.get_output_embeddings()]
 
     def beside(parent: nn.Module) -> Iterator[nn.Module]:

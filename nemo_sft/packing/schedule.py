@@ -239,13 +239,14 @@ def deal(
     places[:first_step] = np.arange(first_step)
     places[step_rows : skip + count] = np.arange(first_step, count)
     batches = -(-(skip + count) // (world_size * batch_size))
-    if world_size == 1 or rules.plans_batches:
+    if world_size == 1 or (rules.plans_batches and costs is None):
         return places.reshape(-1, world_size, batch_size)[:batches, rank]
     if costs is None:
         costs = sum_by_row(np.square(lengths[packs.members], dtype=np.int64), packs.offsets)
     # The costliest row first, dealt back and forth, so that ranks finish each batch and each step together.
-    cost = np.append(costs, -1)
-    steps = places.reshape(-1, step_rows)
-    rounds = np.take_along_axis(steps, np.argsort(-cost[steps], axis=1, kind="stable"), axis=1).reshape(-1, world_size)
+    together = batch_size if rules.plans_batches else 1
+    steps = places.reshape(-1, step_rows // together, together)
+    order = np.argsort(-np.append(costs, -1)[steps].sum(axis=2), axis=1, kind="stable")
+    rounds = np.take_along_axis(steps, order[:, :, None], axis=1).reshape(-1, world_size, together)
     seats = np.where(np.arange(len(rounds)) % 2, world_size - 1 - rank, rank)
     return rounds[np.arange(len(rounds)), seats].reshape(-1, batch_size)[:batches]

@@ -8,6 +8,7 @@ import numpy as np
 import xxhash
 
 from nemo_sft.core.arrays import offsets_of, sum_by_row
+from nemo_sft.packing.packer import Packs
 from nemo_sft.packing.schedule import PackingRules
 from nemo_sft.packing.trees import SortedExamples, Trees, plan_trees
 
@@ -22,6 +23,8 @@ _SPARE, _SPARE_FOR_DRAWS = 0.001, 0.005
 _PLANNING_ATTEMPTS = 8
 # In units of half a query's attention to one key, for a model about 1,500 wide.
 _CELL_COST, _TARGET_COST, _KEY_COST = 16384, 2048, 256
+# What the tower adds for one slot of an image. It is less beside a large language model, and more beside a small one.
+_SLOT_COST = 2 * _CELL_COST
 
 
 def arrange_trees(ordered: SortedExamples, rules: PackingRules, rng: np.random.Generator | None) -> Trees:
@@ -34,14 +37,23 @@ def path_lengths(known_lengths: np.ndarray) -> np.ndarray:
     return np.maximum(known_lengths - 1, 1)
 
 
-def work_of(trees: Trees, paths: np.ndarray, targets: np.ndarray) -> np.ndarray:
+def work_of(trees: Trees, paths: np.ndarray, targets: np.ndarray, image_slots: np.ndarray | None = None) -> np.ndarray:
     """The `WORK` of each pack. Only the tokens that an example adds are computed, but they attend to all of it."""
     whole, shared = paths[trees.members].astype(np.int64), trees.shared.astype(np.int64)
     costs = (whole - shared) * (_CELL_COST + whole + shared) + _KEY_COST * whole * (whole > shared)
     costs += _TARGET_COST * targets[trees.members].astype(np.int64)
+    if image_slots is not None:  # An image is shared whole, so slots that the added tokens cannot hold are shared.
+        slots = image_slots[trees.members].astype(np.int64)
+        costs += _SLOT_COST * slots * (slots <= whole - shared)
     work = np.empty(trees.rows, WORK)
     work["cells"], work["cost"] = sum_by_row(whole - shared, trees.offsets), sum_by_row(costs, trees.offsets)
     return work
+
+
+def costs_with_images(packs: Packs, lengths: np.ndarray, image_slots: np.ndarray) -> np.ndarray:
+    """The cost of each row that shares nothing, with that of its pixels."""
+    lengths, slots = (each[packs.members].astype(np.int64) for each in (lengths, image_slots))
+    return sum_by_row(lengths * (_CELL_COST + lengths) + _SLOT_COST * slots, packs.offsets)
 
 
 class TreeSchedule:

@@ -11,7 +11,7 @@ from transformers import Trainer
 
 from nemo_sft.core.errors import OptionError
 from nemo_sft.modeling.models import core_model
-from nemo_sft.modeling.towers import are_of_text_alone, freeze_towers, has_towers, towers_thawed
+from nemo_sft.modeling.towers import are_of_text_alone, has_towers, media_parts, towers_thawed
 
 
 class ReloadingTrainer(Trainer):
@@ -39,11 +39,11 @@ class ReloadingTrainer(Trainer):
             self._move_model_to_device(self.model, self.args.device)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, *args: Any, **kwargs: Any) -> None:
-        was_frozen = [weight for weight in self.model.parameters() if not weight.requires_grad]
+        frozen = [weight for part in media_parts(self.model) for weight in part.values() if not weight.requires_grad]
         super()._load_from_checkpoint(resume_from_checkpoint, *args, **kwargs)
         self._load_renamed_weights(Path(resume_from_checkpoint))
-        if has_towers(self.model) and any(weight.requires_grad for weight in was_frozen):
-            freeze_towers(self.model)  # PEFT thaws all of an adapter that it loads.
+        for weight in frozen:  # PEFT thaws all of an adapter that it loads.
+            weight.requires_grad_(False)
 
     def _load_best_model(self) -> None:
         super()._load_best_model()

@@ -6,6 +6,7 @@ import math
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate, islice
@@ -34,16 +35,18 @@ from nemo_sft.modeling.compat import StepsAnEpoch, splits_the_model, unsupported
 from nemo_sft.modeling.loss import batch_loss, term_losses
 from nemo_sft.modeling.models import default_arguments, train_new_tokens, train_rows_as_saved, trainers_model
 from nemo_sft.modeling.terms import divisor, has_weights, model_inputs, move_batch, terms_of, total_weight
-from nemo_sft.modeling.towers import freeze_towers
+from nemo_sft.modeling.tower_passes import even_pass
+from nemo_sft.modeling.towers import freeze_towers, has_towers
 from nemo_sft.packing.schedule import Geometry
 from nemo_sft.packing.trees import DEFAULT_GROUP_SIZE
 from nemo_sft.serving.embeddings import has_frozen_embeddings, mark_unlearned_tokens, require_known_ids
 from nemo_sft.serving.folder import has_adapters, require_mergeable, require_one_kind, write_serving_files
 from nemo_sft.serving.merging import merged
 from nemo_sft.serving.training_data import TrainingData
-from nemo_sft.tokenization.loading import LoadedTokenizer, TokenizerLike, load_tokenizer
+from nemo_sft.tokenization.loading import LoadedTokenizer, LoadError, TokenizerLike, images_of, load_tokenizer
 from nemo_sft.trainers.huggingface.reloading import ReloadingTrainer
 from nemo_sft.trainers.huggingface.sft_config import SFTSettings, resolve_padding
+from nemo_sft.trainers.tower import TowerSetting, prepare_for_images
 from nemo_sft.trainers.trial import ModelTrial, announce, own_method
 
 _STATE_FILE = "data_position.json"
@@ -73,7 +76,7 @@ class PackedTrainer(ReloadingTrainer):
         packing: As for `SFTDataModule`, like `pad_to_multiple_of` and `buffer_size`.
         shuffle: Whether each epoch gets a new order. `train_sampling_strategy="sequential"` also turns it off.
         share_prefixes: As for `SFTDataModule`, like `max_group_size`: a common prefix is computed once a pack.
-        packed_attention: As for `SFTModule`.
+        packed_attention: As for `SFTModule`, like `train_tower`.
         peft_config: Adapters to add to the model, and to train alone.
         quantization_config: For loading a model given by name.
         formatting_func: Turns each row into running text, all of which is trained.
@@ -104,6 +107,7 @@ class PackedTrainer(ReloadingTrainer):
         share_prefixes: bool | Literal["rows"] | None = None,
         max_group_size: int | None = DEFAULT_GROUP_SIZE,
         packed_attention: bool | None = None,
+        train_tower: bool = False,
         peft_config: Any = None,
         quantization_config: Any = None,
         formatting_func: Callable[[Mapping[str, Any]], str] | None = None,
@@ -121,12 +125,16 @@ class PackedTrainer(ReloadingTrainer):
         packing = settings.choose("packing", "packing", packing)
         multiple = settings.choose("pad_to_multiple_of", "pad_to_multiple_of", pad_to_multiple_of)
 
+        self._tower = TowerSetting(train_tower, peft_config)
         load = partial(trainers_model, model, args, settings.model_arguments(), quantization_config, peft_config)
         network = load()
         self._load_text_alone = partial(load, text_alone=True) if isinstance(model, str | os.PathLike) else None
         multiple = resolve_padding(multiple, args, network, data_collator, packing, seq_length)
         if tokenizer is None and (isinstance(model, str | os.PathLike) or settings.changes_tokens):
             tokenizer = self._stored_tokenizer(network)
+        elif tokenizer is None and network is not None and has_towers(network):
+            with suppress(LoadError):  # Even prepared rows need the processor, if they have images.
+                tokenizer = stored if images_of(stored := self._stored_tokenizer(network)) else None
         tokenizer = settings.apply_tokens(tokenizer, network)
         layout = _layout_of(data_collator, tokenizer, multiple)
         saved_with_model = tokenizer if hasattr(tokenizer, "save_pretrained") else None
@@ -171,6 +179,7 @@ class PackedTrainer(ReloadingTrainer):
         self._save_check = _SaveCheck()
         self.add_callback(self._save_check)
 
+        self._tower.apply(self.model)
         self.train_dataset = train_dataset
         evaluated = self.eval_dataset if isinstance(self.eval_dataset, dict) else {"eval": self.eval_dataset}
         given = [("train", train_dataset, True), *((name, split, False) for name, split in evaluated.items())]
@@ -218,7 +227,15 @@ class PackedTrainer(ReloadingTrainer):
             if training:
                 self._training_data, self._training_plan = TrainingData.of(split.given, prepared), split.plan
                 self._chosen_form = split.form
+            self._fit_to_images(self.model, [split])
         return split, loop
+
+    def _fit_to_images(self, model: nn.Module, splits: Iterable[Split]) -> None:
+        for split in splits:
+            if (plan := split.plan) is not None:
+                prepare_for_images(model, plan, sharded=self.is_fsdp_enabled or self.is_deepspeed_enabled)
+                if split.training:
+                    self._tower.apply(model, plan.has_images)
 
     def _training(self, purpose: str) -> tuple[Split, Loop]:
         if self.train_dataset is None:
@@ -276,7 +293,8 @@ class PackedTrainer(ReloadingTrainer):
         indices: Any = range(len(rows.table))
         limit = rows.plan.rules.alone_beyond
         alone = limit is not None and rows.table.known_lengths.max() > limit
-        return self.accelerator.prepare(DataLoader(indices, 1 if alone else loop.batch_size, collate_fn=rows))
+        size, workers = 1 if alone else loop.batch_size, loop.num_workers if rows.plan.has_images else 0
+        return self.accelerator.prepare(DataLoader(indices, size, collate_fn=rows, num_workers=workers))
 
     def num_examples(self, dataloader: Any) -> int:
         size = dataloader.plan.size if isinstance(dataloader, BatchLoader) else None
@@ -405,7 +423,8 @@ class PackedTrainer(ReloadingTrainer):
                     "compute_loss_func is given labels but not their loss weights, which this data has. Leave it out, "
                     "or use only the weights 0 and 1."
                 )
-            outputs = model(**model_inputs(inputs))
+            with even_pass(model, inputs):
+                outputs = model(**model_inputs(inputs))
             loss = self.compute_loss_func(outputs, labels_of(inputs), num_items_in_batch=targets) * ranks
         else:
             smoothing = self.args.label_smoothing_factor
@@ -474,6 +493,9 @@ class PackedTrainer(ReloadingTrainer):
     def call_model_init(self, trial: Any = None) -> Any:
         model = super().call_model_init(trial)
         freeze_towers(model)
+        if hasattr(self, "_data"):
+            self._tower.apply(model)
+            self._fit_to_images(model, self._data.splits)
         self._train_unlearned_tokens(model)
         return model
 
@@ -568,7 +590,8 @@ def _layout_of(collator: object, tokenizer: LoadedTokenizer | None, pad_to_multi
             "PackedTrainer makes its own batches. Leave out data_collator, or pass a PackingCollator or "
             'PaddingCollator with layout="hf".'
         )
-    return HuggingFaceLayout(padding.pad_id, pad_to_multiple_of or padding.pad_to_multiple_of)
+    processor = padding.processor or (None if tokenizer is None else images_of(tokenizer))
+    return HuggingFaceLayout(padding.pad_id, pad_to_multiple_of or padding.pad_to_multiple_of, processor=processor)
 
 
 def _single(split: Any) -> Any:

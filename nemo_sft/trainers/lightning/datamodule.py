@@ -32,7 +32,8 @@ from nemo_sft.serving.training_data import TrainingData
 from nemo_sft.tokenization.loading import load_tokenizer
 from nemo_sft.trainers.lightning.loss import uses_deepspeed
 from nemo_sft.trainers.lightning.module import SFTModule
-from nemo_sft.trainers.lightning.saving import DATA_OF_LOADER, SavingModule
+from nemo_sft.trainers.lightning.saving import DATA_OF_LOADER, SavingModule, shards_weights
+from nemo_sft.trainers.tower import prepare_for_images
 from nemo_sft.trainers.trial import announce, own_method
 
 # LightningCLI parses a configuration by these annotations, so they hold only types that YAML can spell.
@@ -137,7 +138,9 @@ class SFTDataModule(LightningDataModule):
         for name in self._names(stage):
             if trainer is not None:
                 self._splits[name].take_form(self._chosen_form(self._splits[name]))
-            self._data.plan(*self._running(name))
+            plan = self._data.plan(*self._running(name))
+            if trainer is not None and trainer.lightning_module is not None:
+                prepare_for_images(trainer.lightning_module, plan, sharded=shards_weights(trainer))
             if trainer is not None and trainer.world_size > 1:
                 self._data.loader(*self._running(name)).require_same_data_on_all_ranks(all_ranks_call=True)
         if trainer is not None and stage == "fit":
@@ -145,7 +148,7 @@ class SFTDataModule(LightningDataModule):
             trainer.callbacks = [LoaderSync(self, self._data, self._splits.get("train")), *others]
             if "train" in self._splits:
                 if isinstance(module := trainer.lightning_module, SavingModule):
-                    module._train_unlearned_tokens(self._data.plan(*self._running("train")))
+                    module._fit_to_data(self._data.plan(*self._running("train")))
                 if isinstance(self._splits["train"].given, Mixture):
                     rank_zero_info("\n".join(map(str, self.shares())))
 

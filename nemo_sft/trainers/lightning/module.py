@@ -1,5 +1,6 @@
 """A LightningModule that fine-tunes a Hugging Face causal model."""
 
+import copy
 import math
 import os
 from functools import partial
@@ -25,6 +26,7 @@ from nemo_sft.serving.embeddings import require_known_ids
 from nemo_sft.trainers.lightning.loss import planned_weight, sum_over_ranks, token_mean_loss, uses_deepspeed
 from nemo_sft.trainers.lightning.reloading import ReloadableModule
 from nemo_sft.trainers.lightning.saving import SavingModule
+from nemo_sft.trainers.tower import TowerSetting
 from nemo_sft.trainers.trial import ModelTrial
 
 
@@ -49,6 +51,7 @@ class SFTModule(SavingModule, ReloadableModule):
         label_smoothing: Applied in training only.
         lora: Arguments of PEFT's `LoraConfig`, to train adapters only. A model that has adapters already needs none.
             The rows of tokens that the data holds and the model never learned are trained too.
+        train_tower: Whether images train the vision tower too, or the adapters on it. They do train its projector.
         gradient_checkpointing: Recompute activations in the backward pass.
         packed_attention: By default, the model gets packed attention at its first pack, if that is exact for it.
             True warns if it is not, and False keeps the attention that the model has.
@@ -65,6 +68,7 @@ class SFTModule(SavingModule, ReloadableModule):
         warmup_steps: float = 0,
         label_smoothing: float = 0.0,
         lora: dict[str, Any] | None = None,
+        train_tower: bool = False,
         gradient_checkpointing: bool = False,
         packed_attention: bool | None = None,
     ) -> None:
@@ -84,17 +88,19 @@ class SFTModule(SavingModule, ReloadableModule):
             warmup_steps=warmup_steps,
             label_smoothing=label_smoothing,
             lora=lora,
+            train_tower=train_tower,
             gradient_checkpointing=gradient_checkpointing,
             packed_attention=packed_attention,
         )
         network: nn.Module = load_model(model) if isinstance(model, str | os.PathLike) else model
         if gradient_checkpointing:
             enable_checkpointing(network)
-        if lora is not None:
-            peft = import_extra("peft", "lora")
-            config = peft.LoraConfig(**{"task_type": "CAUSAL_LM"} | lora)
+        config = None if lora is None else import_extra("peft", "lora").LoraConfig(**{"task_type": "CAUSAL_LM"} | lora)
+        self._tower = TowerSetting(train_tower, copy.deepcopy(config))
+        if config is not None:
             network = with_adapters(network, config)
         freeze_towers(network)
+        self._tower.apply(network)
         self.model = network
         self.lr, self.weight_decay, self.label_smoothing = lr, weight_decay, label_smoothing
         self.schedule, self.warmup_steps, self._make_optimizer = schedule, warmup_steps, optimizer

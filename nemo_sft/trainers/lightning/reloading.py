@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from nemo_sft.core.errors import OptionError, SFTDataError
 from nemo_sft.modeling.models import load_model, train_rows_as_saved
 from nemo_sft.modeling.towers import are_of_text_alone, optimised_parameters
+from nemo_sft.trainers.tower import TowerSetting
 
 # Not Lightning's "hyper_parameters": given a ckpt_path, LightningCLI would put those in place of the YAML's settings.
 _RECORD = "nemo_sft_module"
@@ -43,6 +44,7 @@ class ReloadableModule(LightningModule):
     """The part of `SFTModule` that saves its arguments in a checkpoint, and checks them on loading."""
 
     model: nn.Module
+    _tower: TowerSetting
 
     def _remember(self, *, optimizer: Any, **arguments: Any) -> None:
         """Keep the constructor's arguments for checkpoints, except objects such as a loaded model."""
@@ -75,12 +77,15 @@ class ReloadableModule(LightningModule):
             "optimizer": self._optimizer_record(),
             "adapters": _adapters_of(self.model),
             "vocab_size": _vocab_size(self.model),
+            "tower_without_adapters": self._tower.removed_adapters,
         }
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         record = _record_in(checkpoint)
         self._take_architecture_of(checkpoint.get("state_dict") or {})
         if not self._is_wrapped:
+            if record and record.get("tower_without_adapters"):
+                self._tower.remove_adapters(self.model)
             train_rows_as_saved(self.model, record["adapters"] if record else {})
         if record is not None:
             _require_same_adapters(record["adapters"], self.model)

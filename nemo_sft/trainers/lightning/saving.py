@@ -1,5 +1,6 @@
 """Checks a module's model against its training data, and saves it as a folder that serves as it was trained."""
 
+import json
 import os
 import warnings
 from collections.abc import Mapping
@@ -9,13 +10,16 @@ from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
-from lightning.pytorch import LightningModule
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 from torch import Tensor, nn
+from torch.utils.data import ConcatDataset, Subset
 
 from nemo_sft.core.errors import OptionError, SFTDataError
+from nemo_sft.images.stored import IMAGES_KEY
 from nemo_sft.loading.loader import BatchLoader
+from nemo_sft.loading.plans import Plan
 from nemo_sft.modeling.models import mark_new_tokens, new_token_ids, train_new_tokens
 from nemo_sft.modeling.precision import (
     capability_of,
@@ -25,6 +29,8 @@ from nemo_sft.modeling.precision import (
     slow_precision_warning,
 )
 from nemo_sft.modeling.quantised import require_trainable
+from nemo_sft.modeling.tower_passes import expect_images
+from nemo_sft.modeling.towers import has_towers
 from nemo_sft.pipeline.serving_needs import ServingNeeds
 from nemo_sft.serving.embeddings import has_frozen_embeddings, mark_unlearned_tokens
 from nemo_sft.serving.folder import (
@@ -39,6 +45,7 @@ from nemo_sft.serving.folder import (
 from nemo_sft.serving.merging import merged
 from nemo_sft.serving.training_data import TrainingData
 from nemo_sft.tokenization.loading import TokenizerLike, layers_of, load_tokenizer
+from nemo_sft.trainers.tower import TowerSetting, prepare_for_images
 
 _RECORD = "nemo_sft_serving"
 _VERSION = 1
@@ -51,10 +58,13 @@ class SavingModule(LightningModule):
     """The part of `SFTModule` that knows what the model was trained on, and saves the model to match."""
 
     model: nn.Module
+    _tower: TowerSetting
     # The data of the latest training, or else of the checkpoint that was loaded.
     _trained_on: TrainingData | None = None
     _tokenizer: Any = None
     _saved_tokenizer: dict[str, Any] | None = None
+    # The settings of that checkpoint's image processor, as JSON.
+    _saved_image_settings: str | None = None
 
     def setup(self, stage: str) -> None:
         """The last chance to add parameters: the data is ready, and the model is not wrapped yet."""
@@ -64,11 +74,22 @@ class SavingModule(LightningModule):
         source = self.trainer.fit_loop._data_source
         # An SFTDataModule has seen to this. A subclass may make its own loader's data later in `setup`.
         is_known = not (hasattr(source.instance, "_training_data") or source.instance is self)
-        if stage == "fit" and is_known and has_frozen_embeddings(self.model):
-            loader = source.dataloader()
-            self._train_unlearned_tokens(
-                loader.plan if isinstance(loader, BatchLoader) else getattr(loader, "dataset", None)
-            )
+        if stage != "fit" or not is_known or not (has_frozen_embeddings(self.model) or has_towers(self.model)):
+            return
+        if isinstance(loader := source.dataloader(), BatchLoader):
+            self._fit_to_data(loader.plan)
+            return
+        layout = getattr(getattr(loader, "collate_fn", None), "_layout", None)
+        dataset, processor = getattr(loader, "dataset", None), getattr(layout, "processor", None)
+        has_images = _shows_images(dataset)
+        self._tower.apply(self.model, has_images or None)
+        expect_images(self.model, processor, sharded=shards_weights(self.trainer), certain=has_images)
+        self._train_unlearned_tokens(dataset)
+
+    def _fit_to_data(self, plan: Plan) -> None:
+        prepare_for_images(self.model, plan, sharded=shards_weights(self.trainer))
+        self._tower.apply(self.model, plan.has_images)
+        self._train_unlearned_tokens(plan)
 
     def _settle_precision(self) -> None:
         """A named model is loaded before the Trainer is known, so its frozen weights get their type only now."""
@@ -80,7 +101,7 @@ class SavingModule(LightningModule):
         if asked is None:  # Lightning casts all the weights itself.
             return
         frozen = frozen_weights(self.model)
-        sharded = isinstance(strategy, DeepSpeedStrategy | FSDPStrategy | ModelParallelStrategy)
+        sharded = shards_weights(trainer)
         precision = choose_precision(asked, capability, stored_in_bf16=fit_in_bf16(frozen), sharded=sharded)
         for weight in frozen:
             weight.data = weight.data.to(precision.frozen)
@@ -170,6 +191,8 @@ class SavingModule(LightningModule):
                     "The checkpoint was trained with a tokenizer that was made or changed in memory, so it cannot be "
                     "loaded by name. Make it again, and pass it to save_pretrained as tokenizer=."
                 )
+            if self._saved_image_settings and (images := getattr(tokenizer, "image_processor", None)):
+                tokenizer.image_processor = type(images).from_dict(json.loads(self._saved_image_settings))
         return data or TrainingData({}), tokenizer
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -177,12 +200,14 @@ class SavingModule(LightningModule):
         checkpoint.get("state_dict", {}).pop(_NEW_TOKENS, None)
         if (data := self._trained_on) is not None:
             tokenizer = _facts_of(self._tokenizer) or self._saved_tokenizer
+            images = getattr(self._tokenizer, "image_processor", None)
             needs = [each._asdict() for each in data.needs]
             checkpoint[_RECORD] = {
                 "version": _VERSION,
                 "needs": needs,
                 "highest_id": data.highest_id,
                 "tokenizer": tokenizer,
+                "image_settings": images.to_json_string() if images else self._saved_image_settings,
             }
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -192,7 +217,20 @@ class SavingModule(LightningModule):
                 raise SFTDataError("This checkpoint was written by a later release of nemo_sft. Upgrade to load it.")
             needs = list(map(ServingNeeds.from_plain, record["needs"]))
             self._trained_on = TrainingData({"train": needs}, record["highest_id"])
-            self._saved_tokenizer = record["tokenizer"]
+            self._saved_tokenizer, self._saved_image_settings = record["tokenizer"], record.get("image_settings")
+
+
+def shards_weights(trainer: Trainer) -> bool:
+    return isinstance(trainer.strategy, DeepSpeedStrategy | FSDPStrategy | ModelParallelStrategy)
+
+
+def _shows_images(dataset: Any) -> bool:
+    """Whether a loader's dataset is made of prepared rows with images."""
+    if isinstance(dataset, Subset | ConcatDataset):
+        return any(map(_shows_images, dataset.datasets if isinstance(dataset, ConcatDataset) else [dataset.dataset]))
+    if isinstance(dataset, list):
+        return any(isinstance(row, Mapping) and IMAGES_KEY in row for row in dataset)
+    return IMAGES_KEY in (getattr(dataset, "column_names", None) or ())
 
 
 def _facts_of(tokenizer: Any) -> dict[str, Any] | None:

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from nemo_sft.batching.layouts import BatchView, is_tree
-from nemo_sft.batching.layouts.images import IMAGE_KEYS
+from nemo_sft.batching.layouts.images import IMAGE_KEYS, ImageKeys
 from nemo_sft.core.arrays import round_up
 from nemo_sft.core.errors import OptionError
 from nemo_sft.modeling.models import text_config
@@ -64,13 +64,22 @@ def _with_last_targets(batch: BatchView, terms: LossTerms) -> Routed:
         table[1, row, len(cells) :] = np.arange(wider - len(cells)) % (int(depths.max()) + 1)
         places[row, : len(moved)] = np.array(moved, np.int64) + row * wider
     (new_ids, new_depths, counts), new_places = torch.from_numpy(table), torch.from_numpy(places)
-    tree = {"tree_ids": new_ids, "tree_depths": new_depths}
-    for key in batch[IMAGE_KEYS].per_cell if IMAGE_KEYS in batch else ():
-        # Padding has no place and no mark, so it adds nothing.
-        marks = on_host(batch[key]).flatten()
-        tree[key] = marks.new_zeros(rows * wider).index_add_(0, new_places.flatten(), marks).view(rows, wider)
+    tree: dict[str, Any] = {"tree_ids": new_ids, "tree_depths": new_depths}
+    if IMAGE_KEYS in batch:
+        tree |= _moved_images(batch, new_places.flatten(), new_ids)
     tree = move_batch(tree, batch["tree_ids"].device)
     return Routed({**batch, **tree}, replace(terms, cells=new_places.flatten()[terms.cells]), counts, new_places)
+
+
+def _moved_images(batch: BatchView, places: Tensor, like: Tensor) -> dict[str, Any]:
+    """The keys that say where a tree's images are, once its cells have moved to `places`."""
+    keys: ImageKeys = batch[IMAGE_KEYS]
+    moved = tuple(
+        (int(places[start]), int(places[end - 1]) + 1, int(places[first])) for start, end, first in keys.places
+    )
+    # Padding has no place and no mark, so it adds nothing.
+    marks = {key: torch.zeros_like(like).put_(places, on_host(batch[key]), accumulate=True) for key in keys.per_cell}
+    return marks | {IMAGE_KEYS: ImageKeys(keys.tensors, keys.per_cell, keys.processor, moved)}
 
 
 def _grown(ids: list[int], depths: list[int], last_targets: dict[int, list[int]]) -> tuple[list[list[int]], list[int]]:

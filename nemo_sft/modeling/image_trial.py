@@ -26,9 +26,17 @@ from nemo_sft.modeling.attention import attention_name
 from nemo_sft.modeling.images import rope_index_of, running, two_way_windows
 from nemo_sft.modeling.limits import Form, config_of
 from nemo_sft.modeling.models import core_model, pretrained_part
-from nemo_sft.modeling.probing import fewer_layers, has_sharding_hooks, layer_lists, probing, without_repeats
+from nemo_sft.modeling.probing import (
+    fewer_layers,
+    has_sharding_hooks,
+    is_about_the_model,
+    layer_lists,
+    probing,
+    without_repeats,
+)
+from nemo_sft.modeling.repeats import allow_copies
 from nemo_sft.modeling.terms import move_batch, terms_of
-from nemo_sft.modeling.towers import media_parts
+from nemo_sft.modeling.towers import has_towers, media_parts
 from nemo_sft.modeling.trials import CannotTry, LayerProbe, failure, logits_moved
 
 _SIZES = ((160, 40), (48, 128))
@@ -41,7 +49,8 @@ def image_fault(model: nn.Module, form: Form, processor: ImageProcessor, *, afre
     """What is wrong with the model's batches of this form when they have images, if anything.
 
     The answer is kept while the model has the same device, precision, attention and sharding, unless asked `afresh`.
-    Every rank of a sharded model must call. Raises `CannotTry` if the model cannot run one example with an image.
+    Every rank of a sharded model must call. A model that cannot run one example with an image gets padded rows, where
+    it shows that fault by itself.
     """
     known = _faults.setdefault(core_model(model), {})
     with probing(model, _ImageProbe) as probe:
@@ -53,7 +62,7 @@ def image_fault(model: nn.Module, form: Form, processor: ImageProcessor, *, afre
                     with _shorter_towers(probe.model), fewer_layers(probe):
                         known[state] = _find_fault(probe, form, processor)
                 except CannotTry:  # The model may count on all its layers.
-                    known[state] = _find_fault(probe, form, processor)
+                    known[state] = _in_whole_model(probe, form, processor)
     # Autocast would go on using the weights that it cast while gradients were off.
     torch.clear_autocast_cache()
     return known[state]
@@ -143,33 +152,48 @@ def _picture(width: int, height: int) -> ImageFile:
     return ImageFile(xxhash.xxh3_128_hexdigest(file.getvalue()), width, height, None, file.getvalue())
 
 
-def _find_fault(probe: _ImageProbe, form: Form, processor: ImageProcessor) -> str | None:
-    (wide, tall), opening = (_picture(*size) for size in _SIZES), probe.tokens(2)
-    rows = [[probe.tokens(9)], [opening, wide, probe.tokens(6)], [probe.tokens(5), tall, probe.tokens(4)]]
-    # The first image is shared in a tree. In a pack, text stands where a mask that ignores boundaries would put it.
-    rows.insert(2, [opening, wide, probe.tokens(5)] if form == "trees" else [probe.tokens(12)])
-    listed = [probe.example(*parts, processor=processor) for parts in rows]
-    layout = (TreeLayout if form == "trees" else HuggingFaceLayout)(0, processor=processor)
+def _in_whole_model(probe: _ImageProbe, form: Form, processor: ImageProcessor) -> str | None:
+    try:
+        return _find_fault(probe, form, processor)
+    except CannotTry as error:
+        return None if form == "padded rows" else str(error)
 
-    examples = Examples.join(listed)
+
+def _find_fault(probe: _ImageProbe, form: Form, processor: ImageProcessor) -> str | None:
+    (wide, tall), text = (_picture(*size) for size in _SIZES), probe.tokens
+    # The text after the first image stands where a mask that ignores boundaries would put that image again.
+    parts = [[text(9)], [opening := text(2), wide, text(6)], [text(12)], [text(5), tall, text(4)]]
+    if form == "trees":
+        parts += [opening, wide, text(5)], [text(3), wide, text(3)]
+    listed = [probe.example(*each, processor=processor) for each in parts]
+    examples, layout = (
+        Examples.join(listed),
+        (TreeLayout if form == "trees" else HuggingFaceLayout)(0, processor=processor),
+    )
     batch = layout.padded(examples) if form == "padded rows" else layout.packed(examples, [0, 1, len(listed)], None)
     _require_taken(probe.model, processor, batch)
     try:
         alone = [probe.measure(layout.padded(Examples.join([example]))) for example in listed]
     except Exception as error:
         raise CannotTry(failure(error, "one example with an image")) from error
-    try:
-        if form != "padded rows" and (per_cell := batch[IMAGE_KEYS].per_cell):
-            two_way_windows(probe.model, per_cell)
+
+    def fault_in(batch: Batch) -> str | None:
         try:
-            together = probe.measure(batch)
-        except Exception:  # Whether a model needs its packs in one row is for the trial of text to say.
-            if form != "packs":
-                raise
-            together = probe.measure(layout.packed(examples, [0, len(listed)], None))
-    except Exception as error:
-        return failure(error, f"{form} with images")
-    return _difference(probe, together, alone)
+            return _difference(probe, probe.measure(batch), alone)
+        except Exception as error:
+            # Whether a model needs its packs in one row is for the trial of text to say.
+            if form == "packs" and len(batch["input_ids"]) > 1 and is_about_the_model(error):
+                return fault_in(layout.packed(examples, [0, len(listed)], None))
+            return failure(error, f"{form} with images")
+
+    if form != "padded rows" and (per_cell := batch[IMAGE_KEYS].per_cell):
+        two_way_windows(probe.model, per_cell)
+    if form == "trees":
+        allow_copies(probe.model, True)
+        if fault_in(batch) is None:
+            return None
+        allow_copies(probe.model, False)
+    return fault_in(batch)
 
 
 def _difference(probe: _ImageProbe, together: _Measured, alone: list[_Measured]) -> str | None:
@@ -191,9 +215,10 @@ def _difference(probe: _ImageProbe, together: _Measured, alone: list[_Measured])
 def _require_taken(model: nn.Module, processor: ImageProcessor, batch: dict[str, Any]) -> None:
     """A model of text takes any keyword, and would learn the answers without their images."""
     whole = pretrained_part(model)
-    if whole is not None and "pixel_values" in batch:
-        if not any("pixel_values" in inspect.signature(each.forward).parameters for each in (whole, whole.base_model)):
-            raise OptionError(
-                f"The data has images, but this {type(whole).__name__} takes none. Load the whole model that the "
-                f"{processor.name} belongs to, by its name or with AutoModelForImageTextToText."
-            )
+    if whole is None or "pixel_values" not in batch or has_towers(model):
+        return
+    if not any("pixel_values" in inspect.signature(each.forward).parameters for each in (whole, whole.base_model)):
+        raise OptionError(
+            f"The data has images, but this {type(whole).__name__} takes none. Load the whole model that the "
+            f"{processor.name} belongs to, by its name or with AutoModelForImageTextToText."
+        )

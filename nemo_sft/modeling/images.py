@@ -4,8 +4,8 @@ Most models need only the batch. Some lay a sequence out by its images, which th
 
 | The model | Is given |
 | --- | --- |
-| Has `get_rope_index`, as Qwen-VL | Four rows of positions: the text's, then time, height and width within each example |
-| Lets an image's slots see each other, as Gemma 3 | No marks for its own mask. Packed attention gets them instead |
+| Has `get_rope_index`, as Qwen-VL | Four rows of positions: the text's, then each example's time, height and width |
+| Lets an image's slots see each other, as Gemma 3 | No marks, which go to packed attention instead |
 
 `image_trial` then measures whether that is enough.
 """
@@ -24,6 +24,7 @@ from nemo_sft.batching.layouts.images import IMAGE_KEYS, ImageKeys
 from nemo_sft.modeling.attention import TwoWay, has_packed_attention, known_boundaries, window_of
 from nemo_sft.modeling.models import core_model, pretrained_part
 from nemo_sft.modeling.probing import fewer_layers, has_sharding_hooks, is_about_the_model, probing
+from nemo_sft.modeling.repeats import encoded_once
 from nemo_sft.modeling.terms import example_starts, model_inputs, on_host, send
 
 _two_way: WeakKeyDictionary[nn.Module, dict[tuple, frozenset[int | None]]] = WeakKeyDictionary()
@@ -32,11 +33,13 @@ _two_way: WeakKeyDictionary[nn.Module, dict[tuple, frozenset[int | None]]] = Wea
 @contextmanager
 def running(model: nn.Module, batch: BatchView) -> Iterator[Batch]:
     """The inputs of `model` for any batch. Call the model within, where its masks know the batch's boundaries."""
-    inputs, boundaries, two_way = model_inputs(batch), batch, None
-    if IMAGE_KEYS in batch:
-        inputs, boundaries, two_way = _laid_out(model, batch, inputs)
-    with known_boundaries(boundaries, two_way):
-        yield inputs
+    if IMAGE_KEYS not in batch:
+        with known_boundaries(batch):
+            yield model_inputs(batch)
+        return
+    inputs, boundaries, two_way = _laid_out(model, batch, model_inputs(batch))
+    with known_boundaries(boundaries, two_way), ExitStack() as hooks:
+        yield inputs | encoded_once(model, inputs, batch[IMAGE_KEYS], hooks)
 
 
 @torch.compiler.disable
@@ -114,9 +117,10 @@ def _read_masks(model: nn.Module, per_cell: tuple[str, ...]) -> frozenset[int | 
     found: set[int | None] = set()
 
     def read(module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
-        if isinstance(mask := kwargs.get("attention_mask"), Tensor) and mask.ndim == 4:
-            if mask[0, 0, 1, 2] if mask.dtype == torch.bool else mask[0, 0, 1, 2] == 0:
-                found.add(window_of(module))
+        mask = kwargs.get("attention_mask")
+        # A cell always sees itself, whatever value the mask has for that.
+        if isinstance(mask, Tensor) and mask.ndim == 4 and mask[0, 0, 1, 2] == mask[0, 0, 1, 1]:
+            found.add(window_of(module))
 
     with probing(model) as probe, fewer_layers(probe), ExitStack() as hooks:
         for module in probe.model.modules():

@@ -153,13 +153,10 @@ class IsolationGuard:
                     "This batch has images, and the model cannot be checked on such without their processor. Make "
                     "the batch's collator or SFTDataModule in this process too, and keep it."
                 )
-            try:
-                self._image_faults[key] = image_fault(model, form, processor)
-            except CannotTry as error:
-                self._image_faults[key] = None if form == "padded rows" else str(error)
-        if (fault := self._image_faults[key]) is not None and (
-            "pixel_values" in batch and not _is_one_example(batch) if form == "padded rows" else IMAGE_KEYS in batch
-        ):
+            self._image_faults[key] = image_fault(model, form, processor)
+        if (fault := self._image_faults[key]) is None:
+            return
+        if IMAGE_KEYS in batch or ("pixel_values" in batch and (form != "padded rows" or not _is_one_example(batch))):
             raise _refusal(model, form, fault, _IMAGE_REMEDIES[form])
 
     def _check_text(self, model: nn.Module, form: Form, batch: BatchView) -> None:
@@ -243,12 +240,7 @@ def _check_image_packs(model: nn.Module, given: Any) -> None:
     """These packs go straight to the model, with nothing of `images.running`."""
     if (processor := images_of(load_tokenizer(given))) is None:
         raise OptionError(f"processor must be one for images, as AutoProcessor gives, not {given!r:.80}.")
-    try:
-        fault = (
-            image_fault(model, "packs", processor, afresh=True) if suits_a_plain_call(model, processor) else _LAID_OUT
-        )
-    except CannotTry as error:
-        fault = str(error)
+    fault = image_fault(model, "packs", processor, afresh=True) if suits_a_plain_call(model, processor) else _LAID_OUT
     if fault is not None:
         remedy = "Train with SFTModule or PackedTrainer, which choose an exact way; or use PaddingCollator."
         raise _refusal(model, "packs", fault, remedy)

@@ -48,6 +48,8 @@ class ModelTrial:
         self._offered: int | None = None
         # For each question that the model was asked: the sizes that it was about, and the answer.
         self._answers: dict[str, tuple[tuple[int, ...], Any]] = {}
+        # For each form that the model was tried on with images: why it would be inexact.
+        self._with_images: dict[str, str | None] = {}
 
     @torch.compiler.disable
     def before_batch(self, model: nn.Module, batch: BatchView) -> None:
@@ -95,8 +97,12 @@ class ModelTrial:
         limit, cause = self._ask(most_tokens_together, model) or (None, "")
 
         def with_images(tried: Any) -> str | None:
-            switches = self._packed_attention is not False
-            return facts.processor and why_no_images(model, tried, facts.processor, packed_attention=switches)
+            if (processor := facts.processor) is None:
+                return None
+            if tried not in self._with_images:
+                switches = self._packed_attention is not False
+                self._with_images[tried] = why_no_images(model, tried, processor, packed_attention=switches)
+            return self._with_images[tried]
 
         def obstacle(question: Callable, tried: Form, *more: int) -> str | None:
             sizes = facts.widest_row(tried, batch_size), facts.longest or 0

@@ -2,6 +2,7 @@
 
 import logging
 import pickle
+import re
 from functools import cache
 
 import pytest
@@ -93,7 +94,8 @@ def batches_of(family, chats=CHATS, **options):
 
 
 def switched(family, attention="sdpa"):
-    assert use_packed_attention(model := tiny_model(family, attention).train())
+    model = tiny_model(family, attention).train()
+    assert use_packed_attention(model)
     return model
 
 
@@ -130,7 +132,8 @@ def test_a_window_that_is_shorter_than_an_image_is_exact_or_refused(share):
         model.load_state_dict(tiny_model("gemma3").state_dict())
         return model.train()
 
-    assert use_packed_attention(model := narrow())
+    model = narrow()
+    assert use_packed_attention(model)
     try:
         found = summed(model, batches_of("gemma3", share_prefixes=share))
     except PackingLeakError:
@@ -148,10 +151,10 @@ def test_each_example_has_its_own_log_probability(family):
 
 
 def test_the_real_smolvlm_is_exact(smolvlm_loads):
-    """With two layers of its tower, which would otherwise take a minute."""
+    """With one layer of its tower, which would otherwise take a minute."""
     processor, chats = families.smolvlm_processor(), [CHATS[0], CHATS[1], CHATS[4], [ask("And ", TALL), say("Tall.")]]
     model = AutoModelForImageTextToText.from_pretrained(families.SMOLVLM, dtype=torch.float32).train()
-    del model.model.vision_model.encoder.layers[2:]
+    del model.model.vision_model.encoder.layers[1:]
     reference = one_by_one(model, processor, chats)
     for share, tiles in ((False, 3), (True, 2)):
         model.zero_grad()
@@ -265,7 +268,7 @@ def test_both_trainers_choose_packs_and_take_trees(family, tmp_path, log):
 def test_a_model_whose_image_packs_are_wrong_trains_on_padded_rows(trainer, tmp_path, log):
     check_isolation(with_a_mark_after_the_first_image())
     _, step = fit(trainer, tmp_path, with_a_mark_after_the_first_image(), "llava")
-    assert "Training on padded rows" in log.text and "with images" in log.text
+    assert re.search("Training on padded rows.*with images", log.text)
     assert_step(step, one_by_one(with_a_mark_after_the_first_image(), tiny_processor("llava"), CHATS))
 
 
@@ -279,8 +282,8 @@ def test_a_model_whose_padded_rows_are_wrong_too_gets_one_example_a_batch(tmp_pa
     batches, step = fit("transformers", tmp_path, with_mixed_images(), "llava", rows(chats))
     assert [len(batch["input_ids"]) for batch in batches] == [1] * len(chats)
     assert_step(step, one_by_one(with_mixed_images(), tiny_processor("llava"), chats))
+    arguments = runs.training_arguments(tmp_path, per_device_train_batch_size=4)
     with pytest.raises(PackingLeakError, match="cannot train on padded batches: with images"):
-        arguments = runs.training_arguments(tmp_path, per_device_train_batch_size=4)
         PackedTrainer(
             with_mixed_images(), arguments, None, rows(), None, tiny_processor("llava"), packing=False
         ).train()
@@ -330,8 +333,10 @@ def test_the_check_leaves_the_model_as_it_was():
     model = tiny_model("llava").train()
     names, random_state = list(model.state_dict()), torch.get_rng_state()
     check_isolation(model, processor=tiny_processor("llava"))
-    assert list(model.state_dict()) == names and not gradients(model) and torch.is_grad_enabled()
-    assert torch.equal(torch.get_rng_state(), random_state) and all(each.training for each in model.modules())
+    assert (list(model.state_dict()), gradients(model), torch.is_grad_enabled()) == (names, {}, True)
+    assert torch.equal(torch.get_rng_state(), random_state)
+    assert all(each.training for each in model.modules())
+    assert model.config.to_dict() == tiny_model("llava").config.to_dict()
 
 
 # Sharing
@@ -352,6 +357,45 @@ def test_the_questions_of_one_row_share_its_image_by_default(tmp_path, log):
     assert len(dataset) == 3
     alone = [PaddingCollator(processor)([row]) for row in dataset]
     assert_step(step, summed(model, alone, lambda _, batch: model(**batch).loss))
+
+
+def pixels_encoded(model, batches):
+    """How many values the tower's first layer gives, outside any trial."""
+    layer, sizes = next(each for each in model.modules() if isinstance(each, torch.nn.Conv2d | torch.nn.Conv3d)), []
+    with layer.register_forward_hook(lambda layer, _, output: sizes.append(output.numel() * layer.training)):
+        found = summed(model, batches)
+    return found, sum(sizes)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_an_image_that_follows_the_question_is_encoded_once(family):
+    questions = [
+        [ask("First"), say("A."), ask(f"{number}?", image), say("B.")] for number in range(3) for image in (WIDE, TALL)
+    ]
+    (batch,), (once,) = (
+        batches_of(family, each, share_prefixes=True, seq_length=1024) for each in (questions, questions[:2])
+    )
+    found, encoded = pixels_encoded(switched(family), [batch])
+    assert encoded == pixels_encoded(switched(family), [once])[1] > 0
+    assert_exact(found, one_by_one(tiny_model(family).train(), tiny_processor(family), questions))
+
+
+def test_a_model_that_reads_its_slots_again_encodes_each_place_of_an_image():
+    def marked():
+        model, seen = tiny_model("llava").train(), {}
+        model.register_forward_pre_hook(lambda _, __, keywords: seen.update(keywords), with_kwargs=True)
+        slots = lambda: (seen["input_ids"] == model.config.image_token_index)[..., None]  # noqa: E731
+        model.model.language_model.layers[0].mlp.register_forward_hook(lambda _, __, output: output + slots())
+        return model
+
+    found = summed(marked(), batches_of("llava", share_prefixes=True))
+    assert_exact(found, one_by_one(marked(), tiny_processor("llava"), CHATS))
+
+
+def test_a_tree_that_grows_for_a_balancing_loss_keeps_its_images_in_place():
+    model = switched("gemma3")
+    batches = [batch | {"output_router_logits": True} for batch in batches_of("gemma3", share_prefixes=True)]
+    assert_exact(summed(model, batches), expected("gemma3"))
 
 
 def test_the_hint_counts_the_images_that_sharing_would_spare(tmp_path, log):
@@ -379,5 +423,6 @@ def test_a_trial_of_fewer_layers_leaves_every_layer_in_the_models_outputs():
     config = families.AutoConfig.for_model(
         "mixtral", num_hidden_layers=3, vocab_size=64, output_router_logits=True, **sizes
     )
-    assert why_no_packs(model := AutoModelForCausalLM.from_config(config), 64, 64) is None
+    model = AutoModelForCausalLM.from_config(config)
+    assert why_no_packs(model, 64, 64) is None
     assert len(model(torch.tensor([[1, 2, 3]])).router_logits) == 3

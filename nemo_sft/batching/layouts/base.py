@@ -15,7 +15,7 @@ from nemo_sft.batching.images import image_keys, require_processor
 from nemo_sft.batching.layouts.images import IMAGE_KEYS, ImageKeys, make_findable
 from nemo_sft.core.arrays import round_up
 from nemo_sft.core.errors import OptionError
-from nemo_sft.core.examples import Examples, has_fractions
+from nemo_sft.core.examples import Examples, PlacedImage, has_fractions
 from nemo_sft.core.labels import IGNORE, Rows, to_rows
 from nemo_sft.core.options import require_count
 from nemo_sft.images.processor import ImageProcessor
@@ -232,11 +232,11 @@ class Layout(ABC):
         inputs = image_keys(self.processor, placement.place(rows.input_ids, self.pad_id), groups)
         return inputs if by_example or groups is None else self._noted(inputs, placement.shape)
 
-    def _noted(self, inputs: Batch, shape: tuple[int, int]) -> Batch:
+    def _noted(self, inputs: Batch, shape: tuple[int, int], images: Sequence[PlacedImage] = ()) -> Batch:
         """The processor's inputs for a pack or a tree, with the note that names them."""
         if self.processor is None or not self.carries_images:
             return inputs
-        return inputs | {IMAGE_KEYS: ImageKeys.of(inputs, shape, self.processor)}
+        return inputs | {IMAGE_KEYS: ImageKeys.of(inputs, shape, self.processor, images)}
 
     def _planned_batch(self, examples: Examples, row_offsets: list[int], rules: PackingRules) -> Batch:
         if rules.pads:

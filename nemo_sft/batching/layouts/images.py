@@ -1,14 +1,17 @@
 """The note that a pack or a tree carries about its images, for the code that runs a model on it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 from weakref import WeakSet
 
+from nemo_sft.core.examples import PlacedImage
 from nemo_sft.images.processor import ImageProcessor
 
 IMAGE_KEYS = "image_keys"
 # Keys that describe only the pixels. With any other, a model may lay out positions or masks by where its images are.
 _OF_PIXELS_ALONE = frozenset({"pixel_values", "pixel_attention_mask", "image_sizes"})
+# For each image of a tree, in the flattened batch: its start, its end, and where the same image first starts.
+_Places = tuple[tuple[int, int, int], ...]
 _processors: WeakSet[ImageProcessor] = WeakSet()
 
 
@@ -19,14 +22,24 @@ class ImageKeys:
     fingerprint, and the main process finds its own copy by that.
     """
 
-    def __init__(self, tensors: tuple[str, ...], per_cell: tuple[str, ...], processor: ImageProcessor | None) -> None:
-        self.tensors, self.per_cell, self.processor = tensors, per_cell, processor
+    def __init__(
+        self,
+        tensors: tuple[str, ...],
+        per_cell: tuple[str, ...],
+        processor: ImageProcessor | None,
+        places: _Places = (),
+    ) -> None:
+        self.tensors, self.per_cell, self.processor, self.places = tensors, per_cell, processor, places
 
     @classmethod
-    def of(cls, inputs: Mapping[str, Any], shape: tuple[int, ...], processor: ImageProcessor | None) -> "ImageKeys":
-        """For the processor's `inputs` to a batch of this shape."""
+    def of(
+        cls, inputs: Mapping[str, Any], shape: tuple[int, ...], processor: ImageProcessor, images: Sequence[PlacedImage]
+    ) -> "ImageKeys":
+        """For the processor's `inputs` to a batch of this shape. A tree gives its `images`."""
+        firsts = {image.file.digest: image.start for image in reversed(images)}
+        places = tuple((int(start), int(end), int(firsts[file.digest])) for start, end, file in images)
         per_cell = tuple(key for key, each in inputs.items() if getattr(each, "shape", None) == shape)
-        return cls(tuple(key for key in inputs if key not in per_cell), per_cell, processor)
+        return cls(tuple(key for key in inputs if key not in per_cell), per_cell, processor, places)
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -38,7 +51,7 @@ class ImageKeys:
         return bool(self.tensors) and not _OF_PIXELS_ALONE.issuperset(self.names)
 
     def __reduce__(self) -> tuple:
-        return _arrived, (self.tensors, self.per_cell, self.processor and self.processor.fingerprint)
+        return _arrived, (self.tensors, self.per_cell, self.processor and self.processor.fingerprint, self.places)
 
     def __repr__(self) -> str:
         return f"ImageKeys{self.names}"
@@ -50,5 +63,8 @@ def make_findable(processor: ImageProcessor | None) -> None:
         _processors.add(processor)
 
 
-def _arrived(tensors: tuple[str, ...], per_cell: tuple[str, ...], fingerprint: str | None) -> ImageKeys:
-    return ImageKeys(tensors, per_cell, next((each for each in _processors if each.fingerprint == fingerprint), None))
+def _arrived(
+    tensors: tuple[str, ...], per_cell: tuple[str, ...], fingerprint: str | None, places: _Places
+) -> ImageKeys:
+    processor = next((each for each in _processors if each.fingerprint == fingerprint), None)
+    return ImageKeys(tensors, per_cell, processor, places)

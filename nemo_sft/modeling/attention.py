@@ -413,7 +413,8 @@ def packed_attention(
         raise
     if (images := attention_mask.images) is not None and window_of(module) in images.windows:
         output = images.redo(partial(_OTHER_ATTENTION[other], module, **kwargs), output, query, key, value)
-    return output.unflatten(0, (rows, -1)), None
+    # Some models view the result, which transformers' own functions make contiguous.
+    return output.unflatten(0, (rows, -1)).contiguous(), None
 
 
 def _sdpa(

@@ -24,8 +24,7 @@ from nemo_sft.modeling.isolation import (
     why_no_packs,
     why_no_trees,
 )
-from nemo_sft.modeling.models import pretrained_part
-from nemo_sft.serving.folder import is_sharded
+from nemo_sft.modeling.models import is_sharded, pretrained_part
 
 _log = logging.getLogger("nemo_sft")
 _log.setLevel(_log.level or logging.INFO)

@@ -20,7 +20,7 @@ from nemo_sft.core.errors import OptionError, SFTDataError
 from nemo_sft.images.stored import IMAGES_KEY
 from nemo_sft.loading.loader import BatchLoader
 from nemo_sft.loading.plans import Plan
-from nemo_sft.modeling.models import mark_new_tokens, new_token_ids, train_new_tokens
+from nemo_sft.modeling.models import is_sharded, mark_new_tokens, new_token_ids, train_new_tokens
 from nemo_sft.modeling.precision import (
     capability_of,
     choose_precision,
@@ -36,7 +36,6 @@ from nemo_sft.serving.embeddings import has_frozen_embeddings, mark_unlearned_to
 from nemo_sft.serving.folder import (
     gathered_state,
     has_adapters,
-    is_sharded,
     require_mergeable,
     require_one_kind,
     without_wrappers,

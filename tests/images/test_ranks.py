@@ -61,10 +61,10 @@ STRATEGIES = {"ddp": lambda: "ddp", "fsdp1": Fsdp1, "fsdp2": Fsdp2, "zero2": lam
 CASES = {
     "ddp, projector": ("ddp", "idefics3", {}, ONE_A_BATCH),
     "ddp, tower with unused weights": ("ddp", "llava", TOWER, ONE_A_BATCH),
-    "ddp, lora in trees": ("ddp", "llava", TOWER | LORA, {"share_prefixes": True, "seq_length": 40}),
-    "ddp, checkpointing": ("ddp", "llava", TOWER | {"gradient_checkpointing": True}, {"seq_length": 40}),
+    "ddp, lora in trees": ("ddp", "llava", TOWER | LORA, {"share_prefixes": True, "seq_length": 48}),
+    "ddp, checkpointing": ("ddp", "llava", TOWER | {"gradient_checkpointing": True}, {"seq_length": 48}),
     "fsdp1, projector": ("fsdp1", "idefics3", {}, ONE_A_BATCH),
-    "fsdp1, tower in packs": ("fsdp1", "llava", TOWER, {"seq_length": 40}),
+    "fsdp1, tower in packs": ("fsdp1", "llava", TOWER, {"seq_length": 48}),
     "fsdp1, frozen": ("fsdp1", "llava", {"lora": {"target_modules": ["q_proj"]}}, STREAM),
     "zero2, tower": ("zero2", "llava", TOWER, ONE_A_BATCH),
     "zero3, projector": ("zero3", "idefics3", {}, ONE_A_BATCH),
@@ -72,7 +72,7 @@ CASES = {
 # FSDP2 records events on its streams, which the CPU's lack in older releases of torch.
 if hasattr(torch.cpu.Stream, "record_event"):
     CASES |= {f"fsdp2, {family}": ("fsdp2", family, TOWER, ONE_A_BATCH) for family in FAMILIES}
-    CASES["fsdp2, projector"] = ("fsdp2", "llava", {}, {"seq_length": 40})
+    CASES["fsdp2, projector"] = ("fsdp2", "llava", {}, {"seq_length": 48})
 
 
 def in_lightning(case, ranks):

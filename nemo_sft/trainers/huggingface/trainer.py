@@ -32,9 +32,10 @@ from nemo_sft.loading.mixture import SourceShare, as_source_spec
 from nemo_sft.loading.plans import Plan
 from nemo_sft.loading.steps import Throughput
 from nemo_sft.modeling.compat import StepsAnEpoch, splits_the_model, unsupported_release
+from nemo_sft.modeling.images import running
 from nemo_sft.modeling.loss import batch_loss, term_losses
 from nemo_sft.modeling.models import default_arguments, train_new_tokens, train_rows_as_saved, trainers_model
-from nemo_sft.modeling.terms import divisor, has_weights, model_inputs, move_batch, terms_of, total_weight
+from nemo_sft.modeling.terms import divisor, has_weights, move_batch, terms_of, total_weight
 from nemo_sft.modeling.tower_passes import even_pass
 from nemo_sft.modeling.towers import freeze_towers, has_towers
 from nemo_sft.packing.schedule import Geometry
@@ -423,8 +424,8 @@ class PackedTrainer(ReloadingTrainer):
                     "compute_loss_func is given labels but not their loss weights, which this data has. Leave it out, "
                     "or use only the weights 0 and 1."
                 )
-            with even_pass(model, inputs):
-                outputs = model(**model_inputs(inputs))
+            with running(model, inputs) as given, even_pass(model, inputs):
+                outputs = model(**given)
             loss = self.compute_loss_func(outputs, labels_of(inputs), num_items_in_batch=targets) * ranks
         else:
             smoothing = self.args.label_smoothing_factor

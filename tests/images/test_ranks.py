@@ -10,7 +10,8 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
-from nemo_sft.serving.folder import gathered_state, is_sharded
+from nemo_sft.modeling.models import is_sharded
+from nemo_sft.serving.folder import gathered_state
 from tests.images import training
 from tests.images.families import FAMILIES
 from tests.images.training import assert_same, rows
@@ -43,7 +44,9 @@ class Fsdp1(DDPStrategy):
 class Fsdp2(DDPStrategy):
     def configure_ddp(self):
         model = self.lightning_module.model
-        for each in [*layers_of(model), model.get_input_embeddings(), model]:
+        embeddings = model.get_input_embeddings()
+        apart = [] if embeddings.weight is model.get_output_embeddings().weight else [embeddings]
+        for each in [*layers_of(model), *apart, model]:
             fully_shard(each, reshard_after_forward=True)
 
     def _register_ddp_hooks(self):
@@ -61,10 +64,10 @@ STRATEGIES = {"ddp": lambda: "ddp", "fsdp1": Fsdp1, "fsdp2": Fsdp2, "zero2": lam
 CASES = {
     "ddp, projector": ("ddp", "idefics3", {}, ONE_A_BATCH),
     "ddp, tower with unused weights": ("ddp", "llava", TOWER, ONE_A_BATCH),
-    "ddp, lora in trees": ("ddp", "llava", TOWER | LORA, {"share_prefixes": True, "seq_length": 40}),
-    "ddp, checkpointing": ("ddp", "llava", TOWER | {"gradient_checkpointing": True}, {"seq_length": 40}),
+    "ddp, lora in trees": ("ddp", "llava", TOWER | LORA, {"share_prefixes": True, "seq_length": 48}),
+    "ddp, checkpointing": ("ddp", "llava", TOWER | {"gradient_checkpointing": True}, {"seq_length": 48}),
     "fsdp1, projector": ("fsdp1", "idefics3", {}, ONE_A_BATCH),
-    "fsdp1, tower in packs": ("fsdp1", "llava", TOWER, {"seq_length": 40}),
+    "fsdp1, tower in packs": ("fsdp1", "llava", TOWER, {"seq_length": 48}),
     "fsdp1, frozen": ("fsdp1", "llava", {"lora": {"target_modules": ["q_proj"]}}, STREAM),
     "zero2, tower": ("zero2", "llava", TOWER, ONE_A_BATCH),
     "zero3, projector": ("zero3", "idefics3", {}, ONE_A_BATCH),
@@ -72,7 +75,7 @@ CASES = {
 # FSDP2 records events on its streams, which the CPU's lack in older releases of torch.
 if hasattr(torch.cpu.Stream, "record_event"):
     CASES |= {f"fsdp2, {family}": ("fsdp2", family, TOWER, ONE_A_BATCH) for family in FAMILIES}
-    CASES["fsdp2, projector"] = ("fsdp2", "llava", {}, {"seq_length": 40})
+    CASES["fsdp2, packs with masks of our own"] = ("fsdp2", "gemma3", {}, {"seq_length": 64})
 
 
 def in_lightning(case, ranks):
@@ -117,7 +120,10 @@ def test_packedtrainer(two_ranks, find_unused, tmp_path):
 
 if __name__ == "__main__":
     part, folder = sys.argv[1], Path(sys.argv[2])
-    results = {case: in_lightning(case, 2) for case in CASES if ("zero" in case) == (part == "zero")}
+    results = {}
+    for case in (case for case in CASES if ("zero" in case) == (part == "zero")):
+        print(case, flush=True)
+        results[case] = in_lightning(case, 2)
     if part == "torch":
         results |= {find_unused: in_packedtrainer(folder, find_unused, 2) for find_unused in (False, True)}
     torch.save(results, folder / f"{part}-{dist.get_rank()}.pt")

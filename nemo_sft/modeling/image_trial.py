@@ -22,7 +22,7 @@ from nemo_sft.batching.layouts.images import IMAGE_KEYS
 from nemo_sft.core.errors import OptionError
 from nemo_sft.core.examples import Example, Examples, ImageFile, PlacedImage
 from nemo_sft.images.processor import ImageProcessor
-from nemo_sft.modeling.attention import attention_name
+from nemo_sft.modeling.attention import attention_name, has_packed_attention
 from nemo_sft.modeling.images import rope_index_of, running, two_way_windows
 from nemo_sft.modeling.limits import Form, config_of
 from nemo_sft.modeling.models import core_model, pretrained_part
@@ -186,7 +186,7 @@ def _find_fault(probe: _ImageProbe, form: Form, processor: ImageProcessor) -> st
                 return fault_in(layout.packed(examples, [0, len(listed)], None))
             return failure(error, f"{form} with images")
 
-    if form != "padded rows" and (per_cell := batch[IMAGE_KEYS].per_cell):
+    if form != "padded rows" and has_packed_attention(probe.model) and (per_cell := batch[IMAGE_KEYS].per_cell):
         two_way_windows(probe.model, per_cell)
     if form == "trees":
         allow_copies(probe.model, True)

@@ -3,6 +3,7 @@
 import logging
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -11,8 +12,9 @@ import torch.distributed as dist
 from torch import nn
 
 from nemo_sft.batching.layouts import BatchView
-from nemo_sft.core.errors import PackingLeakError
+from nemo_sft.core.errors import OptionError, PackingLeakError
 from nemo_sft.core.options import require_choice
+from nemo_sft.images.processor import ImageProcessor
 from nemo_sft.loading.data import Split
 from nemo_sft.loading.form import Form, SplitFacts
 from nemo_sft.modeling.attention import prefer_packed_attention, switch_attention
@@ -25,6 +27,7 @@ from nemo_sft.modeling.isolation import (
     why_no_trees,
 )
 from nemo_sft.modeling.models import is_sharded, pretrained_part
+from nemo_sft.modeling.towers import has_towers
 
 _log = logging.getLogger("nemo_sft")
 _log.setLevel(_log.level or logging.INFO)
@@ -70,7 +73,7 @@ class ModelTrial:
         grouped = ranks > 1 and dist.is_initialized()
         if self._packed_attention is False:
             no_trees = "they need packed attention"
-        self._guard.processor = facts.processor or self._guard.processor
+        self._guard.processor = self._guard.processor or facts.processor or _for_later_images(model, facts, ranks)
         outcome: list[Any] = [None]
         if not grouped or dist.get_rank() == 0 or is_sharded(model):
             try:
@@ -156,6 +159,14 @@ class ModelTrial:
             if known is None:
                 raise
         return self._answers[name][1]
+
+
+def _for_later_images(model: nn.Module, facts: SplitFacts, ranks: int) -> ImageProcessor | None:
+    """A stream's first image may reach one rank alone, and the ranks of a sharded model must try it together."""
+    if ranks > 1 and facts.streams and (processor := facts.layout.processor) is not None and has_towers(model):
+        with suppress(OptionError):  # With this processor, a row with an image is refused.
+            return processor if processor.token else None
+    return None
 
 
 def _gain_between_rows(facts: SplitFacts, form: Form) -> str | None:

@@ -221,6 +221,12 @@ class TwoWay(NamedTuple):
     windows: frozenset[int | None]
 
 
+def path_to(depths: Tensor, cell: int) -> Tensor:
+    """The cells of a row from a root to `cell`. Going back, each ancestor is less deep than all the cells since."""
+    least = depths[: cell + 1].flip(0).cummin(0).values
+    return nn.functional.pad(least.diff() < 0, (1, 0), value=True).flip(0).nonzero().flatten()
+
+
 def window_of(attention: nn.Module) -> int | None:
     return getattr(attention, "sliding_window", None)
 
@@ -273,10 +279,7 @@ class _TwoWayImages:
         edges = nn.functional.pad(slots.int(), (1, 1)).diff().nonzero().view(-1, 2, 2).tolist()
         queries, keys = [], []
         for (row, start), (_, end) in edges:
-            before, first = depths[row, :end].flip(0), row * slots.shape[1]
-            # Going back from a cell, each ancestor is less deep than all the cells since.
-            on_path = nn.functional.pad(before.cummin(0).values.diff() < 0, (1, 0), value=True)
-            path = on_path.flip(0).nonzero().flatten()
+            first, path = row * slots.shape[1], path_to(depths[row], end - 1)
             keys.append(first + (path if sliding_window is None else path[-(sliding_window - 1 + end - start) :]))
             queries.append(first + torch.arange(start, end, device="cpu"))
         self.queries, self.keys = send(torch.cat(queries), device), send(torch.cat(keys), device)

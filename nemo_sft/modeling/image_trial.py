@@ -104,13 +104,21 @@ class _Measured(NamedTuple):
 class _ImageProbe(LayerProbe):
     def example(self, *parts: Tensor | ImageFile, processor: ImageProcessor) -> Example:
         """Every token but the first is a target, so the loss terms say which cells the example has in any batch."""
-        ids, images = np.zeros(0, np.int32), []
+        ids, images, whole = list[Any](), [], pretrained_part(self.model)
         for part in parts:
-            own = part.numpy() if isinstance(part, Tensor) else processor.expansions([part])[0].slots
-            if not isinstance(part, Tensor):
-                images.append(PlacedImage(len(ids), len(ids) + len(own), part))
-            ids = np.concatenate([ids, own], dtype=np.int32)
-        return Example(ids, np.arange(len(ids)) > 0, tuple(images))
+            if isinstance(part, Tensor):
+                ids += part.tolist()
+                continue
+            slots = processor.expansions([part])[0].slots.tolist()
+            # Some templates write this token before the slots, and their model finds an image by it.
+            if (opening := getattr(getattr(whole, "config", None), "vision_start_token_id", None)) not in (
+                None,
+                *slots,
+            ):
+                ids.append(opening)
+            images.append(PlacedImage(len(ids), len(ids) + len(slots), part))
+            ids += slots
+        return Example(np.array(ids, np.int32), np.arange(len(ids)) > 0, tuple(images))
 
     def measure(self, batch: Batch) -> _Measured:
         terms, entering = terms_of(batch), list[Tensor]()
@@ -164,7 +172,8 @@ def _find_fault(probe: _ImageProbe, form: Form, processor: ImageProcessor) -> st
     # The text after the first image stands where a mask that ignores boundaries would put that image again.
     parts = [[text(9)], [opening := text(2), wide, text(6)], [text(12)], [text(5), tall, text(4)]]
     if form == "trees":
-        parts += [opening, wide, text(5)], [text(3), wide, text(3)]
+        # One branch starts after an image, and one with an image. The first image also stands in a second place.
+        parts[3:] = [opening, wide, text(5)], [opening, tall, text(4)], [text(3), wide, text(3)]
     listed = [probe.example(*each, processor=processor) for each in parts]
     examples, layout = (
         Examples.join(listed),

@@ -21,7 +21,7 @@ from torch import Tensor, nn
 
 from nemo_sft.batching.layouts import Batch, BatchView, is_tree
 from nemo_sft.batching.layouts.images import IMAGE_KEYS, ImageKeys
-from nemo_sft.modeling.attention import TwoWay, has_packed_attention, known_boundaries, window_of
+from nemo_sft.modeling.attention import TwoWay, has_packed_attention, known_boundaries, path_to, window_of
 from nemo_sft.modeling.models import core_model, pretrained_part
 from nemo_sft.modeling.probing import fewer_layers, has_sharding_hooks, is_about_the_model, probing
 from nemo_sft.modeling.repeats import encoded_once
@@ -39,7 +39,7 @@ def running(model: nn.Module, batch: BatchView) -> Iterator[Batch]:
         return
     inputs, boundaries, two_way = _laid_out(model, batch, model_inputs(batch))
     with known_boundaries(boundaries, two_way), ExitStack() as hooks:
-        yield inputs | encoded_once(model, inputs, batch[IMAGE_KEYS], hooks)
+        yield inputs | (encoded_once(model, inputs, batch[IMAGE_KEYS], hooks) if is_tree(batch) else {})
 
 
 @torch.compiler.disable
@@ -50,7 +50,7 @@ def _laid_out(model: nn.Module, batch: BatchView, inputs: Batch) -> tuple[Batch,
         return unmarked, batch, None
     depths = _depths(batch)
     if (rope_index := rope_index_of(model)) is not None:
-        return inputs | {"position_ids": send(_positions(rope_index, inputs, depths), device)}, batch, None
+        return inputs | {"position_ids": send(_positions(rope_index, inputs, keys, depths), device)}, batch, None
     positions = {} if isinstance(inputs.get("position_ids"), Tensor) else {"position_ids": send(depths, device)}
     if not (keys.per_cell and has_packed_attention(model) and (windows := two_way_windows(model, keys.per_cell))):
         return inputs | positions, batch, None
@@ -78,22 +78,22 @@ def rope_index_of(model: nn.Module) -> Callable[..., Any] | None:
     return next((owner.get_rope_index for owner in owners if hasattr(owner, "get_rope_index")), None)
 
 
-def _positions(rope_index: Callable[..., Any], inputs: BatchView, depths: Tensor) -> Tensor:
-    """The model's positions for each row as one sequence, with each run moved to where its own example has it."""
-    names = inspect.signature(rope_index).parameters
-    whole = rope_index(**{name: on_host(inputs[name]) for name in names if isinstance(inputs.get(name), Tensor)})[0]
-    shifts = torch.empty_like(depths, dtype=whole.dtype)
-    for row, own in enumerate(depths):
-        starts = [0, *((own.diff() != 1).nonzero().flatten() + 1).tolist()]
-        # For each depth: the position of the cell that follows a path of so many cells.
-        following = whole.new_zeros(int(own.max()) + 2)
-        for start, end in zip(starts, [*starts[1:], len(own)], strict=True):
-            depth = int(own[start])
-            shifts[row, start:end] = shift = following[depth] - whole[0, row, start]
-            # No run starts within an image, and beside images all three positions are equal.
-            after = whole[0, row, start + 1 : end + 1] + shift
-            following[depth + 1 : depth + 1 + len(after)] = after
-    return torch.cat([depths[None].to(whole.dtype), whole + shifts])
+def _positions(rope_index: Callable[..., Any], inputs: BatchView, keys: ImageKeys, depths: Tensor) -> Tensor:
+    """The positions of text, and then the model's own three for each example that has an image."""
+    taken = [name for name in ("input_ids", *keys.names) if name in inspect.signature(rope_index).parameters]
+    given, width = {name: on_host(inputs[name]) for name in taken}, depths.shape[1]
+    image_starts = torch.tensor([start for start, _, _ in keys.places], device="cpu")
+    positions = depths.flatten().repeat(4, 1)
+    # An example ends where the next cell is not its child. In a tree, shorter ones lie on the paths to those ends.
+    for row, last in nn.functional.pad(depths.diff() != 1, (0, 1), value=True).nonzero().tolist():
+        path = row * width + path_to(depths[row], last)
+        if (images := torch.isin(image_starts, path)).any():
+            own = {
+                name: each[images] if name in keys.tensors else each.flatten()[path][None]
+                for name, each in given.items()
+            }
+            positions[1:, path] = rope_index(**own)[0][:, 0].to(positions)
+    return positions.view(4, *depths.shape)
 
 
 # Attention in both directions

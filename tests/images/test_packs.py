@@ -296,6 +296,16 @@ def test_a_form_that_is_asked_for_is_refused_if_wrong(trainer, asked, tmp_path):
         fit(trainer, tmp_path, with_a_mark_after_the_first_image(), "llava", **asked)
 
 
+@pytest.mark.parametrize("family", LAID_OUT)
+@pytest.mark.parametrize("share", [False, True], ids=["packs", "trees"])
+def test_the_trial_sees_what_a_family_needs(family, share, monkeypatch):
+    """As it would in a model that has such a need, and does not show it in the known way."""
+    monkeypatch.setattr("nemo_sft.modeling.images.rope_index_of", lambda model: None)
+    monkeypatch.setattr("nemo_sft.modeling.images.window_of", lambda module: 0)
+    with pytest.raises(PackingLeakError, match="with images, the rest of a batch moves"):
+        summed(switched(family), batches_of(family, share_prefixes=share))
+
+
 def test_a_loop_of_ones_own_is_guarded():
     with pytest.raises(PackingLeakError, match="with images"):
         check_isolation(with_a_mark_after_the_first_image(), processor=tiny_processor("llava"))

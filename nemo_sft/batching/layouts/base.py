@@ -230,13 +230,13 @@ class Layout(ABC):
             groups = [[image.moved(cell) for image in own] for own, cell in placed]
             groups = groups if by_example else [[image] for own in groups for image in own]
         inputs = image_keys(self.processor, placement.place(rows.input_ids, self.pad_id), groups)
-        return inputs if by_example or groups is None else self._noted(inputs, placement.shape)
+        return inputs if by_example or groups is None else self._noted(inputs, placement.shape, groups)
 
-    def _noted(self, inputs: Batch, shape: tuple[int, int], images: Sequence[PlacedImage] = ()) -> Batch:
+    def _noted(self, inputs: Batch, shape: tuple[int, int], groups: Sequence[Sequence[PlacedImage]]) -> Batch:
         """The processor's inputs for a pack or a tree, with the note that names them."""
         if self.processor is None or not self.carries_images:
             return inputs
-        return inputs | {IMAGE_KEYS: ImageKeys.of(inputs, shape, self.processor, images)}
+        return inputs | {IMAGE_KEYS: ImageKeys.of(inputs, shape, self.processor, [image for (image,) in groups])}
 
     def _planned_batch(self, examples: Examples, row_offsets: list[int], rules: PackingRules) -> Batch:
         if rules.pads:

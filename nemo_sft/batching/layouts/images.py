@@ -10,7 +10,7 @@ from nemo_sft.images.processor import ImageProcessor
 IMAGE_KEYS = "image_keys"
 # Keys that describe only the pixels. With any other, a model may lay out positions or masks by where its images are.
 _OF_PIXELS_ALONE = frozenset({"pixel_values", "pixel_attention_mask", "image_sizes"})
-# For each image of a tree, in the flattened batch: its start, its end, and where the same image first starts.
+# For each image, in the flattened batch: its start, its end, and where the same image first starts.
 _Places = tuple[tuple[int, int, int], ...]
 _processors: WeakSet[ImageProcessor] = WeakSet()
 
@@ -35,7 +35,7 @@ class ImageKeys:
     def of(
         cls, inputs: Mapping[str, Any], shape: tuple[int, ...], processor: ImageProcessor, images: Sequence[PlacedImage]
     ) -> "ImageKeys":
-        """For the processor's `inputs` to a batch of this shape. A tree gives its `images`."""
+        """For the processor's `inputs` to a batch of this shape, which has these images."""
         firsts = {image.file.digest: image.start for image in reversed(images)}
         places = tuple((int(start), int(end), int(firsts[file.digest])) for start, end, file in images)
         per_cell = tuple(key for key, each in inputs.items() if getattr(each, "shape", None) == shape)

@@ -78,7 +78,7 @@ class TreeLayout(HuggingFaceLayout):
         images = [[each.moved(row * shape[1])] for row, tree in enumerate(trees) for each in tree.images]
         pixels = image_keys(self.processor, ids, None if examples.images is None else images)
         return (
-            (pixels if examples.images is None else self._noted(pixels, shape, [each for (each,) in images]))
+            (pixels if examples.images is None else self._noted(pixels, shape, images))
             | {
                 "tree_ids": torch.from_numpy(ids),
                 "tree_depths": torch.from_numpy(depths),

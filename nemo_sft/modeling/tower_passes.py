@@ -6,8 +6,8 @@ Either way, the language model's input is unchanged.
 """
 
 import inspect
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -61,6 +61,8 @@ class _ImagePath:
 
 
 _paths: WeakKeyDictionary[nn.Module, _ImagePath] = WeakKeyDictionary()
+# During a pass: for its language model, what gives the extra tensors from that model's keyword arguments.
+_extras: dict[nn.Module, Callable[[Mapping[str, Any]], Sequence[Tensor]]] = {}
 
 
 def expect_images(model: nn.Module, processor: ImageProcessor | None, *, sharded: bool, certain: bool) -> None:
@@ -80,39 +82,50 @@ def expect_images(model: nn.Module, processor: ImageProcessor | None, *, sharded
 @contextmanager
 def even_pass(model: nn.Module, batch: BatchView) -> Iterator[None]:
     """Wraps the model's pass over this batch, and no trial of the model."""
-    with _hooks(model, batch):
+    if _paths:
+        _begin(model, batch)
+    try:
         yield
+    finally:
+        _extras.clear()
 
 
 @torch.compiler.disable
-def _hooks(model: nn.Module, batch: BatchView) -> ExitStack:
-    hooks = ExitStack()
-    if not _paths or (whole := pretrained_part(model)) is None or (path := _paths.get(whole)) is None:
-        return hooks
-    in_projectors, trained = _trained(path.projectors), _trained([*path.towers, *path.projectors])
-    if len(trained) == len(in_projectors):
-        # For checkpointing, transformers makes every embedding's output need a gradient, even in a frozen tower.
-        for module in (module for tower in path.towers for module in tower.modules()):
-            if any("require_grad" in getattr(hook, "__name__", "") for hook in module._forward_hooks.values()):
-                hooks.enter_context(module.register_forward_hook(lambda _, __, output: output.detach()))
+def _begin(model: nn.Module, batch: BatchView) -> None:
+    if (whole := pretrained_part(model)) is None or (path := _paths.get(whole)) is None:
+        return
+    trained = _trained([*path.towers, *path.projectors])
+    if len(trained) == len(_trained(path.projectors)):
+        _keep_no_activations(path.towers)
     # The models of transformers all take their images under such a name.
     has_image = any(key.startswith("pixel_values") and batch[key] is not None for key in batch)
     if path.sharded or has_sharding_hooks(model):
-        wanted = path.certain or bool(trained) or _on_any_rank(has_image, batch)
-        extra = partial(_blank_features, whole, path) if wanted and not has_image else None
-    else:
-        extra = partial(_unreached, trained) if trained and torch.is_grad_enabled() else None
-    if extra is not None:
-        # This is where the tower would have run: after the embeddings, and before the first layer is gathered.
-        tie = partial(_tied, extra)
-        hooks.enter_context(path.language.register_forward_pre_hook(tie, with_kwargs=True, prepend=True))
-    return hooks
+        if (path.certain or trained or _on_any_rank(has_image, batch)) and not has_image:
+            _extras[path.language] = partial(_blank_features, whole, path)
+    elif trained and torch.is_grad_enabled():
+        _extras[path.language] = partial(_unreached, trained)
+    # The hook stays, or a compiled model would be compiled again for each batch. It runs where the tower would have:
+    # after the embeddings, and before the language model's weights are gathered.
+    if _extras and next(iter(path.language._forward_pre_hooks.values()), None) is not _tied:
+        _remove_hooks(path.language._forward_pre_hooks, _tied.__name__)
+        path.language.register_forward_pre_hook(_tied, with_kwargs=True, prepend=True)
+
+
+def _keep_no_activations(towers: list[nn.Module]) -> None:
+    """For checkpointing, transformers makes every embedding's output need a gradient, even in a frozen tower."""
+    for module in (module for tower in towers for module in tower.modules()):
+        _remove_hooks(module._forward_hooks, "make_inputs_require_grad")
+
+
+def _remove_hooks(hooks: dict[int, Any], name: str) -> None:
+    for key in [key for key, hook in hooks.items() if getattr(hook, "__name__", "").startswith(name)]:
+        del hooks[key]
 
 
 @torch.compiler.disable
-def _tied(extra: Any, language: nn.Module, arguments: tuple, keywords: dict[str, Any]) -> Any:
-    """Make the embeddings depend on the `extra` tensors, by a sum over none of their values."""
-    if (embeddings := keywords.get("inputs_embeds")) is None:
+def _tied(language: nn.Module, arguments: tuple, keywords: dict[str, Any]) -> Any:
+    """Make the embeddings depend on the pass's extra tensors, by a sum over none of their values."""
+    if (extra := _extras.get(language)) is None or (embeddings := keywords.get("inputs_embeds")) is None:
         return None
     zeros = [each.flatten()[:0].sum().to(embeddings) for each in extra(keywords) if each.requires_grad]
     return (arguments, keywords | {"inputs_embeds": embeddings + torch.stack(zeros).sum()}) if zeros else None

@@ -36,7 +36,7 @@ from nemo_sft.modeling.probing import (
 )
 from nemo_sft.modeling.repeats import allow_copies
 from nemo_sft.modeling.terms import move_batch, terms_of
-from nemo_sft.modeling.towers import has_towers, media_parts
+from nemo_sft.modeling.towers import has_towers, language_model, media_parts
 from nemo_sft.modeling.trials import CannotTry, LayerProbe, failure, logits_moved
 
 _SIZES = ((160, 40), (48, 128))
@@ -127,7 +127,8 @@ class _ImageProbe(LayerProbe):
 
         # Gradients are turned on only behind the tower, and off again when this context ends.
         with ExitStack() as hooks, torch.no_grad():
-            for layer in (each for layers in layer_lists(self.model) for each in layers if self.has_gradients):
+            lists = layer_lists(language_model(self.model) or self.model)  # A tower's input may have that shape too.
+            for layer in (each for layers in lists for each in layers if self.has_gradients):
                 hooks.enter_context(layer.register_forward_pre_hook(watch, prepend=True))
             with running(self.model, move_batch(batch, self.device)) as inputs:
                 found = self.logits(inputs).flatten(0, 1)

@@ -1,5 +1,6 @@
 """Two real ranks, of which one often has no image or only a filler, train as one process does."""
 
+import json
 import sys
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from nemo_sft.modeling.models import is_sharded
 from nemo_sft.serving.folder import gathered_state
 from tests.images import training
-from tests.images.families import FAMILIES
+from tests.images.families import FAMILIES, picture
 from tests.images.training import assert_same, rows
 from tests.training.launching import launch
 
@@ -68,7 +69,8 @@ CASES = {
     "ddp, checkpointing": ("ddp", "llava", TOWER | {"gradient_checkpointing": True}, {"seq_length": 48}),
     "fsdp1, projector": ("fsdp1", "idefics3", {}, ONE_A_BATCH),
     "fsdp1, tower in packs": ("fsdp1", "llava", TOWER, {"seq_length": 48}),
-    "fsdp1, frozen": ("fsdp1", "llava", {"lora": {"target_modules": ["q_proj"]}}, STREAM),
+    "fsdp1, stream": ("fsdp1", "llava", {"lora": {"target_modules": ["q_proj"]}}, STREAM),
+    "fsdp1, stream that starts with text": ("fsdp1", "llava", {}, STREAM | ONE_A_BATCH),
     "zero2, tower": ("zero2", "llava", TOWER, ONE_A_BATCH),
     "zero3, projector": ("zero3", "idefics3", {}, ONE_A_BATCH),
 }
@@ -78,11 +80,22 @@ if hasattr(torch.cpu.Stream, "record_event"):
     CASES["fsdp2, packs with masks of our own"] = ("fsdp2", "gemma3", {}, {"seq_length": 64})
 
 
-def in_lightning(case, ranks):
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """Holds a stream with no image in its first file, by which it is judged."""
+    folder = tmp_path_factory.mktemp("ranks")
+    picture(0).save(folder / "0.png")
+    text, image = {"question": "Is it?", "answer": "no"}, {"image": "0.png"}
+    for name, own in {"a": [text] * 2, "b": [text, text | image, text, text]}.items():
+        (folder / f"{name}.jsonl").write_text("\n".join(map(json.dumps, own)))
+    return folder
+
+
+def in_lightning(folder, case, ranks):
     strategy, family, settings, options = CASES[case]
     trainer = {"devices": 2, "strategy": STRATEGIES[strategy]()} if ranks == 2 else {"accumulate_grad_batches": 2}
     torch.manual_seed(0)
-    data = rows(KINDS)
+    data = str(folder / "*.jsonl") if "starts with text" in case else rows(KINDS)
     module, steps = training.lightning(family, data, val=data, module=MOMENTUM | settings, trainer=trainer, **options)
     root = module.trainer.strategy.model if strategy == "fsdp1" else module
     state = gathered_state(root, keep=True) if is_sharded(module) else module.state_dict()
@@ -100,15 +113,14 @@ def in_packedtrainer(folder, find_unused, ranks):
 
 
 @pytest.fixture(scope="module")
-def two_ranks(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ranks")
+def two_ranks(folder):
     # DeepSpeed replaces torch's `linear` for good, so it has its own processes.
     return {part: launch(__name__, part, folder, DS_ACCELERATOR="cpu")[1][0] for part in ("torch", "zero")}
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_lightning(two_ranks, case):
-    assert_same(two_ranks["zero" if "zero" in case else "torch"][case], in_lightning(case, 1))
+def test_lightning(two_ranks, case, folder):
+    assert_same(two_ranks["zero" if "zero" in case else "torch"][case], in_lightning(folder, case, 1))
 
 
 @pytest.mark.parametrize("find_unused", [False, True])
@@ -123,7 +135,7 @@ if __name__ == "__main__":
     results = {}
     for case in (case for case in CASES if ("zero" in case) == (part == "zero")):
         print(case, flush=True)
-        results[case] = in_lightning(case, 2)
+        results[case] = in_lightning(folder, case, 2)
     if part == "torch":
         results |= {find_unused: in_packedtrainer(folder, find_unused, 2) for find_unused in (False, True)}
     torch.save(results, folder / f"{part}-{dist.get_rank()}.pt")

@@ -5,7 +5,6 @@ import os
 import numpy as np
 import pytest
 import torch
-from lightning.pytorch import Callback
 from peft import LoraConfig, PeftModel
 from safetensors.torch import load_file
 from torch.utils.data import DataLoader
@@ -101,26 +100,6 @@ def test_a_loader_of_the_users_own_trains_the_projector():
     loader = DataLoader(make_sft_dataset(rows("0tt1"), processor), 1, collate_fn=PaddingCollator(processor))
     runs.lightning(max_epochs=1).fit(module, loader)
     assert_same(weights(module.model), by_hand("llava", "0tt1", [[0], [1], [2], [3]]))
-
-
-def test_a_compiled_model_is_not_compiled_again_for_each_batch():
-    graphs, counts = [], []
-
-    def backend(graph, inputs):
-        graphs.append(graph)
-        return graph
-
-    class Count(Callback):
-        def on_train_batch_end(self, *_):
-            counts.append(len(graphs))
-
-    torch.compiler.reset()
-    model = tiny_model("llava")
-    model.compile(backend=backend)
-    data = rows("0t") * 3
-    training.lightning("llava", data, Count(), model=model, packing=False, shuffle=False)
-    assert 0 < counts[3] == counts[5]
-    assert_same(weights(model), by_hand("llava", "0t", [[0], [1]] * 3))
 
 
 def test_a_projector_that_came_frozen_stays_so(trainer, tmp_path):

@@ -32,6 +32,7 @@ from nemo_sft.modeling.probing import (
     relative_error,
 )
 from nemo_sft.modeling.terms import model_inputs
+from nemo_sft.modeling.towers import language_model
 
 _Rows = Sequence[Sequence[Tensor]]
 # Shares of a token's logits that rounding alone does not reach.
@@ -179,7 +180,8 @@ class LayerProbe(Probe):
             return (inputs[0][..., :1, :],) if found and len(inputs) == 1 else inputs
 
         with ExitStack() as hooks:
-            for layer in (layer for layers in layer_lists(self.model) for layer in layers):
+            lists = layer_lists(language_model(self.model) or self.model)  # A tower's outputs may have that shape too.
+            for layer in (layer for layers in lists for layer in layers):
                 for part in getattr(layer, "_fsdp_wrapped_module", layer).children():
                     hooks.enter_context(part.register_forward_hook(watch))
             if (head := getattr(self.model, "get_output_embeddings", lambda: None)()) is not None:

@@ -3,6 +3,7 @@
 import logging
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -11,13 +12,22 @@ import torch.distributed as dist
 from torch import nn
 
 from nemo_sft.batching.layouts import BatchView
-from nemo_sft.core.errors import PackingLeakError
+from nemo_sft.core.errors import OptionError, PackingLeakError
 from nemo_sft.core.options import require_choice
+from nemo_sft.images.processor import ImageProcessor
 from nemo_sft.loading.data import Split
 from nemo_sft.loading.form import Form, SplitFacts
 from nemo_sft.modeling.attention import prefer_packed_attention, switch_attention
-from nemo_sft.modeling.isolation import CannotTry, IsolationGuard, most_tokens_together, why_no_packs, why_no_trees
+from nemo_sft.modeling.isolation import (
+    CannotTry,
+    IsolationGuard,
+    most_tokens_together,
+    why_no_images,
+    why_no_packs,
+    why_no_trees,
+)
 from nemo_sft.modeling.models import is_sharded, pretrained_part
+from nemo_sft.modeling.towers import has_towers
 
 _log = logging.getLogger("nemo_sft")
 _log.setLevel(_log.level or logging.INFO)
@@ -40,6 +50,8 @@ class ModelTrial:
         self._offered: int | None = None
         # For each question that the model was asked: the sizes that it was about, and the answer.
         self._answers: dict[str, tuple[tuple[int, ...], Any]] = {}
+        # For each form that the model was tried on with images: why it would be inexact.
+        self._with_images: dict[str, str | None] = {}
 
     @torch.compiler.disable
     def before_batch(self, model: nn.Module, batch: BatchView) -> None:
@@ -61,6 +73,7 @@ class ModelTrial:
         grouped = ranks > 1 and dist.is_initialized()
         if self._packed_attention is False:
             no_trees = "they need packed attention"
+        self._guard.processor = self._guard.processor or facts.processor or _for_later_images(model, facts, ranks)
         outcome: list[Any] = [None]
         if not grouped or dist.get_rank() == 0 or is_sharded(model):
             try:
@@ -84,11 +97,23 @@ class ModelTrial:
     ) -> Form:
         name = type(pretrained_part(model) or model).__name__
         limit, cause = self._ask(most_tokens_together, model) or (None, "")
-        form = replace(facts.plain_form, length_limit=limit)
+
+        def with_images(tried: Any) -> str | None:
+            if (processor := facts.processor) is None:
+                return None
+            if tried not in self._with_images:
+                switches = self._packed_attention is not False
+                self._with_images[tried] = why_no_images(model, tried, processor, packed_attention=switches)
+            return self._with_images[tried]
 
         def obstacle(question: Callable, tried: Form, *more: int) -> str | None:
-            return self._ask(question, model, facts.widest_row(tried, batch_size), facts.longest or 0, *more)
+            sizes = facts.widest_row(tried, batch_size), facts.longest or 0
+            return self._ask(question, model, *sizes, *more) or with_images(str(tried))
 
+        def padded_limit() -> int | None:
+            return 0 if with_images("padded rows") else limit
+
+        form = replace(facts.plain_form, length_limit=padded_limit() if facts.packing == "by_length" else limit)
         if facts.packing is not None:
             meet = facts.packing != "by_length" and (facts.packing or batch_size > 1)
             if limit is not None and meet and facts.has_examples_on_both_sides_of(limit):
@@ -99,7 +124,8 @@ class ModelTrial:
             given = "share_prefixes" if facts.share_prefixes else "packing"
             form = replace(form, reason=f"{given}={getattr(facts, given)!r} asks for them.")
         elif (no_packs := obstacle(self._why_no_packs, form, min(batch_size, 2))) is not None:
-            return replace(form, packing="by_length", reason=f"Packs would be wrong for this {name}: {no_packs}.")
+            reason = f"Packs would be wrong for this {name}: {no_packs}."
+            return replace(form, packing="by_length", length_limit=padded_limit(), reason=reason)
         else:
             form = replace(form, reason=f"This {name} keeps the examples of a pack apart.")
         if form.packing is not True or facts.share_prefixes is not None:
@@ -110,12 +136,10 @@ class ModelTrial:
             if (no_trees := no_trees or obstacle(why_no_trees, trees)) is not None:
                 return replace(form, reason=f"{form.reason} Trees would compute {gain}, but {no_trees}.")
             form = replace(trees, reason=f"The examples of a row share their prefix, which computes {gain}.")
-        more = facts.saving_between_rows(form, _SAVING_WORTH_A_HINT) if hints and not no_trees else None
+        more = _gain_between_rows(facts, form) if hints and not no_trees else None
         if more is None or obstacle(why_no_trees, Form(True, True)) is not None:
             return form
-        hint = (
-            f"Rows share prefixes too: share_prefixes=True would compute {more:.1f} times fewer tokens, in fewer steps."
-        )
+        hint = f"Rows share prefixes too: share_prefixes=True would {more}, in fewer steps."
         return replace(form, reason=f"{form.reason} {hint}")
 
     def _why_no_packs(self, model: nn.Module, width: int, longest: int, rows: int) -> str | None:
@@ -135,6 +159,24 @@ class ModelTrial:
             if known is None:
                 raise
         return self._answers[name][1]
+
+
+def _for_later_images(model: nn.Module, facts: SplitFacts, ranks: int) -> ImageProcessor | None:
+    """A stream's first image may reach one rank alone, and the ranks of a sharded model must try it together."""
+    if ranks > 1 and facts.streams and (processor := facts.layout.processor) is not None and has_towers(model):
+        with suppress(OptionError):  # With this processor, a row with an image is refused.
+            return processor if processor.token else None
+    return None
+
+
+def _gain_between_rows(facts: SplitFacts, form: Form) -> str | None:
+    """What `share_prefixes=True` would save, if that is worth a hint. An image may cost far more than its tokens."""
+    gains = []
+    if (tokens := facts.saving_between_rows(form, _SAVING_WORTH_A_HINT)) is not None:
+        gains.append(f"compute {tokens:.1f} times fewer tokens")
+    if (images := facts.tower_saving_between_rows(form)) >= _SAVING_WORTH_A_HINT:
+        gains.append(f"encode {images:.1f} times fewer images")
+    return " and ".join(gains) or None
 
 
 def announce(split: Split) -> None:

@@ -133,7 +133,7 @@ class SplitFacts:
         if self.processor is None or (measured := self._measured)[0].image_slots is None:
             return 1.0
         sample, ordered, rules = measured
-        images = sample.take(np.arange(len(sample))).images or [()] * len(sample)
+        images = sample.take(np.arange(len(sample.lengths))).images or [()] * len(sample.lengths)
 
         def encoded(examples: np.ndarray, shared: np.ndarray) -> int:
             each = zip(examples.tolist(), shared.tolist(), strict=True)

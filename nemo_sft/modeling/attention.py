@@ -253,6 +253,8 @@ def known_boundaries(batch: BatchView, two_way: TwoWay | None = None) -> Iterato
         _running.reset(previous)
     if is_tree(batch) and not running.mask_was_made and (on_host(batch["tree_depths"]).diff() != 1).any():
         raise PackingLeakError("The model ran a tree without asking for its mask. Pass share_prefixes=False.")
+    if two_way is not None and not running.mask_was_made:
+        raise PackingLeakError("The model ran a pack of images without asking for its mask. Pass packing=False.")
 
 
 class _PackedMask(Segments):
@@ -350,6 +352,8 @@ def _find_segments(request: Mapping[str, Any], shape: tuple[int, int], device: t
         if (depths := on_host(running.batch["tree_depths"])).shape != shape:
             raise PackingLeakError("The model adds tokens of its own to a tree. Pass share_prefixes=False.")
         stated = nn.functional.pad(depths.diff() != 1, (1, 0), value=True)
+    elif running.two_way is not None:
+        stated = running.two_way.depths == 0
     elif sliding_window is None or sliding_window != getattr(request.get("config"), "attention_chunk_size", None):
         stated = example_starts(running.batch, shape)
     # Attention chunks start runs of their own, as does a sliding window of one token.

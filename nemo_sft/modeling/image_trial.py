@@ -171,7 +171,12 @@ def _in_whole_model(probe: _ImageProbe, form: Form, processor: ImageProcessor) -
 def _find_fault(probe: _ImageProbe, form: Form, processor: ImageProcessor) -> str | None:
     (wide, tall), text = (_picture(*size) for size in _SIZES), probe.tokens
     # The text after the first image stands where a mask that ignores boundaries would put that image again.
-    parts = [[text(9)], [opening := text(2), wide, text(6)], [text(12)], [text(5), tall, text(4)]]
+    parts: list[list[Tensor | ImageFile]] = [
+        [text(9)],
+        [opening := text(2), wide, text(6)],
+        [text(12)],
+        [text(5), tall, text(4)],
+    ]
     if form == "trees":
         # One branch starts after an image, and one with an image. The first image also stands in a second place.
         parts[3:] = [opening, wide, text(5)], [opening, tall, text(4)], [text(3), wide, text(3)]

@@ -19,7 +19,7 @@ from nemo_sft.images.processor import ImageProcessor
 from nemo_sft.modeling import compat
 from nemo_sft.modeling.attention import attention_restored, has_packed_attention, switch_attention
 from nemo_sft.modeling.image_trial import image_fault, suits_a_plain_call
-from nemo_sft.modeling.limits import Form, Limit, length_limits, limit_broken, limit_passed
+from nemo_sft.modeling.limits import Form, Limit, forget_earlier_lengths, length_limits, limit_broken, limit_passed
 from nemo_sft.modeling.models import pretrained_part
 from nemo_sft.modeling.probing import probing
 from nemo_sft.modeling.terms import model_inputs, on_host
@@ -27,7 +27,10 @@ from nemo_sft.modeling.trials import CannotTry as CannotTry
 from nemo_sft.modeling.trials import pack_fault, padding_fault, quick_trials, require_causal, tree_fault
 from nemo_sft.tokenization.loading import images_of, load_tokenizer
 
-_CHOOSE = "Leave out `packing` in SFTModule or PackedTrainer, which then choose an exact way."
+_CHOOSE = (
+    "Leave out `packing` in SFTModule or PackedTrainer, which then choose an exact way. For that, Lightning's fit must "
+    "be given the DataModule, not its loader."
+)
 _PADDED_REMEDY = (
     f"{_CHOOSE} Elsewhere, train on padded rows: packing=False, or PaddingCollator in place of PackingCollator. "
     "A hybrid or recurrent model may pack once its optional kernels (causal-conv1d, mamba-ssm, "
@@ -145,6 +148,7 @@ class IsolationGuard:
             self._check_text(model, form, batch)
         if self.processor is not None or IMAGE_KEYS in batch:
             self._check_images(model, form, batch)
+        forget_earlier_lengths(model)
 
     def _check_images(self, model: nn.Module, form: Form, batch: BatchView) -> None:
         if (key := (id(model), form)) not in self._image_faults:

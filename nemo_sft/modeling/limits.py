@@ -66,6 +66,18 @@ def limit_broken(model: nn.Module, form: Form, batch: BatchView) -> Limit | None
     return next((limit for limit in near if cells and limit.changes(cells).any()), None)
 
 
+def forget_earlier_lengths(model: nn.Module) -> None:
+    """A dynamic rotary embedding keeps the scale of the longest sequence so far, until it is given a short one."""
+    config = config_of(model)
+    if not any((compat.rescaling(config, rotary) or (0, False))[1] for rotary in compat.rotary_settings(config)):
+        return
+    for module in model.modules():
+        if hasattr(module, "max_seq_len_cached") and (kinds := getattr(module, "rope_type", None)) is not None:
+            start = torch.zeros(1, 1, device=next(module.buffers()).device)
+            for settings in [{"layer_type": kind} for kind in kinds] if isinstance(kinds, dict) else [{}]:
+                module(start, start.long(), **settings)
+
+
 def config_of(model: nn.Module) -> object:
     """The text configuration of a model that may be inside any wrappers, or None."""
     configs = (text_config(module) for module in model.modules())

@@ -118,7 +118,7 @@ class ModelTrial:
             meet = facts.packing != "by_length" and (facts.packing or batch_size > 1)
             if limit is not None and meet and facts.has_examples_on_both_sides_of(limit):
                 raise PackingLeakError(
-                    f"This {name} cannot train on these examples with packing={facts.packing!r}: {cause}.\nPass "
+                    f"This {name} cannot train on these examples in {form}: {cause}.\nPass the trainer "
                     'packing="by_length" and no share_prefixes, which gives each longer example a batch to itself.'
                 )
             given = "share_prefixes" if facts.share_prefixes else "packing"
@@ -184,7 +184,7 @@ def announce(split: Split) -> None:
     if split.form is None or split.plan is None:
         return
     rules = split.plan.rules
-    size = f", {rules.batch_size} of up to {rules.capacity:,} tokens a batch" if not rules.pads else ""
+    size = f" of up to {rules.capacity:,} tokens, {rules.batch_size} in a batch" if not rules.pads else ""
     if rules.packing == "by_length":
         size = f" of like length, up to {rules.batch_size * (rules.capacity or 0):,} tokens a batch"
     line = f"Training on {split.form}{size}. {split.form.reason}"

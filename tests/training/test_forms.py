@@ -14,6 +14,7 @@ from nemo_sft import (
     Mixture,
     PackedTrainer,
     PackingLeakError,
+    PaddingCollator,
     SFTDataError,
     SFTModule,
     example_logprobs,
@@ -61,7 +62,7 @@ def test_the_examples_of_a_row_share_their_prefix(tmp_path, caplog, kind, source
     computed = sum(batch["tree_ids"].numel() for batch in run.batches)
     assert sum(len(examples[number]["input_ids"]) for number in toy.flat(run.steps)) > 1.6 * computed
     (line,) = said(caplog)
-    assert line.startswith("Training on trees, 1 of up to 96 tokens a batch. The examples of a row share")
+    assert line.startswith("Training on trees of up to 96 tokens, 1 in a batch. The examples of a row share")
 
 
 @pytest.mark.parametrize("kind", TRAINERS)
@@ -74,7 +75,7 @@ def test_rows_of_one_example_train_in_packs_with_packed_attention(tmp_path, capl
     assert (run.forms, run.model.config._attn_implementation) == ({"packs"}, "packed_sdpa")
     run.require_exact(network(), rows)
     assert said(caplog) == [
-        "Training on packs, 1 of up to 32 tokens a batch. This LlamaForCausalLM keeps the examples of a pack apart."
+        "Training on packs of up to 32 tokens, 1 in a batch. This LlamaForCausalLM keeps the examples of a pack apart."
     ]
 
 
@@ -121,6 +122,55 @@ def test_a_model_that_depends_on_length_is_exact(tmp_path, kind):
     for packing in (True, False):
         with pytest.raises(PackingLeakError, match='packing="by_length"'):
             Run(kind, tmp_path, network(**LONGROPE), mixed, size=2, packing=packing)
+
+
+@pytest.mark.parametrize("kind", TRAINERS)
+def test_dynamic_rotary_scaling_does_not_remember_an_earlier_batch(tmp_path, kind):
+    dynamic = {
+        "max_position_embeddings": 12,
+        "rope_scaling": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 8.0},
+    }
+    rows, reference = answers(10, longest=40), network(**dynamic)
+    run = Run(kind, tmp_path, network(**dynamic), rows, seq_length=64)
+
+    def afresh(module, inputs):
+        module.model.rotary_emb = type(module.model.rotary_emb)(module.config)
+
+    reference.register_forward_pre_hook(afresh)
+    run.require_exact(reference, rows)
+
+
+@pytest.mark.parametrize("kind", TRAINERS)
+def test_trying_a_new_model_leaves_every_layer_in_its_balancing_loss(tmp_path, kind):
+    experts = {
+        "num_hidden_layers": 3,
+        "output_router_logits": True,
+        "router_aux_loss_coef": 0.5,
+        "router_jitter_noise": 0.0,
+    }
+    rows, reference = answers(4), network("mixtral", **experts)
+    run = Run(kind, tmp_path, network("mixtral", **experts), rows, steps=1, seq_length=128)
+
+    reference(**PaddingCollator(toy.tokenizer())(rows)).loss.backward()
+    torch.optim.SGD(reference.parameters(), runs.LR).step()
+    toy.assert_same_weights(toy.weights(run.model), toy.weights(reference))
+
+
+@pytest.mark.parametrize("options", [{"packing": False}, {}, {"share_prefixes": True}])
+def test_neftune_gives_packs_the_noise_of_padded_rows(tmp_path, options):
+    rows, model, noise = answers(8), network(), []
+    arguments = runs.training_arguments(tmp_path, neftune_noise_alpha=5.0, per_device_train_batch_size=8)
+
+    def measure(module, inputs, kwargs):
+        if module.training:
+            noise.append((inputs[0] - model.model.embed_tokens.weight[ids[-1]]).abs().max().item())
+
+    ids = []
+    model.model.embed_tokens.register_forward_pre_hook(lambda _, inputs: ids.append(inputs[0]))
+    model.model.layers[0].register_forward_pre_hook(measure, with_kwargs=True)
+    PackedTrainer(model, arguments, None, rows, None, toy.tokenizer(), seq_length=256, **options).train()
+    longest = max(len(row["input_ids"]) for row in rows)
+    assert noise == [pytest.approx(5.0 / (longest * model.config.hidden_size) ** 0.5, rel=0.02)]
 
 
 @pytest.mark.parametrize("seed", range(8))

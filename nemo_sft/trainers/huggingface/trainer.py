@@ -35,7 +35,7 @@ from nemo_sft.modeling.compat import StepsAnEpoch, splits_the_model, unsupported
 from nemo_sft.modeling.images import running
 from nemo_sft.modeling.loss import batch_loss, term_losses
 from nemo_sft.modeling.models import default_arguments, train_new_tokens, train_rows_as_saved, trainers_model
-from nemo_sft.modeling.terms import divisor, has_weights, move_batch, terms_of, total_weight
+from nemo_sft.modeling.terms import divisor, has_weights, move_batch, on_host, terms_of, total_weight
 from nemo_sft.modeling.tower_passes import even_pass
 from nemo_sft.modeling.towers import freeze_towers, has_towers
 from nemo_sft.packing.schedule import Geometry
@@ -396,6 +396,8 @@ class PackedTrainer(ReloadingTrainer):
                     run.throughput.add(delivery.step)
 
     def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
+        if self.args.neftune_noise_alpha:
+            _scale_neftune(self.model, inputs, self.args.neftune_noise_alpha)
         return super().training_step(model, move_batch(inputs, self.args.device), num_items_in_batch)
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
@@ -598,6 +600,16 @@ def _layout_of(collator: object, tokenizer: LoadedTokenizer | None, pad_to_multi
 def _single(split: Any) -> Any:
     """Trainer would take `{"source": ..., **options}` for several named data sets."""
     return as_source_spec(split) if isinstance(split, Mapping) and "source" in split else split
+
+
+def _scale_neftune(model: nn.Module, batch: Mapping[str, Any], alpha: float) -> None:
+    """NEFTune's noise falls with a row's width. A pack gets the noise that its examples would as padded rows."""
+    if (positions := batch.get("tree_depths", batch.get("position_ids"))) is not None and len(terms := terms_of(batch)):
+        longest = int(on_host(positions).flatten()[terms.cells].max()) + 2
+        alpha *= math.sqrt(positions.shape[-1] / longest)
+    for module in model.modules():
+        if "neftune_noise_alpha" in vars(module):
+            module.neftune_noise_alpha = alpha  # type: ignore[assignment]
 
 
 def _train_rows_of_checkpoint(model: Any, checkpoint: Path) -> None:

@@ -191,7 +191,8 @@ class SavingModule(LightningModule):
                     "loaded by name. Make it again, and pass it to save_pretrained as tokenizer=."
                 )
             if self._saved_image_settings and (images := getattr(tokenizer, "image_processor", None)):
-                tokenizer.image_processor = type(images).from_dict(json.loads(self._saved_image_settings))
+                trained_with = type(images).from_dict(json.loads(self._saved_image_settings))
+                tokenizer.image_processor = trained_with  # type: ignore[union-attr]
         return data or TrainingData({}), tokenizer
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:

@@ -97,7 +97,7 @@ def check_sources(
     held_out = val or (sources if val_split else [])
     entries += [_CheckedSource(source, "validation", options.but(split=val_split)) for source in held_out]
     pipeline = Pipeline(load_tokenizer(tokenizer, trust_remote_code=trust_remote_code), options)
-    facts = None if model is None else examine(model, trust_remote_code, options.seq_length)
+    facts = None if model is None else examine(model, trust_remote_code, options.seq_length, pipeline.tokenizer.images)
 
     with closing(TokenSpool()) as spool:
         for entry in entries:
@@ -114,6 +114,7 @@ def check_sources(
     findings += _row_findings(train, validation, options)
     findings += serving_findings(train.accounts.serving, everything.highest_id, pipeline, facts, tokenizer)
     if facts:
+        facts = facts.with_images() if everything.has_images else facts
         findings += facts.findings(everything.highest_id, int(kept["length"].max(initial=0)))
     lengths = distribution(uncut["length"]) if len(uncut) else None
     samples = _samples(entries[: len(sources)])
@@ -152,6 +153,7 @@ class _Totals:
     rows_read: int = 0
     rows_kept: int = 0
     highest_id: int = 0
+    has_images: bool = False
     # The reports, without their lists of rows.
     accounts: Report = field(default_factory=Report)
     fast_path_failed: bool = False
@@ -172,6 +174,7 @@ class _Totals:
             total.rows_read += part.rows_read
             total.rows_kept += part.rows_kept
             total.highest_id = max(total.highest_id, part.highest_id)
+            total.has_images |= part.has_images
             total.accounts = Report.merge([total.accounts, part.accounts])
             total.fast_path_failed |= part.fast_path_failed
             total.kept += part.kept
@@ -367,6 +370,7 @@ class _ChunkTask:
             groups=_groups(outcomes),
             first_rows=list(islice(((each.origin, each.row) for each in outcomes if each.kept), _FIRST_ROWS_KEPT)),
         )
+        totals.has_images = any(examples.images or ())
         return totals, examples.keys
 
     def _measure(self, examples: Examples) -> np.ndarray:

@@ -5,10 +5,12 @@ Where no model is given, the configuration that is stored with the tokenizer sta
 
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from nemo_sft.audit.findings import Finding
 from nemo_sft.core.errors import OptionError, PackingLeakError
+from nemo_sft.images.processor import ImageProcessor
 from nemo_sft.pipeline.pipeline import Pipeline
 from nemo_sft.pipeline.serving_needs import ServingNeeds
 from nemo_sft.serving.stops import (
@@ -37,6 +39,11 @@ class ModelFacts(NamedTuple):
     stops: list[int] | None = None
     # Why it cannot share prefixes, if it cannot.
     no_trees: str | None = None
+    # Why its packs are wrong once they hold images, if they are.
+    image_leak: str | None = None
+
+    def with_images(self) -> "ModelFacts":
+        return self._replace(leak=self.leak or self.image_leak)
 
     def findings(self, highest_id: int, longest: int) -> list[Finding]:
         findings = [Finding.about(self.name, "packing_leak", self.leak)] if self.leak else []
@@ -49,13 +56,16 @@ class ModelFacts(NamedTuple):
         return findings
 
 
-def examine(model: Any, trust_remote_code: bool, seq_length: int | None) -> ModelFacts:
+def examine(
+    model: Any, trust_remote_code: bool, seq_length: int | None, processor: ImageProcessor | None
+) -> ModelFacts:
     """Probe a model, which is loaded already, or is a hub name or a folder."""
     # Imported here because a check without a model needs no torch.
     import torch
 
-    from nemo_sft.modeling.isolation import check_isolation, why_no_trees
+    from nemo_sft.modeling.isolation import CannotTry, check_isolation, why_no_images, why_no_trees
     from nemo_sft.modeling.models import embedding_count
+    from nemo_sft.modeling.towers import has_towers
 
     if isinstance(model, str | os.PathLike):
         with loading("model", path := os.path.expanduser(model)):
@@ -75,7 +85,14 @@ def examine(model: Any, trust_remote_code: bool, seq_length: int | None) -> Mode
     context = getattr(config, "max_position_embeddings", None)
     cause = why_no_trees(model, seq_length or 1, seq_length or 1)
     no_trees = cause and f"This {type(model).__name__} cannot share prefixes: {cause}."
-    return ModelFacts(name, leak, embeddings, context, stops_of(model), no_trees)
+    image_leak = None
+    if processor is not None and leak is None and has_towers(model):
+        with suppress(
+            CannotTry, OptionError
+        ):  # A processor that cannot give images is named with the rows that have one.
+            if cause := why_no_images(model, "packs", processor, packed_attention=True):
+                image_leak = f"This {type(model).__name__} cannot train on packed batches: {cause}."
+    return ModelFacts(name, leak, embeddings, context, stops_of(model), no_trees, image_leak)
 
 
 def _load(name: str, trust_remote_code: bool) -> Any:

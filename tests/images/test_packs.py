@@ -16,6 +16,7 @@ from nemo_sft import (
     PaddingCollator,
     SFTDataModule,
     SFTModule,
+    check_dataset,
     check_isolation,
     example_logprobs,
     make_sft_dataset,
@@ -270,6 +271,17 @@ def test_a_model_whose_image_packs_are_wrong_trains_on_padded_rows(trainer, tmp_
     _, step = fit(trainer, tmp_path, with_a_mark_after_the_first_image(), "llava")
     assert re.search("Training on padded rows.*with images", log.text)
     assert_step(step, one_by_one(with_a_mark_after_the_first_image(), tiny_processor("llava"), CHATS))
+
+
+def test_a_check_tries_the_model_with_images_if_the_data_has_any():
+    def leaks(model, data):
+        return [each.kind for each in check_dataset(data, tiny_processor("llava"), model=model).findings].count(
+            "packing_leak"
+        )
+
+    text = [{"question": "Which pot?", "answer": "Clay."}]
+    assert leaks(with_a_mark_after_the_first_image(), rows()) == 1
+    assert leaks(with_a_mark_after_the_first_image(), text) == leaks(tiny_model("llava"), rows()) == 0
 
 
 def test_gemma_without_packed_attention_is_not_packed_wrongly(tmp_path):

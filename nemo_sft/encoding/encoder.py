@@ -102,6 +102,12 @@ class Encoder:
             if not conversation.prefers_chat:  # The readers check the others.
                 require_requests(conversation.messages)
             return self.chat.drafts(self.chat.settled(conversation), cuts_early=self.options.fast and not with_uncut)
+        if conversation.images and self.chat and self.options.chat is None:
+            raise RowError(
+                "it has an image, and its prompt is in the chat template's form already. Only the template can place "
+                "an image: give the request's own words, without control tokens.",
+                "control_token",
+            )
         if conversation.plain is None:
             raise RowError(
                 "it is a conversation, which needs a chat template. "

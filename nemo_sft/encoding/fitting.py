@@ -168,6 +168,15 @@ class Fitter:
             # An image goes whole, with the token that opens it. No example ends in a slot, which a shift would lose.
             if len(left) > limit and start - 1 <= left[limit - 1] < end:
                 limit = max(int(left.searchsorted(start - 1)), 1)
+        if authored and len(left) > limit:
+            lost = next((number for number, image in enumerate(images) if image.end > left[limit]), None)
+            if lost is not None and not _has_reply_before_image(authored.draft.conversation.messages, lost):
+                raise RowError(
+                    "its request's image does not fit in seq_length, so no reply would be left. Raise it to "
+                    f'{len(ids)}, give the processor a smaller size, or pass on_unsupervised="drop". In an SFTConfig, '
+                    "that setting is max_length.",
+                    "no_supervision",
+                )
         notes = [*notes, "truncated"]
         if whole.authored and authored and _loses_replies(whole.authored, authored, int(left[:limit][-1])):
             notes.append("replies_cut_off")
@@ -256,6 +265,12 @@ def _lacks_latest_image(messages: Sequence[Message], start: int, kept: Conversat
     """Whether what is kept lacks the last image before the first reply from `start` on, which may be about it."""
     reply = next((at for at in range(start, len(messages)) if messages[at].role == "assistant"), len(messages))
     return not set(numbers_in(messages[:reply])[-1:]).issubset(numbers_in(kept.messages))
+
+
+def _has_reply_before_image(messages: Sequence[Message], image: int) -> bool:
+    """`image` counts the messages' images from 0."""
+    first_reply = next((at for at, message in enumerate(messages) if message.role == "assistant"), len(messages))
+    return len(numbers_in(messages[:first_reply])) <= image
 
 
 def _has_earlier_reply(conversation: Conversation) -> bool:

@@ -341,7 +341,7 @@ def _fault(field: UnusedField) -> str | None:
     """What would be trained wrongly without this field, and how to mend that. None if nothing is known to be."""
     if "image" in field.traits or ("image's name" in field.traits and not _IMAGES.isdisjoint(_name_words(field.name))):
         return (
-            "holds images, and the replies would be trained without them. Pass a processor as the tokenizer, and "
+            "holds images, and the replies would be trained without them. With a processor as the tokenizer, pass "
             f"columns={json.dumps({'images': field.name})}; join several such columns with a transform."
         )
     if field.place == "message key":

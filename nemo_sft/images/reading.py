@@ -27,7 +27,8 @@ _BARE_BASE64 = re.compile(r"(/9j/|iVBOR|R0lGOD|UklGR)[A-Za-z0-9+/_\s-]{30,}=*\s*
 _FILE_NAME = re.compile(r".*\.(jpe?g|png|gif|webp|bmp|tiff?|avif)", re.IGNORECASE)
 # LLaVA's. The line breaks beside it are that format's separators, and a template writes its own.
 _TYPED_MARK = re.compile(r"(?:\r?\n)?<image>(?:\r?\n)?")
-_MARK_APART = re.compile(r"^<image>\r?$", re.MULTILINE)
+# In a row without images, the word within a sentence is only text.
+_MARK_APART = re.compile(r"^<image>\r?$|\A\s*<image>|<image>\s*\Z", re.MULTILINE)
 
 # A path or URL, a file's content, or a PIL image.
 Source = Any
@@ -149,7 +150,7 @@ def place_images(conversation: Conversation, in_parts: Sequence[Source], listed:
     if len(numbers_in(asking)) < len(sources):
         raise RowError("a reply holds an image, which no model can be trained to write. Move it to a request.", "media")
     # Only a chat template has a place for an image.
-    conversation.images, conversation.prefers_chat = sources, True
+    conversation.images = sources
     conversation.plain = conversation.passage = conversation.write_prompt = None
 
 

@@ -172,6 +172,18 @@ def _adapter_problems(
             "model. Save with merge=True for a folder that serves as it is, or load AutoTokenizer and GenerationConfig "
             "from the adapter's folder and pass them on."
         )
+    if _changes_images(model, tokenizer):
+        yield (
+            f"The adapter in {folder} was trained with other image settings than its base model's, which `pipeline` "
+            "would use. Save with merge=True, or pass it processor=AutoProcessor.from_pretrained(folder)."
+        )
+
+
+def _changes_images(model: Any, processor: Any) -> bool:
+    if (own := getattr(processor, "image_processor", None)) is None:
+        return False
+    stored = getattr(_stored_tokenizer(model), "image_processor", None)
+    return stored is not None and stored.to_json_string() != own.to_json_string()
 
 
 def gathered_state(root: nn.Module, *, keep: bool) -> dict[str, Tensor]:

@@ -47,7 +47,7 @@ def test_a_batch_holds_its_examples_and_each_prefix_once(rows, multiple):
     ],
 )
 def test_reading_a_tree_as_sequences_raises(misuse):
-    with pytest.raises(OptionError, match=r"share_prefixes=True.*token_mean_loss"):
+    with pytest.raises(OptionError, match=r"token_mean_loss.*share_prefixes=False"):
         misuse(tree_batch(CASES["copies"]))
 
 

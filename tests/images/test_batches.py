@@ -252,6 +252,28 @@ def test_an_image_that_cannot_fit_stops_the_run(qwen):
         make_prompt_dataset(ROWS[:1], qwen, 16)
 
 
+@pytest.mark.parametrize("overflow", ["truncate", "cut"])
+def test_a_cut_that_leaves_only_the_words_before_an_image_stops_the_run(qwen, overflow):
+    with pytest.raises(NoSupervisionError, match=r"row 0.*image does not fit.*Raise it to"):
+        make_sft_dataset(ROWS[:1], qwen, 16, loss_on="full", overflow=overflow)
+
+
+@pytest.mark.filterwarnings("ignore:.*cut to fit")
+def test_a_long_prompt_keeps_the_exchange_with_its_last_image(qwen):
+    later = [each for number in range(6) for each in (ask(f"Question {number}?"), say(f"Answer {number}."))]
+    kept = [*CHATS[0], *later[-2:]]
+    (expected,) = make_prompt_dataset([{"messages": kept}], qwen)
+    (prompt,) = make_prompt_dataset([{"messages": [*CHATS[0], *later]}], qwen, len(expected["input_ids"]) + 2)
+    assert (prompt["input_ids"], len(prompt["image_slots"])) == (expected["input_ids"], 1)
+
+
+def test_a_prompt_in_the_template_s_form_is_not_wrapped_again(qwen):
+    row = {"prompt": "<|im_start|>user\n<image>Q<|im_end|>\n<|im_start|>assistant\n", "completion": "a"}
+    for make in (make_sft_dataset, make_prompt_dataset):
+        with pytest.raises(SFTDataError, match=r"row 0.*in the chat template's form already"):
+            make([row | {"image": picture(0)}], qwen)
+
+
 # Batches that would lack their pixels
 
 

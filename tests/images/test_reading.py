@@ -264,6 +264,8 @@ def test_data_after_a_jpeg_s_end_is_no_fault(qwen):
         (llava("<image><image>What?", image="cat.png"), "mark 2 images, but the column 'image' holds 1"),
         (llava("<image>What?", images=["cat.png", "dog.png"]), "mark 1 image, but the column 'images' holds 2"),
         (llava("<image>\nWhat?", image=None), "mark 1 image, but the column 'image' holds 0"),
+        (chat("<image>What?", images=[]), "mark 1 image, but the column 'images' holds 0"),
+        (chat("What?<image>", images=None), "mark 1 image, but the column 'images' holds 0"),
         (chat([{"type": "image"}, TEXT]), "mark 1 image, but the row holds 0"),
         (chat([{"type": "image"}, TEXT], images=["cat.png"] * 2), "mark 1 image, but the column 'images' holds 2"),
         (vqa(7), "'image' must be a path"),

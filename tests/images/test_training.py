@@ -210,6 +210,15 @@ def test_the_saved_folder_has_the_processor_and_the_template_that_were_trained(s
     assert served(text=chat, max_new_tokens=2)[0]["generated_text"][-1]["role"] == "assistant"
 
 
+@pytest.mark.parametrize("changed", [False, True])
+def test_an_adapter_with_image_settings_of_its_own_is_warned_of(stored, changed, tmp_path, recwarn):
+    processor = AutoProcessor.from_pretrained(stored)
+    processor.image_processor.do_image_splitting ^= changed
+    options = {"processing_class": processor, "peft_config": LoraConfig(**ALL_LINEAR)}
+    training.packed_trainer(tmp_path / "saved", "idefics3", rows("01"), stored, **options).save_model()
+    assert any("other image settings" in str(each.message) for each in recwarn) == changed
+
+
 @pytest.mark.parametrize("streaming", [False, True])
 def test_workers_make_the_pixels(streaming, monkeypatch):
     def batches(**options):

@@ -51,6 +51,7 @@ def test_each_kind_of_output_layer_is_exact_and_tiled(head):
     model, signs = HEADS[head](), torch.tensor([0.5, -2.0])
     assert assert_exact(model).most_cells <= TILE
     expected = with_gradients(model, logprobs_written_out(model) @ signs)
+    example_logprobs(model, LABELLED)  # The first call tries the model.
     with Wide() as wide:
         torch.testing.assert_close(with_gradients(model, example_logprobs(model, LABELLED) @ signs), expected, **CLOSE)
     assert wide.most_cells <= TILE

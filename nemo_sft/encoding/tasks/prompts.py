@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import cache, cached_property, partial
-from itertools import pairwise
+from itertools import chain, pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -34,7 +34,7 @@ from nemo_sft.encoding.tasks.bridge import BridgeTask
 from nemo_sft.encoding.weights import is_trained, parts_of
 from nemo_sft.formats.prompts import read_prompt
 from nemo_sft.formats.values import is_missing
-from nemo_sft.images.marks import MARK
+from nemo_sft.images.marks import MARK, numbers_in
 
 # Whitespace that ends a plain prompt is tokenised by what follows it. This stands for any completion.
 _ANY_COMPLETION = "the"
@@ -289,7 +289,11 @@ def _step_starts(messages: Messages) -> list[int]:
 
 
 def _latest(messages: Messages, edges: Sequence[int], count: int) -> Messages:
-    return [*messages[: edges[0]], *messages[edges[-count] :]]
+    """The opening, the last `count` of the parts that start at `edges`, and the part that has the last image."""
+    parts = [messages[start:end] for start, end in pairwise([*edges, len(messages)])]
+    shown = max((number for number, part in enumerate(parts) if numbers_in(part)), default=None)
+    kept = (part for number, part in enumerate(parts) if number >= len(parts) - count or number == shown)
+    return [*messages[: edges[0]], *chain.from_iterable(kept)]
 
 
 def _longest(messages: Messages, roles: Collection[str]) -> int:

@@ -14,6 +14,7 @@ from nemo_sft.core.arrays import offsets_of
 from nemo_sft.core.errors import OptionError
 from nemo_sft.core.examples import Examples
 from nemo_sft.modeling.limits import config_of
+from nemo_sft.modeling.quantised import tokens_rounded_apart
 
 _HALF = (torch.float16, torch.bfloat16)
 KERNEL_FAULT = (
@@ -43,7 +44,9 @@ class Probe:
     @property
     def precise(self) -> bool:
         """Whether arithmetic is true float32. Accelerators may round float32 products to 10 bits."""
-        halved = torch.is_autocast_enabled("cpu") or any(weight.dtype in _HALF for weight in self.model.parameters())
+        halved = torch.is_autocast_enabled("cpu") or any(
+            weight.dtype in (*_HALF, torch.int8) for weight in self.model.parameters()
+        )
         # Accelerate turns autocast on inside `forward`, and marks the model so.
         return self.device.type == "cpu" and not halved and not hasattr(self.model, "_original_forward")
 
@@ -109,6 +112,7 @@ def probing(model: nn.Module, kind: type[Probe] = Probe) -> Iterator[Any]:
             torch.inference_mode(False),
             torch.no_grad(),
             _gathered(probe.model),
+            tokens_rounded_apart(probe.model),
             torch.autocast("cuda", torch.bfloat16) if autocast else nullcontext(),
         ):
             yield probe

@@ -1,7 +1,8 @@
 """Quantised models: which can be trained, and their layers in floating point."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -89,6 +90,18 @@ def forget_quantisation(model: Any) -> None:
         if isinstance(module, transformers.PreTrainedModel):
             for name in ("quantization_config", "_pre_quantization_dtype"):
                 vars(module.config).pop(name, None)
+
+
+@contextmanager
+def tokens_rounded_apart(model: nn.Module) -> Iterator[None]:
+    """LLM.int8 chooses its outlier columns over a whole batch. In a trial, that rounding would pass for a leak."""
+    states = (vars(module).get("state") for module in model.modules())
+    with ExitStack() as restore:
+        for state in states:
+            if state is not None and (threshold := getattr(state, "threshold", 0)):
+                restore.callback(setattr, state, "threshold", threshold)
+                state.threshold = 0.0
+        yield
 
 
 def is_quantised(weight: Tensor) -> bool:

@@ -28,7 +28,7 @@ def columns(dataset):
 def predictions_read(rows, **options):
     shifted = options.get("mask_alignment") == "shifted"
     examples = [example for each in rows for example in read_examples(each, Options(**options), shifted=shifted)[0]]
-    return predictions((ids.tolist(), trained.tolist()) for ids, trained in examples)
+    return predictions((ids.tolist(), trained.tolist()) for ids, trained, _ in examples)
 
 
 @pytest.mark.parametrize(("pack", "options"), [(PACK, {}), (ALIGNED_PACK, {"mask_alignment": "aligned"})])
@@ -72,7 +72,7 @@ def test_aligned_packs_are_read_back_without_their_padding(tmp_path, monkeypatch
         assert not any(count % multiple for count in cells)
     options = Options(mask_alignment=alignment)
     read = [example for pack in packs for example in read_examples(pack, options, shifted=False)[0]]
-    found = sorted((ids.tolist(), trained.tolist()[1:]) for ids, trained in read)
+    found = sorted((ids.tolist(), trained.tolist()[1:]) for ids, trained, _ in read)
     assert found == sorted((ids, trained[1:]) for ids, trained in examples)
     # As Bridge does, reading no seq_lens.
     assert predictions_read([pack | {"seq_lens": None} for pack in packs], mask_alignment=alignment) == predictions(

@@ -39,6 +39,17 @@ def logits(model):
         return model.train()(IDS.to(model.device)).logits.float().cpu()
 
 
+def test_a_model_in_8_bits_packs_although_its_outliers_depend_on_the_batch(tmp_path):
+    options = {
+        "quantization_config": bitsandbytes(load_in_8bit=True, llm_int8_threshold=2.0),
+        "peft_config": LoraConfig(**LORA),
+    }
+    trainer = base.trainer(tmp_path, CHATS, base.stored(tmp_path / "base"), 1, chat_template=CHATML, **options)
+    trainer.train()
+    assert "seq_idx" in next(iter(trainer.get_train_dataloader()))
+    assert {module.state.threshold for module in trainer.model.modules() if "state" in vars(module)} == {2.0}
+
+
 def assert_merged(folder, trained, before, tolerance=1e-4):
     saved = AutoModelForCausalLM.from_pretrained(folder)
     assert "quantization_config" not in json.loads(Path(folder, "config.json").read_text())

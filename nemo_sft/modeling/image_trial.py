@@ -24,7 +24,7 @@ from nemo_sft.core.examples import Example, Examples, ImageFile, PlacedImage
 from nemo_sft.images.processor import ImageProcessor
 from nemo_sft.modeling.attention import attention_name, has_packed_attention
 from nemo_sft.modeling.images import rope_index_of, running, two_way_windows
-from nemo_sft.modeling.limits import Form, config_of
+from nemo_sft.modeling.limits import FormName, config_of
 from nemo_sft.modeling.models import core_model, pretrained_part
 from nemo_sft.modeling.probing import (
     fewer_layers,
@@ -45,7 +45,7 @@ _FLOAT32_TOLERANCE, _HALF_TOLERANCE = 1e-3, 0.3
 _faults: WeakKeyDictionary[nn.Module, dict[tuple, str | None]] = WeakKeyDictionary()
 
 
-def image_fault(model: nn.Module, form: Form, processor: ImageProcessor, *, afresh: bool = False) -> str | None:
+def image_fault(model: nn.Module, form: FormName, processor: ImageProcessor, *, afresh: bool = False) -> str | None:
     """What is wrong with the model's batches of this form when they have images, if anything.
 
     The answer is kept while the model has the same device, precision, attention and sharding, unless asked `afresh`.
@@ -161,14 +161,14 @@ def _picture(width: int, height: int) -> ImageFile:
     return ImageFile(xxhash.xxh3_128_hexdigest(file.getvalue()), width, height, None, file.getvalue())
 
 
-def _in_whole_model(probe: _ImageProbe, form: Form, processor: ImageProcessor) -> str | None:
+def _in_whole_model(probe: _ImageProbe, form: FormName, processor: ImageProcessor) -> str | None:
     try:
         return _find_fault(probe, form, processor)
     except CannotTry as error:
         return None if form == "padded rows" else str(error)
 
 
-def _find_fault(probe: _ImageProbe, form: Form, processor: ImageProcessor) -> str | None:
+def _find_fault(probe: _ImageProbe, form: FormName, processor: ImageProcessor) -> str | None:
     (wide, tall), text = (_picture(*size) for size in _SIZES), probe.tokens
     # The text after the first image stands where a mask that ignores boundaries would put that image again.
     parts: list[list[Tensor | ImageFile]] = [

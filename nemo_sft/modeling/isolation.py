@@ -19,7 +19,7 @@ from nemo_sft.images.processor import ImageProcessor
 from nemo_sft.modeling import compat
 from nemo_sft.modeling.attention import attention_restored, has_packed_attention, switch_attention
 from nemo_sft.modeling.image_trial import image_fault, suits_a_plain_call
-from nemo_sft.modeling.limits import Form, Limit, forget_earlier_lengths, length_limits, limit_broken, limit_passed
+from nemo_sft.modeling.limits import FormName, Limit, forget_earlier_lengths, length_limits, limit_broken, limit_passed
 from nemo_sft.modeling.models import pretrained_part
 from nemo_sft.modeling.probing import probing
 from nemo_sft.modeling.terms import model_inputs, on_host
@@ -37,14 +37,14 @@ _PADDED_REMEDY = (
     "flash-linear-attention) are installed and it is on a GPU."
 )
 _TREE_REMEDY = "Pass share_prefixes=False. If the model is then refused plain packs too, leave out `packing` as well."
-_IMAGE_REMEDIES: dict[Form, str] = {
+_IMAGE_REMEDIES: dict[FormName, str] = {
     "trees": _TREE_REMEDY,
     "packs": f"{_CHOOSE} Elsewhere, call use_packed_attention(model), which some models' images need; or train on "
     "padded rows: packing=False, or PaddingCollator in place of PackingCollator.",
     "padded rows": f"{_CHOOSE} Elsewhere, give it one example a batch, with no padding.",
 }
 _LAID_OUT = "it lays out positions or masks by its images, and would do so for a whole row and not for each example"
-_REFUSALS: dict[Form, str] = {
+_REFUSALS: dict[FormName, str] = {
     "trees": "cannot share prefixes",
     "packs": "cannot train on packed batches",
     "padded rows": "cannot train on padded batches",
@@ -91,7 +91,7 @@ def most_tokens_together(model: nn.Module) -> tuple[int, str] | None:
 
 
 def why_no_images(
-    model: nn.Module, form: Form, processor: ImageProcessor, *, packed_attention: bool = False
+    model: nn.Module, form: FormName, processor: ImageProcessor, *, packed_attention: bool = False
 ) -> str | None:
     """Why batches of this form, which are exact for text, would be inexact with images. As `why_no_packs` otherwise."""
     with attention_restored(model):
@@ -136,9 +136,9 @@ class IsolationGuard:
     def __init__(self) -> None:
         # Set on every rank where the data is known to have images, since a rank's first batch may have none.
         self.processor: ImageProcessor | None = None
-        self._image_faults: dict[tuple[int, Form], str | None] = {}
+        self._image_faults: dict[tuple[int, FormName], str | None] = {}
         # The fault of each model and form that has been tried. One that is raised at once is not kept.
-        self._faults: dict[tuple[int, Form], str | None] = {}
+        self._faults: dict[tuple[int, FormName], str | None] = {}
 
     @torch.compiler.disable
     def __call__(self, model: nn.Module, batch: BatchView) -> None:
@@ -150,7 +150,7 @@ class IsolationGuard:
             self._check_images(model, form, batch)
         forget_earlier_lengths(model)
 
-    def _check_images(self, model: nn.Module, form: Form, batch: BatchView) -> None:
+    def _check_images(self, model: nn.Module, form: FormName, batch: BatchView) -> None:
         if (key := (id(model), form)) not in self._image_faults:
             if (processor := self.processor or batch[IMAGE_KEYS].processor) is None:
                 raise OptionError(
@@ -163,7 +163,7 @@ class IsolationGuard:
         if IMAGE_KEYS in batch or ("pixel_values" in batch and (form != "padded rows" or not _is_one_example(batch))):
             raise _refusal(model, form, fault, _IMAGE_REMEDIES[form])
 
-    def _check_text(self, model: nn.Module, form: Form, batch: BatchView) -> None:
+    def _check_text(self, model: nn.Module, form: FormName, batch: BatchView) -> None:
         if (key := (id(model), form)) not in self._faults:
             self._faults[key] = self._try(model, form, batch)
             # Autocast would go on using the weights that it cast while gradients were off.
@@ -173,7 +173,7 @@ class IsolationGuard:
             raise _refusal(model, form, fault, f"{_CHOOSE} Elsewhere, give it one example a batch, with no padding.")
 
     @staticmethod
-    def _try(model: nn.Module, form: Form, batch: BatchView) -> str | None:
+    def _try(model: nn.Module, form: FormName, batch: BatchView) -> str | None:
         if form == "packs":
             _check_packs(model, [key for key, value in model_inputs(batch).items() if value is not None])
         # A module of the user's own may need more than token ids, or have no embedding to take them from.
@@ -211,7 +211,7 @@ def require_within_limits(model: nn.Module, batch: BatchView) -> None:
         raise _refusal(model, form, f"{limit.cause}, which this batch passes", _limit_remedy(limit, form))
 
 
-def _form_of(batch: BatchView) -> Form:
+def _form_of(batch: BatchView) -> FormName:
     return "trees" if is_tree(batch) else "packs" if _is_packed(batch) else "padded rows"
 
 
@@ -250,7 +250,7 @@ def _check_image_packs(model: nn.Module, given: Any) -> None:
         raise _refusal(model, "packs", fault, remedy)
 
 
-def _limit_remedy(limit: Limit, form: Form) -> str:
+def _limit_remedy(limit: Limit, form: FormName) -> str:
     choose = _CHOOSE.replace("`packing`", "share_prefixes and `packing`") if form == "trees" else _CHOOSE
     if "padded rows" in limit.forms:
         other = "give each longer example a batch of its own, with no padding"
@@ -259,6 +259,6 @@ def _limit_remedy(limit: Limit, form: Form) -> str:
     return f"{choose} Elsewhere, use a seq_length of at most {limit.tokens:,}, or {other}."
 
 
-def _refusal(model: nn.Module, form: Form, cause: str, *remedies: str) -> PackingLeakError:
+def _refusal(model: nn.Module, form: FormName, cause: str, *remedies: str) -> PackingLeakError:
     name = type(pretrained_part(model) or model).__name__
     return PackingLeakError("\n".join([f"This {name} {_REFUSALS[form]}: {cause}.", *remedies]))

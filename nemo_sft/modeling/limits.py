@@ -15,8 +15,8 @@ from nemo_sft.modeling import compat
 from nemo_sft.modeling.models import text_config
 from nemo_sft.modeling.terms import example_starts, on_host, terms_of
 
-Form = Literal["trees", "packs", "padded rows"]
-_ALL_FORMS: tuple[Form, ...] = get_args(Form)
+FormName = Literal["trees", "packs", "padded rows"]
+_ALL_FORMS: tuple[FormName, ...] = get_args(FormName)
 
 
 class Cells(NamedTuple):
@@ -36,7 +36,7 @@ class Limit(NamedTuple):
     tokens: int
     # What may have up to `tokens` tokens.
     of: Literal["example", "row"]
-    forms: tuple[Form, ...]
+    forms: tuple[FormName, ...]
     effect: str
     # True for each cell or example that the effect changes.
     changes: Callable[[Cells], Tensor]
@@ -46,19 +46,19 @@ class Limit(NamedTuple):
         return f"{self.effect} beyond {self.tokens:,} tokens"
 
 
-def length_limits(model: nn.Module, form: Form) -> list[Limit]:
+def length_limits(model: nn.Module, form: FormName) -> list[Limit]:
     """The model's limits in batches of this form, lowest first."""
     limits = (limit for limit in _limits(config_of(model)) if form in limit.forms)
     return sorted(limits, key=lambda limit: limit.tokens)
 
 
-def limit_passed(model: nn.Module, form: Form, width: int | None, longest: int) -> Limit | None:
+def limit_passed(model: nn.Module, form: FormName, width: int | None, longest: int) -> Limit | None:
     """A limit that rows of `width` cells (None: any number), with examples of up to `longest` tokens, may pass."""
     sizes = {"example": longest, "row": float("inf") if width is None else width}
     return next((limit for limit in length_limits(model, form) if sizes[limit.of] > limit.tokens), None)
 
 
-def limit_broken(model: nn.Module, form: Form, batch: BatchView) -> Limit | None:
+def limit_broken(model: nn.Module, form: FormName, batch: BatchView) -> Limit | None:
     """A limit that makes this very batch inexact. Only the host's copy of the batch is read."""
     # A tree leaves out each example's last token.
     near = [limit for limit in length_limits(model, form) if batch["input_ids"].shape[-1] >= limit.tokens]

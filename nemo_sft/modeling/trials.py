@@ -20,7 +20,7 @@ from nemo_sft.batching.layouts import Batch
 from nemo_sft.core.errors import PackingLeakError
 from nemo_sft.modeling import compat
 from nemo_sft.modeling.attention import known_boundaries
-from nemo_sft.modeling.limits import Form, config_of, length_limits
+from nemo_sft.modeling.limits import FormName, config_of, length_limits
 from nemo_sft.modeling.models import is_flat_or_partitioned
 from nemo_sft.modeling.probing import (
     Probe,
@@ -221,12 +221,15 @@ def _padded_rows_fault(probe: _PaddedRows, width: int) -> str | None:
 
 
 def _require_causal(probe: _PaddedRows, sequence: Tensor) -> None:
-    """Gradients are no evidence here: the scan kernels of causal models need not give exact zeros."""
+    """Both signs must show. Scan kernels need not give gradients of exactly zero, and FP8 rounds by a whole tensor."""
     start, end = sequence.tensor_split([len(sequence) // 3])
     rows, others = [[start, end]], [[start, probe.tokens(len(end))]]
     # Other outputs may hold a score for each key, before any mask.
     size = getattr(config_of(probe.model), "hidden_size", None)
-    if _change_neighbours(probe, rows, others, (0, slice(len(start))), size)[1]:
+    watched = (0, slice(len(start)))
+    if not _change_neighbours(probe, rows, others, watched, size)[1]:
+        return
+    if (measured := _follow_gradients(probe, rows, watched, shared=0)) is None or measured[1]:
         raise PackingLeakError(
             f"This {type(probe.model).__name__} cannot be trained to predict the next token: a token's logits depend "
             "on the tokens after it, so it would see its own targets.\nLoad it as a decoder, for example with "
@@ -237,7 +240,7 @@ def _require_causal(probe: _PaddedRows, sequence: Tensor) -> None:
 # The long trial
 
 
-def _long_trial(probe: Any, form: Form, find_fault: Callable[[Any, int], str | None]) -> str | None:
+def _long_trial(probe: Any, form: FormName, find_fault: Callable[[Any, int], str | None]) -> str | None:
     """Its size goes by the model alone, so that all ranks run the same, and the verdict holds for any batch."""
     if (width := _long_width(probe.model, form)) < 2 * _SHORT:
         return None
@@ -259,7 +262,7 @@ def _long_trial(probe: Any, form: Form, find_fault: Callable[[Any, int], str | N
     return f"{fault}, in rows of {width} tokens"
 
 
-def _long_width(model: nn.Module, form: Form) -> int:
+def _long_width(model: nn.Module, form: FormName) -> int:
     """Within the model's limits, and within any table of positions: on a GPU, a look beyond that ends the process."""
     if (config := config_of(model)) is None:
         return 0

@@ -222,3 +222,13 @@ def test_a_model_that_cannot_run_here_gets_no_verdict(why_not):
             why_not(model, 32, 32)
         assert most_tokens_together(model)[0] == 40
         assert len(model.model.layers) == 2
+
+
+def test_rounding_by_a_whole_tensor_is_not_taken_for_a_look_ahead():
+    def rounded(layer, inputs):
+        step = inputs[0].detach().abs().mean()
+        return inputs[0] + ((inputs[0] / step).round() * step - inputs[0]).detach()
+
+    model = build("llama", std=0.2)
+    model.model.layers[0].self_attn.v_proj.register_forward_pre_hook(rounded)
+    assert most_tokens_together(model)[0] == 0

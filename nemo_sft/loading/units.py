@@ -150,7 +150,7 @@ class TreeUnits(Units):
             order = PrefixOrder(
                 np.append(order.examples, chosen[found.examples]), np.append(order.shared, found.shared)
             )
-        return SortedExamples.of(order, paths, targets).grouped(numbers, rows[order.examples])
+        return SortedExamples.of(order, paths, targets).grouped(numbers, rows[order.examples]).with_repeats_apart()
 
     def _prefix_order(self, chosen: np.ndarray | None) -> PrefixOrder:
         """The order of the chosen examples, or of all, by their tokens."""

@@ -104,7 +104,8 @@ class TreeSchedule:
     def _ordered_of(self, epoch: int) -> SortedExamples:
         if self._draws is None:
             return self._ordered
-        return self._ordered.drawn(self._draws(epoch), joins_repeats=self._rules.share_prefixes is True)
+        drawn = self._ordered.drawn(self._draws(epoch))
+        return drawn.with_repeats_apart() if self._rules.share_prefixes == "rows" else drawn
 
 
 def _spread(trees: Trees, ordered: SortedExamples, rows: int) -> Trees:

@@ -114,16 +114,17 @@ class SortedExamples(NamedTuple):
         """The cells of each run of examples that share a prefix."""
         return np.add.reduceat(self.lengths - self.shared, np.flatnonzero(self.shared == 0), dtype=np.int64)
 
-    def drawn(self, examples: np.ndarray, *, joins_repeats: bool = True) -> "SortedExamples":
-        """The sorted order of these examples alone.
-
-        An example that is drawn twice shares all its tokens; or without `joins_repeats`, second draws follow all first
-        ones, and share only with each other.
-        """
+    def drawn(self, examples: np.ndarray) -> "SortedExamples":
+        """The sorted order of these examples alone. An example that is drawn twice shares all its tokens."""
         times = np.bincount(examples, minlength=len(self.examples))[self.examples]
         places = np.arange(len(self.examples)).repeat(times)
-        draw = np.arange(len(places)) - offsets_of(times)[places]
-        return self.grouped(places, np.zeros_like(draw) if joins_repeats else draw)
+        return self.grouped(places, np.zeros_like(places))
+
+    def with_repeats_apart(self) -> "SortedExamples":
+        """Second copies follow all first ones, and share only with each other. So copies meet only by chance."""
+        places = np.arange(len(self.examples))
+        is_copy = (self.shared == self.lengths) & (self.lengths == np.roll(self.lengths, 1))
+        return self.grouped(places, places - np.maximum.accumulate(places * ~is_copy)) if is_copy.any() else self
 
     def within(self, capacity: int) -> "SortedExamples":
         """The same, with each longer example taken to fill a pack, and to share nothing."""

@@ -232,6 +232,14 @@ def test_a_mixture_keeps_its_draws_and_its_repeats_apart(tmp_path):
     assert sum(48 in step for step in trees.steps) >= 3
 
 
+def test_copies_of_a_row_are_not_brought_together(tmp_path):
+    rows = make_sft_dataset(chats(6), toy.tokenizer(), chat_template=TEMPLATE).select([*range(24)] * 3)
+    run = Run("lightning", tmp_path, network(), rows)
+    assert run.forms == {"trees"}
+    assert Counter(toy.flat(run.steps)) == dict.fromkeys(range(24), 3)
+    assert sum(len(set(step)) for step in run.steps) > 60
+
+
 class OwnModule(LightningModule):
     def __init__(self):
         super().__init__()

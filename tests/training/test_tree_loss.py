@@ -205,7 +205,9 @@ LONGROPE = {"max_position_embeddings": 80, "rope_scaling": {"rope_type": "longro
     ],
 )
 def test_a_model_that_cannot_run_a_tree_is_refused(name, overrides):
-    with pytest.raises(PackingLeakError, match=r"(?s)cannot share prefixes.*Pass share_prefixes=False"):
+    with pytest.raises(
+        PackingLeakError, match=r"(?s)cannot share prefixes.*(Pass share_prefixes=False|Leave out share_prefixes)"
+    ):
         tree_mean(build(name, **overrides), tree_batch(ALL_CASES))
 
 

@@ -62,7 +62,7 @@ def trained_numbers(batch):
     """Those of `toy.rows`, which start with theirs; or else the numbers that are targets."""
     if "term_targets" in batch:
         return toy.numbers(batch)
-    return toy.numbers({"input_ids": batch["labels"]}) or toy.numbers(batch)
+    return toy.numbers({"input_ids": batch.get("weighted_labels", batch["labels"])}) or toy.numbers(batch)
 
 
 class Run(Callback):

@@ -232,6 +232,24 @@ def test_a_mixture_keeps_its_draws_and_its_repeats_apart(tmp_path):
     assert sum(48 in step for step in trees.steps) >= 3
 
 
+@pytest.mark.parametrize("kind", TRAINERS)
+@pytest.mark.parametrize("source", ["stream", "mixture"])
+def test_padded_rows_of_a_stream_or_mixture_are_exact_and_resume(tmp_path, kind, source):
+    rows, options = toy.weighted(answers(30)), {"size": 2, "seq_length": 24, "steps": 5, "epochs": 9}
+    train = Mixture([rows[:26], rows[26:]], [1, 1])
+    if source == "stream":
+        train, options = (
+            toy.write_files(tmp_path / "files", rows, [7, 3, 20]),
+            options | {"streaming": True, "buffer_size": 5},
+        )
+    whole = Run(kind, tmp_path / "run", network("lfm2"), train, **options)
+    resumed = Run(kind, tmp_path / "run", network("lfm2"), train, resume=2, **options)
+
+    assert whole.forms == {"padded"}
+    assert resumed.steps == whole.steps[2:]
+    whole.require_exact(network("lfm2"), rows)
+
+
 def test_copies_of_a_row_are_not_brought_together(tmp_path):
     rows = make_sft_dataset(chats(6), toy.tokenizer(), chat_template=TEMPLATE).select([*range(24)] * 3)
     run = Run("lightning", tmp_path, network(), rows)

@@ -102,12 +102,12 @@ def test_towers_and_projectors_are_what_text_gives_no_gradient(family):
 def test_every_loader_follows_the_checkpoints_architecture(name, tmp_path):
     model, tokenizer, new = make_chat_model(name, name, FOREIGN)
     assert [type(model).__name__] == model.config.architectures
-    assert examine(name, False, 32).vocabulary_size == len(base.tokenizer()) == new[0]
+    assert examine(name, False, 32, None).vocabulary_size == len(base.tokenizer()) == new[0]
     module = SFTModule(model, 0.02, lora=LORAS["q_proj"])
     runs.fit(module, SFTDataModule(CHATS, tokenizer=tokenizer, packing=False, seq_length=96), max_steps=2)
     module.save_pretrained(tmp_path)
     torch.testing.assert_close(load_adapter(str(tmp_path))(IDS).logits, module.eval()(IDS).logits)
-    assert examine(str(tmp_path), False, 32).vocabulary_size == len(tokenizer)
+    assert examine(str(tmp_path), False, 32, None).vocabulary_size == len(tokenizer)
 
 
 def test_a_processors_own_template_does_not_hide_the_trained_one(tmp_path):

@@ -141,7 +141,6 @@ class SFTModule(SavingModule, ReloadableModule):
 
     def training_step(self, batch: BatchView, batch_idx: int) -> Tensor:
         require_known_ids(self.model, batch)
-        self._model_trial.before_batch(self.model, batch)
         if self._trainer is None:
             return token_mean_loss(self, self.model, batch, label_smoothing=self.label_smoothing)
         accumulation = self.trainer.accumulate_grad_batches
@@ -158,7 +157,6 @@ class SFTModule(SavingModule, ReloadableModule):
 
     def validation_step(self, batch: BatchView, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
         require_known_ids(self.model, batch)
-        self._model_trial.before_batch(self.model, batch)
         return token_mean_loss(self, self.model, batch)
 
     def test_step(self, batch: BatchView, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
@@ -216,6 +214,7 @@ class SFTModule(SavingModule, ReloadableModule):
                 "With DeepSpeed and accumulate_grad_batches, the loss must know the targets of the batches still to "
                 "come. Use Trainer.fit(..., datamodule=SFTDataModule(...)), or accumulate_grad_batches=1."
             )
+        self._model_trial.before_batch(self.model, batch)
         loss = batch_loss(self.model, batch, self.label_smoothing)
         accumulation, weight = self.trainer.accumulate_grad_batches, float(sum_over_ranks(total_weight(batch)))
         self._weight_seen += weight

@@ -23,14 +23,20 @@ def main() -> None:
     cli = CLI(SFTModule, SFTDataModule, trainer_defaults=defaults, auto_configure_optimizers=False, run=False)
     trainer, module, data, output = cli.trainer, cli.model, cli.datamodule, cli.config.output
 
-    before = trainer.validate(module, datamodule=data, verbose=False)[0]["val_loss"]
+    def held_out_loss() -> float | None:
+        validates = any(cli.config.data.get(name) is not None for name in ("val", "val_size"))
+        results = trainer.validate(module, datamodule=data, verbose=False) if validates else []
+        return results[0]["val_loss"] if results else None
+
+    before = held_out_loss()
     trainer.fit(module, datamodule=data, ckpt_path=cli.config.resume)
-    after = trainer.validate(module, datamodule=data, verbose=False)[0]["val_loss"]
+    after = held_out_loss()
 
     # With its adapters merged in, the model loads without PEFT.
     module.save_pretrained(output, merge=True)
     if trainer.is_global_zero:
-        print(f"Held-out loss: {before:.4f} before, {after:.4f} after. Saved to {output}")
+        losses = "" if before is None else f"Held-out loss: {before:.4f} before, {after:.4f} after. "
+        print(f"{losses}Saved to {output}")
 
 
 if __name__ == "__main__":

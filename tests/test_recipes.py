@@ -148,6 +148,14 @@ def test_other_data_and_a_template_of_ones_own(run, tiny, tmp_path):
     assert printed_losses(printed)[1] == pytest.approx(held_out_loss(output, data), abs=2e-4)
 
 
+def test_the_cli_runs_without_held_out_data(run, tiny, tmp_path):
+    (config := tmp_path / "run.yaml").write_text(f"data: {{train: {samples.CHAT}, seq_length: 256}}")
+    printed = run(*CLI, config, "--model.model", tiny, "--trainer.max_steps", 1, "--output", tmp_path)
+    assert f"Saved to {tmp_path}" in printed
+    assert "Held-out" not in printed
+    assert (tmp_path / "model.safetensors").read_bytes() != (tiny / "model.safetensors").read_bytes()
+
+
 def test_the_cli_resumes_to_the_same_model(run, tiny, tmp_path):
     command = [*CLI, "recipes/configs/chat_mixture_lora.yaml", "--model.model", tiny, "--model.schedule", "constant"]
     command += ["--model.warmup_steps", 0, "--model.lr", 0.01]

@@ -12,6 +12,7 @@ from click.core import ParameterSource
 from nemo_sft.cli.cache import cache
 from nemo_sft.cli.flags import NUMBERS, chosen_options, data_command, in_flags
 from nemo_sft.cli.output import NOT_FIT, OUTPUT, explained, make_room, report_document, row_document, write_json
+from nemo_sft.cli.train.command import train
 from nemo_sft.core.errors import OptionError
 from nemo_sft.core.options import Options
 from nemo_sft.core.version import __version__
@@ -23,11 +24,12 @@ _COUNTS = ("rows_read", "rows_kept", "rows_dropped", "rows_truncated", "examples
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(__version__, prog_name="nemo-sft")
 def main() -> None:
-    """See exactly what a model will be taught, before training it.
+    """See exactly what a model will be taught, and train it.
 
     \b
       nemo-sft inspect train.jsonl --tokenizer Qwen/Qwen3-8B
       nemo-sft check train.jsonl --tokenizer Qwen/Qwen3-8B --seq-length 4096
+      nemo-sft train train.jsonl --model Qwen/Qwen3-8B --output tuned --lora
 
     A SOURCE is a file, a folder, a quoted glob or a hub name.
     """
@@ -247,5 +249,5 @@ def _print_prepared(sources: list[dict[str, Any]], export: dict[str, Any] | None
         console.print(Text.assemble(("✓ Exported ", "bold green"), done), soft_wrap=True)
 
 
-for command in (inspect, check, prepare, cache):
+for command in (inspect, check, train, prepare, cache):
     main.add_command(command)

@@ -19,12 +19,6 @@ from nemo_sft.core.options import TABLE, TYPES, Stage, described
 _RAY_ADDRESS = "ray_address"
 _STAGE_OF = {name: option.stage for name, option in TABLE.items()} | {_RAY_ADDRESS: Stage.RUNNING}
 _MOST_NUMBERS = 100_000
-# An option as a message spells it, unless it is quoted or part of a path.
-_KEYWORD = re.compile(
-    r"(?<![^\s(`])(?:"
-    rf"""({"|".join(TABLE)}|trust_remote_code)=(True|False|\d+|"\w+"|\{{.*?\}}|\[".*?"\]|'.*?'|(?= ))"""
-    r"|(seq_length|chat_template))(?![\w/=]|\.\w)"
-)
 
 
 class Numbers(click.ParamType):
@@ -78,31 +72,47 @@ def data_command(function: Callable[..., None]) -> click.Command:
     return click.command(cls=SectionedCommand)(function)
 
 
-def pipeline_flags(command: Callable[..., Any]) -> Callable[..., Any]:
+def pipeline_flags(command: Callable[..., Any], *, over_a_file: bool = False) -> Callable[..., Any]:
+    """Flags that go `over_a_file` of settings can also turn off a switch that is off by default."""
     for name in reversed(TABLE):
         if name == "ray":
             help_text = "Prepare on the Ray cluster at this address."
             command = click.option("--ray-address", metavar="ADDRESS", callback=_ray_address, help=help_text)(command)
-        command = _flag(name)(command)
+        command = _flag(name, over_a_file)(command)
     return command
 
 
 def chosen_options(values: dict[str, Any]) -> dict[str, Any]:
     """The factory's keyword arguments, for the flags that were given."""
-    options = {name: value for name, value in values.items() if value is not None and value != []}
-    if "preprocessing" in options:
-        options["preprocessing"] = _preprocessing(options["preprocessing"])
-    if _RAY_ADDRESS in options:
-        options["ray"] = options.pop(_RAY_ADDRESS)
-    options.setdefault("progress", sys.stderr.isatty())
-    return options
+    return {"progress": sys.stderr.isatty()} | with_objects(given_flags(values))
 
 
-def in_flags(message: str) -> str:
-    """The pipeline's advice, with `on_invalid="drop"` reworded as `--on-invalid drop`."""
+def given_flags(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The flags that were given, under their options' names."""
+    given = {name: value for name, value in values.items() if value is not None and value != []}
+    if _RAY_ADDRESS in given:
+        given["ray"] = given.pop(_RAY_ADDRESS)
+    return given
+
+
+def with_objects(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options, with the Python objects that `transform` and `preprocessing` describe."""
+    makers: dict[str, Callable[[Any], Any]] = {"transform": _function, "preprocessing": _preprocessing}
+    return {name: makers[name](value) if value and name in makers else value for name, value in options.items()}
+
+
+def in_flags(message: str, more: Sequence[str] = ()) -> str:
+    """The pipeline's advice, with `on_invalid="drop"` reworded as `--on-invalid drop`. `more` are a command's own."""
+    # An option as a message spells it, unless it is quoted or part of a path.
+    keyword = (
+        r"(?<![^\s(`])(?:"
+        rf"""({"|".join([*TABLE, "trust_remote_code", *more])})="""
+        r"""(True|False|\d+|"\w+"|\{.*?\}|\[".*?"\]|'.*?'|(?= ))"""
+        r"|(seq_length|chat_template))(?![\w/=]|\.\w)"
+    )
 
     def reword(match: re.Match[str]) -> str:
-        flag, value = _spelling(match[1] or match[3]), (match[2] or "True").strip('"')
+        flag, value = flag_of(match[1] or match[3]), (match[2] or "True").strip('"')
         if value.startswith('["'):
             with suppress(ValueError):
                 return f"{flag} {shlex.quote(','.join(json.loads(value)))}"
@@ -110,21 +120,21 @@ def in_flags(message: str) -> str:
             return flag if value == "True" else f"--no-{flag[2:]}"
         return f"{flag} '{value}'" if value.startswith("{") else f"{flag} {value}"
 
-    return _KEYWORD.sub(reword, message)
+    return re.sub(keyword, reword, message)
 
 
-def _spelling(name: str) -> str:
+def flag_of(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def _flag(name: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def _flag(name: str, over_a_file: bool) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """A flag's form follows from its option's type."""
-    flag, kind = _spelling(name), TYPES[name]
+    flag, kind = flag_of(name), TYPES[name]
     settings: dict[str, Any] = {"default": None}
     if kind in (Mapping[str, str] | None, Mapping[str, Any] | None, Any):
         settings = {"multiple": True, "callback": _mapping, "metavar": "NAME=VALUE"}
     elif kind == Callable[[Any], Any] | None:
-        settings |= {"callback": _function, "metavar": "FILE:FUNCTION"}
+        settings["metavar"] = "FILE:FUNCTION"
     elif kind == Sequence[str] | None:
         settings = {"multiple": True, "callback": _names, "metavar": "NAME,NAME"}
     elif Sequence[str] in get_args(kind):  # A pattern or a sheet's name may hold a comma, so the flag is repeated.
@@ -135,7 +145,7 @@ def _flag(name: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
         settings["type"] = click.Choice([choice for choice in get_args(kind) if choice])
     elif kind in (bool, bool | None, bool | str):
         settings["is_flag"] = True
-        flag += "" if TABLE[name].default is False else f"/--no-{flag[2:]}"
+        flag += "" if TABLE[name].default is False and not over_a_file else f"/--no-{flag[2:]}"
     elif kind == int | None:
         settings |= {"type": int, "metavar": "N"}
     elif kind is float:
@@ -161,13 +171,12 @@ def _mapping(ctx: click.Context, param: click.Parameter, given: tuple[str, ...])
     return mapping if given else None
 
 
-def _function(ctx: click.Context, param: click.Parameter, given: str | None) -> Callable | None:
+def _function(given: str) -> Callable:
     """Load FILE.py:FUNCTION or MODULE:FUNCTION. As when Python runs a script, its neighbours can be imported."""
-    if given is None:
-        return None
+    flag = "'--transform'"
     place, _, name = given.rpartition(":")
     if not place:
-        raise click.BadParameter(f"expected FILE.py:FUNCTION or MODULE:FUNCTION, not {given!r}.")
+        raise click.BadParameter(f"expected FILE.py:FUNCTION or MODULE:FUNCTION, not {given!r}.", param_hint=flag)
     spec = util.spec_from_file_location("nemo_sft_transform", place) if place.endswith(".py") else None
     sys.path.insert(0, os.path.dirname(os.path.abspath(place)))
     try:
@@ -176,7 +185,7 @@ def _function(ctx: click.Context, param: click.Parameter, given: str | None) -> 
             spec.loader.exec_module(module)
         return getattr(module, name)
     except Exception as error:  # The user's code can raise anything.
-        raise click.BadParameter(f"cannot load {given!r}: {type(error).__name__}: {error}") from error
+        raise click.BadParameter(f"cannot load {given!r}: {type(error).__name__}: {error}", param_hint=flag) from error
 
 
 def _names(ctx: click.Context, param: click.Parameter, given: tuple[str, ...]) -> list[str]:

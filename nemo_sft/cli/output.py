@@ -7,7 +7,7 @@ import json
 import os
 import sys
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
@@ -31,8 +31,12 @@ FORMAT_VERSION = 1
 
 
 @contextmanager
-def explained(as_json: bool, token: str | None = None) -> Iterator[None]:
-    """Turn mistakes into messages and exit codes, and keep libraries' chatter off standard output."""
+def explained(as_json: bool, token: str | None = None, flags: Sequence[str] = ()) -> Iterator[None]:
+    """Turn mistakes into messages and exit codes, and keep libraries' chatter off standard output.
+
+    `flags` are the command's own that a message may name as Python's arguments.
+    """
+    said: set[str] = set()
 
     def without_token(message: object) -> str:
         """The hub's client may quote a header that it refuses, with its white space escaped."""
@@ -42,7 +46,9 @@ def explained(as_json: bool, token: str | None = None) -> Iterator[None]:
         return text
 
     def say(label: str, message: object) -> None:
-        click.echo(f"{label}: {printable(in_flags(without_token(message)))}", err=True)
+        if (line := f"{label}: {printable(in_flags(without_token(message), flags))}") not in said:
+            said.add(line)
+            click.echo(line, err=True)
 
     try:
         with warnings.catch_warnings(), redirect_stdout(sys.stderr):

@@ -1,0 +1,1 @@
+"""`nemo-sft train`: a whole run of `PackedTrainer`, from flags and a YAML file."""

@@ -1,0 +1,114 @@
+"""The same command resumes, and no command overwrites another's folder."""
+
+import signal
+import socket
+from pathlib import Path
+
+import pytest
+import torch
+from filelock import FileLock
+from safetensors.torch import load_file
+
+from tests import forks
+from tests.cli.runs import files_of, logged, train, weights
+
+# Twelve steps, across the end of an epoch, with checkpoints after 3, 6 and 9.
+RUN = "chats.jsonl --model tiny --val val.jsonl --max-steps 12 --gradient-accumulation-steps 3 --learning-rate 1e-2"
+
+
+def start(here, line, event="none", pattern="", name="log", **environment):
+    return forks.start(["-m", "tests.cli.killed", here, event, pattern, *line.split()], here / name, **environment)
+
+
+def kill(here, line, event, pattern):
+    assert forks.wait([start(here, line, event, pattern)]) == [-signal.SIGKILL], (here / "log").read_text()
+
+
+def test_a_run_that_is_killed_again_and_again_ends_as_an_unbroken_one(here):
+    train(f"{RUN} --output whole")
+    line = f"{RUN} --output out"
+    for event, pattern, resumed_from in [
+        ("open", r"checkpoint-3/trainer_state", None),  # Before any checkpoint is whole.
+        ("open", r"checkpoint-6/data_position", None),
+        ("os.remove", r"optimizer\.pt", 3),  # While the one before is deleted.
+        ("open", r"\.saving/.*tokenizer_config", 6),
+        ("os.rename", r"\.saving/config\.json", 9),
+    ]:
+        kill(here, line, event, pattern)
+        printed = (here / "log").read_text()
+        assert (
+            f"Resuming from {here}/out/checkpoint-{resumed_from}" in printed if resumed_from else "Resum" not in printed
+        )
+        assert not (here / "out/config.json").exists()
+    assert "This run is finished" in train(line)
+    assert weights("out") == weights("whole")
+    assert files_of("out").keys() == files_of("whole").keys()
+    for name in ("loss", "eval_loss"):
+        assert logged("out", name) == logged("whole", name)
+
+
+def test_only_the_same_run_may_use_a_folder(here):
+    line = f"{RUN} --output out --lora"
+    kill(here, line, "open", "checkpoint-6/trainer_state")
+    before, data = files_of("out"), Path("chats.jsonl").read_text()
+    refused = train(f"{line} --learning-rate 1e-3 --lora-r 4", 2)
+    assert "learning_rate: 0.01 then, 0.001 now" in refused
+    assert "lora.r: not set then, 4 now" in refused
+    assert "lora: set then, not set now" in train(f"{RUN} --output out", 2)
+    Path("chats.jsonl").write_text(data.replace("Safe", "Calm", 1))
+    assert "The examples of data (chats.jsonl) differ." in train(line, 2)
+    Path("chats.jsonl").write_text(data.partition("\n")[2])
+    assert "differ: 24 then, 23 now" in train(line, 2)
+    Path("chats.jsonl").write_text(data)
+    with FileLock("out/.run.lock"):
+        assert "Another run is still going" in train(line, 2)
+    assert files_of("out") == before
+
+    assert "checkpoint-3" in train("--config out/settings.yaml --num-proc 1")
+    finished = files_of("out")
+    assert "This run is finished" in train(line)
+    assert "max_steps: 12 then, 13 now" in train(f"{line} --max-steps 13", 2)
+    Path("val.jsonl").write_text(data)
+    assert "The examples of val (val.jsonl) differ" in train(line, 2)
+    assert files_of("out") == finished
+
+
+@pytest.mark.parametrize(("output", "message"), [("tiny", "is no run"), ("val.jsonl", "is a file")])
+def test_something_else_is_left_alone(here, output, message):
+    before = files_of(here)
+    assert message in train(f"{RUN} --output {output}", 2)
+    assert files_of(here) == before
+
+
+def test_checkpoints_by_the_clock_and_the_best_one(here):
+    train("chats.jsonl -m tiny -o timed --max-steps 6 --val-size 0 --save-minutes 1e-9 --save-total-limit 2")
+    assert sorted(path.name for path in here.glob("timed/checkpoint-*"))[-3:] == [f"checkpoint-{n}" for n in (4, 5, 6)]
+    assert not (here / "timed/checkpoint-3").exists()
+
+    printed = train(f"{RUN} -o best --max-steps 4 --load-best-model-at-end --greater-is-better --save-total-limit 3")
+    losses = logged("best", "eval_loss")
+    assert losses[2] > losses[4]
+    assert f"{losses[2]:.4f} after" in printed
+    assert weights("best") == weights("best/checkpoint-2")
+
+
+def test_two_processes_train_as_one_and_resume(here):
+    def launch(line, event="none", pattern=""):
+        with socket.socket() as free:
+            free.bind(("127.0.0.1", 0))
+            port = str(free.getsockname()[1])
+        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+        shared |= {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
+        ranks = [{"name": f"log{rank}", "RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(2)]
+        return forks.wait([start(here, line, event, pattern, **shared | rank) for rank in ranks])
+
+    line = "chats.jsonl --model tiny --val val.jsonl --max-steps 4 --optim sgd --learning-rate 0.1"
+    line += ' --model-init-kwargs {"attention_dropout":0}'
+    # The first rank dies while it writes a checkpoint.
+    assert -signal.SIGKILL in launch(f"{line} --output two --save-steps 1", "open", r"checkpoint-3/trainer_state")
+    assert launch(f"{line} --output two --save-steps 1") == [0, 0], (here / "log0").read_text()
+    assert "2 x cpu" in (first := (here / "log0").read_text())
+    assert "checkpoint-2" in first
+    assert "Held" not in (here / "log1").read_text()
+    train(line.replace("{", "'{").replace("}", "}'") + " --output one --gradient-accumulation-steps 2")
+    torch.testing.assert_close(load_file("two/model.safetensors"), load_file("one/model.safetensors"))

@@ -1,0 +1,169 @@
+"""`nemo-sft train`, from a file to a folder that serves."""
+
+import json
+import os
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from peft import PeftModel
+from transformers import AutoModelForCausalLM, AutoTokenizer, TrainingArguments, pipeline
+
+from nemo_sft import Mixture, PackedTrainer, samples
+from tests.cli.runs import files_of, logged, reply_loss, settings_of, train, weights
+from tests.images import families
+from tests.serving import base
+from tests.sources.server import serving
+from tests.training.architectures import build
+
+SHORT = "--model tiny --output out --max-steps 2"
+
+
+def write_rows(name, rows):
+    Path(name).write_text("\n".join(map(json.dumps, rows)))
+
+
+def printed_losses(printed):
+    return [float(loss) for loss in re.search(r"Held-out loss: (\S+) before, (\S+) after", printed).groups()]
+
+
+def test_with_no_options_it_plans_trains_evaluates_and_saves(here):
+    printed = train("chats.jsonl --model tiny --output out")
+    trained, held_out = (int(re.search(rf"{label} +(\d+) examples", printed)[1]) for label in ("Data", "Held out"))
+    assert (trained + held_out, held_out) in ((24, 2), (24, 3))
+    steps = int(re.search(r"Steps +(\d+) of about", printed)[1])
+    assert max(logged("out", "eval_loss")) == steps > 50
+    assert f"{steps}/{steps} [" in printed
+    assert "Training on packs" in printed
+    assert "Warning" not in printed
+    before, after = printed_losses(printed)
+    assert after < before
+    assert "rows: 24 read, 24 kept" in Path("out/data_report.txt").read_text()
+    assert not list(here.glob("out/checkpoint-*"))
+
+
+def test_settings_reach_the_trainer_and_the_resolved_ones_repeat_the_run(here):
+    shutil.copy(samples.SQUAD, "squad.json")
+    Path("edits.py").write_text("def loud(row):\n    return row | {'question': row['question'].upper()}\n")
+    Path("run.yaml").write_text("""
+model: tiny
+data:
+  chats: {source: chats.jsonl, weight: 3}
+  passages: {source: squad.json, weight: 1, limit: 8, transform: "edits.py:loud"}
+mix_by: tokens
+val_size: 0
+system: Be brief.
+seq_length: 384
+share_prefixes: false
+learning_rate: 1
+weight_decay: 1e-1
+max_steps: 3
+""")
+    printed = train(
+        "--config run.yaml --output out --learning_rate 1e-2 --per-device-train-batch-size=2 --shuffle False"
+    )
+    assert re.search(r"passages: \d+ examples an epoch .* from 8, \d+ of them repeats", printed)
+
+    def loud(row):
+        return row | {"question": row["question"].upper()}
+
+    data = Mixture(["chats.jsonl", {"source": "squad.json", "limit": 8, "transform": loud}], [3, 1], by="tokens")
+    arguments = {"learning_rate": 0.01, "weight_decay": 0.1, "max_steps": 3, "per_device_train_batch_size": 2}
+    arguments |= {"lr_scheduler_type": "cosine", "report_to": [], "save_strategy": "no", "use_cpu": True}
+    options = {"system": "Be brief.", "seq_length": 384, "share_prefixes": False, "shuffle": False}
+    trainer = PackedTrainer("tiny", TrainingArguments("python", **arguments), train_dataset=data, **options)
+    trainer.train()
+    saved = AutoModelForCausalLM.from_pretrained("out")
+    torch.testing.assert_close(saved.state_dict(), trainer.model.state_dict(), rtol=0, atol=0)
+
+    os.chdir("tiny")
+    train("--config ../out/settings.yaml --output ../again")
+    assert weights("../again") == weights("../out")
+
+
+def test_lora_is_saved_merged_and_alone(here):
+    printed = train(f"chats.jsonl {SHORT} --val val.jsonl --lora-r 4 --learning-rate 1e-2 --gradient-checkpointing")
+    adapted = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained("tiny"), "out/adapter")
+    assert (adapted.peft_config["default"].r, adapted.peft_config["default"].lora_alpha) == (4, 8)
+    before, after = printed_losses(printed)
+    assert before == pytest.approx(reply_loss("tiny", "val.jsonl"), abs=2e-4)
+    assert after == pytest.approx(reply_loss("out", "val.jsonl"), abs=2e-4)
+    assert after == pytest.approx(reply_loss("tiny", "val.jsonl", adapted), abs=2e-4)
+    assert after < before - 0.01
+
+
+def test_a_base_model_borrows_a_template_and_learns_to_stop(here):
+    base.stored("base")
+    write_rows("two.jsonl", base.CHATS)
+    Path("chat.jinja").write_text(base.FOREIGN)
+    line = "two.jsonl --model base --output out --max-steps 60 --learning-rate 0.03 --per-device-train-batch-size 2"
+    assert "Give --chat-template the name of a chat model" in train(line, 2)
+    train(f"{line} --chat-template chat.jinja")
+    assert base.answers("out") == base.ANSWERS
+
+
+def test_a_model_that_cannot_pack_trains_on_padded_rows(here):
+    tokenizer = AutoTokenizer.from_pretrained("tiny")
+    tokenizer.save_pretrained("bloom")
+    build("bloom", vocab_size=len(tokenizer)).save_pretrained("bloom")
+    printed = train("chats.jsonl --model bloom --output out --val val.jsonl --max-steps 2")
+    assert "Training on padded rows" in printed
+    assert printed_losses(printed)[1] == pytest.approx(reply_loss("out", "val.jsonl"), abs=2e-4)
+
+
+def test_images(here):
+    families.tiny_model("idefics3").save_pretrained("vision")
+    families.new_processor("idefics3").save_pretrained("vision")
+    families.picture(0).save("0.png")
+    write_rows("images.jsonl", [{"image": "0.png", "question": "Is it?", "answer": "y"}])
+    train("images.jsonl --model vision --output out --max-steps 12 --learning-rate 0.02")
+    chat = [families.ask(families.picture(0), "Is it?")]
+    (answer,) = pipeline("image-text-to-text", "out", device="cpu")(text=chat, max_new_tokens=4, return_full_text=False)
+    assert answer["generated_text"].strip() == "y"
+
+
+def test_a_row_beyond_the_models_positions_is_divided_and_sets_no_width(here):
+    write_rows("long.jsonl", [{"text": "The ferry sails at noon. " * 200}])
+    train(f"long.jsonl {SHORT}")
+    assert settings_of("out")["longest_example"] == 512
+    assert "continued: 1 rows" in Path("out/data_report.txt").read_text()
+
+
+def test_a_stream_from_a_private_url_leaves_no_secret(here):
+    shutil.copy("chats.jsonl", "private.jsonl")
+    with serving(here) as server:
+        url = server.url.replace("//", "//me:hunter2@") + "/private.jsonl?key=hunter2"
+        line = f"{url} --streaming --model tiny --output out --hub-token hunter2 --save-steps 1"
+        assert "Pass --max-steps" in train(line, 2)
+        printed = train(f"{line} --max-steps 2")
+    assert "hunter2" not in printed
+    assert "checkpoint-1/training_args.bin" in files_of("out")
+    assert [name for name, content in files_of("out").items() if b"hunter2" in content] == []
+
+
+@pytest.mark.parametrize(
+    ("line", "exit_code", "message"),
+    [
+        ("bad.jsonl", 1, "bad.jsonl, row 1, line 2"),
+        ("chats.jsonl --val bad.jsonl", 1, "--on-invalid drop"),
+        ("pairs.jsonl", 1, "--preference chosen"),
+        ("chat.jsonl", 2, "Did you mean 'chats.jsonl'?"),
+        ("chats.jsonl --model ./absent", 2, "Cannot load the model './absent'"),
+        ("chats.jsonl --learning-rat 1", 2, "--learning-rate"),
+        ("chats.jsonl --model-init-kwargs '{attn_implementaton: eager}'", 2, "Did you mean 'attn_implementation'?"),
+        ("chats.jsonl --lora-target-modules absent", 2, "absent"),
+        ("chats.jsonl --lr-scheduler-type cosine_with_min_lr", 2, "min_lr"),
+        ("chats.jsonl --optim adam", 2, "adamw_torch"),
+        ("chats.jsonl --weights 1,2", 2, "the data is one source"),
+        ("chats.jsonl --sheet a", 2, "does not apply"),
+        (".", 2, "would be read as data"),
+        ("", 2, "Give DATA"),
+    ],
+)
+def test_a_refusal_says_why_and_leaves_no_folder(here, line, exit_code, message):
+    Path("bad.jsonl").write_text('{"prompt": "a", "completion": "b"}\n{oops\n')
+    write_rows("pairs.jsonl", [{"prompt": "a", "chosen": "b", "rejected": "c"}])
+    assert message in train(f"--model tiny --output runs/first {line}", exit_code)
+    assert not Path("runs").exists()

@@ -106,6 +106,11 @@ class RunData:
         if max_segments is not None and packing in (False, "by_length"):
             raise OptionError(f"max_segments caps the examples in a pack, so it does not apply with {packing=}.")
         _require_sharable(share_prefixes, max_group_size, packing)
+        if (shared := layout.sequence_parallel > 1) and packing in (False, "by_length"):
+            raise OptionError(
+                f"sequence_parallel shares packs between ranks, so it does not work with {packing=}. Pass packing=True "
+                "(an SFTConfig's default is False, and a PaddingCollator implies it)."
+            )
         self._layout = TreeLayout.of(layout) if share_prefixes else layout
         self._rules = PackingRules(
             capacity=seq_length,
@@ -114,7 +119,7 @@ class RunData:
             max_segments=None if max_segments is None else require_count("max_segments", max_segments),
             max_group_size=None if max_group_size is None else require_count("max_group_size", max_group_size),
         )
-        self._packing = True if packing is None and (share_prefixes or max_segments) else _plain(packing)
+        self._packing = True if packing is None and (share_prefixes or max_segments or shared) else _plain(packing)
         self._sharing = _plain(share_prefixes)
         self._buffer_size, self._eval_packing = require_count("buffer_size", buffer_size), eval_packing
         self._tokenizer, self._adapter, self._takes_pairs = tokenizer, adapter, takes_pairs

@@ -84,7 +84,7 @@ class BatchLoader:
     def geometry(self) -> Geometry:
         # Never remembered: a script may ask for the length before its ranks have started.
         if self._geometry is None and dist.is_available() and dist.is_initialized():
-            return Geometry(dist.get_rank(), dist.get_world_size())
+            return Geometry.in_groups(dist.get_rank(), dist.get_world_size(), self.plan.layout.sequence_parallel)
         return self._geometry or Geometry()
 
     @property
@@ -184,7 +184,7 @@ class BatchLoader:
             for index, batch in enumerate(_collated(share, workers, self.pin_memory)):
                 if index % accumulation == 0:
                     step = next(steps)
-                    step_keys = plan.unit_type.step_keys(step)
+                    step_keys = plan.unit_type.step_keys(step, self.geometry.replicas)
                 ends_step = (index + 1) % accumulation == 0 or index + 1 == share.batches
                 if self._in_flight is not None:
                     self._in_flight.append(Delivery(step, ends_step))
@@ -230,7 +230,7 @@ class BatchLoader:
         """
         if (delivery := self.unconfirmed) is None:
             return
-        rows, (_, world_size, own) = delivery.step.rows, self.geometry
+        rows, (_, world_size, own, _) = delivery.step.rows, self.geometry
         if accumulation and accumulation != own:
             if world_size > 1 and accumulation % own:  # Its rows are not consecutive, so the step has no record.
                 self._history.skip(number)
@@ -323,7 +323,7 @@ class BatchLoader:
         return settings
 
     def _step_shape(self) -> dict[str, int]:
-        _, world_size, accumulation = self.geometry
+        _, world_size, accumulation, _ = self.geometry
         return {"world_size": world_size, "batch_size": self.plan.rules.batch_size, "accumulation": accumulation}
 
     def require_same_data_on_all_ranks(self, *, all_ranks_call: bool = False) -> None:
@@ -343,7 +343,7 @@ class BatchLoader:
             agreement.require(topic, facts)
 
     def _agreement(self) -> Agreement | None:
-        if self.geometry.world_size > 1 and dist.is_available() and dist.is_initialized():
+        if self.geometry.world_size * self.geometry.replicas > 1 and dist.is_available() and dist.is_initialized():
             return Agreement.of(self.plan, "evaluation" if self.evaluation else "training")
         return None
 

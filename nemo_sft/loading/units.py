@@ -82,7 +82,7 @@ class Units:
         return Schedule(lengths, rules).fingerprint
 
     @staticmethod
-    def step_keys(step: Step) -> dict[str, int]:
+    def step_keys(step: Step, replicas: int) -> dict[str, int]:
         """The keys that each batch of a step has beside the layout's."""
         return {}
 
@@ -125,8 +125,9 @@ class Pairs(Units):
         return RowSpan(self.examples, Packs(_sides(pairs), 2 * offsets), 0)
 
     @staticmethod
-    def step_keys(step: Step) -> dict[str, int]:
-        return {PAIRS_IN_STEP: step.examples // 2}
+    def step_keys(step: Step, replicas: int) -> dict[str, int]:
+        """A pair counts on each process that has it, so a loss that is scaled by the world's size stays right."""
+        return {PAIRS_IN_STEP: step.examples // 2 * replicas}
 
 
 class TreeUnits(Units):

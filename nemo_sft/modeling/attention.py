@@ -24,6 +24,7 @@ from nemo_sft.core.errors import PackingLeakError
 from nemo_sft.modeling import compat
 from nemo_sft.modeling.kernels import Segments, attend, without_cudnn
 from nemo_sft.modeling.models import pretrained_part
+from nemo_sft.modeling.pieces import Piece, running_piece
 from nemo_sft.modeling.probing import KERNEL_FAULT, Probe, is_about_the_model, probing, relative_error
 from nemo_sft.modeling.terms import example_starts, on_host, send
 
@@ -37,6 +38,7 @@ _OTHER_RULE = (
     "This model's mask does not follow the batch's boundaries, so packed attention cannot serve it. "
     "Keep its position_ids and seq_idx in step, or call model.set_attn_implementation('eager')."
 )
+_NOT_IN_PIECES = "This model's attention cannot be shared between ranks. Leave out sequence_parallel."
 _NO_BOUNDARIES = "its attention is not given the sequences' boundaries"
 # Tensors that models hand to every attention function, and that tell it nothing the mask does not.
 _BOOKKEEPING = {"position_ids", "cache_position", "seq_idx", "cu_seq_lens_q", "cu_seq_lens_k"}
@@ -251,6 +253,8 @@ def known_boundaries(batch: BatchView, two_way: TwoWay | None = None) -> Iterato
         yield
     finally:
         _running.reset(previous)
+    if running_piece() and not running.mask_was_made:
+        raise PackingLeakError(_NOT_IN_PIECES)
     if is_tree(batch) and not running.mask_was_made and (on_host(batch["tree_depths"]).diff() != 1).any():
         raise PackingLeakError("The model ran a tree without asking for its mask. Pass share_prefixes=False.")
     if two_way is not None and not running.mask_was_made:
@@ -264,6 +268,8 @@ class _PackedMask(Segments):
     # Whether each row is one sequence, and no trainer is running it.
     ordinary = False
     images: "_TwoWayImages | None" = None
+    # Set if the model runs only a piece of the rows that these segments are of.
+    piece: Piece | None = None
 
     def __getitem__(self, index: Any) -> "_PackedMask | Tensor":
         """A model may cut from its mask the queries whose logits are not wanted."""
@@ -305,21 +311,21 @@ class _TwoWayImages:
 def packed_mask(other: str, /, **request: Any) -> Segments | Tensor | None:
     """`Segments` for a packed batch, else the mask of the `other` attention."""
     queries = compat.mask_queries(request)
-    square = queries.length == request["kv_length"]
+    square, piece = queries.length == request["kv_length"], running_piece()
     if (
         request.get("attention_mask") is None
         and not request.get("use_vmap")  # The model laid a pattern of its own over the mask.
         and square
         and queries.length > 1
         and all(isinstance(offset, int) and offset == 0 for offset in (queries.offset, request.get("kv_offset", 0)))
-        and (not request.get("allow_is_causal_skip", True) or _would_train_on_a_square(other, request))
+        and (piece or not request.get("allow_is_causal_skip", True) or _would_train_on_a_square(other, request))
         and (segments := _find_segments(request, (request["batch_size"], queries.length), queries.device))
     ):
-        segments.dense = partial(
-            _dense_mask, other, request, segments.key_cells is not None, segments.images is not None
-        )
+        segments.dense = partial(_dense_mask, other, request, _why_not_dense(segments))
         segments.ordinary &= request.get("allow_is_causal_skip", True)
         return segments
+    if piece:
+        raise PackingLeakError(_NOT_IN_PIECES)
     if not square and queries.length > 1:
         # So that no mask always means that the last query meets the last key.
         request["allow_is_causal_skip"] = False
@@ -333,11 +339,19 @@ def _would_train_on_a_square(other: str, request: Mapping[str, Any]) -> bool:
     return torch.is_grad_enabled() or (not torch.compiler.is_compiling() and _running.get() is not None)
 
 
-def _dense_mask(other: str, request: Mapping[str, Any], branches: bool, two_way: bool) -> Tensor:
-    if two_way:
-        raise PackingLeakError("This pack of images has no dense mask and no attention weights. Pass packing=False.")
-    if branches:
-        raise PackingLeakError("A tree has no dense mask and no attention weights. Pass share_prefixes=False.")
+def _why_not_dense(mask: _PackedMask) -> str | None:
+    if mask.piece is not None:
+        return _NOT_IN_PIECES
+    if mask.images is not None:
+        return "This pack of images has no dense mask and no attention weights. Pass packing=False."
+    if mask.key_cells is not None:
+        return "A tree has no dense mask and no attention weights. Pass share_prefixes=False."
+    return None
+
+
+def _dense_mask(other: str, request: Mapping[str, Any], refusal: str | None) -> Tensor:
+    if refusal is not None:
+        raise PackingLeakError(refusal)
     return _DENSE_MASKS[other](**{**request, "allow_is_causal_skip": False})
 
 
@@ -357,7 +371,8 @@ def _find_segments(request: Mapping[str, Any], shape: tuple[int, int], device: t
     elif sliding_window is None or sliding_window != getattr(request.get("config"), "attention_chunk_size", None):
         stated = example_starts(running.batch, shape)
     # Attention chunks start runs of their own, as does a sliding window of one token.
-    if stated is None or sliding_window == 1:
+    piece = running_piece()
+    if stated is None or (sliding_window == 1 and not piece):
         answer = torch.cat([regular[None], starts.flatten()]).cpu()
         if not answer[0]:
             return None
@@ -366,9 +381,12 @@ def _find_segments(request: Mapping[str, Any], shape: tuple[int, int], device: t
         return segments
     if sliding_window == 0:  # Qwen2-MoE makes such a mask when no layer has a window, and never uses it.
         return _PackedMask(stated, None, device)
-    # The device checks this in its own time.
-    torch._assert_async(regular & (starts == send(stated, device)).all(), _OTHER_RULE)
+    if sliding_window != 1:  # The device checks this in its own time.
+        torch._assert_async(regular & (starts == send(stated, device)).all(), _OTHER_RULE)
+    if piece:
+        depths, stated = piece.depths, nn.functional.pad(piece.depths.diff() != 1, (1, 0), value=True)
     segments = _PackedMask(stated, sliding_window, device, depths)
+    segments.piece = piece
     if running.two_way is not None and running.two_way.slots.any():
         segments.images = _TwoWayImages(running.two_way, sliding_window, device)
     return segments
@@ -412,9 +430,12 @@ def packed_attention(
         query, key, value = (each.to(torch.get_autocast_dtype(device)) for each in (query, key, value))
     rows = query.shape[0]
     query, key, value = (each.transpose(1, 2).flatten(0, 1) for each in (query, key, value))
-    settings = {"scale": kwargs.get("scaling"), "softcap": kwargs.get("softcap"), "sinks": kwargs.get("s_aux")}
+    settings = {"scale": kwargs.get("scaling"), "softcap": kwargs.get("softcap"), "dropout": kwargs.get("dropout", 0.0)}
+    kernel = partial(attend, segments=attention_mask, **settings)
+    if (piece := attention_mask.piece) is not None:
+        kernel = partial(piece.attend, kernel)
     try:
-        output = attend(query, key, value, attention_mask, dropout=kwargs.get("dropout", 0.0), **settings)
+        output = kernel(query, key, value, sinks=kwargs.get("s_aux"))
     except Exception as error:
         error.add_note(KERNEL_FAULT)
         raise

@@ -23,6 +23,7 @@ from nemo_sft.batching.layouts.images import IMAGE_KEYS, ImageKeys
 from nemo_sft.core.arrays import round_up
 from nemo_sft.core.errors import OptionError
 from nemo_sft.modeling.models import text_config
+from nemo_sft.modeling.pieces import Piece
 from nemo_sft.modeling.terms import LossTerms, example_starts, move_batch, on_host, send, terms_of
 
 _functions: WeakKeyDictionary[nn.Module, Callable[..., Tensor]] = WeakKeyDictionary()
@@ -110,7 +111,7 @@ def _grown(ids: list[int], depths: list[int], last_targets: dict[int, list[int]]
 
 
 @torch.compiler.disable
-def balancing_loss(model: nn.Module, outputs: Any, given: Routed) -> Tensor | None:
+def balancing_loss(model: nn.Module, outputs: Any, given: Routed, piece: Piece | None = None) -> Tensor | None:
     """What the model would add to its own loss. It has one only when configured with `output_router_logits`."""
     loss = getattr(outputs, "aux_loss", None)
     if not isinstance(loss, Tensor):
@@ -121,11 +122,12 @@ def balancing_loss(model: nn.Module, outputs: Any, given: Routed) -> Tensor | No
         )
     counts = _counts_in_rows(given.batch, given.terms) if given.counts is None else given.counts
     # A filler's loss weighs 0, and must only be finite.
-    if counts is None or not counts.any() or (counts == 1).all():
+    if counts is None or not counts.any() or (piece is None and (counts == 1).all()):
         return coefficient * loss
     if model not in _functions:
         _functions[model] = _find_function(model, outputs)
-    return coefficient * _functions[model](outputs.router_logits, attention_mask=send(counts, loss.device))
+    logits = outputs.router_logits if piece is None else tuple(map(piece.joined, outputs.router_logits))
+    return coefficient * _functions[model](logits, attention_mask=send(counts, loss.device))
 
 
 def _counts_in_rows(batch: BatchView, terms: LossTerms) -> Tensor | None:

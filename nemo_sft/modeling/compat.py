@@ -137,13 +137,6 @@ def peft_trains_rows_of_a_head() -> bool:
     return True
 
 
-def splits_the_model(trainer: "transformers.Trainer") -> bool:
-    """Whether a transformers Trainer runs tensor, context or sequence parallelism."""
-    parallelism = getattr(trainer.accelerator, "parallelism_config", None)
-    sizes = [getattr(parallelism, f"{kind}_size", 1) for kind in ("tp", "cp", "sp")]
-    return max(trainer.get_tp_size(), *sizes) > 1
-
-
 class StepsAnEpoch(int):
     """A number of steps that makes a transformers Trainer resume at a place of our choosing.
 

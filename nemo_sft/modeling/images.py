@@ -25,7 +25,7 @@ from nemo_sft.modeling.attention import TwoWay, has_packed_attention, known_boun
 from nemo_sft.modeling.models import core_model, pretrained_part
 from nemo_sft.modeling.probing import fewer_layers, has_sharding_hooks, is_about_the_model, probing
 from nemo_sft.modeling.repeats import encoded_once
-from nemo_sft.modeling.terms import example_starts, model_inputs, on_host, send
+from nemo_sft.modeling.terms import depths_of, model_inputs, on_host, send
 
 _two_way: WeakKeyDictionary[nn.Module, dict[tuple, frozenset[int | None]]] = WeakKeyDictionary()
 
@@ -48,7 +48,7 @@ def _laid_out(model: nn.Module, batch: BatchView, inputs: Batch) -> tuple[Batch,
     device, unmarked = inputs["input_ids"].device, {key: inputs[key] for key in inputs if key not in keys.per_cell}
     if not keys.tensors:
         return unmarked, batch, None
-    depths = _depths(batch)
+    depths = depths_of(batch)
     if (rope_index := rope_index_of(model)) is not None:
         return inputs | {"position_ids": send(_positions(rope_index, inputs, keys, depths), device)}, batch, None
     positions = {} if isinstance(inputs.get("position_ids"), Tensor) else {"position_ids": send(depths, device)}
@@ -58,15 +58,6 @@ def _laid_out(model: nn.Module, batch: BatchView, inputs: Batch) -> tuple[Batch,
         return inputs | positions, {}, None
     slots = torch.stack([on_host(inputs[key]) == 1 for key in keys.per_cell]).any(0)
     return unmarked | positions, batch, TwoWay(slots, depths, windows)
-
-
-def _depths(batch: BatchView) -> Tensor:
-    """Each cell's position in its example, on the host."""
-    if is_tree(batch):
-        return on_host(batch["tree_depths"])
-    starts: Any = example_starts(batch, batch["input_ids"].shape, on_host)
-    places = torch.arange(starts.shape[1], device="cpu")
-    return places - (places * starts).cummax(1).values
 
 
 # Positions in time, height and width

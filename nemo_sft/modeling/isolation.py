@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from nemo_sft.batching.layouts import BatchView, is_tree
+from nemo_sft.batching.layouts.huggingface import SEQUENCE_PARALLEL
 from nemo_sft.batching.layouts.images import IMAGE_KEYS
 from nemo_sft.core.errors import OptionError, PackingLeakError
 from nemo_sft.core.options import require_count
@@ -24,7 +25,7 @@ from nemo_sft.modeling.models import pretrained_part
 from nemo_sft.modeling.probing import probing
 from nemo_sft.modeling.terms import model_inputs, on_host
 from nemo_sft.modeling.trials import CannotTry as CannotTry
-from nemo_sft.modeling.trials import pack_fault, padding_fault, quick_trials, require_causal, tree_fault
+from nemo_sft.modeling.trials import pack_fault, padding_fault, piece_fault, quick_trials, require_causal, tree_fault
 from nemo_sft.tokenization.loading import images_of, load_tokenizer
 
 _CHOOSE = (
@@ -44,6 +45,9 @@ _IMAGE_REMEDIES: dict[FormName, str] = {
     "padded rows": f"{_CHOOSE} Elsewhere, give it one example a batch, with no padding.",
 }
 _LAID_OUT = "it lays out positions or masks by its images, and would do so for a whole row and not for each example"
+_ONLY_ATTENTION = (
+    "The ranks exchange tokens only in attention, so a recurrent or convolutional layer would start anew on each."
+)
 _REFUSALS: dict[FormName, str] = {
     "trees": "cannot share prefixes",
     "packs": "cannot train on packed batches",
@@ -76,6 +80,21 @@ def why_no_trees(model: nn.Module, width: int | None, longest: int) -> str | Non
         return limit.cause
     with attention_restored(model), quick_trials(model):
         return switch_attention(model, from_any=True) or tree_fault(model)
+
+
+def require_pieces(model: nn.Module, *, has_images: bool, packed_attention: bool = True) -> None:
+    """Refuse what one rank can tell would be inexact under `sequence_parallel`. The guard then tries the group."""
+    if has_images:
+        raise OptionError(
+            "sequence_parallel cannot cut a row that has images, whose slots must meet their pixels on one rank. Leave "
+            "it out. FSDP, gradient checkpointing and max_image_pixels save memory too."
+        )
+    if not packed_attention:
+        raise OptionError("sequence_parallel works within packed attention. Leave out packed_attention=False.")
+    if limits := length_limits(model, "trees"):
+        raise _no_pieces(model, f"{limits[0].cause}, and a rank sees only its own piece")
+    if (fault := why_no_trees(model, None, 0)) is not None:
+        raise _no_pieces(model, fault, _ONLY_ATTENTION)
 
 
 def most_tokens_together(model: nn.Module) -> tuple[int, str] | None:
@@ -139,9 +158,14 @@ class IsolationGuard:
         self._image_faults: dict[tuple[int, FormName], str | None] = {}
         # The fault of each model and form that has been tried. One that is raised at once is not kept.
         self._faults: dict[tuple[int, FormName], str | None] = {}
+        # Each model, and the number of ranks that shared its rows.
+        self._passed_in_pieces: set[tuple[int, int]] = set()
 
     @torch.compiler.disable
     def __call__(self, model: nn.Module, batch: BatchView) -> None:
+        if SEQUENCE_PARALLEL in batch:
+            self._check_pieces(model, batch)
+            return
         if (form := _form_of(batch)) == "trees":
             prepare_for_trees(model, batch)
         else:
@@ -149,6 +173,16 @@ class IsolationGuard:
         if self.processor is not None or IMAGE_KEYS in batch:
             self._check_images(model, form, batch)
         forget_earlier_lengths(model)
+
+    def _check_pieces(self, model: nn.Module, batch: BatchView) -> None:
+        key = id(model), batch[SEQUENCE_PARALLEL]
+        if IMAGE_KEYS in batch or key not in self._passed_in_pieces:
+            require_pieces(model, has_images=IMAGE_KEYS in batch)
+            fault = switch_attention(model, from_any=True) or piece_fault(model, batch[SEQUENCE_PARALLEL])
+            torch.clear_autocast_cache()
+            if fault is not None:
+                raise _no_pieces(model, fault, _ONLY_ATTENTION)
+            self._passed_in_pieces.add(key)
 
     def _check_images(self, model: nn.Module, form: FormName, batch: BatchView) -> None:
         if (key := (id(model), form)) not in self._image_faults:
@@ -257,6 +291,12 @@ def _limit_remedy(limit: Limit, form: FormName) -> str:
     else:
         other = "packing=False"
     return f"{choose} Elsewhere, use a seq_length of at most {limit.tokens:,}, or {other}."
+
+
+def _no_pieces(model: nn.Module, cause: str, *more: str) -> PackingLeakError:
+    name = type(pretrained_part(model) or model).__name__
+    remedy = "Leave out sequence_parallel. FSDP, gradient checkpointing and a lower seq_length save memory too."
+    return PackingLeakError("\n".join([f"This {name} cannot share a pack between ranks: {cause}.", *more, remedy]))
 
 
 def _refusal(model: nn.Module, form: FormName, cause: str, *remedies: str) -> PackingLeakError:

@@ -15,8 +15,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from nemo_sft.batching.layouts import BatchView
+from nemo_sft.core.errors import OptionError
 from nemo_sft.modeling.images import running
 from nemo_sft.modeling.models import core_model, is_flat_or_partitioned
+from nemo_sft.modeling.pieces import Piece
 from nemo_sft.modeling.probing import Probe, is_about_the_model, probing, relative_error
 from nemo_sft.modeling.recording import Recipe, Recording, autocast_to, autocast_type
 from nemo_sft.modeling.terms import LossTerms, send
@@ -35,6 +37,12 @@ class Logits(NamedTuple):
     # The same numbers in less memory, where `values` is only an upcast of them.
     compact: Tensor | None
     outputs: ModelOutputs
+    # Set if the logits and terms are only those of this rank's piece of the batch.
+    piece: Piece | None = None
+
+    def for_whole_batch(self, sums: Tensor) -> Tensor:
+        """Sums over `terms`, as sums over all the batch's."""
+        return sums if self.piece is None else self.piece.summed(sums)
 
 
 @dataclass(frozen=True)
@@ -58,6 +66,14 @@ _routes: WeakKeyDictionary[nn.Module, dict[tuple, _Route | None]] = WeakKeyDicti
 
 def compute_logits(model: nn.Module, batch: BatchView, terms: LossTerms, *, every_cell: bool = False) -> Logits:
     """Run the model for the logits of at least, and if possible only, the cells that have a term."""
+    if (piece := Piece.of(batch)) is not None:
+        if every_cell:
+            raise OptionError(
+                "With sequence_parallel, no rank has all of a batch's logits. Do not ask for its outputs."
+            )
+        _route_of(model, _is_compiled(model))  # Its trial is of whole rows.
+        with piece.running():
+            return compute_logits(model, piece.batch(batch), piece.terms(terms))._replace(piece=piece)
     compiled = _is_compiled(model)
     # The output layer needs some input, even from a batch with no terms.
     cells = terms.cells.unique_consecutive() if len(terms) else terms.cells.new_zeros(1)

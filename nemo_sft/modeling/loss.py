@@ -47,8 +47,8 @@ def batch_loss(
         prepare_for_trees(model, batch)
     given = routed(core, batch, terms if weighted else replace(terms, weights=None))
     logits = compute_logits(model, given.batch, given.terms, every_cell=all_logits)
-    total = summed_cross_entropy(logits.values, logits.terms, label_smoothing, logits.compact)
-    balancing = balancing_loss(core, logits.outputs, given)
+    total = logits.for_whole_batch(summed_cross_entropy(logits.values, logits.terms, label_smoothing, logits.compact))
+    balancing = balancing_loss(core, logits.outputs, given, logits.piece)
     auxiliary = 0.0 if balancing is None else balancing.to(total.device) * given.terms.total_weight
     if all_logits and given.places is not None:
         logits.outputs.logits = logits.outputs.logits.flatten(0, 1)[given.places]
@@ -76,5 +76,7 @@ def example_logprobs(model: nn.Module, batch: BatchView) -> Tensor:
     if not len(terms):
         return logprobs
     # Unlike `index_add`, this adds in the same order on every run, and rounds far less.
-    in_order = logprobs[send(terms.examples.argsort(stable=True), logprobs.device)]
-    return torch.stack([own.sum() for own in in_order.split(terms.examples.bincount().tolist())])
+    examples = logits.terms.examples
+    in_order = logprobs[send(examples.argsort(stable=True), logprobs.device)]
+    counts = examples.bincount(minlength=int(terms.examples.max()) + 1).tolist()
+    return logits.for_whole_batch(torch.stack([own.sum() for own in in_order.split(counts)]))

@@ -5,6 +5,7 @@ All of that is read from the host's copy of the batch, since reading the device'
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from torch.nn import functional
 from torch.utils.weak import WeakIdKeyDictionary
 
 from nemo_sft.batching.layouts import Batch, BatchView, Layout, count_targets, is_tree, require_hf_layout
-from nemo_sft.batching.layouts.huggingface import WEIGHTED_LABELS, labels_of, unrounded
+from nemo_sft.batching.layouts.huggingface import SEQUENCE_PARALLEL, WEIGHTED_LABELS, labels_of, unrounded
 from nemo_sft.batching.layouts.images import IMAGE_KEYS
 from nemo_sft.batching.layouts.tree import tree_inputs
 from nemo_sft.core.errors import OptionError
@@ -20,7 +21,8 @@ from nemo_sft.core.labels import IGNORE, PAIRS_IN_STEP, WEIGHTS_KEY
 
 # For each moved tensor: its copy on the host, and its count of in-place changes on arrival.
 _HOST_COPIES = WeakIdKeyDictionary()
-_NOT_FOR_THE_MODEL = ("labels", "num_items_in_batch", PAIRS_IN_STEP, WEIGHTED_LABELS, WEIGHTS_KEY, IMAGE_KEYS)
+_FOR_THE_LOSS = ("labels", "num_items_in_batch", PAIRS_IN_STEP, WEIGHTED_LABELS, WEIGHTS_KEY)
+_NOT_FOR_THE_MODEL = (*_FOR_THE_LOSS, IMAGE_KEYS, SEQUENCE_PARALLEL)
 
 
 def move_batch(batch: BatchView, device: torch.device) -> Batch:
@@ -75,6 +77,15 @@ def example_starts(
         if isinstance(held := batch.get(key), Tensor) and held.shape == shape and (values := read(held)) is not None:
             return functional.pad(values.diff() != step, (1, 0), value=True)
     return None
+
+
+def depths_of(batch: BatchView) -> Tensor:
+    """Each cell's position in its example, for a pack or a tree. It is on the host."""
+    if is_tree(batch):
+        return on_host(batch["tree_depths"])
+    starts: Any = example_starts(batch, batch["input_ids"].shape, on_host)
+    places = torch.arange(starts.shape[1], device="cpu")
+    return places - (places * starts).cummax(1).values
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from itertools import accumulate
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.overrides import TorchFunctionMode
@@ -22,6 +23,7 @@ from nemo_sft.modeling import compat
 from nemo_sft.modeling.attention import known_boundaries
 from nemo_sft.modeling.limits import FormName, config_of, length_limits
 from nemo_sft.modeling.models import is_flat_or_partitioned
+from nemo_sft.modeling.pieces import Piece
 from nemo_sft.modeling.probing import (
     Probe,
     fewer_layers,
@@ -100,6 +102,26 @@ def tree_fault(model: nn.Module) -> str | None:
         except Exception as error:
             return failure(error, "a tree")
         return fault or _long_trial(probe, "trees", _long_tree_fault)
+
+
+def piece_fault(model: nn.Module, ranks: int) -> str | None:
+    """What is wrong once `ranks` ranks share each row of a model that is exact in trees. Every rank must call."""
+    with probing(model, LayerProbe) as probe, fewer_layers(probe), probe.watching_layers():
+        # A tree that reaches every piece. Those are short, so that most cells would miss a state from the piece before.
+        trunk, first, second = (probe.tokens(length) for length in (ranks + 1, ranks, ranks - 1))
+        depths = torch.cat([torch.arange(2 * ranks + 1), torch.arange(ranks + 1, 2 * ranks)]).cpu()[None]
+        paths = [probe.alone(torch.cat([trunk, branch])) for branch in (first, second)]
+        alone, piece = torch.cat([paths[0], paths[1][len(trunk) :]]), Piece(depths, ranks, probe.device)
+        batch = piece.batch({"tree_ids": torch.cat([trunk, first, second])[None], "tree_depths": depths})
+        try:
+            with piece.running(), known_boundaries(batch):
+                moved = logits_moved(probe, probe.logits(model_inputs(batch))[0], piece.own(alone[None])[0])
+            fault = None if moved is None else f"cutting a row into pieces moves its logits by {moved:.1%}"
+        except Exception as error:
+            fault = failure(error, "a piece of a row")
+    faults: list[str | None] = [None] * dist.get_world_size()
+    dist.all_gather_object(faults, fault)
+    return next(filter(None, faults), None)
 
 
 def padding_fault(model: nn.Module) -> str | None:

@@ -79,6 +79,13 @@ class Geometry(NamedTuple):
     rank: int = 0
     world_size: int = 1
     accumulation: int = 1
+    # The processes that each rank stands for. Under sequence or tensor parallelism, a group gets the same batches.
+    replicas: int = 1
+
+    @classmethod
+    def in_groups(cls, process: int, processes: int, replicas: int, accumulation: int = 1) -> "Geometry":
+        """That of a process, where each `replicas` consecutive ones are a rank."""
+        return cls(process // replicas, max(processes // replicas, 1), accumulation, replicas)
 
     def step_rows(self, batch_size: int) -> int:
         return self.world_size * self.accumulation * batch_size
@@ -231,7 +238,7 @@ def deal(
     A step is a run of consecutive rows, whatever the geometry. The first `skip` places of the first step are taken
     by rows trained earlier, which `packs` leaves out. Without `costs` for the rows, their attention is what differs.
     """
-    rank, world_size, _ = geometry
+    rank, world_size, *_ = geometry
     batch_size, count = rules.batch_size, len(packs.offsets) - 1
     step_rows = geometry.step_rows(batch_size)
     places = np.full(-(-(skip + count) // step_rows) * step_rows, -1)

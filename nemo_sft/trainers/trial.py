@@ -22,6 +22,7 @@ from nemo_sft.modeling.isolation import (
     CannotTry,
     IsolationGuard,
     most_tokens_together,
+    require_pieces,
     why_no_images,
     why_no_packs,
     why_no_trees,
@@ -96,6 +97,9 @@ class ModelTrial:
         self, model: nn.Module, facts: SplitFacts, batch_size: int, no_trees: str | None, hints: bool
     ) -> Form:
         name = type(pretrained_part(model) or model).__name__
+        if facts.layout.sequence_parallel > 1:
+            switches = self._packed_attention is not False
+            require_pieces(model, has_images=facts.processor is not None, packed_attention=switches)
         limit, cause = self._ask(most_tokens_together, model) or (None, "")
 
         def with_images(tried: Any) -> str | None:
@@ -122,7 +126,8 @@ class ModelTrial:
                     'packing="by_length" and no share_prefixes, which gives each longer example a batch to itself.'
                 )
             given = "share_prefixes" if facts.share_prefixes else "packing"
-            form = replace(form, reason=f"{given}={getattr(facts, given)!r} asks for them.")
+            reason = f"{given}={getattr(facts, given)!r} asks for them."
+            form = replace(form, reason=reason if facts.layout.sequence_parallel == 1 else "")
         elif (no_packs := obstacle(self._why_no_packs, form, min(batch_size, 2))) is not None:
             reason = f"Packs would be wrong for this {name}: {no_packs}."
             return replace(form, packing="by_length", length_limit=padded_limit(), reason=reason)
@@ -187,7 +192,9 @@ def announce(split: Split) -> None:
     size = f" of up to {rules.capacity:,} tokens, {rules.batch_size} in a batch" if not rules.pads else ""
     if rules.packing == "by_length":
         size = f" of like length, up to {rules.batch_size * (rules.capacity or 0):,} tokens a batch"
-    line = f"Training on {split.form}{size}. {split.form.reason}"
+    if (ranks := split.plan.layout.sequence_parallel) > 1:
+        size += f", each shared by {ranks} ranks"
+    line = " ".join(f"Training on {split.form}{size}. {split.form.reason}".split())
     # With no handler, logging shows only warnings.
     if _log.hasHandlers():
         _log.info(line)

@@ -112,6 +112,7 @@ class Layout(ABC):
     takes_pad_id_from_rows: ClassVar[bool] = True
     carries_weights: ClassVar[bool] = False
     carries_images: ClassVar[bool] = False
+    can_be_shared: ClassVar[bool] = False
 
     pad_id: int
     pad_to_multiple_of: int | None = None
@@ -119,6 +120,8 @@ class Layout(ABC):
     weighted: bool | None = None
     # The longest sequence that a pack's padding forms. Learned position tables have at least this many entries.
     padding_run: int = 512
+    # How many ranks share each planned batch of packs.
+    sequence_parallel: int = 1
     # Set if the tokenizer is a processor's.
     processor: ImageProcessor | None = field(default=None, compare=False, repr=False)
 
@@ -144,6 +147,15 @@ class Layout(ABC):
         if not self.carries_weights:
             raise self._no_room("These rows have loss weights")
         return replace(self, weighted=True)
+
+    def shared_by(self, ranks: int) -> Self:
+        """This layout for a trainer's `sequence_parallel`."""
+        if require_count("sequence_parallel", ranks) > 1 and not self.can_be_shared:
+            raise OptionError(
+                f'sequence_parallel needs layout="hf". The engine that reads layout="{self.name}" cuts a row by '
+                "itself: leave the option out, and give data_parallel_rank and data_parallel_size."
+            )
+        return replace(self, sequence_parallel=ranks)
 
     def require_room_for_images(self) -> None:
         if not self.carries_images:

@@ -17,6 +17,8 @@ from nemo_sft.core.labels import IGNORE, WEIGHTS_KEY, Rows, label_weights
 from nemo_sft.packing.schedule import PackingRules
 
 WEIGHTED_LABELS = "weighted_labels"
+# In a batch of which each rank runs a piece: how many ranks.
+SEQUENCE_PARALLEL = "sequence_parallel"
 
 
 class HuggingFaceLayout(Layout):
@@ -29,7 +31,7 @@ class HuggingFaceLayout(Layout):
 
     name = "hf"
     marks = frozenset()
-    carries_weights = carries_images = True
+    carries_weights = carries_images = can_be_shared = True
 
     @classmethod
     def count_targets(cls, batch: BatchView) -> torch.Tensor:
@@ -42,6 +44,17 @@ class HuggingFaceLayout(Layout):
         return batch
 
     def planned_batches(
+        self, examples: Examples, row_offsets: list[int], batch_offsets: list[int], rules: PackingRules
+    ) -> Iterator[Batch]:
+        batches = self._whole_batches(examples, row_offsets, batch_offsets, rules)
+        return batches if self.sequence_parallel == 1 or rules.pads else map(self._shared, batches)
+
+    def _shared(self, batch: Batch) -> Batch:
+        if "position_ids" in batch:
+            batch["position_ids"] = _SharedPositions("position_ids", batch["input_ids"].shape)
+        return batch | {SEQUENCE_PARALLEL: self.sequence_parallel}
+
+    def _whole_batches(
         self, examples: Examples, row_offsets: list[int], batch_offsets: list[int], rules: PackingRules
     ) -> Iterator[Batch]:
         plain = self.weighted is False or not (self.weighted or has_fractions(examples.weights))
@@ -158,6 +171,15 @@ class _ImagePositions(Withheld):
         "This pack has images, and their model lays out its positions or masks by them, which it would do for the "
         "whole row and not for each example. So its position_ids are withheld. Train it with SFTModule, PackedTrainer "
         "or token_mean_loss(module, model, batch), or use PaddingCollator."
+    )
+
+
+class _SharedPositions(Withheld):
+    _batch = "shared between ranks"
+    _refusal = (
+        "With sequence_parallel, each rank runs a piece of this batch, but a plain call of the model would run all of "
+        "it. So its position_ids are withheld. Train it with SFTModule, PackedTrainer, "
+        "token_mean_loss(module, model, batch) or example_logprobs(model, batch)."
     )
 
 

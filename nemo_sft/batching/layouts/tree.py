@@ -17,7 +17,7 @@ import torch
 
 from nemo_sft.batching.images import image_keys
 from nemo_sft.batching.layouts.base import Batch, BatchView, Layout
-from nemo_sft.batching.layouts.huggingface import HuggingFaceLayout, Withheld
+from nemo_sft.batching.layouts.huggingface import SEQUENCE_PARALLEL, HuggingFaceLayout, Withheld
 from nemo_sft.batching.layouts.images import IMAGE_KEYS
 from nemo_sft.core.arrays import round_up
 from nemo_sft.core.errors import OptionError
@@ -26,7 +26,7 @@ from nemo_sft.core.labels import PAIRS_IN_STEP
 from nemo_sft.packing.schedule import PackingRules
 
 _PLACEHOLDERS = ("input_ids", "labels")
-_COUNTS = ("seq_length", "num_items_in_batch", PAIRS_IN_STEP)
+_COUNTS = ("seq_length", "num_items_in_batch", PAIRS_IN_STEP, SEQUENCE_PARALLEL)
 
 
 class TreeLayout(HuggingFaceLayout):
@@ -92,7 +92,7 @@ class TreeLayout(HuggingFaceLayout):
             | ({} if plain else {"term_weights": weights})
         )
 
-    def planned_batches(
+    def _whole_batches(
         self, examples: Examples, row_offsets: list[int], batch_offsets: list[int], rules: PackingRules
     ) -> Iterator[Batch]:
         return Layout.planned_batches(self, examples, row_offsets, batch_offsets, rules)

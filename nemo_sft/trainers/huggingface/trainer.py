@@ -22,7 +22,7 @@ from transformers.trainer_utils import get_last_checkpoint
 
 from nemo_sft.batching.collators import PackingCollator, PaddingCollator
 from nemo_sft.batching.layouts import HuggingFaceLayout, Layout, count_targets, is_tree
-from nemo_sft.batching.layouts.huggingface import labels_of
+from nemo_sft.batching.layouts.huggingface import SEQUENCE_PARALLEL, labels_of
 from nemo_sft.core.errors import OptionError, Origin, SFTDataError
 from nemo_sft.core.options import Options
 from nemo_sft.loading.data import BUFFER_SIZE, Loop, RunData, Split, SplitInput
@@ -31,11 +31,12 @@ from nemo_sft.loading.loader import BatchLoader
 from nemo_sft.loading.mixture import SourceShare, as_source_spec
 from nemo_sft.loading.plans import Plan
 from nemo_sft.loading.steps import Throughput
-from nemo_sft.modeling.compat import StepsAnEpoch, splits_the_model, unsupported_release
+from nemo_sft.modeling.compat import StepsAnEpoch, unsupported_release
 from nemo_sft.modeling.images import running
 from nemo_sft.modeling.loss import batch_loss, term_losses
 from nemo_sft.modeling.models import default_arguments, train_new_tokens, train_rows_as_saved, trainers_model
-from nemo_sft.modeling.terms import divisor, has_weights, move_batch, on_host, terms_of, total_weight
+from nemo_sft.modeling.pieces import piece_width
+from nemo_sft.modeling.terms import depths_of, divisor, has_weights, move_batch, terms_of, total_weight
 from nemo_sft.modeling.tower_passes import even_pass
 from nemo_sft.modeling.towers import freeze_towers, has_towers
 from nemo_sft.packing.schedule import Geometry
@@ -45,6 +46,7 @@ from nemo_sft.serving.folder import has_adapters, require_mergeable, require_one
 from nemo_sft.serving.merging import merged
 from nemo_sft.serving.training_data import TrainingData
 from nemo_sft.tokenization.loading import LoadedTokenizer, LoadError, TokenizerLike, images_of, load_tokenizer
+from nemo_sft.trainers.huggingface.parallelism import refuse_stock_splitting, replicas_of
 from nemo_sft.trainers.huggingface.reloading import ReloadingTrainer
 from nemo_sft.trainers.huggingface.sft_config import SFTSettings, resolve_padding
 from nemo_sft.trainers.tower import TowerSetting, prepare_for_images
@@ -78,6 +80,7 @@ class PackedTrainer(ReloadingTrainer):
         shuffle: Whether each epoch gets a new order. `train_sampling_strategy="sequential"` also turns it off.
         share_prefixes: As for `SFTDataModule`, like `max_group_size`: a common prefix is computed once a pack.
         packed_attention: As for `SFTModule`, like `train_tower`.
+        sequence_parallel: How many ranks share each pack. Each runs a piece of it, and batch sizes are then a group's.
         peft_config: Adapters to add to the model, and to train alone.
         quantization_config: For loading a model given by name.
         formatting_func: Turns each row into running text, all of which is trained.
@@ -109,6 +112,7 @@ class PackedTrainer(ReloadingTrainer):
         max_group_size: int | None = DEFAULT_GROUP_SIZE,
         packed_attention: bool | None = None,
         train_tower: bool = False,
+        sequence_parallel: int = 1,
         peft_config: Any = None,
         quantization_config: Any = None,
         formatting_func: Callable[[Mapping[str, Any]], str] | None = None,
@@ -118,6 +122,7 @@ class PackedTrainer(ReloadingTrainer):
         tokenizer = load_tokenizer(options.pop("tokenizer", processing_class))
         Options(**options)
         args = args or default_arguments(model)
+        refuse_stock_splitting(args)
         self._settings = settings = SFTSettings(args, formatting_func)
         if data_collator is not None:
             seq_length = getattr(data_collator, "_seq_length", None) if seq_length is None else seq_length
@@ -137,14 +142,10 @@ class PackedTrainer(ReloadingTrainer):
             with suppress(LoadError):  # Even prepared rows need the processor, if they have images.
                 tokenizer = stored if images_of(stored := self._stored_tokenizer(network)) else None
         tokenizer = settings.apply_tokens(tokenizer, network)
-        layout = _layout_of(data_collator, tokenizer, multiple)
+        layout = _layout_of(data_collator, tokenizer, multiple).shared_by(sequence_parallel)
         saved_with_model = tokenizer if hasattr(tokenizer, "save_pretrained") else None
         super().__init__(network, args, data_collator, None, _single(eval_dataset), saved_with_model, **own)
-        if self.args.n_gpu > 1 or splits_the_model(self):
-            raise OptionError(
-                "PackedTrainer gives each device its own packs. Start one process a device, with torchrun or "
-                "accelerate launch, and without tensor, context or sequence parallelism."
-            )
+        self._replicas = replicas_of(self, sequence_parallel)
         if self.args.dataloader_drop_last:
             raise OptionError(
                 "PackedTrainer trains every example in each epoch, and gives all ranks as many batches without "
@@ -208,9 +209,10 @@ class PackedTrainer(ReloadingTrainer):
     def _running(self, split: Split) -> tuple[Split, Loop]:
         """A split, and how this trainer now runs it. A new split is first prepared, and compared between the ranks."""
         args, training = self.args, split.training
+        accumulation = args.gradient_accumulation_steps if training else 1
         loop = Loop(
             self._train_batch_size if training else args.eval_batch_size,
-            Geometry(args.process_index, args.world_size, args.gradient_accumulation_steps if training else 1),
+            Geometry.in_groups(args.process_index, args.world_size, self._replicas, accumulation),
             args.dataloader_num_workers,
             pin_memory=args.dataloader_pin_memory and args.device.type == "cuda",
             quiet=not self.is_world_process_zero(),
@@ -297,6 +299,12 @@ class PackedTrainer(ReloadingTrainer):
         size, workers = 1 if alone else loop.batch_size, loop.num_workers if rows.plan.has_images else 0
         return self.accelerator.prepare(DataLoader(indices, size, collate_fn=rows, num_workers=workers))
 
+    def get_total_train_batch_size(self, args: TrainingArguments) -> int:
+        return self._train_batch_size * args.gradient_accumulation_steps * (args.world_size // self._replicas)
+
+    def floating_point_ops(self, inputs: dict[str, Any]) -> Any:
+        return super().floating_point_ops(inputs) / self._replicas
+
     def num_examples(self, dataloader: Any) -> int:
         size = dataloader.plan.size if isinstance(dataloader, BatchLoader) else None
         return super().num_examples(dataloader) if size is None else size
@@ -356,6 +364,11 @@ class PackedTrainer(ReloadingTrainer):
         """The batches of the next step, and their total weight on all ranks."""
         if (loader := self._run.loader) is not None:
             batches, weight = self._next_step(loader, epoch_iterator, device)
+        elif self._replicas > 1:
+            raise OptionError(
+                "With sequence or tensor parallelism, a group of ranks must get the same batches, so PackedTrainer "
+                "must make them. Do not override get_train_dataloader."
+            )
         else:
             batches, weight = super().get_batch_samples(epoch_iterator, num_batches, device)
             if any(map(has_weights, batches)):  # Trainer counts labels.
@@ -389,7 +402,12 @@ class PackedTrainer(ReloadingTrainer):
 
     def _confirm_step(self) -> None:
         """Batches count as trained once the weights have moved. A checkpoint on SIGTERM may come just before that."""
-        run = self._run
+        run, state = self._run, self.state
+        if run.tokens_seen is not None:  # Trainer adds up all ranks' tokens, and so counts a shared pack several times.
+            state.num_input_tokens_seen = (
+                run.tokens_seen + (state.num_input_tokens_seen - run.tokens_seen) // self._replicas
+            )
+        run.tokens_seen = state.num_input_tokens_seen
         if run.loader is not None and run.fetched_at_step not in (None, self.state.global_step):
             while (delivery := run.loader.confirm()) is not None:
                 if delivery.ends_step:
@@ -401,8 +419,9 @@ class PackedTrainer(ReloadingTrainer):
         return super().training_step(model, move_batch(inputs, self.args.device), num_items_in_batch)
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        if "loss" in logs:
+        if self.is_in_train:
             self._confirm_step()
+        if "loss" in logs:
             logs |= self._run.throughput.take()
         super().log(logs, start_time)
 
@@ -413,7 +432,7 @@ class PackedTrainer(ReloadingTrainer):
     ) -> Any:
         """This batch's part of the weighted mean. `num_items_in_batch` is the total weight on all ranks."""
         self._model_trial.before_batch(self.model, inputs)
-        ranks = 1 if num_items_in_batch is None else self.args.world_size
+        ranks = 1 if num_items_in_batch is None else self.args.world_size // self._replicas
         targets = divisor(total_weight(inputs)) if num_items_in_batch is None else num_items_in_batch
         if self.compute_loss_func is not None:
             if is_tree(inputs):
@@ -560,6 +579,8 @@ class _Run:
     trainers_iterator: Iterator | None = None
     batches: Iterable[dict[str, Any]] = ()
     fetched_at_step: int | None = None
+    # Trainer's count, as it stood when last put right.
+    tokens_seen: int | None = None
 
 
 class _SaveCheck(TrainerCallback):
@@ -604,9 +625,10 @@ def _single(split: Any) -> Any:
 
 def _scale_neftune(model: nn.Module, batch: Mapping[str, Any], alpha: float) -> None:
     """NEFTune's noise falls with a row's width. A pack gets the noise that its examples would as padded rows."""
-    if (positions := batch.get("tree_depths", batch.get("position_ids"))) is not None and len(terms := terms_of(batch)):
-        longest = int(on_host(positions).flatten()[terms.cells].max()) + 2
-        alpha *= math.sqrt(positions.shape[-1] / longest)
+    if (is_tree(batch) or "position_ids" in batch) and len(terms := terms_of(batch)):
+        depths = depths_of(batch)
+        width = piece_width(depths.shape[1], batch.get(SEQUENCE_PARALLEL, 1))
+        alpha *= math.sqrt(width / (int(depths.flatten()[terms.cells].max()) + 2))
     for module in model.modules():
         if "neftune_noise_alpha" in vars(module):
             module.neftune_noise_alpha = alpha  # type: ignore[assignment]

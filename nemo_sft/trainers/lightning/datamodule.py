@@ -24,6 +24,7 @@ from nemo_sft.loading.loader import BatchLoader
 from nemo_sft.loading.mixture import Mixture, SourceShare, as_evaluated
 from nemo_sft.loading.steps import Throughput
 from nemo_sft.modeling.compat import unsupported_release
+from nemo_sft.modeling.pieces import NOT_WITH_TENSOR_PARALLELISM, require_whole_groups
 from nemo_sft.modeling.terms import move_batch
 from nemo_sft.packing.schedule import Geometry
 from nemo_sft.packing.trees import DEFAULT_GROUP_SIZE
@@ -73,6 +74,9 @@ class SFTDataModule(LightningDataModule):
         share_prefixes: Whether packs are trees, in which tokens that several examples start with are computed once.
             "rows" brings together only the examples of one row, and is the default for an `SFTModule` where it saves.
         max_group_size: The most examples that are brought together for such a prefix, or None for as many as fit.
+        sequence_parallel: How many ranks share each pack. Each runs a piece of it, and `batch_size` is then a group's.
+        data_parallel_rank: With `data_parallel_size`, which share of each step this process takes. Give both where
+            ranks also split the model in a way that Lightning does not know of, as Megatron's do.
         **options: Those of `make_sft_dataset`. Each goes to the sources that it applies to, and must apply to one.
     """
 
@@ -96,6 +100,9 @@ class SFTDataModule(LightningDataModule):
         max_segments: int | None = None,
         share_prefixes: bool | Literal["rows"] | None = None,
         max_group_size: int | None = DEFAULT_GROUP_SIZE,
+        sequence_parallel: int = 1,
+        data_parallel_rank: int | None = None,
+        data_parallel_size: int | None = None,
         **options: Unpack[FactoryOptions],
     ) -> None:
         super().__init__()
@@ -108,7 +115,7 @@ class SFTDataModule(LightningDataModule):
             options,
             seq_length=seq_length,
             packing=packing,
-            layout=layout_named(layout).for_tokenizer(self.tokenizer, pad_to_multiple_of),
+            layout=layout_named(layout).for_tokenizer(self.tokenizer, pad_to_multiple_of).shared_by(sequence_parallel),
             shuffle=shuffle,
             seed=seed,
             buffer_size=buffer_size,
@@ -120,6 +127,8 @@ class SFTDataModule(LightningDataModule):
         self.batch_size = require_count("batch_size", batch_size)
         self.num_workers = require_count("num_workers", num_workers, minimum=0)
         self.pin_memory = pin_memory
+        self._sequence_parallel = sequence_parallel
+        self._stated = _stated_geometry(data_parallel_rank, data_parallel_size, sequence_parallel)
         given = {"train": train, "val": as_evaluated(val, "val"), "test": as_evaluated(test, "test")}
         self._splits = {
             name: self._data.split(name, split, training=name == "train")
@@ -135,6 +144,8 @@ class SFTDataModule(LightningDataModule):
     def setup(self, stage: str | None = None) -> None:
         """Open the stage's splits, and refuse any row that cannot be trained on."""
         trainer: Any = self.trainer
+        if trainer is not None and self._sequence_parallel > 1:
+            _require_ranks_to_share(trainer, self._sequence_parallel)
         for name in self._names(stage):
             if trainer is not None:
                 self._splits[name].take_form(self._chosen_form(self._splits[name]))
@@ -239,14 +250,14 @@ class SFTDataModule(LightningDataModule):
         trainer: Any = self.trainer
         on_cuda = torch.cuda.is_available() if trainer is None else trainer.strategy.root_device.type == "cuda"
         pin_memory = on_cuda if self.pin_memory is None else self.pin_memory
-        split, loop = self._split(name), Loop(self.batch_size, None, self.num_workers, pin_memory, self._quiet)
+        split, loop = self._split(name), Loop(self.batch_size, self._stated, self.num_workers, pin_memory, self._quiet)
         if trainer is None:
             return split, loop._replace(needs_data_loader=True)
-        # These count data-parallel ranks only.
-        ranks = trainer.distributed_sampler_kwargs or {}
         accumulation = trainer.accumulate_grad_batches if split.training else 1
         return split, loop._replace(
-            geometry=Geometry(ranks.get("rank", 0), ranks.get("num_replicas", 1), accumulation),
+            geometry=(self._stated or _geometry_of(trainer, self._sequence_parallel))._replace(
+                accumulation=accumulation
+            ),
             repeats=bool(trainer.overfit_batches),
             whole_steps=uses_deepspeed(trainer),
             batch_limit=trainer.limit_train_batches if split.training else 1.0,
@@ -363,6 +374,35 @@ class LoaderSync(Callback):
         states = checkpoint.get(_RANDOM_STATES, [])
         if len(states) == trainer.world_size:
             self._random_state, self._restore_random_state = states[trainer.global_rank], True
+
+
+def _geometry_of(trainer: Any, sequence_parallel: int) -> Geometry:
+    ranks = trainer.distributed_sampler_kwargs or {}
+    rank, size = ranks.get("rank", 0), ranks.get("num_replicas", 1)
+    if sequence_parallel > 1:
+        return Geometry.in_groups(rank, size, sequence_parallel)
+    # Those count data-parallel ranks only.
+    return Geometry(rank, size, replicas=trainer.world_size // size)
+
+
+def _stated_geometry(rank: int | None, size: int | None, sequence_parallel: int) -> Geometry | None:
+    if rank is None and size is None:
+        return None
+    if rank is None or size is None:
+        raise OptionError("Give both data_parallel_rank and data_parallel_size, or neither.")
+    if require_count("data_parallel_rank", rank, minimum=0) >= require_count("data_parallel_size", size):
+        raise OptionError(
+            f"data_parallel_rank counts from 0, so it must be below data_parallel_size={size}, not {rank}."
+        )
+    if sequence_parallel > 1:
+        raise OptionError("sequence_parallel groups the ranks itself. Leave out data_parallel_rank and its size.")
+    return Geometry(int(rank), int(size))
+
+
+def _require_ranks_to_share(trainer: Any, sequence_parallel: int) -> None:
+    if (trainer.distributed_sampler_kwargs or {}).get("num_replicas", 1) != trainer.world_size:
+        raise OptionError(NOT_WITH_TENSOR_PARALLELISM)
+    require_whole_groups(sequence_parallel, trainer.world_size)
 
 
 def _move_loops(fit_loop: dict[str, Any], epoch: int, batches: int) -> None:

@@ -66,9 +66,10 @@ def token_mean_loss(
                 "With accumulate_grad_batches, token_mean_loss must know the targets of the batches still to come. "
                 "Use Trainer.fit(..., datamodule=SFTDataModule(...)) with constant accumulation, or use SFTModule."
             )
+        # Ranks that have the same batch count as often in this sum as in the world's size.
         weight = divisor(sum_over_ranks(total_weight(batch, layout)))
         return (loss.cross_entropy + loss.auxiliary) * trainer.world_size / weight
-    _, world_size, accumulation = trainer.train_dataloader.geometry  # type: ignore[union-attr]
+    _, world_size, accumulation, _ = trainer.train_dataloader.geometry  # type: ignore[union-attr]
     return _undo_second_division(trainer, (loss.cross_entropy + loss.auxiliary) * (world_size * accumulation / weight))
 
 

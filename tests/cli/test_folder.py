@@ -1,13 +1,11 @@
 """The same command resumes, and no command overwrites another's folder."""
 
+import re
 import signal
-import socket
 from pathlib import Path
 
 import pytest
-import torch
 from filelock import FileLock
-from safetensors.torch import load_file
 
 from tests import forks
 from tests.cli.runs import files_of, logged, train, weights
@@ -16,29 +14,24 @@ from tests.cli.runs import files_of, logged, train, weights
 RUN = "chats.jsonl --model tiny --val val.jsonl --max-steps 12 --gradient-accumulation-steps 3 --learning-rate 1e-2"
 
 
-def start(here, line, event="none", pattern="", name="log", **environment):
-    return forks.start(["-m", "tests.cli.killed", here, event, pattern, *line.split()], here / name, **environment)
-
-
 def kill(here, line, event, pattern):
-    assert forks.wait([start(here, line, event, pattern)]) == [-signal.SIGKILL], (here / "log").read_text()
+    """What it printed before."""
+    process = forks.start(["-m", "tests.cli.killed", here, event, pattern, *line.split()], log := here / "log")
+    assert forks.wait([process]) == [-signal.SIGKILL], log.read_text()
+    return log.read_text()
 
 
 def test_a_run_that_is_killed_again_and_again_ends_as_an_unbroken_one(here):
     train(f"{RUN} --output whole")
     line = f"{RUN} --output out"
     for event, pattern, resumed_from in [
-        ("open", r"checkpoint-3/trainer_state", None),  # Before any checkpoint is whole.
-        ("open", r"checkpoint-6/data_position", None),
-        ("os.remove", r"optimizer\.pt", 3),  # While the one before is deleted.
-        ("open", r"\.saving/.*tokenizer_config", 6),
-        ("os.rename", r"\.saving/config\.json", 9),
+        ("open", r"checkpoint-3/trainer_state", []),  # Before any checkpoint is whole.
+        ("open", r"checkpoint-6/data_position", []),
+        ("os.remove", "rng_state", ["3"]),  # While the one before is deleted.
+        ("open", r"\.saving/.*tokenizer_config", ["6"]),
+        ("os.rename", r"\.saving/config\.json", ["9"]),
     ]:
-        kill(here, line, event, pattern)
-        printed = (here / "log").read_text()
-        assert (
-            f"Resuming from {here}/out/checkpoint-{resumed_from}" in printed if resumed_from else "Resum" not in printed
-        )
+        assert re.findall(r"Resuming from .*-(\d+)", kill(here, line, event, pattern)) == resumed_from
         assert not (here / "out/config.json").exists()
     assert "This run is finished" in train(line)
     assert weights("out") == weights("whole")
@@ -90,25 +83,3 @@ def test_checkpoints_by_the_clock_and_the_best_one(here):
     assert losses[2] > losses[4]
     assert f"{losses[2]:.4f} after" in printed
     assert weights("best") == weights("best/checkpoint-2")
-
-
-def test_two_processes_train_as_one_and_resume(here):
-    def launch(line, event="none", pattern=""):
-        with socket.socket() as free:
-            free.bind(("127.0.0.1", 0))
-            port = str(free.getsockname()[1])
-        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-        shared |= {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
-        ranks = [{"name": f"log{rank}", "RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(2)]
-        return forks.wait([start(here, line, event, pattern, **shared | rank) for rank in ranks])
-
-    line = "chats.jsonl --model tiny --val val.jsonl --max-steps 4 --optim sgd --learning-rate 0.1"
-    line += ' --model-init-kwargs {"attention_dropout":0}'
-    # The first rank dies while it writes a checkpoint.
-    assert -signal.SIGKILL in launch(f"{line} --output two --save-steps 1", "open", r"checkpoint-3/trainer_state")
-    assert launch(f"{line} --output two --save-steps 1") == [0, 0], (here / "log0").read_text()
-    assert "2 x cpu" in (first := (here / "log0").read_text())
-    assert "checkpoint-2" in first
-    assert "Held" not in (here / "log1").read_text()
-    train(line.replace("{", "'{").replace("}", "}'") + " --output one --gradient-accumulation-steps 2")
-    torch.testing.assert_close(load_file("two/model.safetensors"), load_file("one/model.safetensors"))

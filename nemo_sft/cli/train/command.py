@@ -58,6 +58,7 @@ def _unlisted_flags(listed: set[str | None]) -> list[click.Option]:
 @click.option("--val", metavar="SOURCE", multiple=True, help="Evaluate on this, and hold nothing out of DATA.")
 @click.option("--val-split", metavar="SPLIT", help="The split to take of --val, or else of each DATA.")
 @click.option("--val-size", metavar="N", help="The share or count to hold out, or 0. By default, a small share.")
+@click.option("--sample-replies", metavar="N", help="Answer this many held-out prompts at each evaluation.")
 @click.option("--weights", metavar="N,N", help="Each DATA's share of the examples. By default, each is read once.")
 @click.option("--lora/--no-lora", default=None, help="Train adapters. --lora-r, --lora-alpha and the like set them.")
 @click.option("--merge/--no-merge", default=None, help="Whether to merge adapters into the saved model. Default: yes.")

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from nemo_sft.cli.train.defaults import DataSize, for_processes, with_defaults
+from nemo_sft.cli.train.defaults import DataSize, for_processes, share_to_hold_out, with_defaults
 
 LARGE = SimpleNamespace(hidden_size=4096, num_hidden_layers=3200)
 SMALL = SimpleNamespace(hidden_size=576, num_hidden_layers=1)
@@ -28,15 +28,15 @@ def resolved(size, config=SMALL, processes=1, **given):
     ],
 )
 def test_a_step_grows_with_the_data(tokens, processes, given, step):
-    settings = resolved(DataSize(100, tokens=tokens, rows=(10,)), processes=processes, **given)
+    settings = resolved(DataSize(100, tokens=tokens), processes=processes, **given)
     assert tuple(settings[name] for name in STEP) == step
 
 
-def test_the_rate_memory_epochs_and_held_out_share():
-    names = ("learning_rate", "gradient_checkpointing", "num_train_epochs", "val_size")
-    small, large = DataSize(100, tokens=1000, rows=(10,)), DataSize(4096, tokens=10**9, rows=(10**6,))
-    assert [resolved(small).get(name) for name in names] == [7e-5, False, 3, None]
-    assert [resolved(large, LARGE).get(name) for name in names] == [1e-5, True, 1, 0.001]
+def test_the_rate_memory_and_epochs():
+    names = ("learning_rate", "gradient_checkpointing", "num_train_epochs")
+    small, large = DataSize(100, tokens=1000), DataSize(4096, tokens=10**9)
+    assert [resolved(small).get(name) for name in names] == [7e-5, False, 3]
+    assert [resolved(large, LARGE).get(name) for name in names] == [1e-5, True, 1]
     assert resolved(large, LARGE, lora={})["learning_rate"] == 2e-4
 
 
@@ -48,3 +48,8 @@ def test_other_numbers_of_processes_keep_the_step():
         [2, 1],
         [4, 2],
     ]
+
+
+def test_the_held_out_share():
+    shares = [share_to_hold_out({}, DataSize(100, examples=count)) for count in (19, 20, 200, 10**6)]
+    assert shares == [None, 0.1, 0.05, 0.001]

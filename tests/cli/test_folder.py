@@ -1,6 +1,7 @@
 """The same command resumes, and no command overwrites another's folder."""
 
 import re
+import shutil
 import signal
 from pathlib import Path
 
@@ -63,6 +64,8 @@ def test_only_the_same_run_may_use_a_folder(here):
     assert "max_steps: 12 then, 13 now" in train(f"{line} --max-steps 13", 2)
     Path("val.jsonl").write_text(data)
     assert "The examples of val (val.jsonl) differ" in train(line, 2)
+    shutil.copy("out/model.safetensors", "tiny")
+    assert "The weights of the model differ" in train(line, 2)
     assert files_of("out") == finished
 
 

@@ -131,6 +131,24 @@ def test_a_row_beyond_the_models_positions_is_divided_and_sets_no_width(here):
     assert "continued: 1 rows" in Path("out/data_report.txt").read_text()
 
 
+def test_rows_that_cannot_be_kept_apart_are_all_trained(here):
+    write_rows("same.jsonl", [{"prompt": "Where to?", "completion": "North.", "trip": n // 3} for n in range(30)])
+    printed = train(f"same.jsonl {SHORT} --ignore trip")
+    assert "Nothing is held out" in printed
+    assert re.search(r"Data +30 examples", printed)
+    assert "without a leak" in train(f"same.jsonl {SHORT}0 --output asked --ignore trip --val-size 0.1", 1)
+
+
+def test_a_column_names_the_groups_and_replies_are_shown(here):
+    write_rows("trips.jsonl", [{"prompt": f"Trip {n}?", "completion": "North.", "trip": n // 3} for n in range(60)])
+    printed = train(f"trips.jsonl {SHORT} --val-groups trip --sample-replies 1")
+    held_out = [int(row) for row in re.findall(r"trips.jsonl, row (\d+)", Path("out/data_report.txt").read_text())]
+    assert len(held_out) == 3 * len({row // 3 for row in held_out}) > 0
+    assert re.search(rf"Held out +{len(held_out)} examples", printed)
+    assert re.search(rf"Sample replies at step 2:\n.*trips.jsonl, row {held_out[0]},", printed)
+    assert "Held-out token accuracy" in printed
+
+
 def test_a_stream_from_a_private_url_leaves_no_secret(here):
     shutil.copy("chats.jsonl", "private.jsonl")
     with serving(here) as server:

@@ -12,6 +12,7 @@ from nemo_sft.cli.train.settings import Settings
 from nemo_sft.core.errors import OptionError
 from nemo_sft.modeling.precision import capability_of, choose_precision
 
+SEED, USUAL_HELD_OUT = 42, 0.05
 # The most tokens of an example, and of one in a stream, whose packs are all that wide.
 _LONGEST, _LONGEST_IN_STREAM = 16_384, 2048
 # Tokens that one device takes at once, and the most that a step needs.
@@ -20,7 +21,8 @@ _TOKENS_ON_CPU = 2048
 # Steps shrink, down to one pack on each device, until an epoch has this many.
 _STEPS_AN_EPOCH = 50
 _TOKENS_FOR_ONE_EPOCH = 10_000_000
-_FEWEST_ROWS_TO_HOLD_OUT, _MOST_ROWS_HELD_OUT = 20, 1000
+# In examples.
+_FEWEST_TO_HOLD_OUT, _MOST_HELD_OUT = 20, 1000
 # Roughly what a layer keeps for the backward pass, for each token and hidden unit.
 _ACTIVATION_BYTES = 100
 
@@ -32,8 +34,8 @@ class DataSize(NamedTuple):
     width: int
     has_images: bool = False
     tokens: int | None = None
-    # Of each source.
-    rows: tuple[int, ...] = ()
+    # Without a mixture's repeats.
+    examples: int = 0
 
 
 def length_limit(config: Any, *, streams: bool) -> int:
@@ -42,11 +44,20 @@ def length_limit(config: Any, *, streams: bool) -> int:
     return min(getattr(config, "max_position_embeddings", None) or most, most)
 
 
+def share_to_hold_out(given: Settings, size: DataSize) -> float | None:
+    """None for tiny data, for a stream, and where the user has said what to evaluate."""
+    is_decided = "val_size" in given or given.get("val") or given.get("val_split") or given.get("eval_strategy") == "no"
+    if is_decided or size.examples < _FEWEST_TO_HOLD_OUT:
+        return None
+    is_small = size.examples * USUAL_HELD_OUT < 10
+    return 2 * USUAL_HELD_OUT if is_small else float(f"{min(USUAL_HELD_OUT, _MOST_HELD_OUT / size.examples):.1g}")
+
+
 def with_defaults(given: Settings, size: DataSize, config: Any, device: TrainingArguments) -> Settings:
     """`config` is that of the language model. `device` knows the device and the number of processes."""
     if size.tokens is None and given.get("max_steps", -1) < 0:
         raise OptionError("A stream's length is not known, so the learning rate has no schedule. Pass --max-steps.")
-    settings = _step_size(given, size, device) | _held_out(given, size)
+    settings = _step_size(given, size, device)
     if given.get("max_steps", -1) < 0:
         settings["num_train_epochs"] = 3 if (size.tokens or 0) <= _TOKENS_FOR_ONE_EPOCH else 1
     settings |= given
@@ -70,7 +81,7 @@ def with_defaults(given: Settings, size: DataSize, config: Any, device: Training
         "logging_steps": min(max(steps // 20, 1), 10),
         "eval_strategy": "steps" if evaluates else "no",
         "report_to": "none",
-        "seed": 42,
+        "seed": SEED,
     }
     if size.has_images and device.device.type != "cpu":  # The device should not wait while images are decoded.
         defaults["dataloader_num_workers"] = min(4, (os.cpu_count() or 1) // device.world_size)
@@ -102,13 +113,6 @@ def _step_size(given: Settings, size: DataSize, device: TrainingArguments) -> Se
     else:
         batch = min(max(packs // given.get("gradient_accumulation_steps", 1), 1), room)
     return {"per_device_train_batch_size": batch, "gradient_accumulation_steps": max(packs // batch, 1)}
-
-
-def _held_out(given: Settings, size: DataSize) -> Settings:
-    is_decided = given.get("val") or given.get("val_split") or given.get("eval_strategy") == "no"
-    if is_decided or (rows := sum(size.rows)) < _FEWEST_ROWS_TO_HOLD_OUT:
-        return {}
-    return {"val_size": 0.1 if rows < 200 else float(f"{min(0.05, _MOST_ROWS_HELD_OUT / rows):.1g}")}
 
 
 def _precision(given: Settings, device: TrainingArguments) -> str:

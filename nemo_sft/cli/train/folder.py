@@ -110,16 +110,13 @@ class RunFolder:
         return self.record
 
     def require_same_data(self, data: Mapping[str, Any]) -> None:
-        for name, now in data.items():
-            if (then := self.record["data"].get(name, now)) != now:
-                counts = (
-                    ""
-                    if then["examples"] == now["examples"]
-                    else f": {then['examples']:,} then, {now['examples']:,} now"
-                )
+        for what, now in data.items():
+            if (then := self.record["data"].get(what, now)) != now:
+                before, after = then.get("count"), now.get("count")
+                counts = f": {before:,} then, {after:,} now" if before != after else ""
                 raise OptionError(
-                    f"{self.path} holds a run on other data. The examples of {name} differ{counts}. Restore the data, "
-                    f"and any tokenizer, template or transform, to go on with that run. For a new one: {_ELSEWHERE}"
+                    f"{self.path} holds another run. {what} differ{counts}. To go on with that run, restore the files "
+                    "that it read. For a new one, give another --output, or delete the folder."
                 )
 
     def begin(self, given: Settings, resolved: Settings, data: Mapping[str, Any], processes: int, report: str) -> None:

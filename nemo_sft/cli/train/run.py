@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import IO, Any, NamedTuple, TypeVar
+from typing import IO, Any, TypeVar
 
 import accelerate
 import torch
@@ -20,21 +20,25 @@ from transformers import AutoConfig, BitsAndBytesConfig, PreTrainedModel, Traini
 from transformers.trainer_callback import PrinterCallback, ProgressCallback
 
 from nemo_sft.audit.result import amount
-from nemo_sft.batching.layouts import HuggingFaceLayout
 from nemo_sft.cli.flags import in_flags, with_objects
 from nemo_sft.cli.train.callbacks import Checkpoints, Progress, evaluation_figures
-from nemo_sft.cli.train.defaults import DataSize, for_processes, length_limit, with_defaults
+from nemo_sft.cli.train.defaults import (
+    SEED,
+    USUAL_HELD_OUT,
+    for_processes,
+    length_limit,
+    share_to_hold_out,
+    with_defaults,
+)
 from nemo_sft.cli.train.folder import RunFolder
 from nemo_sft.cli.train.settings import TRAINER_ARGUMENTS, TRAINING_ARGUMENTS, Settings, each_source, require_known
+from nemo_sft.cli.train.survey import Survey, all_sources, splits_of, survey_data
 from nemo_sft.core.errors import OptionError, PackingLeakError, SFTDataError, import_extra, printable
 from nemo_sft.core.options import TABLE
-from nemo_sft.loading.data import BUFFER_SIZE, Loop, RunData
-from nemo_sft.loading.mixture import Mixture
 from nemo_sft.modeling.models import load_model
 from nemo_sft.modeling.precision import capability_of, choose_precision, trains_only_adapters
 from nemo_sft.serving.chat_model import make_chat_model
 from nemo_sft.serving.folder import require_mergeable
-from nemo_sft.sources.urls import shown_name
 from nemo_sft.tokenization.loading import declared, load_tokenizer, loading
 from nemo_sft.trainers.huggingface.trainer import PackedTrainer
 
@@ -51,7 +55,7 @@ _LOADING = (
     "subfolder",
     "proxies",
 )
-_LOADING += ("max_memory", "use_kernels", "variant", "tp_plan", "tp_size")
+_LOADING += ("max_memory", "use_kernels", "variant", "tp_plan", "tp_size", "distributed_config")
 
 
 def run(given: Settings, stdout: IO[str], advised: tuple[str, ...]) -> None:
@@ -68,18 +72,6 @@ def run(given: Settings, stdout: IO[str], advised: tuple[str, ...]) -> None:
         _Run(given, device, say).carry_out(stack)
     if device.world_size > 1:
         torch.distributed.destroy_process_group()
-
-
-class _Survey(NamedTuple):
-    """What the data shows before any model is loaded."""
-
-    size: DataSize
-    # None for a stream.
-    longest: int | None
-    fingerprints: dict[str, Any]
-    report: str
-    # The date that the chat template printed, if it prints one.
-    date: str | None
 
 
 class _Run:
@@ -173,7 +165,7 @@ class _Run:
             asked, capability_of(self._device.device), stored_in_bf16=True, sharded=_is_sharded(settings)
         )
         narrow = precision.frozen == torch.bfloat16 and trains_only_adapters(_lora_config(settings))
-        set_seed(settings.get("seed", 42))  # New weights must be the same on every rank and in every run.
+        set_seed(settings.get("seed", SEED))  # New weights must be the same on every rank and in every run.
         with loading("model", settings["model"]):
             return load_model(settings["model"], bf16_if_stored=narrow, **arguments)
 
@@ -185,66 +177,37 @@ class _Run:
             del options["chat_template"]
         return {"progress": sys.stderr.isatty()} | with_objects(options)
 
-    def _settle(self) -> tuple[Settings, _Survey]:
+    def _survey(self, settings: Settings) -> Survey:
+        with self._device.main_process_first():
+            return survey_data(settings, self._tokenizer, self._options(settings), quiet=self._device.process_index > 0)
+
+    def _settle(self) -> tuple[Settings, Survey]:
         """The resolved settings of a new run. Rows are divided or cut only if some are too long to train."""
         given = self._given
-        streams = any(each.get("streaming", given.get("streaming")) for each in _all_sources(given))
-        limit = length_limit(self._config, streams=streams)
-        is_open = not (given.get("seq_length") or given.get("longest_example"))
+        streams = any(each.get("streaming", given.get("streaming")) for each in all_sources(given))
+        limit = given.get("longest_example") or length_limit(self._config, streams=streams)
         if streams and not given.get("seq_length"):
-            given = given | {"seq_length": given.get("longest_example") or limit}
+            given = given | {"seq_length": limit}
+        if given.get("val_groups"):
+            given = {"val_size": USUAL_HELD_OUT} | given
         survey = self._survey(given)
         # As a seq_length, the limit would make every pack that wide, and leave a small file few steps.
-        if is_open and not streams and (survey.longest or 0) > limit:
+        if not given.get("seq_length") and survey.longest > limit:
             survey = self._survey(given := given | {"longest_example": limit})
-        positions = getattr(self._config, "max_position_embeddings", None) or math.inf
-        if (survey.longest or 0) > positions:
-            warnings.warn(
-                f"An example has {survey.longest:,} tokens, and the model {positions:,} positions. Lower seq_length.",
-                stacklevel=2,
-            )
+        if survey.longest > (positions := getattr(self._config, "max_position_embeddings", None) or math.inf):
+            excess = f"An example has {survey.longest:,} tokens, but the model has {positions:,} positions."
+            warnings.warn(f"{excess} Lower seq_length.", stacklevel=2)
+        if (share := share_to_hold_out(given, survey.size)) is not None:
+            try:
+                survey, given = self._survey(given | {"val_size": share}), given | {"val_size": share}
+            except SFTDataError as error:  # The user did not ask for it, so it does not stop the run.
+                warnings.warn(f"Nothing is held out. {error}", stacklevel=2)
         return with_defaults(given, survey.size, self._config, self._device), survey
-
-    def _survey(self, settings: Settings) -> _Survey:
-        """Prepare the data as the trainer will, which then finds it in the cache."""
-        layout, loop = HuggingFaceLayout.for_tokenizer(self._tokenizer), Loop(1, quiet=self._device.process_index > 0)
-        plain: dict[str, Any] = dict.fromkeys(("packing", "max_segments", "share_prefixes", "max_group_size"))
-        plain |= {"layout": layout, "shuffle": False, "seed": 0, "buffer_size": BUFFER_SIZE}
-        data = RunData(lambda: self._tokenizer, self._options(settings), seq_length=settings.get("seq_length"), **plain)
-        splits = [data.split(name, split, training=name == "train") for name, split in _splits(settings).items()]
-        fingerprints, reports, dates = {}, [], set()
-        for split, role in zip(splits, ("data", "val"), strict=False):
-            with self._device.main_process_first(), _advising_a_template(settings["model"]):
-                facts = data.facts(split, quiet=loop.quiet)
-            sources = each_source(settings.get(role) or settings["data"])
-            for (name, prepared), source in zip(split.prepared.items(), sources, strict=True):
-                label = f"{role} ({_name_of(source)})" if len(sources) == 1 else f"{role} ({name})"
-                if (stream := facts.streams.get(name)) is not None:
-                    fingerprints[label] = {"examples": None, "fingerprint": stream.source.fingerprint()}
-                    reports.append(f"{label}\nIt is a stream, so its rows are checked as they are read.\n")
-                    dates.add(stream.pipeline.date)
-                else:
-                    fingerprints[label] = {
-                        "examples": len(facts.tables[name]),
-                        "fingerprint": facts.tables[name].fingerprint,
-                    }
-                    reports.append(f"{label}\n{_report_of(prepared)}\n")
-                    dates.add(getattr(getattr(prepared.content, "report", None), "template_date", None))
-        facts = data.facts(splits[0], quiet=loop.quiet)
-        size = DataSize(facts.rules_and_layout(facts.plain_form)[0].capacity or 1, facts.processor is not None)
-        if not facts.streams:
-            shares = data.shares(splits[0], loop, 0)
-            size = size._replace(
-                tokens=sum(each.tokens for each in shares), rows=tuple(map(len, facts.tables.values()))
-            )
-        lengths = [each.facts.longest for each in splits if each.facts and not each.facts.streams]
-        date = next(iter(dates)) if len(dates := dates - {None}) == 1 else None
-        return _Survey(size, max(lengths, default=None), fingerprints, "\n".join(reports), date)
 
     # Training
 
     def _trainer(self, settings: Settings, *, fresh: bool) -> PackedTrainer:
-        splits = _splits(settings)
+        splits = splits_of(settings)
         own = {
             name: settings[name]
             for name in settings.keys() & TRAINER_ARGUMENTS.keys()
@@ -336,59 +299,17 @@ def _require_coherent(given: Settings) -> None:
         raise OptionError("merge and quantization_config are for adapters. Add --lora, or leave them out.")
     if given.get("merge") and _is_sharded(given):
         raise OptionError("A sharded model cannot be merged. Leave out merge: the adapter is then saved alone.")
-    for source in _all_sources(given):
+    for source in all_sources(given):
         if isinstance(place := source["source"], str) and Path(place) in Path(given["output"]).parents:
             raise OptionError(
                 f"--output is within the data's folder {place}, and would be read as data. Choose another."
             )
 
 
-def _all_sources(settings: Settings) -> list[Settings]:
-    return [*each_source(settings["data"]), *each_source(settings.get("val"))]
-
-
-def _name_of(source: Settings) -> str:
-    first, *more = [source["source"]] if isinstance(source["source"], str) else source["source"]
-    return os.path.basename(shown_name(first).rstrip("/")) + ", ..." * bool(more)
-
-
-def _report_of(prepared: Any) -> str:
-    try:
-        return str(prepared.report())
-    except SFTDataError as error:  # Token ids from elsewhere have none.
-        return str(error)
-
-
-def _splits(settings: Settings) -> dict[str, Any]:
-    """The trainer's `train` split, and any `eval` split."""
-    limit = {"seq_length": settings["longest_example"]} if settings.get("longest_example") else {}
-
-    def split(sources: Any, change: Callable[[Settings], Settings], **mixing: Any) -> Any:
-        parts = [with_objects(limit | change(each)) for each in each_source(sources)]
-        if len(parts) == 1:
-            return parts[0]
-        names = list(sources) if isinstance(sources, dict) else list(map(_name_of, parts))
-        names = [name if names.count(name) == 1 else f"{name} ({number})" for number, name in enumerate(names, 1)]
-        return Mixture(dict(zip(names, parts, strict=True)), **mixing)
-
-    mixing = {
-        "weights": settings.get("weights"),
-        "by": settings.get("mix_by", "examples"),
-        "size": settings.get("mix_size"),
-    }
-    splits = {"train": split(settings["data"], dict, **mixing)}
-    # The shared `split` is the training data's.
-    taken = {"split": settings.get("val_split")}
-    if settings.get("val"):
-        splits["eval"] = split(settings["val"], lambda each: taken | each)
-    elif settings.get("val_split"):
-        splits["eval"] = split(settings["data"], lambda each: each | taken | {"weight": None})
-    return splits
-
-
 def _is_sharded(settings: Settings) -> bool:
     launched = (os.environ.get(f"ACCELERATE_USE_{name}", "").lower() == "true" for name in ("FSDP", "DEEPSPEED"))
-    return bool(settings.get("fsdp") or settings.get("deepspeed")) or any(launched)
+    split = (settings.get("model_init_kwargs") or {}).keys() & {"tp_plan", "tp_size", "distributed_config"}
+    return bool(settings.get("fsdp") or settings.get("deepspeed") or split) or any(launched)
 
 
 def _merges(settings: Settings) -> bool:
@@ -492,19 +413,6 @@ def _refusing() -> Iterator[None]:
         raise
     except (ValueError, TypeError, RuntimeError) as error:
         raise OptionError(str(error)) from error
-
-
-@contextmanager
-def _advising_a_template(model: str) -> Iterator[None]:
-    try:
-        yield
-    except SFTDataError as error:
-        if not any(problem.reason == "no_chat_template" for problem in error.problems):
-            raise
-        raise OptionError(
-            f"The data holds conversations, and {model} has no chat template. Give --chat-template the name of a chat "
-            "model to borrow from, such as this model's instruct version, or a Jinja file."
-        ) from error
 
 
 @contextmanager

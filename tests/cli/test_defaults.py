@@ -35,7 +35,7 @@ def test_a_step_grows_with_the_data(tokens, processes, given, step):
 def test_the_rate_memory_and_epochs():
     names = ("learning_rate", "gradient_checkpointing", "num_train_epochs")
     small, large = DataSize(100, tokens=1000), DataSize(4096, tokens=10**9)
-    assert [resolved(small).get(name) for name in names] == [7e-5, False, 3]
+    assert [resolved(small).get(name) for name in names] == [7e-5, False, 2]
     assert [resolved(large, LARGE).get(name) for name in names] == [1e-5, True, 1]
     assert resolved(large, LARGE, lora={})["learning_rate"] == 2e-4
 

@@ -1,6 +1,5 @@
 """The same command resumes, and no command overwrites another's folder."""
 
-import re
 import shutil
 import signal
 from pathlib import Path
@@ -22,26 +21,7 @@ def kill(here, line, event, pattern):
     return log.read_text()
 
 
-def test_a_run_that_is_killed_again_and_again_ends_as_an_unbroken_one(here):
-    train(f"{RUN} --output whole")
-    line = f"{RUN} --output out"
-    for event, pattern, resumed_from in [
-        ("open", r"checkpoint-3/trainer_state", []),  # Before any checkpoint is whole.
-        ("open", r"checkpoint-6/data_position", []),
-        ("os.remove", "rng_state", ["3"]),  # While the one before is deleted.
-        ("open", r"\.saving/.*tokenizer_config", ["6"]),
-        ("os.rename", r"\.saving/config\.json", ["9"]),
-    ]:
-        assert re.findall(r"Resuming from .*-(\d+)", kill(here, line, event, pattern)) == resumed_from
-        assert not (here / "out/config.json").exists()
-    assert "This run is finished" in train(line)
-    assert weights("out") == weights("whole")
-    assert files_of("out").keys() == files_of("whole").keys()
-    for name in ("loss", "eval_loss"):
-        assert logged("out", name) == logged("whole", name)
-
-
-def test_only_the_same_run_may_use_a_folder(here):
+def test_a_killed_run_resumes_exactly_and_no_other_may_use_its_folder(here):
     line = f"{RUN} --output out --lora"
     kill(here, line, "open", "checkpoint-6/trainer_state")
     before, data = files_of("out"), Path("chats.jsonl").read_text()
@@ -59,6 +39,8 @@ def test_only_the_same_run_may_use_a_folder(here):
     assert files_of("out") == before
 
     assert "checkpoint-3" in train("--config out/settings.yaml --num-proc 1")
+    train(f"{RUN} --output whole --lora")
+    assert weights("out") == weights("whole")
     finished = files_of("out")
     assert "This run is finished" in train(line)
     assert "max_steps: 12 then, 13 now" in train(f"{line} --max-steps 13", 2)

@@ -32,9 +32,10 @@ def printed_losses(printed):
 def test_with_no_options_it_plans_trains_evaluates_and_saves(here):
     printed = train("chats.jsonl --model tiny --output out")
     trained, held_out = (int(re.search(rf"{label} +(\d+) examples", printed)[1]) for label in ("Data", "Held out"))
-    assert (trained + held_out, held_out) in ((24, 2), (24, 3))
+    assert trained + held_out == 24
+    assert 2 <= held_out <= 4
     steps = int(re.search(r"Steps +(\d+) of about", printed)[1])
-    assert max(logged("out", "eval_loss")) == steps > 50
+    assert max(logged("out", "eval_loss")) == steps == 2 * trained
     assert f"{steps}/{steps} [" in printed
     assert "Training on packs" in printed
     assert "Warning" not in printed

@@ -63,7 +63,7 @@ def _unlisted_flags(listed: set[str | None]) -> list[click.Option]:
 @click.option("--lora/--no-lora", default=None, help="Train adapters. --lora-r, --lora-alpha and the like set them.")
 @click.option("--merge/--no-merge", default=None, help="Whether to merge adapters into the saved model. Default: yes.")
 @click.option("--max-steps", metavar="N", help="Train for this many steps, whatever the epochs.")
-@click.option("--num-train-epochs", metavar="N", help="By default 3, or 1 for more than ten million tokens.")
+@click.option("--num-train-epochs", metavar="N", help="By default 2, or 1 for more than ten million tokens.")
 @click.option(
     "--learning-rate", metavar="RATE", help="By default 2e-4 for LoRA, else 1e-5 to 1e-4 by the model's size."
 )

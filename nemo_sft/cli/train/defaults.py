@@ -59,7 +59,7 @@ def with_defaults(given: Settings, size: DataSize, config: Any, device: Training
         raise OptionError("A stream's length is not known, so the learning rate has no schedule. Pass --max-steps.")
     settings = _step_size(given, size, device)
     if given.get("max_steps", -1) < 0:
-        settings["num_train_epochs"] = 3 if (size.tokens or 0) <= _TOKENS_FOR_ONE_EPOCH else 1
+        settings["num_train_epochs"] = 2 if (size.tokens or 0) <= _TOKENS_FOR_ONE_EPOCH else 1
     settings |= given
     batch_tokens = size.width * settings["per_device_train_batch_size"]
     if (steps := settings.get("max_steps", -1)) < 0:

@@ -1,4 +1,4 @@
-"""Checks this package on one GPU, with no network: the GPU tests, training in each form and in TRL, and memory.
+"""Checks this package on a GPU, with no network: the GPU tests, training in each form and in TRL, and memory.
 
     python benchmarks/gpu_check.py          # needs the package's dependencies, pytest and hypothesis
     python benchmarks/gpu_check.py --cpu    # the same code, with a small model
@@ -6,6 +6,7 @@
 The model has SmolLM2-135M's shape and random weights. The conversations and the tokenizer are made up here. Each
 contender trains one epoch from the same weights under Lightning, in steps of about the same number of cells. TRL,
 where it is installed, runs in its own trainer: padded, and packed too if flash attention is there to keep packs apart.
+With a second GPU, it also tests DDP, FSDP and packs that two ranks share, and measures what those save.
 """
 
 import argparse
@@ -43,6 +44,13 @@ TEMPLATE = (
 WARM_UP_STEPS = 3
 _PATH = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
 LR = 5e-4
+# How many GPUs each needs, and Python's arguments.
+MORE_CHECKS = [
+    (1, "benchmarks/attention_memory.py"),
+    (1, "benchmarks/loss_memory.py"),
+    (2, "-m pytest -q -m gpu -k two_ tests/gpu"),
+    (2, "benchmarks/shared_packs.py --tokens 16384 --ranks 1 2"),
+]
 
 
 class Job(NamedTuple):
@@ -239,8 +247,8 @@ def main() -> None:
     parser.add_argument("--cpu", action="store_true", help="run the same code on the CPU, with a small model")
     device, began = "cpu" if parser.parse_args().cpu else "cuda", time.perf_counter()
     # Trainer would spread a batch over all the GPUs that it sees.
-    first_gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
-    os.environ["CUDA_VISIBLE_DEVICES"] = "" if device == "cpu" else first_gpu
+    gpus = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(torch.cuda.device_count())))).split(",")
+    os.environ["CUDA_VISIBLE_DEVICES"] = "" if device == "cpu" else gpus[0]
     if device == "cuda" and not torch.cuda.is_available():
         parser.error("torch sees no GPU. Pass --cpu to run on the CPU.")
 
@@ -255,12 +263,16 @@ def main() -> None:
     for name, (rate, peak, before, after) in results.items():
         print(f"| {name} | {rate:,.0f} | {peak:.2f} GiB | {before:.3f} to {after:.3f} |")
     found = faults(results) + ["tests failed"] * bool(tests.returncode)
-    for script in ("attention_memory.py", "loss_memory.py") if device == "cuda" else ():
-        print(flush=True)
-        if subprocess.run(
-            [sys.executable, ROOT / "benchmarks" / script], env=os.environ | {"PYTHONPATH": _PATH}
-        ).returncode:
-            found.append(f"{script} failed")
+    for devices, command in MORE_CHECKS if device == "cuda" else ():
+        environment = os.environ | {"PYTHONPATH": _PATH, "CUDA_VISIBLE_DEVICES": ",".join(gpus[:devices])}
+        print(
+            f"\n{command}" if devices <= len(gpus) else f"\nLeft out, for want of a second GPU: {command}", flush=True
+        )
+        if (
+            devices <= len(gpus)
+            and subprocess.run([sys.executable, *command.split()], env=environment, cwd=ROOT).returncode
+        ):
+            found.append(f"{command} failed")
     print(f"\n{'; '.join(found) or 'Passed'}, in {time.perf_counter() - began:.0f} s.")
     sys.exit(bool(found))
 

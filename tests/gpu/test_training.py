@@ -79,7 +79,7 @@ def test_the_loss_and_the_mask_never_wait_for_the_gpu(tree):
 
 @pytest.mark.gpu
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
-def test_ddp_and_fsdp_on_gpus(tmp_path):
+def test_ddp_and_fsdp_on_two_gpus(tmp_path):
     _, results = launch("gpus", tmp_path, fresh=[0, 1])
     for strategy, name in results[0]:
         assert_exact(results, (strategy, name), two_ranks.SCENARIOS[name][0], sharded=strategy == "fsdp")

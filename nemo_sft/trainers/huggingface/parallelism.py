@@ -7,6 +7,10 @@ from transformers import Trainer, TrainingArguments
 from nemo_sft.core.errors import OptionError
 from nemo_sft.modeling.pieces import NOT_WITH_TENSOR_PARALLELISM, require_whole_groups
 
+NO_PREDICTIONS = (
+    "Under tensor parallelism, Accelerate would gather each prediction from every rank of a group. Leave out "
+    "compute_metrics and predict, or use them on the saved model."
+)
 _STOCK_SPLITS = {
     "cp_size": "accelerate's context parallelism lets a pack's examples see each other",
     "sp_size": "DeepSpeed's sequence parallelism bypasses the loss weights, and cannot read trees",
@@ -35,6 +39,8 @@ def replicas_of(trainer: Trainer, sequence_parallel: int) -> int:
         raise OptionError("PackedTrainer cannot run a pipeline's stages. Leave out pp_size, and use FSDP.")
     config = getattr(trainer.accelerator, "parallelism_config", None)
     tensor_parallel = max(trainer.get_tp_size(), getattr(config, "tp_size", 1))
+    if tensor_parallel > 1 and trainer.compute_metrics is not None:
+        raise OptionError(NO_PREDICTIONS)
     if sequence_parallel == 1:
         return tensor_parallel
     if tensor_parallel > 1:

@@ -46,7 +46,7 @@ from nemo_sft.serving.folder import has_adapters, require_mergeable, require_one
 from nemo_sft.serving.merging import merged
 from nemo_sft.serving.training_data import TrainingData
 from nemo_sft.tokenization.loading import LoadedTokenizer, LoadError, TokenizerLike, images_of, load_tokenizer
-from nemo_sft.trainers.huggingface.parallelism import refuse_stock_splitting, replicas_of
+from nemo_sft.trainers.huggingface.parallelism import NO_PREDICTIONS, refuse_stock_splitting, replicas_of
 from nemo_sft.trainers.huggingface.reloading import ReloadingTrainer
 from nemo_sft.trainers.huggingface.sft_config import SFTSettings, resolve_padding
 from nemo_sft.trainers.tower import TowerSetting, prepare_for_images
@@ -293,6 +293,8 @@ class PackedTrainer(ReloadingTrainer):
     def _unpacked(self, split: Split, loop: Loop) -> DataLoader:
         """The loader for predictions, which are wanted one row an example, in order."""
         rows = _PaddedRows(self._data.plan(split, loop))
+        if self._replicas > rows.plan.layout.sequence_parallel:
+            raise OptionError(NO_PREDICTIONS)
         indices: Any = range(len(rows.table))
         limit = rows.plan.rules.alone_beyond
         alone = limit is not None and rows.table.known_lengths.max() > limit

@@ -431,7 +431,7 @@ def packed_attention(
     rows = query.shape[0]
     query, key, value = (each.transpose(1, 2).flatten(0, 1) for each in (query, key, value))
     settings = {"scale": kwargs.get("scaling"), "softcap": kwargs.get("softcap"), "dropout": kwargs.get("dropout", 0.0)}
-    kernel = partial(attend, segments=attention_mask, **settings)
+    kernel: Callable[..., Tensor] = partial(attend, segments=attention_mask, **settings)
     if (piece := attention_mask.piece) is not None:
         kernel = partial(piece.attend, kernel)
     try:

@@ -13,6 +13,7 @@ from nemo_sft.batching.layouts import Layout, TreeLayout
 from nemo_sft.core.errors import OptionError, Origin, SFTDataError
 from nemo_sft.core.options import Options, Stage, require_choice, require_count
 from nemo_sft.loading.form import Form, SplitFacts
+from nemo_sft.loading.holdout import Division, Holdout, training_rows_in
 from nemo_sft.loading.loader import BatchLoader, TorchLoader
 from nemo_sft.loading.mixture import Mixture, SourceShare, SourceSpec, as_source_spec, names_sources
 from nemo_sft.loading.plans import Plan, SourcesPlan, StreamPlan, TablePlan
@@ -21,9 +22,11 @@ from nemo_sft.loading.preparing import Adapter, Preparation, PreparedSource, Spl
 from nemo_sft.loading.units import unit_type
 from nemo_sft.packing.schedule import Geometry, Packing, PackingRules, Sharing
 from nemo_sft.packing.trees import DEFAULT_GROUP_SIZE
+from nemo_sft.pipeline.announcements import warn_of
 from nemo_sft.pipeline.report import Report
 from nemo_sft.pipeline.stream import Stream
 from nemo_sft.sources.sources import SourceInput
+from nemo_sft.store.tables import ExampleTable, joined
 from nemo_sft.tokenization.loading import LoadedTokenizer, adapt
 
 BUFFER_SIZE = 20_000
@@ -55,8 +58,13 @@ class Split:
     name: str
     given: SplitInput
     training: bool
+    # The training split whose held-out rows these are. Both are then given the same sources.
+    held_from: "Split | None" = None
     sources: dict[str, SplitSource] = field(default_factory=dict)
     prepared: dict[str, PreparedSource] = field(default_factory=dict)
+    # The two sides of a training split with `val_size`; and for both splits, their own side's examples by source.
+    division: Division | None = None
+    sides: dict[str, ExampleTable] = field(default_factory=dict)
     facts: SplitFacts | None = None
     # The form that was chosen for the model, or that a checkpoint has.
     form: Form | None = None
@@ -78,6 +86,7 @@ class RunData:
         eval_packing: Takes the place of `packing` in evaluation.
         adapter: Has the last word on each source and its options.
         takes_pairs: Whether the trainer's loss can tell the two sides of a preference pair apart.
+        holdout: What to hold out of the training split. Pass it to `split` too, for the rows that are held out.
     """
 
     def __init__(
@@ -97,6 +106,7 @@ class RunData:
         eval_packing: bool | None = None,
         adapter: Adapter | None = None,
         takes_pairs: bool = False,
+        holdout: Holdout | None = None,
     ) -> None:
         require_choice("packing", packing, (None, True, "first_fit", "by_length", False))
         require_choice("shuffle", shuffle, (True, False))
@@ -118,7 +128,9 @@ class RunData:
         self._sharing = _plain(share_prefixes)
         self._buffer_size, self._eval_packing = require_count("buffer_size", buffer_size), eval_packing
         self._tokenizer, self._adapter, self._takes_pairs = tokenizer, adapter, takes_pairs
-        self._options = options
+        self._options, self._holdout = options, holdout
+        # The fingerprints of each evaluated and trained examples that were compared.
+        self._compared: set[tuple[str, ...]] = set()
         # The options that no source is known to take yet.
         self._unapplied = Options(**options).changed(*Stage)
         self._splits: dict[tuple[str, bool], Split] = {}
@@ -127,11 +139,14 @@ class RunData:
         self.saved_state: Mapping[str, Any] | None = None
         self._latest_loader: BatchLoader | None = None
 
-    def split(self, name: str, given: SplitInput, *, training: bool) -> Split:
+    def split(self, name: str, given: SplitInput | Holdout, *, training: bool) -> Split:
         """The split of this name. It is added, or replaced, unless it was given as the same object before."""
-        key = name, training
-        if key not in self._splits or self._splits[key].given is not given:
-            self._splits[key] = Split(name, given, training)
+        key, held_from = (name, training), None
+        if isinstance(given, Holdout):
+            held_from = self._splits["train", True]
+            given = held_from.given
+        if (known := self._splits.get(key)) is None or known.given is not given or known.held_from is not held_from:
+            self._splits[key] = Split(name, given, training, held_from)
         return self._splits[key]
 
     @property
@@ -139,7 +154,7 @@ class RunData:
         return list(self._splits.values())
 
     def prepare(self, split: Split, *, quiet: bool) -> dict[str, PreparedSource]:
-        """Each source's examples, by name."""
+        """Each source's examples, by name. They include both sides of a source that rows are held out of."""
         if split.prepared:
             return split.prepared
         self._require_options_to_apply(look=False)
@@ -148,6 +163,10 @@ class RunData:
         run = Preparation(
             snapshot, self._rules.capacity, self._layout, split.training, quiet, self._takes_pairs, self._adapter
         )
+        if split.held_from is not None:
+            return self._prepare_held_out(split, split.held_from, run)
+        if (holdout := self._holdout if split.training else None) is not None:
+            run = run._replace(holds_out=True, group_column=holdout.column)
         with warnings.catch_warnings(action="ignore" if quiet else None):
             prepared = {name: source.prepare(run) for name, source in self._sources(split).items()}
         self._require_options_to_apply(look=True)
@@ -156,10 +175,40 @@ class RunData:
                 f"Of the {split.name} split's sources, only {pairs} hold preference pairs, and a batch holds either "
                 "pairs or single examples. Give each kind a DataModule of its own."
             )
+        if holdout is not None:
+            split.division = holdout.divide(split.sources, prepared, self._rules.seed, **self._reading(split))
+            split.sides = split.division.trained()
+            prepared = {name: source._replace(text=None) for name, source in prepared.items()}
         split.prepared = prepared
         return prepared
 
+    def _prepare_held_out(self, split: Split, whole: Split, run: Preparation) -> dict[str, PreparedSource]:
+        division, prepared = self._division(whole, quiet=run.quiet), {}
+        for name, source in whole.sources.items():
+            with warnings.catch_warnings(action="ignore" if run.quiet else None):
+                anew = source.prepare_held_out(run)
+            own_name = name if isinstance(split.given, Mixture) else split.name
+            prepared[own_name] = anew or whole.prepared[name]
+            split.sides[own_name] = division.held(name, anew and anew.table(name, **self._reading(split)))
+        split.prepared = prepared
+        return prepared
+
+    def _division(self, split: Split, *, quiet: bool) -> Division:
+        self.prepare(split, quiet=quiet)
+        if split.division is None:
+            raise OptionError("No rows are held out. Pass val_size, such as val_size=0.05.")
+        return split.division
+
+    def held_out(self, split: Split, *, quiet: bool) -> list[Origin]:
+        """The origin of each row that is held out of the training split."""
+        return self._division(split, quiet=quiet).origins()
+
+    def _reading(self, split: Split) -> dict[str, bool]:
+        """The arguments of `PreparedSource.table`."""
+        return {"in_mixture": isinstance(split.given, Mixture), "keep_last": self._layout.needs_untrained_last_token}
+
     def _sources(self, split: Split) -> dict[str, SplitSource]:
+        split = split.held_from or split
         if not split.sources:
             specs = split.given.parts if isinstance(split.given, Mixture) else {split.name: _single_source(split)}
             split.sources = {name: SplitSource(name, spec, self._options) for name, spec in specs.items()}
@@ -179,7 +228,11 @@ class RunData:
             self._unapplied = []
 
     def report(self, split: Split, *, quiet: bool) -> Report:
-        return Report.merge(source.report() for source in self.prepare(split, quiet=quiet).values())
+        sources = self.prepare(split, quiet=quiet)
+        if split.held_from is not None:
+            return self._division(split.held_from, quiet=quiet).report_of_held(split.sides)
+        whole = Report.merge(source.report() for source in sources.values())
+        return whole if split.division is None else split.division.report_of_trained(whole)
 
     def facts(self, split: Split, *, quiet: bool) -> SplitFacts:
         """What the choice of a split's form depends on. This checks the rows that have no index."""
@@ -188,14 +241,28 @@ class RunData:
             if not split.training and self._eval_packing is not None:
                 packing, sharing = self._eval_packing, self._eval_packing and sharing
             streams = {name: source.content for name, source in sources.items() if isinstance(source.content, Stream)}
-            reading = {
-                "in_mixture": isinstance(split.given, Mixture),
-                "keep_last": self._layout.needs_untrained_last_token,
+            tables = split.sides or {
+                name: source.table(name, **self._reading(split))
+                for name, source in sources.items()
+                if name not in streams
             }
-            tables = {name: source.table(name, **reading) for name, source in sources.items() if name not in streams}
             pairs = any(source.holds_pairs for source in sources.values())
             split.facts = SplitFacts(tables, streams, pairs, self._layout, self._rules, packing, sharing)
+            if not quiet:
+                self._warn_of_training_rows()
         return split.facts
+
+    def _warn_of_training_rows(self) -> None:
+        """Compare each split that the user gave to evaluate with the training split, once both are open."""
+        opened = [(split, list(split.facts.tables.values())) for split in self.splits if split.facts]
+        trained = next((tables for split, tables in opened if split.training), [])
+        for split, tables in opened:
+            if not (trained and tables) or split.training or split.held_from:
+                continue
+            if (key := tuple(table.fingerprint for table in (*tables, *trained))) not in self._compared:
+                self._compared.add(key)
+                if warning := training_rows_in(split.name, joined(tables), joined(trained)):
+                    warn_of(warning)
 
     def plan(self, split: Split, loop: Loop) -> Plan:
         """This plans the first epoch."""

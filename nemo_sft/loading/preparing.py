@@ -12,6 +12,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 from datasets import Dataset, DatasetDict
 from torch.utils.data import Dataset as TorchDataset
 from torch.utils.data import Subset
@@ -21,18 +22,26 @@ from nemo_sft.core.errors import OptionError, SFTDataError
 from nemo_sft.core.examples import Origins
 from nemo_sft.core.labels import ID_KEYS, PROMPT_KEY, SIDE_MASK_KEYS, WEIGHTS_KEY, WOULD_TRAIN_REJECTED
 from nemo_sft.core.options import TABLE, Options, Stage, defaults_of, names_at
+from nemo_sft.encoding.tasks.base import TOKEN_IDS
 from nemo_sft.encoding.tasks.pairs import pair_options
 from nemo_sft.encoding.token_rows import MASK_KEYS
-from nemo_sft.factories import prepare_examples, prepare_pairs
+from nemo_sft.factories import prepare_examples, prepare_pairs, prepare_with_rows
 from nemo_sft.formats.values import fold_name
 from nemo_sft.formats.weights import ROW_WEIGHTS
 from nemo_sft.loading.mixture import SourceSpec
 from nemo_sft.pipeline.pipeline import Pipeline
 from nemo_sft.pipeline.report import Report
 from nemo_sft.pipeline.stream import Stream
-from nemo_sft.sources.sources import open_source, unusable_options
-from nemo_sft.store.dataset_view import indexed_pairs, indexed_table, read_report, table_of
-from nemo_sft.store.description import SCALING_OPTIONS, applied_scaling, ignores_weights, without_applied
+from nemo_sft.sources.sources import Source, open_source, unusable_options
+from nemo_sft.store.dataset_view import PreparedDataset, indexed_pairs, indexed_table, read_report, table_of
+from nemo_sft.store.description import (
+    SCALING_OPTIONS,
+    applied_scaling,
+    ignores_weights,
+    stored_description,
+    without_applied,
+)
+from nemo_sft.store.groups import place_keys
 from nemo_sft.store.imported import ImportedTable
 from nemo_sft.store.public_rows import stream_dataset, stream_of
 from nemo_sft.store.stored import StoredTable
@@ -58,6 +67,12 @@ class Preparation(NamedTuple):
     quiet: bool
     takes_pairs: bool
     adapt: Adapter | None
+    # Whether rows will be held out, and the column that names their groups.
+    holds_out: bool = False
+    group_column: str | None = None
+
+    def keeping_groups(self, options: dict[str, Any]) -> dict[str, Any]:
+        return options | {"keep_columns": [self.group_column]} if self.group_column else options
 
 
 class PreparedSource(NamedTuple):
@@ -69,6 +84,19 @@ class PreparedSource(NamedTuple):
     holds_pairs: bool = False
     # As for `StreamPlan`.
     known_by: Pipeline | None = None
+    # As for `SourceRows`, if rows will be held out.
+    text: tuple[Source, Options] | None = None
+
+    def column(self, name: str) -> list[Any] | None:
+        """Each example's value in a column that was kept, or None if there is no such column."""
+        content = self.content
+        if isinstance(content, StoredTable):
+            shards = (content.shard(number) for number in np.flatnonzero(np.diff(content.shard_starts)).tolist())
+            return [value for _, _, kept in shards if kept for value in kept[name].to_pylist()] or None
+        if not isinstance(content, Dataset) or not (own := _named_like(name, content.column_names)):
+            return None
+        values = content.with_format("arrow", own[:1])[:][own[0]].to_pylist()
+        return [value for value in values for _ in range(1 + self.holds_pairs)]
 
     def report(self) -> Report:
         if isinstance(self.content, Stream):
@@ -143,6 +171,26 @@ class SplitSource:
             prepared = prepared._replace(known_by=prepared.content.pipeline.with_options(**idle))
         self._require_own_options(look=True)
         return prepared
+
+    def prepare_held_out(self, run: Preparation) -> PreparedSource | None:
+        """The training source as it is evaluated, if that gives other targets: `prompt_weight` adds the prompts'."""
+        _for_evaluation({}, self._source, self.name)
+        if not self._options.prompt_weight:
+            return None
+        with warnings.catch_warnings(action="ignore"):  # The training split has given them all.
+            return self.prepare(run._replace(training=False, quiet=True, holds_out=False, group_column=None))
+
+    def row_keys(self, prepared: PreparedSource, table: ExampleTable) -> np.ndarray | None:
+        """For each example, a number that all examples of its source row share; None if that is no longer known."""
+        keys, source, per_row = place_keys(table), self._source, 1 + prepared.holds_pairs
+        reports = Report.all_in(stored_description(source))
+        if not any(report.examples > per_row * report.rows_kept for report in reports):
+            # Datasets that were joined may have the same origins.
+            return np.arange(len(table)) // per_row if isinstance(prepared.content, Dataset) else keys
+        if isinstance(source, Dataset) and (prepared.made_from or prepared.content is source) and indexed_table(source):
+            return keys
+        known = source.source_rows() if isinstance(source, PreparedDataset) else None
+        return None if known is None or known.min() < 0 else known[keys]
 
     def _require_own_options(self, *, look: bool) -> None:
         for option in Options(**self._spec.options).changed(*Stage):
@@ -236,9 +284,11 @@ class SplitSource:
         options.setdefault("seq_length", run.seq_length)
         if run.layout.needs_untrained_last_token:
             options["shift_labels"] = False
-        examples = prepare_examples(source, run.tokenizer(), **options)
+        examples, rows = prepare_with_rows(source, run.tokenizer(), **run.keeping_groups(options))
         self._log_losses(examples, run)
-        return PreparedSource(examples, indexed_table(source) if is_prepared else None)
+        is_text = isinstance(examples, StoredTable) and TOKEN_IDS not in examples.report.formats
+        text = (rows, Options(**options)) if run.holds_out and is_text and not options.get("preprocessing") else None
+        return PreparedSource(examples, indexed_table(source) if is_prepared else None, text=text)
 
     def _prepared_pairs(self, options: dict[str, Any], run: Preparation) -> PreparedSource:
         if not run.takes_pairs:
@@ -258,10 +308,11 @@ class SplitSource:
         if isinstance(source, Dataset) and source.format["type"] != "custom":
             indexed = indexed_pairs(source)
             if options.get("transform") is None:
-                source = source.select_columns([key for key in (*ID_KEYS, *SIDE_MASK_KEYS, *weights) if key in columns])
+                used = (*ID_KEYS, *SIDE_MASK_KEYS, *weights, *_named_like(run.group_column, columns))
+                source = source.select_columns([key for key in used if key in columns])
         if options.get("overflow") is not None:
             options = {"seq_length": run.seq_length} | options
-        examples = prepare_pairs(source, run.tokenizer(), **options)
+        examples = prepare_pairs(source, run.tokenizer(), **run.keeping_groups(options))
         self._log_losses(examples, run)
         return PreparedSource(examples, indexed, holds_pairs=True)
 
@@ -331,6 +382,10 @@ def _from_torch(source: Any) -> Any:
 
 def _is_in_memory(source: Any) -> bool:
     return isinstance(source, Dataset | list | tuple) and len(source) > 0
+
+
+def _named_like(name: str | None, columns: Collection[str]) -> list[str]:
+    return [column for column in columns if name and fold_name(column) == fold_name(name)]
 
 
 def _has_ids(row: object) -> bool:

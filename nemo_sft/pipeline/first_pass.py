@@ -42,7 +42,7 @@ class _Spool(Source):
         self, source: Source, transform: Transform, options: Options, folder: Path | None, for_audit: bool
     ) -> None:
         self.names, self.left_out, self.notices = source.names, source.left_out, source.notices
-        self._file, folder = _temporary_file(folder)
+        self._file, folder = temporary_file(folder)
         weakref.finalize(self, self._file.close)
         # Each without its content, but with that content's start and size in the file.
         self._places: list[tuple[Packed, int, int]] = []
@@ -88,7 +88,7 @@ class _Spool(Source):
             yield packed._replace(content=self._file.read(size)).chunk()
 
 
-def _temporary_file(folder: Path | None) -> tuple[IO[bytes], Path]:
+def temporary_file(folder: Path | None) -> tuple[IO[bytes], Path]:
     """It has no name, so it goes however the process ends."""
     if folder:
         with suppress(OSError):  # A cache may be read-only.

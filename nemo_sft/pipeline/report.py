@@ -24,7 +24,7 @@ _ROWS_KEPT_PER_NOTE = MOST_FILES_LISTED = 100
 _NAMES_SHOWN = 20
 _MOST_DROPS_LISTED = 100_000
 _COUNTS: tuple[str, ...] = ("rows_read", "rows_kept", "rows_with_reasoning", "examples", "tokens", "supervised_tokens")
-_COUNTS += ("tokens_cut", "targets_cut", "rows_of_strings")
+_COUNTS += ("tokens_cut", "targets_cut", "rows_of_strings", "rows_held_out")
 
 # What may be noted of a kept row, with any remedy.
 NOTES = {
@@ -202,6 +202,8 @@ class Report:
     # The template and the trained stop tokens of each way in which rows were written.
     serving: list[ServingNeeds] = field(default_factory=list)
     highest_id: int = 0
+    # Rows that a trainer's `val_size` took. They count neither as kept nor as dropped.
+    rows_held_out: int = 0
 
     @property
     def dropped(self) -> Sequence[Problem]:
@@ -260,6 +262,8 @@ class Report:
     def to_json(self, preparation: str = "") -> str:
         """One line. `datasets` merges equal descriptions, so `preparation` tells apart two with the same counts."""
         values = {item.name: getattr(self, item.name) for item in fields(self)} | {"drops": self.drops.to_plain()}
+        if not self.rows_held_out:  # No stored report has any.
+            del values["rows_held_out"]
         values["serving"] = [each._asdict() for each in self.serving]
         return json.dumps({_KEY: REPORT_VERSION, "preparation": preparation, **values})
 
@@ -306,6 +310,7 @@ class Report:
                 f"{self.tokens:,} in {self.examples:,} examples, {self.supervised_tokens:,} supervised ({share:.1%})",
             ),
         ]
+        lines += [("held out", f"{self.rows_held_out:,} rows, for validation")] * bool(self.rows_held_out)
         lines += [("fast path", "it disagreed with the reference, so it was not used")] * self.fast_path_failed
         lines += [("cut", f"{self.tokens_cut:,} tokens, {self.targets_cut:,} supervised")] * bool(self.tokens_cut)
         lines += [(name, printable(text)) for name, text in self.accounts()]

@@ -81,7 +81,9 @@ class Holdout:
             if (chosen := self._choose(draws[groups] / 2.0**64, sizes, sides[groups])) is None:
                 raise self._refusal(name, rows[name], own == groups[sizes.argmax()])
             sides[groups] = chosen
-            parts[name] = DividedSource(rows[name].table, rows[name].row_of, sides[own] == 1, int(chosen.sum()))
+            parts[name] = DividedSource(
+                rows[name].table, rows[name].row_of, sides[own] == 1, int(chosen.sum()), int(sizes.max())
+            )
         return Division(self, {name: parts[name] for name in rows})
 
     def _rows(self, source: SplitSource, prepared: PreparedSource, reading: Mapping[str, bool]) -> SourceRows:
@@ -104,7 +106,7 @@ class Holdout:
         _, firsts, row_of = np.unique(keys, return_index=True, return_inverse=True)
         # A passage is never taken for a preamble if its rows would fit among those that are held out.
         most_tied = np.clip(max(len(firsts) / 6, 2 * self.rows_wanted(len(firsts))), *_PREAMBLE_ROWS)
-        return SourceRows(table, row_of, labels[firsts], int(most_tied), prepared.text)
+        return SourceRows(table, row_of, labels, int(most_tied), prepared.text)
 
     def _choose(self, draws: np.ndarray, sizes: np.ndarray, sides: np.ndarray) -> np.ndarray | None:
         """Which of a source's groups are held out, or None if no choice comes near the size. `draws` rise from 0 to 1.
@@ -158,6 +160,7 @@ class DividedSource(NamedTuple):
     # For each row.
     is_held: np.ndarray
     groups_held: int
+    largest_group: int
 
     @property
     def held_examples(self) -> np.ndarray:
@@ -215,9 +218,11 @@ class Division:
 
     def __str__(self) -> str:
         amounts = []
-        for name, (_, _, is_held, groups) in self.parts.items():
+        for name, (_, _, is_held, groups, largest) in self.parts.items():
             source = f" of {printable(name)}" if len(self.parts) > 1 else ""
             grouped = f", in {groups:,} group{'s' * (groups > 1)}" if groups < is_held.sum() else ""
+            if largest > max(len(is_held) / 3, is_held.sum()):
+                grouped += f", none of them from a group of {largest:,} rows that overlap"
             amounts.append(f"{is_held.sum():,} of {len(is_held):,} rows ({is_held.mean():.1%}){source}{grouped}")
         return f"Held out for validation: {'; '.join(amounts)}."
 

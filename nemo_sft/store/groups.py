@@ -38,7 +38,7 @@ class SourceRows:
     table: ExampleTable
     # For each example, its row's number. The numbers have no gaps.
     row_of: np.ndarray
-    # For each row, a hash of its value in the column that names groups; or 0, if ties are to be found for it.
+    # For each example, a hash of its value in the column that names groups; or 0, if ties are to be found for it.
     labels: np.ndarray
     # What more rows than this have in common is a preamble.
     most_tied: int
@@ -46,7 +46,11 @@ class SourceRows:
     text: tuple[Source, Options] | None = None
 
     def __len__(self) -> int:
-        return len(self.labels)
+        return len(self._is_labelled)
+
+    @cached_property
+    def _is_labelled(self) -> np.ndarray:
+        return np.bincount(self.row_of, self.labels != 0) > 0
 
     @cached_property
     def fingerprint(self) -> str:
@@ -58,7 +62,7 @@ class SourceRows:
     def sketches(self) -> Iterator[Sketches]:
         """The sketches of the rows that have no label, each under its number."""
         for rows, marks, shingles in () if self.labels.all() else self._numbered_sketches():
-            wanted = (rows >= 0) & (self.labels[rows] == 0)
+            wanted = (rows >= 0) & ~self._is_labelled[rows]
             marks, shingles = marks[wanted[marks["row"]]], shingles[wanted[shingles["row"]]]
             marks["row"], shingles["row"] = rows[marks["row"]], rows[shingles["row"]]
             yield Sketches(rows, marks, shingles)
@@ -89,9 +93,9 @@ class SourceRows:
         pictured = np.unique(np.array(images, MARK))
         return np.concatenate(
             [
-                _marks(Kind.LABEL, self.labels[labelled], labelled),
+                _marks(Kind.LABEL, self.labels[labelled], self.row_of[labelled]),
                 _marks(Kind.WHOLE_ROW, digests, np.arange(len(self))),
-                pictured[self.labels[pictured["row"]] == 0],
+                pictured[~self._is_labelled[pictured["row"]]],
             ]
         )
 

@@ -175,6 +175,7 @@ def test_a_column_names_the_groups(form, smol):
         held(source, val_groups="writer")
 
 
+@pytest.mark.filterwarnings("ignore:.*text is cut")
 def test_a_row_keeps_its_side_whatever_else_changes(tmp_path):
     rows = [chat(f"{context} {question}", answer) for context, question, answer in xquad()[:300]] + questions(300)
 
@@ -197,6 +198,15 @@ def test_a_row_keeps_its_side_whatever_else_changes(tmp_path):
     )
     assert chosen(rows, "whole.jsonl", seed=1) != whole
     assert chosen(rows, "whole.jsonl", 0.2) > whole
+
+
+def test_a_group_too_large_to_hold_out_is_trained_and_said_to_be(tmp_path, caplog):
+    caplog.set_level(logging.INFO, "nemo_sft")
+    rows = [row | {"team": max(number, 19)} for number, row in enumerate(toy.rows(30))]
+    trainer = runs.packed_trainer(tmp_path, rows, arguments={"max_steps": 1}, val_size=3, val_groups="team")
+    trainer.train()
+    assert min(origin.row for origin in trainer.held_out()) >= 20
+    assert "3 of 30 rows (10.0%), none of them from a group of 20 rows" in caplog.text
 
 
 def test_with_a_count_new_rows_can_only_displace_held_rows():

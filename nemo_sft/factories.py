@@ -10,10 +10,12 @@ from nemo_sft.encoding.tasks.prompts import PromptTask
 from nemo_sft.encoding.tasks.sft import SquadTask
 from nemo_sft.images.stored import require_known_version
 from nemo_sft.pipeline.announcements import warn_of
+from nemo_sft.pipeline.first_pass import transformed_first
 from nemo_sft.pipeline.pipeline import Pipeline
 from nemo_sft.pipeline.stream import Stream
 from nemo_sft.sources.sources import Source, SourceInput, open_source
 from nemo_sft.store.build import store_examples
+from nemo_sft.store.cache import cache_root
 from nemo_sft.store.description import scaling_lines, shift_record, stored_description, without_applied
 from nemo_sft.store.public_rows import PairFormat, PromptFormat, RowFormat, stream_dataset
 from nemo_sft.store.stored import StoredTable
@@ -141,9 +143,19 @@ def prepare_pairs(source: SourceInput, tokenizer: TokenizerLike, **options: Any)
 
 def prepare_examples(source: SourceInput, tokenizer: TokenizerLike, **options: Any) -> StoredTable | Stream:
     """As `make_sft_dataset`, for a trainer, which needs the examples and not their rows."""
+    return prepare_with_rows(source, tokenizer, **options)[0]
+
+
+def prepare_with_rows(
+    source: SourceInput, tokenizer: TokenizerLike, **options: Any
+) -> tuple[StoredTable | Stream, Source]:
+    """`prepare_examples`, and the rows that they are made of, which can be read again without running a transform."""
     pipeline = Pipeline(tokenizer, Options(**options))
     opened = _open(source, pipeline.options)
-    return Stream(opened, pipeline) if pipeline.options.streaming else store_examples(opened, pipeline)
+    if pipeline.options.streaming:
+        return Stream(opened, pipeline), opened
+    opened, pipeline = transformed_first(opened, pipeline, cache_root(pipeline.options.cache_dir))
+    return store_examples(opened, pipeline), opened
 
 
 def _open(source: SourceInput, options: Options) -> Source:

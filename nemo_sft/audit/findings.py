@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from nemo_sft.core.errors import Origin, Problem
 from nemo_sft.core.examples import Origins
@@ -41,7 +41,12 @@ _TITLES = {
     "ambiguous_labels": "Labels that fit both conventions",
     "no_stop_token": "Answer with no stop token",
     "duplicate": "Exact duplicate",
-    "validation_overlap": "Also in the validation data",
+    "validation_overlap": "Validation prompts are in the training data",
+    "similar_prompt": "Validation prompts are nearly the same as training prompts",
+    "shared_passage": "Validation rows share a long passage or an image with training rows",
+    "no_answers": "A test set with no answers",
+    "few_steps": "Only a handful of steps",
+    "model_refused": "The trainers would refuse the model",
     "unused_field": "Unused column or key",
     "undesirable": "Labelled undesirable",
     "transform": "Left out by the transform",
@@ -50,7 +55,7 @@ _TITLES = {
     "escaped_in_reply": "Control token spelt out in a reply",
     "empty_reasoning": "Empty reasoning block is trained",
     "unusable_source": "Unusable source",
-    "packing_leak": "The model cannot train on packs",
+    "packing_leak": "PackingCollator would be wrong for the model",
     "outside_vocabulary": "Token ids outside the model's vocabulary",
     "split_stop_token": "The stop token is not one token",
     "will_not_stop": "The model lacks a stop token, which PackedTrainer and SFTModule add",
@@ -65,9 +70,21 @@ _ADVICE = {
     "refused": "Preparing the data stops with an error at such a row.",
     "dropped": "Such a row is left out, and counted.",
     "duplicate": "An earlier row gives the same tokens and mask, so they are trained more than once an epoch.",
-    "validation_overlap": "Training on validation rows makes the validation loss look better than it is.",
+    "validation_overlap": "They make the model look better than it is. Remove these rows from one side.",
+    "similar_prompt": "Only a few letters or words differ. If they ask the same, remove these rows from one side.",
+    "shared_passage": "Unless the model is meant to know it, split the data by passage or image, and not by row.",
     "too_long": 'overflow="keep" leaves such a row whole, and no pack can hold it.',
 }
+# How a row stands to its twin, where they are not the same.
+_RELATIONS = {"similar_prompt": "nearly the same as", "shared_passage": "shares it with"}
+
+
+class Overlap(NamedTuple):
+    """How many rows of each side a finding about the validation data covers."""
+
+    validation_rows: int
+    validation_rows_searched: int
+    training_rows: int
 
 
 @dataclass
@@ -80,10 +97,11 @@ class Finding:
     outcome: Fate | None
     origins: Origins
     details: Sequence[str] = ()
-    # The row that each repeats.
+    # The row that each repeats, or the validation row that it matches. A row that matches several may come again.
     twins: Origins | None = None
     # The start of the first few rows.
     excerpts: dict[Origin, str] = field(default_factory=dict)
+    overlap: Overlap | None = None
 
     @classmethod
     def about(cls, name: str, kind: str, detail: str, severity: Severity = "error") -> "Finding":
@@ -105,6 +123,14 @@ class Finding:
         return "Invalid row" + ("" if self.kind == "invalid" else f" ({self.kind})")
 
     @property
+    def extent(self) -> str:
+        """How many rows have the problem, in words."""
+        if self.overlap is None:
+            return amount(len(self), "row") if self.outcome else ""
+        found, searched, trained = self.overlap
+        return f"{found:,} of {amount(searched, 'validation row')}, in {amount(trained, 'training row')}"
+
+    @property
     def advice(self) -> str:
         if self.outcome == "kept":
             return describe_note(self.kind)
@@ -114,8 +140,12 @@ class Finding:
         for index, origin in enumerate(islice(self.origins, limit)):
             detail = self.details[index] if self.details else ""
             if self.twins is not None:
-                detail = f"same as {self.twins[index]}"
+                detail = f"{_RELATIONS.get(self.kind, 'same as')} {self.twins[index]}"
             yield Problem(origin, self.kind, detail)
+
+
+def amount(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def severity_of(kind: str, outcome: str) -> Severity:

@@ -1,4 +1,4 @@
-"""Findings about the model: whether it can train on packs, has the data's tokens, and stops where replies end.
+"""Findings about the model: whether it keeps packed examples apart, has the data's tokens, and stops where replies end.
 
 Where no model is given, the configuration that is stored with the tokenizer stands for it.
 """
@@ -28,10 +28,10 @@ from nemo_sft.tokenization.loading import loading
 
 
 class ModelFacts(NamedTuple):
-    """All that a check needs from a model, which need not stay in memory while the rows are read."""
+    """What a check finds out about a model before the rows are read."""
 
     name: str
-    # Why the model cannot train on packs, if it cannot.
+    # Why packs are wrong for the model as it is, if they are. A trainer may still find a way to pack.
     leak: str | None
     vocabulary_size: int | None
     context: int | None
@@ -45,8 +45,12 @@ class ModelFacts(NamedTuple):
     def with_images(self) -> "ModelFacts":
         return self._replace(leak=self.leak or self.image_leak)
 
-    def findings(self, highest_id: int, longest: int) -> list[Finding]:
-        findings = [Finding.about(self.name, "packing_leak", self.leak)] if self.leak else []
+    def findings(self, highest_id: int, longest: int, form: str | None) -> list[Finding]:
+        """`form` is the one that the trainers choose, if they take the model."""
+        findings = []
+        if self.leak and form:
+            detail = f"PackedTrainer and SFTModule need no change: they train it exactly, on {form}. {self.leak}"
+            findings.append(Finding.about(self.name, "packing_leak", detail, "warning"))
         if self.vocabulary_size and highest_id >= self.vocabulary_size:
             detail = f"The data {embeddings_problem(highest_id, self.vocabulary_size)}"
             findings.append(Finding.about(self.name, "outside_vocabulary", detail))
@@ -60,19 +64,11 @@ def examine(
     model: Any, trust_remote_code: bool, seq_length: int | None, processor: ImageProcessor | None
 ) -> ModelFacts:
     """Probe a model, which is loaded already, or is a hub name or a folder."""
-    # Imported here because a check without a model needs no torch.
-    import torch
-
     from nemo_sft.modeling.isolation import CannotTry, check_isolation, why_no_images, why_no_trees
     from nemo_sft.modeling.models import embedding_count
     from nemo_sft.modeling.towers import has_towers
 
-    if isinstance(model, str | os.PathLike):
-        with loading("model", path := os.path.expanduser(model)):
-            model = _load(path, trust_remote_code)
-        # Whether a model can pack may depend on kernels that run on a GPU only.
-        model = model.cuda() if torch.cuda.is_available() else model
-    leak = None
+    model, leak = loaded(model, trust_remote_code), None
     try:
         check_isolation(model, seq_length or 1)
     except PackingLeakError as error:
@@ -93,6 +89,18 @@ def examine(
             if cause := why_no_images(model, "packs", processor, packed_attention=True):
                 image_leak = f"This {type(model).__name__} cannot train on packed batches: {cause}."
     return ModelFacts(name, leak, embeddings, context, stops_of(model), no_trees, image_leak)
+
+
+def loaded(model: Any, trust_remote_code: bool) -> Any:
+    if not isinstance(model, str | os.PathLike):
+        return model
+    # Imported here because a check without a model needs no torch.
+    import torch
+
+    with loading("model", path := os.path.expanduser(model)):
+        model = _load(path, trust_remote_code)
+    # Whether a model can pack may depend on kernels that run on a GPU only.
+    return model.cuda() if torch.cuda.is_available() else model
 
 
 def _load(name: str, trust_remote_code: bool) -> Any:

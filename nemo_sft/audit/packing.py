@@ -143,9 +143,10 @@ class Sharing(NamedTuple):
 
 
 class TokenSpool:
-    """A temporary file of the examples' ids, for `sharing`. It takes ids until it has enough, or the disk is full."""
+    """A temporary file of the examples' ids, which takes `all_ids` or enough for `sharing`, until the disk is full."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, all_ids: bool) -> None:
+        self._all_ids = all_ids
         self._file: BinaryIO | None = None
         self._tokens, self._full = 0, False
 
@@ -157,7 +158,7 @@ class TokenSpool:
                 self._file = self._file or tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
                 if self._file.write(ids.data) == ids.nbytes:
                     starts, self._tokens = self._tokens + offsets_of(lengths)[:-1], self._tokens + len(ids)
-                    self._full = self._tokens >= _MOST_TOKENS_SPOOLED
+                    self._full = self._tokens >= _MOST_TOKENS_SPOOLED and not self._all_ids
                     return starts
         return _NOT_SPOOLED
 
@@ -171,7 +172,7 @@ class TokenSpool:
             self._file.close()
 
 
-class _Spooled(NamedTuple):
+class Spooled(NamedTuple):
     ids: memoryview
     starts: np.ndarray
     lengths: np.ndarray
@@ -192,7 +193,7 @@ def sharing(ids: memoryview, kept: np.ndarray, seq_length: int | None) -> Sharin
     slots = np.minimum(kept["slots"], width)
     lengths = path_lengths(slots)
     targets = np.minimum(kept["targets"], lengths)
-    order = sort_by_prefix(_Spooled(ids, kept["start"], lengths), lengths)
+    order = sort_by_prefix(Spooled(ids, kept["start"], lengths), lengths)
     plain = PackingRules(capacity=width)
     rules = replace(plain, share_prefixes=True, max_group_size=DEFAULT_GROUP_SIZE)
     trees = TreeSchedule(SortedExamples.of(order, lengths, targets), rules).epoch(0)

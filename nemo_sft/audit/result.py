@@ -6,13 +6,14 @@ from functools import cached_property
 from typing import Literal, NamedTuple
 
 from nemo_sft.audit.findings import Finding
+from nemo_sft.audit.findings import amount as amount
 from nemo_sft.audit.inspected import InspectedRow
 from nemo_sft.audit.model import ModelFacts
 from nemo_sft.audit.packing import Distribution, Packing, Sharing
 from nemo_sft.pipeline.report import Report
 
 # Below this ratio of tokens, sharing prefixes gains less than timings vary.
-_WORTH_SHARING = 1.05
+WORTH_SHARING = 1.05
 
 
 class Counts(NamedTuple):
@@ -34,6 +35,26 @@ class Counts(NamedTuple):
         return self.supervised_tokens / max(self.tokens, 1)
 
 
+class Batching(NamedTuple):
+    """The trainer's settings that decide the number of steps."""
+
+    batch_size: int = 1
+    accumulation: int = 1
+    ranks: int = 1
+    seed: int = 0
+
+
+class Training(NamedTuple):
+    """What a trainer does with the training sources by default."""
+
+    # "trees", "packs" or "padded rows"; None if it refuses the model.
+    form: str | None
+    reason: str
+    batching: Batching | None
+    # The optimiser steps of an epoch, if a batch size was given.
+    steps: int | None
+
+
 @dataclass(repr=False)
 class CheckReport:
     tokenizer: str
@@ -51,6 +72,8 @@ class CheckReport:
     # What share_prefixes=True would save.
     sharing: Sharing | None
     model: ModelFacts | None
+    # None unless a model or a batch size was given.
+    training: Training | None
     _inspect_samples: Callable[[], list[InspectedRow]]
 
     @property
@@ -81,10 +104,6 @@ class TextTable(NamedTuple):
     rows: list[list[str]]
     # The row to stress.
     marked: int | None = None
-
-
-def amount(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def percent(share: float) -> str:
@@ -132,13 +151,27 @@ def packing_table(report: CheckReport) -> TextTable:
     return TextTable(["seq_length", "packs", "fill", "if padded", "rows cut", "tokens cut"], rows, marked)
 
 
+def training_sentence(report: CheckReport) -> str:
+    if (training := report.training) is None or training.form is None:
+        return ""
+    form = f"The trainers will train on {training.form}. {training.reason}"
+    if report.model is None:
+        form = f"That is on {training.form}. A model that cannot take them has another count: pass it to see."
+    if training.steps is None or (sizes := training.batching) is None:
+        return form if report.model else ""
+    return (
+        f"An epoch takes {amount(training.steps, 'step')} at a batch size of {sizes.batch_size:,} and an accumulation "
+        f"of {sizes.accumulation:,}, on {amount(sizes.ranks, 'rank')}. {form}"
+    )
+
+
 def sharing_sentence(report: CheckReport) -> str:
     if (found := report.sharing) is None:
         return ""
     scope = ""
     if found.examples < report.totals.examples:
         scope = f" That is for the first {amount(found.examples, 'example')}; all of them may share more."
-    if found.ratio < _WORTH_SHARING:
+    if found.ratio < WORTH_SHARING:
         saved = percent(1 - found.cells / found.plain_cells)
         return f"share_prefixes=True would save little: {saved} of the tokens computed.{scope}"
     refusal = f" {report.model.no_trees}" if report.model and report.model.no_trees else ""

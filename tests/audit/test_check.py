@@ -130,7 +130,7 @@ def test_a_bad_validation_row_fails_too(run, write):
     ("kind", "settings", "expected"),
     [
         ("llama", {"vocab_size": 49152}, {}),
-        ("bloom", {"vocab_size": 49152}, {"packing_leak": "error"}),
+        ("bloom", {"vocab_size": 49152}, {"packing_leak": "warning"}),
         ("llama", {"max_position_embeddings": 32}, {"outside_vocabulary": "error", "beyond_context": "warning"}),
     ],
 )
@@ -139,4 +139,5 @@ def test_a_model_is_checked(run, tmp_path, kind, settings, expected):
     result = run("check", CHAT, "--model", tmp_path, "--json")
     assert {kind: severity for kind, (severity, _) in found(result).items()} == expected
     assert json.loads(result.stdout)["model"]["isolated"] == ("packing_leak" not in expected)
-    assert result.exit_code == bool(expected)
+    assert json.loads(result.stdout)["training"]["form"] == ("padded rows" if "packing_leak" in expected else "packs")
+    assert result.exit_code == ("error" in expected.values())

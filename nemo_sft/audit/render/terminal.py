@@ -23,6 +23,7 @@ from nemo_sft.audit.result import (
     percent,
     sharing_sentence,
     sources_table,
+    training_sentence,
 )
 from nemo_sft.core.errors import printable
 from nemo_sft.core.examples import ImageFile
@@ -101,8 +102,8 @@ def print_report(
     )
     for label, text in totals.accounts.accounts():
         print_indented(console, Text(one_line(f"{label}: {text}")), 2)
-    if report.model and not report.model.leak:
-        print_indented(console, Text(f"{one_line(report.model.name)} keeps packed sequences isolated"), 2)
+    if training := training_sentence(report):
+        print_indented(console, Text(one_line(training)), 2)
     if len(report.sources) > 1:
         _print_table(console, "Sources", sources_table(report))
     if report.lengths:
@@ -142,7 +143,7 @@ def _print_table(console: Console, title: str, table: TextTable) -> None:
 def _print_finding(console: Console, finding: Finding, rows_listed: int | None, reword: Callable[[str], str]) -> None:
     console.print()
     label = (f"{finding.severity}: ", _SEVERITY_STYLES[finding.severity])
-    count = f"  {amount(len(finding), 'row')}" if finding.outcome else ""
+    count = f"  {finding.extent}" if finding.outcome else ""
     console.print(Text.assemble(label, (reword(finding.title), "bold"), count))
     if finding.advice:
         print_indented(console, Text(reword(finding.advice), "dim"), 2)

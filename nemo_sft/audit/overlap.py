@@ -198,14 +198,20 @@ class _Index:
     def _compared(self, group: int, row: RowText, text: str, shared: int, rare: int) -> str | None:
         """The kind of match between a prompt and a training row's turn, if they match."""
         prompt, asked, trained = self._prompts[group], self._letters[group], letters(text)
+        is_long = _letters_behind(rare) >= _LONG_PROMPT
         if prompt.images == tuple(row.images):
-            if shared == self._sizes[group] and (kind := _contained(prompt.text, text)):
+            if shared == self._sizes[group] and (kind := _contained(prompt.text, text, is_long)):
                 return kind
             # The wrapper may be on the validation row's side. But neither a worked example nor a trained document
             # that it holds is its question.
             is_its_end = len(trained) >= _LONG_PROMPT and trained in asked[-len(trained) - _HASHED :]
             is_most = 2 * len(trained) >= len(asked) and (len(trained) >= _LONG_PROMPT or asked.endswith(trained))
-            if rare and not row.is_running_text and (is_its_end or is_most) and (kind := _contained(text, prompt.text)):
+            if (
+                rare
+                and not row.is_running_text
+                and (is_its_end or is_most)
+                and (kind := _contained(text, prompt.text, is_long))
+            ):
                 return kind
             own_letters = _letters_behind(self._rare_sizes[group])
             if (
@@ -239,17 +245,17 @@ def _asks_something(text: bytes, images: Sequence[str]) -> bool:
     return len(text) >= _SHORTEST_PROMPT or bool(images) or len(_NOT_DIGITS.sub(b"", text)) > 1
 
 
-def _contained(part: str, whole: str) -> str | None:
-    """The kind of match, if a text is in another. A short one is the same prompt only as whole sentences."""
+def _contained(part: str, whole: str, is_long: bool) -> str | None:
+    """The kind of match, if a text is in another. It must be whole sentences, unless its own part `is_long`."""
     inner, outer = letters(part), letters(whole)
     if (start := outer.rfind(inner)) < 0 or not symbols_agree(part, whole):
         return None
     inside_sentences = {start, start + len(inner)} - sentence_edges(whole)
     if any(outer[edge - 1 : edge + 1].isdigit() for edge in inside_sentences):  # "Add 1" is not in "Add 12".
         return None
-    if len(inner) >= _LONG_PROMPT or not inside_sentences:
+    if is_long or not inside_sentences:
         return _SAME
-    return _SIMILAR if 2 * len(inner) >= len(outer) else None
+    return _SIMILAR if len(outer) / 2 <= len(inner) < _LONG_PROMPT + _SPAN else None
 
 
 def _is_similar(prompt: bytes, text: bytes, own_letters: int) -> bool:

@@ -27,6 +27,8 @@ _REWRITES = [
     (re.compile(f"[^\\w\u0900-\u0e7f\n{re.escape(_SYMBOLS)}]+"), ""),
 ]
 _NOT_LETTERS = f"\n{_SYMBOLS}".encode()
+# A text this long that has the letters of another, and no symbol at all, is a copy that lost its punctuation.
+_SAME_WITHOUT_SYMBOLS = 50
 _BYTES_IN_MEMORY = 1 << 24
 
 
@@ -49,9 +51,10 @@ def sentence_edges(text: str) -> set[int]:
 
 
 def symbols_agree(part: str, whole: str) -> bool:
-    """Whether `part`, whose letters are in `whole`, has its symbols too: 12+3 is not 12-3. One may have none."""
+    """Whether `part`, whose letters are in `whole`, has its symbols too: 12+3 is not 12-3, nor 1.5 15."""
     part, whole = part.replace("\n", ""), whole.replace("\n", "")
-    return part.strip("*#") in whole or any(set(_SYMBOLS).isdisjoint(each) for each in (part, whole))
+    lost_all = len(part) >= _SAME_WITHOUT_SYMBOLS and any(set(_SYMBOLS).isdisjoint(each) for each in (part, whole))
+    return lost_all or part.strip("*#") in whole
 
 
 class RowText(NamedTuple):

@@ -124,6 +124,7 @@ def test_a_typo_is_nearly_the_same(matches):
         (chat("What is 12 + 3?", "15"), chat("What is 1 + 23?")),
         (chat("Give the square root of 144", "12"), chat("Give the square root of 14")),
         (chat("What is the capital of Austria?", "Vienna."), chat("What is the capital of Australia?")),
+        (chat("Convert 1.5 km to miles.", "0.9"), chat("Convert 15 km to miles.")),
         (chat("hi", "Hello."), chat("Hi!", "Good day.")),
         (
             chat("Who is Bob Dylan?", "A singer.", "Can you tell me more about him?", "No."),
@@ -161,6 +162,23 @@ def test_what_all_rows_share_is_no_leak_and_hides_none(matches, form, count):
 def test_one_validation_row_may_have_the_template_of_the_training_rows(matches):
     rows = [chat(f"{preamble()}Question: {text}", "7") for text in questions(3, 8)]
     assert matches(rows[:4], rows[4:]) == {}
+
+
+def test_a_template_does_not_make_short_requests_alike(matches):
+    rows = [chat(f"{preamble()}Define {word}", "No.") for word in ("category", "run", "pot", "cat", "running", "spot")]
+    assert matches(rows[:3], rows[3:]) == {}
+
+
+@pytest.mark.parametrize("options", [{}, {"seq_length": 16, "overflow": "drop"}, {"streaming": True, "dedupe": False}])
+@pytest.mark.parametrize("blank", [{}, {"answer": None}, {"answer": ""}])
+def test_a_test_set_is_read_whole_under_any_options(gpt2, blank, options):
+    train, test = (
+        [{"question": "Who painted this room?", "answer": "I."}],
+        [{"question": f"{ASKED} Who painted this room?"}],
+    )
+    test.append({"question": "WHO painted this room?"})
+    report = check_dataset(train, gpt2, val=[row | blank for row in test], fast=False, **options)
+    assert [(each.kind, each.severity) for each in report.findings] == [(SAME, "error"), ("no_answers", "note")]
 
 
 def test_worked_examples_may_be_training_rows(matches):

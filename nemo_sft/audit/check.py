@@ -265,7 +265,8 @@ class _CheckedSource:
             self.pipeline = pipeline.for_source(self._source)
             self.totals = _scan(self._source, self.pipeline, spool if self.role == "train" else None, texts)
             self.texts, self.text_origins = texts or (), _kept_rows(self.totals)[1]
-            if self.role == "validation" and self.totals.rows_kept < self.totals.rows_read:
+            answered = self.totals.rows_kept - self.totals.count("kept", "empty_reply")
+            if self.role == "validation" and answered < self.totals.rows_read:
                 self._read_prompts(self._source, pipeline)
         except SFTDataError as error:
             self._record(error)
@@ -283,12 +284,15 @@ class _CheckedSource:
     def _read_prompts(self, source: Source, pipeline: Pipeline) -> None:
         """Search the rows that lack an answer too. If all do, the source is a test set, and that is no fault."""
         prompts = Pipeline(pipeline.tokenizer, pipeline.options.but(seq_length=None, streaming=False), PromptTask)
+        # Running text has no answer either, but it has a loss.
+        has_text = any(row.is_running_text for row in self.texts)
         with closing(TextSpool()) as texts:
             totals = _scan(source, prompts, None, texts)
-            if totals.rows_kept > self.totals.rows_kept:
+            self._is_test_set = bool(totals.rows_kept) and not totals.rows_answered and not has_text
+            if self._is_test_set or totals.rows_kept > self.totals.rows_kept:
                 self.texts, self.text_origins = list(texts), _kept_rows(totals)[1]
-                if not totals.rows_answered:
-                    self.totals, self._is_test_set = totals, True
+            if self._is_test_set:
+                self.totals = totals
 
     def findings(self) -> list[Finding]:
         """The findings about files and fields that are not read, and about cuts."""

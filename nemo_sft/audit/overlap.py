@@ -12,6 +12,7 @@ template look alike to it.
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from functools import reduce
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -43,7 +44,9 @@ _MOST_ALIGNED = 1 << 21
 # share 20 letters then share a fingerprint.
 _HASHED, _WINDOW = 16, 5
 _SPAN = _HASHED + _WINDOW - 1
-_LETTERS_A_BATCH = 1 << 18
+_LETTERS_A_BATCH = 1 << 16
+# A table of flags rules out most fingerprints that are not in the index, a template's among them, before any is sorted.
+_SIEVE_SIZE = 1 << 22
 _NOT_DIGITS = re.compile(rb"\D+")
 
 
@@ -133,11 +136,13 @@ class _Index:
         # Leaving out what many prompts have bounds the comparisons of a training row.
         self._fingerprints, self._counts = distinct[counts < _MANY], counts[counts < _MANY]
         self._owners, self._starts = owners[order[(counts < _MANY).repeat(counts)]], offsets_of(self._counts)
+        self._sieve = np.zeros(_SIEVE_SIZE, bool)
+        self._sieve[_sieve_places(self._fingerprints)] = True
         self._sizes = np.bincount(self._owners, minlength=len(self._prompts))
 
     def _looked_up(self, texts: Sequence[bytes]) -> tuple[np.ndarray, np.ndarray]:
         """The places in the index of these texts' fingerprints, and the text that has each."""
-        marks, owners = _fingerprints(texts)
+        marks, owners = _fingerprints(texts, self._sieve)
         places = self._fingerprints.searchsorted(marks)
         known = places < len(self._fingerprints)
         known[known] = self._fingerprints[places[known]] == marks[known]
@@ -272,29 +277,32 @@ def _is_similar(prompt: bytes, text: bytes, own_letters: int) -> bool:
     return any(_NOT_DIGITS.sub(b"", span) == digits for span in close)
 
 
-def _fingerprints(texts: Sequence[bytes]) -> tuple[np.ndarray, np.ndarray]:
+def _fingerprints(texts: Sequence[bytes], sieve: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
     """Each text's distinct fingerprints, in the order of their values, and the number of the text that has each."""
     lengths = np.array(list(map(len, texts)), np.int64)
     joined, total = b"".join([*texts, bytes(_SPAN)]), int(lengths.sum())
     words = np.ndarray(total + _SPAN - 7, "<u8", joined, strides=1) * np.uint64(0x9E3779B97F4A7C15)
     hashes = (words[:-8] ^ (words[:-8] >> np.uint64(29))) * np.uint64(0xBF58476D1CE4E5B9) + words[8:]
-    least = np.minimum.reduce([hashes[place : place + total] for place in range(_WINDOW)])
-    owners = np.arange(len(texts)).repeat(lengths)
-    inside = np.arange(total) + _SPAN <= lengths.cumsum()[owners]
-    least, owners = _without_repeats(least[inside], owners[inside])
-    order = np.argsort(least, kind="stable")
-    return _without_repeats(least[order], owners[order])
+    least, ends = reduce(np.minimum, (hashes[place : place + total + 1] for place in range(_WINDOW))), lengths.cumsum()
+    # Zero marks the windows that reach beyond their text.
+    least[np.maximum(ends[:, None] - np.arange(1, _SPAN), 0)] = least[-1] = 0
+    places = np.flatnonzero((least != 0) & (least != np.roll(least, 1)))
+    if sieve is not None:
+        places = places[sieve[_sieve_places(least[places])]]
+    places = places[np.argsort(least[places], kind="stable")]
+    marks, owners = least[places], ends.searchsorted(places, "right")
+    is_new = np.ones(len(marks), bool)
+    is_new[1:] = (marks[1:] != marks[:-1]) | (owners[1:] != owners[:-1])
+    return marks[is_new], owners[is_new]
+
+
+def _sieve_places(marks: np.ndarray) -> np.ndarray:
+    return (marks.view(np.int64) >> 32) & (_SIEVE_SIZE - 1)
 
 
 def _letters_behind(fingerprints: Count) -> Count:
     """About how long a text with so many fingerprints is."""
     return fingerprints * (_WINDOW + 1) // 2 + _SPAN
-
-
-def _without_repeats(marks: np.ndarray, owners: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    is_new = np.ones(len(marks), bool)
-    is_new[1:] = (marks[1:] != marks[:-1]) | (owners[1:] != owners[:-1])
-    return marks[is_new], owners[is_new]
 
 
 def _size(row: RowText) -> int:

@@ -41,7 +41,8 @@ class Batching(NamedTuple):
     batch_size: int = 1
     accumulation: int = 1
     ranks: int = 1
-    seed: int = 0
+    # TrainingArguments' default. Another seed may give a pack more or less.
+    seed: int = 42
 
 
 class Training(NamedTuple):

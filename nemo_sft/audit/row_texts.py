@@ -23,9 +23,9 @@ _REWRITES = [
     (re.compile(r"[.,:](?<=\d.)(?=\d)"), "#"),
     (re.compile(r"-\s*(?=[^\W\d]{2})"), ""),
     (re.compile('[.?!:;。।"“”]'), "\n"),
-    # \w lacks the vowel signs of the scripts of India and Thailand.
-    (re.compile(f"[^\\w\u0900-\u0e7f\n{re.escape(_SYMBOLS)}]+"), ""),
 ]
+# \w lacks the vowel signs of the scripts of India and Thailand.
+_LEFT_OUT = re.compile(f"[^\\w\u0900-\u0e7f\n{re.escape(_SYMBOLS)}]+")
 _NOT_LETTERS = f"\n{_SYMBOLS}".encode()
 # A text this long that has the letters of another, and no symbol at all, is a copy that lost its punctuation.
 _SAME_WITHOUT_SYMBOLS = 50
@@ -37,7 +37,7 @@ def spelt(text: str) -> str:
     text = unicodedata.normalize("NFKC", text).casefold().replace("_", "")
     for pattern, replacement in _REWRITES:
         text = pattern.sub(replacement, text)  # type: ignore[call-overload]
-    return "\n".join(text.split())
+    return "\n".join(_LEFT_OUT.sub("", text.replace(" ", "")).split())
 
 
 def letters(text: str) -> bytes:

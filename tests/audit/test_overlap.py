@@ -195,11 +195,12 @@ def test_xquad_leaks_if_it_is_split_by_question(matches, language, as_chats):
         return chat(f"{context}\n\n{question}", "Yes.") if as_chats else columns
 
     passages = [each for article in articles for each in article["paragraphs"]]
+    del passages[14]  # One sentence, which is no long passage.
     rows = [[row(each["context"], asked["question"]) for asked in each["qas"][:2]] for each in passages]
     by_question = matches(*map(list, zip(*rows, strict=True)))
-    assert sorted(chain(*by_question.values())) == [(number, number) for number in range(20)]
+    assert sorted(chain(*by_question.values())) == [(number, number) for number in range(19)]
     assert SAME not in by_question
-    assert len(by_question[PASSAGE]) >= 18
+    assert len(by_question[PASSAGE]) >= 17
     assert matches([*chain(*rows[:15])], [*chain(*rows[15:])]) == {}
 
 

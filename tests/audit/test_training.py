@@ -33,7 +33,10 @@ def test_both_trainers_take_the_steps_that_are_given(tmp_path, kind, form):
     packed = PackedTrainer(model, sizes, train_dataset=rows, processing_class=tokenizer, seq_length=32)
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
     fitting = L.Trainer(max_epochs=1, accumulate_grad_batches=3, accelerator="cpu", **quiet)
-    fitting.fit(SFTModule(toy.model(kind)), SFTDataModule(rows, tokenizer=tokenizer, seq_length=32, batch_size=2))
+    fitting.fit(
+        SFTModule(toy.model(kind)),
+        SFTDataModule(rows, tokenizer=tokenizer, seq_length=32, batch_size=2, seed=sizes.seed),
+    )
     assert report.training.steps == packed.train().global_step == fitting.global_step > 1
 
 
@@ -48,7 +51,7 @@ def test_replies_that_are_trained_apart_count_as_trees(tmp_path, qwen3):
     sizes = arguments(tmp_path, per_device_train_batch_size=1)
     packed = PackedTrainer(model, sizes, train_dataset=rows, processing_class=qwen3)
     for given in (None, model):
-        training = check_dataset(rows, qwen3, model=given, batch_size=1, seed=sizes.seed).training
+        training = check_dataset(rows, qwen3, model=given, batch_size=1).training
         assert (training.form, training.steps) == ("trees", len(packed.get_train_dataloader()))
 
 

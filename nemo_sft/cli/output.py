@@ -20,9 +20,10 @@ from nemo_sft.core.options import local_path
 
 # Not at run time, so that `--help` loads no NumPy.
 if TYPE_CHECKING:
+    from nemo_sft.audit.findings import Finding
     from nemo_sft.audit.inspected import InspectedRow, Piece
     from nemo_sft.audit.packing import Distribution
-    from nemo_sft.audit.result import CheckReport, Counts
+    from nemo_sft.audit.result import CheckReport, Counts, Training
 
 NOT_FIT, _WRONG_CALL, _INTERRUPTED = 1, 2, 130
 # Text, since a `Path` would change a URL before it is refused.
@@ -107,6 +108,7 @@ def report_document(report: "CheckReport", rows_listed: int | None) -> dict[str,
             "isolated": report.model.leak is None,
             "shares_prefixes": report.model.no_trees is None,
         },
+        "training": report.training and _training(report.training),
         "findings": (
             {
                 "kind": finding.kind,
@@ -114,11 +116,23 @@ def report_document(report: "CheckReport", rows_listed: int | None) -> dict[str,
                 "severity": finding.severity,
                 "outcome": finding.outcome,
                 "count": len(finding),
-                "rows": ({**origin._asdict(), "detail": detail} for origin, _, detail in finding.problems(rows_listed)),
+                **(finding.overlap._asdict() if finding.overlap else {}),
+                "rows": _rows(finding, rows_listed),
             }
             for finding in report.findings
         ),
     }
+
+
+def _training(training: "Training") -> dict[str, Any]:
+    sizes = training.batching._asdict() if training.batching else {}
+    return {"form": training.form, "reason": training.reason, "steps": training.steps, **sizes}
+
+
+def _rows(finding: "Finding", rows_listed: int | None) -> Iterator[dict[str, Any]]:
+    for index, (origin, _, detail) in enumerate(finding.problems(rows_listed)):
+        twin = {} if finding.twins is None else {"matches": finding.twins[index]._asdict()}
+        yield {**origin._asdict(), "detail": detail, **twin}
 
 
 def row_document(row: "InspectedRow") -> dict[str, Any]:

@@ -185,7 +185,7 @@ def _gain_between_rows(facts: SplitFacts, form: Form) -> str | None:
 
 
 def announce(split: Split) -> None:
-    """Say what form the training batches have, and why."""
+    """Say what form the training batches have, and why; and what is held out."""
     if split.form is None or split.plan is None:
         return
     rules = split.plan.rules
@@ -195,6 +195,7 @@ def announce(split: Split) -> None:
     if (ranks := split.plan.layout.sequence_parallel) > 1:
         size += f", each shared by {ranks} ranks"
     line = " ".join(f"Training on {split.form}{size}. {split.form.reason}".split())
+    line += f"\n{split.division}" if split.division else ""
     # With no handler, logging shows only warnings.
     if _log.hasHandlers():
         _log.info(line)

@@ -177,7 +177,7 @@ def test_a_missing_split_is_named():
         runs.lightning().test(runs.sgd_module(), datamodule=toy.data(toy.dataset(4)))
 
 
-@pytest.mark.parametrize("val", [None, TEXT_ROWS])
+@pytest.mark.parametrize("val", [None, toy.rows(4)])
 def test_a_default_trainer_runs_without_warnings(tmp_path, val):
     model = toy.model().eval()
     with warnings.catch_warnings(record=True) as caught:

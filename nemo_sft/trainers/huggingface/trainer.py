@@ -27,6 +27,7 @@ from nemo_sft.core.errors import OptionError, Origin, SFTDataError
 from nemo_sft.core.options import Options
 from nemo_sft.loading.data import BUFFER_SIZE, Loop, RunData, Split, SplitInput
 from nemo_sft.loading.form import Form
+from nemo_sft.loading.holdout import Holdout
 from nemo_sft.loading.loader import BatchLoader
 from nemo_sft.loading.mixture import SourceShare, as_source_spec
 from nemo_sft.loading.plans import Plan
@@ -46,7 +47,7 @@ from nemo_sft.serving.folder import has_adapters, require_mergeable, require_one
 from nemo_sft.serving.merging import merged
 from nemo_sft.serving.training_data import TrainingData
 from nemo_sft.tokenization.loading import LoadedTokenizer, LoadError, TokenizerLike, images_of, load_tokenizer
-from nemo_sft.trainers.huggingface.parallelism import refuse_stock_splitting, replicas_of
+from nemo_sft.trainers.huggingface.parallelism import NO_PREDICTIONS, refuse_stock_splitting, replicas_of
 from nemo_sft.trainers.huggingface.reloading import ReloadingTrainer
 from nemo_sft.trainers.huggingface.sft_config import SFTSettings, resolve_padding
 from nemo_sft.trainers.tower import TowerSetting, prepare_for_images
@@ -76,6 +77,7 @@ class PackedTrainer(ReloadingTrainer):
         processing_class: The tokenizer or processor. By default, the one stored with the model.
         seq_length: The width of a pack. By default, the longest example's or the largest tree's of one row. An
             outlier does not count, and is a pack of its own.
+        val_size: As for `SFTDataModule`, like `val_groups`: rows of `train_dataset` take the place of `eval_dataset`.
         packing: As for `SFTDataModule`, like `pad_to_multiple_of` and `buffer_size`.
         shuffle: Whether each epoch gets a new order. `train_sampling_strategy="sequential"` also turns it off.
         share_prefixes: As for `SFTDataModule`, like `max_group_size`: a common prefix is computed once a pack.
@@ -104,6 +106,8 @@ class PackedTrainer(ReloadingTrainer):
         processing_class: TokenizerLike | None = None,
         *,
         seq_length: int | None = None,
+        val_size: int | float | None = None,
+        val_groups: str | None = None,
         packing: bool | Literal["first_fit", "by_length"] | None = None,
         shuffle: bool = True,
         pad_to_multiple_of: int | Literal["auto"] | None = None,
@@ -121,6 +125,7 @@ class PackedTrainer(ReloadingTrainer):
         own = {name: options.pop(name) for name in inspect.signature(Trainer.__init__).parameters if name in options}
         tokenizer = load_tokenizer(options.pop("tokenizer", processing_class))
         Options(**options)
+        holdout = Holdout.of(val_size, val_groups, train=train_dataset, val=eval_dataset, val_name="eval_dataset")
         args = args or default_arguments(model)
         refuse_stock_splitting(args)
         self._settings = settings = SFTSettings(args, formatting_func)
@@ -144,7 +149,7 @@ class PackedTrainer(ReloadingTrainer):
         tokenizer = settings.apply_tokens(tokenizer, network)
         layout = _layout_of(data_collator, tokenizer, multiple).shared_by(sequence_parallel)
         saved_with_model = tokenizer if hasattr(tokenizer, "save_pretrained") else None
-        super().__init__(network, args, data_collator, None, _single(eval_dataset), saved_with_model, **own)
+        super().__init__(network, args, data_collator, None, holdout or _single(eval_dataset), saved_with_model, **own)
         self._replicas = replicas_of(self, sequence_parallel)
         if self.args.dataloader_drop_last:
             raise OptionError(
@@ -168,6 +173,7 @@ class PackedTrainer(ReloadingTrainer):
             max_group_size=max_group_size,
             eval_packing=settings["eval_packing"],
             adapter=settings.adapt,
+            holdout=holdout,
         )
         # Releases that ignore `loss_is_scaled_for_ga` go by this, and would divide by the accumulation again.
         self.model_accepts_loss_kwargs = True
@@ -249,6 +255,11 @@ class PackedTrainer(ReloadingTrainer):
         """What each training source gives to an epoch."""
         return self._data.shares(*self._training("shares"), epoch)
 
+    def held_out(self) -> list[Origin]:
+        """The `(source, row, line)` of each row that `val_size` holds out, in the sources' order."""
+        split, loop = self._training("held_out")
+        return self._data.held_out(split, quiet=loop.quiet)
+
     def origins(self, step: int, *, checkpoint: str | os.PathLike | None = None) -> list[Origin]:
         """The `(source, row, line)` of each example in an optimiser step, on all ranks.
 
@@ -293,6 +304,8 @@ class PackedTrainer(ReloadingTrainer):
     def _unpacked(self, split: Split, loop: Loop) -> DataLoader:
         """The loader for predictions, which are wanted one row an example, in order."""
         rows = _PaddedRows(self._data.plan(split, loop))
+        if self._replicas > rows.plan.layout.sequence_parallel:
+            raise OptionError(NO_PREDICTIONS)
         indices: Any = range(len(rows.table))
         limit = rows.plan.rules.alone_beyond
         alone = limit is not None and rows.table.known_lengths.max() > limit

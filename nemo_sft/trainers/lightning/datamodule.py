@@ -20,6 +20,7 @@ from nemo_sft.core.errors import OptionError, Origin, SFTDataError
 from nemo_sft.core.options import FactoryOptions, Options, require_count
 from nemo_sft.loading.data import BUFFER_SIZE, Loop, RunData, Split
 from nemo_sft.loading.form import Form
+from nemo_sft.loading.holdout import Holdout
 from nemo_sft.loading.loader import BatchLoader
 from nemo_sft.loading.mixture import Mixture, SourceShare, as_evaluated
 from nemo_sft.loading.steps import Throughput
@@ -60,6 +61,9 @@ class SFTDataModule(LightningDataModule):
         tokenizer: A tokenizer, or the name or folder to load one from.
         seq_length: The width of a pack, and the most tokens that an example may have.
         batch_size: Rows a batch, on each rank.
+        val_size: A share or a count of each training source's rows, held out in place of `val` and chosen by `seed`.
+            Rows with the same prompt, long passage or image stay on one side.
+        val_groups: A column whose values say which rows stay on one side, in place of that rule.
         packing: True packs tightest; "first_fit" packs in arrival order; "by_length" pads as many examples of like
             length as `batch_size` packs would hold; False pads `batch_size` examples. By default True, or
             "by_length" for an `SFTModule` whose model cannot keep a pack's examples apart.
@@ -89,6 +93,8 @@ class SFTDataModule(LightningDataModule):
         tokenizer: Any,
         seq_length: int | None,
         batch_size: int = 1,
+        val_size: int | float | None = None,
+        val_groups: str | None = None,
         packing: bool | Literal["first_fit", "by_length"] | None = None,
         layout: Literal["hf", "nemo", "megatron", "maxtext"] = "hf",
         shuffle: bool = True,
@@ -109,6 +115,7 @@ class SFTDataModule(LightningDataModule):
         Options(**options)
         if packing is not False and seq_length is None:
             raise OptionError("Packing needs a seq_length. Give one, or pass packing=False.")
+        holdout = Holdout.of(val_size, val_groups, train=train, val=val, val_name="val")
         self.tokenizer = load_tokenizer(tokenizer)
         self._data = RunData(
             partial(load_tokenizer, self.tokenizer),
@@ -123,13 +130,14 @@ class SFTDataModule(LightningDataModule):
             share_prefixes=share_prefixes,
             max_group_size=max_group_size,
             takes_pairs=True,
+            holdout=holdout,
         )
         self.batch_size = require_count("batch_size", batch_size)
         self.num_workers = require_count("num_workers", num_workers, minimum=0)
         self.pin_memory = pin_memory
         self._sequence_parallel = sequence_parallel
         self._stated = _stated_geometry(data_parallel_rank, data_parallel_size, sequence_parallel)
-        given = {"train": train, "val": as_evaluated(val, "val"), "test": as_evaluated(test, "test")}
+        given = {"train": train, "val": holdout or as_evaluated(val, "val"), "test": as_evaluated(test, "test")}
         self._splits = {
             name: self._data.split(name, split, training=name == "train")
             for name, split in given.items()
@@ -221,6 +229,10 @@ class SFTDataModule(LightningDataModule):
     def report(self, split: str = "train") -> Report:
         """What preparing a split read, kept, cut and dropped."""
         return self._data.report(self._split(split), quiet=self._quiet)
+
+    def held_out(self) -> list[Origin]:
+        """The `(source, row, line)` of each row that `val_size` holds out, in the sources' order."""
+        return self._data.held_out(self._split("train"), quiet=self._quiet)
 
     def origins(self, step: int, *, checkpoint: str | os.PathLike | Mapping[str, Any] | None = None) -> list[Origin]:
         """The `(source, row, line)` of each example in an optimiser step, on all ranks.

@@ -186,3 +186,21 @@ def test_a_refusal_says_why_and_leaves_no_folder(here, line, exit_code, message)
     write_rows("pairs.jsonl", [{"prompt": "a", "chosen": "b", "rejected": "c"}])
     assert message in train(f"--model tiny --output runs/first {line}", exit_code)
     assert not Path("runs").exists()
+
+
+def test_val_split_an_adapter_alone_and_a_template_that_prints_the_date(here):
+    Path("dated.jinja").write_text("{{ strftime_now('%d %b %Y') }}" + base.CHATML)
+    line = (
+        f"chats.jsonl {SHORT} --split train[:20] --val-split train[20:] --lora --no-merge --chat-template dated.jinja"
+    )
+    printed = train(line)
+    assert re.search(r"Data +20 examples.*\nHeld out +4 examples", printed)
+    assert {"adapter_config.json", "config.json"} & files_of("out").keys() == {"adapter_config.json"}
+    assert re.match(r"\d{4}-\d\d-\d\d", settings_of("out")["template_date"])
+    assert "This run is finished" in train(line)
+
+
+def test_a_mixture_may_hold_a_stream(here):
+    Path("run.yaml").write_text("data: [{source: chats.jsonl, streaming: true}, val.jsonl]\nweights: [3, 1]")
+    assert "Trained for 2 steps" in train(f"--config run.yaml {SHORT}")
+    assert weights("out") != weights("tiny")

@@ -14,7 +14,8 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset, Sequenti
 
 from nemo_sft.core.errors import OptionError, Origin
 from nemo_sft.core.options import require_count
-from nemo_sft.loading.agreement import Agreement
+from nemo_sft.loading.agreement import PLAN, Agreement
+from nemo_sft.loading.exchange import Exchange
 from nemo_sft.loading.plans import Plan
 from nemo_sft.loading.position import STATE_VERSION, History, Position, RowRange, dump_state, parse_state
 from nemo_sft.loading.steps import RankBatches, RowSpan, Step
@@ -173,8 +174,7 @@ class BatchLoader:
 
     def _batches(self, start: Position) -> Iterator[dict[str, Any]]:
         plan, accumulation = self.plan, self.geometry.accumulation
-        for span in self._spans(start):
-            self._require_same_span(span, start.epoch)
+        for span in self._agreed_spans(start):
             has_images = span.examples.image_slots is not None
             workers = self.num_workers if plan.collates_in_workers or has_images else 0
             # Between processes, each tensor of a run would take a file descriptor. A run's pixels would fill memory.
@@ -193,11 +193,11 @@ class BatchLoader:
                     self._history.record(step.rows)
                 yield batch | step_keys if step_keys else batch
 
-    def _spans(self, start: Position) -> Iterator[RowSpan]:
+    def _spans(self, start: Position, exchange: Exchange | None = None) -> Iterator[RowSpan]:
         limit: float = self._batch_limit
         if not isinstance(limit, int):
             limit = int(len(self) * limit) if limit != 1 and self.has_length else math.inf
-        for span in self.plan.spans(start, self.step_rows):
+        for span in self.plan.spans(start, self.step_rows, exchange):
             room = limit * self.geometry.world_size * self.plan.rules.batch_size - span.first_row
             if room <= span.rows:
                 if room > 0:
@@ -328,24 +328,34 @@ class BatchLoader:
 
     def require_same_data_on_all_ranks(self, *, all_ranks_call: bool = False) -> None:
         """Every pass begins with this. A trainer calls it sooner, and can wait for a slow rank."""
-        if (agreement := self._agreement()) is None or agreement.is_reached("plan"):
+        if (agreement := self._agreement(all_ranks_call)) is None or agreement.is_reached(PLAN):
             return
-        facts = self._packing_settings() | self._step_shape() | self.plan.facts()
+        with agreement.sharing_errors(PLAN):
+            facts = self._packing_settings() | self._step_shape() | self.plan.facts()
         if not self.plan.uses_seed:
             del facts["seed"]
-        agreement.require("plan", facts, all_ranks_call=all_ranks_call)
+        agreement.require(PLAN, facts, all_ranks_call=all_ranks_call)
         for loader in self._source_loaders().values():
             loader.require_same_data_on_all_ranks(all_ranks_call=all_ranks_call)
 
-    def _require_same_span(self, span: RowSpan, epoch: int) -> None:
-        topic, agreement = f"{epoch}/{self.step_rows}/{span.first_row}", self._agreement()
-        if agreement and not agreement.is_reached(topic) and (facts := self.plan.facts_of(span, epoch)):
-            agreement.require(topic, facts)
+    def _agreed_spans(self, start: Position) -> Iterator[RowSpan]:
+        """The ranks share the encoding of a stream, and compare each of its spans. Prepared data needs neither."""
+        if self.has_length or (agreement := self._agreement()) is None:
+            yield from self._spans(start)
+            return
+        spans, row = self._spans(start, agreement.exchange()), start.rows
+        while True:
+            with agreement.sharing_errors(topic := f"{start.epoch}/{self.step_rows}/{row}"):
+                if (span := next(spans, None)) is None:
+                    return
+            if not agreement.is_reached(topic):
+                agreement.require(topic, self.plan.facts_of(span, start.epoch))
+            row = span.first_row + span.rows
+            yield span
 
-    def _agreement(self) -> Agreement | None:
-        if self.geometry.world_size > 1 and dist.is_available() and dist.is_initialized():
-            return Agreement.of(self.plan, "evaluation" if self.evaluation else "training")
-        return None
+    def _agreement(self, all_ranks_call: bool = False) -> Agreement | None:
+        role = "evaluation" if self.evaluation else "training"
+        return Agreement.of(self.plan, role, self.geometry, all_ranks_call=all_ranks_call)
 
 
 class TorchLoader(BatchLoader, DataLoader):  # type: ignore[misc]

@@ -2,14 +2,25 @@
 
 import math
 import os
+import sys
 from collections.abc import Iterable, Mapping, Sequence, Sized
 from numbers import Real
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
+import numpy as np
 from datasets import DatasetDict, IterableDatasetDict
 
 from nemo_sft.core.errors import OptionError, printable
 from nemo_sft.core.options import Options, require_choice, require_count
+from nemo_sft.packing.schedule import normalised
+from nemo_sft.pipeline.announcements import warn_of
+
+# A source that an epoch goes through more often than this gets a warning.
+MOST_PASSES = 10
+# Shares are taken for a mistake if they make an epoch longer than both this many examples and this many times the data.
+_LONG_EPOCH, _MOST_TIMES_THE_DATA = 1_000_000, 100
+# The same for any epoch of prepared data, which is planned whole in memory.
+_MOST_PLANNED, _TIMES_THE_DATA_PLANNED = 50_000_000, 10
 
 
 class SourceSpec(NamedTuple):
@@ -21,22 +32,30 @@ class SourceSpec(NamedTuple):
 
 
 class SourceShare(NamedTuple):
-    """What one source gives to one epoch."""
+    """What one source gives to one epoch.
+
+    In a Mixture that has a stream, the figures are `estimated` from the streams' first rows, and a count is None if it
+    depends on a size that nothing tells.
+    """
 
     name: str
-    examples_available: int
+    examples_available: int | None
     # Draws, repeats included.
-    examples: int
+    examples: int | None
     # Draws of an example that this epoch has drawn already.
-    repeats: int
-    tokens: int
-    supervised_tokens: int
+    repeats: int | None
+    tokens: int | None
+    supervised_tokens: int | None
     example_share: float
     supervised_share: float
+    estimated: bool = False
 
     def __str__(self) -> str:
+        start = f"{printable(self.name)}: {'about ' * self.estimated}"
+        if self.examples is None or self.examples_available is None:
+            return f"{start}{self.example_share:.1%} of examples, {self.supervised_share:.1%} of supervised tokens"
         return (
-            f"{printable(self.name)}: {self.examples:,} examples an epoch ({self.example_share:.1%}) from "
+            f"{start}{self.examples:,} examples an epoch ({self.example_share:.1%}) from "
             f"{self.examples_available:,}, {self.repeats:,} of them repeats; "
             f"{self.supervised_tokens:,} supervised tokens ({self.supervised_share:.1%})"
         )
@@ -56,7 +75,7 @@ class Mixture:
             With none, every example is trained once an epoch.
         by: Whether shares count `"examples"` or supervised `"tokens"`.
         size: Examples an epoch. By default, the fewest that hold every example of every source; the sources that
-            run short repeat.
+            run short repeat. So an endless stream makes an endless epoch.
     """
 
     def __init__(
@@ -80,11 +99,59 @@ class Mixture:
             parts = [part._replace(weight=w) for part, w in zip(parts, _in_order(weights, names), strict=True)]
         if weights is not None or any(part.weight is not None for part in parts):
             for name, (_, _, weight) in zip(names, parts, strict=True):
-                if isinstance(weight, bool) or not isinstance(weight, Real) or not 0 < float(weight) < math.inf:
+                if (
+                    isinstance(weight, bool)
+                    or not isinstance(weight, Real)
+                    or not 0 < cast(float, weight) <= sys.float_info.max
+                ):
                     raise OptionError(f"The weight of {name!r} must be a positive number, not {weight!r}.")
         self.parts = dict(zip(names, parts, strict=True))
         self.by = by
         self.size = None if size is None else require_count("size", size)
+        self._warned_of: set[str] = set()
+
+    @property
+    def has_weights(self) -> bool:
+        return any(part.weight is not None for part in self.parts.values())
+
+    def require_sane(self, sizes: Mapping[str, int], weights: Sequence[float] | np.ndarray, *, streams: bool) -> None:
+        """Refuse an epoch that is nearly all repeats, before it takes any memory. `weights` count examples."""
+        available, shares = sum(sizes.values()), normalised(weights)
+        most = math.inf if streams else max(_MOST_PLANNED, _TIMES_THE_DATA_PLANNED * available)
+        if self.size is not None:
+            if self.size > most:
+                raise OptionError(
+                    f"The Mixture's size={self.size:,} is too large to plan: its sources have {available:,} examples. "
+                    f"Pass a size of at most {most:,}, and train for more epochs."
+                )
+            return
+        lengths = np.array(list(sizes.values())) / shares
+        if (total := lengths.max()) > min(max(_LONG_EPOCH, _MOST_TIMES_THE_DATA * available), most):
+            rarest, commonest = (list(sizes)[index] for index in (lengths.argmax(), lengths.argmin()))
+            raise OptionError(
+                f"The Mixture's weights give {rarest!r} a share of {shares[lengths.argmax()]:.3g}. To hold all its "
+                f"{sizes[rarest]:,} examples, an epoch would have {_large(total)}, and would repeat the "
+                f"{sizes[commonest]:,} of {commonest!r} {_large(total / lengths.min())} times. Bring the weights "
+                "closer to the sources' sizes, or pass size= for the examples in an epoch."
+            )
+
+    def warn_of_repeats(self, name: str, drawn: int | None = None, available: int = 1) -> None:
+        """Say once that a source is repeated too often. Without `drawn`, a stream has just been seen to be."""
+        if name in self._warned_of or (drawn is not None and drawn <= MOST_PASSES * available):
+            return
+        self._warned_of.add(name)
+        amount = f"more than {MOST_PASSES} times an epoch"
+        if drawn is not None:
+            amount = f"{round(drawn / available, 1):,g} times an epoch ({drawn:,} draws of its {available:,} examples)"
+        remedy = "Lower its weight, or pass" if self.has_weights else "Pass"
+        warn_of(
+            f"The Mixture repeats {name!r} {amount}, so the model may learn it by heart. {remedy} the Mixture a "
+            "smaller size= for a shorter epoch."
+        )
+
+
+def _large(number: float) -> str:
+    return f"{number:,.0f}" if number < 1e15 else f"{number:.3g}"
 
 
 def as_source_spec(entry: Any) -> SourceSpec:

@@ -1,19 +1,18 @@
 """A plan gives the rows of each epoch: from tables on disk, from a stream, or from sources that are evaluated apart."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import islice
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
-import torch
 import xxhash
-from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
 from nemo_sft.batching.layouts import Layout
 from nemo_sft.core.errors import OptionError, SFTDataError
 from nemo_sft.core.examples import Examples
+from nemo_sft.loading.exchange import Exchange, encoded_chunks
 from nemo_sft.loading.mixture import Mixture, SourceShare
 from nemo_sft.loading.position import (
     LAST_OF_EARLIER_DEFAULTS,
@@ -30,12 +29,12 @@ from nemo_sft.packing.packer import Packs
 from nemo_sft.packing.schedule import Mix, PackingRules, draw_counts
 from nemo_sft.pipeline.pipeline import EncodedChunk, Pipeline
 from nemo_sft.pipeline.stream import Stream
-from nemo_sft.sources.sources import Chunk
 from nemo_sft.store.stored import StoredTable
 from nemo_sft.store.tables import ExampleTable, joined
 
 _PIPELINE = "tokenizer and options fingerprint"
 _MIXTURE = "mixture shares, in examples an epoch"
+_ROWS_COMPARED_FIRST = 100
 
 
 class Plan:
@@ -49,6 +48,8 @@ class Plan:
     size: int | None = None
     # Whether a loader's workers are free to collate text. They always make the pixels.
     collates_in_workers = True
+    # The sources of a training Mixture, in the order in which its spans number them.
+    source_names: Sequence[str] = ()
 
     @property
     def parts(self) -> Mapping[str, "Plan"]:
@@ -60,8 +61,8 @@ class Plan:
         """None for a stream whose first rows have none, where later ones could."""
         return self.table().image_slots is not None
 
-    def spans(self, start: Position, step_rows: int) -> Iterator[RowSpan]:
-        """The rest of the epoch."""
+    def spans(self, start: Position, step_rows: int, exchange: Exchange | None = None) -> Iterator[RowSpan]:
+        """The rest of the epoch. With an `exchange`, the other ranks are expected to ask for the same."""
         raise NotImplementedError
 
     def identity(self, version: int) -> dict[str, Any]:
@@ -109,6 +110,7 @@ class TablePlan(Plan):
         mixture: Mixture | None = None,
         *,
         from_factory: bool = False,
+        quiet: bool = False,
     ) -> None:
         self.rules, self.layout, self.unit_type = rules, layout, unit_type
         self._tables, self._from_factory = tables, from_factory
@@ -117,6 +119,9 @@ class TablePlan(Plan):
         # For each source: its units, and how many of them an epoch draws.
         self._sizes = [len(table) // unit_type.size for table in tables.values()]
         self._counts = self._sizes if mixture is None else self._draw_counts(mixture)
+        for name, count, size in zip(tables, self._counts, self._sizes, strict=True):
+            if mixture is not None and not quiet:
+                mixture.warn_of_repeats(name, count, size)
         self._is_mixed = self._counts != self._sizes
         cells = np.split(self._units.cells, np.cumsum(self._sizes)[:-1])
         self._schedule = self._units.schedule(Mix(cells, self._counts, rules.seed) if self._is_mixed else None)
@@ -130,6 +135,7 @@ class TablePlan(Plan):
             else weight / (1 if mixture.by == "examples" else self._units.totals(table.target_counts).mean())
             for (name, table), size in zip(self._tables.items(), self._sizes, strict=True)
         ]
+        mixture.require_sane(dict(zip(self._tables, self._sizes, strict=True)), weights, streams=False)
         counts = draw_counts(self._sizes, weights, mixture.size)
         if not all(counts):
             raise OptionError(
@@ -138,7 +144,7 @@ class TablePlan(Plan):
             )
         return counts
 
-    def spans(self, start: Position, step_rows: int) -> Iterator[RowSpan]:
+    def spans(self, start: Position, step_rows: int, exchange: Exchange | None = None) -> Iterator[RowSpan]:
         # The latest epoch is kept, since the origins of many of its steps may be asked for.
         if self._latest is None or self._latest[0] != (start.epoch, start.group):
             self._latest = None  # Frees its memory first.
@@ -191,17 +197,74 @@ class TablePlan(Plan):
         return self.examples
 
 
-class StreamPlan(Plan):
-    """Chunks fill a buffer of `buffer_size` examples or more, which is shuffled and packed as a whole.
+class Buffer(NamedTuple):
+    """Examples that are shuffled and packed together."""
 
-    Every rank reads the whole stream and forms the same global steps. So ranks need no communication to end together
-    or to count a step's targets, and a position means the same to any number of them.
+    # As in `Position`.
+    chunk: int
+    examples: Examples
+    cursors: tuple[tuple[int, ...], ...] = ()
+    # As in `RowSpan`.
+    sources: np.ndarray | None = None
+    has_ambiguous_labels: bool = False
 
-    Checkpoints know the stream by its own pipeline, unless `known_by` is another.
+
+class BufferedPlan(Plan):
+    """An epoch of unknown length, which is planned one buffer at a time.
+
+    Every rank holds the whole of each buffer and forms the same global steps. So ranks need no collective to end
+    together or to count a step's targets, and a position means the same to any number of them.
     """
 
     # The workers are busy encoding.
     collates_in_workers = False
+    # Whether a resume compares a buffer's tokens, and not only its examples' sizes.
+    _compares_tokens = True
+
+    def __init__(self, rules: PackingRules, layout: Layout, buffer_size: int) -> None:
+        self.rules, self.layout, self.unit_type, self._buffer_size = rules, layout, unit_type(rules), buffer_size
+
+    def _buffers(self, start: Position, exchange: Exchange | None) -> Iterator[Buffer]:
+        """The rest of the epoch, from the buffer that `start` names."""
+        raise NotImplementedError
+
+    def spans(self, start: Position, step_rows: int, exchange: Exchange | None = None) -> Iterator[RowSpan]:
+        # Rows that wait for the next buffer to complete their step. At least one always does, so that the epoch's
+        # last step is known to be the last.
+        waiting = RowSpan(Examples.join([]), Packs(np.zeros(0, np.int64), np.zeros(1, np.int64)), start.rows)
+        rows_before = start.rows_before_chunk
+        for chunk, buffer, cursors, sources, is_ambiguous in self._buffers(start, exchange):
+            units = self.unit_type(buffer, self.rules, self.layout)
+            fresh = units.arranged(self.rules.rng(start.epoch, chunk), start.group, head=-rows_before % start.group)
+            fresh = fresh._replace(sources=sources)
+            # Trees depend on the tokens too.
+            decisive = units.cells if fresh.work is None else np.concatenate([units.cells, *fresh.packs])
+            digest = of_sizes = xxhash.xxh32_intdigest(decisive.astype("<i8").data) + 1
+            if self._compares_tokens:
+                content = buffer.keys.astype("<i4").tobytes() + buffer.weights.astype("<f4").tobytes()
+                digest = xxhash.xxh32_intdigest(content, of_sizes - 1) + 1
+            if chunk == start.chunk and start.rows > rows_before:
+                _require_same_buffer(start.buffer, (digest, of_sizes), is_ambiguous)
+            pending = _followed_by(waiting, fresh.rows_between(min(max(start.rows - rows_before, 0), fresh.rows)))
+            ready = max((rows_before + fresh.rows - 1) // step_rows * step_rows - pending.first_row, 0)
+            if ready:
+                yield pending.rows_between(0, ready)._replace(
+                    ends_epoch=False, chunk=chunk, rows_before_chunk=rows_before, buffer=digest, cursors=cursors
+                )
+            waiting, rows_before = _trimmed(pending.rows_between(ready)), rows_before + fresh.rows
+        yield waiting
+
+    def facts_of(self, span: RowSpan, epoch: int) -> dict[str, Any]:
+        rows = f"the checksum of the stream from pack {span.first_row:,} of epoch {epoch}"
+        packs = xxhash.xxh32_hexdigest(np.concatenate(span.packs, dtype="<i8").data)
+        return {rows: cast(Examples, span.examples).checksum() + packs, "its end": span.ends_epoch}
+
+
+class StreamPlan(BufferedPlan):
+    """One stream, whose chunks fill buffers of `buffer_size` examples or more.
+
+    Checkpoints know the stream by its own pipeline, unless `known_by` is another.
+    """
 
     def __init__(
         self,
@@ -214,9 +277,11 @@ class StreamPlan(Plan):
         quiet: bool,
         known_by: Pipeline | None = None,
     ) -> None:
-        self.stream, self.rules, self.layout, self.unit_type = stream, rules, layout, unit_type(rules)
-        self._buffer_size, self._num_workers, self._quiet = buffer_size, num_workers, quiet
+        super().__init__(rules, layout, buffer_size)
+        self.stream, self._num_workers, self._quiet = stream, num_workers, quiet
         self._known_by = known_by or stream.pipeline
+        # Nothing else tells that a transform now returns other rows.
+        self._compares_tokens = stream.pipeline.transform is not None
 
     @cached_property
     def has_images(self) -> bool | None:
@@ -224,62 +289,22 @@ class StreamPlan(Plan):
             return False
         return any(any(chunk.examples.images or ()) for chunk in islice(self.stream.encode(), 1)) or None
 
-    def spans(self, start: Position, step_rows: int) -> Iterator[RowSpan]:
-        # Rows that wait for the next buffer to complete their step. At least one always does, so that the epoch's
-        # last step is known to be the last.
-        waiting = RowSpan(Examples.join([]), Packs(np.zeros(0, np.int64), np.zeros(1, np.int64)), start.rows)
-        rows_before = start.rows_before_chunk
-        for chunk, buffer, is_ambiguous in self._buffers(start.chunk):
-            units = self.unit_type(buffer, self.rules, self.layout)
-            fresh = units.arranged(self.rules.rng(start.epoch, chunk), start.group, head=-rows_before % start.group)
-            # Trees depend on the tokens too.
-            decisive = units.cells if fresh.work is None else np.concatenate([units.cells, *fresh.packs])
-            digest = of_sizes = xxhash.xxh32_intdigest(decisive.astype("<i8").data) + 1
-            if self.stream.pipeline.transform:  # Nothing else tells that it now returns other rows.
-                content = buffer.keys.astype("<i4").tobytes() + buffer.weights.astype("<f4").tobytes()
-                digest = xxhash.xxh32_intdigest(content, of_sizes - 1) + 1
-            if chunk == start.chunk and start.rows > rows_before:
-                _require_same_buffer(start.buffer, (digest, of_sizes), is_ambiguous)
-            pending = _followed_by(waiting, fresh.rows_between(min(max(start.rows - rows_before, 0), fresh.rows)))
-            ready = max((rows_before + fresh.rows - 1) // step_rows * step_rows - pending.first_row, 0)
-            if ready:
-                yield pending.rows_between(0, ready)._replace(
-                    ends_epoch=False, chunk=chunk, rows_before_chunk=rows_before, buffer=digest
-                )
-            waiting, rows_before = _trimmed(pending.rows_between(ready)), rows_before + fresh.rows
-        yield waiting
+    def chunks(self, start: int, exchange: Exchange | None, *, quiet: bool = False) -> Iterator[EncodedChunk]:
+        chunks = encoded_chunks(self.stream, start, self._num_workers, exchange)
+        return self.stream.watched(chunks, quiet=quiet or self._quiet)
 
-    def _buffers(self, start: int) -> Iterator[tuple[int, Examples, bool]]:
-        """Each buffer's first chunk, its examples, and whether any had ambiguous labels."""
+    def _buffers(self, start: Position, exchange: Exchange | None) -> Iterator[Buffer]:
         parts: list[Examples] = []
-        is_ambiguous = False
-        for index, chunk in enumerate(self.stream.watched(self._chunks(start), quiet=self._quiet), start):
+        first, is_ambiguous = start.chunk, False
+        for index, chunk in enumerate(self.chunks(first, exchange and exchange._replace(lap=str(start.epoch))), first):
             is_ambiguous |= "ambiguous_labels" in chunk.report.notes
             if len(chunk.examples):
                 parts.append(chunk.examples)
             if sum(map(len, parts)) >= self._buffer_size:
-                yield start, Examples.concatenate(parts), is_ambiguous
-                parts, start, is_ambiguous = [], index + 1, False
+                yield Buffer(first, Examples.concatenate(parts), has_ambiguous_labels=is_ambiguous)
+                parts, first, is_ambiguous = [], index + 1, False
         if parts:
-            yield start, Examples.concatenate(parts), is_ambiguous
-
-    def _chunks(self, start: int) -> Iterable[EncodedChunk]:
-        if not self._num_workers:
-            return self.stream.encode(start)
-        # The loader takes from its workers in turn, which restores the chunks' order.
-        dataset: Dataset = _EncodedChunks(self.stream, start)
-        sampler = None
-        if self.stream.pipeline.transform:  # A sampler runs in this process, as a transform must.
-            pipeline, sampler = self.stream.transformed(start)
-            dataset = _ChunkEncoder(pipeline)
-        return DataLoader(
-            dataset,
-            sampler=sampler,
-            batch_size=None,
-            collate_fn=_unchanged,
-            num_workers=self._num_workers,
-            generator=torch.Generator(),
-        )
+            yield Buffer(first, Examples.concatenate(parts), has_ambiguous_labels=is_ambiguous)
 
     def identity(self, version: int) -> dict[str, Any]:
         if version > LAST_OF_EARLIER_DEFAULTS:
@@ -308,13 +333,8 @@ class StreamPlan(Plan):
         return advice_on_defaults([chunk.report for chunk in islice(self.stream.encode(), 1)], self.stream.source.names)
 
     def facts(self) -> dict[str, Any]:
-        # The identity would hash whole files.
-        first = [chunk.examples.checksum() for chunk in islice(self.stream.encode(), 1)]
-        return {"the checksum of the stream's first rows": first}
-
-    def facts_of(self, span: RowSpan, epoch: int) -> dict[str, Any]:
-        rows = f"the checksum of the stream from pack {span.first_row:,} of epoch {epoch}"
-        return {rows: span.examples.take(span.packs.members).checksum(), "its end": span.ends_epoch}
+        # The identity would hash whole files. Every rank encodes these rows, so they are few; the spans cover the rest.
+        return {"the checksum of the stream's first rows": self.stream.first_rows(_ROWS_COMPARED_FIRST).checksum()}
 
 
 class SourcesPlan(Plan):
@@ -361,13 +381,16 @@ def _followed_by(waiting: RowSpan, fresh: RowSpan) -> RowSpan:
         np.concatenate([waiting.packs.offsets, count + fresh.packs.offsets[1:]]),
     )
     work = [each.work for each in (waiting, fresh) if each.work is not None]
-    return RowSpan(examples, packs, waiting.first_row, work=np.concatenate(work) if work else None)
+    sources = [each.sources for each in (waiting, fresh) if each.sources is not None]
+    span = RowSpan(examples, packs, waiting.first_row, work=np.concatenate(work) if work else None)
+    return span._replace(sources=np.concatenate(sources) if sources else None)
 
 
 def _trimmed(span: RowSpan) -> RowSpan:
     """The span without the examples that are in none of its rows."""
     members, offsets = span.packs
-    return span._replace(examples=span.examples.take(members), packs=Packs(np.arange(len(members)), offsets))
+    examples, sources = span.examples.take(members), None if span.sources is None else span.sources[members]
+    return span._replace(examples=examples, packs=Packs(np.arange(len(members)), offsets), sources=sources)
 
 
 def _require_same_buffer(saved: int, digests: tuple[int, int], is_ambiguous: bool) -> None:
@@ -378,25 +401,3 @@ def _require_same_buffer(saved: int, digests: tuple[int, int], is_ambiguous: boo
             "some would be skipped and others repeated. Resume with the data, any transform and the release of "
             "nemo_sft that wrote the checkpoint, or start a new run from its weights."
         )
-
-
-class _EncodedChunks(IterableDataset):
-    def __init__(self, stream: Stream, start: int) -> None:
-        self._stream, self._start = stream, start
-
-    def __iter__(self) -> Iterator[EncodedChunk]:
-        worker = get_worker_info()
-        index, workers = (0, 1) if worker is None else (worker.id, worker.num_workers)
-        return self._stream.encode(self._start + index, workers)
-
-
-class _ChunkEncoder(Dataset):
-    def __init__(self, pipeline: Pipeline) -> None:
-        self._pipeline = pipeline
-
-    def __getitem__(self, chunk: Chunk) -> EncodedChunk:
-        return self._pipeline.encode_chunk(chunk)
-
-
-def _unchanged(chunk: Any) -> Any:
-    return chunk

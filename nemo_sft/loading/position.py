@@ -36,6 +36,8 @@ class Position(NamedTuple):
     rows_before_chunk: int = 0
     # A digest of that buffer's sizes, and of its tokens if they come from a transform; 0 where there is none.
     buffer: int = 0
+    # In a Mixture with streams, `chunk` is the buffer's number, and this is each source's `Cursor` at its start.
+    cursors: tuple[tuple[int, ...], ...] = ()
 
 
 class RowRange(NamedTuple):
@@ -171,9 +173,12 @@ def dump_state(
     history: list[list[int]],
 ) -> dict[str, Any]:
     """Plain values only, fit for JSON and for `torch.load(weights_only=True)`."""
+    place = position._asdict()
+    if cursors := place.pop("cursors"):
+        place["cursors"] = list(map(list, cursors))
     return {
         "version": STATE_VERSION,
-        "position": position._asdict(),
+        "position": place,
         "settings": dict(settings),
         "step": dict(step),
         "history": history,
@@ -230,7 +235,8 @@ def parse_state(
             "Cannot resume exactly: the data and settings are unchanged, but these releases of nemo_sft and NumPy "
             "put the examples in another order. Resume with the releases that wrote the checkpoint."
         )
-    return Position(**{"buffer": UNRECORDED_BUFFER} | state["position"])
+    position = Position(**{"buffer": UNRECORDED_BUFFER} | state["position"])
+    return position._replace(cursors=tuple(map(tuple, position.cursors)))
 
 
 class _AnyOf:

@@ -20,6 +20,7 @@ _PLANNING_ATTEMPTS = 4
 # Between two powers of two there are 2 ** this many padded widths: little padding, and few shapes for a GPU to plan.
 _WIDTH_BITS = 3
 _LEAST_WIDTH_STEP = 8
+_LEAST_SHARE = 1e-200
 
 Packing: TypeAlias = bool | Literal["first_fit", "by_length"]
 Sharing: TypeAlias = bool | Literal["rows"]
@@ -84,12 +85,20 @@ class Geometry(NamedTuple):
         return self.world_size * self.accumulation * batch_size
 
 
+def normalised(weights: Sequence[float] | np.ndarray) -> np.ndarray:
+    """Shares that sum to 1. None is so small that a size divided by it would overflow."""
+    values = np.asarray(weights, float)
+    # Scaling by a power of two is exact, and keeps the sum finite.
+    values = np.ldexp(values, -np.frexp(values.max())[1])
+    return np.maximum(values / values.sum(), _LEAST_SHARE)
+
+
 def draw_counts(sizes: Sequence[int], weights: Sequence[float], total: int | None) -> list[int]:
     """Examples an epoch from each source, in proportion to `weights`.
 
     With no `total`, the epoch is just long enough to hold every example of every source.
     """
-    shares = np.asarray(weights, float) / np.sum(weights)
+    shares = normalised(weights)
     if total is None:
         wanted = np.rint(shares * np.max(np.asarray(sizes) / shares))
         return [int(count) for count in wanted]

@@ -1,13 +1,23 @@
 """Examples encoded as they are read, with nothing written to disk."""
 
+import io
 import logging
+import pickle
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
+from typing import Any
+
+import numpy as np
+import xxhash
 
 from nemo_sft.core.errors import NoSupervisionError
+from nemo_sft.core.examples import Examples
+from nemo_sft.core.version import __version__
+from nemo_sft.images.files import identity_of
+from nemo_sft.images.reading import is_pil_image
 from nemo_sft.pipeline.announcements import require_right_run, warn_of, warnings_of
 from nemo_sft.pipeline.pipeline import EncodedChunk, Pipeline
 from nemo_sft.pipeline.report import Drops, Report
@@ -31,12 +41,25 @@ class Stream:
         """Every `stride`-th chunk from `start`. The others are passed over unparsed."""
         return map(self._settled.encode_chunk, islice(self.source.chunks(), start, None, stride))
 
+    def encode_chunk(self, chunk: Chunk) -> EncodedChunk:
+        return self._settled.encode_chunk(chunk)
+
+    def first_rows(self, count: int) -> Examples:
+        """The examples of the first chunk's first rows. A transform may keep state, so it sees only whole chunks."""
+        rows = next(self.source.chunks()).rows()
+        return self._settled.encode_rows(rows if self.pipeline.transform else islice(rows, count)).examples
+
     def transformed(self, start: int) -> tuple[Pipeline, Iterator[Chunk]]:
         """What encodes chunks in any process, and those from `start`, each transformed here as it is taken."""
         transform, kept = self._settled.transform, self.pipeline.options.keep_columns or ()
         chunks = islice(self.source.chunks(), start, None)
         ready = (transform.apply(chunk, kept)[0].chunk() for chunk in chunks) if transform else chunks
-        return self._settled.without_transform(), ready
+        return self._after_transform, ready
+
+    @cached_property
+    def _after_transform(self) -> Pipeline:
+        """Made once, since a copy of a pipeline loads its encoder anew."""
+        return self._settled.without_transform() if self.pipeline.transform else self._settled
 
     @cached_property
     def _settled(self) -> Pipeline:
@@ -74,3 +97,31 @@ class Stream:
         counts += f", {so_far.rows_truncated:,} cut by {so_far.tokens_cut:,} tokens" * bool(so_far.rows_truncated)
         if counts and not quiet:
             _log.warning("The stream ended: %s rows read%s.", f"{so_far.rows_read:,}", counts)
+
+
+def key_of(chunk: Chunk, pipeline: Pipeline) -> str | None:
+    """A hash of all that decides a chunk's examples and report, except its file's name. No row is parsed for it.
+
+    Equal chunks nearly always have equal keys. None for a chunk that cannot be hashed.
+    """
+    images = pipeline.opener and pipeline.opener.folder_of(chunk.name)
+    settings = __version__, pipeline.fingerprint, pipeline.date, pipeline.options.keep_columns, images
+    file = io.BytesIO()
+    pickler = _RowHasher(file, protocol=5)
+    pickler.fast = True  # Or the bytes would depend on which equal strings are one object.
+    try:
+        pickler.dump((settings, chunk.content()))
+    except Exception:  # A caller's rows may hold any object. If the file is at fault, encoding will say so.
+        return None
+    return xxhash.xxh3_128_hexdigest(file.getbuffer())
+
+
+class _RowHasher(pickle.Pickler):
+    """Its bytes are only ever hashed."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if is_pil_image(value):  # Pickling would load it, and it would no longer be known by its file.
+            return str, (identity_of(value),)
+        if hasattr(value, "tolist") and not isinstance(value, type | np.ndarray | np.generic):
+            return list, (value.tolist(),)  # A tensor's pickle holds its address.
+        return NotImplemented

@@ -79,6 +79,20 @@ def test_it_trains_exactly_and_resumes(tmp_path):
     toy.assert_same_weights(toy.weights(resumed.model), toy.descend(toy.model(), LONG + SHORT, whole.steps, runs.LR)[0])
 
 
+def test_only_the_ratios_of_the_weights_count():
+    assert [share.examples for share in toy.data(Mixture(SOURCES, [1.5e308, 0.5e308])).shares()] == [300, 100]
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_a_source_that_is_repeated_more_than_ten_times_is_named_once(streaming, recwarn):
+    list(toy.data(Mixture({"long": LONG, "short": SHORT[:30]}, [1, 1]), streaming=streaming).train_dataloader())
+    data = toy.data(Mixture({"long": LONG, "short": SHORT[:3]}, [1, 1]), streaming=streaming)
+    for data.batch_size in (1, 2):
+        list(data.train_dataloader())
+    (said,) = (str(each.message) for each in recwarn if "Mixture" in str(each.message))
+    assert "repeats 'short' 100 times an epoch (300 draws of its 3 examples)" in said
+
+
 @pytest.mark.parametrize(
     ("make", "message"),
     [
@@ -94,7 +108,12 @@ def test_it_trains_exactly_and_resumes(tmp_path):
         (lambda: Mixture([Mixture(["a"])]), "another Mixture"),
         (lambda: Mixture(SOURCES, by="rows"), "by must be"),
         (lambda: toy.data(Mixture(SOURCES, [1000, 1], size=10)).setup("fit"), "'short' would never"),
-        (lambda: toy.data(Mixture([LONG, SHORT]), streaming=True).setup("fit"), "cannot stream"),
+        (lambda: Mixture(SOURCES, [1, 10**400]), "must be a positive"),
+        (lambda: toy.data(Mixture(SOURCES, [1, 1e9])).setup("fit"), "40 of 'short' 7,500,000,000 times.*size="),
+        (lambda: toy.data(Mixture(SOURCES, [1, 1e4], by="tokens")).setup("fit"), "give 'long' a share"),
+        (lambda: toy.data(Mixture(SOURCES, [1e-320, 1e308])).setup("fit"), "give 'long' a share"),
+        (lambda: toy.data(Mixture([LONG, SHORT], [1e9, 1]), streaming=True).setup("fit"), "give 'source 1' a share"),
+        (lambda: toy.data(Mixture(SOURCES, size=10**30)).setup("fit"), "too large to plan.*at most 50,000,000"),
         (lambda: toy.data({"source": LONG, "weight": 2}).setup("fit"), "only in a Mixture"),
     ],
 )

@@ -6,15 +6,18 @@ import itertools
 import os
 import sys
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from datasets import Dataset, IterableDataset
+from lightning.pytorch.utilities import rank_zero_only
 
 from nemo_sft import Mixture, SFTDataError
 from nemo_sft.batching.layouts.huggingface import Withheld
+from nemo_sft.batching.layouts.images import ImageKeys
 from nemo_sft.loading import agreement, exchange
 from nemo_sft.loading.board import Board
 from nemo_sft.loading.loader import BatchLoader
@@ -71,15 +74,19 @@ def cases(folder, images):
             with_images(folder / "images", images),
             {"tokenizer": families.tiny_processor("llava"), "image_root": images},
         ),
-        "mixture": (Mixture([files, toy.rows(9, first=96), {"source": files, "streaming": False}], [3, 1, 1]), {}),
+        "mixture": (Mixture([files, toy.rows(9, first=96), {"source": files, "streaming": False}], [3, 0.5, 1]), {}),
     }
 
 
-def plain(batch):
-    """Values that `torch.load` reads. Pixels are too many to list."""
-    given = {key: value for key, value in batch.items() if not isinstance(value, Withheld)}
-    values = {key: value.sum() if "pixel" in key else value for key, value in given.items()}
-    return {key: value.tolist() if hasattr(value, "tolist") else value for key, value in values.items()}
+def plain(value):
+    """A batch as values that `torch.load` reads."""
+    if isinstance(value, Mapping):
+        return {key: plain(each) for key, each in value.items() if not isinstance(each, Withheld)}
+    if isinstance(value, ImageKeys):
+        return plain(value.places)
+    if isinstance(value, list | tuple):
+        return list(map(plain, value))
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def loader_of(source, geometry=None, **options):
@@ -152,6 +159,7 @@ def after_a_look(files):
 
 def keys_in_the_store():
     gc.collect()
+    dist.distributed_c10d._get_default_store().num_keys()  # Answered after this rank's writes.
     dist.barrier()
     count = dist.distributed_c10d._get_default_store().num_keys()
     dist.barrier()
@@ -172,6 +180,7 @@ def large_parcel():
     board, parcel = Board("test"), np.random.default_rng(0).bytes(9 << 20)
     if RANK == 3:
         board.send("key", "label", parcel)
+        board.label("key")  # A TCPStore does not answer a write, but does answer this after it.
     dist.barrier()
     results = board.receive("key", "label") == parcel, board.receive("key", "other"), board.receive("none", "label")
     dist.barrier()
@@ -181,10 +190,12 @@ def large_parcel():
 def main(part, folder):
     # A busy machine must not be taken for an absent rank.
     agreement._SECONDS_TO_WAIT = exchange._SECONDS_TO_WAIT = 30
+    rank_zero_only.rank = RANK  # Lightning was imported before this process had a rank.
     encode = Pipeline.encode_chunk
     Pipeline.encode_chunk = lambda pipeline, chunk: ENCODED.append(chunk.name) or encode(pipeline, chunk)
     address = {"init_method": f"file://{folder}/store", "rank": RANK, "world_size": 4} if part == "file" else {}
     dist.init_process_group("gloo", **address)
+    gc.freeze()  # Or every collection would walk all of torch.
     own = folder / f"{part}-data-{RANK}"
     files, results = write(own / "rows"), {"parcel": large_parcel()}
     if part == "file":

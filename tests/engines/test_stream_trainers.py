@@ -74,6 +74,13 @@ def test_a_mixture_of_streams_trains_exactly_and_resumes_on_one_rank(ranks, fold
 
 
 @both_trainers
+def test_ranks_that_share_each_pack_have_the_same_batches(ranks, trainer):
+    first, second = (results[trainer, "one pack"] for results in ranks)
+    assert first["steps"] == second["steps"]
+    toy.assert_same_weights(first["weights"], toy.descend(toy.model(), ROWS, first["steps"], runs.LR)[0])
+
+
+@both_trainers
 def test_a_bad_row_stops_both_ranks_with_its_message(ranks, trainer):
     assert all("07.jsonl, row 1, line 2" in results[trainer, "bad row"] for results in ranks)
 
@@ -91,6 +98,7 @@ def main(part, folder):
         bad = toy.write_files(own / "bad", [*ROWS[:36], UNSUPERVISED, *ROWS[37:]], [5] * 14)
         for name, run in TRAINERS.items():
             results[name] = run(folder, mixture(own), 2)
+            results[name, "one pack"] = run(folder / "shared", mixture(own), 2, sequence_parallel=2)
             try:
                 run(folder / "bad", bad, 2, streaming=True)
             except SFTDataError as error:

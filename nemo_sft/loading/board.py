@@ -42,10 +42,11 @@ class Board:
         # The store may outlive a restart of the ranks.
         prefix = f"nemo_sft/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{role}"
         self._prefix = f"{prefix}/{self._store.add(f'{prefix}/plans of {dist.get_rank()}', 1)}"
-        inner = self._store
+        inner: Any = self._store
         while isinstance(inner, dist.PrefixStore):
             inner = inner.underlying_store
-        self._pieces = _Files(inner.path) if isinstance(inner, dist.FileStore) else self._store
+        path = inner.path if isinstance(inner, dist.FileStore) else None  # type: ignore[attr-defined]
+        self._pieces: Any = _Files(path) if path else self._store
         self._sent: set[str] = set()
         # At the interpreter's exit the store's host may be gone, but files would stay.
         weakref.finalize(self, _remove, self._pieces, self._sent, os.getpid()).atexit = self._pieces is not self._store

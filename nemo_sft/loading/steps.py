@@ -60,6 +60,8 @@ class Step(NamedTuple):
     # Where prefixes are shared: the cells that are computed for `tokens`.
     cells: int | None = None
     examples: int = 0
+    # The numbers of a Mixture's sources that have an example in it.
+    sources: tuple[int, ...] = ()
 
 
 class RowSpan(NamedTuple):
@@ -76,6 +78,8 @@ class RowSpan(NamedTuple):
     buffer: int = 0
     # Where prefixes are shared, each row's `WORK`, which then does not follow from its examples' lengths.
     work: np.ndarray | None = None
+    # In a Mixture, the number of each example's source.
+    sources: np.ndarray | None = None
 
     @property
     def rows(self) -> int:
@@ -113,7 +117,9 @@ class RowSpan(NamedTuple):
             edges = self.first_row + first, self.first_row + end
             taken = RowRange(start.epoch, start.group, step_rows, *edges, ends_epoch)
             computed, count = None if self.work is None else used[index], int(offsets[end] - offsets[first])
-            yield Step(targets[index], weights[index], tokens[index], fill, position, taken, computed, count)
+            drawn = members[offsets[first] : offsets[end]]
+            sources = () if self.sources is None else tuple(np.unique(self.sources[drawn]).tolist())
+            yield Step(targets[index], weights[index], tokens[index], fill, position, taken, computed, count, sources)
 
 
 class RankBatches(Dataset):
@@ -140,6 +146,7 @@ class RankBatches(Dataset):
         # For each batch, and for the end: the rows before it.
         self._first_rows = np.concatenate([[0], np.cumsum(np.pad((places >= 0).sum(axis=1), (0, fillers)))])
         self._take, self._rules, self._layout = span.examples.take, rules, layout
+        self._sources = span.sources
         if layout.last_token_takes_a_cell and isinstance(span.examples, ExampleTable):
             # The layout would remove the unknown tokens, at the cost of two more copies.
             self._take = partial(span.examples.take, known_only=True)
@@ -151,6 +158,11 @@ class RankBatches(Dataset):
 
     def __getitem__(self, index: int) -> list[Batch]:
         return list(self._batches(index * self._run, (index + 1) * self._run))
+
+    def sources_in(self, batch: int) -> np.ndarray | None:
+        """In a Mixture, the number of the source of each example in a batch. A filler has no example."""
+        first, end = self._offsets[self._first_rows[batch : batch + 2]]
+        return None if self._sources is None else self._sources[self._members[first:end]]
 
     def one_by_one(self) -> Iterator[Batch]:
         """The same batches, each made only when it is wanted."""

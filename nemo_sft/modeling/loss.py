@@ -15,7 +15,7 @@ from nemo_sft.modeling.isolation import guard_of, prepare_for_trees
 from nemo_sft.modeling.logits import ModelOutputs, compute_logits
 from nemo_sft.modeling.models import core_model
 from nemo_sft.modeling.terms import LossTerms, send, terms_of
-from nemo_sft.modeling.tiles import summed_cross_entropy, term_losses
+from nemo_sft.modeling.tiles import Observer, summed_cross_entropy, term_losses
 
 __all__ = ["BatchLoss", "batch_loss", "example_logprobs", "term_losses"]
 
@@ -36,10 +36,12 @@ def batch_loss(
     terms: LossTerms | None = None,
     all_logits: bool = False,
     weighted: bool = True,
+    observer: Observer | None = None,
 ) -> BatchLoss:
     """Run the model for `terms`, by default the batch's own. Unless `weighted`, as in evaluation, each weighs 1.
 
-    A batch with no terms gives 0, still tied to every weight, as DDP and FSDP require.
+    A batch with no terms gives 0, still tied to every weight, as DDP and FSDP require. `observer` is given the scores
+    of the terms that this rank has computed.
     """
     require_no_pairs(batch)
     core, terms = core_model(model), terms_of(batch) if terms is None else terms
@@ -47,7 +49,7 @@ def batch_loss(
         prepare_for_trees(model, batch)
     given = routed(core, batch, terms if weighted else replace(terms, weights=None))
     logits = compute_logits(model, given.batch, given.terms, every_cell=all_logits)
-    total = summed_cross_entropy(logits.values, logits.terms, label_smoothing, logits.compact)
+    total = summed_cross_entropy(logits.values, logits.terms, label_smoothing, logits.compact, observer)
     balancing = balancing_loss(core, logits.outputs, given)
     auxiliary = 0.0 if balancing is None else balancing.to(total.device) * given.terms.total_weight
     if all_logits and given.places is not None:

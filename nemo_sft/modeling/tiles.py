@@ -4,7 +4,7 @@ A *tile* is as many cells as make an efficient matrix product. A *block* is the 
 at once. Nothing that is as wide as the vocabulary outlives its tile.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice, pairwise
 from typing import Any, NamedTuple, cast
@@ -24,6 +24,20 @@ _BLOCK_LOGITS = 2**24
 _BLOCK_LOGITS_ON_CPU = 2**19
 # Whether a GPU can add a product of half-precision matrices to a float32 one, with no matrix between.
 _ADDS_TO_FLOAT32 = "dtype_out" in torch.ops.aten.addmm.overloads()
+
+
+class Scores(NamedTuple):
+    """How a model did on each of some loss terms. The tensors are on the logits' device, and have no gradient."""
+
+    terms: LossTerms
+    # Unweighted.
+    losses: Tensor
+    # Whether the target is the argmax of its cell's logits.
+    correct: Tensor
+
+
+# It is given the scores as a by-product of the loss.
+Observer = Callable[[Scores], None]
 
 
 class DeferredLogits(NamedTuple):
@@ -48,27 +62,35 @@ class DeferredLogits(NamedTuple):
 
 @torch.compiler.disable  # Every batch divides its terms otherwise, and each would be compiled afresh.
 def summed_cross_entropy(
-    logits: Tensor | DeferredLogits, terms: LossTerms, label_smoothing: float = 0.0, compact: Tensor | None = None
+    logits: Tensor | DeferredLogits,
+    terms: LossTerms,
+    label_smoothing: float = 0.0,
+    compact: Tensor | None = None,
+    observer: Observer | None = None,
 ) -> Tensor:
     """The sum of weight x loss. Arguments are those of `term_losses`."""
     if isinstance(logits, DeferredLogits):
-        return _tiled(logits, terms, label_smoothing, summed=True)
-    losses = term_losses(logits, terms, label_smoothing, compact)
+        return _tiled(logits, terms, label_smoothing, observer, summed=True)
+    losses = term_losses(logits, terms, label_smoothing, compact, observer)
     return (losses if terms.weights is None else losses * send(terms.weights, losses.device)).sum()
 
 
 @torch.compiler.disable
 def term_losses(
-    logits: Tensor | DeferredLogits, terms: LossTerms, label_smoothing: float = 0.0, compact: Tensor | None = None
+    logits: Tensor | DeferredLogits,
+    terms: LossTerms,
+    label_smoothing: float = 0.0,
+    compact: Tensor | None = None,
+    observer: Observer | None = None,
 ) -> Tensor:
     """Each term's loss, unweighted. `logits` has one row a cell.
 
     `compact` holds the logits' values in a narrower type, and is kept for the backward pass in their place.
     """
     if isinstance(logits, DeferredLogits):
-        return _tiled(logits, terms, label_smoothing, summed=False)
+        return _tiled(logits, terms, label_smoothing, observer, summed=False)
     _require_in_range(terms, *logits.shape)
-    return _TermLosses.apply(logits, compact, terms, label_smoothing)
+    return _TermLosses.apply(logits, compact, terms, label_smoothing, observer)
 
 
 def _require_in_range(terms: LossTerms, cells: int, vocabulary: int) -> None:
@@ -86,7 +108,13 @@ class _Blocks:
     """The cross entropy of each block of cells in turn. `upstream`, if given, is the gradient of each term's loss."""
 
     def __init__(
-        self, shape: Sequence[int], like: Tensor, terms: LossTerms, smoothing: float, upstream: Tensor | None
+        self,
+        shape: Sequence[int],
+        like: Tensor,
+        terms: LossTerms,
+        smoothing: float,
+        upstream: Tensor | None,
+        observer: Observer | None = None,
     ) -> None:
         (cells, vocabulary), self._smoothing, self._upstream = shape, smoothing, upstream
         self.size = min(max((_BLOCK_LOGITS_ON_CPU if like.is_cpu else _BLOCK_LOGITS) // vocabulary, 1), cells or 1)
@@ -96,6 +124,9 @@ class _Blocks:
         # Each term's row in its block, and its place in the flattened block.
         rows = terms.cells % self.size
         self._rows, self._places = send(torch.stack([rows, rows * vocabulary + terms.targets]), like.device)
+        self._terms, self._vocabulary, self._observer = terms, vocabulary, observer
+        # For an observer: the likeliest token of each term's cell.
+        self._guesses = None if observer is None else torch.empty_like(self._rows)
 
     def __iter__(self) -> Iterator[tuple[slice, slice]]:
         """Each block's cells, and its terms."""
@@ -109,6 +140,8 @@ class _Blocks:
         self.losses[own] = part.view(-1).gather(0, places) * (smoothing - 1)
         if smoothing:
             self.losses[own] -= smoothing * part.mean(-1).gather(0, rows)
+        if self._guesses is not None:
+            self._guesses[own] = _argmax(part).gather(0, rows)
         if self._upstream is None:
             return None
         part.exp_()
@@ -118,28 +151,46 @@ class _Blocks:
         part.view(-1).scatter_add_(0, places, self._upstream[own] * (smoothing - 1))
         return part
 
+    def finish(self) -> Tensor:
+        """Each term's loss, once all blocks are scored. The observer is told the scores."""
+        if self._observer is not None:
+            self._observer(Scores(self._terms, self.losses.detach(), self._guesses == self._places % self._vocabulary))
+        return self.losses
+
+
+def _argmax(rows: Tensor) -> Tensor:
+    """On a processor, torch's own is not vectorised, and takes longer than the softmax."""
+    return torch.from_numpy(rows.numpy().argmax(-1)) if rows.is_cpu else rows.argmax(-1)
+
 
 class _TermLosses(torch.autograd.Function):
     """Autograd would keep every block's log-probabilities. This keeps the logits, and computes those again."""
 
     @staticmethod
-    def forward(context: Any, logits: Tensor, compact: Tensor | None, terms: LossTerms, smoothing: float) -> Tensor:
+    def forward(
+        context: Any,
+        logits: Tensor,
+        compact: Tensor | None,
+        terms: LossTerms,
+        smoothing: float,
+        observer: Observer | None,
+    ) -> Tensor:
         context.save_for_backward(logits if compact is None else compact)
         context.terms, context.smoothing, context.dtype = terms, smoothing, logits.dtype
-        blocks = _Blocks(logits.shape, logits, terms, smoothing, None)
+        blocks = _Blocks(logits.shape, logits, terms, smoothing, None, observer)
         for cells, own in blocks:
             blocks.score(logits[cells], own)
-        return blocks.losses
+        return blocks.finish()
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(context: Any, upstream: Tensor) -> tuple[Tensor, None, None, None]:
+    def backward(context: Any, upstream: Tensor) -> tuple[Tensor, None, None, None, None]:
         (logits,) = context.saved_tensors
         gradient = torch.empty_like(logits, dtype=context.dtype)
         blocks = _Blocks(logits.shape, logits, context.terms, context.smoothing, upstream)
         for cells, own in blocks:
             gradient[cells] = cast(Tensor, blocks.score(logits[cells], own))
-        return gradient, None, None, None
+        return gradient, None, None, None, None
 
 
 class _Job(NamedTuple):
@@ -153,7 +204,9 @@ class _Job(NamedTuple):
     in_one_pass: bool
 
 
-def _tiled(logits: DeferredLogits, terms: LossTerms, smoothing: float, *, summed: bool) -> Tensor:
+def _tiled(
+    logits: DeferredLogits, terms: LossTerms, smoothing: float, observer: Observer | None, *, summed: bool
+) -> Tensor:
     _require_in_range(terms, *logits.shape)
     recipe, weights = logits.recipe, None
     if summed:
@@ -162,20 +215,20 @@ def _tiled(logits: DeferredLogits, terms: LossTerms, smoothing: float, *, summed
     # A sum's gradient is known but for one factor. In float16 that is the loss scale, without which it would underflow.
     early = summed and torch.is_grad_enabled() and all(each.dtype != torch.float16 for each in recipe.products)
     job = _Job(recipe, logits.shape, terms, smoothing, weights, early)
-    return _TiledLosses.apply(job, logits.stand_in, *logits.tensors)
+    return _TiledLosses.apply(job, observer, logits.stand_in, *logits.tensors)
 
 
 class _TiledLosses(torch.autograd.Function):
     """Keeps the gradients if it could make them with the losses. Otherwise the backward pass makes each tile again."""
 
     @staticmethod
-    def forward(context: Any, job: _Job, stand_in: Tensor, *tensors: Tensor) -> Tensor:
+    def forward(context: Any, job: _Job, observer: Observer | None, stand_in: Tensor, *tensors: Tensor) -> Tensor:
         context.save_for_backward(*tensors)
         context.job, context.zeros = job, torch.zeros_like(stand_in)
         # A layer that is called again must drop out the same numbers.
         context.random = _random_state(tensors[0].device)
         early = job.in_one_pass and any(context.needs_input_grad)
-        losses, gradients = _sweep(job, tensors, job.weights if early else None)
+        losses, gradients = _sweep(job, tensors, job.weights if early else None, observer)
         context.gradients = gradients if early else None
         return losses if job.weights is None else (losses * job.weights).sum()
 
@@ -186,12 +239,12 @@ class _TiledLosses(torch.autograd.Function):
         job, gradients, context.gradients = context.job, context.gradients, None
         if gradients is not None:
             scaled = [None if each is None else each.mul_(upstream.to(each.device)) for each in gradients]
-            return None, context.zeros, *scaled
+            return None, None, context.zeros, *scaled
         with _drawing_from(context.random, upstream.device):
             _, gradients = _sweep(
                 job, context.saved_tensors, upstream if job.weights is None else upstream * job.weights
             )
-        return None, context.zeros, *gradients
+        return None, None, context.zeros, *gradients
 
 
 def _generator_of(device: torch.device) -> tuple[Any, list[torch.device]]:
@@ -214,11 +267,13 @@ def _drawing_from(state: Tensor, device: torch.device) -> Iterator[None]:
         module.set_rng_state(current, *named)
 
 
-def _sweep(job: _Job, tensors: Sequence[Tensor], upstream: Tensor | None) -> tuple[Tensor, list[Tensor | None]]:
+def _sweep(
+    job: _Job, tensors: Sequence[Tensor], upstream: Tensor | None, observer: Observer | None = None
+) -> tuple[Tensor, list[Tensor | None]]:
     """Each term's loss and, given `upstream`, the gradient of each tensor that requires one."""
     recipe, (count, _), device = job.recipe, job.shape, tensors[0].device
     like = tensors[0].new_empty(0, dtype=recipe.products[0].dtype)
-    blocks = _Blocks(job.shape, like, job.terms, job.smoothing, upstream)
+    blocks = _Blocks(job.shape, like, job.terms, job.smoothing, upstream, observer)
     # Tiles of equal size, so that the last is no sliver.
     room = _TILE_BYTES_ON_CPU if like.is_cpu else _TILE_BYTES
     tiles = -(-count * recipe.width * sum(each.dtype.itemsize for each in recipe.products) // room)
@@ -252,7 +307,7 @@ def _sweep(job: _Job, tensors: Sequence[Tensor], upstream: Tensor | None) -> tup
             if upstream is not None:
                 for tiler, product in zip(tilers, products, strict=True):
                     tiler.backward(tile, product, gradients)
-    return blocks.losses, gradients.sums
+    return blocks.finish(), gradients.sums
 
 
 class _Gradients:

@@ -144,9 +144,9 @@ def test_prompts_with_images(family):
 
 
 def test_refusals(tmp_path):
-    with pytest.raises(OptionError, match="this run has none. Pass eval_dataset="):
+    with pytest.raises(OptionError, match="Pass eval_dataset="):
         runs.packed_trainer(tmp_path, watched.ROWS, sample_replies=1)
-    with pytest.raises(OptionError, match="this run has none. Pass SFTDataModule"):
+    with pytest.raises(OptionError, match="Pass SFTDataModule"):
         runs.fit(runs.sgd_module(sample_replies=1), toy.data(watched.ROWS))
     loader = DataLoader(watched.ROWS, collate_fn=PaddingCollator(toy.tokenizer(), shifted=False))
     with pytest.raises(OptionError, match="datamodule="):

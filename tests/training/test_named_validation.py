@@ -33,8 +33,9 @@ def losses(metrics):
 @pytest.mark.parametrize("kind", [dict, lambda sources: Mixture(sources, [1, 9, 2])], ids=["dict", "mixture"])
 def test_each_source_has_the_loss_that_it_has_alone(kind, options):
     module, data = runs.sgd_module(), toy.data(None, kind(SOURCES), kind(SOURCES), **options)
-    assert runs.lightning().validate(module, data, verbose=False) == [expected(module.model)]
-    assert runs.lightning().test(module, data, verbose=False) == [expected(module.model, "test_loss", "test_loss/{}")]
+    assert losses(*runs.lightning().validate(module, data, verbose=False)) == expected(module.model)
+    (tested,) = runs.lightning().test(module, data, verbose=False)
+    assert losses(tested) == expected(module.model, "test_loss", "test_loss/{}")
 
 
 @pytest.mark.parametrize("streaming", [False, True])
@@ -44,7 +45,7 @@ def test_a_short_pass_reaches_every_source(streaming):
     rows = toy.flat(SOURCES.values())
     seen = {name: [rows[number] for number in numbers] for name, numbers in zip(SOURCES, firsts, strict=True)}
     results = runs.lightning(limit_val_batches=3).validate(module, data, verbose=False)
-    assert results == [expected(module.model, sources=seen)]
+    assert losses(*results) == expected(module.model, sources=seen)
 
 
 class OwnModule(LightningModule):
@@ -91,7 +92,7 @@ def test_the_other_meanings_of_a_dict_are_kept():
     module, splits = runs.sgd_module(), DatasetDict(train=toy.dataset(2), validation=toy.dataset(4, first=2))
     for val, rows in [(splits, splits["train"]), ({"source": splits, "split": "validation"}, splits["validation"])]:
         (result,) = runs.lightning().validate(module, toy.data(None, val), verbose=False)
-        assert result == pytest.approx({"val_loss": toy.token_mean(module.model, rows).item()}, rel=1e-5)
+        assert losses(result) == pytest.approx({"val_loss": toy.token_mean(module.model, rows).item()}, rel=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -102,7 +102,7 @@ class SampleReplies(Callback):
 
     def __init__(self, module: LightningModule, count: int) -> None:
         trainer: Any = module.trainer
-        self._module = module
+        self._module: Any = module
         if not hasattr(data := trainer.datamodule, "_splits"):
             raise OptionError(
                 "sample_replies takes its prompts and its tokenizer from an SFTDataModule. Pass one to the Trainer as "
@@ -114,12 +114,12 @@ class SampleReplies(Callback):
         data._data.plan(*data._running("val"))
         self._sampler = ReplySampler(count, [split], data.tokenizer)
 
-    def on_validation_end(self, trainer: Trainer, module: Any) -> None:
+    def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
         if trainer.sanity_checking or module is not self._module:
             return
         with trainer.precision_plugin.forward_context():
             root = trainer.strategy.model or module
-            replies = self._sampler.replies(module.model, root, trainer.precision_plugin.convert_input)
+            replies = self._sampler.replies(self._module.model, root, trainer.precision_plugin.convert_input)
         if trainer.is_global_zero:
             show(replies, trainer.global_step)
             for logger in trainer.loggers:

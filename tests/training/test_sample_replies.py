@@ -92,6 +92,17 @@ def test_streams_and_weighted_prompts(options, caplog):
     assert shown(caplog) == [expected(model, CHAT)]
 
 
+@pytest.mark.parametrize("kind", forms.TRAINERS)
+def test_the_prompts_may_be_those_that_val_size_holds_out(kind, tmp_path, caplog):
+    model = forms.network()
+    if kind == "lightning":
+        owner = toy.data(TRAIN, val_size=2, **DATA)
+        runs.lightning().validate(runs.sgd_module(model, sample_replies=9), owner, verbose=False)
+    else:
+        (owner := runs.packed_trainer(tmp_path, TRAIN, model, val_size=2, sample_replies=9, **DATA)).evaluate()
+    assert shown(caplog) == [expected(model, [TRAIN[origin.row] for origin in owner.held_out()])]
+
+
 def test_a_reply_ends_at_the_trained_stop_token_which_the_model_does_not_know(tmp_path, caplog):
     model = toy.model(eos_token_id=1)
     model.lm_head = torch.nn.Linear(model.lm_head.in_features, toy.VOCABULARY)

@@ -9,7 +9,7 @@ from peft import LoraConfig
 from torch.utils.data import DataLoader
 
 from nemo_sft import Mixture, PaddingCollator, SFTDataModule, SFTModule, make_prompt_dataset
-from nemo_sft.core.errors import OptionError
+from nemo_sft.core.errors import OptionError, printable
 from tests.images import training
 from tests.images.families import processors_own, tiny_model, tiny_processor
 from tests.training import forms, runs, toy, watched
@@ -151,7 +151,7 @@ def test_prompts_with_images(family):
         )
         reply = fresh.generate(**inputs, do_sample=False, max_new_tokens=2 * len(reference["input_ids"]))[0, length:]
         assert row["prompt"] == processor.decode(inputs["input_ids"][0])
-        assert row["reply"].partition(" [cut")[0] == processor.decode(reply)
+        assert row["reply"].partition(" [cut")[0] == printable(processor.decode(reply))
 
 
 def test_refusals(tmp_path):

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, SequentialSampler
@@ -29,6 +30,8 @@ class Delivery(NamedTuple):
 
     step: Step
     ends_step: bool
+    # In a Mixture, the number of the source of each of its examples.
+    sources: np.ndarray | None = None
 
 
 @dataclass
@@ -187,7 +190,7 @@ class BatchLoader:
                     step_keys = plan.unit_type.step_keys(step, self.geometry.replicas)
                 ends_step = (index + 1) % accumulation == 0 or index + 1 == share.batches
                 if self._in_flight is not None:
-                    self._in_flight.append(Delivery(step, ends_step))
+                    self._in_flight.append(Delivery(step, ends_step, share.sources_in(index)))
                 elif ends_step:
                     self.position = step.end
                     self._history.record(step.rows)
@@ -222,6 +225,10 @@ class BatchLoader:
     def unconfirmed(self) -> Delivery | None:
         """The oldest batch that awaits confirmation, which is the one in training."""
         return self._in_flight[0] if self._in_flight else None
+
+    @property
+    def all_unconfirmed(self) -> list[Delivery]:
+        return list(self._in_flight or ())
 
     def begin_step(self, number: int, *, batch: int = 0, accumulation: int | None = None) -> None:
         """Put on record that the oldest unconfirmed batch belongs to the trainer's step of this number.

@@ -195,7 +195,10 @@ def announce(split: Split) -> None:
     if (ranks := split.plan.layout.sequence_parallel) > 1:
         size += f", each shared by {ranks} ranks"
     line = " ".join(f"Training on {split.form}{size}. {split.form.reason}".split())
-    line += f"\n{split.division}" if split.division else ""
+    say(f"{line}\n{split.division}" if split.division else line)
+
+
+def say(line: str) -> None:
     # With no handler, logging shows only warnings.
     if _log.hasHandlers():
         _log.info(line)

@@ -83,9 +83,13 @@ def inspect(
 
 
 @data_command
-@click.option("--val", "--validation", "val", metavar="SOURCE", multiple=True, help="Look for training rows in this.")
+@click.option("--val", "--validation", "val", metavar="SOURCE", multiple=True, help="Look for its prompts in the data.")
 @click.option("--val-split", metavar="SPLIT", help="The split to take of --val, or else of each SOURCE.")
-@click.option("--model", metavar="NAME", help="Load this model, and check that it keeps packed sequences apart.")
+@click.option("--model", metavar="NAME", help="Load this model, and try it as the trainers will.")
+@click.option("--batch-size", type=int, metavar="N", help="Count the steps of an epoch, with N packs a batch.")
+@click.option("--accumulation", type=int, metavar="N", help="For that count: the batches of a step on one rank.")
+@click.option("--ranks", type=int, metavar="N", help="For that count: the data-parallel ranks.")
+@click.option("--seed", type=int, metavar="N", help="For that count: the trainer's seed.")
 @click.option("--candidates", help="The lengths to compare, as in 2048,4096.", **NUMBERS)
 @click.option("--html", type=OUTPUT, help="Also write the report as one self-contained page.")
 @click.option("--show", type=click.IntRange(0), metavar="N", help="List this many rows of each problem.")
@@ -99,6 +103,10 @@ def check(
     val: tuple[str, ...],
     val_split: str | None,
     model: str | None,
+    batch_size: int | None,
+    accumulation: int | None,
+    ranks: int | None,
+    seed: int | None,
     candidates: list[int],
     html: str | None,
     show: int | None,
@@ -110,7 +118,7 @@ def check(
 
     Exits with 0 if the data is fit to train on, 1 if it is not, and 2 if the call is wrong.
     """
-    from nemo_sft.audit.check import check_sources
+    from nemo_sft.audit.check import batching_of, check_sources
     from nemo_sft.audit.render import page, terminal
     from nemo_sft.pipeline.pipeline import check_options
 
@@ -130,6 +138,7 @@ def check(
             model=model,
             candidates=candidates,
             strict=strict,
+            batching=batching_of(batch_size=batch_size, accumulation=accumulation, ranks=ranks, seed=seed),
             trust_remote_code=trust_remote_code,
         )
         if path:

@@ -127,6 +127,9 @@ class TablePlan(Plan):
         self._schedule = self._units.schedule(Mix(cells, self._counts, rules.seed) if self._is_mixed else None)
         self.rows, self.size = self._schedule.rows, sum(self._counts)
         self._latest: tuple[tuple[int, int], RowSpan] | None = None
+        self.source_names = () if mixture is None else list(tables)
+        numbers = np.arange(len(tables), dtype=np.min_scalar_type(len(tables)))
+        self._sources = None if mixture is None else numbers.repeat(list(map(len, tables.values())))
 
     def _draw_counts(self, mixture: Mixture) -> list[int]:
         weights = [
@@ -149,7 +152,8 @@ class TablePlan(Plan):
         if self._latest is None or self._latest[0] != (start.epoch, start.group):
             self._latest = None  # Frees its memory first.
             self._latest = (start.epoch, start.group), self._units.epoch(self._schedule, start.epoch, start.group)
-        yield self._latest[1].rows_between(start.rows) if start.rows else self._latest[1]
+        span = self._latest[1]._replace(sources=self._sources)
+        yield span.rows_between(start.rows) if start.rows else span
 
     def identity(self, version: int) -> dict[str, Any]:
         tables = self._tables.values()

@@ -24,9 +24,10 @@ from nemo_sft.batching.collators import PackingCollator, PaddingCollator
 from nemo_sft.batching.layouts import HuggingFaceLayout, Layout, count_targets, is_tree
 from nemo_sft.batching.layouts.huggingface import SEQUENCE_PARALLEL, labels_of
 from nemo_sft.core.errors import OptionError, Origin, SFTDataError
-from nemo_sft.core.options import Options
+from nemo_sft.core.options import Options, require_count
 from nemo_sft.loading.data import BUFFER_SIZE, Loop, RunData, Split, SplitInput
 from nemo_sft.loading.form import Form
+from nemo_sft.loading.holdout import Holdout
 from nemo_sft.loading.loader import BatchLoader
 from nemo_sft.loading.mixture import SourceShare, as_source_spec
 from nemo_sft.loading.plans import Plan
@@ -37,6 +38,7 @@ from nemo_sft.modeling.loss import batch_loss, term_losses
 from nemo_sft.modeling.models import default_arguments, train_new_tokens, train_rows_as_saved, trainers_model
 from nemo_sft.modeling.pieces import piece_width
 from nemo_sft.modeling.terms import depths_of, divisor, has_weights, move_batch, terms_of, total_weight
+from nemo_sft.modeling.tiles import Scores
 from nemo_sft.modeling.tower_passes import even_pass
 from nemo_sft.modeling.towers import freeze_towers, has_towers
 from nemo_sft.packing.schedule import Geometry
@@ -46,9 +48,12 @@ from nemo_sft.serving.folder import has_adapters, require_mergeable, require_one
 from nemo_sft.serving.merging import merged
 from nemo_sft.serving.training_data import TrainingData
 from nemo_sft.tokenization.loading import LoadedTokenizer, LoadError, TokenizerLike, images_of, load_tokenizer
-from nemo_sft.trainers.huggingface.parallelism import refuse_stock_splitting, replicas_of
+from nemo_sft.trainers.figures import mention_few_steps
+from nemo_sft.trainers.huggingface.parallelism import NO_PREDICTIONS, refuse_stock_splitting, replicas_of
 from nemo_sft.trainers.huggingface.reloading import ReloadingTrainer
 from nemo_sft.trainers.huggingface.sft_config import SFTSettings, resolve_padding
+from nemo_sft.trainers.huggingface.watching import Figures, observe_outputs, show_replies
+from nemo_sft.trainers.replies import ReplySampler, generating_part, no_evaluation_data
 from nemo_sft.trainers.tower import TowerSetting, prepare_for_images
 from nemo_sft.trainers.trial import ModelTrial, announce, own_method
 
@@ -76,10 +81,11 @@ class PackedTrainer(ReloadingTrainer):
         processing_class: The tokenizer or processor. By default, the one stored with the model.
         seq_length: The width of a pack. By default, the longest example's or the largest tree's of one row. An
             outlier does not count, and is a pack of its own.
+        val_size: As for `SFTDataModule`, like `val_groups`: rows of `train_dataset` take the place of `eval_dataset`.
         packing: As for `SFTDataModule`, like `pad_to_multiple_of` and `buffer_size`.
         shuffle: Whether each epoch gets a new order. `train_sampling_strategy="sequential"` also turns it off.
         share_prefixes: As for `SFTDataModule`, like `max_group_size`: a common prefix is computed once a pack.
-        packed_attention: As for `SFTModule`, like `train_tower`.
+        packed_attention: As for `SFTModule`, like `train_tower` and `sample_replies`.
         sequence_parallel: How many ranks share each pack. Each runs a piece of it, and batch sizes are then a group's.
         peft_config: Adapters to add to the model, and to train alone.
         quantization_config: For loading a model given by name.
@@ -104,6 +110,8 @@ class PackedTrainer(ReloadingTrainer):
         processing_class: TokenizerLike | None = None,
         *,
         seq_length: int | None = None,
+        val_size: int | float | None = None,
+        val_groups: str | None = None,
         packing: bool | Literal["first_fit", "by_length"] | None = None,
         shuffle: bool = True,
         pad_to_multiple_of: int | Literal["auto"] | None = None,
@@ -113,6 +121,7 @@ class PackedTrainer(ReloadingTrainer):
         packed_attention: bool | None = None,
         train_tower: bool = False,
         sequence_parallel: int = 1,
+        sample_replies: int = 0,
         peft_config: Any = None,
         quantization_config: Any = None,
         formatting_func: Callable[[Mapping[str, Any]], str] | None = None,
@@ -121,6 +130,8 @@ class PackedTrainer(ReloadingTrainer):
         own = {name: options.pop(name) for name in inspect.signature(Trainer.__init__).parameters if name in options}
         tokenizer = load_tokenizer(options.pop("tokenizer", processing_class))
         Options(**options)
+        holdout = Holdout.of(val_size, val_groups, train=train_dataset, val=eval_dataset, val_name="eval_dataset")
+        self._sample_replies, self._in_evaluate = require_count("sample_replies", sample_replies, minimum=0), False
         args = args or default_arguments(model)
         refuse_stock_splitting(args)
         self._settings = settings = SFTSettings(args, formatting_func)
@@ -144,7 +155,7 @@ class PackedTrainer(ReloadingTrainer):
         tokenizer = settings.apply_tokens(tokenizer, network)
         layout = _layout_of(data_collator, tokenizer, multiple).shared_by(sequence_parallel)
         saved_with_model = tokenizer if hasattr(tokenizer, "save_pretrained") else None
-        super().__init__(network, args, data_collator, None, _single(eval_dataset), saved_with_model, **own)
+        super().__init__(network, args, data_collator, None, holdout or _single(eval_dataset), saved_with_model, **own)
         self._replicas = replicas_of(self, sequence_parallel)
         if self.args.dataloader_drop_last:
             raise OptionError(
@@ -168,12 +179,14 @@ class PackedTrainer(ReloadingTrainer):
             max_group_size=max_group_size,
             eval_packing=settings["eval_packing"],
             adapter=settings.adapt,
+            holdout=holdout,
         )
         # Releases that ignore `loss_is_scaled_for_ga` go by this, and would divide by the accumulation again.
         self.model_accepts_loss_kwargs = True
         self._model_trial, self._scaling_checked = ModelTrial(self.model, packed_attention), False
         self._chosen_form: Form | None = None
-        # Summed loss and targets of the evaluation in progress: for each batch, a row for each rank or example.
+        # For each batch of the evaluation in progress, a row for each rank or example: its summed loss and targets,
+        # then its correct and its scored targets.
         self._evaluated: list[Tensor] = []
         # The checkpoint whose place in the data the coming run resumes.
         self._checkpoint: Path | None = None
@@ -190,6 +203,8 @@ class PackedTrainer(ReloadingTrainer):
         for split in splits:
             self._running(split)
         self._train_unlearned_tokens(self.model)
+        if sample_replies:
+            self._reply_sampler(self.eval_dataset)
 
     # The data
 
@@ -249,6 +264,11 @@ class PackedTrainer(ReloadingTrainer):
         """What each training source gives to an epoch."""
         return self._data.shares(*self._training("shares"), epoch)
 
+    def held_out(self) -> list[Origin]:
+        """The `(source, row, line)` of each row that `val_size` holds out, in the sources' order."""
+        split, loop = self._training("held_out")
+        return self._data.held_out(split, quiet=loop.quiet)
+
     def origins(self, step: int, *, checkpoint: str | os.PathLike | None = None) -> list[Origin]:
         """The `(source, row, line)` of each example in an optimiser step, on all ranks.
 
@@ -279,13 +299,26 @@ class PackedTrainer(ReloadingTrainer):
         return self._data.loader(split, loop._replace(whole_steps=plan.rows is None or self.is_deepspeed_enabled))
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        running = self._evaluation(eval_dataset)
+        return self._data.loader(*running) if self.compute_metrics is None else self._unpacked(*running)
+
+    def _evaluation(self, eval_dataset: Any) -> tuple[Split, Loop]:
         name, given = "eval", self.eval_dataset if eval_dataset is None else eval_dataset
         if isinstance(given, str) and isinstance(self.eval_dataset, dict) and given in self.eval_dataset:
             name, given = given, self.eval_dataset[given]
         if given is None:
             raise OptionError("Evaluation needs an eval_dataset.")
-        running = self._running(self._data.split(name, given, training=False))
-        return self._data.loader(*running) if self.compute_metrics is None else self._unpacked(*running)
+        return self._running(self._data.split(name, given, training=False))
+
+    def _reply_sampler(self, evaluated: Any) -> ReplySampler:
+        if evaluated is None:
+            raise no_evaluation_data("eval_dataset=")
+        generating_part(self.model)
+        if isinstance(evaluated, dict):
+            splits = [self._running(self._data.split(*each, training=False))[0] for each in evaluated.items()]
+        else:
+            splits = [self._evaluation(evaluated)[0]]
+        return ReplySampler(self._sample_replies, splits, self._tokenizer_for_data())
 
     def get_test_dataloader(self, test_dataset: SplitInput) -> DataLoader:
         return self._unpacked(*self._running(self._data.split("test", test_dataset, training=False)))
@@ -293,6 +326,8 @@ class PackedTrainer(ReloadingTrainer):
     def _unpacked(self, split: Split, loop: Loop) -> DataLoader:
         """The loader for predictions, which are wanted one row an example, in order."""
         rows = _PaddedRows(self._data.plan(split, loop))
+        if self._replicas > rows.plan.layout.sequence_parallel:
+            raise OptionError(NO_PREDICTIONS)
         indices: Any = range(len(rows.table))
         limit = rows.plan.rules.alone_beyond
         alone = limit is not None and rows.table.known_lengths.max() > limit
@@ -334,10 +369,12 @@ class PackedTrainer(ReloadingTrainer):
         self._run = run = _Run()
         self._data.forget_steps()
         if isinstance(dataloader, BatchLoader):
-            run.loader = dataloader
+            run.loader, run.figures = dataloader, Figures(dataloader.plan.source_names)
             dataloader.await_confirmations()
             if self.is_world_process_zero():
                 announce(self._training("Training")[0])
+                if args.max_steps <= 0:
+                    mention_few_steps(dataloader, args.num_train_epochs, "num_train_epochs")
         epochs, epoch_steps, *totals, max_steps = super().set_initial_training_values(args, dataloader, *more)
         if self._checkpoint is None or run.loader is None:
             return epochs, epoch_steps, *totals, max_steps
@@ -398,6 +435,7 @@ class PackedTrainer(ReloadingTrainer):
             self.control.should_epoch_stop = True
             return [], None
         loader.begin_step(step)
+        run.figures.begin_step(loader)
         return batches, torch.full((), delivery.step.weight, device=device)
 
     def _confirm_step(self) -> None:
@@ -414,6 +452,7 @@ class PackedTrainer(ReloadingTrainer):
                     run.throughput.add(delivery.step)
 
     def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
+        self._run.figures.begin_batch()
         if self.args.neftune_noise_alpha:
             _scale_neftune(self.model, inputs, self.args.neftune_noise_alpha)
         return super().training_step(model, move_batch(inputs, self.args.device), num_items_in_batch)
@@ -423,6 +462,7 @@ class PackedTrainer(ReloadingTrainer):
             self._confirm_step()
         if "loss" in logs:
             logs |= self._run.throughput.take()
+        logs |= self._run.figures.for_log(self, logs)
         super().log(logs, start_time)
 
     # The loss
@@ -434,6 +474,7 @@ class PackedTrainer(ReloadingTrainer):
         self._model_trial.before_batch(self.model, inputs)
         ranks = 1 if num_items_in_batch is None else self.args.world_size // self._replicas
         targets = divisor(total_weight(inputs)) if num_items_in_batch is None else num_items_in_batch
+        observer = self._run.figures.observer(inputs, training=model.training)
         if self.compute_loss_func is not None:
             if is_tree(inputs):
                 raise OptionError(
@@ -447,10 +488,13 @@ class PackedTrainer(ReloadingTrainer):
                 )
             with running(model, inputs) as given, even_pass(model, inputs):
                 outputs = model(**given)
+            observe_outputs(observer, outputs, inputs, labels_of(inputs).shape)
             loss = self.compute_loss_func(outputs, labels_of(inputs), num_items_in_batch=targets) * ranks
         else:
             smoothing = self.args.label_smoothing_factor
-            summed, auxiliary, outputs = batch_loss(model, inputs, smoothing, all_logits=return_outputs)
+            summed, auxiliary, outputs = batch_loss(
+                model, inputs, smoothing, all_logits=return_outputs, observer=observer
+            )
             # A model spread over devices ends on the last, and Trainer wants the loss on the first.
             loss = (summed + auxiliary if model.training else summed).to(self.args.device) * ranks / targets
         if num_items_in_batch is not None and loss.requires_grad:
@@ -465,7 +509,19 @@ class PackedTrainer(ReloadingTrainer):
             self._scaling_checked = True
 
     def evaluate(self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval") -> Any:
-        return super().evaluate(_single(eval_dataset), ignore_keys, metric_key_prefix)
+        # Trainer calls this again for each data set of a dict.
+        nested, self._in_evaluate = self._in_evaluate, True
+        try:
+            metrics = super().evaluate(_single(eval_dataset), ignore_keys, metric_key_prefix)
+        finally:
+            self._in_evaluate = nested
+        if self._sample_replies and not nested:
+            began = time.perf_counter()
+            show_replies(
+                self, self._reply_sampler(self.eval_dataset if eval_dataset is None else _single(eval_dataset))
+            )
+            self._run.throughput.exclude(time.perf_counter() - began)
+        return metrics
 
     def evaluation_loop(
         self,
@@ -478,9 +534,9 @@ class PackedTrainer(ReloadingTrainer):
         """Trainer averages its batches' losses. This gives the mean over all targets, and over each source's."""
         self._evaluated, began = [], time.perf_counter()
         output = super().evaluation_loop(dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix)
-        output.metrics[f"{metric_key_prefix}_loss"] = _mean(self._evaluated)
+        output.metrics.update(_means(self._evaluated, metric_key_prefix))
         for name, sums in _by_source(dataloader, self._evaluated).items():
-            output.metrics[f"{metric_key_prefix}_{name}_loss"] = _mean(sums)
+            output.metrics.update(_means(sums, f"{metric_key_prefix}_{name}"))
         self._run.throughput.exclude(time.perf_counter() - began)
         return output
 
@@ -492,8 +548,10 @@ class PackedTrainer(ReloadingTrainer):
         packed_loader = isinstance(self.callback_handler.eval_dataloader, BatchLoader)
         with torch.no_grad(), self.compute_loss_context_manager():
             if packed_loader:
-                loss, logits, counts = self.compute_loss(model, inputs), None, count_targets(inputs)
-                sums = self.accelerator.gather(torch.stack([loss * counts, counts])[None])
+                with self._run.figures.evaluating():
+                    loss, logits, counts = self.compute_loss(model, inputs), None, count_targets(inputs)
+                scored = self._run.figures.evaluated(self.args.device)
+                sums = self.accelerator.gather(torch.stack([loss * counts, counts, *scored])[None])
             else:
                 loss, outputs = self.compute_loss(model, inputs, return_outputs=True)
                 logits = outputs.logits
@@ -505,10 +563,12 @@ class PackedTrainer(ReloadingTrainer):
     def _row_sums(self, logits: Tensor, inputs: Mapping[str, Any], mean: Tensor) -> Tensor:
         terms, (rows, width) = terms_of(inputs), labels_of(inputs).shape
         counts = terms.count_by_row(rows, width).to(logits.device)
-        if self.compute_loss_func is not None:
-            return torch.stack([mean * counts, counts], dim=1)
-        losses = term_losses(logits[:, -width:].flatten(0, 1), terms, self.args.label_smoothing_factor)
-        return torch.stack([torch.stack([row.sum() for row in losses.split(counts.tolist())]), counts], dim=1)
+        scores: list[Scores] = []
+        term_losses(logits[:, -width:].flatten(0, 1), terms, self.args.label_smoothing_factor, observer=scores.append)
+        losses, correct = (torch.stack([row.sum() for row in each.split(counts.tolist())]) for each in scores[0][1:])
+        return torch.stack(
+            [losses if self.compute_loss_func is None else mean * counts, counts, correct, counts], dim=1
+        )
 
     # The model, and saving
 
@@ -571,6 +631,7 @@ class _Run:
     # None where a subclass brings a loader of its own, which Trainer then runs as usual.
     loader: BatchLoader | None = None
     throughput: Throughput = field(default_factory=Throughput)
+    figures: Figures = field(default_factory=Figures)
     # Steps that changes in the number of ranks have added to the run.
     extra_steps: int = 0
     # From the checkpoint, until the first step is fetched.
@@ -681,6 +742,8 @@ def _by_source(loader: Any, sums: list[Tensor]) -> dict[str, list[Tensor]]:
     return {name: [piece] for name, piece in zip(parts, pieces, strict=False)}
 
 
-def _mean(sums: list[Tensor]) -> float:
-    total, targets = sum((each.sum(dim=0) for each in sums), torch.zeros(2, dtype=torch.float64))
-    return float(total / targets)
+def _means(sums: list[Tensor], prefix: str) -> dict[str, float]:
+    """A subclass with a loss of its own may have had no target scored."""
+    total, targets, correct, scored = sum((each.sum(dim=0) for each in sums), torch.zeros(4, dtype=torch.float64))
+    accuracy = {f"{prefix}_mean_token_accuracy": float(correct / scored)} if scored else {}
+    return {f"{prefix}_loss": float(total / targets)} | accuracy

@@ -112,7 +112,7 @@ class PreparedSource(NamedTuple):
             table = pairs or table_of(self.content, name, keep_last=keep_last)
         if self.made_from is not None:
             table = Relabelled(table, partial(_traced_through, self.made_from, 2 if self.holds_pairs else 1))
-        return Relabelled(table, partial(_named, name)) if in_mixture else table
+        return Relabelled(table, partial(with_source_name, name)) if in_mixture else table
 
 
 class SplitSource:
@@ -420,5 +420,5 @@ def _traced_through(earlier: ExampleTable, per_row: int, origins: Origins) -> Or
     return earlier.origins_of(origins.places[:, 1] * per_row)
 
 
-def _named(name: str, origins: Origins) -> Origins:
+def with_source_name(name: str, origins: Origins) -> Origins:
     return Origins([name if each in _UNNAMED else each for each in origins.names], origins.places)

@@ -76,6 +76,7 @@ class RowSpan(NamedTuple):
     chunk: int = 0
     rows_before_chunk: int = 0
     buffer: int = 0
+    cursors: tuple[tuple[int, ...], ...] = ()
     # Where prefixes are shared, each row's `WORK`, which then does not follow from its examples' lengths.
     work: np.ndarray | None = None
     # In a Mixture, the number of each example's source.
@@ -112,7 +113,7 @@ class RowSpan(NamedTuple):
             if ends_epoch:
                 position = Position(start.epoch + 1)
             else:
-                in_stream = self.chunk, self.rows_before_chunk, self.buffer
+                in_stream = self.chunk, self.rows_before_chunk, self.buffer, self.cursors
                 position = Position(start.epoch, self.first_row + end, start.group, *in_stream)
             edges = self.first_row + first, self.first_row + end
             taken = RowRange(start.epoch, start.group, step_rows, *edges, ends_epoch)

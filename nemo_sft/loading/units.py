@@ -143,7 +143,7 @@ class TreeUnits(Units):
         if self._rules.share_prefixes is True:
             return SortedExamples.of(self._prefix_order(None), paths, targets)
         # Only the examples of rows that have several need to be read.
-        rows = _first_of_row(self.examples.origins_of(numbers))
+        rows = first_of_row(self.examples.origins_of(numbers))
         has_others = np.bincount(rows)[rows] > 1
         order = PrefixOrder(numbers[~has_others], np.zeros(len(numbers) - has_others.sum(), np.int32))
         if len(chosen := numbers[has_others]):
@@ -224,7 +224,7 @@ def unit_type(rules: PackingRules, *, pairs: bool = False) -> type[Units]:
     return Pairs if pairs else Units
 
 
-def _first_of_row(origins: Origins) -> np.ndarray:
+def first_of_row(origins: Origins) -> np.ndarray:
     """For each example, the number of the first that was made of the same row."""
     source, row, _ = origins.places.T
     keys = np.where(row < 0, -1 - np.arange(len(row)), row * len(origins.names) + source)

@@ -44,7 +44,8 @@ def parquet_blocks(file: DataFile, scale: int) -> Iterator[Block]:
                         for batch in parquet.iter_batches(step, run, use_threads=False):
                             yield from table_blocks(batch, scale)
                     elif file.is_local:
-                        yield Block(rows, rows, partial(_read_groups, file, run))
+                        stored = partial(file.bytes_at, *_extent([groups[index] for index in run]))
+                        yield Block(rows, rows, partial(_read_groups, file, run), stored)
                     else:
                         # Cut as a local copy is, since the two share a cache entry.
                         table = parquet.read_row_groups(run, use_threads=False)
@@ -62,6 +63,14 @@ def _runs(sizes: list[int], least: int) -> Iterator[list[int]]:
         if total >= least or index == len(sizes) - 1:
             yield run
             run, total = [], 0
+
+
+def _extent(groups: list[Any]) -> tuple[int, int]:
+    """The start and the size of the bytes that hold these row groups."""
+    columns = [group.column(index) for group in groups if group.num_rows for index in range(group.num_columns)]
+    starts = [column.dictionary_page_offset or column.data_page_offset for column in columns]
+    ends = [start + column.total_compressed_size for start, column in zip(starts, columns, strict=True)]
+    return min(starts, default=0), max(ends, default=0) - min(starts, default=0)
 
 
 def _read_groups(file: DataFile, groups: list[int]) -> NumberedRows:

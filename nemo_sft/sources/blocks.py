@@ -18,6 +18,8 @@ class Block(NamedTuple):
     size: int
     rows: int
     read: Callable[[], NumberedRows]
+    # Where `read` goes to a file and does not carry its rows: what it would find there, unparsed.
+    stored: Callable[[], object] | None = None
 
 
 class Part(Protocol):

@@ -14,6 +14,7 @@ from nemo_sft.core.errors import OptionError, Origin, SFTDataError
 from nemo_sft.core.options import Options, Stage, require_choice, require_count
 from nemo_sft.loading.form import Form, SplitFacts
 from nemo_sft.loading.holdout import Division, Holdout, training_rows_in
+from nemo_sft.loading.interleaving import MixedPlan
 from nemo_sft.loading.loader import BatchLoader, TorchLoader
 from nemo_sft.loading.mixture import Mixture, SourceShare, SourceSpec, as_source_spec, names_sources
 from nemo_sft.loading.plans import Plan, SourcesPlan, StreamPlan, TablePlan
@@ -285,8 +286,6 @@ class RunData:
         if not split.training:
             # Shuffling serves only to group padded rows by length.
             rules, layout = replace(rules, shuffle=rules.shuffle and not rules.packing), replace(layout, weighted=False)
-        elif streams and mixture:
-            raise OptionError("A Mixture needs its sources' sizes, so it cannot stream. Drop streaming=True.")
         elif any(each.pipeline.options.reweighs for each in streams.values()) or any(
             table.weight_sums is not None for table in tables.values()
         ):
@@ -294,14 +293,16 @@ class RunData:
         if any(table.image_slots is not None for table in tables.values()):
             layout.require_room_for_images()
         units = unit_type(rules, pairs=facts.holds_pairs)
-        if split.training and tables:
+        if split.training and not streams:
             from_factory = any(isinstance(each.content, Dataset) or each.made_from for each in sources.values())
-            return TablePlan(tables, rules, layout, units, mixture, from_factory=from_factory)
+            return TablePlan(tables, rules, layout, units, mixture, from_factory=from_factory, quiet=loop.quiet)
         reading: dict[str, Any] = {
             "buffer_size": self._buffer_size,
             "num_workers": loop.num_workers,
             "quiet": loop.quiet,
         }
+        if split.training and mixture:
+            return MixedPlan(mixture, sources, tables, rules, layout, **reading)
         parts = {
             name: TablePlan({name: tables[name]}, rules, layout, units)
             if name in tables

@@ -35,6 +35,7 @@ from nemo_sft.tokenization.loading import load_tokenizer
 from nemo_sft.trainers.lightning.loss import uses_deepspeed
 from nemo_sft.trainers.lightning.module import SFTModule
 from nemo_sft.trainers.lightning.saving import DATA_OF_LOADER, SavingModule, shards_weights
+from nemo_sft.trainers.lightning.watching import mention_a_short_fit
 from nemo_sft.trainers.tower import prepare_for_images
 from nemo_sft.trainers.trial import announce, own_method
 
@@ -309,6 +310,7 @@ class LoaderSync(Callback):
         _require_whole_steps(trainer)
         if trainer.is_global_zero and self._split is not None:
             announce(self._split)
+            mention_a_short_fit(trainer)
 
     def on_fit_end(self, trainer: Trainer, module: LightningModule) -> None:
         self._data.drop_saved_state()

@@ -15,7 +15,7 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from nemo_sft.batching.layouts import BatchView
 from nemo_sft.core.errors import OptionError, import_extra
-from nemo_sft.core.options import require_choice
+from nemo_sft.core.options import require_choice, require_count
 from nemo_sft.loading.loader import BatchLoader
 from nemo_sft.modeling.compat import enable_checkpointing
 from nemo_sft.modeling.loss import batch_loss
@@ -26,12 +26,13 @@ from nemo_sft.serving.embeddings import require_known_ids
 from nemo_sft.trainers.lightning.loss import planned_weight, sum_over_ranks, token_mean_loss, uses_deepspeed
 from nemo_sft.trainers.lightning.reloading import ReloadableModule
 from nemo_sft.trainers.lightning.saving import SavingModule
+from nemo_sft.trainers.lightning.watching import attach_sample_replies, watched
 from nemo_sft.trainers.tower import TowerSetting
 from nemo_sft.trainers.trial import ModelTrial
 
 
 class SFTModule(SavingModule, ReloadableModule):
-    """Trains `model` with a token-exact loss, and logs `train_loss`, `val_loss` and `test_loss`.
+    """Trains `model` with a token-exact loss, and logs `train_loss`, `val_loss`, `test_loss` and token accuracy.
 
     Its checkpoints hold these arguments, so `load_from_checkpoint` needs none if the model was given by name.
 
@@ -55,6 +56,7 @@ class SFTModule(SavingModule, ReloadableModule):
         gradient_checkpointing: Recompute activations in the backward pass.
         packed_attention: By default, the model gets packed attention at its first pack, if that is exact for it.
             True warns if it is not, and False keeps the attention that the model has.
+        sample_replies: How many held-out prompts are answered at each validation, and shown beside their references.
     """
 
     def __init__(
@@ -71,6 +73,7 @@ class SFTModule(SavingModule, ReloadableModule):
         train_tower: bool = False,
         gradient_checkpointing: bool = False,
         packed_attention: bool | None = None,
+        sample_replies: int = 0,
     ) -> None:
         super().__init__()
         require_choice("schedule", schedule, ("constant", "linear", "cosine"))
@@ -79,6 +82,7 @@ class SFTModule(SavingModule, ReloadableModule):
                 raise OptionError(f"{name} must be a number of at least 0, not {value!r}.")
         if not 0 <= label_smoothing < 1:
             raise OptionError(f"label_smoothing must be at least 0 and below 1, not {label_smoothing!r}.")
+        self.sample_replies = require_count("sample_replies", sample_replies, minimum=0)
         self._remember(
             model=model,
             lr=lr,
@@ -91,6 +95,7 @@ class SFTModule(SavingModule, ReloadableModule):
             train_tower=train_tower,
             gradient_checkpointing=gradient_checkpointing,
             packed_attention=packed_attention,
+            sample_replies=sample_replies,
         )
         network: nn.Module = load_model(model) if isinstance(model, str | os.PathLike) else model
         if gradient_checkpointing:
@@ -113,6 +118,10 @@ class SFTModule(SavingModule, ReloadableModule):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.model(*args, **kwargs)
+
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        attach_sample_replies(self, self.sample_replies, stage)
 
     def on_fit_start(self) -> None:
         # `from_pretrained` leaves a model in eval mode, and Lightning would train it so, without checkpointing.
@@ -215,7 +224,8 @@ class SFTModule(SavingModule, ReloadableModule):
                 "come. Use Trainer.fit(..., datamodule=SFTDataModule(...)), or accumulate_grad_batches=1."
             )
         self._model_trial.before_batch(self.model, batch)
-        loss = batch_loss(self.model, batch, self.label_smoothing)
+        with watched(self, batch) as observer:
+            loss = batch_loss(self.model, batch, self.label_smoothing, observer=observer)
         accumulation, weight = self.trainer.accumulate_grad_batches, float(sum_over_ranks(total_weight(batch)))
         self._weight_seen += weight
         self._weight_guessed = self._weight_guessed or (weight or 1) * accumulation

@@ -46,15 +46,14 @@ class Progress(TrainerCallback):
     """A bar with the time that is left, which in a log file is a line now and then; and each evaluation's result."""
 
     def __init__(self, *, shown: bool) -> None:
-        self._shown, self._bar, self._last_line = shown, None, 0.0
-        self._bar: Any
-
-    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._first, self._began, self._loss = state.global_step, None, ""
+        self._shown, self._loss, self._first = shown, "", 0
+        self._began = self._last_line = 0.0
+        self._bar: Any = None
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if self._began is None:  # Not sooner, or the first evaluation would count in the estimate.
+        if not self._began:  # Not sooner, or the first evaluation would count in the estimate.
             self._began = self._last_line = time.monotonic()
+            self._first = state.global_step
             if self._shown and sys.stderr.isatty():
                 self._bar = tqdm(
                     total=state.max_steps, initial=self._first, unit="step", smoothing=0, dynamic_ncols=True

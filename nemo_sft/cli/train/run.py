@@ -47,15 +47,9 @@ Result = TypeVar("Result")
 _SOURCES_SHOWN = 10
 # What `from_pretrained` takes beside the fields of the model's configuration, and does not name in its signature.
 _LOADING = (
-    "dtype",
-    "torch_dtype",
-    "attn_implementation",
-    "experts_implementation",
-    "device_map",
-    "subfolder",
-    "proxies",
+    *("dtype", "torch_dtype", "attn_implementation", "experts_implementation", "use_kernels", "variant", "subfolder"),
+    *("device_map", "max_memory", "proxies", "tp_plan", "tp_size", "distributed_config"),
 )
-_LOADING += ("max_memory", "use_kernels", "variant", "tp_plan", "tp_size", "distributed_config")
 
 
 def run(given: Settings, stdout: IO[str], advised: tuple[str, ...]) -> None:

@@ -61,7 +61,7 @@ def survey_data(settings: Settings, tokenizer: Any, options: dict[str, Any], *, 
         for (name, prepared), source in zip(split.prepared.items(), sources, strict=True):
             label = f"{role} ({_name_of(source) if len(sources) == 1 else name})"
             if (stream := facts.streams.get(name)) is not None:
-                identity = {"fingerprint": stream.source.fingerprint()}
+                identity: dict[str, Any] = {"fingerprint": stream.source.fingerprint()}
                 dates.add(stream.pipeline.date)
             else:
                 identity = {"fingerprint": facts.tables[name].fingerprint, "count": len(facts.tables[name])}
@@ -74,7 +74,7 @@ def survey_data(settings: Settings, tokenizer: Any, options: dict[str, Any], *, 
     facts = data.facts(splits[0], quiet=quiet)
     size = DataSize(facts.rules_and_layout(facts.plain_form)[0].capacity or 1, facts.processor is not None)
     if not facts.streams:
-        tokens = sum(share.tokens for share in data.shares(splits[0], Loop(1, quiet=quiet), 0))
+        tokens = sum(share.tokens or 0 for share in data.shares(splits[0], Loop(1, quiet=quiet), 0))
         size = size._replace(tokens=tokens, examples=sum(map(len, facts.tables.values())))
     dates.discard(None)
     return Survey(size, longest, fingerprints, "\n".join(reports), dates.pop() if len(dates) == 1 else None)

@@ -45,6 +45,7 @@ from nemo_sft.trainers.huggingface.trainer import PackedTrainer
 Result = TypeVar("Result")
 
 _SOURCES_SHOWN = 10
+_QUIET = {"report_to": "none", "log_level": "error", "log_level_replica": "error"}
 # What `from_pretrained` takes beside the fields of the model's configuration, and does not name in its signature.
 _LOADING = (
     *("dtype", "torch_dtype", "attn_implementation", "experts_implementation", "use_kernels", "variant", "subfolder"),
@@ -210,7 +211,7 @@ class _Run:
         evaluates = "eval" in splits or "val_size" in own
         # The folder deletes checkpoints itself.
         fixed = {"save_total_limit": None, "eval_on_start": evaluates and fresh and settings.get("eval_on_start", True)}
-        arguments = _arguments({"log_level": "error"} | settings | fixed)
+        arguments = _arguments(settings | fixed)
         model = self._load_model(settings) if self._model is None else self._model
         if (
             settings["gradient_checkpointing"]
@@ -218,7 +219,7 @@ class _Run:
             and not model.supports_gradient_checkpointing
         ):
             settings["gradient_checkpointing"] = False
-            arguments = _arguments({"log_level": "error"} | settings | fixed)
+            arguments = _arguments(settings | fixed)
         if arguments.n_gpu > 1:
             self._say(
                 f"Using 1 of {arguments.n_gpu} GPUs. For all: torchrun --nproc-per-node gpu -m nemo_sft train ..."
@@ -332,7 +333,7 @@ def _arguments(settings: Settings) -> TrainingArguments:
     with _refusing():
         if own.get("parallelism_config"):
             own["parallelism_config"] = accelerate.ParallelismConfig(**own["parallelism_config"])
-        arguments = TrainingArguments(settings.get("output", "."), **{"report_to": "none"} | own)
+        arguments = TrainingArguments(settings.get("output", "."), **_QUIET | own)
         # Trainer would find a fault in the schedule's settings only once it trains.
         optimizer = torch.optim.SGD([torch.zeros(1)], arguments.learning_rate)
         get_scheduler(arguments.lr_scheduler_type, optimizer, 1, 10**9, dict(arguments.lr_scheduler_kwargs or {}))

@@ -9,7 +9,7 @@ import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from itertools import accumulate, chain, compress, count, repeat
+from itertools import accumulate, chain, compress, count, filterfalse, repeat
 from typing import Any
 
 import numpy as np
@@ -31,6 +31,10 @@ _MOST_GROWTH = 128 << 20
 _WEIGH_EVERY = 4 << 20
 # An added token of our own, made of two code points that Unicode keeps for a program's internal use.
 _END_OF_TEXT = "\uffff\ufffe"
+# Another, which ends a word where a rule for digits would.
+_END_OF_WORD = "\uffff\ufdd0"
+_DIGITS = {"type": "Digits", "individual_digits": True}
+_DIGIT_AFTER_SPACES = re.compile(r"([0-9])(?<=\s\s[0-9])")
 # Below this much text, loading the encoder takes longer than it saves.
 _WORTH_LOADING = 1_000_000
 _CHECK_EVERY = 512
@@ -69,6 +73,18 @@ class Definition:
         last_id = int(text[text.rindex(":", 0, self._vocabulary_end) + 1 : self._vocabulary_end])
         # No token has this id or a higher one.
         self.id_count: int = 1 + max([last_id, *(token["id"] for token in self.added_tokens)])
+
+    @cached_property
+    def isolates_digits(self) -> bool:
+        """Whether each digit is split off before all else, in a vocabulary that joins none of 0 to 9 to anything."""
+        return (
+            self.splitters[:-1] == [_DIGITS]
+            and not self.model.get("ignore_merges")
+            and not re.compile("[0-9]").search(self.text, self._vocabulary_end)
+            and not any(
+                re.search(r"\s[0-9]", each["content"]) or _numerals(each["content"]) for each in self.added_tokens
+            )
+        )
 
     def changed(self, more_tokens: Sequence[str], **parts: Any) -> str:
         """The text with these parts replaced, and with more tokens in the vocabulary, numbered from `id_count`."""
@@ -118,16 +134,24 @@ class Gigatoken(FastEncoder):
         lacking = [byte for byte in sorted(ByteLevel.alphabet()) if model.token_to_id(byte) is None]
         self._end_id = definition.id_count + len(lacking)
         added = [*definition.added_tokens, {"id": self._end_id, "content": _END_OF_TEXT}]
+        # It has no rule for digits, so their words are ended by a token.
+        self._ends_words = definition.isolates_digits
+        added += [{"id": self._end_id + 1, "content": _END_OF_WORD}] * self._ends_words
+        splitter = {"pre_tokenizer": definition.splitters[-1]} if self._ends_words else {}
         # Its Unicode tables are newer than the reference's, so it would normalise some text that the reference leaves.
-        changed = definition.changed(lacking, added_tokens=added, normalizer=None)
+        changed = definition.changed(lacking, added_tokens=added, normalizer=None, **splitter)
         self._encoder = gigatoken.Tokenizer.from_json(changed).backend
         self._least_memory, self._unweighed_bytes = _private_memory(), 0
 
     def encode(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+        if self._ends_words:
+            texts = _with_words_ended_at_digits(texts)
         # One call for all. A lone surrogate is left out.
         joined = _END_OF_TEXT.encode().join([*map(str.encode, texts, repeat("utf-8"), repeat("ignore")), b""])
         self._unweighed_bytes += len(joined)
         ids = self._encoder.encode(joined).view(np.int32)
+        if self._ends_words:
+            ids = ids[ids != self._end_id + 1]
         ends = np.flatnonzero(is_end := ids == self._end_id)
         if len(ends) != len(texts):  # One of them holds the token itself.
             return ids[:0], np.zeros(len(texts) + 1, np.int64)
@@ -142,6 +166,21 @@ class Gigatoken(FastEncoder):
         return memory - self._least_memory > _MOST_GROWTH
 
 
+def _with_words_ended_at_digits(texts: Sequence[str]) -> list[str]:
+    """No merge holds a digit, so the rule shows only where it keeps whitespace whole, and at numerals beyond ASCII."""
+    ended = [_DIGIT_AFTER_SPACES.sub(_END_OF_WORD + r"\1", text) for text in texts]
+    if numerals := _numerals("".join(filterfalse(str.isascii, texts))):
+        numeral = re.compile(f"([{numerals}])")
+        ended = [text if text.isascii() else _END_OF_WORD.join(numeral.split(text)) for text in ended]
+    return ended
+
+
+def _numerals(text: str) -> str:
+    """The text's numerals beyond ASCII."""
+    wide = text.encode("utf-8", "ignore").translate(None, _ASCII).decode()
+    return "".join(sorted(each for each in set(wide) if unicodedata.category(each).startswith("N")))
+
+
 def _private_memory() -> int:
     use = psutil.Process().memory_info()
     return use.rss - getattr(use, "shared", 0)
@@ -150,6 +189,8 @@ def _private_memory() -> int:
 def _gigatoken_reads_all_of(definition: Definition) -> bool:
     """Whether the tokenizer has none of the settings that gigatoken would ignore without an error."""
     *splits, last = definition.splitters
+    if definition.isolates_digits:
+        splits = []
     model, added = definition.model, definition.added_tokens
     return (
         last["type"] == "ByteLevel"

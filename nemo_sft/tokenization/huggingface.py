@@ -25,6 +25,7 @@ from nemo_sft.tokenization.interface import (
     place_spans,
     touches,
 )
+from nemo_sft.tokenization.text_rules import TextRules, rules_in
 
 _PROBE = "The café costs 1,250 ¥,\n  doesn't it? 你好"
 _PART_OF_A_CHARACTER = "\ufffd"
@@ -132,6 +133,10 @@ class RustTokenizer(Tokenizer):
     @property
     def definition(self) -> str:
         return self._serialised.decode()
+
+    @property
+    def text_rules(self) -> TextRules:
+        return rules_in(self._serialised)
 
     @property
     def model(self) -> tokenizers.models.Model:

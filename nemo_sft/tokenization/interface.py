@@ -6,7 +6,7 @@ from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -116,6 +116,11 @@ class Tokenizer(TextEncoder):
     name_or_path: str | None = None
     # Set for a processor's tokenizer. It is no part of the fingerprint either, since it changes no row of text.
     images: ImageProcessor | None = None
+
+    @property
+    def text_rules(self) -> dict[str, Any] | None:
+        """How text is normalised and split, for a tokenizer that has a tokenizer.json (see `text_rules.py`)."""
+        return None
 
     @property
     def reference(self) -> "Tokenizer":

@@ -63,7 +63,10 @@ def load_tokenizer(
     revision: str | None = None,
     token: str | bool | None = None,
 ) -> LoadedTokenizer:
-    """Load a tokenizer or processor from its name, folder or file. Any other object is returned as it is."""
+    """Load a tokenizer or processor from its name, folder or file. Any other object is returned as it is.
+
+    A loaded tokenizer splits text as its tokenizer.json does (see `text_rules.py`).
+    """
     if not isinstance(tokenizer, str | os.PathLike):
         return tokenizer
     if os.path.isfile(path := os.path.expanduser(tokenizer)):
@@ -74,11 +77,15 @@ def load_tokenizer(
     with loading("tokenizer", path):
         from transformers import AutoTokenizer
 
+        from nemo_sft.tokenization.text_rules import restore_rules
+
         # Given None, transformers would ask on the terminal whether to run the code.
         trusted = bool(trust_remote_code)
         settings = {"trust_remote_code": trusted, "revision": revision, "token": token}
         loaded = AutoTokenizer.from_pretrained(path, **settings)
-    return _processor_beside(loaded, path, settings) or loaded
+    loaded = _processor_beside(loaded, path, settings) or loaded
+    restore_rules(layers_of(loaded)[-1], revision=revision, token=token)
+    return loaded
 
 
 def _processor_beside(tokenizer: Any, name: str, settings: dict[str, Any]) -> Any:

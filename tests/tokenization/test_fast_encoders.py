@@ -29,10 +29,10 @@ def any_size_is_worth_it(monkeypatch):
 
 
 @cache
-def model(lacking=""):
+def model(lacking="", unmerged=""):
     """Any two bytes of the test's texts merge, so a word's misplaced edge shows. Ids are not in the merges' order."""
     writer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    used = sorted(set(writer.pre_tokenize_str("".join(PIECES) + NEW_LETTER)[0][0]) - set(lacking))
+    used = sorted(set(writer.pre_tokenize_str("".join(PIECES) + NEW_LETTER)[0][0]) - set(lacking + unmerged))
     merges = list(product(used, repeat=2))
     tokens = [*(byte for byte in BYTES if byte not in lacking), *map("".join, merges), "merges", "vocab"]
     random.Random(0).shuffle(merges)
@@ -44,8 +44,8 @@ def split(pattern, behavior="isolated"):
     return pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(pattern), behavior), to_bytes])
 
 
-def quick(splitter=None, added=(), lacking="", normalizer=None):
-    backend = tokenizers.Tokenizer(model(lacking))
+def quick(splitter=None, added=(), lacking="", normalizer=None, unmerged=""):
+    backend = tokenizers.Tokenizer(model(lacking, unmerged))
     backend.pre_tokenizer = splitter or pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.normalizer = normalizer
     backend.add_tokens([AddedToken("<a>", normalized=False), *added])
@@ -90,6 +90,16 @@ def test_each_encoder_is_exact(monkeypatch, library, pattern):
 def test_gigatoken_is_given_only_what_it_reads_in_full(settings, served):
     chosen = quick(**settings)._span_encoder
     assert (chosen is not None and isinstance(chosen.encoder, Gigatoken)) == served
+
+
+@pytest.mark.parametrize("merges_digits", [False, True])
+def test_a_rule_for_digits_is_exact(merges_digits):
+    digits = pre_tokenizers.Sequence([pre_tokenizers.Digits(True), pre_tokenizers.ByteLevel(False)])
+    tokenizer, choices = quick(digits, unmerged="" if merges_digits else "123456"), random.Random(0).choices
+    pieces = [*PIECES, *["1", " ", "\n", "²"] * 4]
+    assert_exact(tokenizer, *("".join(choices(pieces, k=1 + number % 12)) for number in range(2000)))
+    assert isinstance(tokenizer._span_encoder.encoder, Fastokens if merges_digits else Gigatoken)
+    assert tokenizer.texts_served > 1980
 
 
 def test_a_byte_without_a_token_goes_to_the_reference():

@@ -20,6 +20,7 @@ from nemo_sft.serving.embeddings import make_room_for
 from nemo_sft.serving.stops import id_list, stops_of
 from nemo_sft.templates.rendering import ChatTemplate, Templates, choose_templates, variables_of
 from nemo_sft.tokenization.loading import declared, layers_of, load_tokenizer, loading
+from nemo_sft.tokenization.text_rules import restore_callers_rules
 
 # With no tokenizer to say which are tokens: any tag around a plain exchange, and those with bars wherever they stand.
 _TAG = re.compile(r"(?<!<)<[^<>\s]+>|\[/?[A-Z_]+\]")
@@ -38,6 +39,11 @@ def make_chat_model(
 ) -> ChatModel:
     """Give a base model a chat template, the tokens that it needs, and its stop tokens. Both are changed in place.
 
+    It adds the chat model's tokens that the template writes. For a template given as a file or text, it adds the tags
+    around a plain exchange, and each `<|tag|>`. A template that writes `bos_token` or `eos_token` gets the base
+    model's own. The embeddings grow only if the tokens do not fit. A new or untrained row starts as the mean of the
+    tokens that spell it. Call this before adding adapters or sharding.
+
     >>> base, lender = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"
     >>> model, tokenizer, token_ids = make_chat_model(base, base, lender)
     >>> tokenizer.eos_token
@@ -51,6 +57,7 @@ def make_chat_model(
 
     Returns:
         The model, the tokenizer, and the ids of the template's tokens. The trainers' adapters train those too.
+        In any other loop, pass the ids to the `LoraConfig` as `trainable_token_indices`.
     """
     tokenizer = load_tokenizer(tokenizer)
     inner = layers_of(tokenizer)[-1]
@@ -80,6 +87,7 @@ def make_chat_model(
         )
     wanted |= {text: _token(text) for text in endings if text not in wanted}
 
+    restore_callers_rules(inner)
     # Split after the first character, which spells out even a token that the tokenizer has.
     spellings = {text: _ids(inner, text[:1]) + _ids(inner, text[1:]) for text in wanted}
     known = len(inner)

@@ -52,7 +52,9 @@ def has_frozen_embeddings(model: nn.Module) -> bool:
 def mark_unlearned_tokens(model: nn.Module, data: object, *, on_all_ranks: bool) -> None:
     """Mark the data's tokens that the model never learned as new, so that adapters train their rows.
 
-    `data` is a plan or a dataset of token ids.
+    A token counts if its row is almost zero, the mean or another token's row, or was added after loading. `data` is a
+    plan or a dataset of token ids. A stream, or a dataset that has no index, is judged by a sample. An iterable
+    dataset is not read, so its tokens must come from `make_chat_model`.
     """
     count = embedding_count(model) or 0
     is_used = np.zeros(count, bool)

@@ -1,8 +1,6 @@
 """A saved model's folder: the weights, and the files that decide how the model is prompted and where it stops."""
 
-import copy
 import json
-import shutil
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -21,8 +19,8 @@ from nemo_sft.pipeline.pipeline import Pipeline
 from nemo_sft.pipeline.serving_needs import ServingNeeds
 from nemo_sft.serving.merging import merging_problem
 from nemo_sft.serving.stops import id_list, stops_of, stored_settings, stored_stops, stored_vocabulary, trained_stops
+from nemo_sft.serving.tokenizer_files import own_templates, write_tokenizer
 from nemo_sft.serving.training_data import TrainingData
-from nemo_sft.templates.rendering import choose_templates
 from nemo_sft.tokenization.loading import LoadError, declared, layers_of, load_tokenizer
 
 # `apply_chat_template` always passes these, as None if it is not given them.
@@ -38,7 +36,8 @@ _PROCESSOR_FILES = (
 def write_serving_files(folder: Path, model: Any, tokenizer: Any, data: TrainingData, *, quiet: bool = False) -> None:
     """Add the tokenizer, template and stop ids to a folder of weights. Neither model nor tokenizer is changed.
 
-    Without a `tokenizer`, the one stored with the model is taken, if it could have made the data.
+    Without a `tokenizer`, the one stored with the model is taken, if it could have made the data. For token ids from
+    elsewhere, the tokenizer's own template is saved.
     """
     folder.mkdir(parents=True, exist_ok=True)
     tokenizer = _stored_tokenizer(model) if tokenizer is None else tokenizer
@@ -50,7 +49,7 @@ def write_serving_files(folder: Path, model: Any, tokenizer: Any, data: Training
             needs = [Pipeline(tokenizer, Options()).serving_needs]
     templates = served_templates(needs, declared(tokenizer, "special_tokens_map") or {} if savable else {})
     if savable:
-        _write_tokenizer(folder, tokenizer, templates)
+        write_tokenizer(folder, tokenizer, templates, needs)
     elif "default" in templates:
         (folder / "chat_template.jinja").write_text(templates["default"], "utf-8")
     if has_towers(model) and not (savable and isinstance(tokenizer, ProcessorMixin)):
@@ -107,20 +106,6 @@ def _has_tokens(tokenizer: Any, data: TrainingData) -> bool:
     )
 
 
-def _own_templates(tokenizer: Any) -> Mapping[str, str]:
-    return choose_templates(declared(tokenizer, "chat_template"), None)
-
-
-def _write_tokenizer(folder: Path, tokenizer: Any, templates: dict[str, str]) -> None:
-    if templates and templates != _own_templates(tokenizer):
-        tokenizer = copy.deepcopy(tokenizer)
-        for layer in layers_of(tokenizer):
-            layer.chat_template = templates["default"] if set(templates) == {"default"} else templates
-        # Trainer has saved the tokenizer's own, of which one named "tool_use" would be chosen over the default.
-        shutil.rmtree(folder / "additional_chat_templates", ignore_errors=True)
-    tokenizer.save_pretrained(folder)
-
-
 def _copy_processor(folder: Path, model: Any, *, has_template: bool) -> None:
     """Copy the settings of the processor that is stored with the model. Loading it could need torchvision."""
     revision = getattr(model.config, "_commit_hash", None)
@@ -159,7 +144,7 @@ def _adapter_problems(
 ) -> Iterator[str]:
     base = stored_stops(getattr(model, "name_or_path", None))
     stops = (stops_of(model) or ()) if base is None else base
-    own = templates if tokenizer is None else _own_templates(tokenizer)
+    own = templates if tokenizer is None else own_templates(tokenizer)
     if stored_vocabulary(getattr(model, "name_or_path", None)) not in (None, embedding_count(model)):
         yield (
             f"The adapter in {folder} has tokens of its own, which `pipeline` cannot load onto its base model. Save "

@@ -20,7 +20,11 @@ def merging_problem(model: nn.Module) -> str | None:
 
 
 def merged(model: Any) -> Any:
-    """A copy of the model on the host with its adapters merged in, so that the model itself can train on."""
+    """A copy of the model on the host with its adapters merged in, so that the model itself can train on.
+
+    Quantised weights are merged as the floats on which the adapters were trained, and the sum is not rounded again.
+    This is tested with bitsandbytes on a CPU, and with no other library.
+    """
     with torch.no_grad():
         dtype = next(weight.dtype for weight in model.parameters() if not is_quantised(weight))
         layers = dequantised_layers(model, dtype)

@@ -23,6 +23,7 @@ from nemo_sft.serving.merging import merging_problem
 from nemo_sft.serving.stops import embeddings_problem, split_stop_problems, stops_of, trained_stops
 from nemo_sft.store.description import description_of
 from nemo_sft.store.stored import StoredTable
+from nemo_sft.tokenization.text_rules import departs_from_own_rules
 
 
 class TrainingData(NamedTuple):
@@ -82,11 +83,23 @@ class TrainingData(NamedTuple):
         for problem in (
             *split_stop_problems(self.needs),
             self._mixed_templates(saver),
+            self._rebuilt_rules(model),
             frozen_new_tokens(model),
             merging,
         ):
             if problem:
                 warnings.warn(problem, stacklevel=3)
+
+    def _rebuilt_rules(self, model: nn.Module) -> str | None:
+        name = getattr(model, "name_or_path", "")
+        if not any(each.text_rules and departs_from_own_rules(each.text_rules, name) for each in self.needs):
+            return None
+        return (
+            f"The training data was tokenised by other rules than those in the tokenizer.json of {name}, as happens "
+            "with AutoTokenizer in transformers 5. The saved folder gives the trained ids in transformers and "
+            "`tokenizers`, but llama.cpp splits some text otherwise. To serve with it, start a run whose data is "
+            f"prepared with the tokenizer's name, {name!r}, in place of the object."
+        )
 
     def _mixed_templates(self, saver: str) -> str | None:
         written = [(name, each) for name, needs in self.needs_by_source.items() for each in needs if each.templates]

@@ -116,7 +116,7 @@ def test_a_processors_own_template_does_not_hide_the_trained_one(tmp_path):
         Path(name, file).write_text(json.dumps({"chat_template": FOREIGN}))
     lightning(name, None, steps=1).save_pretrained(tmp_path / "saved")
     holders = [file.name for file in (tmp_path / "saved").glob("*.j*") if "messages" in file.read_text()]
-    assert holders == ["chat_template.jinja"]
+    assert sorted(holders) == ["chat_template.jinja", "tokenizer_config.json"]
 
 
 def on_two_ranks(folder):

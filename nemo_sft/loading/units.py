@@ -82,7 +82,7 @@ class Units:
         return Schedule(lengths, rules).fingerprint
 
     @staticmethod
-    def step_keys(step: Step) -> dict[str, int]:
+    def step_keys(step: Step, replicas: int) -> dict[str, int]:
         """The keys that each batch of a step has beside the layout's."""
         return {}
 
@@ -125,8 +125,9 @@ class Pairs(Units):
         return RowSpan(self.examples, Packs(_sides(pairs), 2 * offsets), 0)
 
     @staticmethod
-    def step_keys(step: Step) -> dict[str, int]:
-        return {PAIRS_IN_STEP: step.examples // 2}
+    def step_keys(step: Step, replicas: int) -> dict[str, int]:
+        """A pair counts on each process that has it, so a loss that is scaled by the world's size stays right."""
+        return {PAIRS_IN_STEP: step.examples // 2 * replicas}
 
 
 class TreeUnits(Units):
@@ -142,7 +143,7 @@ class TreeUnits(Units):
         if self._rules.share_prefixes is True:
             return SortedExamples.of(self._prefix_order(None), paths, targets)
         # Only the examples of rows that have several need to be read.
-        rows = _first_of_row(self.examples.origins_of(numbers))
+        rows = first_of_row(self.examples.origins_of(numbers))
         has_others = np.bincount(rows)[rows] > 1
         order = PrefixOrder(numbers[~has_others], np.zeros(len(numbers) - has_others.sum(), np.int32))
         if len(chosen := numbers[has_others]):
@@ -223,7 +224,7 @@ def unit_type(rules: PackingRules, *, pairs: bool = False) -> type[Units]:
     return Pairs if pairs else Units
 
 
-def _first_of_row(origins: Origins) -> np.ndarray:
+def first_of_row(origins: Origins) -> np.ndarray:
     """For each example, the number of the first that was made of the same row."""
     source, row, _ = origins.places.T
     keys = np.where(row < 0, -1 - np.arange(len(row)), row * len(origins.names) + source)

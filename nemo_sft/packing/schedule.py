@@ -20,6 +20,7 @@ _PLANNING_ATTEMPTS = 4
 # Between two powers of two there are 2 ** this many padded widths: little padding, and few shapes for a GPU to plan.
 _WIDTH_BITS = 3
 _LEAST_WIDTH_STEP = 8
+_LEAST_SHARE = 1e-200
 
 Packing: TypeAlias = bool | Literal["first_fit", "by_length"]
 Sharing: TypeAlias = bool | Literal["rows"]
@@ -79,9 +80,24 @@ class Geometry(NamedTuple):
     rank: int = 0
     world_size: int = 1
     accumulation: int = 1
+    # The processes that each rank stands for. Under sequence or tensor parallelism, a group gets the same batches.
+    replicas: int = 1
+
+    @classmethod
+    def in_groups(cls, process: int, processes: int, replicas: int, accumulation: int = 1) -> "Geometry":
+        """That of a process, where each `replicas` consecutive ones are a rank."""
+        return cls(process // replicas, max(processes // replicas, 1), accumulation, replicas)
 
     def step_rows(self, batch_size: int) -> int:
         return self.world_size * self.accumulation * batch_size
+
+
+def normalised(weights: Sequence[float] | np.ndarray) -> np.ndarray:
+    """Shares that sum to 1. None is so small that a size divided by it would overflow."""
+    values = np.asarray(weights, float)
+    # Scaling by a power of two is exact, and keeps the sum finite.
+    values = np.ldexp(values, -np.frexp(values.max())[1])
+    return np.maximum(values / values.sum(), _LEAST_SHARE)
 
 
 def draw_counts(sizes: Sequence[int], weights: Sequence[float], total: int | None) -> list[int]:
@@ -89,7 +105,7 @@ def draw_counts(sizes: Sequence[int], weights: Sequence[float], total: int | Non
 
     With no `total`, the epoch is just long enough to hold every example of every source.
     """
-    shares = np.asarray(weights, float) / np.sum(weights)
+    shares = normalised(weights)
     if total is None:
         wanted = np.rint(shares * np.max(np.asarray(sizes) / shares))
         return [int(count) for count in wanted]
@@ -231,7 +247,7 @@ def deal(
     A step is a run of consecutive rows, whatever the geometry. The first `skip` places of the first step are taken
     by rows trained earlier, which `packs` leaves out. Without `costs` for the rows, their attention is what differs.
     """
-    rank, world_size, _ = geometry
+    rank, world_size, *_ = geometry
     batch_size, count = rules.batch_size, len(packs.offsets) - 1
     step_rows = geometry.step_rows(batch_size)
     places = np.full(-(-(skip + count) // step_rows) * step_rows, -1)

@@ -14,6 +14,7 @@ from torch.utils.data import IterableDataset, Subset
 from nemo_sft.batching.layouts import BatchView
 from nemo_sft.batching.layouts.huggingface import WEIGHTED_LABELS
 from nemo_sft.core.errors import SFTDataError
+from nemo_sft.loading.interleaving import MixedPlan
 from nemo_sft.loading.plans import StreamPlan, TablePlan
 from nemo_sft.modeling.models import embedding_count, has_frozen_rows, mark_new_tokens, token_layers
 from nemo_sft.modeling.terms import host_copy
@@ -95,6 +96,9 @@ def _gathered(weight: Tensor) -> AbstractContextManager:
 
 
 def _ids_in(data: Any) -> Iterator[np.ndarray]:
+    if isinstance(data, MixedPlan):
+        each_source = (_ids_in_stream(own) if isinstance(own, Stream) else _ids_in_table(own) for own in data.contents)
+        return (ids for source in each_source for ids in source)
     if isinstance(data, TablePlan):
         return _ids_in_table(data.examples)
     if (stream := data.stream if isinstance(data, StreamPlan) else stream_of(data)) is not None:

@@ -120,6 +120,11 @@ class DataFile(ABC):
                 content = io.TextIOWrapper(content, encoding, errors="surrogateescape")
             yield content, raw
 
+    def bytes_at(self, start: int, size: int) -> bytes:
+        with self.open() as (content, _):
+            content.seek(start)
+            return content.read(size)
+
     def head(self) -> bytes:
         with self.open() as (content, _):
             return content.read(HEAD_BYTES)

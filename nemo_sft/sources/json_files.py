@@ -97,7 +97,8 @@ def line_blocks(file: DataFile, head: bytes, encoding: str, scale: int) -> Itera
         while data := _read_whole_lines(content, size):
             are_rows = [bool(each.lstrip(_BLANK)) for each in io.BytesIO(data)]
             read = partial(_read_range, file, start, len(data), line) if in_place else partial(_parse_lines, data, line)
-            yield Block(raw.tell() - start, sum(are_rows), read)
+            stored = partial(_stored_lines, file, start, len(data), line) if in_place else None
+            yield Block(raw.tell() - start, sum(are_rows), read, stored)
             line, start = line + len(are_rows), raw.tell()
 
 
@@ -109,12 +110,14 @@ def _read_whole_lines(content: IO[Any], size: int) -> bytes:
     return data if isinstance(data, bytes) else data.encode(errors="surrogateescape")
 
 
-def _read_range(file: DataFile, start: int, size: int, first_line: int) -> NumberedRows:
-    with file.open() as (content, _):
-        content.seek(start)
-        data = content.read(size)
+def _stored_lines(file: DataFile, start: int, size: int, first_line: int) -> tuple[bytes, int]:
+    data = file.bytes_at(start, size)
     file.require_unchanged()
-    return _parse_lines(data, first_line)
+    return data, first_line
+
+
+def _read_range(file: DataFile, start: int, size: int, first_line: int) -> NumberedRows:
+    return _parse_lines(*_stored_lines(file, start, size, first_line))
 
 
 def _parse_lines(data: bytes, first_line: int) -> NumberedRows:

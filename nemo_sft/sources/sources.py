@@ -95,6 +95,11 @@ class Chunk:
     def row_count(self) -> int:
         return len(self._wanted)
 
+    def content(self) -> object:
+        """A value that stands for the rows and their places in the part, and takes no parsing to get."""
+        block = self._block
+        return self._first_row, self._wanted, block.read if block.stored is None else block.stored()
+
     def rows(self) -> Iterator[tuple[Origin, Mapping[str, Any] | RowError]]:
         rows = enumerate(self._block.read(), self._first_row)
         for index, (line, row) in islice(rows, self._wanted.start, self._wanted.stop):

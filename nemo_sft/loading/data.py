@@ -20,6 +20,7 @@ from nemo_sft.loading.mixture import Mixture, SourceShare, SourceSpec, as_source
 from nemo_sft.loading.plans import Plan, SourcesPlan, StreamPlan, TablePlan
 from nemo_sft.loading.position import History
 from nemo_sft.loading.preparing import Adapter, Preparation, PreparedSource, SplitSource, refusal
+from nemo_sft.loading.run_tokenizer import RunTokenizer
 from nemo_sft.loading.units import unit_type
 from nemo_sft.packing.schedule import Geometry, Packing, PackingRules, Sharing
 from nemo_sft.packing.trees import DEFAULT_GROUP_SIZE
@@ -133,7 +134,8 @@ class RunData:
         self._packing = True if packing is None and (share_prefixes or max_segments or shared) else _plain(packing)
         self._sharing = _plain(share_prefixes)
         self._buffer_size, self._eval_packing = require_count("buffer_size", buffer_size), eval_packing
-        self._tokenizer, self._adapter, self._takes_pairs = tokenizer, adapter, takes_pairs
+        self._tokenizer = RunTokenizer(tokenizer, self._trains_on_ids)
+        self._adapter, self._takes_pairs = adapter, takes_pairs
         self._options, self._holdout = options, holdout
         # The fingerprints of each evaluated and trained examples that were compared.
         self._compared: set[tuple[str, ...]] = set()
@@ -357,8 +359,17 @@ class RunData:
 
     def resume_form(self, split: Split, loop: Loop, state: Mapping[str, Any]) -> None:
         """Give a split the form that a state records, wherever the user has left the choice open."""
+        self._tokenizer.resume(state, lambda: self.plan(split, loop), lambda: self._forget_rows(split))
         facts = self.facts(split, quiet=loop.quiet)
         split.take_form(facts.resumed_form(split.form or facts.plain_form, state.get("settings", {})))
+
+    def _trains_on_ids(self) -> bool:
+        sources = (source for split in self.splits if split.training for source in self._sources(split).values())
+        return any(source._holds_tokens(look=True) for source in sources)
+
+    def _forget_rows(self, resumed: Split) -> None:
+        for split in (resumed, *self.splits):
+            split.prepared, split.sides, split.division, split.facts, split.plan = {}, {}, None, None, None
 
     def drop_saved_state(self) -> None:
         self.saved_state = None

@@ -21,6 +21,10 @@ UNRECORDED_BUFFER = -1
 # The last version whose rows were prepared with these defaults.
 LAST_OF_EARLIER_DEFAULTS = 2
 _EARLIER_DEFAULTS = {"history": "template", "overflow": "truncate", "special_tokens_in_text": "escape"}
+_REBUILT_TOKENIZER = (
+    "\n  That release also kept a tokenizer as transformers 5 rebuilds it. If you resume a loader or dataset of your "
+    'own, run AutoTokenizer.from_pretrained(name).save_pretrained("earlier"), and give that folder as the tokenizer.'
+)
 
 
 class Position(NamedTuple):
@@ -292,4 +296,6 @@ def advice_on_defaults(reports: Sequence[Report], files: Iterable[str], *, shift
     return (
         "The checkpoint is from a release of nemo_sft with other defaults. For the same rows, add those of these "
         f"options that you have not set, where the data is prepared: {', '.join(needed)}."
+        + _REBUILT_TOKENIZER
+        * has_text
     )

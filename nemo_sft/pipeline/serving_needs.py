@@ -20,6 +20,8 @@ class ServingNeeds(NamedTuple):
     # The tokens that end replies, by their text; and the endings that are not one token.
     stop_ids: dict[str, int]
     split_stops: list[str]
+    # How the rows' text was normalised and split. Earlier releases did not record it.
+    text_rules: dict[str, Any] | None = None
 
     @classmethod
     def of(
@@ -37,12 +39,14 @@ class ServingNeeds(NamedTuple):
         split = [text for text in stop_texts if text not in stops]
         if (eos := tokenizer.vocabulary.eos_id) is not None and eos not in stops.values():
             stops[next((text for text, token in added.items() if token.id == eos), None) or f"id {eos}"] = eos
-        return cls(dict(templates), recorded, sorted(kwargs.keys() - recorded.keys()), stops, split)
+        return cls(
+            dict(templates), recorded, sorted(kwargs.keys() - recorded.keys()), stops, split, tokenizer.text_rules
+        )
 
     def trained_in(self, examples: Examples, *, with_template: bool) -> "ServingNeeds":
         """The part of this that the examples bear out."""
         stops = {text: id_ for text, id_ in self.stop_ids.items() if examples.weights[examples.ids == id_].any()}
-        return self._replace(stop_ids=stops) if with_template else ServingNeeds({}, {}, [], stops, [])
+        return self._replace(stop_ids=stops) if with_template else ServingNeeds({}, {}, [], stops, [], self.text_rules)
 
     def to_line(self) -> str:
         """For the description of a stream, which has no report to hold it."""
@@ -50,7 +54,7 @@ class ServingNeeds(NamedTuple):
 
     @classmethod
     def from_plain(cls, stored: Mapping[str, Any]) -> "ServingNeeds":
-        return cls(*(stored[name] for name in cls._fields))
+        return cls(*(stored[name] for name in cls._fields if name in stored))
 
     @classmethod
     def all_in(cls, description: str) -> list["ServingNeeds"]:
@@ -67,7 +71,11 @@ def merge_needs(needs: Iterable[ServingNeeds]) -> list[ServingNeeds]:
         else:
             known = merged[alike]
             split = list(dict.fromkeys([*known.split_stops, *each.split_stops]))
-            merged[alike] = known._replace(stop_ids=known.stop_ids | each.stop_ids, split_stops=split)
+            merged[alike] = known._replace(
+                stop_ids=known.stop_ids | each.stop_ids,
+                split_stops=split,
+                text_rules=known.text_rules or each.text_rules,
+            )
     return merged
 
 

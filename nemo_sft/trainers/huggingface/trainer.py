@@ -354,6 +354,7 @@ class PackedTrainer(ReloadingTrainer):
             split.take_form(self._chosen_form)
             if self._checkpoint is not None and (self._checkpoint / _STATE_FILE).exists():
                 self._data.resume_form(split, loop, _read_state(self._checkpoint)["loader"])
+                self._training_data = TrainingData.of(split.given, split.prepared)  # The rows may have been made anew.
         # This is the last chance to change the parameters, before Trainer wraps the model and reads the checkpoint.
         if folder:
             self._take_architecture_of(Path(folder))

@@ -1,6 +1,15 @@
 """A message's content as a list of parts: OpenAI's parts, Anthropic's blocks, Gemini's and Bedrock's.
 
 To read a new kind of part, add a function to `_PARTS`.
+
+| Owner | Reasoning | Call | Result |
+| --- | --- | --- | --- |
+| OpenAI, LLaMA-Factory | `reasoning` | `tool_call` | a `tool` message |
+| Anthropic | `thinking` | `tool_use` | `tool_result` |
+| Gemini, also in snake case | `text` with `thought` | `functionCall` | `functionResponse` |
+| Bedrock Converse | `reasoningContent` | `toolUse` | `toolResult` |
+
+Whatever the order of its parts, a message is its reasoning, then its text, then its calls.
 """
 
 import json

@@ -1,4 +1,8 @@
-"""The table of formats, the choice of one by a row's columns, and the error for a row that fits none."""
+"""The table of formats, the choice of one by a row's columns, and the error for a row that fits none.
+
+`_ALIASES` has the other names of columns, such as `system_prompt` or Gemini's `systemInstruction` for `system`, and
+`reasoning_trace`, `thoughts`, `chain_of_thought`, `cot` and `complex_cot` for `reasoning`.
+"""
 
 import json
 import re

@@ -2,6 +2,9 @@
 
 An entry usually has a role. It may also be an item of OpenAI's Responses API, or a whole exchange such as
 `{"human": ..., "assistant": ...}`. To read a new kind of item, add a function to `_ITEMS`.
+
+The items are `message`, `reasoning` (its content, or else its summary), `function_call` and `function_call_output`.
+The roles `observation`, `function` and `ipython` are a tool's, and `gpt`, `model` and `bot` the assistant's.
 """
 
 import re

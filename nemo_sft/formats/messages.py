@@ -1,6 +1,10 @@
 """A list of messages in any spelling, read into `Message`s.
 
 Each entry is read alone. Then the entries that make one turn together, such as a text and its calls, are joined.
+
+Reasoning is read from `reasoning_content`, `reasoning` or `thinking`. Calls are read from `tool_calls` or
+`function_call`, and from `function_calls`, `toolCalls` or `calls` if those hold JSON calls. A `system` or
+`anthropic_version` column beside `messages` marks Anthropic's format.
 """
 
 from collections.abc import Mapping, Sequence

@@ -2,6 +2,10 @@
 
 `preference` is the format's reader, and reads the chosen side. `read_both_sides` reads the row once for each side, and
 then finds the prompt that the two have in common.
+
+The sides may also be called `chosen_messages` and `rejected_messages`, or `chosen_response` and `rejected_response`.
+If a context ends in a reply that is neither side, that reply is a prefill when it is flagged as one or stands in
+`prompt`, `question` or `input`. In `messages` or `conversations` it is otherwise refused as ambiguous.
 """
 
 import re

@@ -1,4 +1,9 @@
-"""Tool calls, tool definitions and the order of tool results, in every API's spelling."""
+"""Tool calls, tool definitions and the order of tool results, in every API's spelling.
+
+Definitions with Anthropic's `input_schema`, Gemini's `functionDeclarations`, Bedrock's `toolConfig` and the flat ones
+of Responses get OpenAI's shape. Gemini's built-in tools, Bedrock's `systemTool` and settings that force a tool are
+reported as unused. A call of OpenAI's `custom` tools is refused, since a template has no form for its free text.
+"""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence

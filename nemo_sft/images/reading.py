@@ -1,4 +1,14 @@
-"""The ways in which a row gives an image, and where each image of a column belongs in the messages."""
+"""The ways in which a row gives an image, and where each image of a column belongs in the messages.
+
+| Owner | Spelling |
+| --- | --- |
+| A column | `images`, `image`, `image_path(s)`, `image_file(s)`, `img`, `img_path`, `image_url(s)` |
+| transformers | `{"type": "image"}` with `path`, `image`, `url` or `base64`; with none, the column's next image |
+| OpenAI | A part of the type `image_url` or `input_image` |
+| Anthropic, Bedrock | An image part with a `source` |
+| Gemini | `inlineData` or `fileData` |
+| Ollama | `images` on a message |
+"""
 
 import base64
 import os

@@ -1,4 +1,16 @@
-"""Which files of a folder or glob are read, judged by their names, and what the user is told about the others."""
+"""Which files of a folder or glob are read, judged by their names, and what the user is told about the others.
+
+With the default split:
+
+| File | Read | Warning |
+| --- | --- | --- |
+| `train.jsonl`, or no split's name | yes | no |
+| Plainly another split: `test.jsonl`, `eval/a.csv`, `math_test.jsonl` beside `math_train.jsonl` | no | no |
+| Probably another: `unit_test_writing.jsonl`, `testset.jsonl`, `heldout.jsonl` | no | yes |
+| Possibly another: `unit_tests.jsonl`, `MathTest.jsonl`, `train/web_dev.jsonl` | yes | yes |
+| Data of a lesser or unknown kind: `.xlsx` or `.txt` beside `.jsonl`, `more.zip` | no | yes |
+| Hidden files, a README, a licence, scripts, and `.md` beside files of rows | no | no |
+"""
 
 import json
 import os

@@ -2,6 +2,9 @@
 
 JSON Lines is cut into blocks without being parsed, so that workers do the parsing. The other layouts have to be parsed
 here, a row at a time, to find where each row ends.
+
+A wrapper's rows are under `data`, `rows`, `records`, `examples`, `instances` or `items`. A frame that pandas wrote by
+`columns` or `index` can only be parsed whole, so the limit on one row bounds it.
 """
 
 import io

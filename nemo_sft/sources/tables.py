@@ -1,4 +1,8 @@
-"""Tables: CSV, TSV and Excel workbooks. The header may follow a title, and every cell becomes text."""
+"""Tables: CSV, TSV and Excel workbooks. The header may follow a title, and every cell becomes text.
+
+A workbook's number is the text that its format shows, with "." as the decimal point, and a date is in ISO form. A
+formula gives its saved value. Hidden rows are read, and a cell that a merged one covers is empty.
+"""
 
 import csv
 import io

@@ -34,3 +34,19 @@ def write_models(folder):
     for name, tokenizer in ((INSTRUCT, resources.tokenizer("smol")), (BASE, AutoTokenizer.from_pretrained(BASE))):
         tokenizer.save_pretrained(folder / name)
         smol_model().save_pretrained(folder / name)
+
+
+def write_qwen():
+    """Qwen3's tokenizer and a tiny model, in the working folder."""
+    tokenizer = resources.tokenizer("qwen3")
+    tokenizer.save_pretrained("Qwen/Qwen3-0.6B")
+    tiny_model(vocab_size=len(tokenizer), hidden_size=16, num_hidden_layers=1).save_pretrained("Qwen/Qwen3-0.6B")
+    return tokenizer
+
+
+def write_smolvlm():
+    """A tiny processor and model of its family, in the working folder."""
+    from tests.images import families
+
+    families.new_processor("idefics3").save_pretrained(families.SMOLVLM)
+    families.tiny_model("idefics3").save_pretrained(families.SMOLVLM)

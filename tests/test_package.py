@@ -66,11 +66,13 @@ def test_the_readme_runs_on_the_installed_package(from_wheel, tmp_path):
     outside = {"cwd": tmp_path, "env": {**os.environ, "PYTHONPATH": str(from_wheel), "PATH": path}}
     script = "\n".join([*snippets(README), "import nemo_sft; print(nemo_sft.__file__)"])
     assert run(sys.executable, "-c", script, **outside).splitlines()[-1].startswith(str(from_wheel))
-    shown = [
-        run(*(word.replace("nemo_sft/", f"{from_wheel}/nemo_sft/") for word in command), **outside)
-        for command in commands(README)
-    ]
-    assert "trained" in shown[0]
+    train, inspect, check = (
+        [word.replace("nemo_sft/", f"{from_wheel}/nemo_sft/") for word in command] for command in commands(README)
+    )
+    run(*train, "--max-steps", 1, **outside)
+    assert (tmp_path / "tuned/model.safetensors").exists()
+    assert "trained" in run(*inspect, **outside)
+    run(*check, **outside)
     assert (tmp_path / "report.html").stat().st_size > 1000
 
 

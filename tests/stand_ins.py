@@ -2,6 +2,7 @@
 
 import base64
 import json
+import os
 import shutil
 
 from nemo_sft import samples
@@ -38,10 +39,9 @@ def write_models(folder):
 
 def write_qwen():
     """Qwen3's tokenizer and a tiny model, in the working folder."""
-    tokenizer = resources.tokenizer("qwen3")
-    tokenizer.save_pretrained("Qwen/Qwen3-0.6B")
-    tiny_model(vocab_size=len(tokenizer), hidden_size=16, num_hidden_layers=1).save_pretrained("Qwen/Qwen3-0.6B")
-    return tokenizer
+    folder = shutil.copytree(resources.shared("tokenizers/qwen3"), "Qwen/Qwen3-0.6B", copy_function=shutil.copyfile)
+    os.chmod(folder, 0o755)
+    tiny_model(vocab_size=151_936, hidden_size=16, num_hidden_layers=1).save_pretrained(folder)
 
 
 def write_smolvlm():

@@ -69,8 +69,8 @@ def names(smol, models, tmp_path, monkeypatch):
 
 
 # The README runs against the installed package, in test_package.py. The guide to chats runs in cli/test_guide.py,
-# and the other two below.
-_APART = [GUIDES / name for name in ("chats.md", "reasoning.md", "images.md")]
+# that to several GPUs needs several processes, and the other two run below.
+_APART = [GUIDES / name for name in ("chats.md", "parallel.md", "reasoning.md", "images.md")]
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if (snippets(p) or commands(p)) and p not in _APART], ids=label)
@@ -81,9 +81,10 @@ def test_examples_run(page, names):
 
 @pytest.mark.usefixtures("names")
 def test_the_guide_to_reasoning_trains_every_thought_once():
-    tokenizer = stand_ins.write_qwen()
-    follow(GUIDES / "reasoning.md", {})
-    rows = nemo_sft.make_sft_dataset("traces.jsonl", "distilled", limit=1)
+    stand_ins.write_qwen()
+    follow(GUIDES / "reasoning.md", made := {})
+    tokenizer = made["trainer"].processing_class
+    rows = nemo_sft.make_sft_dataset("traces.jsonl", tokenizer, limit=1)
     trained = tokenizer.decode([target for labels in rows["labels"] for target in labels if target != -100])
     assert len(rows) == 2
     assert re.findall(r"<think>\s*(.*?)\s*</think>", trained) == [

@@ -1,6 +1,6 @@
 """Train LoRA adapters on preference pairs with DPO. The reference is the same model with its adapters switched off.
 
---data takes rows with a chosen and a rejected side, in any format of docs/preferences.md.
+--data takes rows with a chosen and a rejected side, in any format of docs/formats.md.
 """
 
 import argparse

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import os
 import shutil
 
 from nemo_sft import samples
@@ -34,3 +35,18 @@ def write_models(folder):
     for name, tokenizer in ((INSTRUCT, resources.tokenizer("smol")), (BASE, AutoTokenizer.from_pretrained(BASE))):
         tokenizer.save_pretrained(folder / name)
         smol_model().save_pretrained(folder / name)
+
+
+def write_qwen():
+    """Qwen3's tokenizer and a tiny model, in the working folder."""
+    folder = shutil.copytree(resources.shared("tokenizers/qwen3"), "Qwen/Qwen3-0.6B", copy_function=shutil.copyfile)
+    os.chmod(folder, 0o755)
+    tiny_model(vocab_size=151_936, hidden_size=16, num_hidden_layers=1).save_pretrained(folder)
+
+
+def write_smolvlm():
+    """A tiny processor and model of its family, in the working folder."""
+    from tests.images import families
+
+    families.new_processor("idefics3").save_pretrained(families.SMOLVLM)
+    families.tiny_model("idefics3").save_pretrained(families.SMOLVLM)

@@ -29,7 +29,7 @@ def unsupported_release(library: str, observed: str) -> RuntimeError:
     """The error for a hook or counter of `library` that had no effect, after which training would be wrong."""
     return RuntimeError(
         f"Stopping, because training would not be exact with {library} {version(library)}: {observed}. Unless your own "
-        f"code changes the training loop, install a release of {library} that docs/versions.md lists as tested."
+        f"code changes the training loop, install a release of {library} that docs/tested.md lists as tested."
     )
 
 

@@ -32,7 +32,7 @@ _TEXT_OPTIONS = ("preprocessing", "loss_on", "special_tokens_in_text", "history"
 
 @dataclass(frozen=True, kw_only=True)
 class PromptCompletionSFTPreprocessingConfig:
-    """How to make `[BOS] prompt [SEP] completion [EOS]` from a row. docs/migrating.md describes each field.
+    """How to make `[BOS] prompt [SEP] completion [EOS]` from a row. docs/frameworks.md describes each field.
 
     >>> config = PromptCompletionSFTPreprocessingConfig(prompt_column="q", completion_column="a", separator=" ")
     >>> dataset = make_sft_dataset([{"q": "The capital of Peru is", "a": "Lima"}], tokenizer, preprocessing=config)

@@ -177,7 +177,8 @@ class MixedPlan(BufferedPlan):
                 yield from whole
                 return
             own = exchange and exchange._replace(stream=index, lap=f"{epoch}.{lap}")
-            kept, total = [], math.inf if first else 0
+            kept: list[Any] = []
+            total = math.inf if first else 0
             for number, (examples, *_) in enumerate(source.chunks(first, own, quiet=lap > 0), first):
                 if len(examples):
                     origins = with_source_name(name, examples.origins_of(np.arange(len(examples))))

@@ -118,8 +118,8 @@ class SampleReplies(Callback):
         if trainer.sanity_checking or module is not self._module:
             return
         with trainer.precision_plugin.forward_context():
-            root = trainer.strategy.model or module
-            replies = self._sampler.replies(self._module.model, root, trainer.precision_plugin.convert_input)
+            root, model = trainer.strategy.model or module, module.get_submodule("model")
+            replies = self._sampler.replies(model, root, trainer.precision_plugin.convert_input)
         if trainer.is_global_zero:
             show(replies, trainer.global_step)
             for logger in trainer.loggers:

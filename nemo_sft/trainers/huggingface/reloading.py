@@ -1,4 +1,4 @@
-"""What a Trainer must do to read the checkpoints of multimodal models, and of others whose weights are renamed."""
+"""What a Trainer must do to write all of a sharded model's weights, and to read back those that were renamed."""
 
 import json
 from collections.abc import Callable
@@ -10,12 +10,15 @@ from torch import nn
 from transformers import Trainer
 
 from nemo_sft.core.errors import OptionError
-from nemo_sft.modeling.models import core_model
+from nemo_sft.modeling.models import core_model, is_sharded
 from nemo_sft.modeling.towers import are_of_text_alone, has_towers, media_parts, towers_thawed
+from nemo_sft.serving.folder import gathered_state, has_adapters, require_mergeable
+from nemo_sft.serving.merging import merged
+from nemo_sft.serving.unsharding import merged_from
 
 
 class ReloadingTrainer(Trainer):
-    """The part of `PackedTrainer` that keeps towers frozen, and loads all of a checkpoint's weights."""
+    """The part of `PackedTrainer` that keeps towers frozen, and saves and loads all of a model's weights."""
 
     model: Any
     # Loads the model anew, as its language model alone. None unless it was given by name.
@@ -24,6 +27,35 @@ class ReloadingTrainer(Trainer):
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         with towers_thawed(self.model):
             return super().create_optimizer(*args, **kwargs)
+
+    def _save_weights(self, folder: Path, *, merge: bool, is_checkpoint: bool) -> Any:
+        """Every rank must call. Returns the model that was written, on the ranks that write."""
+        model, writes = self.accelerator.unwrap_model(self.model, keep_torch_compile=False), self.args.should_save
+        if merge := merge and has_adapters(model):
+            require_mergeable(self.model)
+        # A checkpoint has the engine's own files.
+        gathers = is_sharded(self.model) and (merge or not (is_checkpoint or self._gathers_to_save()))
+        state = gathered_state(getattr(self.model, "_orig_mod", self.model), keep=writes) if gathers else None
+        # FSDP gives the weights to the first rank alone, even with save_on_each_node.
+        writes = writes and state != {}
+        if merge and writes:
+            model = merged(model) if state is None else merged_from(model, state)
+            model.save_pretrained(folder)
+        elif state is not None and writes:
+            self._save(str(folder), state_dict=state)
+        elif not merge and state is None:
+            # As an internal call, it pushes nothing before the folder is whole.
+            super().save_model(str(folder), _internal_call=True)
+        return model
+
+    def _gathers_to_save(self) -> bool:
+        """Whether Trainer itself would write a sharded model's weights. With the engines' defaults it writes none."""
+        if self.is_fsdp_enabled:
+            return "FULL_STATE_DICT" in str(self.accelerator.state.fsdp_plugin.state_dict_type)
+        if not self.is_deepspeed_enabled:
+            return True
+        engine = self.deepspeed
+        return engine is not None and (has_adapters(self.model) or engine.zero_gather_16bit_weights_on_model_save())
 
     def _take_architecture_of(self, checkpoint: Path) -> None:
         """A run that began on the language model alone goes on with that."""

@@ -43,6 +43,7 @@ from nemo_sft.serving.folder import (
 )
 from nemo_sft.serving.merging import merged
 from nemo_sft.serving.training_data import TrainingData
+from nemo_sft.serving.unsharding import merged_from
 from nemo_sft.tokenization.loading import TokenizerLike, layers_of, load_tokenizer
 from nemo_sft.trainers.tower import TowerSetting, prepare_for_images
 
@@ -165,7 +166,8 @@ class SavingModule(LightningModule):
         writes = dist.get_rank() == 0 if grouped else self._trainer is None or self.trainer.is_global_zero
         state = self._gathered_weights(keep=writes) if is_sharded(self) else None
         if writes:
-            model = merged(model) if merge else model
+            if merge:
+                model, state = merged(model) if state is None else merged_from(model, state), None
             model.save_pretrained(folder, state_dict=state)
             write_serving_files(folder, model, tokenizer, data)
 

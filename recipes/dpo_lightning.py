@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from lightning import Trainer, seed_everything
+from lightning.pytorch.strategies import DeepSpeedStrategy
 from torch.nn.functional import logsigmoid
 from transformers import AutoTokenizer
 
@@ -53,6 +54,8 @@ class DPOModule(SFTModule):
             self.log("pack_loss", losses.mean(), prog_bar=True, batch_size=len(losses))
         # Packs hold unequal numbers of pairs. This undoes Lightning's mean over batches, for one over the step's pairs.
         scale = self.trainer.world_size * self.trainer.accumulate_grad_batches / batch["pairs_in_step"]
+        if isinstance(self.trainer.strategy, DeepSpeedStrategy):  # It takes that mean a second time.
+            scale = scale * self.trainer.accumulate_grad_batches
         return losses.sum() * scale
 
     def validation_step(self, batch: dict[str, Any], batch_idx: int, dataloader_idx: int = 0) -> None:

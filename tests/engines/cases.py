@@ -12,7 +12,10 @@ RANK = int(os.environ.get("RANK", 0))
 
 
 def play(cases):
-    """On each rank: call those of `cases(part)` whose names hold one of the words in $CASES, each with a folder."""
+    """Run on each rank: calls each of `cases(part)` with a folder of its own, and returns the launch's folder.
+
+    `CASES=lora,dpo` in the environment selects the cases whose names hold one of these words.
+    """
     part, folder, results = sys.argv[1], Path(sys.argv[2]), {}
     for name, case in cases(part).items():
         if any(word in name for word in os.environ.get("CASES", "").split(",")):
@@ -23,6 +26,7 @@ def play(cases):
                 results[name] = {"failure": traceback.format_exc()}
                 print(results[name]["failure"], flush=True)
             torch.save(results, folder / f"{part}-{RANK}.pt")
+    return folder
 
 
 def results_of(ranks, name):

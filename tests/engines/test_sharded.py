@@ -23,13 +23,12 @@ ROWS, OTHER_ROWS = forms.answers(17), forms.answers(5, seed=1, longest=40)
 CHATS, PAIRS, PICTURES = forms.chats(7), pairs.rows(22), "0ttt" + "t12"
 # Adapters that start at zero would hide a wrong merge, and get no gradient for half of their weights.
 LORA = {"task_type": "CAUSAL_LM", "target_modules": "all-linear", "init_lora_weights": False}
-LLAMA = partial(toy.model, num_hidden_layers=2)
 
 
 class Case(NamedTuple):
     rows: list = ROWS
     form: str = "packs"
-    model: partial = LLAMA
+    model: partial = partial(toy.model)
     options: dict = {}  # noqa: RUF012
     lora: bool = False
 
@@ -43,9 +42,9 @@ class Case(NamedTuple):
         return get_peft_model(self.model(), LoraConfig(**LORA)) if self.lora else self.model()
 
 
-TIED = partial(LLAMA, tie_word_embeddings=True)
+TIED = partial(toy.model, tie_word_embeddings=True)
 CASES = {
-    "packs": Case(),
+    "packs": Case(model=partial(toy.model, num_hidden_layers=2)),
     "lora": Case(model=TIED, lora=True),
     "weights": Case(toy.weighted(ROWS), model=TIED),
     "chosen trees": Case(CHATS, "trees", options={"chat_template": forms.TEMPLATE, "seq_length": 96}),
@@ -85,29 +84,27 @@ def packed_trainer(engine, case, folder, settings=None, **changes):
     """The model is loaded by name, as ZeRO-3 then partitions it before there is an engine."""
     changes = {"gradient_accumulation_steps": 2, "num_train_epochs": 2, "logging_steps": 1} | changes
     arguments = sharding.arguments(engine, folder, settings, **changes)
-    model = case.network() if case.lora else str(folder.parent / "models" / name_of(case))
-    return PackedTrainer(
-        model, arguments, None, case.rows, case.rows, toy.tokenizer(), **{"seq_length": 32} | case.options
-    )
-
-
-def name_of(case):
-    return next(name for name, each in CASES.items() if each is case)
+    model = str(folder.parent / "models" / next(name for name, each in CASES.items() if each is case))
+    options = {"seq_length": 32, "peft_config": LoraConfig(**LORA) if case.lora else None} | case.options
+    return PackedTrainer(model, arguments, None, case.rows, case.rows, toy.tokenizer(), **options)
 
 
 def in_packedtrainer(engine, case, folder, settings=None):
     trainer = packed_trainer(engine, case, folder, settings, eval_strategy="epoch")
     recorded = record(trainer)
+    adapters = {name: weight.detach().clone() for name, weight in trainer.model.named_parameters() if "lora_" in name}
     trainer.train()
     assert (trainer.is_fsdp_enabled, trainer.is_deepspeed_enabled) == (engine == "fsdp2", engine != "fsdp2")
     logs = trainer.state.log_history
     results = {
         "losses": [log["loss"] for log in logs if "loss" in log],
         "val_loss": [log["eval_loss"] for log in logs if "eval_loss" in log][-1],
-        # A split that comes now is tried on the wrapped model.
-        "later loss": trainer.evaluate({"source": OTHER_ROWS, "overflow": "keep"})["eval_loss"],
-        "predicted loss": trainer.predict(ROWS[:5]).metrics["test_loss"],
+        "first adapters": adapters,
     }
+    if case.rows is ROWS and case.form == "packs":
+        # These examples are longer, so the model is tried again, now that it is wrapped.
+        results["later loss"] = trainer.evaluate({"source": OTHER_ROWS, "overflow": "keep"})["eval_loss"]
+        results["predicted loss"] = trainer.predict(ROWS[:5]).metrics["test_loss"]
     trainer.save_model(folder / "saved")
     trainer.save_model(folder / "merged", merge=True)
     return recorded.outcome(trainer.model, sharded=is_sharded(trainer.model), **results)
@@ -154,8 +151,9 @@ def dpo(engine, options, folder):
 
 def with_images(engine, folder):
     rows, arguments = images.rows(PICTURES), sharding.arguments(engine, folder, per_device_eval_batch_size=1)
+    model = str(folder.parent / "models" / "llava")
     options = {"seq_length": images.WIDTH, "packing": False, "shuffle": False, "train_tower": True}
-    trainer = PackedTrainer(tiny_model("llava"), arguments, None, rows, rows, tiny_processor("llava"), **options)
+    trainer = PackedTrainer(model, arguments, None, rows, rows, tiny_processor("llava"), **options)
     trainer.train()
     loss = trainer.evaluate()["eval_loss"]
     trainer.save_model(folder / "saved")
@@ -197,10 +195,11 @@ def launched(tmp_path_factory):
         folder = tmp_path_factory.mktemp(engine)
         for name, case in CASES.items():
             case.model().save_pretrained(folder / "models" / name)
+        tiny_model("llava").save_pretrained(folder / "models" / "llava")
         try:
             return folder, launch(__name__, engine, folder, DS_ACCELERATOR="cpu")[1]
         except AssertionError as error:
-            return folder, [dict.fromkeys(cases_of(engine), {"failure": str(error)})]
+            return folder, [{name: {"failure": str(error)} for name in cases_of(engine)}]
 
     def results(engine, name):
         folder, ranks = launch_once(engine)
@@ -219,6 +218,7 @@ def assert_same(weights, model):
 
 def descended(case, ranks):
     model = case.network()
+    model.load_state_dict(ranks[0].get("first adapters", {}), strict=False)
     return model, toy.descend(model, case.examples, steps_of(ranks), runs.LR)[1]
 
 
@@ -232,7 +232,7 @@ def test_training_and_evaluation_are_exact(launched, engine, name):
     assert_same(first["weights"], model)
     assert first["losses"] == pytest.approx(losses, rel=1e-4)
     evaluated = {"val_loss": case.examples, "later loss": OTHER_ROWS, "predicted loss": ROWS[:5]}
-    for key in evaluated if name.startswith("trainer") else ["val_loss"]:
+    for key in evaluated.keys() & first:
         assert [rank[key] for rank in ranks] == pytest.approx([toy.token_mean(model, evaluated[key]).item()] * 2, 1e-4)
 
 

@@ -51,7 +51,7 @@ def merged_from(model: nn.Module, state: dict[str, Tensor]) -> Any:
 def _bare_copy(module: nn.Module) -> Any:
     """A module's settings, without its weights, children and hooks."""
     # FSDP2 gives a module a subclass of its own.
-    made = object.__new__(next(kind for kind in type(module).__mro__ if not hasattr(kind, "reshard")))
+    made: Any = object.__new__(next(kind for kind in type(module).__mro__ if not hasattr(kind, "reshard")))
     nn.Module.__init__(made)
     for name, value in vars(module).items():
         if name not in vars(made):

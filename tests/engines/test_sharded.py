@@ -1,6 +1,7 @@
 """Both trainers under FSDP2 and ZeRO 2 and 3, on two processes, against plain descent on one example at a time."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from functools import cache, partial
 from typing import NamedTuple
 
@@ -10,12 +11,14 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM
 
 from nemo_sft import PackedTrainer
+from nemo_sft.core.errors import OptionError
 from nemo_sft.modeling.models import is_sharded
 from tests.engines import sharding
 from tests.engines.cases import play, results_of
 from tests.images import training as images
 from tests.images.families import tiny_model, tiny_processor
 from tests.pairs import toy as pairs
+from tests.serving import sharded
 from tests.training import forms, runs, toy
 from tests.training.launching import launch
 
@@ -28,9 +31,11 @@ LORA = {"task_type": "CAUSAL_LM", "target_modules": "all-linear", "init_lora_wei
 class Case(NamedTuple):
     rows: list = ROWS
     form: str = "packs"
-    model: partial = partial(toy.model)
+    model: Callable = toy.model
     options: dict = {}  # noqa: RUF012
     lora: bool = False
+    # Those that the model never learned, whose rows PackedTrainer must add to the adapters.
+    new_tokens: list | None = None
 
     @property
     def examples(self):
@@ -39,7 +44,8 @@ class Case(NamedTuple):
     def network(self):
         """With its adapters, if any."""
         torch.manual_seed(0)
-        return get_peft_model(self.model(), LoraConfig(**LORA)) if self.lora else self.model()
+        config = LoraConfig(**LORA, trainable_token_indices=self.new_tokens)
+        return get_peft_model(self.model(), config) if self.lora else self.model()
 
 
 TIED = partial(toy.model, tie_word_embeddings=True)
@@ -50,6 +56,7 @@ CASES = {
     "chosen trees": Case(CHATS, "trees", options={"chat_template": forms.TEMPLATE, "seq_length": 96}),
     "weighted trees": Case(toy.weighted(toy.related_rows(17)), "trees", options={"share_prefixes": True}),
     "chosen padding": Case(form="padded", model=partial(forms.network, "lfm2")),
+    "new token": Case(model=sharded.network, lora=True, new_tokens=[toy.FIRST_NUMBER]),
 }
 FSDP_SETTINGS = {
     "sharded checkpoints": {"state_dict_type": "SHARDED_STATE_DICT"},
@@ -129,6 +136,17 @@ def fit(engine, module, data, *callbacks):
     return runs.fit(module, data, *callbacks, devices=2, strategy=sharding.strategy(engine), **settings)
 
 
+def two_steps(engine, folder, options=None, evaluates_first=False, **changes):
+    arguments = sharding.arguments(engine, folder, max_steps=2, gradient_accumulation_steps=2, **changes)
+    model = str(folder.parent / "models" / "packs")
+    trainer = PackedTrainer(model, arguments, None, ROWS, ROWS, toy.tokenizer(), seq_length=32, **options or {})
+    recorded = record(trainer)
+    if evaluates_first:
+        trainer.evaluate()
+    trainer.train()
+    return recorded.outcome(trainer.model, val_loss=trainer.evaluate()["eval_loss"])
+
+
 def resumed(engine, case, folder, settings=None):
     """With AdamW and a schedule, whose states must come back too."""
     changes = {"optim": "adamw_torch", "learning_rate": 0.01, "lr_scheduler_type": "linear"}
@@ -140,6 +158,12 @@ def resumed(engine, case, folder, settings=None):
         trainer.train(checkpoint)
         results[run] = recorded.outcome(trainer.model)
     return results
+
+
+def new_token_loaded_by_one_rank(folder):
+    with pytest.raises(OptionError) as refusal:
+        packed_trainer("fsdp2", CASES["new token"], folder, FSDP_SETTINGS["loaded by one rank"]).train()
+    return {"message": str(refusal.value)}
 
 
 def dpo(engine, options, folder):
@@ -165,13 +189,21 @@ def cases_of(engine):
     """Each name starts with its kind. A name's second part is that of one of `CASES`."""
     cases = {}
     for name, case in CASES.items():
-        cases[f"lightning-{name}"] = partial(in_lightning, engine, case)
+        if not case.new_tokens:
+            cases[f"lightning-{name}"] = partial(in_lightning, engine, case)
     for name, options in {"packs": {"share_prefixes": False}, "trees": {"share_prefixes": True}}.items():
         cases[f"dpo-{name}"] = partial(dpo, engine, options)
     for name, case in CASES.items():
-        cases[f"trainer-{name}"] = partial(in_packedtrainer, engine, case)
+        if engine != "zero3" or not case.new_tokens:  # There, PEFT adds a token's row only on a GPU.
+            cases[f"trainer-{name}"] = partial(in_packedtrainer, engine, case)
     for name in ("packs", "lora"):
         cases[f"resume-{name}"] = partial(resumed, engine, CASES[name])
+    cases["steps-stream"] = partial(two_steps, engine, options={"streaming": True, "buffer_size": 8})
+    if engine == "fsdp2":  # Trainer refuses the first with ZeRO-2, and the second with DeepSpeed on a CPU.
+        cases["steps-evaluated first"] = partial(two_steps, engine, evaluates_first=True)
+        cases["resume-new token"] = partial(resumed, engine, CASES["new token"])
+        cases["refused-new token"] = new_token_loaded_by_one_rank
+        cases["steps-bf16"] = partial(two_steps, engine, bf16=True)
     cases["images"] = partial(with_images, engine)
     for setting, settings in FSDP_SETTINGS.items() if engine == "fsdp2" else ():
         for name in ("packs", "lora"):
@@ -248,6 +280,15 @@ def test_saved_folders_load_with_the_trained_weights(launched, engine, name):
     assert all((folder / each / "tokenizer.json").exists() for each in ("saved", "merged"))
 
 
+@every("steps")
+def test_packedtrainer_takes_two_right_steps(launched, engine, name):
+    (_, ranks), close = launched(engine, name), 0.01 if "bf16" in name else 3e-5
+    model, _ = descended(CASES["packs"], ranks)
+    assert len(steps_of(ranks)) == 2
+    torch.testing.assert_close(ranks[0]["weights"], dict(model.state_dict()), rtol=0, atol=close)
+    assert ranks[0]["val_loss"] == pytest.approx(toy.token_mean(model, ROWS).item(), rel=close)
+
+
 @every("resume")
 def test_packedtrainer_resumes_within_an_epoch(launched, engine, name):
     _, ranks = launched(engine, name)
@@ -255,6 +296,12 @@ def test_packedtrainer_resumes_within_an_epoch(launched, engine, name):
         assert len(rank["whole"]["steps"]) >= 4
         assert rank["resumed"]["steps"] == rank["whole"]["steps"][1:]
     torch.testing.assert_close(ranks[0]["resumed"]["weights"], ranks[0]["whole"]["weights"], rtol=0, atol=0)
+
+
+@every("refused")
+def test_what_accelerate_cannot_shard_is_refused_with_a_remedy(launched, engine, name):
+    for rank in launched(engine, name)[1]:
+        assert "cpu_ram_efficient_loading. Turn that off" in rank["message"]
 
 
 @every("dpo")

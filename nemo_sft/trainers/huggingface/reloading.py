@@ -1,7 +1,8 @@
-"""What a Trainer must do to write all of a sharded model's weights, and to read back those that were renamed."""
+"""What a Trainer must do to shard and write all of a model's weights, and to read back those that were renamed."""
 
 import json
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import nn
 from transformers import Trainer
 
 from nemo_sft.core.errors import OptionError
-from nemo_sft.modeling.models import core_model, is_sharded
+from nemo_sft.modeling.models import core_model, is_sharded, token_layers
 from nemo_sft.modeling.towers import are_of_text_alone, has_towers, media_parts, towers_thawed
 from nemo_sft.serving.folder import gathered_state, has_adapters, require_mergeable
 from nemo_sft.serving.merging import merged
@@ -27,6 +28,27 @@ class ReloadingTrainer(Trainer):
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         with towers_thawed(self.model):
             return super().create_optimizer(*args, **kwargs)
+
+    def _wrap_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if self._uses_fsdp2 and not is_sharded(model) and (layers := _tied_layers_with_rows(model)):
+            if self.accelerator.state.fsdp_plugin.cpu_ram_efficient_loading:
+                raise OptionError(
+                    "The adapters train some tokens' rows of this model's tied embeddings, which Accelerate cannot "
+                    "tie again after cpu_ram_efficient_loading. Turn that off in the FSDP configuration."
+                )
+            _show_tie(model, layers)
+        return super()._wrap_model(model, *args, **kwargs)
+
+    @property
+    def _uses_fsdp2(self) -> bool:
+        return getattr(self.accelerator, "is_fsdp2", False)
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        """Tied layers hold their trained rows under two names, and FSDP2 cannot load a whole state with the second."""
+        with ExitStack() as hooks:
+            if self._uses_fsdp2 and self._gathers_to_save():
+                hooks.enter_context(self.model.register_state_dict_post_hook(_name_rows_once))
+            super()._save_optimizer_and_scheduler(output_dir)
 
     def _save_weights(self, folder: Path, *, merge: bool, is_checkpoint: bool) -> Any:
         """Every rank must call. Returns the model that was written, on the ranks that write."""
@@ -90,6 +112,35 @@ class ReloadingTrainer(Trainer):
             return
         saved = type(model).from_pretrained(checkpoint, dtype=model.dtype, trust_remote_code=False)
         model.load_state_dict(saved.state_dict())
+
+
+def _tied_layers_with_rows(model: nn.Module) -> list[Any]:
+    """The input embeddings and the head, if they are tied and the adapters train some tokens' rows in them."""
+    layers = [layer for layer in token_layers(model).values() if hasattr(layer, "token_adapter")]
+    weights = [layer.token_adapter.get_base_layer().weight for layer in layers]
+    return layers if len(weights) == 2 and weights[0] is weights[1] else []
+
+
+def _name_rows_once(model: nn.Module, state: dict[str, Any], *_: Any) -> None:
+    first_names = dict(model.named_parameters())
+    for name in [name for name in state if "trainable_tokens_delta" in name and name not in first_names]:
+        del state[name]
+
+
+def _show_tie(model: nn.Module, layers: list[Any]) -> None:
+    """Until the model first runs, let these layers have the same `weight`.
+
+    Accelerate shards them together only then, and FSDP2 fails otherwise. PEFT makes that attribute anew at each access.
+    """
+
+    def restore(*_: Any) -> None:
+        hook.remove()
+        for layer in layers:
+            vars(layer).pop("weight", None)
+
+    hook = model.register_forward_pre_hook(restore, prepend=True)
+    for layer in layers:
+        vars(layer)["weight"] = layer.token_adapter.get_base_layer().weight
 
 
 def _is_of_text_alone(checkpoint: Path, model: nn.Module) -> bool:

@@ -15,6 +15,7 @@ from nemo_sft.modeling.compat import unsupported_release
 from nemo_sft.modeling.isolation import guard_of
 from nemo_sft.modeling.loss import BatchLoss, batch_loss
 from nemo_sft.modeling.terms import divisor, has_weights, total_weight
+from nemo_sft.trainers.lightning.watching import watched
 
 
 def token_mean_loss(
@@ -25,7 +26,8 @@ def token_mean_loss(
     In training, it is scaled so that, after Lightning's averaging over ranks and accumulated batches, the gradient is
     that of the weighted mean over all the step's targets. In validation and testing, it logs `val_loss` or
     `test_loss`, the plain mean over all the split's targets, and returns the mean of this batch on all ranks. If the
-    split has named sources, it logs `val_loss/NAME` or `test_loss/NAME` for each too.
+    split has named sources, it logs `val_loss/NAME` or `test_loss/NAME` for each too. Given a model, it also logs token
+    accuracy, and in training on a `Mixture`, `train_loss/NAME`.
 
     >>> from lightning import LightningModule
     >>> class Tuner(LightningModule):
@@ -53,7 +55,9 @@ def token_mean_loss(
         require_hf_layout(batch, layout)
         trial = getattr(module, "_model_trial", None)
         (guard_of(model) if trial is None else trial.before_batch)(model, batch)
-        loss = batch_loss(model, batch, 0.0 if evaluating else label_smoothing, weighted=not evaluating)
+        with watched(module, batch, _source_in_hand(trainer) if trainer and evaluating else None) as observer:
+            smoothing = 0.0 if evaluating else label_smoothing
+            loss = batch_loss(model, batch, smoothing, weighted=not evaluating, observer=observer)
     if trainer is None:
         return (loss.cross_entropy + loss.auxiliary) / divisor(total_weight(batch))
     if evaluating:

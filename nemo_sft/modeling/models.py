@@ -69,6 +69,8 @@ def is_flat_or_partitioned(model: nn.Module) -> bool:
 
 def is_sharded(model: nn.Module) -> bool:
     """Whether FSDP, ZeRO-3 or tensor parallelism has left this rank only a part of the weights."""
+    if any(hasattr(module, "reshard") for module in model.modules()):  # FSDP2 may leave weights gathered after a pass.
+        return True
     return is_flat_or_partitioned(model) or any(hasattr(weight, "device_mesh") for weight in model.parameters())
 
 

@@ -14,6 +14,7 @@ from transformers import ProcessorMixin
 from nemo_sft.core.errors import OptionError, SFTDataError
 from nemo_sft.core.options import Options
 from nemo_sft.modeling.models import embedding_count, is_sharded
+from nemo_sft.modeling.quantised import is_quantised
 from nemo_sft.modeling.towers import has_towers
 from nemo_sft.pipeline.pipeline import Pipeline
 from nemo_sft.pipeline.serving_needs import ServingNeeds
@@ -193,9 +194,9 @@ def gathered_state(root: nn.Module, *, keep: bool) -> dict[str, Tensor]:
 
 
 def require_mergeable(model: nn.Module) -> None:
-    if is_sharded(model):
+    if is_sharded(model) and any(map(is_quantised, model.parameters())):
         raise OptionError(
-            "merge=True needs the whole model in one process, and this one is sharded. Save the adapter, then run "
+            "merge=True needs a quantised model whole in one process, and this is sharded. Save the adapter, then run "
             "SFTModule(PeftModel.from_pretrained(base_model, adapter)).save_pretrained(folder, tokenizer=adapter, "
             "merge=True)."
         )

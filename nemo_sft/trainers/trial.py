@@ -29,6 +29,7 @@ from nemo_sft.modeling.isolation import (
 )
 from nemo_sft.modeling.models import is_sharded, pretrained_part
 from nemo_sft.modeling.towers import has_towers
+from nemo_sft.trainers.waiting import with_all_ranks
 
 _log = logging.getLogger("nemo_sft")
 _log.setLevel(_log.level or logging.INFO)
@@ -76,21 +77,19 @@ class ModelTrial:
             no_trees = "they need packed attention"
         self._guard.processor = self._guard.processor or facts.processor or _for_later_images(model, facts, ranks)
         outcome: list[Any] = [None]
-        if not grouped or dist.get_rank() == 0 or is_sharded(model):
+        with with_all_ranks(ranks):
             try:
-                outcome[0] = self._quickest(model, facts, batch_size, no_trees, hints)
+                if not grouped or dist.get_rank() == 0 or is_sharded(model):
+                    outcome[0] = self._quickest(model, facts, batch_size, no_trees, hints)
             except CannotTry as error:
                 reason = f"The model cannot be tried until its first batch: {error}."
                 limit, _ = self._ask(most_tokens_together, model) or (None, "")
                 outcome[0] = replace(facts.plain_form, length_limit=limit, reason=reason)
-            except Exception as error:
-                if not grouped:
-                    raise
-                outcome[0] = error
         if grouped:
+            # Once the model is sharded, every rank runs it for a later split, so all must have the same left to ask.
+            outcome += [self._answers, self._with_images]
             dist.broadcast_object_list(outcome)
-        if isinstance(outcome[0], Exception):
-            raise outcome[0]
+            _, self._answers, self._with_images = outcome
         return outcome[0]
 
     def _quickest(

@@ -1,6 +1,5 @@
 """Two ranks that each hold half of the weights save one whole folder. DeepSpeed's launch runs this too."""
 
-import pytest
 import torch
 import torch.distributed as dist
 from lightning.pytorch.strategies import DDPStrategy
@@ -42,9 +41,7 @@ def save_all(folder, zero3):
     trained(folder / "zero3", zero3())
     for name, strategy in {"ddp": "ddp", "fsdp": Fsdp(), "zero3": zero3()}.items():
         torch.manual_seed(0)
-        module = trained(folder / f"{name} adapter", strategy, lora={})
-    with pytest.raises(ValueError, match="whole model in one process"):
-        module.save_pretrained(folder / "merged", merge=True)
+        trained(folder / f"{name} adapter", strategy, lora={}).save_pretrained(folder / f"{name} merged", merge=True)
     dist.barrier()
     model = AutoModelForCausalLM.from_pretrained(folder / "ddp")
     fully_shard(model.model.layers[0])

@@ -114,3 +114,5 @@ def test_fsdp_and_zero_3_save_what_ddp_does(lightning):
     for name in ("fsdp", "zero3"):
         saved = load_file(folder / f"{name} adapter" / "adapter_model.safetensors")
         torch.testing.assert_close(saved, adapter, rtol=0, atol=2e-5)
+        merged = (load_file(folder / f"{each} merged" / "model.safetensors") for each in (name, "ddp"))
+        torch.testing.assert_close(*merged, rtol=0, atol=2e-5)

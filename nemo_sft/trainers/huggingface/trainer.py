@@ -44,8 +44,7 @@ from nemo_sft.modeling.towers import freeze_towers, has_towers
 from nemo_sft.packing.schedule import Geometry
 from nemo_sft.packing.trees import DEFAULT_GROUP_SIZE
 from nemo_sft.serving.embeddings import has_frozen_embeddings, mark_unlearned_tokens, require_known_ids
-from nemo_sft.serving.folder import has_adapters, require_mergeable, require_one_kind, write_serving_files
-from nemo_sft.serving.merging import merged
+from nemo_sft.serving.folder import has_adapters, require_one_kind, write_serving_files
 from nemo_sft.serving.training_data import TrainingData
 from nemo_sft.tokenization.loading import LoadedTokenizer, LoadError, TokenizerLike, images_of, load_tokenizer
 from nemo_sft.trainers.figures import mention_few_steps
@@ -56,6 +55,7 @@ from nemo_sft.trainers.huggingface.watching import Figures, observe_outputs, sho
 from nemo_sft.trainers.replies import ReplySampler, generating_part, no_evaluation_data
 from nemo_sft.trainers.tower import TowerSetting, prepare_for_images
 from nemo_sft.trainers.trial import ModelTrial, announce, own_method
+from nemo_sft.trainers.waiting import prepare_on_all_ranks, with_all_ranks
 
 _STATE_FILE = "data_position.json"
 _LOSS_HOOKS = ("compute_loss", "training_step")
@@ -234,13 +234,15 @@ class PackedTrainer(ReloadingTrainer):
             needs_data_loader=training,
         )
         if split.form is None:
-            with args.main_process_first(desc="preparing data"):
-                prepared = self._data.prepare(split, quiet=loop.quiet)
+            prepare_on_all_ranks(self._data, split, args.world_size, args.local_process_index == 0, quiet=loop.quiet)
+            prepared = self._data.prepare(split, quiet=loop.quiet)
             no_trees = own_method(self, PackedTrainer, *_BATCH_HOOKS)
             if self.compute_loss_func is not None:
                 no_trees = "compute_loss_func takes one label a token"
             facts, settings = self._data.facts(split, quiet=loop.quiet), {"hints": training, "ranks": args.world_size}
             split.take_form(self._model_trial.choose(self.model, facts, loop.batch_size, no_trees=no_trees, **settings))
+            with with_all_ranks(args.world_size):
+                self._data.plan(split, loop)
             self._data.loader(split, loop).require_same_data_on_all_ranks(all_ranks_call=True)
             if training:
                 self._training_data, self._training_plan = TrainingData.of(split.given, prepared), split.plan
@@ -608,14 +610,8 @@ class PackedTrainer(ReloadingTrainer):
         folder, model = Path(self.args.output_dir if output_dir is None else output_dir), self._unwrapped_model()
         if not _internal_call:
             require_one_kind(folder, model, merge=merge and has_adapters(model))
-        if merge and has_adapters(model):
-            require_mergeable(model)
-            if self.args.should_save:
-                model = merged(model)
-                model.save_pretrained(folder)
-        else:
-            # As an internal call, it pushes nothing before the folder is whole.
-            super().save_model(str(folder), _internal_call=True)
+        # `push_to_hub` makes an internal call too, but names no folder.
+        model = self._save_weights(folder, merge=merge, is_checkpoint=_internal_call and output_dir is not None)
         if self.args.should_save:
             write_serving_files(folder, model, self.processing_class, self._training_data, quiet=_internal_call)
         if self.args.push_to_hub and not _internal_call and not merge:

@@ -38,6 +38,7 @@ from nemo_sft.trainers.lightning.saving import DATA_OF_LOADER, SavingModule, sha
 from nemo_sft.trainers.lightning.watching import mention_a_short_fit
 from nemo_sft.trainers.tower import prepare_for_images
 from nemo_sft.trainers.trial import announce, own_method
+from nemo_sft.trainers.waiting import prepare_on_all_ranks, with_all_ranks
 
 # LightningCLI parses a configuration by these annotations, so they hold only types that YAML can spell.
 _Split: TypeAlias = str | Mixture | list[Any] | dict[str, Any] | Dataset | IterableDataset | os.PathLike
@@ -146,7 +147,9 @@ class SFTDataModule(LightningDataModule):
         }
 
     def prepare_data(self) -> None:
-        """Fill the cache. Lightning calls this in one process of each node."""
+        """Fill the cache. With several ranks `setup` does, where one's error can reach the others."""
+        if self.trainer is not None and self.trainer.world_size > 1:
+            return
         for name in self._names(self.trainer.state.fn if self.trainer else None):
             self._data.prepare(self._splits[name], quiet=self._quiet)
 
@@ -155,10 +158,14 @@ class SFTDataModule(LightningDataModule):
         trainer: Any = self.trainer
         if trainer is not None and self._sequence_parallel > 1:
             _require_ranks_to_share(trainer, self._sequence_parallel)
+        ranks = 1 if trainer is None else trainer.world_size
         for name in self._names(stage):
             if trainer is not None:
+                goes_first = trainer.local_rank == 0 if self.prepare_data_per_node else trainer.is_global_zero
+                prepare_on_all_ranks(self._data, self._splits[name], ranks, goes_first, quiet=self._quiet)
                 self._splits[name].take_form(self._chosen_form(self._splits[name]))
-            plan = self._data.plan(*self._running(name))
+            with with_all_ranks(ranks):
+                plan = self._data.plan(*self._running(name))
             if trainer is not None and trainer.lightning_module is not None:
                 prepare_for_images(trainer.lightning_module, plan, sharded=shards_weights(trainer))
             if trainer is not None and trainer.world_size > 1:

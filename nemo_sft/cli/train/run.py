@@ -8,6 +8,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
@@ -41,6 +42,7 @@ from nemo_sft.serving.chat_model import make_chat_model
 from nemo_sft.serving.folder import require_mergeable
 from nemo_sft.tokenization.loading import declared, load_tokenizer, loading
 from nemo_sft.trainers.huggingface.trainer import PackedTrainer
+from nemo_sft.trainers.waiting import with_all_ranks
 
 Result = TypeVar("Result")
 
@@ -108,14 +110,10 @@ class _Run:
     def _on_first(self, work: Callable[[], Result]) -> Result:
         """Do it in the first process. All wait for it, and get its result or its refusal."""
         outcome: list[Any] = [None]
-        if self._device.process_index == 0:
-            try:
+        with with_all_ranks(self._device.world_size):
+            if self._device.process_index == 0:
                 outcome[0] = work()
-            except (SFTDataError, OSError) as error:
-                outcome[0] = error
-        if isinstance(broadcast_object_list(outcome)[0], Exception):
-            raise outcome[0]
-        return outcome[0]
+        return broadcast_object_list(outcome)[0]
 
     # The model
 
@@ -173,8 +171,13 @@ class _Run:
         return {"progress": sys.stderr.isatty()} | with_objects(options)
 
     def _survey(self, settings: Settings) -> Survey:
-        with self._device.main_process_first():
-            return survey_data(settings, self._tokenizer, self._options(settings), quiet=self._device.process_index > 0)
+        survey = partial(survey_data, settings, self._tokenizer, self._options(settings))
+        first = None
+        with with_all_ranks(self._device.world_size):
+            if self._device.local_process_index == 0:  # It fills the cache for its node.
+                first = survey(quiet=self._device.process_index > 0)
+        with with_all_ranks(self._device.world_size):
+            return first or survey(quiet=True)
 
     def _settle(self) -> tuple[Settings, Survey]:
         """The resolved settings of a new run. Rows are divided or cut only if some are too long to train."""
@@ -267,8 +270,6 @@ class _Run:
 
     def _save(self, trainer: PackedTrainer, settings: Settings, *, keep_checkpoints: bool) -> None:
         folder, result = self._folder, _result(trainer)
-        if trainer.is_fsdp_enabled:  # With any other type, Trainer saves no weights here.
-            trainer.accelerator.state.fsdp_plugin.set_state_dict_type("FULL_STATE_DICT")
         if _merges(settings):
             with warnings.catch_warnings(action="ignore"):  # They say to merge.
                 trainer.save_model(folder.staging / "adapter")
@@ -292,8 +293,6 @@ def _require_coherent(given: Settings) -> None:
         raise OptionError(f"{name} is for a mixture, and the data is one source. Leave it out.")
     if "lora" not in given and (given.get("merge") or given.get("quantization_config")):
         raise OptionError("merge and quantization_config are for adapters. Add --lora, or leave them out.")
-    if given.get("merge") and _is_sharded(given):
-        raise OptionError("A sharded model cannot be merged. Leave out merge: the adapter is then saved alone.")
     for source in all_sources(given):
         if isinstance(place := source["source"], str) and Path(place) in Path(given["output"]).parents:
             raise OptionError(
@@ -308,6 +307,7 @@ def _is_sharded(settings: Settings) -> bool:
 
 
 def _merges(settings: Settings) -> bool:
+    """A sharded model is merged only on request, since one host must hold all of it."""
     return "lora" in settings and settings.get("merge", not _is_sharded(settings))
 
 
@@ -337,8 +337,6 @@ def _arguments(settings: Settings) -> TrainingArguments:
         # Trainer would find a fault in the schedule's settings only once it trains.
         optimizer = torch.optim.SGD([torch.zeros(1)], arguments.learning_rate)
         get_scheduler(arguments.lr_scheduler_type, optimizer, 1, 10**9, dict(arguments.lr_scheduler_kwargs or {}))
-    if getattr(plugin := arguments.deepspeed_plugin, "zero_stage", None) == 3:  # Or no whole model could be saved.
-        plugin.deepspeed_config["zero_optimization"]["stage3_gather_16bit_weights_on_model_save"] = True
     return arguments
 
 

@@ -31,6 +31,14 @@ def polls(deadline: float) -> Iterator[None]:
         yield
 
 
+def meeting_place(role: str) -> tuple[Any, str]:
+    """The ranks' store, and a prefix for keys. A rank's n-th call for a `role` gets that of the other ranks' n-th."""
+    store = dist.distributed_c10d._get_default_store()
+    # The store may outlive a restart of the ranks.
+    prefix = f"nemo_sft/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{role}"
+    return store, f"{prefix}/{store.add(f'{prefix}/calls of {dist.get_rank()}', 1)}"
+
+
 class Board:
     """The keys of one plan. A rank's n-th board of a `role` is the same as the other ranks' n-th.
 
@@ -38,10 +46,7 @@ class Board:
     """
 
     def __init__(self, role: str) -> None:
-        self._store: Any = dist.distributed_c10d._get_default_store()
-        # The store may outlive a restart of the ranks.
-        prefix = f"nemo_sft/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{role}"
-        self._prefix = f"{prefix}/{self._store.add(f'{prefix}/plans of {dist.get_rank()}', 1)}"
+        self._store, self._prefix = meeting_place(role)
         inner: Any = self._store
         while isinstance(inner, dist.PrefixStore):
             inner = inner.underlying_store

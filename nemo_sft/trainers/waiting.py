@@ -5,7 +5,6 @@ key-value store. A working rank keeps a counter rising there, and the timeout ap
 """
 
 import json
-import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -16,6 +15,7 @@ import torch.distributed as dist
 
 from nemo_sft.core import errors
 from nemo_sft.core.errors import Origin, Problem, SFTDataError
+from nemo_sft.loading.board import meeting_place
 from nemo_sft.loading.data import RunData, Split
 
 _BEAT_SECONDS = 0.5
@@ -55,10 +55,8 @@ class _Meeting:
     """One rank's side of a block. Its keys are "beats", "finished", "failure" and "told"."""
 
     def __init__(self) -> None:
-        store: Any = dist.distributed_c10d._get_default_store()
-        # The store may outlive a restart of the ranks.
-        prefix = f"nemo_sft/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/meetings"
-        self._store = dist.PrefixStore(f"{prefix}/{store.add(f'{prefix}/of {dist.get_rank()}', 1)}", store)
+        store, prefix = meeting_place("meetings")
+        self._store = dist.PrefixStore(prefix, store)
         self._patience, self._ranks = store.timeout.total_seconds(), dist.get_world_size()
         self._failure: dict[str, Any] | None = None
 

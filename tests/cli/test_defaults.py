@@ -50,6 +50,12 @@ def test_other_numbers_of_processes_keep_the_step():
     ]
 
 
+def test_other_groups_of_processes_keep_the_step():
+    settings = dict(zip(STEP, (1, 4), strict=True))
+    assert for_processes(settings | {"sequence_parallel": 2}, {}, 4, 4) == dict(zip(STEP, (1, 2), strict=True))
+    assert for_processes(settings, {"sequence_parallel": 4}, 4, 4) == dict(zip(STEP, (1, 16), strict=True))
+
+
 def test_the_held_out_share():
     shares = [share_to_hold_out({}, DataSize(100, examples=count)) for count in (19, 20, 200, 10**6)]
     assert shares == [None, 0.1, 0.05, 0.001]

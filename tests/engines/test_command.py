@@ -5,14 +5,19 @@ import re
 import socket
 import subprocess
 import sys
+from functools import wraps
+from unittest.mock import patch
 
 import torch
+from accelerate import DistributedType, PartialState
 from safetensors.torch import load_file
 
+from nemo_sft import PackedTrainer
 from tests.cli.conftest import here, tiny_chat_model  # noqa: F401
 from tests.cli.runs import files_of, logged, train, weights
 from tests.cli.test_folder import RUN, kill
 from tests.resources import ROOT
+from tests.training.launching import launch
 
 LINE = "chats.jsonl --model tiny --config run.yaml"
 
@@ -59,3 +64,30 @@ def test_two_processes_resume_and_train_as_one_does(here):  # noqa: F811
         assert resumed.stdout.count(said_once) == 1
     train(f"{LINE} --output one --use-cpu --gradient-accumulation-steps 2")
     torch.testing.assert_close(load_file("two/model.safetensors"), load_file("one/model.safetensors"))
+
+
+def test_shared_packs_under_fsdp_give_the_merged_model_of_one_process(here):  # noqa: F811
+    (here / "run.yaml").write_text(
+        "max_steps: 3\noptim: sgd\nlearning_rate: 0.1\nlora: true\nmerge: true\n"
+        "model_init_kwargs: {attention_dropout: 0}"
+    )
+    (here / "fsdp.yaml").write_text(f"{(here / 'run.yaml').read_text()}\nfsdp: true\nfsdp_config: {{version: 2}}")
+    launch(__name__, "fsdp", here)
+    assert "each shared by 2 ranks" in (here / "fsdp-0.log").read_text()
+    train(f"{LINE} --output one --use-cpu")
+    assert weights("one") != weights("tiny")
+    torch.testing.assert_close(load_file("two/model.safetensors"), load_file("one/model.safetensors"))
+
+
+if __name__ == "__main__":
+    os.chdir(sys.argv[2])
+    construct = PackedTrainer.__init__
+
+    def as_if_on_gpus(*arguments, **settings):
+        PartialState().distributed_type = DistributedType.MULTI_GPU  # Accelerate turns FSDP on only then.
+        construct(*arguments, **settings)
+        assert arguments[0].is_fsdp_enabled
+
+    with patch.object(PackedTrainer, "__init__", wraps(construct)(as_if_on_gpus)):
+        print(train("chats.jsonl --model tiny --config fsdp.yaml --output two --sequence-parallel 2"))
+    torch.save({}, f"fsdp-{os.environ['RANK']}.pt")

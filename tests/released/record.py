@@ -1,4 +1,4 @@
-"""Records what a release promises: its signatures, its flags, and a checkpoint of each trainer.
+"""Records what a release promises: its signatures, its flags, and a checkpoint of each trainer and of the command.
 
 With that release first on the path: python tests/released/record.py tests/released/VERSION
 """
@@ -6,21 +6,26 @@ With that release first on the path: python tests/released/record.py tests/relea
 import inspect
 import json
 import shutil
+import subprocess
 import sys
 import tempfile
+from contextlib import chdir
 from pathlib import Path
 
 import torch
 from lightning.pytorch.callbacks import LambdaCallback
+from safetensors.torch import load_file
 
 import nemo_sft
 from nemo_sft import SFTModule
 from nemo_sft.cli import main
 from nemo_sft.core.options import TABLE
+from tests.cli.runs import train
 from tests.training import runs, toy
 
 EXAMPLES = toy.rows(30)
 SAVED_AT, STEPS = 3, 12
+COMMAND = f"rows.jsonl --model model --output run --max-steps {STEPS} --optim sgd --learning-rate 0.1 --use-cpu"
 
 
 def parameters(function):
@@ -65,6 +70,29 @@ def trainer_run(folder, checkpoint=None, **changes):
     return {"steps": trainer.steps, "norm": trainer.model.model.norm.weight.tolist()}
 
 
+def command_run(folder):
+    """`folder` holds a model, its data and any run of `nemo-sft train` so far."""
+    with chdir(folder):
+        printed = train(COMMAND)
+        return printed, load_file("run/model.safetensors")["model.norm.weight"].tolist()
+
+
+def killed_command(folder, scratch):
+    """Leave a run that was killed after a checkpoint, and return the result of an unbroken one."""
+    for part in (small_model(), toy.tokenizer()):
+        part.save_pretrained(folder / "model")
+    (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in EXAMPLES))
+    _, norm = command_run(shutil.copytree(folder, f"{scratch}/command"))
+    killed = ["-m", "tests.cli.killed", folder, "open", f"checkpoint-{2 * SAVED_AT}/", *COMMAND.split()]
+    subprocess.run([sys.executable, *killed], check=False)
+    for pattern in ("rng_state.pth", "training_args.bin", "tokenizer*", ".run.lock", "data_report.txt"):
+        for path in (folder / "run").rglob(pattern):
+            path.unlink()
+    for path in (folder / "run/run.json", folder / "run/settings.yaml"):  # They name the files by their whole paths.
+        path.write_text(path.read_text().replace(str(folder.resolve()), "/project"))
+    return {"norm": norm}
+
+
 if __name__ == "__main__":
     target = Path(sys.argv[1])
     target.mkdir()
@@ -79,6 +107,7 @@ if __name__ == "__main__":
             "flags": flags(),
             "lightning": lightning_run(LambdaCallback(on_train_batch_end=save)),
             "trainer": trainer_run(scratch, save_strategy="steps", save_steps=SAVED_AT),
+            "command": killed_command(target / "command", scratch),
         }
         # Trainer's own random state opens only on the NumPy that wrote it, and these runs draw nothing.
         unread = shutil.ignore_patterns("rng_state.pth", "training_args.bin", "tokenizer*", "generation_config.json")

@@ -1,6 +1,7 @@
 """What was written against a release, or stored with it, still works. Its stored dataset is in tests/store."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -52,3 +53,11 @@ def test_a_checkpoint_resumes_with_the_same_batches_and_weights(release, trainer
     whole = promised(release, trainer)
     assert resumed["steps"] == whole["steps"][record.SAVED_AT :]
     assert resumed["norm"] == pytest.approx(whole["norm"], abs=1e-6)
+
+
+def test_a_killed_run_of_the_command_resumes_to_the_same_weights(release, tmp_path):
+    if not (release / "command").exists():
+        pytest.skip("this release had no `nemo-sft train`")
+    printed, norm = record.command_run(shutil.copytree(release / "command", tmp_path / "moved"))
+    assert f"checkpoint-{record.SAVED_AT}" in printed
+    assert norm == pytest.approx(promised(release, "command")["norm"], abs=1e-6)

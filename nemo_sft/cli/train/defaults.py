@@ -63,7 +63,9 @@ def with_defaults(given: Settings, size: DataSize, config: Any, device: Training
     settings |= given
     batch_tokens = size.width * settings["per_device_train_batch_size"]
     if (steps := settings.get("max_steps", -1)) < 0:
-        step_tokens = batch_tokens * settings["gradient_accumulation_steps"] * device.world_size
+        step_tokens = (
+            batch_tokens * settings["gradient_accumulation_steps"] * _data_parallel_ranks(given, device.world_size)
+        )
         steps = math.ceil((size.tokens or 0) / step_tokens * settings["num_train_epochs"])
     hidden = getattr(config, "hidden_size", None) or 2048
     activations = batch_tokens * hidden * getattr(config, "num_hidden_layers", 32) * _ACTIVATION_BYTES
@@ -105,7 +107,7 @@ def _step_size(given: Settings, size: DataSize, device: TrainingArguments) -> Se
     on_cpu = device.device.type == "cpu"
     batch_tokens, step_tokens = (_TOKENS_ON_CPU, _TOKENS_ON_CPU) if on_cpu else (_BATCH_TOKENS, _STEP_TOKENS)
     step_tokens = min(step_tokens, (size.tokens or _STEPS_AN_EPOCH * step_tokens) // _STEPS_AN_EPOCH)
-    ranks = device.world_size // (given.get("sequence_parallel") or 1) or 1
+    ranks = _data_parallel_ranks(given, device.world_size)
     packs = max(step_tokens // size.width // ranks, 1)
     room = max(batch_tokens // size.width, 1)
     if "per_device_train_batch_size" in given:
@@ -113,6 +115,11 @@ def _step_size(given: Settings, size: DataSize, device: TrainingArguments) -> Se
     else:
         batch = min(max(packs // given.get("gradient_accumulation_steps", 1), 1), room)
     return {"per_device_train_batch_size": batch, "gradient_accumulation_steps": max(packs // batch, 1)}
+
+
+def _data_parallel_ranks(settings: Settings, processes: int) -> int:
+    """The trainer refuses a number of processes that the groups do not divide."""
+    return max(processes // (settings.get("sequence_parallel") or 1), 1)
 
 
 def _precision(given: Settings, device: TrainingArguments) -> str:
@@ -127,6 +134,8 @@ def _memory_of(device: torch.device) -> int:
 
 def for_processes(resolved: Settings, given: Settings, before: int, now: int) -> Settings:
     """A run's settings on another number of processes, with steps of the same packs where they can be."""
+    before, now = _data_parallel_ranks(resolved, before), _data_parallel_ranks(given, now)
+    resolved = {name: value for name, value in resolved.items() if name != "sequence_parallel"}
     names = batch_name, accumulation_name = "per_device_train_batch_size", "gradient_accumulation_steps"
     packs, left_over = divmod(resolved[batch_name] * resolved[accumulation_name] * before, now)
     if left_over or given.keys() & names:

@@ -26,7 +26,7 @@ _MARK, _VERSION = "nemo_sft_run", 1
 _FREE = {
     *set(names_at(Stage.RUNNING)) - {"streaming"},
     *("output", "report_to", "run_name", "disable_tqdm", "log_level", "use_cpu", "ddp_timeout", "sample_replies"),
-    *("save_minutes", "save_total_limit", "gradient_checkpointing", "dataloader_num_workers"),
+    *("save_minutes", "save_total_limit", "gradient_checkpointing", "dataloader_num_workers", "sequence_parallel"),
 }
 _ELSEWHERE = "Give another --output, or delete the folder."
 
@@ -94,7 +94,7 @@ class RunFolder:
             return None
         if "result" in self.record and not any(self.path.glob("*.safetensors")):
             raise OptionError(f"{self.path} holds a finished run, but its weights are gone. {_ELSEWHERE}")
-        now, then, resolved = without_secrets(given), self.record["given"], self.record["resolved"]
+        now, then, resolved = map(_unplaced, (without_secrets(given), self.record["given"], self.record["resolved"]))
         differences = [
             line
             for name in sorted({*now, *then} - _FREE)
@@ -174,6 +174,15 @@ class RunFolder:
     def _remove_checkpoints(self, keep: Any) -> None:
         for step in set(self._steps()) - set(keep):
             shutil.rmtree(self.path / f"checkpoint-{step}")
+
+
+def _unplaced(value: Any) -> Any:
+    """Settings with only the last part of each path. A project may move, and its data and weights are compared too."""
+    if isinstance(value, dict):
+        return {name: _unplaced(each) for name, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_unplaced, value))
+    return os.path.basename(value) if isinstance(value, str) and os.path.isabs(value) else value
 
 
 def _differences(name: str, then: Any, now: Any) -> Iterator[str]:

@@ -83,7 +83,7 @@ def survey_data(settings: Settings, tokenizer: Any, options: dict[str, Any], *, 
 def _weights_fingerprint(model: str) -> dict[str, dict[str, Any]]:
     """The ends of a local model's files, which differ once it is trained anew. Hashing it all could take minutes."""
     digest = xxhash.xxh3_64()
-    for path in sorted(Path(model).glob("*.safetensors")):
+    for path in sorted([*Path(model).glob("*.safetensors"), *Path(model).glob("pytorch_model*.bin")]):
         with path.open("rb") as file:
             digest.update(file.read(_BYTES_SAMPLED))
             file.seek(max(path.stat().st_size - _BYTES_SAMPLED, 0))

@@ -5,6 +5,7 @@ import secrets
 import pytest
 from hypothesis import HealthCheck, settings
 
+from nemo_sft.tokenization.text_rules import has_two_versions, use_version
 from tests import resources
 
 # Ray keeps the first token that a process reads, so every instance must have the same.
@@ -35,6 +36,14 @@ def full_precision():
     """transformers 4 keeps `bf16=True` in the environment, from where it would reach every later Trainer."""
     yield
     os.environ.pop("ACCELERATE_MIXED_PRECISION", None)
+
+
+@pytest.fixture(autouse=True)
+def tokenizers_as_loaded():
+    """A trainer puts a tokenizer's own rules back in place, which would reach every later test."""
+    yield
+    for tokenizer in filter(has_two_versions, resources.LOADED_TOKENIZERS.values()):
+        use_version(tokenizer, rebuilt=True)
 
 
 def pytest_collection_modifyitems(items):

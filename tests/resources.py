@@ -1,7 +1,6 @@
 """Real tokenizers and data, from the hub or from the `shared` folder beside the checkout."""
 
 import os
-from functools import cache
 from pathlib import Path
 
 import pytest
@@ -17,9 +16,15 @@ def shared(relative):
     return path
 
 
-@cache
+LOADED_TOKENIZERS = {}
+
+
 def tokenizer(name):
     """One instance for all tests: copy it before changing it."""
     from transformers import AutoTokenizer
 
-    return AutoTokenizer.from_pretrained(HUB_TOKENIZERS.get(name) or shared(f"tokenizers/{name}"))
+    if name not in LOADED_TOKENIZERS:
+        LOADED_TOKENIZERS[name] = AutoTokenizer.from_pretrained(
+            HUB_TOKENIZERS.get(name) or shared(f"tokenizers/{name}")
+        )
+    return LOADED_TOKENIZERS[name]

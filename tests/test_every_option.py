@@ -216,7 +216,7 @@ CASES = {
     "ray": Case(None, unseen=KINDS),
     "fast": Case(False, unseen=KINDS),
     "progress": Case(False, unseen=KINDS),
-    "streaming": Case(True, refused=("prepared", "pairs", "mixture"), unseen=("stream",)),
+    "streaming": Case(True, refused=("prepared", "pairs"), applied=("mixture",), unseen=("stream",)),
 }
 
 

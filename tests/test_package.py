@@ -1,6 +1,7 @@
 """The package as users install it: outside the checkout, from a wheel and from a git URL."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -66,9 +67,9 @@ def test_the_readme_runs_on_the_installed_package(from_wheel, tmp_path):
     outside = {"cwd": tmp_path, "env": {**os.environ, "PYTHONPATH": str(from_wheel), "PATH": path}}
     script = "\n".join([*snippets(README), "import nemo_sft; print(nemo_sft.__file__)"])
     assert run(sys.executable, "-c", script, **outside).splitlines()[-1].startswith(str(from_wheel))
-    train, inspect, check = (
-        [word.replace("nemo_sft/", f"{from_wheel}/nemo_sft/") for word in command] for command in commands(README)
-    )
+    (copy_the_sample,) = re.findall(r'^python -c "(.*)"', README.read_text("utf-8"), re.MULTILINE)
+    run(sys.executable, "-c", copy_the_sample, **outside)
+    train, inspect, check = commands(README)
     run(*train, "--max-steps", 1, **outside)
     assert (tmp_path / "tuned/model.safetensors").exists()
     assert "trained" in run(*inspect, **outside)

@@ -112,7 +112,8 @@ def in_flags(message: str, more: Sequence[str] = ()) -> str:
     )
 
     def reword(match: re.Match[str]) -> str:
-        flag, value = flag_of(match[1] or match[3]), (match[2] or "True").strip('"')
+        name, value = match[1] or match[3], (match[2] or "True").strip('"')
+        flag = flag_of("mix_size" if name == "size" else name)
         if value.startswith('["'):
             with suppress(ValueError):
                 return f"{flag} {shlex.quote(','.join(json.loads(value)))}"

@@ -192,9 +192,9 @@ class RunData:
 
     def _prepare_held_out(self, split: Split, whole: Split, run: Preparation) -> dict[str, PreparedSource]:
         division, prepared = self._division(whole, quiet=run.quiet), {}
-        for name, source in whole.sources.items():
+        for name in division.evaluated:
             with warnings.catch_warnings(action="ignore" if run.quiet else None):
-                anew = source.prepare_held_out(run)
+                anew = whole.sources[name].prepare_held_out(run)
             own_name = name if isinstance(split.given, Mixture) else split.name
             prepared[own_name] = anew or whole.prepared[name]
             split.sides[own_name] = division.held(name, anew and anew.table(name, **self._reading(split)))

@@ -79,7 +79,9 @@ class Holdout:
         for name, own in sorted(zip(rows, groups_of_rows, strict=True), key=lambda each: len(each[1])):
             groups, sizes = np.unique(own, return_counts=True)
             if (chosen := self._choose(draws[groups] / 2.0**64, sizes, sides[groups])) is None:
-                raise self._refusal(name, rows[name], own == groups[sizes.argmax()])
+                if len(own) > 1 or len(rows[max(rows, key=lambda each: len(rows[each]))]) == 1:
+                    raise self._refusal(name, rows[name], own == groups[sizes.argmax()])
+                chosen = np.zeros(1, bool)  # A source of one row is trained, and its larger neighbours are evaluated.
             sides[groups] = chosen
             parts[name] = DividedSource(
                 rows[name].table, rows[name].row_of, sides[own] == 1, int(chosen.sum()), int(sizes.max())
@@ -191,6 +193,11 @@ class Division:
     holdout: Holdout
     parts: Mapping[str, DividedSource]
 
+    @property
+    def evaluated(self) -> list[str]:
+        """The sources that have held-out rows."""
+        return [name for name, part in self.parts.items() if part.is_held.any()]
+
     def trained(self) -> dict[str, ExampleTable]:
         return {name: _TrainedRows(part, self.holdout) for name, part in self.parts.items()}
 
@@ -211,7 +218,7 @@ class Division:
         return Report(rows_read=rows, rows_kept=rows, examples=len(table), tokens=tokens, supervised_tokens=targets)
 
     def report_of_trained(self, whole: Report) -> Report:
-        held = self.report_of_held({name: self.held(name) for name in self.parts})
+        held = self.report_of_held({name: self.held(name) for name in self.evaluated})
         counts = ("rows_kept", "examples", "tokens", "supervised_tokens")
         left = {name: getattr(whole, name) - getattr(held, name) for name in counts}
         return replace(whole, rows_held_out=held.rows_kept, **left)

@@ -252,11 +252,15 @@ class BufferedPlan(Plan):
             pending = _followed_by(waiting, fresh.rows_between(min(max(start.rows - rows_before, 0), fresh.rows)))
             ready = max((rows_before + fresh.rows - 1) // step_rows * step_rows - pending.first_row, 0)
             if ready:
-                yield pending.rows_between(0, ready)._replace(
-                    ends_epoch=False, chunk=chunk, rows_before_chunk=rows_before, buffer=digest, cursors=cursors
+                yield (
+                    pending._replace(whole_from=max(rows_before - 1, 0))
+                    .rows_between(0, ready)
+                    ._replace(
+                        ends_epoch=False, chunk=chunk, rows_before_chunk=rows_before, buffer=digest, cursors=cursors
+                    )
                 )
             waiting, rows_before = _trimmed(pending.rows_between(ready)), rows_before + fresh.rows
-        yield waiting
+        yield waiting._replace(whole_from=waiting.first_row)
 
     def facts_of(self, span: RowSpan, epoch: int) -> dict[str, Any]:
         rows = f"the checksum of the stream from pack {span.first_row:,} of epoch {epoch}"

@@ -82,6 +82,9 @@ class RowSpan(NamedTuple):
     # In a Mixture, the number of each example's source.
     sources: np.ndarray | None = None
 
+    # The row at which this span starts in an unbroken run.
+    whole_from: int = 0
+
     @property
     def rows(self) -> int:
         return len(self.packs.offsets) - 1
@@ -136,11 +139,13 @@ class RankBatches(Dataset):
         whole_steps: bool,
         in_runs: bool,
     ) -> None:
-        skip = span.first_row % geometry.step_rows(rules.batch_size)
+        steps, skip = divmod(span.first_row, step_rows := geometry.step_rows(rules.batch_size))
         costs = None if span.work is None else span.work["cost"]
         if costs is None and (slots := span.examples.image_slots) is not None:
             costs = costs_with_images(span.packs, span.examples.lengths, slots)
-        places = deal(span.packs, span.examples.lengths, rules, geometry, skip, costs)
+        places = deal(
+            span.packs, span.examples.lengths, rules, geometry, skip, costs, steps - span.whole_from // step_rows
+        )
         self._members, self._offsets = select_rows(span.packs, places[places >= 0])
         fillers = -len(places) % geometry.accumulation if whole_steps else 0
         self.batches = len(places) + fillers

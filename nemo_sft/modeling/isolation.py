@@ -46,7 +46,8 @@ _IMAGE_REMEDIES: dict[FormName, str] = {
 }
 _LAID_OUT = "it lays out positions or masks by its images, and would do so for a whole row and not for each example"
 _ONLY_ATTENTION = (
-    "The ranks exchange tokens only in attention, so a recurrent or convolutional layer would start anew on each."
+    "The ranks exchange tokens only in attention, so a recurrent or convolutional layer would start anew on each, "
+    "whatever kernels are installed."
 )
 _REFUSALS: dict[FormName, str] = {
     "trees": "cannot share prefixes",

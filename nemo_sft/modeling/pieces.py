@@ -39,7 +39,8 @@ def require_whole_groups(size: int, ranks: int) -> None:
     if ranks % size:
         raise OptionError(
             f"sequence_parallel={size} needs a multiple of {size} processes, and this run has {ranks}. Start one a "
-            f"device, as with torchrun --nproc-per-node {size} or Lightning's devices={size}, or change the option."
+            f"device, as with torchrun --nproc-per-node {size} or Lightning's devices={size}, or change the option. "
+            "On CPUs, TrainingArguments joins the processes only with use_cpu=True."
         )
 
 

@@ -241,11 +241,13 @@ def deal(
     geometry: Geometry,
     skip: int = 0,
     costs: np.ndarray | None = None,
+    steps_before: int = 0,
 ) -> np.ndarray:
     """This rank's rows, as [batches, batch_size], -1 marking an empty place. Every rank gets as many batches.
 
     A step is a run of consecutive rows, whatever the geometry. The first `skip` places of the first step are taken
     by rows trained earlier, which `packs` leaves out. Without `costs` for the rows, their attention is what differs.
+    A resumed run says how many `steps_before` an unbroken one would have dealt with these, to give each rank its rows.
     """
     rank, world_size, *_ = geometry
     batch_size, count = rules.batch_size, len(packs.offsets) - 1
@@ -264,5 +266,6 @@ def deal(
     steps = places.reshape(-1, step_rows // together, together)
     order = np.argsort(-np.append(costs, -1)[steps].sum(axis=2), axis=1, kind="stable")
     rounds = np.take_along_axis(steps, order[:, :, None], axis=1).reshape(-1, world_size, together)
-    seats = np.where(np.arange(len(rounds)) % 2, world_size - 1 - rank, rank)
+    rounds_before = steps_before * (step_rows // together // world_size)
+    seats = np.where((np.arange(len(rounds)) + rounds_before) % 2, world_size - 1 - rank, rank)
     return rounds[np.arange(len(rounds)), seats].reshape(-1, batch_size)[:batches]

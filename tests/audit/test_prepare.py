@@ -38,11 +38,11 @@ def files_in(folder):
         ),
     ],
 )
-def test_training_opens_the_entry_that_was_prepared(run, write, smol, rows, flags, options):
+def test_training_opens_the_entry_that_was_prepared(run, write, smol_folder, rows, flags, options):
     result = run("prepare", write(rows), "--seq-length", 64, "--cache-dir", "cache", "--json", *flags.split())
     before = files_in("cache")
-    dataset = make_sft_dataset("train.jsonl", smol, 64, cache_dir="cache", **options)
-    SFTDataModule("train.jsonl", tokenizer=smol, seq_length=64, cache_dir="cache", **options).setup("fit")
+    dataset = make_sft_dataset("train.jsonl", smol_folder, 64, cache_dir="cache", **options)
+    SFTDataModule("train.jsonl", tokenizer=smol_folder, seq_length=64, cache_dir="cache", **options).setup("fit")
     assert files_in("cache") == before
     [prepared] = json.loads(result.stdout)["sources"]
     assert (prepared["cache"], prepared["examples"]) == (

@@ -204,3 +204,16 @@ def test_a_mixture_may_hold_a_stream(here):
     Path("run.yaml").write_text("data: [{source: chats.jsonl, streaming: true}, val.jsonl]\nweights: [3, 1]")
     assert "Trained for 2 steps" in train(f"--config run.yaml {SHORT}")
     assert weights("out") != weights("tiny")
+
+
+@pytest.mark.parametrize("flags", ["", "--lora"])
+def test_the_saved_model_still_keeps_a_cache(here, flags):
+    train(f"chats.jsonl --model tiny --output out --max-steps 1 {flags}")
+    assert AutoModelForCausalLM.from_pretrained("out")(torch.tensor([[1, 2]])).past_key_values is not None
+
+
+def test_a_test_set_without_answers_is_refused_in_few_words(here):
+    Path("test.csv").write_text("question\n" + "".join(f"What is {number}?\n" for number in range(12)))
+    refusal = train("chats.jsonl --model tiny --val test.csv --output out", 1)
+    assert "A loss needs answers" in refusal
+    assert refusal.count("test.csv") == 1

@@ -172,9 +172,22 @@ def trials(sharing, folder):
     return {name: [piece_fault(model.to(each), sharing) for each in types] for name, model in models.items()}
 
 
+def evaluated_first(sharing, folder):
+    """Also a model that another trainer has evaluated."""
+    results, model = {}, TWO_LAYERS()
+    for name, network in {"own": TWO_LAYERS(), "other": model}.items():
+        trainer = runs.packed_trainer(folder, ROWS, network, eval_dataset=ROWS[:3], sequence_parallel=sharing)
+        (trainer if name == "own" else runs.packed_trainer(folder, ROWS, model)).predict(ROWS[:2])
+        trainer.train()
+        results[name] = {"steps": [sorted(set(step)) for step in trainer.steps], "weights": toy.weights(network)}
+    return results
+
+
 def other_data(sharing, folder):
     with pytest.raises(SFTDataError, match="ranks hold different training data"):
         in_lightning(Case(forms.answers(13, seed=RANK)), sharing, folder)
+    with pytest.raises(OptionError, match=r"data_parallel_rank values \[0, 0\]"):
+        in_lightning(Case(options={"data_parallel_rank": 0, "data_parallel_size": 2}), 1, folder)
     return {}
 
 
@@ -217,6 +230,7 @@ def cases_of(part):
     if part == "ddp-2":
         cases |= {f"2-balancing-{name}": partial(in_lightning, case, 2) for name, case in BALANCING.items()}
         cases |= {f"2-{each.__name__}": partial(each, 2) for each in (refusals, other_data)}
+        cases |= {f"{sharing}-evaluated_first": partial(evaluated_first, sharing) for sharing in (1, 2)}
     return cases
 
 
@@ -323,6 +337,15 @@ def test_an_own_loop_is_exact(launched, part, name):
         (toy.token_mean(model, examples) * sum(label != -100 for row in examples for label in row["labels"])).backward()
         optimizer.step()
     toy.assert_same_weights(ranks[0]["weights"], toy.weights(model))
+
+
+@every("evaluated_first")
+def test_gradients_are_averaged_after_an_evaluation(launched, part, name):
+    for kind in ("own", "other"):
+        ranks = [rank[kind] for rank in launched(part, name)]
+        expected, _ = toy.descend(TWO_LAYERS(), ROWS, steps_of(ranks, int(name[0])), runs.LR)
+        for rank in ranks:
+            toy.assert_same_weights(rank["weights"], expected)
 
 
 @every("trials")

@@ -329,3 +329,12 @@ def test_evaluation_rows_that_are_training_rows_are_named_once(weights, smol, tm
     assert "3 of the 5 rows of the val split" in first
     assert "list, row 0 repeats list, row 17" in first
     assert "4 of the 4 rows of the eval split" in second
+
+
+def test_a_source_of_one_row_is_trained_and_the_others_are_evaluated():
+    data = toy.data(Mixture({"many": toy.rows(40), "one": toy.rows(1, seed=1, first=40)}), val_size=0.2)
+    trained, held = (toy.flat(map(toy.numbers, each)) for each in (data.train_dataloader(), data.val_dataloader()))
+    assert 40 in trained
+    assert held
+    assert sorted(trained + held) == list(range(41))
+    assert data.report("val").rows_kept == data.report().rows_held_out == len(held)

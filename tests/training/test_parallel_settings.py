@@ -1,6 +1,7 @@
 """What one process can tell of sequence parallelism and of stated ranks. tests/engines runs them."""
 
 import pytest
+import torch
 
 from nemo_sft import PackedTrainer
 from nemo_sft.core.errors import OptionError
@@ -71,3 +72,28 @@ def test_stated_ranks_together_take_the_steps_of_one(layout):
 
     shares = [steps(data_parallel_rank=rank, data_parallel_size=3) for rank in range(3)]
     assert [sorted(toy.flat(parts)) for parts in zip(*shares, strict=True)] == list(map(sorted, steps(batch_size=3)))
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"batch_size": 3}, {"packing": "by_length"}, {"streaming": True, "buffer_size": 25}]
+)
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_a_resumed_rank_gets_the_packs_that_it_would_have_had(tmp_path, options, ranks):
+    """Else each pack would meet another rank's draws of dropout."""
+    source = toy.write_files(tmp_path, toy.rows(120), [20] * 6)
+
+    def loader():
+        return toy.data(source, data_parallel_rank=1, data_parallel_size=ranks, **options).train_dataloader()
+
+    whole = loader()
+    seen = [(toy.numbers(batch), whole.state_dict()) for batch in whole]
+    assert len(seen) > 4
+    for done, (_, state) in enumerate(seen[:-1], 1):
+        (resumed := loader()).load_state_dict(state)
+        assert list(map(toy.numbers, resumed)) == [numbers for numbers, _ in seen[done:]]
+
+
+def test_a_module_that_is_compiled_whole_trains_exactly():
+    module = torch.compile(runs.sgd_module(), backend="eager")
+    record = runs.fit(module, toy.data(ROWS, ROWS[:2]), max_steps=2)
+    toy.assert_same_weights(toy.weights(module), toy.descend(toy.model(), ROWS, record.steps, runs.LR)[0])

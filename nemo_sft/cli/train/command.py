@@ -11,7 +11,7 @@ from nemo_sft.cli.flags import SectionedCommand, flag_of, given_flags, pipeline_
 from nemo_sft.cli.output import explained
 
 # What the trainer's messages may tell the user to pass.
-_ADVISED = ("packing", "share_prefixes", "packed_attention", "train_tower", "val_size", "val_groups", "merge")
+_ADVISED = ("packing", "share_prefixes", "packed_attention", "train_tower", "val_size", "val_groups", "merge", "size")
 
 
 class _TrainCommand(SectionedCommand):

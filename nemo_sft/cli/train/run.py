@@ -257,6 +257,7 @@ class _Run:
         )
         if self._device.process_index == 0:
             trainer.add_callback(Progress(shown=settings.get("progress", True) and not settings.get("disable_tqdm")))
+        transformers.utils.logging.disable_progress_bar()  # Each checkpoint's would break up the run's.
         try:
             trainer.train(checkpoint and str(checkpoint))
         except torch.OutOfMemoryError:
@@ -359,7 +360,8 @@ def _plan(trainer: PackedTrainer, settings: Settings) -> str:
         lines += [("", str(share)) for share in shares[:_SOURCES_SHOWN] if len(shares) > 1]
         lines += [("", f"and {len(shares) - _SOURCES_SHOWN:,} more sources")] * (len(shares) > _SOURCES_SHOWN)
         count = args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * in_epoch)
-        steps = f"{count:,} of about {tokens // in_epoch:,} tokens each: {count / in_epoch:.3g} epochs of {in_epoch:,}"
+        epochs = f"{count / in_epoch:.3g} epochs of {amount(in_epoch, 'step')}"
+        steps = f"{count:,} of about {tokens // in_epoch:,} tokens each: {epochs}"
     else:
         lines.append(("Data", "a stream, which is checked as it is read"))
     held_out = "nothing, so the run is not evaluated. Give --val or --val-size"
@@ -427,7 +429,8 @@ def _quiet(say: Callable[[str], None], is_first: bool) -> Iterator[None]:
         log.addHandler(handler := Lines())
         stack.callback(log.removeHandler, handler)
         stack.callback(theirs.set_verbosity, theirs.get_verbosity())
-        if theirs.is_progress_bar_enabled() and not (is_first and sys.stderr.isatty()):
-            theirs.disable_progress_bar()
+        if theirs.is_progress_bar_enabled():
             stack.callback(theirs.enable_progress_bar)
+        if not (is_first and sys.stderr.isatty()):
+            theirs.disable_progress_bar()
         yield

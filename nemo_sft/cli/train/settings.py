@@ -76,6 +76,7 @@ TRAINING_ARGUMENTS: dict[str, Any] = {
     "num_train_epochs": PositiveFloat,
     "max_steps": PositiveInt | Literal[-1],
     "seed": Annotated[int, Field(ge=0, lt=2**32)],
+    "fsdp": bool | str | None,  # transformers takes True, which its annotation leaves out.
     "parallelism_config": dict[str, Any] | None,
 }
 _TYPES = _OWN | _OPTIONS | TRAINER_ARGUMENTS | TRAINING_ARGUMENTS | {"data": Any, "val": Any}

@@ -54,7 +54,7 @@ def survey_data(settings: Settings, tokenizer: Any, options: dict[str, Any], *, 
     splits = [data.split(name, split, training=name == "train") for name, split in given.items()]
     fingerprints, reports, dates, longest = _weights_fingerprint(settings["model"]), [], set(), 0
     for split, role in zip(splits, ("data", "val"), strict=False):
-        with _advising_a_template(settings["model"]):
+        with _advising(settings["model"], role):
             facts = data.facts(split, quiet=quiet)
         longest = max(longest, 0 if facts.streams else facts.longest or 0)
         sources = each_source(settings.get(role) or settings["data"])
@@ -135,11 +135,17 @@ def splits_of(settings: Settings) -> dict[str, Any]:
 
 
 @contextmanager
-def _advising_a_template(model: str) -> Iterator[None]:
+def _advising(model: str, role: str) -> Iterator[None]:
     try:
         yield
     except SFTDataError as error:
-        if not any(problem.reason == "no_chat_template" for problem in error.problems):
+        reasons = {problem.reason for problem in error.problems}
+        if role == "val" and len(error.problems) > 1 and reasons == {"missing_column"}:
+            raise SFTDataError(
+                f"The rows of --val lack a column, as in {error.problems[0]}\nA loss needs answers. If this is a test "
+                "set without them, leave out --val, and look for leaks with `nemo-sft check --val`."
+            ) from error
+        if "no_chat_template" not in reasons:
             raise
         raise OptionError(
             f"The data holds conversations, and {model} has no chat template. Give --chat-template the name of a chat "

@@ -1,10 +1,13 @@
-"""Which of a transformers Trainer's ranks get the same batches, and which kinds of parallelism it is refused."""
+"""How a transformers Trainer's ranks work together: which get the same batches, and that their gradients meet."""
 
 import os
 
+from torch import nn
 from transformers import Trainer, TrainingArguments
 
 from nemo_sft.core.errors import OptionError
+from nemo_sft.modeling.compat import unsupported_release
+from nemo_sft.modeling.models import is_sharded
 from nemo_sft.modeling.pieces import NOT_WITH_TENSOR_PARALLELISM, require_whole_groups
 
 NO_PREDICTIONS = (
@@ -49,3 +52,24 @@ def replicas_of(trainer: Trainer, sequence_parallel: int) -> int:
         raise OptionError("compute_loss_func takes all of a batch's logits, which no rank has with sequence_parallel.")
     require_whole_groups(sequence_parallel, trainer.args.world_size)
     return sequence_parallel
+
+
+def forget_evaluation(trainer: Trainer) -> None:
+    """Accelerate marks a model that it has readied for evaluation, and would then train it with no DDP around it."""
+    if _needs_ddp(trainer) and trainer.model_wrapped is trainer.model:
+        trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False)
+        for module in trainer.model.modules():
+            vars(module).pop("_is_accelerate_prepared", None)
+
+
+def require_averaging(trainer: Trainer, wrapped: nn.Module) -> None:
+    """Without it, each rank would train a model of its own on its share of the data."""
+    has_ddp = any(isinstance(module, nn.parallel.DistributedDataParallel) for module in wrapped.modules())
+    if _needs_ddp(trainer) and not has_ddp:
+        raise unsupported_release("accelerate", "the model is not wrapped in DDP, so no gradients would be averaged")
+
+
+def _needs_ddp(trainer: Trainer) -> bool:
+    # XLA averages gradients in the optimiser's step.
+    has_engine = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or trainer.args.device.type == "xla"
+    return trainer.args.world_size > 1 and not has_engine and not is_sharded(trainer.model)

@@ -6,7 +6,7 @@ import math
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate, islice
@@ -48,7 +48,13 @@ from nemo_sft.serving.folder import has_adapters, require_one_kind, write_servin
 from nemo_sft.serving.training_data import TrainingData
 from nemo_sft.tokenization.loading import LoadedTokenizer, LoadError, TokenizerLike, images_of, load_tokenizer
 from nemo_sft.trainers.figures import mention_few_steps
-from nemo_sft.trainers.huggingface.parallelism import NO_PREDICTIONS, refuse_stock_splitting, replicas_of
+from nemo_sft.trainers.huggingface.parallelism import (
+    NO_PREDICTIONS,
+    forget_evaluation,
+    refuse_stock_splitting,
+    replicas_of,
+    require_averaging,
+)
 from nemo_sft.trainers.huggingface.reloading import ReloadingTrainer
 from nemo_sft.trainers.huggingface.sft_config import SFTSettings, resolve_padding
 from nemo_sft.trainers.huggingface.watching import Figures, observe_outputs, show_replies
@@ -155,6 +161,7 @@ class PackedTrainer(ReloadingTrainer):
         tokenizer = settings.apply_tokens(tokenizer, network)
         layout = _layout_of(data_collator, tokenizer, multiple).shared_by(sequence_parallel)
         saved_with_model = tokenizer if hasattr(tokenizer, "save_pretrained") else None
+        self._serves_with_cache = getattr(getattr(network, "config", None), "use_cache", True)
         super().__init__(network, args, data_collator, None, holdout or _single(eval_dataset), saved_with_model, **own)
         self._replicas = replicas_of(self, sequence_parallel)
         if self.args.dataloader_drop_last:
@@ -361,6 +368,7 @@ class PackedTrainer(ReloadingTrainer):
         if folder:
             self._take_architecture_of(Path(folder))
             _train_rows_of_checkpoint(self.model, Path(folder))
+        forget_evaluation(self)
         if self.optimizer is not None:
             _add_token_rows(self.optimizer, self.model)
         try:
@@ -456,6 +464,9 @@ class PackedTrainer(ReloadingTrainer):
 
     def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
         self._run.figures.begin_batch()
+        if self.is_in_train and not self._run.is_averaged:
+            require_averaging(self, model)
+            self._run.is_averaged = True
         if self.args.neftune_noise_alpha:
             _scale_neftune(self.model, inputs, self.args.neftune_noise_alpha)
         return super().training_step(model, move_batch(inputs, self.args.device), num_items_in_batch)
@@ -611,9 +622,10 @@ class PackedTrainer(ReloadingTrainer):
         if not _internal_call:
             require_one_kind(folder, model, merge=merge and has_adapters(model))
         # `push_to_hub` makes an internal call too, but names no folder.
-        model = self._save_weights(folder, merge=merge, is_checkpoint=_internal_call and output_dir is not None)
-        if self.args.should_save:
-            write_serving_files(folder, model, self.processing_class, self._training_data, quiet=_internal_call)
+        with _caching(model, self._serves_with_cache):
+            model = self._save_weights(folder, merge=merge, is_checkpoint=_internal_call and output_dir is not None)
+            if self.args.should_save:
+                write_serving_files(folder, model, self.processing_class, self._training_data, quiet=_internal_call)
         if self.args.push_to_hub and not _internal_call and not merge:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
@@ -637,6 +649,8 @@ class _Run:
     trainers_iterator: Iterator | None = None
     batches: Iterable[dict[str, Any]] = ()
     fetched_at_step: int | None = None
+    # Whether the ranks are known to average their gradients.
+    is_averaged: bool = False
     # Trainer's count, as it stood when last put right.
     tokens_seen: int | None = None
 
@@ -679,6 +693,17 @@ def _layout_of(collator: object, tokenizer: LoadedTokenizer | None, pad_to_multi
 def _single(split: Any) -> Any:
     """Trainer would take `{"source": ..., **options}` for several named data sets."""
     return as_source_spec(split) if isinstance(split, Mapping) and "source" in split else split
+
+
+@contextmanager
+def _caching(model: Any, use_cache: bool) -> Iterator[None]:
+    """Trainer turns the model's cache off for training, and would save it so."""
+    config = getattr(model, "config", None)
+    with ExitStack() as restore:
+        if config is not None and hasattr(config, "use_cache"):
+            restore.callback(setattr, config, "use_cache", config.use_cache)
+            config.use_cache = use_cache
+        yield
 
 
 def _scale_neftune(model: nn.Module, batch: Mapping[str, Any], alpha: float) -> None:

@@ -159,6 +159,8 @@ class SFTDataModule(LightningDataModule):
         if trainer is not None and self._sequence_parallel > 1:
             _require_ranks_to_share(trainer, self._sequence_parallel)
         ranks = 1 if trainer is None else trainer.world_size
+        if trainer is not None and self._stated is not None:
+            _require_even_shares(self._stated, ranks)
         for name in self._names(stage):
             if trainer is not None:
                 goes_first = trainer.local_rank == 0 if self.prepare_data_per_node else trainer.is_global_zero
@@ -418,6 +420,19 @@ def _stated_geometry(rank: int | None, size: int | None, sequence_parallel: int)
     if sequence_parallel > 1:
         raise OptionError("sequence_parallel groups the ranks itself. Leave out data_parallel_rank and its size.")
     return Geometry(int(rank), int(size))
+
+
+def _require_even_shares(stated: Geometry, ranks: int) -> None:
+    """A Trainer averages all its processes' gradients, so each share of a step must be taken by as many of them."""
+    taken: list[Any] = [stated.rank] * ranks
+    if ranks > 1:
+        dist.all_gather_object(taken, stated.rank)
+    if len({taken.count(rank) for rank in range(stated.world_size)}) > 1:
+        raise OptionError(
+            f"With data_parallel_size={stated.world_size}, the Trainer's processes state the data_parallel_rank values "
+            f"{taken}, so some examples would count more than others, or not at all. Give each process its own rank, "
+            "or leave out both settings."
+        )
 
 
 def _require_ranks_to_share(trainer: Any, sequence_parallel: int) -> None:

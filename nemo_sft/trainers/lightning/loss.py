@@ -143,6 +143,7 @@ def sum_over_ranks(values: Tensor) -> Tensor:
     return values
 
 
+@torch.compiler.disable
 def _log_mean(module: LightningModule, name: str, source: str | None, total: Tensor, targets: Tensor) -> Tensor:
     # Summed here, because Lightning would average the ranks' counts as integers.
     total, targets = sum_over_ranks(torch.stack([total.float(), targets.to(total.device).float()]))

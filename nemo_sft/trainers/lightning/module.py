@@ -152,17 +152,21 @@ class SFTModule(SavingModule, ReloadableModule):
         require_known_ids(self.model, batch)
         if self._trainer is None:
             return token_mean_loss(self, self.model, batch, label_smoothing=self.label_smoothing)
-        accumulation = self.trainer.accumulate_grad_batches
         if planned_weight(self.trainer) is None:
             loss = self._provisional_loss(batch)
         else:
             loss = token_mean_loss(self, self.model, batch, label_smoothing=self.label_smoothing)
+        self._add_to_step(loss, batch_idx)
+        return loss
+
+    @torch.compiler.disable  # The compiler fails on Lightning's logging.
+    def _add_to_step(self, loss: Tensor, batch_idx: int) -> None:
+        accumulation = self.trainer.accumulate_grad_batches
         self._step_loss = self._step_loss + loss.detach() / accumulation
         if (batch_idx + 1) % accumulation == 0 or self.trainer.is_last_batch:
             self._gradient_correction = correction = self._correction()
             self.log("train_loss", self._step_loss * correction, prog_bar=True, sync_dist=True, batch_size=1)
             self._step_loss, self._weight_seen, self._weight_guessed = 0.0, 0, 0
-        return loss
 
     def validation_step(self, batch: BatchView, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
         require_known_ids(self.model, batch)

@@ -81,6 +81,8 @@ def killed_command(folder, scratch):
     """Leave a run that was killed after a checkpoint, and return the result of an unbroken one."""
     for part in (small_model(), toy.tokenizer()):
         part.save_pretrained(folder / "model")
+    settings = folder / "model/tokenizer_config.json"  # transformers 4 must know the class too.
+    settings.write_text(settings.read_text().replace("TokenizersBackend", "PreTrainedTokenizerFast"))
     (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in EXAMPLES))
     _, norm = command_run(shutil.copytree(folder, f"{scratch}/command"))
     killed = ["-m", "tests.cli.killed", folder, "open", f"checkpoint-{2 * SAVED_AT}/", *COMMAND.split()]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Literal, NamedTuple
 
-from nemo_sft.core.errors import Origin, Problem
+from nemo_sft.core.errors import Origin, Problem, amount
 from nemo_sft.core.examples import Origins
 from nemo_sft.pipeline.outcomes import Fate
 from nemo_sft.pipeline.report import NOTES, ROUTINE
@@ -142,10 +142,6 @@ class Finding:
             if self.twins is not None:
                 detail = f"{_RELATIONS.get(self.kind, 'same as')} {self.twins[index]}"
             yield Problem(origin, self.kind, detail)
-
-
-def amount(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def severity_of(kind: str, outcome: str) -> Severity:

@@ -6,10 +6,10 @@ from functools import cached_property
 from typing import Literal, NamedTuple
 
 from nemo_sft.audit.findings import Finding
-from nemo_sft.audit.findings import amount as amount
 from nemo_sft.audit.inspected import InspectedRow
 from nemo_sft.audit.model import ModelFacts
 from nemo_sft.audit.packing import Distribution, Packing, Sharing
+from nemo_sft.core.errors import amount
 from nemo_sft.pipeline.report import Report
 
 # Below this ratio of tokens, sharing prefixes gains less than timings vary.
@@ -90,7 +90,7 @@ class CheckReport:
     @property
     def grounds(self) -> str:
         counts = {name: sum(finding.severity == name for finding in self.findings) for name in ("error", "warning")}
-        found = " and ".join(f"{count} {name}{'s' * (count > 1)}" for name, count in counts.items() if count)
+        found = " and ".join(amount(count, name) for name, count in counts.items() if count)
         if not found:
             return "no problems found"
         return f"{found}, and the check is strict" if self.strict else found

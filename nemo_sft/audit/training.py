@@ -11,9 +11,9 @@ import numpy as np
 
 from nemo_sft.audit.findings import Finding
 from nemo_sft.audit.packing import Spooled
-from nemo_sft.audit.result import WORTH_SHARING, Batching, Training, amount
+from nemo_sft.audit.result import WORTH_SHARING, Batching, Training
 from nemo_sft.batching.layouts import layout_named
-from nemo_sft.core.errors import PackingLeakError, SFTDataError
+from nemo_sft.core.errors import PackingLeakError, SFTDataError, amount
 from nemo_sft.core.examples import Examples, Origins
 from nemo_sft.images.processor import ImageProcessor
 from nemo_sft.loading.form import Form, SplitFacts

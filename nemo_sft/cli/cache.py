@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from nemo_sft.cli.output import NOT_FIT, explained, write_json
-from nemo_sft.core.errors import OptionError
+from nemo_sft.core.errors import OptionError, amount
 
 if TYPE_CHECKING:
     from nemo_sft.store.cache import EntryFacts
@@ -51,7 +51,7 @@ def list_command(cache_dir: str | None, as_json: bool) -> None:
         state = entry.state + ", in use" * bool(entry.in_use)
         state += ", perhaps in use elsewhere" * (entry.in_use is None and entry.state != "other release")
         length = f", seq_length {entry.seq_length:,}" if entry.seq_length else ""
-        examples = "" if entry.examples is None else f", {entry.examples:,} examples"
+        examples = "" if entry.examples is None else f", {amount(entry.examples, 'example')}"
         _say(_title(entry))
         if entry.tokenizer:
             _say(f"  tokenizer {entry.tokenizer}{length}{examples}")

@@ -13,7 +13,7 @@ from nemo_sft.cli.cache import cache
 from nemo_sft.cli.flags import NUMBERS, chosen_options, data_command, in_flags
 from nemo_sft.cli.output import NOT_FIT, OUTPUT, explained, make_room, report_document, row_document, write_json
 from nemo_sft.cli.train.command import train
-from nemo_sft.core.errors import OptionError
+from nemo_sft.core.errors import OptionError, amount
 from nemo_sft.core.options import Options
 from nemo_sft.core.version import __version__
 
@@ -242,7 +242,7 @@ def _print_prepared(sources: list[dict[str, Any]], export: dict[str, Any] | None
     from rich.text import Text
 
     from nemo_sft.audit.render.terminal import one_line, open_console, print_indented
-    from nemo_sft.audit.result import amount, percent
+    from nemo_sft.audit.result import percent
 
     console = open_console(sys.stdout)
     for source in sources:

@@ -15,6 +15,10 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
+def amount(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 class Origin(NamedTuple):
     """Where a row came from. Rows count from 0, as indices do; lines from 1, as editors do."""
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from nemo_sft.core.conversation import Conversation
-from nemo_sft.core.errors import RowError
+from nemo_sft.core.errors import RowError, amount
 from nemo_sft.core.examples import PlacedImage
 from nemo_sft.images.marks import numbers_in
 from nemo_sft.images.processor import ImageProcessor, spliced
@@ -69,8 +69,8 @@ class ImageSlots:
     def _require_all(self, written: int) -> None:
         if written != len(self._files):
             raise RowError(
-                f"it has {len(self._files)} image{'s' * (len(self._files) > 1)}, but the chat template writes "
-                f"{self._processor.token} {written} time{'s' * (written != 1)}. Some templates show only a user's "
+                f"it has {amount(len(self._files), 'image')}, but the chat template writes "
+                f"{self._processor.token} {amount(written, 'time')}. Some templates show only a user's "
                 "images: move them to a request, or pass a chat_template that writes each image part.",
                 "omitted_by_template",
             )

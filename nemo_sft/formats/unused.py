@@ -15,7 +15,7 @@ from numbers import Real
 from typing import Literal, NamedTuple
 
 from nemo_sft.core.conversation import INSTRUCTING_ROLES, Conversation
-from nemo_sft.core.errors import Origin, Problem
+from nemo_sft.core.errors import Origin, Problem, amount
 from nemo_sft.formats.content import MEDIA_KEYS
 from nemo_sft.formats.detection import REQUEST_COLUMNS
 from nemo_sft.formats.entries import ROLES
@@ -431,9 +431,7 @@ def _lost_requests(shapes: Sequence[RowShape]) -> list[Problem]:
 
 
 def _warning(fields: Sequence[UnusedField], formats: Sequence[str]) -> Problem:
-    listed = ", ".join(
-        f"the {each.place} {each.name[:60]!r} ({each.rows:,} row{'s' * (each.rows > 1)})" for each in fields[:_SHOWN]
-    )
+    listed = ", ".join(f"the {each.place} {each.name[:60]!r} ({amount(each.rows, 'row')})" for each in fields[:_SHOWN])
     more = f", and {len(fields) - _SHOWN} more" if len(fields) > _SHOWN else ""
     names = json.dumps(list(dict.fromkeys(each.name for each in fields[:_SHOWN])), ensure_ascii=False)
     remedies = ["name it in columns", "move it with a transform"]

@@ -19,7 +19,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from nemo_sft.core.conversation import Conversation, Message
-from nemo_sft.core.errors import RowError
+from nemo_sft.core.errors import RowError, amount
 from nemo_sft.images.marks import mark_of, numbers_in
 
 # The first of these that has a value holds the row's images.
@@ -132,7 +132,7 @@ def with_marks(texts: Sequence[str], marks: Sequence[str], holder: str) -> list[
 
 def _count_differs(marks: int, images: int, holder: str) -> RowError:
     return RowError(
-        f"its messages mark {marks} image{'s' * (marks != 1)}, but {holder} holds {images}. Give one image for each "
+        f"its messages mark {amount(marks, 'image')}, but {holder} holds {images}. Give one image for each "
         "<image> or image part.",
         "image_count",
     )

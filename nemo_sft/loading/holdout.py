@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from nemo_sft.core.errors import OptionError, Origin, SFTDataError, printable
+from nemo_sft.core.errors import OptionError, Origin, SFTDataError, amount, printable
 from nemo_sft.core.examples import Origins
 from nemo_sft.formats.values import is_missing
 from nemo_sft.loading.preparing import PreparedSource, SplitSource
@@ -136,8 +136,8 @@ class Holdout:
     def _refusal(self, name: str, rows: SourceRows, in_largest_group: np.ndarray) -> SFTDataError:
         if self.rows_wanted(len(rows)) >= len(rows) or len(rows) == 1:
             return SFTDataError(
-                f"{self} would leave nothing of {name!r} to train on: it has {len(rows):,} rows. Hold out fewer, add "
-                "rows, or give a validation split of your own."
+                f"{self} would leave nothing of {name!r} to train on: it has {amount(len(rows), 'row')}. Hold out "
+                "fewer, add rows, or give a validation split of your own."
             )
         firsts = np.unique(rows.row_of, return_index=True)[1][in_largest_group]
         example = " and ".join(map(str, rows.table.origins_of(firsts[:2])))
@@ -227,7 +227,7 @@ class Division:
         amounts = []
         for name, (_, _, is_held, groups, largest) in self.parts.items():
             source = f" of {printable(name)}" if len(self.parts) > 1 else ""
-            grouped = f", in {groups:,} group{'s' * (groups > 1)}" if groups < is_held.sum() else ""
+            grouped = f", in {amount(groups, 'group')}" if groups < is_held.sum() else ""
             if largest > max(len(is_held) / 3, is_held.sum()):
                 grouped += f", none of them from a group of {largest:,} rows that overlap"
             amounts.append(f"{is_held.sum():,} of {len(is_held):,} rows ({is_held.mean():.1%}){source}{grouped}")

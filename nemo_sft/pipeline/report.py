@@ -12,7 +12,7 @@ from typing import Any, overload
 
 import numpy as np
 
-from nemo_sft.core.errors import Origin, Problem, SFTDataError, printable
+from nemo_sft.core.errors import Origin, Problem, SFTDataError, amount, printable
 from nemo_sft.core.examples import Origins
 from nemo_sft.formats.unused import RowShape, UnusedField, merge_shapes, merge_unused
 from nemo_sft.pipeline.serving_needs import ServingNeeds, merge_needs
@@ -302,23 +302,21 @@ class Report:
         ]
 
     def _lines(self) -> list[tuple[str, str]]:
-        share = self.supervised_tokens / self.tokens if self.tokens else 0
+        share, examples = self.supervised_tokens / self.tokens if self.tokens else 0, amount(self.examples, "example")
         lines = [
             ("rows", f"{self.rows_read:,} read, {self.rows_kept:,} kept, {self.rows_dropped:,} dropped"),
-            (
-                "tokens",
-                f"{self.tokens:,} in {self.examples:,} examples, {self.supervised_tokens:,} supervised ({share:.1%})",
-            ),
+            ("tokens", f"{self.tokens:,} in {examples}, {self.supervised_tokens:,} supervised ({share:.1%})"),
         ]
-        lines += [("held out", f"{self.rows_held_out:,} rows, for validation")] * bool(self.rows_held_out)
+        lines += [("held out", f"{amount(self.rows_held_out, 'row')}, for validation")] * bool(self.rows_held_out)
         lines += [("fast path", "it disagreed with the reference, so it was not used")] * self.fast_path_failed
         lines += [("cut", f"{self.tokens_cut:,} tokens, {self.targets_cut:,} supervised")] * bool(self.tokens_cut)
         lines += [(name, printable(text)) for name, text in self.accounts()]
         found = [(f"dropped: {reason}", count, self.drops.first(reason)) for reason, count in self.reasons.items()]
         firsts = {problem.reason: problem for problem in reversed(self.noted)}
         found += [(note, count, firsts[note]) for note, count in self.notes.items()]
-        lines += [(name, printable(f"{count:,} rows, first at {first.origin}")) for name, count, first in found]
-        return lines
+        return lines + [
+            (name, printable(f"{amount(count, 'row')}, first at {first.origin}")) for name, count, first in found
+        ]
 
     def __repr__(self) -> str:
         return "\n".join(f"{name}: {value}" for name, value in self._lines())

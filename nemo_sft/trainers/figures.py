@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from nemo_sft.batching.layouts import BatchView
+from nemo_sft.core.errors import amount
 from nemo_sft.loading.loader import BatchLoader
 from nemo_sft.modeling.terms import send, terms_of
 from nemo_sft.modeling.tiles import Observer, Scores
@@ -74,7 +75,7 @@ def mention_few_steps(loader: BatchLoader, epochs: float, epochs_option: str) ->
         others = [name for name in ("share_prefixes", "max_segments") if getattr(plan.rules, name)]
         without = f", with no {' or '.join(others)}," if others else ""
         say(
-            f"This run has only {steps} optimiser step{'s' * (steps > 1)}, since a step holds about "
+            f"This run has only {amount(steps, 'optimiser step')}, since a step holds about "
             f"{plan.size / -(-plan.rows // loader.step_rows):,.0f} of its {plan.size:,} examples. That may be too few "
             f"to learn from. packing=False{without} gives {unpacked:,} steps; or raise {epochs_option}."
         )

@@ -131,7 +131,7 @@ class ModelTrial:
             reason = f"Packs would be wrong for this {name}: {no_packs}."
             return replace(form, packing="by_length", length_limit=padded_limit(), reason=reason)
         else:
-            form = replace(form, reason=f"This {name} keeps the examples of a pack apart.")
+            form = replace(form, reason=f"In this {name}, packed examples cannot see each other.")
         if form.packing is not True or facts.share_prefixes is not None:
             return form
 

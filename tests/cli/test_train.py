@@ -129,7 +129,7 @@ def test_a_row_beyond_the_models_positions_is_divided_and_sets_no_width(here):
     write_rows("long.jsonl", [{"text": "The ferry sails at noon. " * 200}])
     train(f"long.jsonl {SHORT}")
     assert settings_of("out")["longest_example"] == 512
-    assert "continued: 1 rows" in Path("out/data_report.txt").read_text()
+    assert "continued: 1 row," in Path("out/data_report.txt").read_text()
 
 
 def test_rows_that_cannot_be_kept_apart_are_all_trained(here):

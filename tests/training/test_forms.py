@@ -75,7 +75,8 @@ def test_rows_of_one_example_train_in_packs_with_packed_attention(tmp_path, capl
     assert (run.forms, run.model.config._attn_implementation) == ({"packs"}, "packed_sdpa")
     run.require_exact(network(), rows)
     assert said(caplog) == [
-        "Training on packs of up to 32 tokens, 1 in a batch. This LlamaForCausalLM keeps the examples of a pack apart."
+        "Training on packs of up to 32 tokens, 1 in a batch. "
+        "In this LlamaForCausalLM, packed examples cannot see each other."
     ]
 
 

@@ -17,7 +17,6 @@ from nemo_sft.audit.inspected import InspectedRow, Piece, Run, runs_of
 from nemo_sft.audit.result import (
     CheckReport,
     TextTable,
-    amount,
     lengths_table,
     packing_table,
     percent,
@@ -25,7 +24,7 @@ from nemo_sft.audit.result import (
     sources_table,
     training_sentence,
 )
-from nemo_sft.core.errors import printable
+from nemo_sft.core.errors import amount, printable
 from nemo_sft.core.examples import ImageFile
 from nemo_sft.images.files import thumbnail_of
 

@@ -20,7 +20,6 @@ from tqdm import tqdm
 from transformers import AutoConfig, BitsAndBytesConfig, PreTrainedModel, TrainingArguments, get_scheduler, set_seed
 from transformers.trainer_callback import PrinterCallback, ProgressCallback
 
-from nemo_sft.audit.result import amount
 from nemo_sft.cli.flags import in_flags, with_objects
 from nemo_sft.cli.train.callbacks import Checkpoints, Progress, evaluation_figures
 from nemo_sft.cli.train.defaults import (
@@ -34,7 +33,7 @@ from nemo_sft.cli.train.defaults import (
 from nemo_sft.cli.train.folder import RunFolder
 from nemo_sft.cli.train.settings import TRAINER_ARGUMENTS, TRAINING_ARGUMENTS, Settings, each_source, require_known
 from nemo_sft.cli.train.survey import Survey, all_sources, splits_of, survey_data
-from nemo_sft.core.errors import OptionError, PackingLeakError, SFTDataError, import_extra, printable
+from nemo_sft.core.errors import OptionError, PackingLeakError, SFTDataError, amount, import_extra, printable
 from nemo_sft.core.options import TABLE
 from nemo_sft.modeling.models import load_model
 from nemo_sft.modeling.precision import capability_of, choose_precision, trains_only_adapters

@@ -225,7 +225,7 @@ class Examples:
 
     @property
     def target_counts(self) -> np.ndarray:
-        return sum_by_row(self.trained, self.offsets)
+        return sum_by_row(self.trained, self.offsets, np.int32).astype(np.int64)  # Thrice as quick as in int64.
 
     @property
     def weight_sums(self) -> np.ndarray | None:

@@ -155,7 +155,8 @@ def _to_bytes(chunk: EncodedChunk) -> bytes:
         [(start, end, files.setdefault(image, len(files))) for start, end, image in own]
         for own in examples.images or ()
     ]
-    described = json.dumps([chunk.report.to_json(), slots, [image[:-1] for image in files]]).encode()
+    report = Report.merge([chunk.report])  # It then lists only the first rows of each note.
+    described = json.dumps([report.to_json(), slots, [image[:-1] for image in files]]).encode()
     for array in (examples.ids, examples.weights, examples.offsets, origins.places):
         np.save(file, array, allow_pickle=False)
     for content in (described, *(image.content or b"" for image in files)):

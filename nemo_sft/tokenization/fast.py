@@ -25,10 +25,8 @@ from nemo_sft.tokenization.huggingface import RustTokenizer
 from nemo_sft.tokenization.interface import Encoded, MarkedText, Span, Tokenizer, TokenRange, batches, in_bytes
 
 _VOCABULARY, _MERGES = ',"vocab":{', '},"merges":['
-# Bytes by which the process may grow while it uses an encoder that never forgets a word.
+# Bytes by which an encoder that never forgets a word may grow.
 _MOST_GROWTH = 128 << 20
-# Bytes of text.
-_WEIGH_EVERY = 4 << 20
 # An added token of our own, made of two code points that Unicode keeps for a program's internal use.
 _END_OF_TEXT = "\uffff\ufffe"
 # Another, which ends a word where a rule for digits would.
@@ -141,15 +139,16 @@ class Gigatoken(FastEncoder):
         # Its Unicode tables are newer than the reference's, so it would normalise some text that the reference leaves.
         changed = definition.changed(lacking, added_tokens=added, normalizer=None, **splitter)
         self._encoder = gigatoken.Tokenizer.from_json(changed).backend
-        self._least_memory, self._unweighed_bytes = _private_memory(), 0
+        self._growth = 0
 
     def encode(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
         if self._ends_words:
             texts = _with_words_ended_at_digits(texts)
         # One call for all. A lone surrogate is left out.
         joined = _END_OF_TEXT.encode().join([*map(str.encode, texts, repeat("utf-8"), repeat("ignore")), b""])
-        self._unweighed_bytes += len(joined)
+        before = _private_memory()
         ids = self._encoder.encode(joined).view(np.int32)
+        self._growth += _private_memory() - before
         if self._ends_words:
             ids = ids[ids != self._end_id + 1]
         ends = np.flatnonzero(is_end := ids == self._end_id)
@@ -158,12 +157,8 @@ class Gigatoken(FastEncoder):
         return ids[~is_end], np.append(0, ends - np.arange(len(ends)))
 
     def is_too_large(self) -> bool:
-        """Whether the process has grown too much. gigatoken keeps every distinct word, and cannot say their size."""
-        if self._unweighed_bytes < _WEIGH_EVERY:
-            return False
-        memory, self._unweighed_bytes = _private_memory(), 0
-        self._least_memory = min(self._least_memory, memory)
-        return memory - self._least_memory > _MOST_GROWTH
+        """gigatoken keeps every distinct word and cannot say their size, so the process is weighed around its calls."""
+        return self._growth > _MOST_GROWTH
 
 
 def _with_words_ended_at_digits(texts: Sequence[str]) -> list[str]:

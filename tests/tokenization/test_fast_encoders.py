@@ -5,6 +5,7 @@ import sys
 from functools import cache
 from itertools import product
 
+import numpy as np
 import orjson
 import pytest
 import tokenizers
@@ -133,14 +134,20 @@ def test_the_next_encoder_serves_if_one_is_not_installed(monkeypatch):
     assert type(quick()._span_encoder.encoder) is Fastokens
 
 
-def test_an_encoder_that_has_grown_gives_way(monkeypatch):
+def test_an_encoder_gives_way_when_it_has_grown_and_not_when_the_process_has(monkeypatch):
     tokenizer = quick()
     assert type(tokenizer._span_encoder.encoder) is Gigatoken
-    monkeypatch.setattr(fast, "_WEIGH_EVERY", 0)
-    monkeypatch.setattr(fast, "_private_memory", lambda: 1 << 40)
+    monkeypatch.setattr(fast, "_MOST_GROWTH", 8 << 20)
+    elsewhere = np.ones(64 << 20, np.uint8)
     assert_exact(tokenizer, "first", "second")
+    assert type(tokenizer._span_encoder.encoder) is Gigatoken
+    del elsewhere
+    letters = np.random.default_rng(0).integers(97, 123, (200, 50_000), np.uint8)
+    letters[:, ::7] = 32
+    tokenizer.encode([MarkedText(row.tobytes().decode()) for row in letters])
+    served = tokenizer.texts_served
     assert_exact(tokenizer, "third")
-    assert (type(tokenizer._span_encoder.encoder), tokenizer.texts_served) == (Fastokens, 2)
+    assert (type(tokenizer._span_encoder.encoder), tokenizer.texts_served) == (Fastokens, served + 1)
 
 
 def test_a_definition_is_changed_as_if_it_were_parsed():

@@ -6,6 +6,7 @@
 The ranks are real processes, which meet over gloo on loopback. The time is the busiest rank's, in all its threads, from
 a DataModule that has loaded its tokenizer to the last batch. So it covers reading, encoding, the exchange and the store
 that rank 0 hosts, and also packing and collating. It is processor time, so the machine may have fewer cores than ranks.
+The last column counts only the reading, encoding, exchange and store.
 """
 
 import argparse
@@ -16,7 +17,7 @@ import shutil
 import socket
 import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -49,34 +50,51 @@ WORKLOADS = {
 }
 
 
-def one_rank(rank: int, ranks: int, port: int, source: str, name: str, options: Mapping[str, Any]) -> tuple[float, int]:
-    """Its seconds, and the supervised tokens in its batches."""
+class Cost(NamedTuple):
+    seconds: float
+    encoding_seconds: float
+    supervised_tokens: int
+
+
+def one_rank(rank: int, ranks: int, port: int, source: str, name: str, options: Mapping[str, Any]) -> Cost:
     import torch.distributed as dist
     from transformers import AutoTokenizer
 
     from nemo_sft import SFTDataModule
+    from nemo_sft.loading import plans
 
+    untimed, encoding = plans.encoded_chunks, []
+
+    def timed(*arguments: Any) -> Iterator[Any]:
+        began = time.thread_time()
+        for chunk in untimed(*arguments):
+            encoding.append(time.thread_time() - began)
+            yield chunk
+            began = time.thread_time()
+
+    plans.encoded_chunks = timed
     dist.init_process_group("gloo", f"tcp://127.0.0.1:{port}", rank=rank, world_size=ranks)
     settings = {"seq_length": 2048, "batch_size": 8, "overflow": "fit", "on_unsupervised": "drop", **options}
     data = SFTDataModule(source, tokenizer=AutoTokenizer.from_pretrained(name), streaming=True, **settings)
     dist.barrier()
-    start = time.process_time()
+    start, own_start = time.process_time(), time.thread_time()
     targets = sum(int((batch["labels"].numpy() != -100).sum()) for batch in data.train_dataloader())
     dist.barrier()
     seconds = time.process_time() - start
+    in_other_threads = seconds - (time.thread_time() - own_start)
     dist.destroy_process_group()
-    return seconds, targets
+    return Cost(seconds, sum(encoding) + in_other_threads, targets)
 
 
-def measure(ranks: int, source: str, tokenizer: str, options: Mapping[str, Any]) -> tuple[float, int]:
+def measure(ranks: int, source: str, tokenizer: str, options: Mapping[str, Any]) -> Cost:
     """The busiest rank's seconds, and the supervised tokens of all ranks."""
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
     with ProcessPoolExecutor(ranks, multiprocessing.get_context("forkserver")) as pool:
         running = [pool.submit(one_rank, rank, ranks, port, source, tokenizer, options) for rank in range(ranks)]
-        seconds, targets = zip(*(each.result() for each in running), strict=True)
-    return max(seconds), sum(targets)
+        seconds, encoding, targets = zip(*(each.result() for each in running), strict=True)
+    return Cost(max(seconds), max(encoding), sum(targets))
 
 
 def _workload(text: str) -> Workload:
@@ -95,8 +113,8 @@ def main() -> None:
     # Idle threads spin, which would count as work.
     os.environ.update(OMP_NUM_THREADS="1", RAYON_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", PYTHONWARNINGS="ignore")
     multiprocessing.set_forkserver_preload(["nemo_sft.trainers.lightning.datamodule", "transformers.models.auto"])
-    print(f"| Workload | Rows | {' | '.join(f'{ranks} rank' + 's' * (ranks > 1) for ranks in RANKS)} |")
-    print("| --- " * (2 + len(RANKS)) + "|", flush=True)
+    print("| Workload | Rows | 1 rank | 2 ranks | 4 ranks | Encoding alone, 4 ranks |")
+    print("| --- " * 6 + "|", flush=True)
     for workload in arguments.workloads or WORKLOADS.values():
         with tempfile.TemporaryDirectory() as scratch:
             source = getattr(corpora, workload.corpus)(workload.rows)
@@ -104,10 +122,12 @@ def main() -> None:
                 with open(source, "rb") as plain, gzip.open(path := Path(scratch, "rows.jsonl.gz"), "wb", 1) as packed:
                     shutil.copyfileobj(plain, packed)
                 source = str(path)
-            seconds, targets = zip(*(measure(each, source, tokenizer, workload.options) for each in RANKS), strict=True)
+            costs = [measure(each, source, tokenizer, workload.options) for each in RANKS]
+        seconds, encoding, targets = zip(*costs, strict=True)
         if len(set(targets)) > 1:
             raise SystemExit(f"The runs trained different numbers of tokens: {targets}.")
         cells = [f"{seconds[0]:.1f} s", *(f"{each:.1f} s ({each / seconds[0]:.0%})" for each in seconds[1:])]
+        cells.append(f"{encoding[-1] / encoding[0]:.0%}")
         print(f"| {workload.title} | {workload.rows:,} | {' | '.join(cells)} |", flush=True)
 
 

@@ -3,8 +3,9 @@
     python benchmarks/shared_packs.py [--tokens 4096] [--ranks 1 2 4] [--checkpointing]
 
 The model has SmolLM2-135M's shape, whose nine heads divide by neither 2 nor 4. The second half of the example is
-trained, so the last rank has the most to score. The weights, their gradients and DDP's buckets exist before the step,
-and all that the step adds is counted: on a GPU by the allocator, and on a CPU (Linux only) as resident memory.
+trained, so the last rank has the most to score. The step is one that accumulates: the weights and their gradients exist
+before it, and DDP averages nothing. All that it adds is counted: on a GPU by the allocator, and on a CPU (Linux only)
+as resident memory.
 """
 
 import argparse
@@ -33,6 +34,8 @@ class Measured(SFTModule):
     def on_train_batch_start(self, *_: Any) -> None:
         for weight in self.parameters():
             weight.grad = torch.zeros_like(weight)
+        # DDP's buckets are as large as the weights, and become resident only when they are first filled.
+        self.trainer.strategy.model.require_backward_grad_sync = False
         if self.device.type == "cuda":
             torch.cuda.reset_peak_memory_stats()
             self.before = torch.cuda.memory_allocated()

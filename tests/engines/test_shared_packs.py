@@ -72,6 +72,9 @@ CASES = {
 SHARDED = ["weights", "checkpointed trees", "lora and checkpointing"]
 BALANCED = partial(toy.model, "moe", output_router_logits=True, router_aux_loss_coef=0.5)
 BALANCING = {"packs": Case(model=BALANCED), "trees": Case(toy.related_rows(12), BALANCED, TREES, 2)}
+# FSDP2 cannot restore an optimiser that has no state. A large epsilon keeps rounding errors small.
+ADAMW = {"optim": "adamw_torch", "adam_epsilon": 0.1, "learning_rate": 0.01}
+BF16 = {"lightning": {"precision": "bf16-mixed"}, "trainer": {"bf16": True}}
 PAIRS, LONG_RUN = pairs.rows(14), forms.answers(40)
 
 
@@ -208,11 +211,11 @@ def refusals(sharing, folder):
     return {}
 
 
-def resumes(kind, sharing, later, folder):
+def resumes(kind, sharing, later, folder, **settings):
     case = Case(LONG_RUN)
     return {
-        "before": TRAINERS[kind](case, sharing, folder, max_steps=2),
-        "after": TRAINERS[kind](case, later, folder / "later", resume=folder),
+        "before": TRAINERS[kind](case, sharing, folder, max_steps=2, **settings),
+        "after": TRAINERS[kind](case, later, folder / "later", resume=folder, **settings),
     }
 
 
@@ -227,7 +230,11 @@ def cases_of(part):
                 cases[f"{sharing}-resume-{kind}"] = partial(resumes, kind, sharing, int(world) // sharing)
         if engine == "ddp":
             cases |= {f"{sharing}-{each.__name__}": partial(each, sharing) for each in (dpo, own_loop, trials)}
+        else:
+            cases["2-sharded resume"] = partial(resumes, "trainer", 2, 1, engine=engine, **ADAMW)
     if part == "ddp-2":
+        for kind, mixed in BF16.items():
+            cases[f"2-bf16-{kind}"] = partial(TRAINERS[kind], CASES["checkpointed trees"], 2, **mixed)
         cases |= {f"2-balancing-{name}": partial(in_lightning, case, 2) for name, case in BALANCING.items()}
         cases |= {f"2-{each.__name__}": partial(each, 2) for each in (refusals, other_data)}
         cases |= {f"{sharing}-evaluated_first": partial(evaluated_first, sharing) for sharing in (1, 2)}
@@ -304,6 +311,31 @@ def test_a_run_resumes_with_other_groups_and_on_one_process(launched, tmp_path, 
         assert sorted(toy.flat(steps)) == list(range(len(LONG_RUN)))
         toy.descend(model, LONG_RUN, steps, runs.LR)
         assert_same(resumed[0]["weights"], model)
+
+
+@every("sharded resume")
+def test_a_sharded_run_resumes_with_other_groups(launched, part, name):
+    before, after = ([rank[key] for rank in launched(part, name)] for key in ("before", "after"))
+    steps = steps_of(before, 2) + steps_of(after, 1)
+    assert len(steps) > 2
+    assert sorted(toy.flat(steps)) == list(range(len(LONG_RUN)))
+    optimizer = torch.optim.AdamW((model := TWO_LAYERS()).parameters(), 0.01, eps=0.1, weight_decay=0)
+    for step in steps:
+        optimizer.zero_grad()
+        toy.token_mean(model, [LONG_RUN[number] for number in step]).backward()
+        optimizer.step()
+    assert_same(after[0]["weights"], model)
+
+
+@every("bf16")
+def test_mixed_precision_errs_as_little_as_on_one_process(launched, tmp_path, part, name):
+    ranks, case = launched(part, name), CASES["checkpointed trees"]
+    toy.descend(model := case.network(), case.examples, steps_of(ranks, 2), runs.LR)
+    shared, alone = (
+        torch.cat([(run["weights"][key] - exact).flatten() for key, exact in model.state_dict().items()]).norm()
+        for run in (ranks[0], in_lightning(case, 1, tmp_path, **BF16["lightning"]))
+    )
+    assert alone / 2 < shared < 2 * alone
 
 
 @every("balancing")

@@ -16,7 +16,7 @@ from nemo_sft.formats.values import is_missing
 from nemo_sft.loading.preparing import PreparedSource, SplitSource
 from nemo_sft.pipeline.report import Report
 from nemo_sft.pipeline.stream import Stream
-from nemo_sft.store.groups import SourceRows, group_keys, place_keys, scrambled
+from nemo_sft.store.groups import SourceRows, groups_of, place_keys, scrambled
 from nemo_sft.store.tables import ExampleTable, TableSubset, joined
 
 # What over a sixth of a source's rows have in common is a preamble, but the number of rows is kept within these.
@@ -71,7 +71,8 @@ class Holdout:
                 f"dataset has it only if it was made with keep_columns=[{self.column!r}]."
             )
         salt = np.uint64(xxh3_64_intdigest(b"%d" % seed))
-        draws, group_of = np.unique(scrambled(group_keys(list(rows.values())) ^ salt), return_inverse=True)
+        found = groups_of(list(rows.values()))
+        draws, group_of = np.unique(scrambled(found["key"] ^ salt), return_inverse=True)
         groups_of_rows = np.split(group_of, np.cumsum(list(map(len, rows.values())))[:-1])
         # For each group: 1 if it is held out, 0 if it is trained, and -1 until a source that has it has chosen.
         sides, parts = np.full(len(draws), -1, np.int8), {}
@@ -86,7 +87,8 @@ class Holdout:
             parts[name] = DividedSource(
                 rows[name].table, rows[name].row_of, sides[own] == 1, int(chosen.sum()), int(sizes.max())
             )
-        return Division(self, {name: parts[name] for name in rows})
+        in_doubt = int(found["in_doubt"][sides[group_of] == 1].sum())
+        return Division(self, {name: parts[name] for name in rows}, in_doubt)
 
     def _rows(self, source: SplitSource, prepared: PreparedSource, reading: Mapping[str, bool]) -> SourceRows:
         if isinstance(prepared.content, Stream):
@@ -192,6 +194,8 @@ class Division:
 
     holdout: Holdout
     parts: Mapping[str, DividedSource]
+    # Held-out rows with a long text that was taken for a preamble, although most rows lack it.
+    rows_in_doubt: int
 
     @property
     def evaluated(self) -> list[str]:
@@ -231,7 +235,12 @@ class Division:
             if largest > max(len(is_held) / 3, is_held.sum()):
                 grouped += f", none of them from a group of {largest:,} rows that overlap"
             amounts.append(f"{is_held.sum():,} of {len(is_held):,} rows ({is_held.mean():.1%}){source}{grouped}")
-        return f"Held out for validation: {'; '.join(amounts)}."
+        doubt = (
+            f" In {amount(self.rows_in_doubt, 'row')} of those, a long text that many training rows have too was taken "
+            "for an instruction. If it is a passage that the rows ask about, the loss will look better than it is: "
+            "pass val_groups= a column that names the passage."
+        )
+        return f"Held out for validation: {'; '.join(amounts)}." + doubt * bool(self.rows_in_doubt)
 
 
 def training_rows_in(name: str, evaluated: ExampleTable, trained: ExampleTable) -> str | None:

@@ -38,13 +38,15 @@ class Kind(IntEnum):
 
     LABEL = 0
     IMAGE = 1
-    MESSAGE = 2
-    SENTENCE = 3
-    PASSAGE = 4
+    # A passage that has a column of its own, and so is no preamble, however many rows share it.
+    CONTEXT = 2
+    MESSAGE = 3
+    SENTENCE = 4
+    PASSAGE = 5
     # All that stands before some reply; and all that stands before the last one.
-    PROMPT = 5
-    LAST_PROMPT = 6
-    WHOLE_ROW = 7
+    PROMPT = 6
+    LAST_PROMPT = 7
+    WHOLE_ROW = 8
 
 
 # Among marks of one kind, the higher `rank` is preferred.
@@ -89,14 +91,16 @@ class _Sketcher:
             turns = [("user", plain.prompt or plain.completion)]
         if not turns or turns[-1][0] != "assistant":
             turns.append(("assistant", ""))
+        context = _utf8(_plain(conversation.passage.context if conversation.passage else conversation.material))
+        if len(context) >= _SENTENCE_BYTES:
+            self.mark(Kind.CONTEXT, xxh3_64_intdigest(context, Kind.CONTEXT))
         so_far, prompts = xxh3_64(), []
         for index, (role, content) in enumerate(turns):
             if role == "assistant":
                 prompts.append(so_far.intdigest())
                 if index == len(turns) - 1:
                     break
-            text = " ".join(content.lower().split())
-            encoded = _utf8(text)
+            encoded = _utf8(text := _plain(content))
             so_far.update(role.encode() + b"\0" + encoded)
             if role == "assistant":
                 continue
@@ -169,6 +173,10 @@ def sketch_tokens(first: int, examples: Examples) -> Sketches:
 
 def _calls(message: Message) -> str:
     return "".join(f" {name} {arguments}" for name, arguments, _ in message.tool_calls)
+
+
+def _plain(text: str) -> str:
+    return " ".join(text.lower().split())
 
 
 def _utf8(text: str) -> bytes:

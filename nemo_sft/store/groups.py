@@ -1,7 +1,8 @@
 """Rows that belong together, because to train on one would give another away.
 
 Rows are tied by the same prompt, the same image or a long passage, and a group is all that such ties connect. What a
-great many rows have in common, such as a system prompt, is a preamble, and ties none.
+great many rows have in common, such as a system prompt, is a preamble, and ties none, unless the data gives it
+as a passage.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -29,6 +30,9 @@ from nemo_sft.store.tables import ExampleTable
 _LONG_PASSAGE, _SHORTEST_PASSAGE = 240, 80
 _SHINGLES_IN_MEMORY = 1 << 19
 _SHARED = np.dtype([("holders", "<u8"), ("least_key", "<u8"), ("row", "<i4"), ("size", "<i4")])
+# `key` is a hash of something that the row's group alone holds, so it does not depend on other rows or on their order.
+# A row is `in_doubt` if it has a long preamble that most rows lack, which may really be a passage.
+_GROUP = np.dtype([("key", "<u8"), ("in_doubt", "?")])
 
 
 @dataclass(eq=False)
@@ -114,11 +118,8 @@ def scrambled(values: np.ndarray) -> np.ndarray:
     return values ^ (values >> 31)
 
 
-def group_keys(sources: Sequence[SourceRows]) -> np.ndarray:
-    """For each row of these sources, end to end, the key of its group. It is kept in the cache, with the examples.
-
-    A key is a hash of something that the group alone holds, so it does not depend on other rows or on the rows' order.
-    """
+def groups_of(sources: Sequence[SourceRows]) -> np.ndarray:
+    """A `_GROUP` for each row of these sources, end to end. They are kept in the cache, with the examples."""
     holders = (holder for source in sources for holder in source.table.holders())
     entry = next((each.entry for each in holders if isinstance(each, StoredTable)), None)
     if entry is None:
@@ -127,13 +128,13 @@ def group_keys(sources: Sequence[SourceRows]) -> np.ndarray:
     # One rank groups, while the others wait.
     with entry.locked():
         if entry.finished_file(name):
-            return np.frombuffer(mapped(entry.path / name), "<u8")
-        keys = _find_groups(sources, entry.path)
+            return np.frombuffer(mapped(entry.path / name), _GROUP)
+        groups = _find_groups(sources, entry.path)
         with suppress(OSError):  # A cache may be read-only.
             with entry.publishing(name) as file:
-                file.write(keys.astype("<u8").data)
+                file.write(groups.tobytes())
             entry.record_file(name, file.checksum)
-    return keys
+    return groups
 
 
 def _find_groups(sources: Sequence[SourceRows], folder: Path | None) -> np.ndarray:
@@ -152,16 +153,16 @@ def _find_groups(sources: Sequence[SourceRows], folder: Path | None) -> np.ndarr
         marks, last_prompts = _with_images_in_prompts(np.concatenate(parts), int(starts[-1]))
         del parts
         crowds = _Crowds(sources, last_prompts)
-        passages = _passages(_by_key_range(file, runs), crowds)
+        passages, in_doubt = _passages(_by_key_range(file, runs), crowds)
     marks = np.concatenate([marks, passages])
     marks = marks[np.lexsort((marks["row"], marks["key"]))]
     kinds, keys, rows = marks["kind"], marks["key"], marks["row"]
     counted = crowds.is_counted[rows] & _differs(keys, rows)
-    holders, is_preamble = crowds.count(keys, rows, counted)
-    is_certain = np.isin(kinds, (Kind.LABEL, Kind.LAST_PROMPT, Kind.WHOLE_ROW))
+    holders, is_preamble, _ = crowds.count(keys, rows, counted)
+    is_certain = np.isin(kinds, (Kind.LABEL, Kind.CONTEXT, Kind.LAST_PROMPT, Kind.WHOLE_ROW))
     ties = is_certain | (~is_preamble & (kinds != Kind.SENTENCE))
     groups = _connected(int(starts[-1]), keys[ties], rows[ties])
-    return _anchors(marks, holders, groups)[groups]
+    return np.rec.fromarrays([_anchors(marks, holders, groups)[groups], in_doubt], _GROUP)
 
 
 class _Crowds:
@@ -171,15 +172,16 @@ class _Crowds:
         self._source_of = np.repeat(np.arange(len(sources)), list(map(len, sources)))
         self.is_counted = np.zeros(len(last_prompts), bool)
         self.is_counted[np.unique(last_prompts + self._source_of.astype(np.uint64), return_index=True)[1]] = True
-        half = np.bincount(self._source_of, self.is_counted) / 2
-        self._most = np.minimum([source.most_tied for source in sources], np.maximum(half, 2))
+        self._half = np.maximum(np.bincount(self._source_of, self.is_counted) / 2, 2)
+        self._most = np.minimum([source.most_tied for source in sources], self._half)
 
-    def count(self, keys: np.ndarray, rows: np.ndarray, counted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """For each of some (key, row) in sorted order: how many rows hold the key, and if too many of one source do."""
+    def count(self, keys: np.ndarray, rows: np.ndarray, counted: np.ndarray) -> tuple[np.ndarray, ...]:
+        """For each sorted (key, row): how many rows hold the key, if too many of one source do, and if most do."""
         sources, of_key = self._source_of[rows], _differs(keys).cumsum() - 1
         in_source = _differs(keys, sources).cumsum() - 1
-        too_many = np.bincount(in_source, counted)[in_source] > self._most[sources]
-        return np.bincount(of_key, counted)[of_key], np.bincount(of_key, too_many)[of_key] > 0
+        holders = np.bincount(in_source, counted)[in_source]
+        beyond = (np.bincount(of_key, holders > most[sources])[of_key] > 0 for most in (self._most, self._half))
+        return np.bincount(of_key, counted)[of_key], *beyond
 
 
 def _with_images_in_prompts(marks: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
@@ -209,15 +211,19 @@ def _by_key_range(file: IO[bytes], runs: list[int]) -> Iterator[np.ndarray]:
         yield np.concatenate([read(*own[number : number + 2].tolist()) for own in cuts])
 
 
-def _passages(key_ranges: Iterable[np.ndarray], crowds: _Crowds) -> np.ndarray:
-    """Marks for the long passages that rows share. A passage is all the shingles that the very same rows hold."""
-    own_text, shared = np.zeros(len(crowds.is_counted)), np.zeros(0, _SHARED)
+def _passages(key_ranges: Iterable[np.ndarray], crowds: _Crowds) -> tuple[np.ndarray, np.ndarray]:
+    """Marks for the long passages that rows share, and the rows in doubt.
+
+    A passage is all the shingles that the very same rows hold.
+    """
+    (own_text, doubtful_text), shared = np.zeros((2, len(crowds.is_counted))), np.zeros(0, _SHARED)
     for shingles in key_ranges:
         shingles = shingles[crowds.is_counted[shingles["row"]]]
         shingles = shingles[np.lexsort((shingles["row"], shingles["key"]))]
         keys, rows, sizes = (np.ascontiguousarray(shingles[name]) for name in ("key", "row", "size"))
         is_new, of_key = _differs(keys, rows), _differs(keys).cumsum() - 1
-        holders, is_preamble = crowds.count(keys, rows, is_new)
+        holders, is_preamble, is_general = crowds.count(keys, rows, is_new)
+        doubtful_text += np.bincount(rows, sizes * (is_preamble & ~is_general), len(own_text))
         own_text += np.bincount(rows, sizes * ~is_preamble, len(own_text))
         of_holders = _sum_for_each(of_key[is_new], scrambled(rows[is_new].astype(np.uint64)), len(keys))
         found = np.empty(np.count_nonzero(wanted := (holders > 1) & ~is_preamble), _SHARED)
@@ -231,7 +237,7 @@ def _passages(key_ranges: Iterable[np.ndarray], crowds: _Crowds) -> np.ndarray:
         shared["size"] = totals
     is_long = shared["size"] >= np.clip(own_text[shared["row"]] / 3, _SHORTEST_PASSAGE, _LONG_PASSAGE)
     shared = shared[np.isin(shared["holders"], shared["holders"][is_long])]
-    return _marks(Kind.PASSAGE, shared["least_key"], shared["row"], shared["size"])
+    return _marks(Kind.PASSAGE, shared["least_key"], shared["row"], shared["size"]), doubtful_text >= _LONG_PASSAGE
 
 
 def _connected(count: int, keys: np.ndarray, rows: np.ndarray) -> np.ndarray:

@@ -14,6 +14,7 @@ from nemo_sft.core.errors import OptionError
 from nemo_sft.store import groups
 from tests import resources
 from tests.images import families
+from tests.models import tiny_model
 from tests.training import runs, toy
 
 
@@ -92,6 +93,28 @@ def test_what_many_rows_share_ties_none(preambles, tokenised, smol):
     ]
     qwen = resources.tokenizer("qwen3")
     assert len(held(tokens_only(make_sft_dataset(rows, qwen)) if tokenised else rows, 7, qwen)) == 7
+
+
+FEW_PASSAGES = [(words(number % 4, 80), words(-1 - number, 5)) for number in range(160)]
+
+
+@pytest.mark.parametrize("columns", [("context", "question", "answer"), ("input", "instruction", "output")])
+def test_a_column_of_passages_ties_however_many_rows_share_one(columns):
+    rows = held([dict(zip(columns, (*each, "Yes."), strict=True)) for each in FEW_PASSAGES])
+    assert rows == list(range(rows[0], 160, 4))
+
+
+def test_rows_that_all_ask_about_one_passage_cannot_be_divided():
+    with pytest.raises(SFTDataError, match="without a leak: 40 of its 40 rows"):
+        held([{"context": context, "question": asked, "answer": "Yes."} for context, asked in FEW_PASSAGES[::4]])
+
+
+@pytest.mark.parametrize(("rows", "in_doubt"), [(FEW_PASSAGES, True), (FEW_PASSAGES[::4], False)])
+def test_a_preamble_that_may_be_a_passage_is_named(rows, in_doubt, smol, caplog):
+    caplog.set_level(logging.INFO, "nemo_sft")
+    data = module([chat(f"{context} {asked}", "Yes.") for context, asked in rows], 4, smol)
+    runs.fit(runs.sgd_module(tiny_model("llama", len(smol))), data, max_steps=1)
+    assert ("In 4 rows of those, a long text that many training rows have too" in caplog.text) == in_doubt
 
 
 def test_a_long_question_that_is_asked_of_many_passages_does_not_chain_them():

@@ -1,5 +1,6 @@
 """The option table as command-line flags."""
 
+import ast
 import json
 import os
 import re
@@ -117,9 +118,13 @@ def in_flags(message: str, more: Sequence[str] = ()) -> str:
         if value.startswith('["'):
             with suppress(ValueError):
                 return f"{flag} {shlex.quote(','.join(json.loads(value)))}"
+        if value.startswith("{"):
+            with suppress(ValueError, SyntaxError, TypeError):  # It may hold a placeholder.
+                value = json.dumps(ast.literal_eval(value), ensure_ascii=False)
+            return f"{flag} {shlex.quote(value)}"
         if value in ("True", "False"):
             return flag if value == "True" else f"--no-{flag[2:]}"
-        return f"{flag} '{value}'" if value.startswith("{") else f"{flag} {value}"
+        return f"{flag} {value}"
 
     return re.sub(keyword, reword, message)
 

@@ -271,8 +271,9 @@ def undecodable(text: str) -> RowError | None:
     except UnicodeEncodeError as error:
         byte, near = ord(text[error.start]) & 0xFF, text[max(error.start - 20, 0) : error.start]
         return RowError(
-            f"The byte 0x{byte:02x} after {near!r} is not valid UTF-8 or the encoding given. "
-            'Save the file as UTF-8, or name its encoding, such as encoding="cp1252" for Windows-1252.',
+            f"The byte 0x{byte:02x} {f'after {near!r}' if near else 'at its start'} is not valid UTF-8 or the encoding "
+            'given. Save the file as UTF-8, or name the encoding of its language: on Windows, encoding="cp1252" is '
+            "Western European, cp1251 Cyrillic, cp932 Japanese and gbk Chinese. A wrong one garbles the text silently.",
             "bad_encoding",
         )
     return None

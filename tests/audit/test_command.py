@@ -123,6 +123,8 @@ def test_a_tokenizers_own_code_does_not_run_unasked(run, write, tmp_path):
         ('Raise seq_length, or pass overflow="truncate".', "Raise --seq-length, or pass --overflow truncate."),
         ("Leave out chat=False. Pass split= one of", "Leave out --no-chat. Pass --split one of"),
         ('say, columns={"prompt": "q"}.', """say, --columns '{"prompt": "q"}'."""),
+        ("as in roles={'wizard': 'user'}.", """as in --roles '{"wizard": "user"}'."""),
+        ('pass chat_template_kwargs={"think": False}', """pass --chat-template-kwargs '{"think": false}'"""),
         ("data/limit=5/a.jsonl has ['seq_length'] chat_template.jinja limit=5/b", None),
     ],
 )

@@ -69,6 +69,8 @@ def test_a_file_from_windows(here, encoding):
         ("data: {sourc: a, split: train}", "data has no setting 'sourc'. Did you mean 'source'?"),
         ("data: {a: {source: a, wieght: 1}}", "data.a has no setting 'wieght'. Did you mean 'weight'?"),
         ("data: [{path: a}]", "Did you mean 'source'?"),
+        ("base_model: a\nsequence_len: 8", "Did you mean 'model'?\nrun.yaml: There is no setting 'sequence_len'."),
+        ("lora: {rank: 8}", "Did you mean 'r'?"),
         ("lora: {target_module: [a]}", "lora has no setting 'target_module'. Did you mean 'target_modules'?"),
         ("lora_alpa: 1", "Did you mean 'lora_alpha'?"),
         ("lr_scheduler_kwargs: {num_cycle: 1}", "Did you mean 'num_cycles'?"),

@@ -200,6 +200,33 @@ def test_val_split_an_adapter_alone_and_a_template_that_prints_the_date(here):
     assert "This run is finished" in train(line)
 
 
+def test_a_stream_that_stops_at_a_bad_row_goes_on_as_its_message_says(here):
+    rows = [json.dumps({"text": f"Row {number}"}) for number in range(6000)]
+    rows[3000] = rows[3000][:-9]
+    Path("rows.jsonl").write_text("\n".join(rows))
+    line = "rows.jsonl --model tiny --streaming --buffer-size 200 --max-steps 9 --save-steps 2 --output"
+    assert "pass --on-invalid drop" in train(f"{line} out", 1)
+    assert "Resuming from" in train(f"{line} out --on-invalid drop")
+    train(f"{line} unbroken --on-invalid drop")
+    assert weights("out") == weights("unbroken")
+
+
+@pytest.mark.parametrize("name", ["validation/a.jsonl", "dev.jsonl"])
+def test_a_folders_own_validation_split_is_evaluated(here, name):
+    Path("data/validation").mkdir(parents=True)
+    shutil.copy("chats.jsonl", "data/train.jsonl")
+    shutil.copy("val.jsonl", f"data/{name}")
+    printed = train(f"data {SHORT}")
+    assert "Data      24 examples" in printed
+    assert printed_losses(printed)[1] == pytest.approx(reply_loss("out", "val.jsonl"), abs=1e-3)
+
+
+def test_a_folder_with_one_split_is_not_evaluated_on_itself(here):
+    Path("data").mkdir()
+    shutil.copy("chats.jsonl", "data/validation.jsonl")
+    assert "Held out for validation: " in train(f"data {SHORT}")
+
+
 def test_a_mixture_may_hold_a_stream(here):
     Path("run.yaml").write_text("data: [{source: chats.jsonl, streaming: true}, val.jsonl]\nweights: [3, 1]")
     assert "Trained for 2 steps" in train(f"--config run.yaml {SHORT}")

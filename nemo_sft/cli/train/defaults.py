@@ -44,10 +44,13 @@ def length_limit(config: Any, *, streams: bool) -> int:
     return min(getattr(config, "max_position_embeddings", None) or most, most)
 
 
+def says_what_to_evaluate(given: Settings) -> bool:
+    return "val_size" in given or bool(given.get("val") or given.get("val_split")) or given.get("eval_strategy") == "no"
+
+
 def share_to_hold_out(given: Settings, size: DataSize) -> float | None:
     """None for tiny data, for a stream, and where the user has said what to evaluate."""
-    is_decided = "val_size" in given or given.get("val") or given.get("val_split") or given.get("eval_strategy") == "no"
-    if is_decided or size.examples < _FEWEST_TO_HOLD_OUT:
+    if says_what_to_evaluate(given) or size.examples < _FEWEST_TO_HOLD_OUT:
         return None
     is_small = size.examples * USUAL_HELD_OUT < 10
     return 2 * USUAL_HELD_OUT if is_small else float(f"{min(USUAL_HELD_OUT, _MOST_HELD_OUT / size.examples):.1g}")

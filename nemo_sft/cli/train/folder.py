@@ -27,6 +27,7 @@ _FREE = {
     *set(names_at(Stage.RUNNING)) - {"streaming"},
     *("output", "report_to", "run_name", "disable_tqdm", "log_level", "use_cpu", "ddp_timeout", "sample_replies"),
     *("save_minutes", "save_total_limit", "gradient_checkpointing", "dataloader_num_workers", "sequence_parallel"),
+    *("on_invalid", "on_unsupervised"),  # A stream may meet its first bad row hours into the run.
 }
 _ELSEWHERE = "Give another --output, or delete the folder."
 

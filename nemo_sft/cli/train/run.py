@@ -27,12 +27,13 @@ from nemo_sft.cli.train.defaults import (
     USUAL_HELD_OUT,
     for_processes,
     length_limit,
+    says_what_to_evaluate,
     share_to_hold_out,
     with_defaults,
 )
 from nemo_sft.cli.train.folder import RunFolder
 from nemo_sft.cli.train.settings import TRAINER_ARGUMENTS, TRAINING_ARGUMENTS, Settings, each_source, require_known
-from nemo_sft.cli.train.survey import Survey, all_sources, splits_of, survey_data
+from nemo_sft.cli.train.survey import Survey, all_sources, have_validation_folders, splits_of, survey_data
 from nemo_sft.core.errors import OptionError, PackingLeakError, SFTDataError, amount, import_extra, printable
 from nemo_sft.core.options import TABLE
 from nemo_sft.modeling.models import load_model
@@ -130,8 +131,8 @@ class _Run:
         with loading("model", name := self._given["model"]):
             config = AutoConfig.from_pretrained(name, **self._access(), subfolder=self._loading().get("subfolder", ""))
         known = {*inspect.signature(PreTrainedModel.from_pretrained).parameters, *_LOADING, *config.to_dict()}
-        for key in self._given.get("model_init_kwargs") or ():
-            require_known(key, sorted(known | set(self._access())), within="model_init_kwargs")
+        keys = self._given.get("model_init_kwargs") or ()
+        require_known(keys, sorted(known | set(self._access())), within="model_init_kwargs")
         return config.get_text_config()
 
     def _load_tokenizer(self) -> Any:
@@ -187,6 +188,8 @@ class _Run:
             given = given | {"seq_length": limit}
         if given.get("val_groups"):
             given = {"val_size": USUAL_HELD_OUT} | given
+        if not says_what_to_evaluate(given) and not streams and have_validation_folders(given):
+            given = given | {"val_split": "validation"}
         survey = self._survey(given)
         # As a seq_length, the limit would make every pack that wide, and leave a small file few steps.
         if not given.get("seq_length") and survey.longest > limit:
@@ -363,7 +366,7 @@ def _plan(trainer: PackedTrainer, settings: Settings) -> str:
         steps = f"{count:,} of about {tokens // in_epoch:,} tokens each: {epochs}"
     else:
         lines.append(("Data", "a stream, which is checked as it is read"))
-    held_out = "nothing, so the run is not evaluated. Give --val or --val-size"
+    held_out = "nothing, so the run is not evaluated. Give --val" + " or --val-size" * loader.has_length
     if trainer.eval_dataset is not None:
         size = trainer.get_eval_dataloader().plan.size
         held_out = "a stream" if size is None else amount(size, "example")

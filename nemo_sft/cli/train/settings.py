@@ -8,7 +8,7 @@ import glob
 import inspect
 import os
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import fields
 from functools import cache
@@ -98,6 +98,8 @@ _CALLED_HERE = {
     **dict.fromkeys(("use_peft", "adapter"), "lora"),
     "lr": "learning_rate",
     "path": "source",
+    "rank": "r",
+    "lora_rank": "lora_r",
 }
 _PLACES = ("model", "tokenizer", "source", "chat_template", "image_root", "deepspeed", "fsdp_config")
 _MOST_NAMES_LISTED = 20
@@ -152,13 +154,13 @@ class _Reader:
     def settings(self, typed: Mapping[str, Any]) -> Settings:
         settings: Settings = {}
         lora: Settings = {}
-        for key, value in typed.items():
-            name = _SAME.get(key.replace("-", "_"), key.replace("-", "_"))
+        names = [_SAME.get(name, name) for name in (key.replace("-", "_") for key in typed)]
+        known = _TYPES | (_lora_flags() if any(name.startswith("lora_") for name in names) else {})
+        require_known(names, known, self._place)
+        for name, (key, value) in zip(names, typed.items(), strict=True):
             if name.startswith("lora_"):
-                require_known(name, _lora_flags(), self._place)
                 lora[name if name in _lora_types() else name.removeprefix("lora_")] = value
                 continue
-            require_known(name, _TYPES, self._place)
             if name in settings:
                 raise OptionError(f"{self._place}{self._spell(name)} is set twice, once as {self._spell(key)}.")
             if name in ("data", "val"):
@@ -223,8 +225,7 @@ class _Reader:
 
     def _source(self, within: str, entry: Any) -> Settings:
         entry = entry if isinstance(entry, dict) else {"source": entry}
-        for key in entry:
-            require_known(key, _SOURCE, self._place, within)
+        require_known(entry, _SOURCE, self._place, within)
         if not guessed(entry.get("source")):
             raise OptionError(f"{self._place}{within} needs a `source`: a file, folder, URL or hub name.")
         return {key: self._value(key, value, _SOURCE[key], within) for key, value in entry.items()}
@@ -233,7 +234,7 @@ class _Reader:
         lora = {}
         for key, value in typed.items():
             name = f"lora_{key}" if key in ("alpha", "dropout") else key
-            require_known(name, _lora_types(), self._place, "lora")
+            require_known([name], _lora_types(), self._place, "lora")
             # PEFT would take "q_proj,v_proj" for a pattern that a layer's whole name must match.
             if "modules" in name and isinstance(guessed(value), str) and re.fullmatch(r"\w+(, ?\w+)*", value):
                 value = re.split(", ?", value)
@@ -260,13 +261,16 @@ def _lora_flags() -> dict[str, Any]:
     return {f"lora_{name.removeprefix('lora_')}": kind for name, kind in types.items()}
 
 
-def require_known(key: str, known: Collection[str], place: str = "", within: str = "") -> None:
-    if key in known:
-        return
+def require_known(keys: Iterable[str], known: Collection[str], place: str = "", within: str = "") -> None:
+    if faults := [place + _unknown(key, known, within) for key in keys if key not in known]:
+        raise OptionError("\n".join(faults))
+
+
+def _unknown(key: str, known: Collection[str], within: str) -> str:
     close = [name for name in [_CALLED_HERE.get(key)] if name in known] or difflib.get_close_matches(key, known, n=1)
     listed = f" It takes: {', '.join(known) or 'none'}." if len(known) <= _MOST_NAMES_LISTED else ""
     hint = f" Did you mean {close[0]!r}?" if close else listed
-    raise OptionError(f"{place}{within or 'There'} {'has' if within else 'is'} no setting {key!r}.{hint}")
+    return f"{within or 'There'} {'has' if within else 'is'} no setting {key!r}.{hint}"
 
 
 def _require_known_keys(settings: Settings) -> None:
@@ -292,8 +296,8 @@ def _require_known_keys(settings: Settings) -> None:
         if "kwargs" not in inspect.signature(schedule).parameters:
             known["lr_scheduler_kwargs"] = [name for name in parameters(schedule) if name != "optimizer"]
     for name, keys in known.items():
-        for key in settings[name] if isinstance(settings.get(name), dict) else ():
-            require_known(key, keys, within=name)
+        if isinstance(settings.get(name), dict):
+            require_known(settings[name], keys, within=name)
 
 
 def each_source(sources: Any) -> list[Settings]:

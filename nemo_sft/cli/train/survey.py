@@ -13,9 +13,11 @@ from nemo_sft.cli.flags import with_objects
 from nemo_sft.cli.train.defaults import SEED, DataSize
 from nemo_sft.cli.train.settings import Settings, each_source
 from nemo_sft.core.errors import OptionError, SFTDataError
+from nemo_sft.core.options import Options
 from nemo_sft.loading.data import BUFFER_SIZE, Loop, RunData
 from nemo_sft.loading.holdout import Holdout
 from nemo_sft.loading.mixture import Mixture
+from nemo_sft.sources.sources import open_source
 from nemo_sft.sources.urls import shown_name
 
 _BYTES_SAMPLED = 1 << 20
@@ -93,6 +95,21 @@ def _weights_fingerprint(model: str) -> dict[str, dict[str, Any]]:
 
 def all_sources(settings: Settings) -> list[Settings]:
     return [*each_source(settings["data"]), *each_source(settings.get("val"))]
+
+
+def have_validation_folders(settings: Settings) -> bool:
+    """Whether each source is a local folder with a validation split, beside the files that it gives by default."""
+    for source in (settings | each for each in each_source(settings["data"])):
+        folder, options = source["source"], Options(sample_by=source.get("sample_by"))
+        if source.get("split") or source.get("data_files") or not (isinstance(folder, str) and os.path.isdir(folder)):
+            return False
+        try:
+            trained, held_out = (open_source(folder, each).names for each in (options, options.but(split="validation")))
+        except SFTDataError:
+            return False
+        if set(trained) & set(held_out):
+            return False
+    return True
 
 
 def _name_of(source: Settings) -> str:

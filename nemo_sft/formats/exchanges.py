@@ -126,7 +126,10 @@ def _first_answer(answers: Any) -> tuple[Any, Any]:
 
 
 def passage_answer(fields: Fields) -> Conversation:
-    return _passage(fields, fields.answer("answer"), None) if fields.text("context") else question_answer(fields)
+    if fields.text("context"):
+        return _passage(fields, fields.answer("answer"), None)
+    fields.do_without("context")  # As for a null. A table's merged cells leave all but their first row empty.
+    return question_answer(fields)
 
 
 def _passage(fields: Fields, written: str, start: Any) -> Conversation:

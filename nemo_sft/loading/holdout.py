@@ -238,7 +238,7 @@ class Division:
         doubt = (
             f" In {amount(self.rows_in_doubt, 'row')} of those, a long text that many training rows have too was taken "
             "for an instruction. If it is a passage that the rows ask about, the loss will look better than it is: "
-            "pass val_groups= a column that names the passage."
+            "give val_groups= a column that names the passage."
         )
         return f"Held out for validation: {'; '.join(amounts)}." + doubt * bool(self.rows_in_doubt)
 

@@ -154,6 +154,7 @@ def _find_groups(sources: Sequence[SourceRows], folder: Path | None) -> np.ndarr
         del parts
         crowds = _Crowds(sources, last_prompts)
         passages, in_doubt = _passages(_by_key_range(file, runs), crowds)
+    in_doubt[marks["row"][marks["kind"] == Kind.CONTEXT]] = False
     marks = np.concatenate([marks, passages])
     marks = marks[np.lexsort((marks["row"], marks["key"]))]
     kinds, keys, rows = marks["kind"], marks["key"], marks["row"]

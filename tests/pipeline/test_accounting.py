@@ -311,6 +311,7 @@ def test_the_remedy_for_an_unknown_flag_works(tokenizer):
     ("row", "blank"),
     [
         ({"question": "Sun?", "answer": "Yes, some."}, {"context": None}),
+        ({"question": "Sun?", "answer": "Yes, some."}, {"context": ""}),
         ({"question": "Sun?", "answer": "Yes, some."}, {"solution": None}),
     ],
 )

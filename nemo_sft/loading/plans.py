@@ -329,7 +329,7 @@ class StreamPlan(BufferedPlan):
         # The order is that of made-up examples, since a stream's are not known yet.
         lengths = np.arange(256) ** 2 % min(self.rules.capacity or 199, 199) + 1
         # A run that stopped at a bad row may resume and drop it. That changes no row before it.
-        pipeline = self._pinned.with_options(on_invalid="drop", on_unsupervised="drop")
+        pipeline = self._pinned.with_options(on_invalid="error", on_unsupervised="error")
         return {
             "streaming": True,
             "data fingerprint": [self.stream.source.fingerprint()],

@@ -88,7 +88,10 @@ SPELLINGS = {
 @pytest.mark.filterwarnings("ignore:.*image_url", "error")
 def test_every_spelling_in_one_file(qwen, folder):
     source = write_rows(folder / "train.jsonl", SPELLINGS.values())
-    with pytest.warns(UserWarning, match="leaves unused the column 'image_url'"):
+    with (
+        pytest.warns(UserWarning, match="leaves unused the column 'image_url'"),
+        pytest.warns(UserWarning, match="read without 'context'"),
+    ):
         assert_gives(source, qwen, [EXPECTED] * len(SPELLINGS))
 
 

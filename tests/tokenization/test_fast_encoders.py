@@ -1,7 +1,9 @@
 """Each tokenizer gets the quickest encoder that gives the reference's ids."""
 
+import multiprocessing
 import random
 import sys
+from concurrent.futures import ProcessPoolExecutor
 from functools import cache
 from itertools import product
 
@@ -134,10 +136,10 @@ def test_the_next_encoder_serves_if_one_is_not_installed(monkeypatch):
     assert type(quick()._span_encoder.encoder) is Fastokens
 
 
-def test_an_encoder_gives_way_when_it_has_grown_and_not_when_the_process_has(monkeypatch):
+def grow_the_process_and_then_the_encoder():
     tokenizer = quick()
     assert type(tokenizer._span_encoder.encoder) is Gigatoken
-    monkeypatch.setattr(fast, "_MOST_GROWTH", 8 << 20)
+    fast._MOST_GROWTH = 8 << 20
     elsewhere = np.ones(64 << 20, np.uint8)
     assert_exact(tokenizer, "first", "second")
     assert type(tokenizer._span_encoder.encoder) is Gigatoken
@@ -148,6 +150,12 @@ def test_an_encoder_gives_way_when_it_has_grown_and_not_when_the_process_has(mon
     served = tokenizer.texts_served
     assert_exact(tokenizer, "third")
     assert (type(tokenizer._span_encoder.encoder), tokenizer.texts_served) == (Fastokens, served + 1)
+
+
+def test_an_encoder_gives_way_when_it_has_grown_and_not_when_the_process_has():
+    """In a new process, since this one has freed memory that the encoder could fill without growing."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        pool.submit(grow_the_process_and_then_the_encoder).result()
 
 
 def test_a_definition_is_changed_as_if_it_were_parsed():

@@ -27,6 +27,8 @@ from nemo_sft.tokenization.interface import Encoded, MarkedText, Span, Tokenizer
 _VOCABULARY, _MERGES = ',"vocab":{', '},"merges":['
 # Bytes by which an encoder that never forgets a word may grow.
 _MOST_GROWTH = 128 << 20
+# Bytes of text. Weighing the process costs more than a small call, so those are weighed several at a time.
+_WEIGH_EVERY = 64 << 10
 # An added token of our own, made of two code points that Unicode keeps for a program's internal use.
 _END_OF_TEXT = "\uffff\ufffe"
 # Another, which ends a word where a rule for digits would.
@@ -139,16 +141,19 @@ class Gigatoken(FastEncoder):
         # Its Unicode tables are newer than the reference's, so it would normalise some text that the reference leaves.
         changed = definition.changed(lacking, added_tokens=added, normalizer=None, **splitter)
         self._encoder = gigatoken.Tokenizer.from_json(changed).backend
-        self._growth = 0
+        self._growth = self._memory_before = self._unweighed_bytes = 0
 
     def encode(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
         if self._ends_words:
             texts = _with_words_ended_at_digits(texts)
         # One call for all. A lone surrogate is left out.
         joined = _END_OF_TEXT.encode().join([*map(str.encode, texts, repeat("utf-8"), repeat("ignore")), b""])
-        before = _private_memory()
+        if len(joined) >= _WEIGH_EVERY or not self._unweighed_bytes:
+            self._memory_before = _private_memory()
         ids = self._encoder.encode(joined).view(np.int32)
-        self._growth += _private_memory() - before
+        self._unweighed_bytes += len(joined)
+        if self._unweighed_bytes >= _WEIGH_EVERY:
+            self._growth, self._unweighed_bytes = self._growth + _private_memory() - self._memory_before, 0
         if self._ends_words:
             ids = ids[ids != self._end_id + 1]
         ends = np.flatnonzero(is_end := ids == self._end_id)

@@ -141,7 +141,7 @@ def grow_the_process_and_then_the_encoder():
     assert type(tokenizer._span_encoder.encoder) is Gigatoken
     fast._MOST_GROWTH = 8 << 20
     elsewhere = np.ones(64 << 20, np.uint8)
-    assert_exact(tokenizer, "first", "second")
+    assert_exact(tokenizer, "first", "second " * 20_000)
     assert type(tokenizer._span_encoder.encoder) is Gigatoken
     del elsewhere
     letters = np.random.default_rng(0).integers(97, 123, (200, 50_000), np.uint8)

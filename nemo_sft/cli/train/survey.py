@@ -159,8 +159,8 @@ def _advising(model: str, role: str) -> Iterator[None]:
         reasons = {problem.reason for problem in error.problems}
         if role == "val" and len(error.problems) > 1 and reasons == {"missing_column"}:
             raise SFTDataError(
-                f"The rows of --val lack a column, as in {error.problems[0]}\nA loss needs answers. If this is a test "
-                "set without them, leave out --val, and look for leaks with `nemo-sft check --val`."
+                f"The validation rows lack a column, as in {error.problems[0]}\nA loss needs answers. If this is a "
+                "test set without them, give --val-size in its place, and look for leaks with `nemo-sft check --val`."
             ) from error
         if "no_chat_template" not in reasons:
             raise

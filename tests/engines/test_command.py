@@ -13,6 +13,7 @@ from accelerate import DistributedType, PartialState
 from safetensors.torch import load_file
 
 from nemo_sft import PackedTrainer
+from nemo_sft.cli import main
 from tests.cli.conftest import here, tiny_chat_model  # noqa: F401
 from tests.cli.runs import files_of, logged, train, weights
 from tests.cli.test_folder import RUN, kill
@@ -66,6 +67,13 @@ def test_two_processes_resume_and_train_as_one_does(here):  # noqa: F811
     torch.testing.assert_close(load_file("two/model.safetensors"), load_file("one/model.safetensors"))
 
 
+def test_a_finished_run_succeeds_however_late_gloo_is(here):  # noqa: F811
+    finished = torchrun("-m", "tests.cli.lagging", "chats.jsonl", "--model=tiny", "--output=two", "--max-steps=1")
+    assert finished.returncode == 0, finished.stderr
+    assert weights("two") != weights("tiny")
+    assert finished.stdout.count("A thread finished.") == finished.stdout.count("An exit handler ran.") == 2
+
+
 def test_shared_packs_under_fsdp_give_the_merged_model_of_one_process(here):  # noqa: F811
     (here / "run.yaml").write_text(
         "max_steps: 3\noptim: sgd\nlearning_rate: 0.1\nlora: true\nmerge: true\n"
@@ -88,6 +96,6 @@ if __name__ == "__main__":
         construct(*arguments, **settings)
         assert arguments[0].is_fsdp_enabled
 
+    torch.save({}, f"fsdp-{os.environ['RANK']}.pt")  # The command ends the process.
     with patch.object(PackedTrainer, "__init__", wraps(construct)(as_if_on_gpus)):
-        print(train("chats.jsonl --model tiny --config fsdp.yaml --output two --sequence-parallel 2"))
-    torch.save({}, f"fsdp-{os.environ['RANK']}.pt")
+        main(["train", "chats.jsonl", "-m", "tiny", "-c", "fsdp.yaml", "-o", "two", "--sequence-parallel=2"])

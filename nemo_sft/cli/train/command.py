@@ -81,6 +81,7 @@ def train(config: str | None, data: tuple[str, ...], val: tuple[str, ...], **fla
     PackedTrainer is a flag too, such as --per-device-train-batch-size 2. For a base model, give --chat-template the
     name of a chat model to borrow from.
     """
+    from nemo_sft.cli.train.leaving import leave_if_a_rank
     from nemo_sft.cli.train.run import run
     from nemo_sft.cli.train.settings import read_settings, tokens_in
 
@@ -89,3 +90,4 @@ def train(config: str | None, data: tuple[str, ...], val: tuple[str, ...], **fla
     stdout = sys.stdout
     with explained(False, " ".join(tokens_in(settings)), _ADVISED):
         run(settings, stdout, _ADVISED)
+    leave_if_a_rank()

@@ -67,8 +67,6 @@ def run(given: Settings, stdout: IO[str], advised: tuple[str, ...]) -> None:
     with ExitStack() as stack:
         stack.enter_context(_quiet(lambda text: say(in_flags(text, advised)), device.process_index == 0))
         _Run(given, device, say).carry_out(stack)
-    if device.world_size > 1:
-        torch.distributed.destroy_process_group()
 
 
 class _Run:

@@ -34,8 +34,10 @@ _KINDS = _SAME, _SIMILAR, _PASSAGE = "validation_overlap", "similar_prompt", "sh
 _SHORTEST_PROMPT, _LONG_PROMPT, _LONG_PASSAGE = 9, 60, 150
 # One of a chat's several requests must be longer, or it may be a stock phrase: "Can you tell me more?"
 _SHORTEST_OPENING = 24
-# Text in this many rows is a template. A passage seldom has as many questions.
+# Text in this many rows is a template, and no part of a question.
 _MANY = 20
+# It may still be a passage, as for `val_size`, while it is in at most a sixth of the training rows, and this number.
+_MOST_ROWS_OF_A_PASSAGE = 500
 # Similar prompts differ in at most this share of their letters, and this number.
 _SHARE_EDITED, _MOST_EDITS = 0.1, 12
 # Aligning takes the product of two lengths.
@@ -83,6 +85,8 @@ class _Prompt(NamedTuple):
     text: str
     images: tuple[str, ...]
     is_one_of_several: bool
+    # Whether the text is those sentences instead, which can match only as a passage.
+    is_wrapper: bool = False
 
 
 class _Index:
@@ -97,10 +101,14 @@ class _Index:
         for number, row in enumerate(rows):
             own = self._own_turns(row, turns)
             asked = [text for text in dict.fromkeys(own) if _asks_something(letters(text), row.images)]
+            wrappers = [text for text in row.requests if text not in own]
             for place, text in enumerate(asked):
                 core = text if row.passage else self._unwrapped(text, sentences)
+                wrappers += text.split(core)
                 if len(asked) == 1 or len(letters(core)) >= (_LONG_PROMPT if place else _SHORTEST_OPENING):
                     prompts[_Prompt(core, tuple(row.images), len(asked) > 1)].append(number)
+            for text in dict.fromkeys(text.strip() for text in wrappers if len(letters(text)) >= _LONG_PASSAGE):
+                prompts[_Prompt(text, (), False, is_wrapper=True)].append(number)
             # Where the system text is all that tells rows apart, equal requests mean nothing.
             for key in _keys(row, whole_requests=own != [row.system]):
                 keys[key].append(number)
@@ -109,7 +117,8 @@ class _Index:
         self._letters = [letters(prompt.text) for prompt in prompts]
         self._by_letters: dict[tuple[bytes, tuple[str, ...]], list[int]] = defaultdict(list)
         for group, prompt in enumerate(prompts):
-            self._by_letters[self._letters[group], prompt.images].append(group)
+            if not prompt.is_wrapper:
+                self._by_letters[self._letters[group], prompt.images].append(group)
         self._index_fingerprints()
 
     def _own_turns(self, row: RowText, turns: Counter[str]) -> list[str]:
@@ -150,21 +159,27 @@ class _Index:
 
     def count(self, train: Iterable[RowText]) -> None:
         """Find out which fingerprints and turns are rare in the training rows too."""
-        counts, seen, rows = np.zeros(len(self._fingerprints), np.int64), set(), 0
+        (counts, recounts), seen, rows = np.zeros((2, len(self._fingerprints)), np.int64), set(), 0
         self._repeats: Counter[int] = Counter()
         for batch in _batches(train, _size):
             rows += len(batch)
-            # A prompt with many answers is no template, so a text counts once.
-            fresh = []
+            # A prompt with many answers is no template, so a text counts once. A passage may be a turn of many chats.
+            fresh, again = [], []
             for row in batch:
                 for text in map(letters, {*row.requests, row.system}):
                     self._repeats.update(self._by_letters.get((text, tuple(row.images)), ()))
                     if (digest := xxhash.xxh3_64_intdigest(text)) not in seen:
                         seen.add(digest)
                         fresh.append(text)
+                    elif len(row.requests) > 1 and len(text) >= _LONG_PASSAGE:
+                        again.append(text)
             np.add.at(counts, self._looked_up(fresh)[0], 1)
+            np.add.at(recounts, self._looked_up(again)[0], 1)
         self._common_in_training = _common_from(rows)
         self._is_rare = (counts < self._common_in_training) & (self._counts < self._common)
+        # What just one training row has of a wrapper is a worked example.
+        holders = counts + recounts
+        self._recurs = (holders > 1) & (holders <= min(rows // 6, _MOST_ROWS_OF_A_PASSAGE))
         self._rare_sizes = np.bincount(self._owners, self._is_rare.repeat(self._counts), len(self._prompts))
 
     def matches(self, train: Iterable[RowText]) -> Iterator[tuple[str, int, int]]:
@@ -179,26 +194,29 @@ class _Index:
                     for group in self._by_letters.get((letters(text), tuple(row.images)), ()):
                         if not self._is_stock(group) and symbols_agree(self._prompts[group].text, text):
                             yield _SAME, number, group
-            for turn, group, shared, rare in self._candidates([letters(text) for *_, text in turns]):
+            for turn, group, shared, rare, has_passage in self._candidates([letters(text) for *_, text in turns]):
                 number, row, text = turns[turn]
-                if not self._is_stock(group) and (kind := self._compared(group, row, text, shared, rare)):
-                    yield kind, number, group
+                is_common = self._is_stock(group) or self._prompts[group].is_wrapper
+                kind = None if is_common else self._compared(group, row, text, shared, rare)
+                if kind or has_passage:
+                    yield kind or _PASSAGE, number, group
 
     def _is_stock(self, group: int) -> bool:
         return self._prompts[group].is_one_of_several and self._repeats[group] >= self._common_in_training
 
-    def _candidates(self, texts: Sequence[bytes]) -> Iterator[tuple[int, int, int, int]]:
-        """Each text with each prompt that is worth comparing, their shared fingerprints, and how many are rare."""
+    def _candidates(self, texts: Sequence[bytes]) -> Iterator[tuple[int, int, int, int, bool]]:
+        """Each text and prompt worth comparing, their shared fingerprints, the rare ones, and if a passage recurs."""
         places, owners = self._looked_up(texts)
         counts = self._counts[places]
         listed = (self._starts[places] - offsets_of(counts)[:-1]).repeat(counts) + np.arange(counts.sum())
         both = owners.repeat(counts) * len(self._prompts) + self._owners[listed]
         both, numbers, shared = np.unique(both, return_inverse=True, return_counts=True)
         rare = np.bincount(numbers, self._is_rare[places].repeat(counts)).astype(int)
+        has_passage = _letters_behind(np.bincount(numbers, self._recurs[places].repeat(counts))) >= _LONG_PASSAGE
         owners, groups = np.divmod(both, max(len(self._prompts), 1))
         worth = (shared == self._sizes[groups]) | (_letters_behind(rare) >= _LONG_PROMPT - _SPAN // 2)
-        worth |= (rare > 0) & (3 * rare >= self._rare_sizes[groups])
-        return zip(*(each[worth].tolist() for each in (owners, groups, shared, rare)), strict=True)
+        worth |= has_passage | ((rare > 0) & (3 * rare >= self._rare_sizes[groups]))
+        return zip(*(each[worth].tolist() for each in (owners, groups, shared, rare, has_passage)), strict=True)
 
     def _compared(self, group: int, row: RowText, text: str, shared: int, rare: int) -> str | None:
         """The kind of match between a prompt and a training row's turn, if they match."""

@@ -123,14 +123,18 @@ def check(
     from nemo_sft.audit.check import batching_of, check_sources
     from nemo_sft.audit.render import page, terminal
     from nemo_sft.pipeline.pipeline import check_options
+    from nemo_sft.sources.sources import has_validation_folder
 
     def listed(default: int | None) -> int | None:
         return None if show_all else default if show is None else show
 
     with explained(as_json, flags["token"]):
-        options = Options(**chosen_options(flags))
+        options = Options(**(given := chosen_options(flags)))
         check_options(options)
         path = make_room("--html", html, [*sources, *val])
+        shared = given | ({"split": None} if val else {})
+        if not val_split and all(has_validation_folder(each, shared) for each in val or sources):
+            val_split = "validation"  # As `train` takes it.
         report = check_sources(
             sources,
             tokenizer,

@@ -67,8 +67,8 @@ class Holdout:
         rows = {name: self._rows(source, prepared[name], reading) for name, source in sources.items()}
         if self.column and not any(each.labels.any() for each in rows.values()):
             raise OptionError(
-                f"val_groups names {self.column!r}, but no training row has a value in such a column. A prepared "
-                f"dataset has it only if it was made with keep_columns=[{self.column!r}]."
+                f"val_groups names {self.column!r}, but no training row has a value in such a column. Check its "
+                f"spelling. A prepared dataset has it only if it was made with keep_columns=[{self.column!r}]."
             )
         salt = np.uint64(xxh3_64_intdigest(b"%d" % seed))
         found = groups_of(list(rows.values()))
@@ -235,12 +235,17 @@ class Division:
             if largest > max(len(is_held) / 3, is_held.sum()):
                 grouped += f", none of them from a group of {largest:,} rows that overlap"
             amounts.append(f"{is_held.sum():,} of {len(is_held):,} rows ({is_held.mean():.1%}){source}{grouped}")
-        doubt = (
-            f" In {amount(self.rows_in_doubt, 'row')} of those, a long text that many training rows have too was taken "
-            "for an instruction. If it is a passage that the rows ask about, the loss will look better than it is: "
-            "give val_groups= a column that names the passage."
+        return f"Held out for validation: {'; '.join(amounts)}."
+
+    @property
+    def doubt(self) -> str | None:
+        if not self.rows_in_doubt:
+            return None
+        return (
+            f"In {amount(self.rows_in_doubt, 'held-out row')}, a long text that many training rows have too was taken "
+            "for an instruction. If it is a passage that the rows ask about, the held-out loss will look better than "
+            "it is. Give val_groups= a column that names the passage; add one if the rows have none."
         )
-        return f"Held out for validation: {'; '.join(amounts)}." + doubt * bool(self.rows_in_doubt)
 
 
 def training_rows_in(name: str, evaluated: ExampleTable, trained: ExampleTable) -> str | None:

@@ -75,6 +75,18 @@ def open_source(source: SourceInput, options: Options) -> "Source":
     return opened
 
 
+def has_validation_folder(source: object, given: Mapping[str, Any]) -> bool:
+    """Whether it is a local folder with a validation split beside its default files, and the options choose neither."""
+    if given.get("split") or given.get("data_files") or not (isinstance(source, str) and os.path.isdir(source)):
+        return False
+    options = Options(sample_by=given.get("sample_by"))
+    try:
+        trained, held_out = (open_source(source, each).names for each in (options, options.but(split="validation")))
+    except SFTDataError:
+        return False
+    return set(trained).isdisjoint(held_out)
+
+
 def unusable_options(source: SourceInput, options: Options) -> list[str]:
     """The options of Stage.FILES that are set and cannot apply to this source. It may list files, but reads no row."""
     return _PartFinder(source, options).unusable_options()

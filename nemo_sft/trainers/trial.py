@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -195,6 +196,8 @@ def announce(split: Split) -> None:
         size += f", each shared by {ranks} ranks"
     line = " ".join(f"Training on {split.form}{size}. {split.form.reason}".split())
     say(f"{line}\n{split.division}" if split.division else line)
+    if split.division and split.division.doubt:
+        warnings.warn(split.division.doubt, stacklevel=2)
 
 
 def say(line: str) -> None:

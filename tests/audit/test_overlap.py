@@ -204,6 +204,44 @@ def test_xquad_leaks_if_it_is_split_by_question(matches, language, as_chats):
     assert matches([*chain(*rows[:15])], [*chain(*rows[15:])]) == {}
 
 
+@pytest.mark.parametrize("trained", [3, 25, 60])
+@pytest.mark.parametrize("held_out", [1, 4, 30])
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda passage, asked: chat(f"{passage}\n\n{asked}", "Yes."),
+        lambda passage, asked: chat(f"{asked}\n\n{passage}", "Yes."),
+        lambda passage, asked: chat(f"{preamble()}{passage}\n\n{asked}", "Yes."),
+        lambda passage, asked: chat(passage, "I have read it.", asked, "Yes."),
+    ],
+    ids=["before", "after", "with a preamble", "a turn"],
+)
+def test_a_passage_is_found_however_many_questions_it_has(matches, form, trained, held_out):
+    articles = json.loads(resources.shared("data/xquad.en.json").read_text())["data"]
+    passages = [article["paragraphs"][0]["context"] for article in articles[:10]]
+    asked = iter({each["question"]: 0 for one in articles[10:] for text in one["paragraphs"] for each in text["qas"]})
+    train = [form(passage, next(asked)) for passage in passages[:8] for _ in range(trained)]
+    val = [form(passage, next(asked)) for passage in passages[7:] for _ in range(held_out)]
+    found = list(chain(*matches(train, val).values()))
+    assert {twin for _, twin in found} == set(range(held_out))
+    assert {row for row, _ in found} == set(range(7 * trained, 8 * trained))
+    assert matches(train, val[held_out:]) == {}
+
+
+@pytest.mark.parametrize(
+    ("flags", "searched"),
+    [("", True), ("--val data", True), ("--val data --split train[:9]", True), ("--split train", False)],
+)
+def test_a_folders_own_validation_split_is_searched_for(run, write, tmp_path, flags, searched):
+    (tmp_path / "data").mkdir()
+    write(gsm8k()[:20], "data/train.jsonl")
+    write([gsm8k()[3], *gsm8k()[30:34]], "data/val.jsonl")
+    result = run("check", "data", *flags.split(), "--json")
+    leaks = [each for each in json.loads(result.stdout)["findings"] if each["kind"] == SAME]
+    assert [(each["validation_rows"], each["validation_rows_searched"]) for each in leaks] == [(1, 5)] * searched
+    assert result.exit_code == searched
+
+
 def test_rows_keep_their_origins_across_files_and_chunks(run, write):
     rows = ["{" if number == 7 else chat(f"What follows {number}?", "More.") for number in range(2100)]
     sources = (write(rows[:10], "one.jsonl"), write(rows[10:], "two.jsonl"))

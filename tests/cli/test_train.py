@@ -211,14 +211,24 @@ def test_a_stream_that_stops_at_a_bad_row_goes_on_as_its_message_says(here):
     assert weights("out") == weights("unbroken")
 
 
-@pytest.mark.parametrize("name", ["validation/a.jsonl", "dev.jsonl"])
-def test_a_folders_own_validation_split_is_evaluated(here, name):
+@pytest.mark.parametrize(
+    ("name", "flags"), [("validation/a.jsonl", ""), ("dev.jsonl", ""), ("val.jsonl", "--val data --split train")]
+)
+def test_a_folders_own_validation_split_is_evaluated(here, name, flags):
     Path("data/validation").mkdir(parents=True)
     shutil.copy("chats.jsonl", "data/train.jsonl")
     shutil.copy("val.jsonl", f"data/{name}")
-    printed = train(f"data {SHORT}")
+    printed = train(f"data {SHORT} {flags}")
     assert "Data      24 examples" in printed
     assert printed_losses(printed)[1] == pytest.approx(reply_loss("out", "val.jsonl"), abs=1e-3)
+
+
+def test_a_doubt_about_the_held_out_rows_is_a_warning_and_stays_in_the_folder(here):
+    passages = [" ".join(f"{word} {number}" for number in range(45)) for word in ("ferry", "train", "coach")]
+    rows = [{"prompt": f"{text}. What follows {n}?", "completion": "More."} for text in passages for n in range(40)]
+    Path("few.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    assert re.search(r"Warning: In \d+ held-out rows, .* Give --val-groups a", train(f"few.jsonl {SHORT}"))
+    assert "held-out rows, a long text" in Path("out/data_report.txt").read_text()
 
 
 def test_a_folder_with_one_split_is_not_evaluated_on_itself(here):

@@ -110,13 +110,12 @@ def test_rows_that_all_ask_about_one_passage_cannot_be_divided():
 
 
 @pytest.mark.parametrize("form", ["chats", "one preamble", "columns"])
-def test_a_preamble_that_may_be_a_passage_is_named(form, smol, caplog):
-    caplog.set_level(logging.INFO, "nemo_sft")
+def test_a_preamble_that_may_be_a_passage_is_warned_of(form, smol, recwarn):
     chats = [chat(f"{context} {asked}", "Yes.") for context, asked in FEW_PASSAGES]
     columns = [{"context": context, "question": asked, "answer": "Yes."} for context, asked in FEW_PASSAGES]
     data = module({"chats": chats, "one preamble": chats[::4], "columns": columns}[form], 4, smol)
     runs.fit(runs.sgd_module(tiny_model("llama", len(smol))), data, max_steps=1)
-    assert ("rows of those, a long text that many training rows have too" in caplog.text) == (form == "chats")
+    assert any("held-out rows, a long text that many" in str(each.message) for each in recwarn) == (form == "chats")
 
 
 def test_a_long_question_that_is_asked_of_many_passages_does_not_chain_them():

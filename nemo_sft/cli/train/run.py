@@ -186,7 +186,8 @@ class _Run:
             given = given | {"seq_length": limit}
         if given.get("val_groups"):
             given = {"val_size": USUAL_HELD_OUT} | given
-        if not says_what_to_evaluate(given) and not streams and have_validation_folders(given):
+        is_open = not given.get("val_split") if given.get("val") else not (says_what_to_evaluate(given) or streams)
+        if is_open and have_validation_folders(given):
             given = given | {"val_split": "validation"}
         survey = self._survey(given)
         # As a seq_length, the limit would make every pack that wide, and leave a small file few steps.

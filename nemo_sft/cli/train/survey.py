@@ -13,11 +13,10 @@ from nemo_sft.cli.flags import with_objects
 from nemo_sft.cli.train.defaults import SEED, DataSize
 from nemo_sft.cli.train.settings import Settings, each_source
 from nemo_sft.core.errors import OptionError, SFTDataError
-from nemo_sft.core.options import Options
 from nemo_sft.loading.data import BUFFER_SIZE, Loop, RunData
 from nemo_sft.loading.holdout import Holdout
 from nemo_sft.loading.mixture import Mixture
-from nemo_sft.sources.sources import open_source
+from nemo_sft.sources.sources import has_validation_folder
 from nemo_sft.sources.urls import shown_name
 
 _BYTES_SAMPLED = 1 << 20
@@ -70,8 +69,8 @@ def survey_data(settings: Settings, tokenizer: Any, options: dict[str, Any], *, 
                 dates.add(getattr(getattr(prepared.content, "report", None), "template_date", None))
             fingerprints[f"The examples of {label}"] = identity
             reports.append(f"{label}\n{_report_of(prepared)}\n")
-    if holdout is not None:
-        reports.append("".join(f"{line}\n" for line in ("Held out:", *data.held_out(splits[0], quiet=quiet))))
+    if division := splits[0].division:
+        reports.append("".join(f"{line}\n" for line in (division.doubt, "Held out:", *division.origins()) if line))
 
     facts = data.facts(splits[0], quiet=quiet)
     size = DataSize(facts.rules_and_layout(facts.plain_form)[0].capacity or 1, facts.processor is not None)
@@ -98,18 +97,10 @@ def all_sources(settings: Settings) -> list[Settings]:
 
 
 def have_validation_folders(settings: Settings) -> bool:
-    """Whether each source is a local folder with a validation split, beside the files that it gives by default."""
-    for source in (settings | each for each in each_source(settings["data"])):
-        folder, options = source["source"], Options(sample_by=source.get("sample_by"))
-        if source.get("split") or source.get("data_files") or not (isinstance(folder, str) and os.path.isdir(folder)):
-            return False
-        try:
-            trained, held_out = (open_source(folder, each).names for each in (options, options.but(split="validation")))
-        except SFTDataError:
-            return False
-        if set(trained) & set(held_out):
-            return False
-    return True
+    """Whether each source of `val`, or else of `data`, has a validation split of its own."""
+    shared = settings | ({"split": None} if settings.get("val") else {})
+    sources = each_source(settings.get("val") or settings["data"])
+    return all(has_validation_folder(each["source"], shared | each) for each in sources)
 
 
 def _name_of(source: Settings) -> str:

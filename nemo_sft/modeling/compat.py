@@ -1,4 +1,4 @@
-"""Every difference between the supported releases of torch and transformers, each found by feature."""
+"""Every difference between the supported releases of torch and transformers, found by feature where one shows."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -19,6 +19,10 @@ _NEWER_TRANSFORMERS = (
 )
 # What to add to a refusal of packs or trees.
 UPGRADE_ADVICE = [] if MASKS_FOLLOW_POSITIONS else [_NEWER_TRANSFORMERS]
+# Before this, sdpa on a CPU stores every score when heads are grouped.
+CPU_KERNEL_TAKES_GROUPS = torch.__version__ >= "2.9"
+# Before this, a compiled model of transformers 4 fails when it is asked for its hidden states.
+COMPILES_HIDDEN_STATES = torch.__version__ >= "2.7"
 NEWER_TORCH = (
     f"Packed attention runs one sequence at a time, because torch {torch.__version__} has no variable-length kernel "
     "that serves it. The results are the same; torch 2.11 or later runs a whole pack in one call."

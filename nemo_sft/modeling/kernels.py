@@ -115,7 +115,7 @@ def without_cudnn() -> Iterator[None]:
 @torch.compiler.disable  # Every pack has other lengths, and each would be compiled afresh.
 def _attend_each(query: Tensor, key: Tensor, value: Tensor, lengths: list[int], scale: float, dropout: float) -> Tensor:
     groups = query.shape[1] // key.shape[1]
-    if groups > 1 and not query.is_cpu:
+    if groups > 1 and not (query.is_cpu and compat.CPU_KERNEL_TAKES_GROUPS):
         # Short of flash attention, a GPU's grouped kernel is the one that stores every score.
         key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
     settings = {"dropout_p": dropout, "is_causal": True, "scale": scale, "enable_gqa": query.shape[1] != key.shape[1]}

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from nemo_sft.batching.layouts import BatchView
 from nemo_sft.core.errors import OptionError
+from nemo_sft.modeling import compat
 from nemo_sft.modeling.images import running
 from nemo_sft.modeling.models import core_model, is_flat_or_partitioned
 from nemo_sft.modeling.pieces import Piece
@@ -199,7 +200,7 @@ def _route_of(model: nn.Module, compiled: bool) -> _Route | None:
 def _find_route(probe: Probe, head: nn.Module, compiled: bool, sharded: bool) -> _Route | None:
     """The quickest route that gives the model's own logits for a few tokens."""
     # A compiled model's output layer is recorded outside the model, where sharded weights are not gathered.
-    if compiled and sharded:
+    if compiled and (sharded or not compat.COMPILES_HIDDEN_STATES):
         return None
     inputs, cells = {"input_ids": probe.tokens(8)[None].to(probe.device), "use_cache": False}, torch.arange(1, 8).cpu()
     seen: list[tuple[int, torch.dtype | None]] = []

@@ -55,7 +55,7 @@ test-transformers-4.57 test-transformers-5.17: test-%: .venv/%
 	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$(CURDIR)/$< $(BIN)/python -m pytest --quiet -p no:cacheprovider $(ON_OTHER_RELEASES)
 
 test-oldest: .venv-oldest/installed
-	TRL_TEMPLATES=$(CURDIR)/.venv-oldest/templates/trl/chat_templates .venv-oldest/bin/python $(PYTEST) $(WITHOUT_SLOW)
+	TRL_TEMPLATES=$(CURDIR)/.venv-oldest/templates/trl/chat_templates .venv-oldest/bin/python $(PYTEST) -p tests.oldest $(WITHOUT_SLOW)
 
 test-gpu: .venv/installed-dev
 	$(BIN)/pytest -m gpu tests/gpu

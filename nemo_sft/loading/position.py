@@ -231,7 +231,7 @@ def parse_state(
         raise SFTDataError(
             "Cannot resume exactly, because the data or its settings differ from the checkpoint's:\n  "
             + "\n  ".join(differences)
-            + "\nRestore them. If nothing has changed but nemo_sft, which now reads some of these rows differently, "
+            + "\nRestore them. If nothing has changed but nemo_sft or transformers, which may read rows differently, "
             "use the release that wrote the checkpoint. Or start a new run from its weights."
         )
     if saved[ORDER] != current[ORDER]:

@@ -17,6 +17,7 @@ TEMPLATE = (
 )
 LONGROPE = {
     "max_position_embeddings": 64,
+    "original_max_position_embeddings": 16,  # transformers 4 reads it here.
     "rope_scaling": {
         "rope_type": "longrope",
         "rope_theta": 10_000.0,
@@ -129,7 +130,8 @@ class Run(Callback):
         return {"trees" if "tree_ids" in each else "packs" if "seq_idx" in each else "padded" for each in self.batches}
 
     def require_exact(self, reference, examples):
-        toy.assert_same_weights(toy.weights(self.model), toy.descend(reference, examples, self.steps, runs.LR)[0])
+        expected = toy.descend(reference, examples, self.steps, runs.LR)[0]
+        toy.assert_same_weights(toy.weights(self.model), expected.float())
 
 
 def answers(count, **arguments):

@@ -46,7 +46,8 @@ def assert_exact(name, batch, examples):
     torch.testing.assert_close((loss.cross_entropy + loss.auxiliary) / targets, whole)
     found, expected = with_gradients(model, loss.auxiliary / targets), with_gradients(reference, balancing)
     # Some releases give no gradient to an expert that gets no token.
-    found, expected = ({key: each for key, each in side.items() if each.any()} for side in (found, expected))
+    zeros = {key: torch.zeros_like(each) for key, each in (found | expected).items()}
+    found, expected = zeros | found, zeros | expected
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-6)
 
 

@@ -119,7 +119,8 @@ def test_a_model_that_depends_on_length_is_exact(tmp_path, kind):
 
     assert (packed.forms, padded.forms) == ({"packs"}, {"padded"})
     packed.require_exact(network(**LONGROPE), short)
-    padded.require_exact(network(**LONGROPE), mixed)
+    # In float32, the reference's own rounding exceeds the tolerance.
+    padded.require_exact(network(**LONGROPE).double(), mixed)
     for packing in (True, False):
         with pytest.raises(PackingLeakError, match='packing="by_length"'):
             Run(kind, tmp_path, network(**LONGROPE), mixed, size=2, packing=packing)

@@ -78,7 +78,8 @@ def test_a_model_that_only_an_older_transformers_lets_leak_is_told_of_the_newer(
 
 
 def test_attention_chunks_longer_than_the_probe_must_count_from_each_sequence():
-    model, data = build("llama4_text", attention_chunk_size=20, vocab_size=toy.VOCABULARY), toy.data(toy.dataset(6))
+    model = build("llama4_text", attention_chunk_size=20, vocab_size=toy.VOCABULARY)
+    data = toy.data(toy.dataset(6), packing=True)
     with nullcontext() if RECENT_MASKS else pytest.raises(PackingLeakError, match="seq_length of at most 20"):
         runs.fit(runs.sgd_module(model), data, max_steps=1)
 

@@ -192,7 +192,11 @@ def test_the_trainer_smooths_labels_and_counts_cells_but_takes_no_loss_function(
 
 DYNAMIC = {"max_position_embeddings": 40, "rope_scaling": {"rope_type": "dynamic", "factor": 4.0}}
 FACTORS = {"short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "original_max_position_embeddings": 40, "factor": 2.0}
-LONGROPE = {"max_position_embeddings": 80, "rope_scaling": {"rope_type": "longrope", **FACTORS}}
+LONGROPE = {
+    "max_position_embeddings": 80,
+    "original_max_position_embeddings": 40,  # transformers 4 reads it here.
+    "rope_scaling": {"rope_type": "longrope", **FACTORS},
+}
 
 
 @pytest.mark.parametrize(

@@ -145,8 +145,7 @@ class _Index:
         # Leaving out what many prompts have bounds the comparisons of a training row.
         self._fingerprints, self._counts = distinct[counts < _MANY], counts[counts < _MANY]
         self._owners, self._starts = owners[order[(counts < _MANY).repeat(counts)]], offsets_of(self._counts)
-        self._sieve = np.zeros(_SIEVE_SIZE, bool)
-        self._sieve[_sieve_places(self._fingerprints)] = True
+        self._sieve = _sieve_of(self._fingerprints)
         self._sizes = np.bincount(self._owners, minlength=len(self._prompts))
 
     def _looked_up(self, texts: Sequence[bytes]) -> tuple[np.ndarray, np.ndarray]:
@@ -180,6 +179,10 @@ class _Index:
         # What just one training row has of a wrapper is a worked example.
         holders = counts + recounts
         self._recurs = (holders > 1) & (holders <= min(rows // 6, _MOST_ROWS_OF_A_PASSAGE))
+        # A wrapper that is no passage need not be looked up again.
+        is_asked = np.array([not prompt.is_wrapper for prompt in self._prompts], bool)[self._owners]
+        wanted = self._fingerprints.repeat(self._counts)[is_asked | self._recurs.repeat(self._counts)]
+        self._sieve = _sieve_of(wanted)
         self._rare_sizes = np.bincount(self._owners, self._is_rare.repeat(self._counts), len(self._prompts))
 
     def matches(self, train: Iterable[RowText]) -> Iterator[tuple[str, int, int]]:
@@ -312,6 +315,12 @@ def _fingerprints(texts: Sequence[bytes], sieve: np.ndarray | None = None) -> tu
     is_new = np.ones(len(marks), bool)
     is_new[1:] = (marks[1:] != marks[:-1]) | (owners[1:] != owners[:-1])
     return marks[is_new], owners[is_new]
+
+
+def _sieve_of(marks: np.ndarray) -> np.ndarray:
+    sieve = np.zeros(_SIEVE_SIZE, bool)
+    sieve[_sieve_places(marks)] = True
+    return sieve
 
 
 def _sieve_places(marks: np.ndarray) -> np.ndarray:

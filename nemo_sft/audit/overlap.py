@@ -104,7 +104,7 @@ class _Index:
             wrappers = [text for text in row.requests if text not in own]
             for place, text in enumerate(asked):
                 core = text if row.passage else self._unwrapped(text, sentences)
-                wrappers += text.split(core)
+                wrappers += text.split(core) if core != text else []
                 if len(asked) == 1 or len(letters(core)) >= (_LONG_PROMPT if place else _SHORTEST_OPENING):
                     prompts[_Prompt(core, tuple(row.images), len(asked) > 1)].append(number)
             for text in dict.fromkeys(text.strip() for text in wrappers if len(letters(text)) >= _LONG_PASSAGE):

@@ -261,9 +261,9 @@ def test_a_question_about_another_image_is_no_leak():
         return {"image": Image.new("RGB", (32, 32), colour), "question": question, "answer": "Clay."}
 
     asked = "Describe this picture in as much detail as you can."
-    val = [row("blue", asked), row("red", asked.upper()), row("red", "Which pot?")]
+    val = [row("blue", asked), row("red", asked.upper()), row("red", "Which pot?"), row("red", "?")]
     findings = check_dataset([row("red", asked)], tiny_processor("llava"), val=val).findings
     assert {each.kind: [twin.row for twin in each.twins] for each in findings if each.overlap} == {
         SAME: [1],
-        PASSAGE: [2],
+        PASSAGE: [2, 3],
     }
